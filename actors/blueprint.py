@@ -1,0 +1,103 @@
+"""Works out, from the settings and the checkpoints' small files, what every worker will hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from eyrie.cluster.errors import StartupError
+from eyrie.cluster.scheduler import Limits
+from eyrie.cluster.settings import NO_DRAFTER, Settings
+from eyrie.cluster.topology import DRAFTER, ENCODER, Address, split_layers
+from eyrie.models.drafters.interface import DrafterPlan
+from eyrie.models.drafters.speculators import Eagle3Plan
+from eyrie.models.multimodal import MultimodalModel
+from eyrie.models.placement import Placement
+from eyrie.models.target import Target
+from eyrie.models.weights import Weights
+
+PAGE_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Plain data: each worker builds itself from a copy."""
+
+    target: Target
+    drafter: DrafterPlan | None
+    stages: tuple[range, ...]
+    placement: Placement
+    limits: Limits
+    max_model_len: int
+    image_settings: Mapping[str, Any]
+
+    @classmethod
+    def draw(cls, settings: Settings) -> Self:
+        """Refuse what cannot work, and only then download the target's weights."""
+        target = Target.find(settings.target_name)
+        stages = split_layers(target.spec.num_layers, settings.num_stages)
+        drafter = _choose_drafter(settings, target)
+        placement = Placement.on_cpu(settings.dtype)
+        limits = _size_limits(settings, target, drafter, placement)
+        max_model_len = _fit_max_model_len(settings, target, limits)
+        target.checkpoint.fetch_weights()
+        target.checkpoint.tensors()  # reads every file's header, so a damaged one is named now
+        return cls(
+            target, drafter, stages, placement, limits, max_model_len, settings.image_settings
+        )
+
+    @property
+    def addresses(self) -> list[Address]:
+        encoder = [ENCODER] if self.target.vision else []
+        stages = [Address("stage", rank) for rank in range(len(self.stages))]
+        return encoder + stages + ([DRAFTER] if self.drafter else [])
+
+    def target_weights(self) -> Weights:
+        return Weights(self.target.checkpoint.tensors(), self.placement)
+
+    def vision_model(self) -> MultimodalModel | None:
+        if self.target.vision is None:
+            return None
+        return self.target.vision(self.target.checkpoint, self.target.spec, self.image_settings)
+
+
+def _choose_drafter(settings: Settings, target: Target) -> DrafterPlan | None:
+    name = settings.drafter_name
+    if name == NO_DRAFTER or settings.draft_length == 0:
+        return None
+    drafter = Eagle3Plan.find(name, target) if name else Eagle3Plan.bundled(target)
+    if drafter is None and settings.draft_length:
+        raise StartupError(
+            f"--num-speculative-tokens is {settings.draft_length}, but no drafter is bundled for "
+            f"{settings.target_name}; name one with --drafter"
+        )
+    return drafter
+
+
+def _size_limits(
+    settings: Settings, target: Target, drafter: DrafterPlan | None, placement: Placement
+) -> Limits:
+    # Every worker is on the one CPU, so a page's bytes on all of them come from one budget.
+    kv_width = target.spec.kv_width * target.spec.num_layers + (drafter.kv_width if drafter else 0)
+    page_bytes = PAGE_SIZE * kv_width * placement.dtype.itemsize
+    draft_length = (settings.draft_length or drafter.num_speculative_tokens) if drafter else 0
+    return Limits(
+        num_pages=settings.kv_cache_memory_bytes // page_bytes,
+        page_size=PAGE_SIZE,
+        image_cache_bytes=settings.encoder_cache_bytes,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+        num_speculative_tokens=draft_length,
+    )
+
+
+def _fit_max_model_len(settings: Settings, target: Target, limits: Limits) -> int:
+    wanted, trained = settings.max_model_len, target.spec.max_positions
+    room = max(0, limits.max_request_tokens)
+    if wanted and wanted > trained:
+        raise StartupError(f"--max-model-len is {wanted}, but the model's limit is {trained}")
+    if room < (wanted or 2):
+        raise StartupError(
+            f"--kv-cache-memory-bytes {settings.kv_cache_memory_bytes} holds {room} tokens, but "
+            f"{wanted or 'at least 2'} are needed; raise it or lower --max-model-len"
+        )
+    return wanted or min(trained, room)

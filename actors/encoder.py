@@ -1,0 +1,62 @@
+"""The encoder: turns pictures into rows, stores them, and hands out slices of them."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from eyrie.actors.blueprint import Blueprint
+from eyrie.actors.worker import Send, Tensors
+from eyrie.cluster.messages import Encode, Encoded, Evict, Fetch, ImageSlice, Message
+from eyrie.cluster.topology import COORDINATOR, FIRST_STAGE
+from eyrie.models.errors import first_line
+from eyrie.models.pictures import decode_picture
+
+logger = logging.getLogger(__name__)
+
+Defer = Callable[[Callable[[], None]], object]
+
+
+class EncoderWorker:
+    """Encoding takes seconds, so it is given to `defer`; cached rows keep flowing meanwhile."""
+
+    def __init__(self, blueprint: Blueprint, send: Send, defer: Defer) -> None:
+        model = blueprint.vision_model()
+        assert model is not None
+        model.load_encoder(blueprint.target_weights())
+        _ = model.processor  # loaded now, so that the first request does not wait for it
+        self._model, self._send, self._defer = model, send, defer
+        self.cache: dict[bytes, Tensor] = {}  # bounded by the coordinator's `ImageLedger`
+
+    def handle(self, message: Message, tensors: Tensors) -> None:
+        match message:
+            case Encode():
+                self._defer(partial(self._encode, message))
+            case Evict():
+                del self.cache[message.digest]
+            case Fetch():
+                wanted = {"images": message.images, "draft_images": message.draft_images}
+                rows = {name: self._gather(slices) for name, slices in wanted.items() if slices}
+                self._send(FIRST_STAGE, message, rows)
+
+    @torch.inference_mode()
+    def _encode(self, order: Encode) -> None:
+        try:
+            rows = self._model.encode(decode_picture(order.data))
+            rows = self._model.after_full_embeddings(rows)
+            expected = [order.num_rows, self._model.row_width]
+            if list(rows.shape) != expected:
+                raise ValueError(f"the encoder gave {list(rows.shape)} rows, not {expected}")
+        except Exception as error:  # only the requests that wait for this image fail
+            logger.exception("an image could not be encoded")
+            self._send(COORDINATOR, Encoded(order.digest, first_line(error)), {})
+        else:
+            self.cache[order.digest] = rows
+            self._send(COORDINATOR, Encoded(order.digest), {})
+
+    def _gather(self, slices: list[ImageSlice]) -> Tensor:
+        return torch.cat(
+            [self.cache[cut.digest].narrow(0, cut.first_row, len(cut.indices)) for cut in slices]
+        )

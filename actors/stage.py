@@ -1,0 +1,100 @@
+"""A pipeline stage. The first also embeds and fuses images; the last also samples and verifies.
+
+Tensors that pass between stages: `hidden`, the `taps` so far, `extra.M` for image rows that are
+due after a later layer M, and `draft_images` for a drafter that takes them.
+"""
+
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from eyrie.actors.blueprint import Blueprint
+from eyrie.actors.worker import Send, Tensors, place_rows, spans_of
+from eyrie.cluster.messages import Batch, Fetch, Message, Verdict, Verified
+from eyrie.cluster.topology import COORDINATOR, DRAFTER, Address
+from eyrie.models.decoder import DecoderSlice, Head
+from eyrie.models.layers import Embedding
+from eyrie.models.sampling import Draw, accept, sample
+
+
+class StageWorker:
+    def __init__(self, blueprint: Blueprint, rank: int, send: Send) -> None:
+        self.layers = blueprint.stages[rank]
+        limits, spec = blueprint.limits, blueprint.target.spec
+        self.decoder = DecoderSlice(
+            blueprint.target_weights(), spec, self.layers, limits.num_pages, limits.page_size
+        )
+        self._vision = blueprint.vision_model()
+        self._drafter = blueprint.drafter
+        self._placement = blueprint.placement
+        self._next_stage = Address("stage", rank + 1)
+        self._send = send
+        self._batches: deque[Batch] = deque()
+        self._image_rows: dict[int, Tensors] = {}
+
+    @torch.inference_mode()
+    def handle(self, message: Message, tensors: Tensors) -> None:
+        if self.decoder.embedding is None:
+            assert isinstance(message, Batch)
+            self._run(message, dict(tensors))
+            return
+        # A batch and its image rows come from different senders. Batches must keep their order.
+        match message:
+            case Batch():
+                self._batches.append(message)
+            case Fetch():
+                self._image_rows[message.batch_id] = tensors
+        while self._batches and self._has_its_rows(self._batches[0]):
+            batch = self._batches.popleft()
+            self._run(batch, self._embed(self.decoder.embedding, batch))
+
+    def _has_its_rows(self, batch: Batch) -> bool:
+        return not batch.has_images or batch.id in self._image_rows
+
+    def _embed(self, embedding: Embedding, batch: Batch) -> dict[str, Tensor]:
+        tensors = dict(self._image_rows.pop(batch.id, {}))
+        hidden = embedding(self._placement.indices([t for r in batch.rows for t in r.token_ids]))
+        if self._vision and batch.images:
+            rows, extras = self._vision.after_active_embeddings(tensors.pop("images"))
+            images = place_rows(rows, batch.images, self._placement)
+            hidden = self._vision.fuse_embeddings(hidden, images)
+            tensors |= {f"extra.{layer}": extra for layer, extra in extras.items()}
+        if self._vision and batch.draft_images:
+            rows, _ = self._vision.after_active_embeddings(tensors["draft_images"])
+            tensors["draft_images"] = rows
+        return tensors | {"hidden": hidden}
+
+    def _run(self, batch: Batch, tensors: dict[str, Tensor]) -> None:
+        extras = {
+            layer: place_rows(tensors.pop(f"extra.{layer}"), batch.images, self._placement)
+            for layer in self.layers
+            if f"extra.{layer}" in tensors
+        }
+        boundaries = self._drafter.boundaries if self._drafter else ()
+        hidden, taps = self.decoder.forward(
+            tensors.pop("hidden"), spans_of(batch), boundaries, extras
+        )
+        if taps:
+            upstream = [tensors["taps"]] if "taps" in tensors else []
+            tensors["taps"] = torch.cat(upstream + taps, -1)
+
+        if self.decoder.head is None:
+            self._send(self._next_stage, batch, tensors | {"hidden": hidden})
+            return
+        token_ids = self._verify(self.decoder.head, batch, hidden)
+        if self._drafter:
+            self._send(DRAFTER, Verified(batch, token_ids), tensors)
+        self._send(COORDINATOR, Verdict(batch.id, token_ids), {})
+
+    def _verify(self, head: Head, batch: Batch, hidden: Tensor) -> list[list[int]]:
+        """Draw the target's token after the newest token and after each draft; keep what agrees."""
+        draws, indices, stop = [], list[int](), 0
+        for row in batch.rows:
+            stop += len(row.token_ids)
+            if how := row.sampling:
+                positions = range(row.end - row.num_drafts, row.end + 1)
+                draws.append(Draw(positions, how.temperature, how.top_p, how.top_k, how.seed))
+                indices += range(stop - len(positions), stop)
+        drawn = iter(sample(head(hidden[self._placement.indices(indices)]), draws) if draws else ())
+        return [accept(row.drafts, next(drawn)) if row.sampling else [] for row in batch.rows]

@@ -1,0 +1,1 @@
+"""The coordinator: all state and every decision, with neither tensors nor Ray."""

@@ -1,0 +1,85 @@
+"""Connects the scheduler to a pipeline of workers and to the requests' readers, on one loop."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+
+from eyrie.cluster.errors import EyrieError, WorkerLostError
+from eyrie.cluster.request import Request
+from eyrie.cluster.scheduler import Limits, Scheduler, Update
+from eyrie.cluster.topology import DRAFTER, Pipeline, count_ring_devices
+
+logger = logging.getLogger(__name__)
+
+
+class Coordinator:
+    """Create it on the running event loop. It owns the pipeline from then on."""
+
+    def __init__(self, pipeline: Pipeline, limits: Limits) -> None:
+        self.workers = pipeline.workers
+        self.scheduler = Scheduler(
+            limits,
+            max_flights=count_ring_devices(self.workers),
+            has_drafter=any(worker.address == DRAFTER for worker in self.workers),
+            drafter_takes_images=any(worker.takes_image_rows for worker in self.workers),
+        )
+        self._pipeline = pipeline
+        self._failure: str | None = None
+        self._readers: dict[str, asyncio.Queue[Update]] = {}
+        self._listener = asyncio.create_task(self._listen())
+
+    def check_health(self) -> None:
+        if self._failure is not None:
+            raise WorkerLostError(self._failure)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Update, None]:
+        """Yield the request's tokens, merging any that piled up. Closing this aborts it."""
+        self.check_health()
+        self.scheduler.add(request)
+        updates = self._readers[request.id] = asyncio.Queue()
+        try:
+            self._dispatch()
+            while True:
+                pile = [await updates.get()]
+                pile += [updates.get_nowait() for _ in range(updates.qsize())]
+                last = next((update for update in pile if update.finish_reason), pile[-1])
+                if token_ids := [token for update in pile for token in update.token_ids]:
+                    yield Update(request.id, token_ids, last.finish_reason)
+                if last.error:
+                    raise last.error
+                if last.finish_reason:
+                    return
+        finally:
+            del self._readers[request.id]
+            self.scheduler.finish(request)
+            self._dispatch()
+
+    def close(self) -> None:
+        self._fail("the server is shutting down")
+        self._listener.cancel()
+        self._pipeline.close()
+
+    async def _listen(self) -> None:
+        try:
+            while True:
+                updates = self.scheduler.apply(await self._pipeline.receive())
+                self._dispatch()
+                for update in updates:
+                    if reader := self._readers.get(update.request_id):
+                        reader.put_nowait(update)
+        except EyrieError as error:
+            logger.error("%s", error)
+            self._fail(str(error))
+        except Exception as error:
+            logger.exception("the coordinator failed")
+            self._fail(f"the coordinator failed: {error!r}")
+
+    def _dispatch(self) -> None:
+        if self._failure is None:
+            for order in self.scheduler.schedule():
+                self._pipeline.send(order)
+
+    def _fail(self, reason: str) -> None:
+        self._failure = reason
+        for request_id, reader in self._readers.items():
+            reader.put_nowait(Update(request_id, [], error=WorkerLostError(reason)))

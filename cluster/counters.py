@@ -1,0 +1,18 @@
+"""Running totals of what the scheduler has done."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Counters:
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    decode_steps: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    encoder_cache_hits: int = 0
+    encoder_cache_misses: int = 0
+    preemptions: int = 0

@@ -1,0 +1,39 @@
+"""Failures that are the caller's to read: each message names the cause and the way out."""
+
+from pydantic import ValidationError
+
+
+class EyrieError(Exception):
+    """`status` is the HTTP status that the failure is reported with."""
+
+    def __init__(self, message: str, status: int = 500) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class RequestError(EyrieError):
+    """One request cannot be served as it stands. No other is affected."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message, status)
+
+
+class StartupError(EyrieError):
+    """The settings cannot be served."""
+
+
+class WorkerLostError(EyrieError):
+    """A worker ended, and took its share of every request's state with it."""
+
+    def __init__(self, message: str, status: int = 503) -> None:
+        super().__init__(message, status)
+
+
+def describe_invalid(error: ValidationError) -> str:
+    """One line about the first fault. It leaves out the value, which may be huge or secret."""
+    fault = error.errors(include_url=False, include_input=False)[0]
+    message = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "extra_forbidden":
+        message = "not a known name"
+    place = ".".join(map(str, fault["loc"]))
+    return f"{place}: {message}" if place else message

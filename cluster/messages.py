@@ -1,0 +1,119 @@
+"""Everything that crosses a process boundary during serving. Tensors travel beside these."""
+
+from msgspec import Struct
+
+
+class _Record(Struct, frozen=True, array_like=True):
+    pass
+
+
+class _Message(_Record, frozen=True, tag=True):
+    pass
+
+
+class Sampling(_Record, frozen=True):
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0: no limit
+    seed: int = 0
+
+
+class Row(_Record, frozen=True):
+    """One request's share of a batch. It describes itself, so workers keep nothing per request.
+
+    A row that reaches the request's newest token has `sampling`. A chunk that stops short of it
+    has `next_token_id` instead, which the drafter pairs with the chunk's last feature.
+    """
+
+    request_id: str
+    token_ids: list[int]  # known tokens, then `num_drafts` drafts
+    start: int  # the position of the first of them
+    pages: list[int]
+    next_token_id: int | None = None
+    sampling: Sampling | None = None
+    num_drafts: int = 0
+    num_proposals: int = 0  # drafts to make for the next step
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+    @property
+    def drafts(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) - self.num_drafts :]
+
+
+class ImageSlice(_Record, frozen=True):
+    """Consecutive rows of one cached image, and the packed token that each belongs to."""
+
+    digest: bytes
+    first_row: int
+    indices: list[int]
+
+
+class Batch(_Message, frozen=True):
+    """Coordinator to the first stage, then from stage to stage."""
+
+    id: int
+    rows: list[Row]
+    images: list[ImageSlice]
+    draft_images: list[ImageSlice]  # shifted by one; only for a drafter that takes image rows
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.images or self.draft_images)
+
+
+class Encode(_Message, frozen=True):
+    """Coordinator to encoder: encode this file, and keep its rows until `Evict`."""
+
+    digest: bytes
+    data: bytes
+    num_rows: int
+
+
+class Evict(_Message, frozen=True):
+    """Coordinator to encoder."""
+
+    digest: bytes
+
+
+class Fetch(_Message, frozen=True):
+    """Coordinator to encoder, then on to the first stage with the rows that it names."""
+
+    batch_id: int
+    images: list[ImageSlice]
+    draft_images: list[ImageSlice]
+
+
+class Encoded(_Message, frozen=True):
+    """Encoder to coordinator."""
+
+    digest: bytes
+    error: str | None = None
+
+
+class Verdict(_Message, frozen=True):
+    """Last stage to coordinator: each row's accepted drafts, then the target's own next token."""
+
+    batch_id: int
+    token_ids: list[list[int]]  # empty for a row without sampling
+
+
+class Verified(_Message, frozen=True):
+    """Last stage to drafter, with the taps."""
+
+    batch: Batch
+    token_ids: list[list[int]]
+
+
+class Proposal(_Message, frozen=True):
+    """Drafter to coordinator: each row's drafts for its next step."""
+
+    batch_id: int
+    token_ids: list[list[int]]
+
+
+Order = Batch | Encode | Evict | Fetch
+Report = Encoded | Verdict | Proposal
+Message = Order | Report | Verified

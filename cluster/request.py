@@ -1,0 +1,86 @@
+"""A request as the scheduler sees it: known tokens, computed tokens, and what it holds."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from eyrie.cluster.messages import ImageSlice, Sampling
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class PromptImage:
+    """An image at its place in a prompt."""
+
+    digest: bytes  # of the file and the preprocessing settings
+    data: bytes = field(repr=False)  # the file, kept in case its rows are evicted and needed again
+    positions: Sequence[int]  # the prompt position of each encoder row, ascending
+    num_bytes: int  # of its rows in the encoder's cache
+
+    def overlaps(self, start: int, end: int) -> bool:
+        return self.positions[0] < end and start <= self.positions[-1]
+
+    def cut(self, start: int, end: int, offset: int) -> ImageSlice:
+        """The rows at positions `start` to `end`, for a chunk packed from index `offset`."""
+        first, stop = bisect_left(self.positions, start), bisect_left(self.positions, end)
+        indices = [position - start + offset for position in self.positions[first:stop]]
+        return ImageSlice(self.digest, first, indices)
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    token_ids: list[int]  # the prompt, then every committed token
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_token_ids: frozenset[int] = frozenset()
+    images: Sequence[PromptImage] = ()
+
+    def __post_init__(self) -> None:
+        self.num_prompt_tokens = len(self.token_ids)
+        self.num_cached_tokens = 0  # prompt tokens that the prefix cache supplied
+        self.is_finished = False
+
+        self.num_scheduled = 0  # positions whose KV is written, or will be by a batch in flight
+        self.num_flights = 0  # batches in flight that name this request
+        self.is_sampling = False  # one of them will extend it, so there is nothing to schedule
+        self.drafts: list[int] = []
+
+        self.pages: list[int] = []
+        self.page_keys: list[bytes] = []
+        self.num_published_pages = 0
+
+        # The images still to be read, in prompt order: first those pinned, then the rest.
+        self.pinned: deque[PromptImage] = deque()
+        self.unpinned: deque[PromptImage] = deque()
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - self.num_prompt_tokens
+
+    @property
+    def num_tokens_left(self) -> int:
+        return self.max_tokens - self.num_output_tokens
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_output_tokens > 0 and (
+            self.is_sampling or self.num_scheduled == len(self.token_ids) - 1
+        )
+
+    @property
+    def can_step(self) -> bool:
+        return not (self.is_finished or self.is_sampling)
+
+    def commit(self, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:
+        """Append an accepted run up to the first token that ends the request, if one does."""
+        for count, token_id in enumerate(token_ids, 1):
+            self.token_ids.append(token_id)
+            if token_id in self.stop_token_ids:
+                return token_ids[:count], "stop"
+            if self.num_tokens_left == 0:
+                return token_ids[:count], "length"
+        return token_ids, None

@@ -1,0 +1,273 @@
+"""Decides what every worker does next. A synchronous state machine: `schedule`, then `apply`.
+
+There is one kind of step. It closes the gap between a request's known and computed tokens, as far
+as the token budget allows; prefill chunks, plain decoding and verification are all such rows.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import count
+
+from eyrie.cluster.counters import Counters
+from eyrie.cluster.errors import EyrieError, RequestError
+from eyrie.cluster.flight import Flight
+from eyrie.cluster.images import ImageLedger
+from eyrie.cluster.messages import Encoded, Order, Proposal, Report, Row, Verdict
+from eyrie.cluster.pages import PageLedger
+from eyrie.cluster.request import FinishReason, Request
+
+
+@dataclass(frozen=True)
+class Limits:
+    num_pages: int
+    page_size: int
+    image_cache_bytes: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_speculative_tokens: int = 0
+    share_prefixes: bool = True
+
+    @property
+    def max_request_tokens(self) -> int:
+        """The longest request that the pool holds, with room for the drafter to run ahead."""
+        return self.num_pages * self.page_size - self.num_speculative_tokens
+
+
+@dataclass(frozen=True)
+class Update:
+    """News for whoever waits on a request."""
+
+    request_id: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    error: EyrieError | None = None
+
+
+class Scheduler:
+    def __init__(
+        self,
+        limits: Limits,
+        *,
+        max_flights: int = 1,
+        has_drafter: bool = False,
+        drafter_takes_images: bool = False,
+    ) -> None:
+        self.limits = limits
+        self.pages = PageLedger(
+            limits.num_pages, limits.page_size, share_prefixes=limits.share_prefixes
+        )
+        self.images = ImageLedger(limits.image_cache_bytes)
+        self.counters = Counters()
+        self.waiting: deque[Request] = deque()  # these hold nothing
+        self.running: list[Request] = []  # oldest first
+        self._flights: dict[int, Flight] = {}  # oldest first
+        self._batch_ids = count()
+        self._max_flights = max_flights
+        self._has_drafter = has_drafter
+        self._drafter_takes_images = drafter_takes_images
+
+    def check(self, request: Request) -> None:
+        """Refuse a request that could not run even alone, as it would block the queue for ever."""
+        length = request.num_prompt_tokens + request.max_tokens
+        if length > self.limits.max_request_tokens:
+            raise RequestError(
+                f"the request needs {length} tokens of KV cache, which holds "
+                f"{self.limits.max_request_tokens}; shorten it or raise --kv-cache-memory-bytes"
+            )
+        for image in request.images:
+            if image.num_bytes > self.images.capacity_bytes:
+                raise RequestError(
+                    f"an image needs {image.num_bytes} bytes of encoder cache, which holds "
+                    f"{self.images.capacity_bytes}; raise --encoder-cache-bytes"
+                )
+
+    def add(self, request: Request) -> None:
+        self.check(request)
+        self.waiting.append(request)
+
+    def finish(self, request: Request) -> None:
+        """End a request, whatever its state. What it holds is freed once no batch names it."""
+        if request.is_finished:
+            return
+        request.is_finished = True
+        if request not in self.running:
+            self.waiting.remove(request)
+        elif request.num_flights == 0:
+            self._release(request)
+
+    def schedule(self) -> list[Order]:
+        """Everything that can be started now. Call it after any other method."""
+        self._admit()
+        self._pin_images()
+        orders = self.images.take_orders()
+        while len(self._flights) < self._max_flights and (flight := self._fill_flight()).rows:
+            batch_id = next(self._batch_ids)
+            self._flights[batch_id] = flight
+            orders += flight.orders(batch_id)
+        return orders
+
+    def apply(self, report: Report) -> list[Update]:
+        updates = []
+        match report:
+            case Encoded():
+                updates = self._settle_image(report)
+            case Verdict():
+                updates = self._commit(self._flights[report.batch_id], report.token_ids)
+            case Proposal():
+                self._flights[report.batch_id].proposals = report.token_ids
+        # A verdict and its proposal come from different workers, so either may arrive first.
+        for batch_id, flight in list(self._flights.items()):
+            if not flight.has_verdict or (self._has_drafter and flight.proposals is None):
+                break
+            self._land(self._flights.pop(batch_id))
+        return updates
+
+    # Starting work
+
+    def _admit(self) -> None:
+        """Start waiting requests in order, each with pages for all of its known tokens.
+
+        Prefill then never waits for a page while it holds an image, so the two ledgers cannot
+        deadlock. A spare page for each running request keeps newcomers from being preempted at
+        once.
+        """
+        while self.waiting and len(self.running) < self.limits.max_num_seqs:
+            request = self.waiting[0]
+            num_slots = len(request.token_ids) + self.limits.num_speculative_tokens
+            num_cached = self.pages.admit(request, num_slots, spare_pages=len(self.running))
+            if num_cached is None:
+                return
+            self.running.append(self.waiting.popleft())
+            request.num_scheduled = num_cached
+            request.unpinned = deque(i for i in request.images if i.positions[-1] >= num_cached)
+            if request.num_output_tokens == 0:
+                request.num_cached_tokens = num_cached
+                self.counters.prefix_cache_queries += request.num_prompt_tokens
+                self.counters.prefix_cache_hits += num_cached
+                self.counters.encoder_cache_hits += len(request.images) - len(request.unpinned)
+
+    def _pin_images(self) -> None:
+        """Pin strictly in order: whoever holds a pin can then use it, and nobody is starved."""
+        for request in self.running:
+            while request.unpinned and not request.is_finished:
+                is_hit = request.unpinned[0] in self.images
+                if not self.images.pin(request.unpinned[0]):
+                    return
+                request.pinned.append(request.unpinned.popleft())
+                self.counters.encoder_cache_hits += is_hit
+                self.counters.encoder_cache_misses += not is_hit
+
+    def _fill_flight(self) -> Flight:
+        """Decoding requests first, shared evenly among the flights; then prefill."""
+        flight = Flight(self._drafter_takes_images)
+        decoding = [request for request in self.running if request.is_decoding]
+        prefilling = [request for request in self.running if not request.is_decoding]
+        share = -(-len(decoding) // self._max_flights)
+        for request in [r for r in decoding if r.can_step][:share] + prefilling:
+            budget = self.limits.max_num_batched_tokens - flight.num_tokens
+            if budget == 0:
+                break
+            # A request without pages has just been preempted by an older one.
+            if request.can_step and request.pages and (row := self._next_row(request, budget)):
+                flight.add(request, row)
+                request.num_flights += 1
+                request.num_scheduled = row.end - row.num_drafts
+                request.is_sampling = row.sampling is not None
+        return flight
+
+    def _next_row(self, request: Request, budget: int) -> Row | None:
+        start, known = request.num_scheduled, request.token_ids
+        end = min(start + budget, self._horizon(request))
+        if end <= start:
+            return None
+        if end < len(known):
+            return Row(request.id, known[start:end], start, request.pages[:], known[end])
+
+        # A step yields one token more than its drafts, and this step precedes the proposals'.
+        drafts = request.drafts[: min(budget - (end - start), request.num_tokens_left - 1)]
+        num_proposals = max(0, min(self.limits.num_speculative_tokens, request.num_tokens_left - 2))
+        if not self._grow(request, end + len(drafts) + num_proposals):
+            return None
+        return Row(
+            request.id,
+            known[start:] + drafts,
+            start,
+            request.pages[:],
+            sampling=request.sampling,
+            num_drafts=len(drafts),
+            num_proposals=num_proposals,
+        )
+
+    def _horizon(self, request: Request) -> int:
+        """How far the request can be computed before it meets an image that is not ready."""
+        missing = next((i for i in request.pinned if not self.images.is_ready(i)), None)
+        missing = missing or next(iter(request.unpinned), None)
+        if missing is None:
+            return len(request.token_ids)
+        return missing.positions[0] - self._drafter_takes_images  # it reads one row ahead
+
+    def _grow(self, request: Request, num_slots: int) -> bool:
+        """Find pages, if need be by sending the youngest requests back to the queue."""
+        while not self.pages.grow(request, num_slots):
+            youngest = self.running[-1]
+            if youngest is request or youngest.num_flights > 0:
+                return False
+            self._release(youngest)
+            self.waiting.appendleft(youngest)
+            self.counters.preemptions += 1
+        return True
+
+    # Taking in results
+
+    def _settle_image(self, report: Encoded) -> list[Update]:
+        self.images.settle(report)
+        if report.error is None:
+            return []
+        error = EyrieError(f"an image could not be encoded: {report.error}")
+        failed = [r for r in self.running if any(i.digest == report.digest for i in r.pinned)]
+        for request in failed:
+            request.pinned = deque(i for i in request.pinned if i.digest != report.digest)
+            self.finish(request)
+        return [Update(request.id, [], error=error) for request in failed]
+
+    def _commit(self, flight: Flight, runs: list[list[int]]) -> list[Update]:
+        flight.has_verdict = True
+        updates = []
+        for request, row, run in zip(flight.requests, flight.rows, runs, strict=True):
+            if not run or request.is_finished:
+                continue
+            if request.num_output_tokens == 0:
+                self.counters.prompt_tokens += request.num_prompt_tokens
+            else:
+                self.counters.decode_steps += 1
+            token_ids, finish_reason = request.commit(run)
+            self.counters.generation_tokens += len(token_ids)
+            self.counters.drafts += row.num_drafts > 0
+            self.counters.draft_tokens += row.num_drafts
+            self.counters.accepted_tokens += len(token_ids) - 1
+            updates.append(Update(request.id, token_ids, finish_reason))
+            if finish_reason:
+                self.finish(request)
+        return updates
+
+    def _land(self, flight: Flight) -> None:
+        """Every worker is done with the batch, so what it wrote can be shared or freed."""
+        for index, (request, row) in enumerate(zip(flight.requests, flight.rows, strict=True)):
+            request.num_flights -= 1
+            num_computed = row.end
+            if row.sampling is not None:
+                # Rejected drafts need no undoing: their slots are written again.
+                num_computed = request.num_scheduled = len(request.token_ids) - 1
+                request.is_sampling = False
+                request.drafts = flight.proposals[index] if flight.proposals else []
+            self.pages.publish(request, num_computed)
+            while request.pinned and request.pinned[0].positions[-1] < num_computed:
+                self.images.unpin(request.pinned.popleft())
+            if request.is_finished and request.num_flights == 0:
+                self._release(request)
+
+    def _release(self, request: Request) -> None:
+        self.running.remove(request)
+        self.pages.release(request)
+        while request.pinned:
+            self.images.unpin(request.pinned.popleft())

@@ -1,0 +1,145 @@
+"""The one model behind the command's flags, the YAML file and `build_app`."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
+
+from eyrie.cluster.errors import StartupError, describe_invalid
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ONE_TILE = {"size": {"longest_edge": 512}}
+NO_DRAFTER = "none"
+
+# Flags and Serve's `key=value` arguments arrive as text.
+_FromJson = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+_Name = Annotated[str, Field(min_length=1)]
+_DraftLength = Annotated[int, Field(ge=0, le=16)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class SpeculativeConfig(_Strict):
+    """vLLM's spelling of `drafter` and `num_speculative_tokens`."""
+
+    model: _Name | None = None
+    num_speculative_tokens: _DraftLength | None = None
+    method: Literal["eagle", "eagle3"] | None = None  # the checkpoint decides its kind
+
+
+class MultimodalLimits(_Strict):
+    image: NonNegativeInt = 64
+
+
+class Settings(_Strict):
+    model: _Name | None = Field(
+        None, description=f"a hub name or a folder (default: {DEFAULT_MODEL}, one tile an image)"
+    )
+    host: _Name = Field("127.0.0.1", description="the address to listen on")
+    port: int = Field(8000, ge=1, le=65535, description="the port to listen on")
+    pipeline_parallel_size: PositiveInt | None = Field(
+        None, description="the number of stages (default: 2 without MODEL, else 1)"
+    )
+    drafter: _Name | None = Field(
+        None,
+        description="a speculators-format Eagle-3 checkpoint, by hub name or folder, or 'none' "
+        "(default: the bundled drafter, if it was trained for MODEL)",
+    )
+    num_speculative_tokens: _DraftLength | None = Field(
+        None, description="drafts a step; 0 turns the drafter off (default: the drafter's own)"
+    )
+    speculative_config: Annotated[SpeculativeConfig, _FromJson] = Field(
+        SpeculativeConfig(), description="the two settings above as JSON, in vLLM's spelling"
+    )
+    max_model_len: int | None = Field(
+        None,
+        ge=2,
+        description="the most tokens in a prompt and its answer "
+        "(default: the model's limit, or what the KV cache holds if that is less)",
+    )
+    max_num_seqs: PositiveInt = Field(64, description="the most requests that run at once")
+    max_num_batched_tokens: PositiveInt = Field(256, description="the most tokens in one step")
+    mm_processor_kwargs: Annotated[dict[str, Any], _FromJson] = Field(
+        {}, description="JSON settings for the model's image processor"
+    )
+    limit_mm_per_prompt: Annotated[MultimodalLimits, _FromJson] = Field(
+        MultimodalLimits(), description='the most images in a request (default: {"image": 64})'
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto",
+        description="auto, float32, bfloat16 or float16; auto keeps 16-bit weights in 16 bits "
+        "and sums in float32",
+    )
+    kv_cache_memory_bytes: PositiveInt = Field(
+        1 << 30, description="KV memory on each device, shared by the workers on it"
+    )
+    encoder_cache_bytes: PositiveInt = Field(
+        256 << 20, description="memory for the embeddings of recent images"
+    )
+    served_model_name: _Name | None = Field(
+        None, description="the model's name in the API (default: MODEL)"
+    )
+    api_key: SecretStr | None = Field(
+        None, min_length=1, description="a bearer token that every route but /health requires"
+    )
+    ray_address: _Name | None = Field(
+        None, description="a running Ray cluster to deploy on (default: start a private one)"
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Keys may be spelt as flags are (`max-num-seqs`) or as fields are (`max_num_seqs`)."""
+        try:
+            return cls.model_validate({str(k).replace("-", "_"): v for k, v in values.items()})
+        except ValidationError as error:
+            raise StartupError(f"invalid setting: {describe_invalid(error)}") from None
+
+    @model_validator(mode="after")
+    def _check_spellings_agree(self) -> Self:
+        nested = self.speculative_config
+        for name, *values in (
+            ("drafter", self.drafter, nested.model),
+            ("num_speculative_tokens", self.num_speculative_tokens, nested.num_speculative_tokens),
+        ):
+            if None not in values and values[0] != values[1]:
+                raise ValueError(f"{name} is {values[0]}, but speculative_config has {values[1]}")
+        return self
+
+    @property
+    def target_name(self) -> str:
+        return self.model or DEFAULT_MODEL
+
+    @property
+    def api_name(self) -> str:
+        return self.served_model_name or self.target_name
+
+    @property
+    def num_stages(self) -> int:
+        return self.pipeline_parallel_size or (1 if self.model else 2)
+
+    @property
+    def image_settings(self) -> dict[str, Any]:
+        return self.mm_processor_kwargs if self.model else ONE_TILE | self.mm_processor_kwargs
+
+    @property
+    def drafter_name(self) -> str | None:
+        return self.drafter or self.speculative_config.model
+
+    @property
+    def draft_length(self) -> int | None:
+        if self.num_speculative_tokens is None:
+            return self.speculative_config.num_speculative_tokens
+        return self.num_speculative_tokens

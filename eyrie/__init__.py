@@ -1,0 +1,28 @@
+"""Eyrie serves vision-language models on Ray. These are its public names; all else may change."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from eyrie.cluster.errors import EyrieError
+    from eyrie.deploy.app import build_app
+    from eyrie.deploy.client import Client
+    from eyrie.deploy.embedded import init
+    from eyrie.deploy.replies import Reply
+
+__all__ = ["Client", "EyrieError", "Reply", "build_app", "init"]
+
+# Imported on first use: `import eyrie` must not load torch, nor Ray before `init` has prepared it.
+_HOMES = {
+    "Client": "eyrie.deploy.client",
+    "EyrieError": "eyrie.cluster.errors",
+    "Reply": "eyrie.deploy.replies",
+    "build_app": "eyrie.deploy.app",
+    "init": "eyrie.deploy.embedded",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'eyrie' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

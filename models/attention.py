@@ -1,0 +1,120 @@
+"""Paged KV, and causal attention over it for a packed batch of sequences."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eyrie.models.placement import Placement
+from eyrie.models.spec import DecoderSpec
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence. Those before `start` are already in its pages."""
+
+    start: int
+    length: int
+    pages: Sequence[int]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Spans of one length and similar contexts, which are attended in one call."""
+
+    tokens: Tensor  # [spans * length], indices into the packed batch
+    context: Tensor  # [spans * context], slots
+    mask: Tensor  # [spans, 1, length, context], added to the scores
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What every layer needs to know about a batch, worked out once."""
+
+    positions: Tensor  # [tokens], for the rotary embedding
+    slots: Tensor  # [tokens], where each token's keys and values go
+    groups: list[_Group]
+
+
+class PagedKV:
+    """Storage only: which page belongs to whom is the coordinator's business."""
+
+    def __init__(
+        self, spec: DecoderSpec, layers: range, num_pages: int, page_size: int, placement: Placement
+    ) -> None:
+        self._spec, self._page_size, self._placement = spec, page_size, placement
+        shape = (num_pages * page_size, 2 * spec.num_kv_heads, spec.head_dim)
+        # Not zeroed, so memory is committed as it is used. No slot is read before it is written.
+        self._pools = {
+            layer: torch.empty(shape, dtype=placement.dtype, device=placement.device)
+            for layer in layers
+        }
+
+    def pack(self, spans: Sequence[Span]) -> Packing:
+        positions = [np.arange(span.start, span.end) for span in spans]
+        slots = [self._slots(span, at) for span, at in zip(spans, positions, strict=True)]
+        alike = defaultdict(list)
+        for span, offset in zip(spans, accumulate([0, *(s.length for s in spans)]), strict=False):
+            # Contexts within a factor of two, so that padding at most doubles the work.
+            alike[span.length, len(self._context(span)).bit_length()].append((span, offset))
+        return Packing(
+            self._placement.indices(np.concatenate(positions)),
+            self._placement.indices(np.concatenate(slots)),
+            [self._group(members) for members in alike.values()],
+        )
+
+    def attend(self, layer: int, packing: Packing, queries: Tensor, keys_values: Tensor) -> Tensor:
+        """Store the new keys and values, then attend. Returns [tokens, heads * d]."""
+        pool = self._pools[layer]
+        pool.index_copy_(0, packing.slots, keys_values)
+        if len(packing.groups) == 1:
+            return _attend_group(pool, packing.groups[0], queries)
+        attended = queries.new_empty(queries.shape).flatten(1)
+        for group in packing.groups:
+            attended[group.tokens] = _attend_group(pool, group, queries[group.tokens])
+        return attended
+
+    def _slots(self, span: Span, positions: np.ndarray) -> np.ndarray:
+        page, within = np.divmod(positions, self._page_size)
+        slots: np.ndarray = np.asarray(span.pages)[page] * self._page_size + within
+        return slots
+
+    def _context(self, span: Span) -> range:
+        window = self._spec.sliding_window
+        return range(max(0, span.start + 1 - window) if window else 0, span.end)
+
+    def _group(self, members: list[tuple[Span, int]]) -> _Group:
+        width = max(len(self._context(span)) for span, _ in members)
+        tokens, context, distances = [], [], []
+        for span, offset in members:
+            keys = self._context(span).start + np.arange(width)
+            tokens.append(offset + np.arange(span.length))
+            # Padding repeats the span's last slot: an unwritten one might hold a NaN.
+            context.append(self._slots(span, np.minimum(keys, span.end - 1)))
+            distances.append(np.arange(span.start, span.end)[:, None] - keys)
+        distance = np.stack(distances)[:, None]
+        is_visible = (distance >= 0) & (distance < (self._spec.sliding_window or np.inf))
+        return _Group(
+            self._placement.indices(np.concatenate(tokens)),
+            self._placement.indices(np.concatenate(context)),
+            self._placement.put(torch.from_numpy(np.where(is_visible, 0.0, -np.inf))),
+        )
+
+
+def _attend_group(pool: Tensor, group: _Group, queries: Tensor) -> Tensor:
+    num_spans, _, length, width = group.mask.shape
+    head_dim = queries.shape[-1]
+    context = pool.index_select(0, group.context).view(num_spans, width, -1, head_dim)
+    keys, values = context.transpose(1, 2).chunk(2, 1)
+    queries = queries.view(num_spans, length, -1, head_dim).transpose(1, 2)
+    attended = F.scaled_dot_product_attention(queries, keys, values, group.mask, enable_gqa=True)
+    return attended.transpose(1, 2).reshape(num_spans * length, -1)

@@ -1,0 +1,65 @@
+"""Consecutive layers of a target model: what one pipeline stage holds."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from torch import Tensor
+
+from eyrie.models.attention import PagedKV, Span
+from eyrie.models.layers import DecoderLayer, Embedding, RMSNorm, Rotary
+from eyrie.models.multimodal import ImageRows
+from eyrie.models.spec import DecoderSpec
+from eyrie.models.weights import Weights
+
+
+class Head:
+    def __init__(self, weights: Weights, spec: DecoderSpec) -> None:
+        names = spec.names
+        self._norm = RMSNorm(weights, f"{names.body}.norm", spec.width, spec.norm_eps)
+        self._logits = weights.linear(spec.width, {names.head or names.embeddings: spec.vocab_size})
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self._logits(self._norm(hidden))
+
+
+class DecoderSlice:
+    """Reads only its own tensors: the first slice has the embeddings and the last has the head.
+
+    Layers go by their number in the whole model. Boundary k is the residual stream after k
+    layers; one on the edge between two slices belongs to the upstream slice.
+    """
+
+    def __init__(
+        self, weights: Weights, spec: DecoderSpec, layers: range, num_pages: int, page_size: int
+    ) -> None:
+        is_first, is_last = layers.start == 0, layers.stop == spec.num_layers
+        self.embedding = Embedding(weights, spec.names.embeddings, spec) if is_first else None
+        self.head = Head(weights, spec) if is_last else None
+        self._layers = {
+            number: DecoderLayer(weights.under(f"{spec.names.body}.layers.{number}"), spec)
+            for number in layers
+        }
+        self._rotary = Rotary(spec, weights.placement)
+        self._kv = PagedKV(spec, layers, num_pages, page_size, weights.placement)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        spans: Sequence[Span],
+        boundaries: Collection[int],
+        extras: Mapping[int, ImageRows],
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The stream after the last layer, and at those `boundaries` that are this slice's.
+
+        `extras[m]` is added after layer m, before the boundary there is tapped.
+        """
+        packing = self._kv.pack(spans)
+        rotation = self._rotary(packing.positions)
+        taps = [hidden] if 0 in boundaries and 0 in self._layers else []
+        for number, layer in self._layers.items():
+            queries, keys_values = layer.project(layer.input_norm(hidden), rotation)
+            hidden = layer.finish(self._kv.attend(number, packing, queries, keys_values), hidden)
+            if extra := extras.get(number):
+                hidden = hidden.index_add(0, extra.indices, extra.rows)
+            if number + 1 in boundaries:
+                taps.append(hidden)
+        return hidden, taps

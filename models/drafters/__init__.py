@@ -1,0 +1,1 @@
+"""Drafters: they guess the next few tokens from the target's hidden states."""

@@ -1,0 +1,1 @@
+"""One file for each model family. They are listed in `eyrie.models.target`."""

@@ -1,0 +1,63 @@
+"""Matrix products. Decoding is bound by memory traffic, so the weights' width sets its speed."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eyrie.models.placement import Placement
+
+Linear = Callable[[Tensor], Tensor]
+
+
+class PlainLinear:
+    """The twin of every fast kernel: it runs anywhere, and is their reference."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return F.linear(rows, self._weight, self._bias)
+
+
+class PackedLinear:
+    """FBGEMM's float16 weights with float32 rows and sums. Four rows cost about what one does."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        with warnings.catch_warnings(action="ignore"):  # torch is retiring `quantized`
+            self._packed = torch.ops.quantized.linear_prepack_fp16(
+                weight.float(), None if bias is None else bias.float()
+            )
+        self._multiply: Callable[[Tensor, object], Tensor] = (
+            torch.ops.quantized.linear_dynamic_fp16.default
+        )
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self._multiply(rows, self._packed)
+
+
+def make_linear(weight: Tensor, bias: Tensor | None, placement: Placement) -> Linear:
+    if placement.pack_weights and can_pack() and _fits_float16(weight):
+        return PackedLinear(weight, bias)
+    return PlainLinear(placement.put(weight), None if bias is None else placement.put(bias))
+
+
+@cache
+def can_pack() -> bool:
+    """Whether this build of torch has FBGEMM, and this processor can run it."""
+    try:
+        PackedLinear(torch.ones(1, 1), None)(torch.ones(1, 1))
+    except (AttributeError, RuntimeError):
+        return False
+    return True
+
+
+def _fits_float16(weight: Tensor) -> bool:
+    """bfloat16 has the wider range. Allow only a loss that float32's own sums would bury."""
+    if weight.dtype != torch.bfloat16:
+        return weight.dtype == torch.float16
+    loss = (weight.half().bfloat16() - weight).abs().max()
+    return bool(loss <= weight.abs().max() * 2**-20)

@@ -1,0 +1,90 @@
+"""Draws tokens so that a seed gives one text, whatever the batch, the stages or the drafter.
+
+A draw is the argmax of the logits plus Gumbel noise, and the noise is a hash of (seed, position,
+token id). With no generator state to advance, verifying drafts is only drawing at each of them.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_GREEDY_BELOW = 1e-5
+
+
+class Draw(NamedTuple):
+    """How to sample at one sequence's consecutive rows of logits."""
+
+    positions: range  # of the tokens being drawn
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+
+
+def sample(logits: Tensor, draws: Sequence[Draw]) -> list[list[int]]:
+    """A token for each position of each draw. `logits` holds their rows in order."""
+    blocks = logits.float().split_with_sizes([len(draw.positions) for draw in draws])
+    scores = (_scores(block, draw) for block, draw in zip(blocks, draws, strict=True))
+    return [block.max(-1).indices.tolist() for block in scores]
+
+
+def accept(drafts: Sequence[int], drawn: list[int]) -> list[int]:
+    """The target's tokens, up to and including the first that the drafts did not foresee."""
+    misses = (index for index, draft in enumerate(drafts) if draft != drawn[index])
+    return drawn[: next(misses, len(drafts)) + 1]
+
+
+def _scores(logits: Tensor, draw: Draw) -> Tensor:
+    if draw.temperature < _GREEDY_BELOW:
+        return logits
+    logits = logits / draw.temperature
+    if 0 < draw.top_k < logits.shape[-1]:
+        logits = _keep_from(logits, logits.topk(draw.top_k).values[:, -1:])
+    if draw.top_p < 1:
+        logits = _keep_from(logits, _nucleus_floor(logits, draw.top_p))
+    return logits + _gumbel_noise(draw, logits.shape[-1], logits.device)
+
+
+def _keep_from(logits: Tensor, floor: Tensor) -> Tensor:
+    return logits.masked_fill(logits < floor, -torch.inf)
+
+
+def _nucleus_floor(logits: Tensor, top_p: float) -> Tensor:
+    """The least logit in the smallest set of tokens whose probability reaches `top_p`."""
+    probabilities = logits.softmax(-1)
+    # Tokens below this share cannot add up to 1 - top_p, so they need no sorting.
+    negligible = (1 - top_p) / logits.shape[-1]
+    num_candidates = max(1, int((probabilities >= negligible).sum(-1).max()))
+    best = logits.topk(num_candidates)
+    mass = probabilities.gather(-1, best.indices).cumsum(-1)
+    last = (mass < top_p).sum(-1, keepdim=True).clamp(max=num_candidates - 1)
+    return best.values.gather(-1, last)
+
+
+def _gumbel_noise(draw: Draw, vocab_size: int, device: torch.device) -> Tensor:
+    positions = torch.arange(draw.positions.start, draw.positions.stop, device=device)
+    seed = torch.tensor(_signed(draw.seed), device=device)
+    streams = _split_mix(_split_mix(seed, 0), positions)
+    bits = _split_mix(streams[:, None], torch.arange(vocab_size, device=device))
+    # A winner needs a small uniform, and floats are finest near zero: rare tokens keep their odds.
+    uniform = (_shift(bits, 1).float() * 2.0**-63).clamp_(2.0**-64, 1 - 2.0**-24)
+    return -torch.log(-torch.log1p(-uniform))
+
+
+def _split_mix(state: Tensor, counter: Tensor | int) -> Tensor:
+    """Output number `counter` of the SplitMix64 generator, in wrapping int64 arithmetic."""
+    bits = state + (counter + 1) * _signed(0x9E3779B97F4A7C15)
+    bits = (bits ^ _shift(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
+    bits = (bits ^ _shift(bits, 27)) * _signed(0x94D049BB133111EB)
+    return bits ^ _shift(bits, 31)
+
+
+def _shift(bits: Tensor, count: int) -> Tensor:
+    """A logical right shift; torch's own extends the sign."""
+    return (bits >> count) & ((1 << (64 - count)) - 1)
+
+
+def _signed(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63

@@ -1,0 +1,76 @@
+"""Recognises the model to serve from its configuration files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from eyrie.models.checkpoint import Checkpoint
+from eyrie.models.errors import CheckpointError, first_line
+from eyrie.models.families import idefics3, llama
+from eyrie.models.multimodal import MultimodalModel
+from eyrie.models.spec import DecoderSpec
+
+
+class Family(NamedTuple):
+    describe: Callable[[Any], DecoderSpec]  # from the family's transformers config
+    vision: type[MultimodalModel] | None = None
+
+
+FAMILIES = {
+    "idefics3": Family(idefics3.describe, idefics3.Idefics3),
+    "llama": Family(llama.describe),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    checkpoint: Checkpoint
+    architecture: str
+    spec: DecoderSpec
+    vision: type[MultimodalModel] | None
+    eos_token_ids: frozenset[int]
+
+    @classmethod
+    def find(cls, name: str) -> Self:
+        checkpoint = Checkpoint.find(name)
+        raw = checkpoint.read_json()
+        family = _recognise(name, raw)
+
+        from transformers import AutoConfig
+
+        try:
+            config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            spec = family.describe(config)
+        except Exception as error:  # transformers validates with errors of many kinds
+            raise CheckpointError(f"cannot serve {name}: {first_line(error)}") from None
+        architecture = (raw.get("architectures") or [raw["model_type"]])[0]
+        return cls(checkpoint, architecture, spec, family.vision, _eos_ids(checkpoint, config))
+
+
+def _recognise(name: str, raw: dict[str, Any]) -> Family:
+    if "speculators_model_type" in raw:
+        raise CheckpointError(f"{name} is a drafter; name its target, and pass this as --drafter")
+    model_type = str(raw.get("model_type"))
+    if model_type not in FAMILIES:
+        raise CheckpointError(
+            f"{name} has the unsupported architecture {model_type!r}; "
+            f"supported: {', '.join(FAMILIES)}"
+        )
+    for section in (raw, raw.get("text_config") or {}):
+        if scheme := section.get("quantization_config") or section.get("quantization"):
+            method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
+            raise CheckpointError(
+                f"{name} is quantised ({method or 'method not stated'}), which is not supported; "
+                "use a float32, bfloat16 or float16 checkpoint"
+            )
+    return FAMILIES[model_type]
+
+
+def _eos_ids(checkpoint: Checkpoint, config: Any) -> frozenset[int]:
+    """The tokens at which transformers' `generate` would stop."""
+    ids = None
+    if (checkpoint.folder / "generation_config.json").exists():
+        ids = checkpoint.read_json("generation_config.json").get("eos_token_id")
+    if ids is None:
+        ids = config.get_text_config().eos_token_id
+    return frozenset([ids] if isinstance(ids, int) else ids or ())

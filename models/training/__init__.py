@@ -1,0 +1,1 @@
+"""Trains an Eagle-3 drafter from files of the target's features."""
