@@ -1,0 +1,1 @@
+"""What people touch: the Serve application, the OpenAI routes, the client and the commands."""

@@ -1,0 +1,126 @@
+"""Turns a request body into a request for the scheduler, or into a 400 that says what is wrong."""
+
+import secrets
+import uuid
+
+from transformers import AutoTokenizer
+
+from eyrie.actors.blueprint import Blueprint
+from eyrie.cluster.errors import RequestError, StartupError
+from eyrie.cluster.messages import Sampling
+from eyrie.cluster.request import PromptImage, Request
+from eyrie.cluster.settings import Settings
+from eyrie.deploy.data_urls import from_data_url
+from eyrie.deploy.layouts import LayoutCache
+from eyrie.deploy.prompts import PromptWriter
+from eyrie.deploy.schema import ChatBody, CompletionBody, ImagePart
+from eyrie.models.errors import ImageError, first_line
+
+
+class Admission:
+    """`admit` decodes pictures and tokenises text, so call it off the event loop."""
+
+    def __init__(self, settings: Settings, blueprint: Blueprint) -> None:
+        self._settings, self._blueprint = settings, blueprint
+        vision, checkpoint = blueprint.vision_model(), blueprint.target.checkpoint
+        try:
+            processor = vision.processor if vision else None
+            tokenizer = (
+                processor.tokenizer
+                if processor
+                else AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            )
+        except Exception as error:  # transformers validates with errors of many kinds
+            raise StartupError(
+                f"cannot load the tokenizer or processor of {checkpoint.name}: {first_line(error)}"
+            ) from None
+        self.prompts = PromptWriter(tokenizer, processor, blueprint.max_model_len)
+        self._layouts = LayoutCache(vision) if vision else None
+
+    def admit(self, body: ChatBody | CompletionBody) -> Request:
+        if body.model not in (None, self._settings.api_name):
+            raise RequestError(
+                f"the model {str(body.model)[:200]!r} is not served here; "
+                f"{self._settings.api_name!r} is",
+                status=404,
+            )
+        token_ids, images = (
+            self._chat_prompt(body) if isinstance(body, ChatBody) else (self._raw_prompt(body), [])
+        )
+        self._check_tokens(token_ids)
+        seed = secrets.randbits(64) if body.seed is None else body.seed
+        return Request(
+            uuid.uuid4().hex,
+            token_ids,
+            max_tokens=self._fit(len(token_ids), body.max_tokens),
+            sampling=Sampling(body.temperature, body.top_p, max(body.top_k, 0), seed),
+            stop_token_ids=frozenset() if body.ignore_eos else self._blueprint.target.eos_token_ids,
+            images=images,
+        )
+
+    def _raw_prompt(self, body: CompletionBody) -> list[int]:
+        if isinstance(body.prompt, str):
+            return self.prompts.encode_text(body.prompt)
+        return list(body.prompt)
+
+    def _chat_prompt(self, body: ChatBody) -> tuple[list[int], list[PromptImage]]:
+        parts = (part for message in body.messages for part in message.content)
+        urls = [part.image_url.url for part in parts if isinstance(part, ImagePart)]
+        if urls and self._layouts is None:
+            raise RequestError(f"{self._settings.api_name} is a text model and takes no images")
+        if len(urls) > (limit := self._settings.limit_mm_per_prompt.image):
+            raise RequestError(
+                f"the request has {len(urls)} images; --limit-mm-per-prompt allows {limit}"
+            )
+        token_ids = self.prompts.encode_chat(body.messages)
+        if urls and self._layouts:
+            return self._place_images(self._layouts, token_ids, urls)
+        return token_ids, []
+
+    def _place_images(
+        self, layouts: LayoutCache, token_ids: list[int], urls: list[str]
+    ) -> tuple[list[int], list[PromptImage]]:
+        """Replace each marker token with its image's layout."""
+        markers = [at for at, token in enumerate(token_ids) if token == layouts.model.marker_id]
+        if len(markers) != len(urls):
+            raise RequestError(
+                f"the model's chat template placed {len(markers)} of the {len(urls)} images; "
+                "put images in user messages"
+            )
+        row_bytes = layouts.model.row_width * self._blueprint.placement.dtype.itemsize
+        prompt, images, done = list[int](), [], 0
+        for number, (marker, url) in enumerate(zip(markers, urls, strict=True), 1):
+            prompt += token_ids[done:marker]
+            data, done = from_data_url(url), marker + 1
+            try:
+                digest, layout = layouts.look_up(data)
+            except ImageError as error:
+                raise RequestError(f"image {number} cannot be used: {error}") from None
+            positions = [len(prompt) + offset for offset in layout.row_offsets]
+            images.append(PromptImage(digest, data, positions, len(positions) * row_bytes))
+            prompt += layout.token_ids
+            self._fit(len(prompt), None)  # so that a hopeless prompt's other images are not decoded
+        return prompt + token_ids[done:], images
+
+    def _check_tokens(self, token_ids: list[int]) -> None:
+        """An id that the embeddings lack would fail a whole batch, and the stage with it."""
+        vocab_size = self._blueprint.target.spec.vocab_size
+        if not token_ids:
+            raise RequestError("the prompt is empty")
+        if not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+            raise RequestError(f"the prompt has a token id outside 0 to {vocab_size - 1}")
+
+    def _fit(self, num_prompt_tokens: int, max_tokens: int | None) -> int:
+        limit = self._blueprint.max_model_len
+        room = limit - num_prompt_tokens
+        if room < 1:
+            raise RequestError(
+                f"the prompt has at least {num_prompt_tokens} tokens, which leaves no room for an "
+                f"answer in the maximum context length of {limit}"
+            )
+        if max_tokens is not None and max_tokens > room:
+            raise RequestError(
+                f"max_tokens is {max_tokens}, but the prompt's {num_prompt_tokens} tokens leave "
+                f"{room} of the maximum context length of {limit}"
+            )
+        return max_tokens or room

@@ -1,0 +1,106 @@
+"""The `eyrie` command. Heavy libraries are imported only once the arguments are known to be good."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from eyrie.cluster.errors import EyrieError, StartupError
+from eyrie.cluster.settings import NO_DRAFTER, Settings
+from eyrie.models.errors import CheckpointError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    try:
+        options.pop("run")(options)
+    except (EyrieError, CheckpointError, OSError) as error:
+        print("eyrie: error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _serve(options: dict[str, Any]) -> None:
+    from eyrie.deploy.server import run_server
+
+    from_file = _read_config(options.pop("config")) if "config" in options else {}
+    run_server(Settings.parse(from_file | options))
+
+
+def _train_drafter(options: dict[str, Any]) -> None:
+    shared = {name: options.pop(name) for name in Settings.model_fields if name in options}
+    settings = Settings.parse(shared | {"drafter": NO_DRAFTER})
+
+    from eyrie.deploy.training.command import train_drafter
+
+    train_drafter(settings, **options)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise StartupError(f"cannot read --config {path}: {error}") from None
+    if not isinstance(values, dict):
+        raise StartupError(f"--config {path} must map the names of settings to their values")
+    return values
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="eyrie", description="Serve vision-language models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # No abbreviations: a script that used one would break when a similar flag is added.
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+
+    serve = command("serve", "Serve a model behind an OpenAI-compatible endpoint.")
+    serve.set_defaults(run=_serve)
+    serve.add_argument("model", nargs="?", metavar="MODEL", help=_help("model"))
+    for name in Settings.model_fields:
+        if name != "model":
+            _add_setting(serve, name)
+    serve.add_argument("--config", type=Path, metavar="FILE", help="YAML; flags override it")
+
+    train = command("train-drafter", "Train an Eagle-3 drafter on a model's own answers.")
+    train.set_defaults(run=_train_drafter)
+    train.add_argument("model", metavar="MODEL", help="a vision model, by hub name or folder")
+    train.add_argument("--data", type=Path, required=True, help="a folder of pictures")
+    train.add_argument("--out", type=Path, required=True, help="a folder for the drafter")
+    for flag, name, default, summary in (
+        ("--questions", "per_picture", 6, "questions for each picture"),
+        ("--max-tokens", "max_tokens", 160, "the longest answer"),
+        ("--epochs", "epochs", 5, "passes over the answers"),
+    ):
+        summary += f" (default: {default})"
+        train.add_argument(flag, dest=name, type=count, default=default, metavar="N", help=summary)
+    _add_setting(train, "mm_processor_kwargs")
+    return parser
+
+
+def _add_setting(parser: argparse.ArgumentParser, name: str) -> None:
+    parser.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE", help=_help(name))
+
+
+def _help(name: str) -> str:
+    field = Settings.model_fields[name]
+    default = f" (default: {field.default})" if isinstance(field.default, int | str) else ""
+    return f"{field.description}{default}"
+
+
+def count(text: str) -> int:
+    """argparse names this function in its complaint: "invalid count value"."""
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)

@@ -1,0 +1,96 @@
+"""Turns a conversation into token ids, in which special tokens that people type stay text."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from eyrie.cluster.errors import RequestError
+from eyrie.deploy.schema import ChatMessage, TextPart
+
+
+class PromptWriter:
+    def __init__(self, tokenizer: Any, processor: Any, max_tokens: int) -> None:
+        """Both are transformers'. A text-only model has no processor."""
+        self.tokenizer: Tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self._guard = _SpecialTokenGuard(self.tokenizer)
+        self._templates = processor or tokenizer
+        self._takes_parts = processor is not None
+        self._bos: str | None = tokenizer.bos_token
+        self._max_tokens = max_tokens
+        self._max_characters = max_tokens * max(map(len, self.tokenizer.get_vocab()))
+
+    def encode_text(self, text: str) -> list[int]:
+        """A raw prompt is the caller's own template, so its special tokens are special."""
+        return self._encode(self.tokenizer, text, add_special_tokens=True)
+
+    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
+        """Each image is one marker token."""
+        if not self._templates.chat_template:
+            raise RequestError("this model has no chat template; use /v1/completions")
+        conversation = [{"role": m.role, "content": self._content(m)} for m in messages]
+        try:
+            text: str = self._templates.apply_chat_template(
+                conversation, add_generation_prompt=True, tokenize=False
+            )
+        except jinja2.TemplateError as error:
+            raise RequestError(f"the model's chat template refused the messages: {error}") from None
+        # As transformers does: a processor adds what its template left out, a tokenizer does not.
+        add_special_tokens = self._takes_parts and not (self._bos and text.startswith(self._bos))
+        tokenizer = self._guard.tokenizer if self._guard.mark in text else self.tokenizer
+        return self._encode(tokenizer, text, add_special_tokens)
+
+    def _content(self, message: ChatMessage) -> str | list[dict[str, str]]:
+        parts = [
+            {"type": "text", "text": self._guard.defuse(part.text)}
+            if isinstance(part, TextPart)
+            else {"type": "image"}
+            for part in message.content
+        ]
+        return parts if self._takes_parts else "\n".join(part["text"] for part in parts)
+
+    def _encode(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) - text.count(self._guard.mark) * len(self._guard.mark) > self._max_characters:
+            raise RequestError(f"the prompt is far longer than the {self._max_tokens} tokens allowed")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("the prompt holds half of a surrogate pair") from None
+        # The batch form releases the GIL, so other streams go on meanwhile.
+        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+
+class _SpecialTokenGuard:
+    """Breaks typed special tokens with a secret mark, which its tokenizer later deletes.
+
+    A tokenizer looks for special tokens first and normalises the rest after. With the mark deleted
+    in that second step, the text is tokenised just as if those tokens did not exist.
+    """
+
+    def __init__(self, plain: Tokenizer) -> None:
+        self.mark = secrets.token_hex(8)
+        special = [token for token in plain.get_added_tokens_decoder().values() if token.special]
+        self.tokenizer: Tokenizer = Tokenizer.from_str(plain.to_str())
+        self.tokenizer.add_special_tokens(
+            [AddedToken(t.content, normalized=False) for t in special if t.normalized]
+        )
+        steps = [normalizers.Replace(self.mark, ""), *filter(None, [plain.normalizer])]
+        self.tokenizer.normalizer = normalizers.Sequence(steps)
+
+        # The start of one counts too at the end of a text, as the next part could complete it.
+        whole = sorted(token.content for token in special)
+        starts = sorted({token[:length] for token in whole for length in range(1, len(token))})
+        firsts = re.escape("".join({token[0] for token in whole}))
+        tokens, beginnings = ("|".join(map(re.escape, names)) for names in (whole, starts))
+        self._pattern = re.compile(
+            rf"(?=[{firsts}])(?={tokens}|(?:{beginnings})\s*\Z)." if whole else "(?!)"
+        )
+
+    def defuse(self, text: str) -> str:
+        return self._pattern.sub(lambda first: first[0] + self.mark, text)

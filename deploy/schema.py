@@ -1,0 +1,133 @@
+"""Request bodies. HTTP and the handle both come through here, so both get the same checks."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
+
+from eyrie.cluster.errors import RequestError, describe_invalid
+
+# Fields that cannot change an answer.
+_IGNORED = {"user", "metadata", "store", "service_tier", "parallel_tool_calls", "prompt_cache_key"}
+# Fields that are not supported, and the values at which they ask for nothing.
+_NEUTRAL: dict[str, list[object]] = {
+    "n": [1],
+    "best_of": [1],
+    "echo": [False],
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "repetition_penalty": [1],
+    "min_p": [0],
+    "logit_bias": [{}],
+    "logprobs": [False],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+}
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_parts(content: object) -> object:
+    if content is None or isinstance(content, str):
+        return [{"type": "text", "text": content or ""}]
+    return content
+
+
+def _only_prompt(prompt: object) -> object:
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise ValueError("a list of prompts is not supported; send one request for each")
+        return prompt[0]
+    return prompt
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class ImageUrl(BaseModel):
+    url: str
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+class ChatMessage(BaseModel):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: Annotated[
+        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
+        BeforeValidator(_as_parts),
+        Field(min_length=1, validate_default=True, default=None),
+    ]
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = False
+
+
+class GenerationBody(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    model: str | None = None
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=1024)]], BeforeValidator(_listed)
+    ] = Field([], max_length=64)
+    max_tokens: int | None = Field(None, ge=1)
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @classmethod
+    def parse(cls, body: bytes | dict[str, Any]) -> Self:
+        try:
+            if isinstance(body, bytes):
+                return cls.model_validate_json(body)
+            return cls.model_validate(body)
+        except ValidationError as error:
+            raise RequestError(describe_invalid(error)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, body: object) -> object:
+        if isinstance(body, dict):
+            return {name: value for name, value in body.items() if value is not None}
+        return body
+
+    @model_validator(mode="after")
+    def _refuse_unsupported(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name not in _IGNORED and value not in _NEUTRAL.get(name, []):
+                raise ValueError(f"the field {name[:64]!r} is not supported")
+        return self
+
+
+class ChatBody(GenerationBody):
+    messages: list[ChatMessage] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+
+    @model_validator(mode="after")
+    def _prefer_the_newer_limit(self) -> Self:
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        return self
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[str | list[StrictInt], BeforeValidator(_only_prompt)]
+    max_tokens: int | None = Field(16, ge=1)

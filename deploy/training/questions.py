@@ -1,0 +1,28 @@
+"""What the target is asked about each picture. Most invite a long answer, where drafts pay."""
+
+QUESTIONS = (
+    "Describe the picture.",
+    "Can you describe this image?",
+    "Give a thorough description of what you see.",
+    "Please describe everything in this photo, in as much detail as you can.",
+    "Tell me about this picture in a few paragraphs.",
+    "Provide a detailed description of the scene.",
+    "Explain what this image shows and why it might have been made.",
+    "Describe the main subject and its surroundings in detail.",
+    "Describe the lighting, the composition and the mood in detail.",
+    "Write a long, careful description for a museum catalogue.",
+    "Analyze this image step by step.",
+    "Describe the foreground first, then the background.",
+    "What do you see here? Be thorough.",
+    "List the objects in the image and describe each of them.",
+    "Write alt text for this image, covering all the important details.",
+    "Describe the textures, patterns and materials that are visible.",
+    "Where could this have been taken? Explain your reasoning.",
+    "Write a short story inspired by this picture.",
+    "Summarize this image for someone on the phone.",
+    "What is the most striking thing here, and why?",
+    "Is there any text in the image? Describe it and its context.",
+    "What is in this image?",
+    "Elaborate on the elements of the picture provided.",
+    "Walk me through the important details of this image.",
+)

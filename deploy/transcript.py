@@ -1,0 +1,59 @@
+"""Turns tokens into text as they come, without splitting a character or leaking a stop string."""
+
+from collections.abc import Collection, Sequence
+
+from tokenizers import Tokenizer
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_CONTEXT_TOKENS = 4
+
+
+class Transcript:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str],
+        silent_ids: Collection[int] = (),
+        preceding_ids: Sequence[int] = (),
+    ) -> None:
+        """`preceding_ids` is text that this continues, which decides on a leading space."""
+        self.is_stopped = False
+        self._tokenizer, self._stop, self._silent_ids = tokenizer, stop, silent_ids
+        # A token's text depends on those before it, so new ones are decoded behind a few old ones.
+        self._old_ids = list(preceding_ids[-_CONTEXT_TOKENS:])
+        if self._decode(self._old_ids).endswith(_UNFINISHED):
+            self._old_ids = []
+        self._new_ids: list[int] = []
+        self._num_read = 0  # characters of the new ids' text that are already accounted for
+        self._held = ""  # text that may yet turn out to begin a stop string
+
+    def extend(self, token_ids: list[int], is_last: bool) -> tuple[str, list[int]]:
+        """The text that is now certain, and the tokens up to any that completed a stop string."""
+        for count, token_id in enumerate(token_ids, 1):
+            if token_id not in self._silent_ids:
+                self._new_ids.append(token_id)
+            self._held += self._read(is_last=is_last and count == len(token_ids))
+            if found := [at for stop in self._stop if (at := self._held.find(stop)) >= 0]:
+                self.is_stopped = True
+                return self._held[: min(found)], token_ids[:count]
+        certain = len(self._held) if is_last else self._first_doubt()
+        text, self._held = self._held[:certain], self._held[certain:]
+        return text, token_ids
+
+    def _read(self, is_last: bool) -> str:
+        text = self._decode(self._old_ids + self._new_ids)[len(self._decode(self._old_ids)) :]
+        whole = text if is_last else text.rstrip(_UNFINISHED)
+        fresh = whole[self._num_read :]
+        self._num_read += len(fresh)
+        if text and whole == text:
+            self._old_ids, self._new_ids, self._num_read = self._new_ids, [], 0
+        return fresh
+
+    def _first_doubt(self) -> int:
+        for at in range(len(self._held)):
+            if any(stop.startswith(self._held[at:]) for stop in self._stop):
+                return at
+        return len(self._held)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
