@@ -22,6 +22,7 @@ class Admission:
 
     def __init__(self, settings: Settings, blueprint: Blueprint) -> None:
         self._settings, self._blueprint = settings, blueprint
+        self.max_model_len = blueprint.max_model_len
         vision, checkpoint = blueprint.vision_model(), blueprint.target.checkpoint
         try:
             processor = vision.processor if vision else None
@@ -111,7 +112,7 @@ class Admission:
             raise RequestError(f"the prompt has a token id outside 0 to {vocab_size - 1}")
 
     def _fit(self, num_prompt_tokens: int, max_tokens: int | None) -> int:
-        limit = self._blueprint.max_model_len
+        limit = self.max_model_len
         room = limit - num_prompt_tokens
         if room < 1:
             raise RequestError(

@@ -1,4 +1,4 @@
-"""The `eyrie` command. Heavy libraries are imported only once the arguments are known to be good."""
+"""The `eyrie` command. Heavy libraries are imported only once the arguments have passed."""
 
 import argparse
 import sys

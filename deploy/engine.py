@@ -50,4 +50,6 @@ class Engine:
                 if transcript.is_stopped or update.finish_reason:
                     break
                 yield Reply(text, token_ids, None, usage)
-        yield Reply(text, token_ids, "stop" if transcript.is_stopped else update.finish_reason, usage)
+        yield Reply(
+            text, token_ids, "stop" if transcript.is_stopped else update.finish_reason, usage
+        )

@@ -56,7 +56,9 @@ class PromptWriter:
 
     def _encode(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) - text.count(self._guard.mark) * len(self._guard.mark) > self._max_characters:
-            raise RequestError(f"the prompt is far longer than the {self._max_tokens} tokens allowed")
+            raise RequestError(
+                f"the prompt is far longer than the {self._max_tokens} tokens allowed"
+            )
         try:
             text.encode()
         except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""A decoder's dimensions as plain data, so that stages and drafters need not import transformers."""
+"""A decoder's dimensions as plain data, so that stages need not import transformers."""
 
 from dataclasses import dataclass
 

@@ -44,7 +44,14 @@ def plan_questions(
         content = hashlib.sha256(picture.read_bytes()).hexdigest()
         is_held_out = number % min(_HOLD_OUT_EVERY, len(pictures)) == 0
         for text in random.Random(content).sample(QUESTIONS, per_picture):
-            facts = [settings.model, settings.image_settings, content, text, max_tokens, is_held_out]
+            facts = [
+                settings.model,
+                settings.image_settings,
+                content,
+                text,
+                max_tokens,
+                is_held_out,
+            ]
             name = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
             path = folder / f"{name}.safetensors"
             questions.append(Question(picture, text, max_tokens, is_held_out, path))

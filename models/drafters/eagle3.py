@@ -73,7 +73,7 @@ class Eagle3Drafter:
 
     def __init__(self, weights: Weights, spec: Eagle3Spec, num_pages: int, page_size: int) -> None:
         self._placement = weights.placement
-        self._network = Eagle3Network(weights, spec)
+        self.network = Eagle3Network(weights, spec)
         self._embedding = Embedding(weights, "embed_tokens", spec.decoder)
         offsets = self._placement.indices(weights.stored("d2t", spec.draft_vocab_size))
         self._target_ids = offsets + self._placement.indices(range(spec.draft_vocab_size))
@@ -83,7 +83,7 @@ class Eagle3Drafter:
     def propose(self, block: DraftBlock) -> list[list[int]]:
         # Catch up with the target's real features, which replace the KV of earlier guesses.
         # Rows after a rejection ride along: they are written again before anything attends to them.
-        hidden = self._run(self._network.features(block.taps), self.embed(block), list(block.spans))
+        hidden = self._run(self.network.features(block.taps), self.embed(block), list(block.spans))
 
         offsets = list(accumulate([0, *(span.length for span in block.spans)]))
         proposals: list[list[int]] = [[] for _ in block.spans]
@@ -91,7 +91,7 @@ class Eagle3Drafter:
         if active:
             hidden = hidden[[offsets[i] + block.num_valid[i] - 1 for i in active]]
         while active:
-            logits, features = self._network.leave(hidden)
+            logits, features = self.network.leave(hidden)
             token_ids = self._target_ids[logits.max(-1).indices]
             for i, token_id in zip(active, token_ids.tolist(), strict=True):
                 proposals[i].append(token_id)
@@ -106,9 +106,9 @@ class Eagle3Drafter:
 
     def _run(self, features: Tensor, embeddings: Tensor, spans: list[Span]) -> Tensor:
         packing = self._kv.pack(spans)
-        rotation = self._network.rotary(packing.positions)
-        joined, hidden = self._network.enter(features, embeddings)
-        for number, layer in enumerate(self._network.layers):
+        rotation = self.network.rotary(packing.positions)
+        joined, hidden = self.network.enter(features, embeddings)
+        for number, layer in enumerate(self.network.layers):
             normed = joined if number == 0 else layer.input_norm(hidden)
             attended = self._kv.attend(number, packing, *layer.project(normed, rotation))
             hidden = layer.finish(attended, hidden)

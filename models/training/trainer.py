@@ -56,7 +56,9 @@ class Trainer:
         self._vocabulary = _most_frequent(examples, spec.vocab_size, recipe.draft_vocab_size)
         self._is_drafted = torch.zeros(spec.vocab_size, dtype=torch.bool, device=placement.device)
         self._is_drafted[self._vocabulary] = True
-        head = theirs.stored(f"{names.head or names.embeddings}.weight", spec.vocab_size, spec.width)
+        head = theirs.stored(
+            f"{names.head or names.embeddings}.weight", spec.vocab_size, spec.width
+        )
         self._head = placement.put(head[self._vocabulary])
 
         torch.manual_seed(recipe.seed)

@@ -1,0 +1,118 @@
+"""Runs each worker as a Ray actor. Ray places and watches them; `Links` carries the steps."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self, cast
+
+import psutil
+import ray
+import torch
+
+from eyrie.actors.blueprint import Blueprint
+from eyrie.actors.links import Links
+from eyrie.actors.roles import load_worker
+from eyrie.cluster.errors import StartupError, WorkerLostError
+from eyrie.cluster.messages import Order, Report
+from eyrie.cluster.scratch import make_scratch_folder
+from eyrie.cluster.topology import COORDINATOR, Address, WorkerInfo, destination
+from eyrie.models.errors import first_line
+
+# OpenMP's default spin after each product would take the cores from the next worker in the ring.
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
+# Encoding shares its cores with decoding, and yields to it without being starved.
+_ENCODING_NICENESS = 5
+
+
+class EyrieWorker:
+    """The body of an actor."""
+
+    def load(self, blueprint: Blueprint, address: Address, folder: Path) -> WorkerInfo:
+        self._device = blueprint.placement.device
+        self._links = Links(folder, address)
+        background = ThreadPoolExecutor(1, initializer=os.nice, initargs=(_ENCODING_NICENESS,))
+        node = ray.get_runtime_context().get_node_id()
+        self._worker, info = load_worker(
+            blueprint, address, node, self._links.send, background.submit
+        )
+        print(f"Loaded {address}", flush=True)  # Ray shows this where the app was deployed from
+        return info
+
+    def serve(self) -> None:
+        with torch.inference_mode():
+            while True:
+                self._worker.handle(*self._links.receive(self._device))
+
+
+class RayPipeline:
+    """A `Pipeline` on the caller's node. Its actors end when the caller does."""
+
+    def __init__(self, addresses: Sequence[Address]) -> None:
+        self.workers: Sequence[WorkerInfo] = []
+        self._folder = make_scratch_folder(inside=ray.get_runtime_context().get_temp_dir())
+        self._links = Links(self._folder, COORDINATOR)
+        self._actors = {address: _start_actor() for address in addresses}
+        self._lives: dict[asyncio.Future[Any], Address] = {}
+
+    @classmethod
+    async def start(cls, blueprint: Blueprint) -> Self:
+        self = cls(blueprint.addresses)
+        actors = self._actors.items()
+        try:
+            self.workers = await asyncio.gather(
+                *(actor.load.remote(blueprint, address, self._folder) for address, actor in actors)
+            )
+        except ray.exceptions.RayError as error:
+            self.close()
+            raise StartupError(f"a worker failed to load: {_cause(error)}") from None
+        for address, actor in actors:
+            life = asyncio.wrap_future(actor.serve.remote().future())
+            life.add_done_callback(lambda ended: ended.exception())  # `close` ends them unread
+            self._lives[life] = address
+        return self
+
+    def send(self, order: Order) -> None:
+        self._links.send(destination(order), order, {})
+
+    async def receive(self) -> Report:
+        report = asyncio.ensure_future(self._links.receive_async())
+        try:
+            await asyncio.wait([report, *self._lives], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            report.cancel()
+        for life, address in self._lives.items():
+            if life.done():
+                raise WorkerLostError(f"the worker {address} ended: {_cause(life.exception())}")
+        return cast(Report, report.result())
+
+    def close(self) -> None:
+        for actor in self._actors.values():
+            ray.kill(actor)
+        self._links.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _start_actor() -> Any:
+    node_id = ray.get_runtime_context().get_node_id()
+    (node,) = (node for node in ray.nodes() if node["NodeID"] == node_id)
+    # Workers take turns on the node's cores, so each uses them all and none reserves any.
+    cores = psutil.cpu_count(logical=False) or 1
+    threads = max(1, min(cores, int(node["Resources"].get("CPU", cores))))
+    actor_class: Any = ray.remote(EyrieWorker)
+    return actor_class.options(
+        num_cpus=0,
+        max_restarts=0,  # a worker that was silently restarted would have an empty KV cache
+        enable_task_events=False,
+        scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+            node_id, soft=False
+        ),
+        runtime_env={"env_vars": _SHORT_SPIN | {"OMP_NUM_THREADS": str(threads)}},
+    ).remote()
+
+
+def _cause(error: BaseException | None) -> str:
+    cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+    return first_line(cause) if cause else "it returned"

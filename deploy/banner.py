@@ -1,0 +1,75 @@
+"""What `eyrie serve` tells the person who started it."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from eyrie.cluster.settings import ONE_TILE, Settings
+from eyrie.cluster.topology import DRAFTER, ENCODER, WorkerInfo
+
+if TYPE_CHECKING:
+    from eyrie.actors.blueprint import Blueprint
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def ready(
+    settings: Settings, blueprint: "Blueprint", workers: Sequence[WorkerInfo], seconds: float
+) -> str:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    url = f"http://{host}:{settings.port}"
+    limits = blueprint.limits
+    lines = [
+        "",
+        f"Eyrie is serving {settings.api_name} at {url} (ready in {seconds:.0f} s)",
+        "",
+        *(
+            f"  {worker.address!s:<9} pid {worker.pid:<8} {worker.device:<5} "
+            f"{_duty(worker, settings, blueprint)}"
+            for worker in workers
+        ),
+        "",
+        f"  Arithmetic: {_arithmetic(blueprint)}.",
+        f"  A request may have {blueprint.max_model_len} tokens; "
+        f"the KV cache holds {limits.num_pages * limits.page_size}.",
+        "",
+        "Try it, and stop it with Ctrl-C:",
+        "",
+        f"  {_curl(settings, url)}",
+    ]
+    return "\n".join(lines)
+
+
+def _duty(worker: WorkerInfo, settings: Settings, blueprint: "Blueprint") -> str:
+    if worker.address == ENCODER:
+        if settings.model is None and settings.image_settings == ONE_TILE:
+            return "one 512-pixel tile an image; --mm-processor-kwargs gives more detail"
+        return f"image settings: {json.dumps(settings.image_settings or 'from the checkpoint')}"
+    if worker.address == DRAFTER and (drafter := blueprint.drafter):
+        taps = ", ".join(map(str, drafter.boundaries))
+        length = blueprint.limits.num_speculative_tokens
+        return f"{drafter.name}, {length} drafts a step from layer boundaries {taps}"
+    assert worker.layers is not None
+    return f"layers {worker.layers[0]} to {worker.layers[-1]}"
+
+
+def _arithmetic(blueprint: "Blueprint") -> str:
+    from eyrie.models.linear import can_pack
+
+    if not blueprint.placement.pack_weights:
+        return str(blueprint.placement.dtype).removeprefix("torch.")
+    if can_pack():
+        return "float32 sums, with 16-bit weights kept in 16 bits"
+    return "float32 throughout, since FBGEMM's faster 16-bit products cannot run here"
+
+
+def _curl(settings: Settings, url: str) -> str:
+    body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64}
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
+    return (
+        f"curl {shlex.quote(f'{url}/v1/chat/completions')}{key} "
+        f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+    )

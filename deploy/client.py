@@ -1,0 +1,130 @@
+"""Calls a deployment through its Serve handle, with the checks and the answers of HTTP."""
+
+import asyncio
+import io
+import os
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+
+from PIL.Image import Image
+
+from eyrie.cluster.errors import EyrieError
+from eyrie.deploy.data_urls import to_data_url
+from eyrie.deploy.discovery import APP_NAME, find_server
+from eyrie.deploy.embedded import RayAccess, join_ray
+from eyrie.deploy.replies import Reply, join
+
+if TYPE_CHECKING:
+    from ray.serve.handle import DeploymentHandle
+
+Picture = Image | bytes | str | os.PathLike[str]
+Prompt = str | Sequence[Mapping[str, Any]]
+
+
+class Options(TypedDict, total=False):
+    """The fields of the same names in /v1/chat/completions."""
+
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+    stop: str | Sequence[str]
+    max_tokens: int
+    ignore_eos: bool
+
+
+class Client:
+    """A prompt is one user message, or a conversation in OpenAI's format.
+
+    `images` are put at the start of its last message. A refusal or a failure raises `EyrieError`.
+    """
+
+    def __init__(self, handle: "DeploymentHandle[Any]") -> None:
+        """Wrap the handle that `serve.run(eyrie.build_app(...))` returns."""
+        self._chat: Any = handle.options(method_name="chat", stream=True)
+
+    @classmethod
+    def connect(
+        cls, address: str | None = None, *, port: int | None = None, app_name: str = APP_NAME
+    ) -> Self:
+        """Find this user's newest `eyrie serve`, the one on `port`, or the app at a Ray `address`.
+
+        A process belongs to one Ray cluster at a time. If it already has one, the app is sought
+        there.
+        """
+        import ray
+        from ray import serve
+
+        wanted = None
+        if address or port or not ray.is_initialized():
+            wanted = RayAccess(address) if address else find_server(port)
+        if not ray.is_initialized():
+            assert wanted is not None
+            join_ray(wanted)
+        elif port and wanted and wanted.address != ray.get_runtime_context().gcs_address:
+            raise EyrieError("this process is on another Ray cluster; call ray.shutdown() first")
+        try:
+            return cls(serve.get_app_handle(app_name))
+        except serve.exceptions.RayServeException as error:
+            raise EyrieError(f"the Ray cluster serves no app named {app_name!r}: {error}") from None
+
+    def chat(
+        self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
+    ) -> Reply:
+        return join(list(self.stream(prompt, images=images, **options)))
+
+    def stream(
+        self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
+    ) -> Generator[Reply, None, None]:
+        """The answer in pieces. Closing the generator aborts the request."""
+        response = self._chat.remote(_body(prompt, images, options))
+        try:
+            yield from map(_unwrap, response)
+        finally:
+            response.cancel()
+
+    async def achat(
+        self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
+    ) -> Reply:
+        return join([piece async for piece in self.astream(prompt, images=images, **options)])
+
+    async def astream(
+        self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
+    ) -> AsyncGenerator[Reply, None]:
+        response = self._chat.remote(await asyncio.to_thread(_body, prompt, images, options))
+        try:
+            async for piece in response:
+                yield _unwrap(piece)
+        finally:
+            response.cancel()
+
+
+def _unwrap(piece: Reply | EyrieError) -> Reply:
+    if isinstance(piece, EyrieError):
+        raise piece
+    return piece
+
+
+def _body(prompt: Prompt, images: Sequence[Picture], options: Options) -> dict[str, Any]:
+    if isinstance(images, Image | bytes | str | os.PathLike):
+        raise TypeError("images must be a list, even of one picture")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if images and messages:
+        content = messages[-1].get("content") or []
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        urls = [{"type": "image_url", "image_url": {"url": to_data_url(_file(i))}} for i in images]
+        messages[-1] = {**messages[-1], "content": [*urls, *parts]}
+    return {"messages": messages, **options}
+
+
+def _file(picture: Picture) -> bytes:
+    if isinstance(picture, bytes):
+        return picture
+    if not isinstance(picture, Image):
+        return Path(picture).read_bytes()
+    if picture.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"):  # PNG's modes
+        picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=1, exif=picture.getexif())
+    return file.getvalue()

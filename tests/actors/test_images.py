@@ -1,0 +1,185 @@
+"""Image rows on their way from the encoder's cache to the stages and the drafter."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from PIL import Image
+
+from eyrie.cluster.topology import ENCODER
+from eyrie.models.drafters.eagle3 import Eagle3Drafter
+from eyrie.models.drafters.speculators import Eagle3Plan
+from eyrie.models.families.idefics3 import Idefics3
+from eyrie.models.multimodal import SupportsMultiModalEmbeddings
+from tests.kit import tiny
+from tests.kit.oracle import PlainEagle3, assert_same
+from tests.kit.rig import Rig, message, output, plan
+from tests.kit.tiny import OTHER_WIDE, TALL, WIDE, to_file
+
+ONE_IMAGE = 12 * tiny.WIDTH * 4  # bytes
+
+
+class SeeingDrafter(Eagle3Drafter, SupportsMultiModalEmbeddings):
+    def embed(self, block):
+        text = super().embed(block)
+        return self.fuse_embeddings(text, block.images) if block.images else text
+
+
+class SeeingPlan(Eagle3Plan):
+    def load(self, placement, num_pages, page_size):
+        return SeeingDrafter(self.weights(placement), self.spec, num_pages, page_size)
+
+
+def with_family(model, family):
+    return replace(plan(model)[0].target, vision=family)
+
+
+def test_a_marked_drafter_gets_rows_one_ahead_from_a_one_image_cache(
+    vision_model, oracle, tmp_path
+):
+    """Every chunk size, so chunks end just before, at and just after both ends of each image."""
+    drafter = tiny.write_drafter(tmp_path, without=["embed_tokens.weight"])
+    seeing = SeeingPlan.find(str(drafter), plan(vision_model)[0].target)
+    parts = ("A", WIDE, TALL, "?")
+    first_token = oracle.greedy(parts, 1)[0]
+    tokens = oracle.inputs(*parts).input_ids[0].tolist() + first_token
+    _, boundaries = oracle.forward(parts, first_token)
+    reference = PlainEagle3(drafter, oracle)
+    expected = reference.draft(boundaries, tokens, 3, embeddings=boundaries[0])
+    assert not torch.allclose(expected, reference.draft(boundaries, tokens, 3), atol=0.01)
+    for size in range(1, len(tokens)):
+        limits = {"image_cache_bytes": ONE_IMAGE, "max_num_batched_tokens": size}
+        rig = Rig(vision_model, seeing, [3], max_flights=2, **limits)
+        oracle.assert_greedy(parts, 5, rig.answer(*parts, max_tokens=5))
+        assert_same(torch.cat(rig.draft_logits[:3]), expected)
+        assert len(rig.pipeline.by_address[ENCODER].cache) == 1
+
+
+@pytest.mark.parametrize("fate", ["aborted", "preempted"])
+def test_a_request_is_unchanged_when_another_with_its_image_stops_in_mid_prefill(
+    vision_model, drafter, oracle, fate
+):
+    limits = {"image_cache_bytes": ONE_IMAGE, "max_num_batched_tokens": 6}
+    rig = Rig(vision_model, drafter, num_pages=40 if fate == "preempted" else 99, **limits)
+    parts, long = (WIDE, "?"), ("Before", WIDE, "x" * 75)
+    kept, other = rig.add(*parts, max_tokens=60), rig.add(*long, max_tokens=4)
+    if fate == "aborted":
+        while other.num_scheduled <= other.images[0].positions[0]:
+            rig.step()
+        assert other.pinned
+        rig.scheduler.finish(other)
+    else:
+        while not rig.counters.preemptions:
+            assert rig.step()
+        assert other.num_output_tokens == 0
+    rig.run()
+    oracle.assert_greedy(parts, 60, output(kept))
+    if fate == "preempted":
+        oracle.assert_greedy(long, 4, output(other))
+
+
+def test_the_prefix_cache_tells_images_of_one_size_apart(vision_model, drafter, oracle):
+    rig, a, b = Rig(vision_model, drafter), WIDE, OTHER_WIDE
+    prompts = [(*images, "What?") for images in ([a], [b], [a], [a, b], [b, a])]
+    answers = [rig.answer(*parts) for parts in prompts]
+    for parts, answer in zip(prompts, answers, strict=True):
+        oracle.assert_greedy(parts, 12, answer)
+    assert len(set(map(tuple, answers))) == 4
+    assert rig.counters.encoder_cache_misses == 2
+
+
+def test_a_prefix_hit_may_end_inside_an_image(vision_model, oracle):
+    rig = Rig(vision_model, max_num_batched_tokens=4)
+    first = rig.add(WIDE, "?")
+    while first.num_scheduled < first.images[0].positions[5]:
+        rig.step()
+    rig.scheduler.finish(first)
+    second = rig.add(WIDE, "?")
+    rig.run()
+    assert second.images[0].positions[0] < second.num_cached_tokens < second.images[0].positions[-1]
+    oracle.assert_greedy((WIDE, "?"), 12, output(second))
+
+
+def test_images_across_turns_give_transformers_logits(vision_model, oracle):
+    rig = Rig(vision_model)
+    turns = [message(WIDE, "One"), message("Yes", role="assistant"), message("Two", TALL, WIDE)]
+    rig.answer(messages=turns, max_tokens=1)
+    between = "One<end_of_utterance>a:Yes<end_of_utterance>u:Two"
+    assert_same(rig.logits[0], oracle.forward((WIDE, between, TALL, WIDE))[0][-1:])
+
+
+def palette_picture(palette, **options):
+    image = Image.frombytes("P", (8, 8), bytes([0, 1] * 32))
+    image.putpalette(palette)
+    return to_file(image, **options)
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return {"exif": exif}
+
+
+def test_files_with_the_same_raw_pixels_are_different_images(vision_model):
+    raw, colours = bytes(range(225)) * 20, [255, 0, 0, 0, 0, 255]
+    files = [
+        to_file(Image.frombytes("L", (30, 150), raw)),
+        to_file(Image.frombytes("L", (150, 30), raw)),
+        palette_picture(colours),
+        palette_picture(colours[::-1][:3] * 2),
+        palette_picture(colours, transparency=0),
+        palette_picture(colours, **turned(3)),
+    ]
+    rig = Rig(vision_model)
+    for file in files:
+        rig.answer(file, max_tokens=1)
+    assert (rig.counters.encoder_cache_misses, rig.counters.encoder_cache_hits) == (len(files), 0)
+    assert len({tuple(logits[0].tolist()) for logits in rig.logits}) == len(files)
+
+    rig.answer("A resend", files[2], max_tokens=1)
+    assert (rig.counters.encoder_cache_misses, rig.counters.encoder_cache_hits) == (len(files), 1)
+
+
+def test_a_wrong_row_count_fails_that_request_alone(vision_model, oracle):
+    class DropsARow(Idefics3):
+        def encode(self, image):
+            return super().encode(image)[image.height > image.width :]
+
+    rig = Rig(vision_model, target=with_family(vision_model, DropsARow))
+    bad, good = rig.add(TALL), rig.add(WIDE)
+    rig.run()
+    (failure,) = (update for update in rig.updates if update.error)
+    assert failure.request_id == bad.id
+    assert "gave [11, 32] rows, not [12, 32]" in str(failure.error)
+    oracle.assert_greedy((WIDE,), 12, output(good))
+
+
+@pytest.mark.parametrize("cuts", [[], [1], [2], [1, 2, 3]])
+def test_extra_rows_reach_the_stage_that_holds_their_layer(vision_model, oracle, cuts):
+    class Stacked(Idefics3):
+        row_width = 3 * tiny.WIDTH
+
+        def after_full_embeddings(self, rows):
+            return torch.cat([rows, rows.flip(0), -rows], -1)
+
+        def after_active_embeddings(self, rows):
+            rows, first, second = rows.chunk(3, -1)
+            return rows, {0: first, 2: second}
+
+    is_row = oracle.inputs(WIDE, "?").input_ids[0] == tiny.IMAGE
+    rows = oracle.forward((WIDE, "?"))[1][0][is_row]
+    layers = oracle.model.model.text_model.layers
+    hooks = [
+        layers[number].register_forward_hook(
+            lambda _, __, hidden, extra=extra: hidden.index_add(1, is_row.nonzero()[:, 0], extra)
+        )
+        for number, extra in [(0, rows.flip(0)[None]), (2, -rows[None])]
+    ]
+    expected, _ = oracle.forward((WIDE, "?"))
+    for hook in hooks:
+        hook.remove()
+
+    target = with_family(vision_model, Stacked)
+    rig = Rig(vision_model, cuts=cuts, target=target, max_num_batched_tokens=5)
+    rig.answer(WIDE, "?", max_tokens=1)
+    assert_same(rig.logits[0], expected[-1:])

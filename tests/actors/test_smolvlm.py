@@ -1,0 +1,49 @@
+"""The real model and the bundled drafter, in one process."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from eyrie.models.drafters.speculators import BUNDLED
+from tests.kit.real import PROMPTS, real_oracle
+from tests.kit.rig import Rig, output
+from tests.kit.server import PHOTOS
+
+pytestmark = pytest.mark.real
+DEFAULT = None
+
+
+@pytest.mark.parametrize("cuts", [[], [15], [10, 20]], ids=["1 stage", "2 stages", "3 stages"])
+@pytest.mark.parametrize("drafter", ["none", DEFAULT], ids=["plain", "drafted"])
+def test_greedy_text_is_transformers_cold_and_cached(cuts, drafter):
+    rig = Rig(DEFAULT, drafter, cuts, max_num_batched_tokens=100)
+    for is_cached in False, True:
+        requests = [rig.add(*parts, max_tokens=32) for parts in PROMPTS]
+        rig.run()
+        for parts, request in zip(PROMPTS, requests, strict=True):
+            real_oracle().assert_greedy(parts, 32, output(request))
+            assert (request.num_cached_tokens > 0) == is_cached
+    assert (rig.counters.accepted_tokens > 0) == (drafter is DEFAULT)
+
+
+def tokens_a_step(drafter):
+    rig = Rig(DEFAULT, drafter)
+    for name in "astronaut", "coffee", "horse":
+        photo = (PHOTOS / f"{name}.jpg").read_bytes()
+        rig.add(photo, "Describe this image in detail.", max_tokens=64)
+    rig.run()
+    return (rig.counters.generation_tokens - 3) / rig.counters.decode_steps
+
+
+def test_the_bundled_drafter_clears_a_floor_that_shuffled_weights_fail(tmp_path):
+    torch.manual_seed(0)
+    shuffled = {
+        name: t.flatten()[torch.randperm(t.numel())].view_as(t) if t.ndim == 2 else t
+        for name, t in load_file(BUNDLED / "model.safetensors").items()
+    }
+    save_file(shuffled, tmp_path / "model.safetensors")
+    shutil.copy(BUNDLED / "config.json", tmp_path)
+    assert tokens_a_step(tmp_path) < 1.7 <= tokens_a_step(DEFAULT)
+    assert sum(path.stat().st_size for path in BUNDLED.iterdir()) < 25e6

@@ -1,0 +1,40 @@
+import pytest
+import torch
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.kit")
+
+from tests.kit import tiny  # noqa: E402
+from tests.kit.oracle import oracle_for  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def one_thread_for_tiny_models(request):
+    threads = torch.get_num_threads()
+    if not request.node.get_closest_marker("real"):
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    return tiny.write_idefics3(tmp_path_factory.mktemp("idefics3"))
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    return tiny.write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def drafter(tmp_path_factory):
+    return tiny.write_drafter(tmp_path_factory.mktemp("drafter"))
+
+
+@pytest.fixture(scope="session")
+def oracle(vision_model):
+    return oracle_for(vision_model)

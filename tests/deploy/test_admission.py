@@ -1,0 +1,118 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from eyrie.actors.blueprint import Blueprint
+from eyrie.cluster.errors import RequestError, StartupError
+from eyrie.cluster.settings import Settings
+from eyrie.deploy import layouts
+from eyrie.deploy.admission import Admission
+from eyrie.deploy.schema import ChatBody, CompletionBody
+from tests.kit import tiny
+from tests.kit.oracle import oracle_for
+from tests.kit.rig import chat, message, plan
+from tests.kit.tiny import TALL, WIDE
+
+BYTES = tiny.tokenizer().backend_tokenizer
+
+
+def admission_for(model, **options):
+    settings = Settings(model=str(model), **options)
+    return Admission(settings, Blueprint.draw(settings))
+
+
+def admit(admission, *parts, **options):
+    return admission.admit(ChatBody.parse(chat(*parts, **options)))
+
+
+@pytest.fixture(scope="module")
+def admission(vision_model):
+    return plan(vision_model)[1]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [("Hi <",), (WIDE,), ("a", WIDE, TALL, "b", WIDE), (tiny.picture(0, (1, 1)), "<b>é</b>")],
+    ids=range(4),
+)
+def test_prompt_ids_equal_the_processors(admission, oracle, parts):
+    assert admit(admission, *parts).token_ids == oracle.inputs(*parts).input_ids[0].tolist()
+
+
+def test_a_text_models_prompt_ids_equal_the_tokenizers(text_model):
+    expected = oracle_for(text_model).inputs("a", "b").input_ids[0].tolist()
+    assert admit(plan(text_model)[1], "a", "b").token_ids == expected
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+@pytest.mark.parametrize("before", [True, False])
+def test_a_typed_image_marker_stays_text_and_the_image_keeps_its_slot(admission, role, before):
+    def prompt(typed):
+        turns = [message(typed, role=role), message(typed, WIDE, typed)]
+        return admit(admission, messages=turns if before else turns[::-1])
+
+    typed, harmless = prompt("<image>"), prompt("(image)")
+    assert typed.images[0].positions == harmless.images[0].positions
+    assert typed.token_ids.count(tiny.IMAGE) == len(typed.images[0].positions)
+    assert BYTES.decode(typed.token_ids).count("<image>") == 3
+
+
+FRAGMENTS = st.sampled_from(["<", "s", ">", "<s>", "<ima", "ge>", "<end_of_utterance>", " ", "\n"])
+
+
+@given(st.lists(st.lists(FRAGMENTS, max_size=4).map("".join), min_size=1, max_size=4))
+def test_no_text_in_any_parts_becomes_a_special_token(admission, parts):
+    token_ids = admit(admission, *parts).token_ids
+    assert [token for token in token_ids if token >= tiny.BOS] == [tiny.BOS, tiny.EOS]
+    assert BYTES.decode(token_ids) == f"u:{''.join(parts)}a:"
+
+
+def test_a_raw_prompts_special_tokens_are_special(admission):
+    assert admission.admit(CompletionBody.parse({"prompt": "<s>"})).token_ids == [tiny.BOS]
+
+
+def test_a_known_image_is_not_decoded_again(vision_model, monkeypatch):
+    fresh, decoded, decode = admission_for(vision_model), [], layouts.decode_picture
+    monkeypatch.setattr(layouts, "decode_picture", lambda d: decoded.append(d) or decode(d))
+    for parts in (WIDE,), ("Again", WIDE, TALL), (TALL,):
+        admit(fresh, *parts)
+    assert decoded == [WIDE, TALL]
+
+
+def test_an_images_key_covers_the_preprocessing_settings(vision_model, admission):
+    variants = [{}, {"size": {"longest_edge": 16}}, {"image_mean": [0.1, 0.2, 0.3]}]
+    images = [
+        admit(admission_for(vision_model, mm_processor_kwargs=variant), WIDE).images[0]
+        for variant in variants
+    ]
+    assert [len(image.positions) for image in images] == [12, 4, 12]
+    assert len({image.digest for image in images}) == 3
+    assert images[0].digest == admit(admission, WIDE).images[0].digest
+
+
+@pytest.mark.parametrize("kwargs", [{"size": "big"}, {"sise": {"longest_edge": 16}}], ids=str)
+def test_bad_preprocessing_settings_are_refused_at_start_up(vision_model, kwargs):
+    with pytest.raises(StartupError, match="--mm-processor-kwargs"):
+        admission_for(vision_model, mm_processor_kwargs=kwargs)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (1, 3), (200, 1), (1, 2001)])
+def test_odd_sizes_are_laid_out(admission, size):
+    assert admit(admission, tiny.to_file(Image.new("RGB", size))).images[0].positions
+
+
+def test_the_image_limit_counts_all_turns(vision_model):
+    limited = admission_for(vision_model, limit_mm_per_prompt={"image": 1})
+    with pytest.raises(RequestError, match="2 images; --limit-mm-per-prompt allows 1"):
+        admit(limited, messages=[message(WIDE), message(TALL)])
+
+
+def test_a_text_model_refuses_images(text_model):
+    with pytest.raises(RequestError, match="takes no images"):
+        admit(plan(text_model)[1], WIDE)
+
+
+def test_half_a_surrogate_pair_is_refused(admission):
+    with pytest.raises(RequestError):
+        admit(admission, "\ud83e")

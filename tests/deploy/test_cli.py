@@ -1,0 +1,134 @@
+"""What cannot be served is refused in one line, before Ray starts."""
+
+import json
+import shutil
+import socket
+
+import pytest
+from huggingface_hub import constants
+
+from eyrie.cluster.errors import EyrieError
+from eyrie.deploy import server
+from eyrie.deploy.cli import main
+from eyrie.deploy.discovery import announce, find_server
+from eyrie.deploy.embedded import RayAccess
+from tests.kit import tiny
+from tests.kit.server import free_port
+
+
+@pytest.fixture
+def refusal(capsys, monkeypatch):
+    monkeypatch.setattr(server, "private_ray", lambda: pytest.fail("Ray was about to start"))
+    monkeypatch.setattr(server, "_catch_stop_signals", lambda: None)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def refusal(*arguments):
+        capsys.readouterr()
+        assert main(["serve", "--port", str(free_port()), *map(str, arguments)]) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert line.startswith("eyrie: error: ")
+        return line
+
+    return refusal
+
+
+@pytest.mark.parametrize("name", ["nobody/no-such-model", "./no/such/folder"])
+def test_a_wrong_model_name(refusal, name):
+    assert f"cannot load '{name}': it is not a folder" in refusal(name)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mamba"}, "unsupported architecture 'mamba'; supported: idefics3, llama"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised (awq)"),
+        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "scaling 'dynamic'"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+    ],
+    ids=str,
+)
+def test_an_unsupported_checkpoint(refusal, text_model, tmp_path, changes, cause):
+    config = json.loads((text_model / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | changes))
+    assert cause in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("filename", "content", "cause"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", "{", "config.json of"),
+        ("model.safetensors", None, "has no weights"),
+        ("model.safetensors", "cut short", "model.safetensors is damaged"),
+        ("tokenizer.json", "{", "cannot load the tokenizer"),
+    ],
+)
+def test_a_missing_or_damaged_file(refusal, text_model, tmp_path, filename, content, cause):
+    shutil.copytree(text_model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / filename).unlink()
+    if content:
+        (tmp_path / filename).write_text(content)
+    assert cause in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"layer": {"hidden_size": 64}}, "width 64, the target's are 32"),
+        ({"layer": {"vocab_size": 400}}, "400 tokens, the target's 304"),
+        ({"taps": (2, 4, 9)}, "[2, 4, 9], which must be distinct and within the target's 8"),
+        ({"without": ["d2t"]}, "drafts 100 of 304 tokens, but has no d2t"),
+        ({"without": ["fc.weight"]}, "no tensor fc.weight"),
+        (
+            {"layer": {"intermediate_size": 50}},
+            "has shape [48, 32], but config.json implies [50, 32]",
+        ),
+        ({"speculators_model_type": "medusa"}, "'medusa', not 'eagle3'"),
+    ],
+    ids=str,
+)
+def test_a_drafter_that_does_not_fit(refusal, text_model, tmp_path, options, cause):
+    assert cause in refusal(text_model, "--drafter", tiny.write_drafter(tmp_path, **options))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--pipeline-parallel-size 9", "is 9, but the model has only 8 layers"),
+        ("--max-model-len 513", "is 513, but the model's limit is 512"),
+        ("--max-model-len 99 --kv-cache-memory-bytes 99000", "holds 64 tokens, but 99 are needed"),
+        ("--num-speculative-tokens 3", "no drafter is bundled"),
+        ("--max-num-seqs many", "max_num_seqs"),
+        ("--config missing.yaml", "cannot read --config missing.yaml"),
+    ],
+)
+def test_settings_that_cannot_work(refusal, text_model, arguments, cause):
+    assert cause in refusal(text_model, *arguments.split())
+
+
+def test_a_busy_port(refusal):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert f"127.0.0.1:{port}: Address already in use" in refusal("--port", port)
+
+
+def test_a_ray_address_where_nothing_listens(refusal, text_model):
+    address = f"127.0.0.1:{free_port()}"
+    assert f"no Ray cluster answers at {address}" in refusal(text_model, "--ray-address", address)
+
+
+def test_flags_override_the_config_file(monkeypatch, tmp_path):
+    (tmp_path / "eyrie.yaml").write_text("model: m\nmax-num-seqs: 3\nport: 1\n")
+    served = []
+    monkeypatch.setattr(server, "run_server", served.append)
+    assert main(["serve", "--config", str(tmp_path / "eyrie.yaml"), "--max-num-seqs", "5"]) == 0
+    assert (served[0].model, served[0].max_num_seqs, served[0].port) == ("m", 5, 1)
+
+
+def test_a_server_is_found_only_while_it_runs():
+    access = RayAccess("127.0.0.1:1", "token")
+    with announce(access, port=1):
+        assert find_server(1) == access
+    with pytest.raises(EyrieError, match="no `eyrie serve` of yours is ready on port 1"):
+        find_server(1)

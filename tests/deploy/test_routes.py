@@ -1,0 +1,188 @@
+"""The HTTP routes on the tiny vision model, without Ray."""
+
+import json
+
+import pytest
+from anyio.from_thread import start_blocking_portal
+from fastapi.testclient import TestClient
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from eyrie.cluster.settings import Settings
+from eyrie.deploy import routes
+from tests.kit import tiny
+from tests.kit.rig import chat, running_engine
+from tests.kit.server import read_metrics
+from tests.kit.tiny import WIDE
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+BYTES = tiny.tokenizer().backend_tokenizer
+
+
+@pytest.fixture(scope="module")
+def http(vision_model, drafter):
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(running_engine(vision_model, drafter, [4])) as engine,
+    ):
+        app = routes.build_routes(engine, Settings(model=str(vision_model), api_key="key"), "r1")
+        client = TestClient(app, headers={"Authorization": "Bearer key"})
+        client.portal = portal  # so that every request runs on the coordinator's loop
+        yield client
+
+
+def events(response):
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *chunks, done = [event.removeprefix("data: ") for event in response.text.split("\n\n")[:-1]]
+    assert done == "[DONE]"
+    return [json.loads(chunk) for chunk in chunks]
+
+
+def test_a_chat_completion_has_transformers_text_and_its_usage(http, oracle):
+    reply = ChatCompletion.model_validate(http.post(CHAT, json=chat(WIDE, "?")).json(), strict=True)
+    assert reply.choices[0].message.content == BYTES.decode(oracle.greedy((WIDE, "?"), 12)[0])
+    assert reply.choices[0].finish_reason == "length"
+    prompt_tokens = oracle.inputs(WIDE, "?").input_ids.numel()
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (prompt_tokens, 12)
+    assert reply.usage.total_tokens == prompt_tokens + 12
+
+
+@pytest.mark.parametrize("include_usage", [False, True])
+def test_a_stream_joins_to_the_unstreamed_text(http, include_usage):
+    body = chat(WIDE, temperature=1, seed=4, max_tokens=40, ignore_eos=True)
+    options = {"stream": True, "stream_options": {"include_usage": include_usage}}
+    chunks = [
+        ChatCompletionChunk.model_validate(event, strict=True)
+        for event in events(http.post(CHAT, json=body | options))
+    ]
+    if include_usage:
+        last = chunks.pop()
+        assert (last.choices, last.usage.completion_tokens) == ([], 40)
+    choices = [chunk.choices[0] for chunk in chunks]
+    whole = http.post(CHAT, json=body).json()["choices"][0]["message"]["content"]
+    assert "".join(choice.delta.content for choice in choices) == whole
+    assert choices[0].delta.role == "assistant"
+    assert [c.finish_reason for c in choices] == [None] * (len(choices) - 1) + ["length"]
+    assert {(chunk.id, chunk.usage) for chunk in chunks} == {(chunks[0].id, None)}
+
+
+def test_a_text_completion_takes_text_or_ids_streamed_or_not(http, oracle):
+    text = "<s>u:Hi<end_of_utterance>a:"
+    expected = BYTES.decode(oracle.greedy(("Hi",), 16)[0])
+    for prompt in text, [text], BYTES.encode(text).ids, [BYTES.encode(text).ids]:
+        body = {"prompt": prompt, "temperature": 0}
+        reply = Completion.model_validate(http.post(TEXT, json=body).json(), strict=True)
+        assert reply.choices[0].text == expected
+        chunks = events(http.post(TEXT, json=body | {"stream": True}))
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected
+
+
+@pytest.mark.parametrize("options", [{"top_k": 1}, {"top_p": 1e-6}], ids=str)
+def test_sampling_options_reach_the_sampler(http, options):
+    def answer(**options):
+        return http.post(CHAT, json=chat("Hi", seed=1, **options)).json()["choices"]
+
+    assert answer(temperature=2, **options) == answer() != answer(temperature=2)
+
+
+def test_nulls_and_neutral_values_are_accepted(http):
+    extras = {
+        "n": 1,
+        "stop": None,
+        "top_p": None,
+        "presence_penalty": 0.0,
+        "user": "u",
+        "top_k": -1,
+    }
+    reply = http.post(CHAT, json=chat("Hi", max_completion_tokens=2, **extras))
+    assert reply.json()["usage"]["completion_tokens"] == 2
+
+
+def linked(url):
+    content = [{"type": "image_url", "image_url": {"url": url}}]
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "body", "status", "cause"),
+    [
+        (CHAT, {}, 400, "messages: Field required"),
+        (CHAT, {"messages": []}, 400, "messages"),
+        (CHAT, {"messages": [{"role": "wizard", "content": "x"}]}, 400, "messages.0.role"),
+        (CHAT, chat("x", model="gpt-4o"), 404, "'gpt-4o' is not served"),
+        (CHAT, chat("x", temperature=-1), 400, "temperature"),
+        (CHAT, chat("x", top_p=0), 400, "top_p"),
+        (CHAT, chat("x", seed=2**64), 400, "seed"),
+        (CHAT, chat("x", stop=[""]), 400, "stop"),
+        (CHAT, chat("x", max_tokens=0), 400, "max_tokens"),
+        (CHAT, chat("x", max_tokens=506), 400, "max_tokens is 506, but the prompt's 7 tokens"),
+        (CHAT, chat("x" * 506), 400, "512 tokens, which leaves no room"),
+        (CHAT, chat("x" * 100_000), 400, "far longer than the 512"),
+        (CHAT, chat("x", n=2), 400, "'n' is not supported"),
+        (CHAT, chat(WIDE, prompt_embeds="AAAA"), 400, "'prompt_embeds' is not supported"),
+        (CHAT, chat(WIDE, b"text"), 400, "image 2 cannot be used: it is not a picture"),
+        (CHAT, linked("/etc/passwd"), 400, "must be a data URL"),
+        (CHAT, linked("data:image/png;base64,*"), 400, "valid base64"),
+        (TEXT, {"prompt": ""}, 400, "empty"),
+        (TEXT, {"prompt": [tiny.VOCAB_SIZE]}, 400, "outside 0 to 303"),
+        (TEXT, {"prompt": [-1]}, 400, "outside 0 to 303"),
+        (TEXT, {"prompt": ["a", "b"]}, 400, "a list of prompts"),
+        (TEXT, {"prompt": "a", "logprobs": 0}, 400, "'logprobs' is not supported"),
+        ("/v1/nothing", {}, 404, "Not Found"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_is_refused_before_any_stream_begins(
+    http, route, body, status, cause, stream
+):
+    response = http.post(route, json=body | {"stream": stream})
+    assert response.status_code == status
+    assert cause in response.json()["error"]["message"]
+    assert http.post(CHAT, json=chat("x", max_tokens=1)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"{", b"[]", b"\xff", b'{"prompt": "a", "top_p": NaN}', b"[" * 10_000]
+)
+def test_a_malformed_body_is_a_400(http, content):
+    assert http.post(TEXT, content=content).status_code == 400
+
+
+def test_an_oversized_body_is_a_413(http, monkeypatch):
+    monkeypatch.setattr(routes, "MAX_BODY_BYTES", 1 << 20)
+    assert http.post(TEXT, json={"prompt": "x" * (1 << 20)}).status_code == 413
+
+
+@pytest.mark.parametrize("header", [b"", b"Bearer", b"Bearer ke", b"Basic key", b"Bearer \xe9"])
+def test_the_key_guards_every_route_but_health(http, header):
+    headers = {"Authorization": header}
+    for route in "/v1/models", "/metrics", "/cluster":
+        assert http.get(route, headers=headers).status_code == 401
+    for route in CHAT, TEXT:
+        assert http.post(route, json={}, headers=headers).status_code == 401
+    assert http.get("/health", headers=headers).status_code == 200
+
+
+def test_models_and_cluster_describe_what_is_served(http, vision_model):
+    assert [model["id"] for model in http.get("/v1/models").json()["data"]] == [str(vision_model)]
+    (replica,) = http.get("/cluster").json()["replicas"]
+    assert [(worker["role"], worker["layers"]) for worker in replica["workers"]] == [
+        ("encoder", None),
+        ("stage", [0, 4]),
+        ("stage", [4, 8]),
+        ("drafter", None),
+    ]
+
+
+def test_metrics_account_for_every_token(http):
+    before = read_metrics(http.get("/metrics").text)
+    for _ in range(2):
+        http.post(CHAT, json=chat(tiny.picture(99), ignore_eos=True))
+    text = http.get("/metrics").text
+    added = {name: value - before[name] for name, value in read_metrics(text).items()}
+    assert added["generation_tokens_total"] == 24
+    assert added["decode_steps_total"] + added["spec_decode_num_accepted_tokens_total"] == 22
+    assert 0 < added["spec_decode_num_drafts_total"] <= added["decode_steps_total"]
+    assert (added["encoder_cache_misses_total"], added["encoder_cache_hits_total"]) == (1, 1)
+    assert 'eyrie:num_requests_running{replica="r1"} 0.0' in text

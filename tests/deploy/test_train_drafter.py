@@ -1,0 +1,97 @@
+"""`eyrie train-drafter` on the tiny model, in seconds."""
+
+import re
+import shutil
+
+import pytest
+import torch
+
+from eyrie.cluster.settings import Settings
+from eyrie.deploy.cli import main
+from eyrie.deploy.training.answers import plan_questions
+from eyrie.models.drafters.eagle3 import Eagle3Network
+from eyrie.models.layers import Embedding
+from eyrie.models.training.features import Example
+from eyrie.models.training.unroll import Sequences, unroll
+from tests.kit import tiny
+from tests.kit.oracle import assert_same
+from tests.kit.rig import Rig
+
+PICTURES = [tiny.picture(seed) for seed in range(12)]
+
+
+def train(model, folder, epochs):
+    arguments = [model, "--data", folder / "pictures", "--out", folder / "out", "--epochs", epochs]
+    return main(["train-drafter", *map(str, arguments), "--questions", "8", "--max-tokens", "40"])
+
+
+@pytest.fixture(scope="module")
+def folder(vision_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("training")
+    (folder / "pictures").mkdir()
+    for number, picture in enumerate(PICTURES):
+        (folder / "pictures" / f"{number:02}.png").write_bytes(picture)
+    (folder / "pictures" / "00-broken.png").write_text("not a picture")
+    assert train(vision_model, folder, epochs=20) == 0
+    return folder
+
+
+def questions(model, folder):
+    pictures = sorted((folder / "pictures").iterdir())
+    return plan_questions(Settings(model=str(model)), pictures, 8, 40, folder / "out" / "features")
+
+
+def test_the_recorded_states_are_transformers(vision_model, oracle, folder):
+    question = questions(vision_model, folder)[-1]
+    example = Example.load(question.path)
+    _, boundaries = oracle.forward((PICTURES[-1], question.text), example.answer_ids[:-1].tolist())
+    expected = torch.cat([boundaries[at] for at in (2, 4, 5, 8)], -1)
+    torch.testing.assert_close(example.states.float(), expected, atol=1e-4, rtol=2**-8)
+
+
+def test_the_drafter_learns_and_serving_gains_what_its_card_says(vision_model, folder):
+    """The card's figure is a replay by the training code, which attends in its own way."""
+    card = (folder / "out" / "README.md").read_text()
+    promised = float(re.search(r"held-out answers .*`([\d.]+)`", card)[1])
+    rig = Rig(vision_model, folder / "out")
+    for question in questions(vision_model, folder):
+        if question.is_held_out:
+            rig.add(question.picture.read_bytes(), question.text, max_tokens=40)
+    rig.run()
+    served = (rig.counters.generation_tokens - 8) / rig.counters.decode_steps
+    assert served == pytest.approx(promised, abs=0.03)
+    assert served > 1.15
+
+
+def test_unrolled_steps_give_the_draft_logits_of_serving(vision_model, oracle, tmp_path):
+    window = {"layer_types": ["sliding_attention"], "sliding_window": 6}
+    drafter = tiny.write_drafter(tmp_path, layer=window, norm_output=True)
+    rig = Rig(vision_model, drafter)
+    request = rig.add("Hello there")
+    rig.step()
+    token_ids = request.token_ids + request.drafts  # as if the target had agreed with them
+    _, boundaries = oracle.forward(("Hello there",), token_ids[request.num_prompt_tokens : -1])
+    taps = torch.cat([boundaries[at] for at in (2, 4, 5)], -1)
+    batch = Sequences([len(taps)], [request.num_prompt_tokens], taps, torch.tensor(token_ids[1:]))
+
+    plan = rig.blueprint.drafter
+    weights = plan.weights(rig.blueprint.placement)
+    embedding = Embedding(weights, "embed_tokens", plan.spec.decoder)
+    steps = unroll(Eagle3Network(weights, plan.spec), embedding, batch, window=6, num_steps=3)
+    assert_same(torch.stack([step.logits[0] for step in steps]), torch.cat(rig.draft_logits))
+
+
+def test_a_rerun_keeps_the_answers_and_names_a_bad_picture(vision_model, folder, tmp_path, capsys):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    written = {path: path.stat().st_mtime_ns for path in (tmp_path / "out" / "features").iterdir()}
+    assert train(vision_model, tmp_path, epochs=1) == 0
+    assert {path: path.stat().st_mtime_ns for path in written} == written
+    assert len(written) == 8 * len(PICTURES)
+    assert "00-broken.png': image 1 cannot be used" in capsys.readouterr().out
+
+
+def test_another_checkpoint_is_not_overwritten(vision_model, folder, tmp_path, capsys):
+    shutil.copytree(folder / "pictures", tmp_path / "pictures")
+    tiny.write_drafter(tmp_path / "out")
+    assert train(vision_model, tmp_path, epochs=1) == 1
+    assert "holds another checkpoint" in capsys.readouterr().err

@@ -1,0 +1,154 @@
+"""What the answers must be: transformers for targets, and Eagle-3 written out with no cache."""
+
+import io
+import json
+from functools import cache
+
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file
+
+NEAR_TIE = 0.005
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@cache
+def oracle_for(name):
+    return Oracle(name)
+
+
+class Oracle:
+    """A prompt is the parts of one user message: text, or the bytes of a picture."""
+
+    def __init__(self, name, **image_settings):
+        self._settings = image_settings
+        self._sees = hasattr(transformers.AutoConfig.from_pretrained(name), "vision_config")
+        kind = "AutoModelForImageTextToText" if self._sees else "AutoModelForCausalLM"
+        self.model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+        self.processor = transformers.AutoProcessor.from_pretrained(name)
+
+    def inputs(self, *parts):
+        if not self._sees:
+            messages = [{"role": "user", "content": "\n".join(parts)}]
+            return self.processor.apply_chat_template(
+                messages, add_generation_prompt=True, return_tensors="pt"
+            )
+        content = [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+            for part in parts
+        ]
+        text = self.processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
+        images = [Image.open(io.BytesIO(part)) for part in parts if isinstance(part, bytes)]
+        return self.processor(images or None, text, return_tensors="pt", **self._settings)
+
+    @torch.no_grad()
+    def forward(self, parts, answer=()):
+        """Logits [tokens, vocabulary], and the residual stream at each layer boundary."""
+        inputs = dict(self.inputs(*parts))
+        del inputs["attention_mask"]
+        answer = torch.tensor([list(answer)], dtype=torch.int64)
+        inputs["input_ids"] = torch.cat([inputs["input_ids"], answer], 1)
+        decoder = self.model.model.text_model if self._sees else self.model.model
+        boundaries = []
+        hooks = [
+            module.register_forward_pre_hook(lambda _, given: boundaries.append(given[0][0]))
+            for module in [*decoder.layers, decoder.norm]
+        ]
+        logits = self.model(**inputs).logits[0]
+        for hook in hooks:
+            hook.remove()
+        return logits, boundaries
+
+    @cache  # noqa: B019 - an oracle lives as long as the tests do
+    def greedy(self, parts, max_tokens):
+        """The tokens, and at each the gap between the two best logits."""
+        output = self.model.generate(
+            **self.inputs(*parts),
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        best = torch.cat(output.logits).topk(2).values
+        return output.sequences[0, -len(best) :].tolist(), (best[:, 0] - best[:, 1]).tolist()
+
+    def assert_greedy(self, parts, max_tokens, actual):
+        expected, gaps = self.greedy(tuple(parts), max_tokens)
+        for at, (ours, theirs) in enumerate(zip(actual, expected, strict=False)):
+            if ours != theirs:
+                assert gaps[at] < NEAR_TIE, f"token {at}: {actual} is not {expected}"
+                return
+        assert actual == expected
+
+
+class PlainEagle3:
+    """Recomputes the whole sequence for every draft, and shares no code with the product."""
+
+    def __init__(self, folder, oracle):
+        self.config = json.loads((folder / "config.json").read_text())
+        self.layer = self.config["transformer_layer_config"]
+        self.tensors = load_file(folder / "model.safetensors")
+        count = self.config["draft_vocab_size"]
+        self.target_ids = torch.arange(count) + self.tensors.get("d2t", 0)
+        model = oracle.model
+        self.tensors.setdefault("embed_tokens.weight", model.get_input_embeddings().weight.data)
+        self.tensors.setdefault("lm_head.weight", model.lm_head.weight.data[self.target_ids])
+
+    def draft(self, boundaries, token_ids, count, embeddings=None):
+        """Logits for `count` drafts after `token_ids`. `embeddings` stands in for theirs."""
+        table = self.tensors["embed_tokens.weight"]
+        taps = [boundaries[at] for at in self.config["eagle_aux_hidden_state_layer_ids"]]
+        if self.config.get("fc_norm"):
+            taps = [self._norm(f"fc_norm.{at}", tap) for at, tap in enumerate(taps)]
+        taps = torch.cat(taps, -1)[: len(token_ids) - 1]
+        if self.config.get("norm_before_fc"):
+            taps = self._norm("input_norm", taps)
+        features = self._linear("fc", taps)
+        embeddings = (table[token_ids] if embeddings is None else embeddings)[1 : len(token_ids)]
+        steps = []
+        for _ in range(count):
+            state = self._decode(features, embeddings)[-1:]
+            steps.append(self._linear("lm_head", self._norm("norm", state)))
+            state = self._norm("norm", state) if self.config.get("norm_output") else state
+            features = torch.cat([features, state])
+            embeddings = torch.cat([embeddings, table[self.target_ids[steps[-1].argmax(-1)]]])
+        return torch.cat(steps)
+
+    def _decode(self, features, embeddings):
+        normed = self._norm("layers.0.hidden_norm", features)
+        state = normed if self.config.get("norm_before_residual") else features
+        for number in range(self.layer["num_hidden_layers"]):
+            name = f"layers.{number}"
+            fed = self._norm(f"{name}.input_layernorm", state if number else embeddings)
+            fed = fed if number else torch.cat([fed, normed], -1)
+            state = state + self._attend(f"{name}.self_attn", fed)
+            fed = self._norm(f"{name}.post_attention_layernorm", state)
+            gate, up = (self._linear(f"{name}.mlp.{part}_proj", fed) for part in ("gate", "up"))
+            state = state + self._linear(f"{name}.mlp.down_proj", gate * gate.sigmoid() * up)
+        return state
+
+    def _attend(self, name, fed):
+        size, positions = self.layer["head_dim"], torch.arange(len(fed))
+        q, k, v = (self._linear(f"{name}.{x}_proj", fed).view(len(fed), -1, size) for x in "qkv")
+        theta = self.layer["rope_parameters"]["rope_theta"]
+        angles = positions[:, None, None] / theta ** (torch.arange(0, size, 2) / size)
+        q, k = (torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles) for x in (q, k))
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = torch.einsum("ihd,jhd->hij", q, k.conj()).real / size**0.5
+        distance = positions[:, None] - positions
+        hidden = (distance < 0) | (distance >= self.layer.get("sliding_window", len(fed)))
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        return self._linear(f"{name}.o_proj", torch.einsum("hij,jhd->ihd", weights, v).flatten(1))
+
+    def _linear(self, name, rows):
+        return rows @ self.tensors[f"{name}.weight"].T
+
+    def _norm(self, name, rows):
+        size = (rows.square().mean(-1, keepdim=True) + self.layer["rms_norm_eps"]).sqrt()
+        return rows / size * self.tensors[f"{name}.weight"]

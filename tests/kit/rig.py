@@ -1,0 +1,182 @@
+"""The real scheduler and workers in one thread, with probes on what they compute."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, fields, replace
+from functools import cache
+
+import torch
+
+from eyrie.actors.blueprint import Blueprint
+from eyrie.actors.local import LocalPipeline
+from eyrie.cluster.coordinator import Coordinator
+from eyrie.cluster.scheduler import Limits, Scheduler
+from eyrie.cluster.settings import Settings
+from eyrie.cluster.topology import DRAFTER, Address
+from eyrie.deploy.admission import Admission
+from eyrie.deploy.data_urls import to_data_url
+from eyrie.deploy.engine import Engine
+from eyrie.deploy.replies import join
+from eyrie.deploy.schema import ChatBody
+from eyrie.models.drafters.eagle3 import Eagle3Drafter
+from tests.kit.tiny import VOCAB_SIZE
+
+
+def message(*parts, role="user"):
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": to_data_url(part)}}
+        for part in parts
+    ]
+    return {"role": role, "content": content}
+
+
+def chat(*parts, **options):
+    return {"messages": [message(*parts)], "temperature": 0, "max_tokens": 12} | options
+
+
+@cache
+def _prepare(model, drafter):
+    settings = Settings(model=model and str(model), drafter=drafter and str(drafter))
+    blueprint = Blueprint.draw(settings)
+    return blueprint, Admission(settings, blueprint)
+
+
+def plan(model, drafter="none", cuts=(), **changes):
+    """`drafter` is a folder or a plan. `changes` are to the blueprint or to its limits."""
+    is_plan = hasattr(drafter, "load")
+    blueprint, admission = _prepare(model, "none" if is_plan else drafter)
+    drafter = drafter if is_plan else blueprint.drafter
+    limits = {f.name: changes.pop(f.name) for f in fields(Limits) if f.name in changes}
+    small = {"page_size": 4, "num_pages": 256} if model else {}
+    drafts = {"num_speculative_tokens": drafter.num_speculative_tokens if drafter else 0}
+    edges = [0, *cuts, blueprint.target.spec.num_layers]
+    blueprint = replace(
+        blueprint,
+        drafter=drafter,
+        stages=tuple(map(range, edges, edges[1:])),
+        limits=replace(blueprint.limits, **small | drafts | limits),
+        **changes,
+    )
+    return blueprint, admission
+
+
+class Rig:
+    def __init__(self, *arguments, max_flights=1, **changes):
+        self.blueprint, self.admission = plan(*arguments, **changes)
+        self.pipeline = LocalPipeline(self.blueprint)
+        self.scheduler = Scheduler(
+            self.blueprint.limits,
+            max_flights=max_flights,
+            has_drafter=self.blueprint.drafter is not None,
+            drafter_takes_images=any(w.takes_image_rows for w in self.pipeline.workers),
+        )
+        self.counters = self.scheduler.counters
+        self.updates = []
+        self.logits, self.blocks, self.draft_logits = [], [], []
+
+        last = self.pipeline.by_address[Address("stage", len(self.blueprint.stages) - 1)]
+        _watch(last.decoder, "head", lambda given, logits: self.logits.append(logits))
+        if worker := self.pipeline.by_address.get(DRAFTER):
+            _watch(worker.drafter, "propose", lambda block, _: self.blocks.append(block))
+            if isinstance(worker.drafter, Eagle3Drafter):
+                _watch(worker.drafter.network, "leave", lambda _, r: self.draft_logits.append(r[0]))
+
+    def add(self, *parts, **options):
+        request = self.admission.admit(ChatBody.parse(chat(*parts, **options)))
+        self.scheduler.add(request)
+        return request
+
+    def step(self):
+        orders = self.scheduler.schedule()
+        for report in [report for order in orders for report in self.pipeline.run(order)]:
+            self.updates += self.scheduler.apply(report)
+        return bool(orders)
+
+    def run(self):
+        while self.step():
+            pass
+        assert_idle(self.scheduler)
+
+    def answer(self, *parts, **options):
+        request = self.add(*parts, **options)
+        self.run()
+        return output(request)
+
+    def valid_taps(self):
+        """Those of a lone request's committed tokens, in order."""
+        return torch.cat([block.taps[: block.num_valid[0]] for block in self.blocks])
+
+
+def _watch(owner, name, probe):
+    """Calls `probe(argument, result)` after each call of the owner's one-argument method."""
+    method = getattr(type(owner), name).__get__(owner) if hasattr(type(owner), name) else None
+    method = method or getattr(owner, name)
+
+    def watched(argument):
+        result = method(argument)
+        probe(argument, result)
+        return result
+
+    setattr(owner, name, watched)
+
+
+def output(request):
+    return request.token_ids[request.num_prompt_tokens :]
+
+
+def assert_idle(scheduler):
+    assert (scheduler.running, list(scheduler.waiting)) == ([], [])
+    assert (scheduler.pages.num_held, scheduler.images.num_pins) == (0, 0)
+
+
+@dataclass
+class Scripted:
+    """A drafter, and its own plan, that knows the whole text and errs at draft `wrong_at`."""
+
+    script: list[int]
+    wrong_at: int | None = None
+    num_speculative_tokens: int = 3
+    name = "scripted"
+    boundaries = (2, 4, 5)
+    kv_width = 0
+
+    def load(self, placement, num_pages, page_size):
+        return self
+
+    def propose(self, block):
+        proposals = []
+        for span, valid, count in zip(
+            block.spans, block.num_valid, block.num_proposals, strict=True
+        ):
+            drafts = self.script[span.start + valid + 1 :][:count]
+            proposals.append(
+                [(t + (j == self.wrong_at)) % VOCAB_SIZE for j, t in enumerate(drafts)]
+            )
+        return proposals
+
+
+@asynccontextmanager
+async def running_engine(*arguments, admission=None, **changes):
+    blueprint, usual = plan(*arguments, **changes)
+    engine = Engine(admission or usual, Coordinator(LocalPipeline(blueprint), blueprint.limits))
+    try:
+        yield engine
+    finally:
+        engine.coordinator.close()
+
+
+async def reply_to(engine, body):
+    job = await engine.admit(ChatBody.parse(body))
+    return join([piece async for piece in engine.stream(job)])
+
+
+def replies(bodies, *arguments, **changes):
+    """The engine's replies to the bodies, asked one after the other."""
+
+    async def ask():
+        async with running_engine(*arguments, **changes) as engine:
+            return [await reply_to(engine, body) for body in bodies]
+
+    return asyncio.run(ask())
