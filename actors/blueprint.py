@@ -39,8 +39,7 @@ class Blueprint:
         placement = Placement.on_cpu(settings.dtype)
         limits = _size_limits(settings, target, drafter, placement)
         max_model_len = _fit_max_model_len(settings, target, limits)
-        target.checkpoint.fetch_weights()
-        target.checkpoint.tensors()  # reads every file's header, so a damaged one is named now
+        target.fetch_weights()
         return cls(
             target, drafter, stages, placement, limits, max_model_len, settings.image_settings
         )

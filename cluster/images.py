@@ -55,7 +55,8 @@ class ImageLedger:
         assert entry.num_pins > 0, "an image was unpinned twice"
         entry.num_pins -= 1
         self._entries.move_to_end(image.digest)
-        if entry.num_pins == 0 and self._queued.pop(image.digest, None):
+        if entry.num_pins == 0 and image.digest in self._queued:
+            del self._queued[image.digest]
             self._forget(image.digest)
 
     def take_orders(self) -> list[Order]:

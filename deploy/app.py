@@ -87,7 +87,8 @@ def bind_replica(settings: Settings) -> serve.Application:
             "runtime_env": {"env_vars": _ENVIRONMENT},
         },
     )
-    return deployment.bind(_with_absolute_paths(settings))
+    application: serve.Application = deployment.bind(_with_absolute_paths(settings))
+    return application
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import logging
 import os
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from pathlib import Path
@@ -56,13 +57,10 @@ class Client:
         import ray
         from ray import serve
 
-        wanted = None
-        if address or port or not ray.is_initialized():
-            wanted = RayAccess(address) if address else find_server(port)
         if not ray.is_initialized():
-            assert wanted is not None
-            join_ray(wanted)
-        elif port and wanted and wanted.address != ray.get_runtime_context().gcs_address:
+            join_ray(RayAccess(address) if address else find_server(port))
+            logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        elif port and find_server(port).address != ray.get_runtime_context().gcs_address:
             raise EyrieError("this process is on another Ray cluster; call ray.shutdown() first")
         try:
             return cls(serve.get_app_handle(app_name))
@@ -109,7 +107,9 @@ def _unwrap(piece: Reply | EyrieError) -> Reply:
 def _body(prompt: Prompt, images: Sequence[Picture], options: Options) -> dict[str, Any]:
     if isinstance(images, Image | bytes | str | os.PathLike):
         raise TypeError("images must be a list, even of one picture")
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    messages: list[Mapping[str, Any]] = (
+        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    )
     if images and messages:
         content = messages[-1].get("content") or []
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content

@@ -10,6 +10,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +107,7 @@ def _import_ray(token_path: Path | None = None) -> Any:
         # Ray reads these when it is imported, which the program may have done already.
         ray_constants.ENABLE_RAY_CLUSTER = False
         ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+        import_module("ray._raylet").AuthenticationTokenLoader.instance().reset_cache()
     return ray
 
 

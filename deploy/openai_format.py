@@ -22,7 +22,7 @@ class Formatter:
 
     def __init__(self, request_id: str, model: str, is_chat: bool) -> None:
         self._is_chat = is_chat
-        self._identity = {
+        self._identity: Json = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{request_id}",
             "object": "chat.completion" if is_chat else "text_completion",
             "created": int(time.time()),

@@ -41,7 +41,8 @@ def build_routes(engine: Engine, settings: Settings, replica: str) -> FastAPI:
             raise RequestError("send the server's API key as 'Authorization: Bearer KEY'", 401)
 
     async def respond(request: Request, kind: type[ChatBody] | type[CompletionBody]) -> Response:
-        body = await asyncio.to_thread(kind.parse, await _read_body(request))
+        content = await _read_body(request)
+        body: ChatBody | CompletionBody = await asyncio.to_thread(lambda: kind.parse(content))
         job = await engine.admit(body)
         formatter = Formatter(job.request.id, settings.api_name, is_chat=kind is ChatBody)
         if body.stream:

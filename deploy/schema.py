@@ -33,6 +33,12 @@ _NEUTRAL: dict[str, list[object]] = {
 }
 
 
+def _is_neutral(name: str, value: object) -> bool:
+    # To Python 0 equals False, but `logprobs: 0` asks for the chosen tokens' log-probabilities.
+    neutral = _NEUTRAL.get(name, [])
+    return any(value == v and isinstance(value, bool) == isinstance(v, bool) for v in neutral)
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -113,7 +119,7 @@ class GenerationBody(BaseModel):
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if name not in _IGNORED and value not in _NEUTRAL.get(name, []):
+            if name not in _IGNORED and not _is_neutral(name, value):
                 raise ValueError(f"the field {name[:64]!r} is not supported")
         return self
 

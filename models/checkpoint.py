@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from safetensors import SafetensorError, safe_open
@@ -58,14 +59,21 @@ class TensorFiles(Mapping[str, Tensor]):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._paths: dict[str, Path] = {}
+        self._shapes: dict[str, list[int]] = {}
         for path in self._list_files(checkpoint):
             try:
                 with safe_open(path, "pt") as file:
-                    self._paths |= dict.fromkeys(file.keys(), path)
+                    names = file.keys()
+                    self._paths |= dict.fromkeys(names, path)
+                    self._shapes |= {name: file.get_slice(name).get_shape() for name in names}
             except (OSError, SafetensorError) as error:
                 raise CheckpointError(f"{path} is damaged or missing: {error}") from None
         if not self._paths:
             raise CheckpointError(f"{checkpoint.name} has no weights in {_WEIGHT_FILES}")
+
+    def outline(self) -> dict[str, Tensor]:
+        """Tensors with shapes and no data. Building a model from them checks that it fits."""
+        return {name: torch.empty(shape, device="meta") for name, shape in self._shapes.items()}
 
     def __getitem__(self, name: str) -> Tensor:
         with safe_open(self._paths[name], "pt") as file:

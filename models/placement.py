@@ -23,3 +23,6 @@ class Placement:
 
     def indices(self, values: object) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
+
+
+NOWHERE = Placement(torch.device("meta"), torch.float32)  # for checking shapes

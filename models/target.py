@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from eyrie.models.checkpoint import Checkpoint
+from eyrie.models.decoder import DecoderSlice
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.families import idefics3, llama
 from eyrie.models.multimodal import MultimodalModel
+from eyrie.models.placement import NOWHERE
 from eyrie.models.spec import DecoderSpec
+from eyrie.models.weights import Weights
 
 
 class Family(NamedTuple):
@@ -45,6 +48,15 @@ class Target:
             raise CheckpointError(f"cannot serve {name}: {first_line(error)}") from None
         architecture = (raw.get("architectures") or [raw["model_type"]])[0]
         return cls(checkpoint, architecture, spec, family.vision, _eos_ids(checkpoint, config))
+
+    def fetch_weights(self) -> None:
+        """Download them if need be, and check their names and shapes against the configuration."""
+        self.checkpoint.fetch_weights()
+        outline = Weights(self.checkpoint.tensors().outline(), NOWHERE)
+        try:
+            DecoderSlice(outline, self.spec, range(self.spec.num_layers), num_pages=1, page_size=1)
+        except CheckpointError as error:
+            raise CheckpointError(f"cannot serve {self.checkpoint.name}: {error}") from None
 
 
 def _recognise(name: str, raw: dict[str, Any]) -> Family:

@@ -1,7 +1,6 @@
 """Reads Eagle-3 checkpoints in the speculators format, and checks that they fit their target."""
 
 from collections import ChainMap
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,11 +9,11 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from torch import Tensor
 
-from eyrie.models.checkpoint import Checkpoint
-from eyrie.models.drafters.eagle3 import Eagle3Drafter, Eagle3Spec
+from eyrie.models.checkpoint import Checkpoint, TensorFiles
+from eyrie.models.drafters.eagle3 import Eagle3Drafter, Eagle3Network, Eagle3Spec
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.families import llama
-from eyrie.models.placement import Placement
+from eyrie.models.placement import NOWHERE, Placement
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.target import Target
 from eyrie.models.weights import Weights
@@ -188,7 +187,7 @@ def _check_dimensions(spec: Eagle3Spec, target: DecoderSpec) -> None:
         )
 
 
-def _check_tensors(tensors: Mapping[str, Tensor], spec: Eagle3Spec) -> None:
+def _check_tensors(tensors: TensorFiles, spec: Eagle3Spec) -> None:
     width, vocab_size = spec.decoder.width, spec.decoder.vocab_size
     if "mask_hidden" in tensors:
         raise CheckpointError("it is a parallel drafter (P-EAGLE), which is not supported")
@@ -207,6 +206,13 @@ def _check_tensors(tensors: Mapping[str, Tensor], spec: Eagle3Spec) -> None:
             raise CheckpointError(
                 f"it has no {name}, and at width {width} cannot borrow one of {spec.target_width}"
             )
+    borrowed = {
+        "embed_tokens.weight": torch.empty(vocab_size, width, device="meta"),
+        "lm_head.weight": torch.empty(spec.draft_vocab_size, width, device="meta"),
+    }
+    outline = Weights(borrowed | tensors.outline(), NOWHERE)
+    outline.stored("embed_tokens.weight", vocab_size, width)
+    Eagle3Network(outline, spec)
 
 
 def _target_ids(d2t: Tensor) -> Tensor:

@@ -29,9 +29,10 @@ class Idefics3(MultimodalModel):
         return ImageLayout(token_ids, offsets)
 
     def load_encoder(self, weights: Weights) -> None:
+        from transformers import Idefics3Config
         from transformers.models.idefics3 import modeling_idefics3 as library
 
-        config = library.Idefics3Config.from_pretrained(self.checkpoint.folder)
+        config = Idefics3Config.from_pretrained(self.checkpoint.folder)
         with torch.device("meta"):
             self._tower = library.Idefics3VisionTransformer._from_config(config.vision_config)
             self._connector = library.Idefics3Connector(config)

@@ -2,6 +2,7 @@
 
 import math
 import random
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,6 +125,7 @@ class Trainer:
         tensors["t2d"] = self._is_drafted.cpu()
         save_file(tensors, folder / "model.partial", {"format": "pt"})
         (folder / "config.json").write_text(self._config.model_dump_json(indent=2) + "\n")
+        shutil.copymode(folder / "config.json", folder / "model.partial")  # else it is private
         (folder / "model.partial").replace(folder / "model.safetensors")
 
     def _loss(self, paths: Sequence[Path]) -> Tensor:

@@ -110,7 +110,7 @@ def test_digests_one_byte_apart_share_no_page_from_the_image_on(byte):
     requests = [make_request(0, 1, 0, 1, 0, 1, d, 1, 1, 1) for d in (bytes(32), near, bytes(32))]
     for request in requests:
         finish(run, run.add(request))
-    # The third page ends before the image, but the drafter's last row in it reads the image's first.
+    # The third page ends before the image, but its last drafter row reads the image's first.
     assert [request.num_cached_tokens for request in requests] == [0, 4, 12]
 
 

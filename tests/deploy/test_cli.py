@@ -45,10 +45,12 @@ def test_a_wrong_model_name(refusal, name):
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "scaling 'dynamic'"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 9}, "no tensor model.layers.8.input_layernorm.weight"),
     ],
     ids=str,
 )
 def test_an_unsupported_checkpoint(refusal, text_model, tmp_path, changes, cause):
+    shutil.copytree(text_model, tmp_path, dirs_exist_ok=True)
     config = json.loads((text_model / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | changes))
     assert cause in refusal(tmp_path)

@@ -18,8 +18,9 @@ BYTES = tiny.tokenizer().backend_tokenizer
 @pytest.fixture(scope="module")
 def baseline(text_model):
     """A body whose answer begins with five different ASCII characters, and its whole script."""
-    bodies = [chat("Hi", temperature=2, seed=seed, max_tokens=8) for seed in range(600)]
-    for body, reply in zip(bodies, replies(bodies, text_model), strict=True):
+    for seed in range(2000):
+        body = chat("Hi", temperature=2, seed=seed, max_tokens=8)
+        (reply,) = replies([body], text_model)
         letters = [BYTES.decode([token]) for token in reply.token_ids[:5]]
         if len(set(letters) - {""}) == 5 and "".join(letters).isascii():
             prompt = plan(text_model)[1].admit(ChatBody.parse(body)).token_ids

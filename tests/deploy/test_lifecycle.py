@@ -34,6 +34,8 @@ def guard(event, arguments):
         raise OSError("outside contact")
 
 sys.addaudithook(guard)
+with open(__file__ + ".guarded", "a") as guarded:
+    print(sys.orig_argv, file=guarded)
 """
 
 
@@ -45,6 +47,7 @@ def environment(tmp_path):
     guard.write_text(NETWORK_GUARD)
     scratch = set(list_scratch_folders())
     yield {"HOME": str(home), "PYTHONPATH": str(tmp_path), "PYTHONUSERBASE": site.getuserbase()}
+    assert "dashboard.py" in Path(f"{guard}.guarded").read_text()  # the process that would probe
     contacts = Path(f"{guard}.contacts")
     assert not contacts.exists(), contacts.read_text()
     assert [path for path in home.rglob("*") if "ray" in path.name] == []

@@ -49,18 +49,21 @@ def test_the_recorded_states_are_transformers(vision_model, oracle, folder):
     torch.testing.assert_close(example.states.float(), expected, atol=1e-4, rtol=2**-8)
 
 
-def test_the_drafter_learns_and_serving_gains_what_its_card_says(vision_model, folder):
+def test_the_drafter_learns_and_serving_gains_what_its_card_says(vision_model, folder, drafter):
     """The card's figure is a replay by the training code, which attends in its own way."""
     card = (folder / "out" / "README.md").read_text()
     promised = float(re.search(r"held-out answers .*`([\d.]+)`", card)[1])
-    rig = Rig(vision_model, folder / "out")
-    for question in questions(vision_model, folder):
-        if question.is_held_out:
-            rig.add(question.picture.read_bytes(), question.text, max_tokens=40)
-    rig.run()
-    served = (rig.counters.generation_tokens - 8) / rig.counters.decode_steps
-    assert served == pytest.approx(promised, abs=0.03)
-    assert served > 1.15
+
+    def served(drafter):
+        rig = Rig(vision_model, drafter)
+        for question in questions(vision_model, folder):
+            if question.is_held_out:
+                rig.add(question.picture.read_bytes(), question.text, max_tokens=40)
+        rig.run()
+        return (rig.counters.generation_tokens - 8) / rig.counters.decode_steps
+
+    assert served(folder / "out") == pytest.approx(promised, abs=0.015)
+    assert served(drafter) < 1.05 < promised  # the tiny target's text is close to noise
 
 
 def test_unrolled_steps_give_the_draft_logits_of_serving(vision_model, oracle, tmp_path):

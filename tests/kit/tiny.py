@@ -103,7 +103,9 @@ def _roughen(model):
             parameter.data += 0.1 * torch.randn_like(parameter)
         else:
             parameter.data.normal_(std=0.15)
-    model.get_input_embeddings().weight.data *= 8  # else greedy text soon repeats one token
+    model.get_input_embeddings().weight.data *= 16  # else greedy text soon repeats one token
+    if not model.config.tie_word_embeddings:
+        model.lm_head.weight.data[EOS] = 0  # so that no greedy answer is too short to show a fault
     return model
 
 
