@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import psutil
+
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.scheduler import Limits
 from eyrie.cluster.settings import NO_DRAFTER, Settings
@@ -75,6 +77,11 @@ def _choose_drafter(settings: Settings, target: Target) -> DrafterPlan | None:
 def _size_limits(
     settings: Settings, target: Target, drafter: DrafterPlan | None, placement: Placement
 ) -> Limits:
+    if settings.kv_cache_memory_bytes > (memory := psutil.virtual_memory().total):
+        raise StartupError(
+            f"--kv-cache-memory-bytes is {settings.kv_cache_memory_bytes}, "
+            f"but the machine has {memory} bytes"
+        )
     # Every worker is on the one CPU, so a page's bytes on all of them come from one budget.
     kv_width = target.spec.kv_width * target.spec.num_layers + (drafter.kv_width if drafter else 0)
     page_bytes = PAGE_SIZE * kv_width * placement.dtype.itemsize
@@ -82,7 +89,7 @@ def _size_limits(
     return Limits(
         num_pages=settings.kv_cache_memory_bytes // page_bytes,
         page_size=PAGE_SIZE,
-        image_cache_bytes=settings.encoder_cache_bytes,
+        image_cache_bytes=settings.encoder_cache_memory_bytes,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
         num_speculative_tokens=draft_length,

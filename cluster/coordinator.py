@@ -71,13 +71,20 @@ class Coordinator:
             logger.error("%s", error)
             self._fail(str(error))
         except Exception as error:
-            logger.exception("the coordinator failed")
-            self._fail(f"the coordinator failed: {error!r}")
+            self._crash(error)
 
     def _dispatch(self) -> None:
-        if self._failure is None:
+        if self._failure is not None:
+            return
+        try:
             for order in self.scheduler.schedule():
                 self._pipeline.send(order)
+        except Exception as error:  # a batch that was scheduled and not sent would never land
+            self._crash(error)
+
+    def _crash(self, error: Exception) -> None:
+        logger.error("the coordinator failed", exc_info=error)
+        self._fail(f"the coordinator failed: {error!r}")
 
     def _fail(self, reason: str) -> None:
         self._failure = reason

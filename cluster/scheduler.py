@@ -78,7 +78,7 @@ class Scheduler:
             if image.num_bytes > self.images.capacity_bytes:
                 raise RequestError(
                     f"an image needs {image.num_bytes} bytes of encoder cache, which holds "
-                    f"{self.images.capacity_bytes}; raise --encoder-cache-bytes"
+                    f"{self.images.capacity_bytes}; raise --encoder-cache-memory-bytes"
                 )
 
     def add(self, request: Request) -> None:
@@ -163,17 +163,25 @@ class Scheduler:
         decoding = [request for request in self.running if request.is_decoding]
         prefilling = [request for request in self.running if not request.is_decoding]
         share = -(-len(decoding) // self._max_flights)
-        for request in [r for r in decoding if r.can_step][:share] + prefilling:
-            budget = self.limits.max_num_batched_tokens - flight.num_tokens
-            if budget == 0:
-                break
-            # A request without pages has just been preempted by an older one.
-            if request.can_step and request.pages and (row := self._next_row(request, budget)):
-                flight.add(request, row)
-                request.num_flights += 1
-                request.num_scheduled = row.end - row.num_drafts
-                request.is_sampling = row.sampling is not None
+        budget = self.limits.max_num_batched_tokens
+        turn = [request for request in decoding if request.can_step][: min(share, budget)]
+        # Drafts are only guesses: they leave a token for each request, and a quarter for prefill.
+        can_prefill = any(r.can_step and r.num_scheduled < self._horizon(r) for r in prefilling)
+        reserved = len(turn) + (budget // 4 if can_prefill else 0)
+        for request in turn:
+            reserved -= 1
+            self._board(flight, request, max(1, budget - reserved - flight.num_tokens))
+        for request in prefilling:
+            self._board(flight, request, budget - flight.num_tokens)
         return flight
+
+    def _board(self, flight: Flight, request: Request, budget: int) -> None:
+        # A request without pages has just been preempted by an older one.
+        if request.can_step and request.pages and (row := self._next_row(request, budget)):
+            flight.add(request, row)
+            request.num_flights += 1
+            request.num_scheduled = row.end - row.num_drafts
+            request.is_sampling = row.sampling is not None
 
     def _next_row(self, request: Request, budget: int) -> Row | None:
         start, known = request.num_scheduled, request.token_ids

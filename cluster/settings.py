@@ -86,7 +86,7 @@ class Settings(_Strict):
     kv_cache_memory_bytes: PositiveInt = Field(
         1 << 30, description="KV memory on each device, shared by the workers on it"
     )
-    encoder_cache_bytes: PositiveInt = Field(
+    encoder_cache_memory_bytes: PositiveInt = Field(
         256 << 20, description="memory for the embeddings of recent images"
     )
     served_model_name: _Name | None = Field(

@@ -1,5 +1,6 @@
 """Turns a request body into a request for the scheduler, or into a 400 that says what is wrong."""
 
+import asyncio
 import secrets
 import uuid
 
@@ -18,7 +19,7 @@ from eyrie.models.errors import ImageError, first_line
 
 
 class Admission:
-    """`admit` decodes pictures and tokenises text, so call it off the event loop."""
+    """Tokenising and decoding run in threads, a piece at a time, so cancelling stops the work."""
 
     def __init__(self, settings: Settings, blueprint: Blueprint) -> None:
         self._settings, self._blueprint = settings, blueprint
@@ -38,33 +39,35 @@ class Admission:
         self.prompts = PromptWriter(tokenizer, processor, blueprint.max_model_len)
         self._layouts = LayoutCache(vision) if vision else None
 
-    def admit(self, body: ChatBody | CompletionBody) -> Request:
+    async def admit(self, body: ChatBody | CompletionBody) -> Request:
         if body.model not in (None, self._settings.api_name):
             raise RequestError(
                 f"the model {str(body.model)[:200]!r} is not served here; "
                 f"{self._settings.api_name!r} is",
                 status=404,
             )
-        token_ids, images = (
-            self._chat_prompt(body) if isinstance(body, ChatBody) else (self._raw_prompt(body), [])
-        )
+        if isinstance(body, ChatBody):
+            token_ids, images = await self._chat_prompt(body)
+        else:
+            token_ids, images = await self._raw_prompt(body), []
+        max_tokens = self._fit(len(token_ids), body.max_tokens)
         self._check_tokens(token_ids)
         seed = secrets.randbits(64) if body.seed is None else body.seed
         return Request(
             uuid.uuid4().hex,
             token_ids,
-            max_tokens=self._fit(len(token_ids), body.max_tokens),
+            max_tokens=max_tokens,
             sampling=Sampling(body.temperature, body.top_p, max(body.top_k, 0), seed),
             stop_token_ids=frozenset() if body.ignore_eos else self._blueprint.target.eos_token_ids,
             images=images,
         )
 
-    def _raw_prompt(self, body: CompletionBody) -> list[int]:
+    async def _raw_prompt(self, body: CompletionBody) -> list[int]:
         if isinstance(body.prompt, str):
-            return self.prompts.encode_text(body.prompt)
+            return await asyncio.to_thread(self.prompts.encode_text, body.prompt)
         return list(body.prompt)
 
-    def _chat_prompt(self, body: ChatBody) -> tuple[list[int], list[PromptImage]]:
+    async def _chat_prompt(self, body: ChatBody) -> tuple[list[int], list[PromptImage]]:
         parts = (part for message in body.messages for part in message.content)
         urls = [part.image_url.url for part in parts if isinstance(part, ImagePart)]
         if urls and self._layouts is None:
@@ -73,12 +76,12 @@ class Admission:
             raise RequestError(
                 f"the request has {len(urls)} images; --limit-mm-per-prompt allows {limit}"
             )
-        token_ids = self.prompts.encode_chat(body.messages)
+        token_ids = await asyncio.to_thread(self.prompts.encode_chat, body.messages)
         if urls and self._layouts:
-            return self._place_images(self._layouts, token_ids, urls)
+            return await self._place_images(self._layouts, token_ids, urls)
         return token_ids, []
 
-    def _place_images(
+    async def _place_images(
         self, layouts: LayoutCache, token_ids: list[int], urls: list[str]
     ) -> tuple[list[int], list[PromptImage]]:
         """Replace each marker token with its image's layout."""
@@ -92,9 +95,9 @@ class Admission:
         prompt, images, done = list[int](), [], 0
         for number, (marker, url) in enumerate(zip(markers, urls, strict=True), 1):
             prompt += token_ids[done:marker]
-            data, done = from_data_url(url), marker + 1
+            data, done = await asyncio.to_thread(from_data_url, url), marker + 1
             try:
-                digest, layout = layouts.look_up(data)
+                digest, layout = await layouts.look_up(data)
             except ImageError as error:
                 raise RequestError(f"image {number} cannot be used: {error}") from None
             positions = [len(prompt) + offset for offset in layout.row_offsets]

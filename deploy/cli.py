@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     for flag, name, default, summary in (
         ("--questions", "per_picture", 6, "questions for each picture"),
         ("--max-tokens", "max_tokens", 160, "the longest answer"),
-        ("--epochs", "epochs", 5, "passes over the answers"),
+        ("--epochs", "epochs", 4, "passes over the answers"),
     ):
         summary += f" (default: {default})"
         train.add_argument(flag, dest=name, type=count, default=default, metavar="N", help=summary)

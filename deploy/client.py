@@ -4,7 +4,8 @@ import asyncio
 import io
 import logging
 import os
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
@@ -15,6 +16,7 @@ from eyrie.deploy.data_urls import to_data_url
 from eyrie.deploy.discovery import APP_NAME, find_server
 from eyrie.deploy.embedded import RayAccess, join_ray
 from eyrie.deploy.replies import Reply, join
+from eyrie.models.errors import first_line
 
 if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
@@ -60,8 +62,12 @@ class Client:
         if not ray.is_initialized():
             join_ray(RayAccess(address) if address else find_server(port))
             logging.getLogger("ray.serve").setLevel(logging.WARNING)
-        elif port and find_server(port).address != ray.get_runtime_context().gcs_address:
-            raise EyrieError("this process is on another Ray cluster; call ray.shutdown() first")
+        elif wanted := address or (port and find_server(port).address):
+            current = ray.get_runtime_context().gcs_address
+            if wanted not in ("auto", current):
+                raise EyrieError(
+                    f"this process is on the Ray at {current}; call ray.shutdown() first"
+                )
         try:
             return cls(serve.get_app_handle(app_name))
         except serve.exceptions.RayServeException as error:
@@ -76,11 +82,8 @@ class Client:
         self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
     ) -> Generator[Reply, None, None]:
         """The answer in pieces. Closing the generator aborts the request."""
-        response = self._chat.remote(_body(prompt, images, options))
-        try:
+        with self._call(_body(prompt, images, options)) as response:
             yield from map(_unwrap, response)
-        finally:
-            response.cancel()
 
     async def achat(
         self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
@@ -90,10 +93,20 @@ class Client:
     async def astream(
         self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
     ) -> AsyncGenerator[Reply, None]:
-        response = self._chat.remote(await asyncio.to_thread(_body, prompt, images, options))
-        try:
+        with self._call(await asyncio.to_thread(_body, prompt, images, options)) as response:
             async for piece in response:
                 yield _unwrap(piece)
+
+    @contextmanager
+    def _call(self, body: dict[str, Any]) -> Iterator[Any]:
+        from ray.exceptions import RayError
+        from ray.serve.exceptions import RayServeException
+
+        response = self._chat.remote(body)
+        try:
+            yield response
+        except (RayError, RayServeException) as error:
+            raise EyrieError(f"the server did not answer: {first_line(error)}", 503) from error
         finally:
             response.cancel()
 

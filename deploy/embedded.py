@@ -26,10 +26,18 @@ _QUIET = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # else workers rebuild the environment from an index
     "RAY_AUTH_MODE": "token",  # each Serve replica opens one port on every interface
 }
+# Ray's housekeeping shares cores with the model, and each interruption stalls a whole step.
 _LIGHT = {
     "RAY_worker_niceness": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill workers for other programs' memory
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",  # /metrics does not come from Ray
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
 _NO_DEPRECATIONS = "ignore:This API is deprecated"  # Serve's complaints about its own calls
 _OBJECT_STORE_BYTES = 256 << 20  # only request bodies pass through it
@@ -71,6 +79,9 @@ def private_ray() -> Iterator[RayAccess]:
                     },
                     _temp_dir=str(folder),
                 )
+        except Exception as error:
+            raise StartupError(f"Ray did not start: {error}") from error
+        else:
             ours = set(psutil.Process().children()) - others
             yield RayAccess(context.address_info["gcs_address"], str(token_path))
         finally:

@@ -1,6 +1,5 @@
 """The one path that every request takes, over HTTP or a handle, with or without Ray."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -29,7 +28,7 @@ class Engine:
     async def admit(self, body: ChatBody | CompletionBody) -> Job:
         """Every refusal is raised here, so that it is known before a response begins."""
         self.coordinator.check_health()
-        request = await asyncio.to_thread(self.admission.admit, body)
+        request = await self.admission.admit(body)
         self.coordinator.scheduler.check(request)
         transcript = Transcript(
             self.admission.prompts.tokenizer,

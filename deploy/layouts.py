@@ -1,9 +1,10 @@
 """Identifies pictures, and remembers which prompt tokens each one becomes."""
 
+import asyncio
 import hashlib
 import json
-import threading
 from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from PIL import Image
 
@@ -16,14 +17,15 @@ _CAPACITY = 1024
 
 
 class LayoutCache:
-    """A known picture is neither decoded nor preprocessed again. Safe to share among threads."""
+    """A known picture is neither decoded nor preprocessed again."""
 
     def __init__(self, model: MultimodalModel) -> None:
         self.model = model
         settings = json.dumps(model.image_settings, sort_keys=True)
         self._settings_digest = hashlib.sha256(settings.encode()).digest()
-        self._layouts: OrderedDict[bytes, ImageLayout] = OrderedDict()
-        self._lock = threading.Lock()
+        self._layouts: OrderedDict[bytes, Future[ImageLayout]] = OrderedDict()
+        # Few, as a large picture takes much memory; apart, so that no other request waits for one.
+        self._threads = ThreadPoolExecutor(2, "eyrie-pictures")
         try:
             model.lay_out(Image.new("RGB", (64, 64)))
         except Exception as error:  # transformers validates with errors of many kinds
@@ -32,18 +34,23 @@ class LayoutCache:
                 f"--mm-processor-kwargs {settings}: {first_line(error)}"
             ) from None
 
-    def look_up(self, data: bytes) -> tuple[bytes, ImageLayout]:
-        """The digest covers the whole file, so its shape, palette and orientation all count."""
-        digest = hashlib.sha256(self._settings_digest + data).digest()
-        with self._lock:
-            layout = self._layouts.get(digest)
-        layout = layout or self._lay_out(data)
-        with self._lock:
-            self._layouts[digest] = layout
-            self._layouts.move_to_end(digest)
-            if len(self._layouts) > _CAPACITY:
-                self._layouts.popitem(last=False)
-        return digest, layout
+    async def look_up(self, data: bytes) -> tuple[bytes, ImageLayout]:
+        digest = await asyncio.to_thread(self._digest, data)
+        layout = self._layouts.pop(digest, None) or self._threads.submit(self._lay_out, data)
+        self._layouts[digest] = layout
+        if len(self._layouts) > _CAPACITY:
+            self._layouts.popitem(last=False)
+        result = asyncio.wrap_future(layout)
+        result.add_done_callback(lambda done: self._forget_if_failed(digest, done))
+        return digest, await asyncio.shield(result)  # other requests may be waiting for it too
+
+    def _forget_if_failed(self, digest: bytes, result: "asyncio.Future[ImageLayout]") -> None:
+        if not result.cancelled() and result.exception():  # its trace would keep the file alive
+            self._layouts.pop(digest, None)
+
+    def _digest(self, data: bytes) -> bytes:
+        """Of the whole file, so that its shape, palette and orientation all count."""
+        return hashlib.sha256(self._settings_digest + data).digest()
 
     def _lay_out(self, data: bytes) -> ImageLayout:
         image = decode_picture(data)

@@ -3,9 +3,9 @@
 import re
 import secrets
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
-import jinja2
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from eyrie.cluster.errors import RequestError
@@ -27,18 +27,21 @@ class PromptWriter:
 
     def encode_text(self, text: str) -> list[int]:
         """A raw prompt is the caller's own template, so its special tokens are special."""
+        self._check_length(len(text))
         return self._encode(self.tokenizer, text, add_special_tokens=True)
 
     def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
         """Each image is one marker token."""
         if not self._templates.chat_template:
             raise RequestError("this model has no chat template; use /v1/completions")
+        parts = (part for message in messages for part in message.content)
+        self._check_length(sum(len(part.text) for part in parts if isinstance(part, TextPart)))
         conversation = [{"role": m.role, "content": self._content(m)} for m in messages]
         try:
             text: str = self._templates.apply_chat_template(
                 conversation, add_generation_prompt=True, tokenize=False
             )
-        except jinja2.TemplateError as error:
+        except Exception as error:  # a template is a program, and can fail like one
             raise RequestError(f"the model's chat template refused the messages: {error}") from None
         # As transformers does: a processor adds what its template left out, a tokenizer does not.
         add_special_tokens = self._takes_parts and not (self._bos and text.startswith(self._bos))
@@ -54,11 +57,14 @@ class PromptWriter:
         ]
         return parts if self._takes_parts else "\n".join(part["text"] for part in parts)
 
-    def _encode(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) - text.count(self._guard.mark) * len(self._guard.mark) > self._max_characters:
+    def _check_length(self, num_characters: int) -> None:
+        """Refuse, before working on it, a text that not even the longest tokens could fit."""
+        if num_characters > self._max_characters:
             raise RequestError(
                 f"the prompt is far longer than the {self._max_tokens} tokens allowed"
             )
+
+    def _encode(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -85,14 +91,18 @@ class _SpecialTokenGuard:
         steps = [normalizers.Replace(self.mark, ""), *filter(None, [plain.normalizer])]
         self.tokenizer.normalizer = normalizers.Sequence(steps)
 
-        # The start of one counts too at the end of a text, as the next part could complete it.
         whole = sorted(token.content for token in special)
-        starts = sorted({token[:length] for token in whole for length in range(1, len(token))})
-        firsts = re.escape("".join({token[0] for token in whole}))
-        tokens, beginnings = ("|".join(map(re.escape, names)) for names in (whole, starts))
-        self._pattern = re.compile(
-            rf"(?=[{firsts}])(?={tokens}|(?:{beginnings})\s*\Z)." if whole else "(?!)"
-        )
+        self._whole = re.compile("|".join(map(re.escape, whole)) or "(?!)")
+        self._beginnings = {token[:length] for token in whole for length in range(1, len(token))}
+        self._longest = max(map(len, whole), default=0)
 
     def defuse(self, text: str) -> str:
-        return self._pattern.sub(lambda first: first[0] + self.mark, text)
+        # The beginning of one counts too at the end of a text, as the next part could complete it.
+        end = len(text.rstrip())
+        tail = range(max(0, end - self._longest), end)
+        starts = {start for start in tail if text[start:end] in self._beginnings}
+        start = -1
+        while match := self._whole.search(text, start + 1):  # `finditer` would miss overlaps
+            starts.add(start := match.start())
+        cuts = [0, *(start + 1 for start in sorted(starts)), len(text)]
+        return self.mark.join(text[first:stop] for first, stop in pairwise(cuts))

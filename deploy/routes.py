@@ -4,7 +4,6 @@ Serve cancels a route when its client disconnects, which aborts the request. Mid
 the route in a task of its own, as Starlette's `BaseHTTPMiddleware` does, would hide that.
 """
 
-import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator
@@ -26,7 +25,7 @@ from eyrie.deploy.openai_format import Formatter, Json, error_body
 from eyrie.deploy.replies import join
 from eyrie.deploy.schema import ChatBody, CompletionBody
 
-MAX_BODY_BYTES = 128 << 20
+MAX_BODY_BYTES = 64 << 20
 
 
 def build_routes(engine: Engine, settings: Settings, replica: str) -> FastAPI:
@@ -41,8 +40,7 @@ def build_routes(engine: Engine, settings: Settings, replica: str) -> FastAPI:
             raise RequestError("send the server's API key as 'Authorization: Bearer KEY'", 401)
 
     async def respond(request: Request, kind: type[ChatBody] | type[CompletionBody]) -> Response:
-        content = await _read_body(request)
-        body: ChatBody | CompletionBody = await asyncio.to_thread(lambda: kind.parse(content))
+        body = kind.parse(await _read_body(request))
         job = await engine.admit(body)
         formatter = Formatter(job.request.id, settings.api_name, is_chat=kind is ChatBody)
         if body.stream:

@@ -33,6 +33,10 @@ _NEUTRAL: dict[str, list[object]] = {
 }
 
 
+# Else every bad item of a list gets an error object, hundreds of times the size of the item.
+_FAIL_FAST = Field(fail_fast=True)
+
+
 def _is_neutral(name: str, value: object) -> bool:
     # To Python 0 equals False, but `logprobs: 0` asks for the chosen tokens' log-probabilities.
     neutral = _NEUTRAL.get(name, [])
@@ -75,8 +79,9 @@ class ChatMessage(BaseModel):
     role: Literal["system", "user", "assistant", "tool"]
     content: Annotated[
         list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
+        _FAIL_FAST,
         BeforeValidator(_as_parts),
-        Field(min_length=1, validate_default=True, default=None),
+        Field(min_length=1, max_length=1000, validate_default=True, default=None),
     ]
 
 
@@ -93,7 +98,9 @@ class GenerationBody(BaseModel):
     top_k: int = Field(0, ge=-1, lt=2**31)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=1024)]], BeforeValidator(_listed)
+        list[Annotated[str, Field(min_length=1, max_length=1024)]],
+        _FAIL_FAST,
+        BeforeValidator(_listed),
     ] = Field([], max_length=64)
     max_tokens: int | None = Field(None, ge=1)
     ignore_eos: bool = False
@@ -125,7 +132,7 @@ class GenerationBody(BaseModel):
 
 
 class ChatBody(GenerationBody):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: Annotated[list[ChatMessage], _FAIL_FAST] = Field(min_length=1, max_length=10_000)
     max_completion_tokens: int | None = Field(None, ge=1)
 
     @model_validator(mode="after")
@@ -135,5 +142,5 @@ class ChatBody(GenerationBody):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[str | list[StrictInt], BeforeValidator(_only_prompt)]
+    prompt: Annotated[str | Annotated[list[StrictInt], _FAIL_FAST], BeforeValidator(_only_prompt)]
     max_tokens: int | None = Field(16, ge=1)

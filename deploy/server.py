@@ -6,9 +6,8 @@ import re
 import signal
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import FrameType
 from typing import TYPE_CHECKING
 
 from eyrie.cluster.errors import StartupError
@@ -21,49 +20,55 @@ from eyrie.deploy.embedded import RayAccess, join_ray, private_ray
 if TYPE_CHECKING:
     from eyrie.actors.blueprint import Blueprint
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
 
 def run_server(settings: Settings) -> None:
     """Returns after Ctrl-C or SIGTERM."""
     started = time.monotonic()
-    _catch_stop_signals()
+    _on_stop_signals(_leave)
     if settings.ray_address is None:  # on another cluster, Serve may already own the port
         _check_port(settings.host, settings.port)
+    banner.say(f"Fetching and checking {settings.target_name}")
+    blueprint = _check_model(settings)
     try:
-        banner.say(f"Fetching and checking {settings.target_name}")
-        blueprint = _check_model(settings)
         with ExitStack() as stack:
+            _on_stop_signals(_unwind)
             banner.say("Starting Ray")
             access = stack.enter_context(_ray(settings))
-            _catch_stop_signals()  # Ray has put in a handler of its own
+            _on_stop_signals(_unwind)  # Ray has put in a handler of its own
             banner.say(f"Loading {', '.join(map(str, blueprint.addresses))}")
             workers = stack.enter_context(_deployment(settings))
             stack.enter_context(announce(access, settings.port))
             banner.say(banner.ready(settings, blueprint, workers, time.monotonic() - started))
             while True:
                 time.sleep(3600)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):
         banner.say("Stopped")
 
 
-def _catch_stop_signals() -> None:
-    def stop(number: int, frame: FrameType | None) -> None:
-        for each in _STOP_SIGNALS:  # a second one must not cut the clean-up short
-            signal.signal(each, signal.SIG_IGN)
-        raise KeyboardInterrupt
+def _on_stop_signals(handler: Callable[..., None] | signal.Handlers) -> None:
+    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGTERM, handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, handler)
 
-    for number in _STOP_SIGNALS:
-        if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # nohup
-            signal.signal(number, stop)
+
+def _leave(*_: object) -> None:
+    """There is nothing to clean up yet, and an exception would wait for a download to end."""
+    os._exit(0)
+
+
+def _unwind(*_: object) -> None:
+    _on_stop_signals(signal.SIG_IGN)  # a second signal must not cut the clean-up short
+    raise KeyboardInterrupt
 
 
 def _check_port(host: str, port: int) -> None:
     try:
         family = socket.getaddrinfo(host, port)[0][0]
         socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None) or 0
+        reason = os.strerror(code) if code > 0 else "no such host"
         raise StartupError(
             f"cannot listen on {host}:{port}: {reason}; choose another --port or --host"
         ) from None
@@ -101,19 +106,42 @@ def _deployment(settings: Settings) -> Iterator[Sequence[WorkerInfo]]:
     # Failures reach the user as one line from here. The traces are in Ray's log files.
     logs = {"log_level": "CRITICAL", "enable_access_log": False}
     logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
+    with _in_one_line():
+        serve.start(
+            http_options={"host": settings.host, "port": settings.port}, logging_config=logs
+        )
+        _check_serve_is_free(settings)
     try:
-        try:
-            http = {"host": settings.host, "port": settings.port}
-            serve.start(http_options=http, logging_config=logs)
+        with _in_one_line():
             handle = serve.run(bind_replica(settings), name=APP_NAME, logging_config=logs)
-        except Exception as error:  # Serve reports a replica's failure as text, trace and all
-            raise StartupError(_last_error(str(error))) from None
-        yield handle.workers.remote().result()
+            workers = handle.workers.remote().result()
+        yield workers
     finally:
         if settings.ray_address:  # the cluster outlives this command, so leave nothing on it
             serve.delete(APP_NAME)
 
 
-def _last_error(report: str) -> str:
-    causes = re.findall(r"^[\w.]+(?:Error|Exception): (.+)$", report, re.MULTILINE)
-    return str(causes[-1]) if causes else report
+def _check_serve_is_free(settings: Settings) -> None:
+    """A Serve that was already running keeps its own address, and would let us replace an app."""
+    from ray import serve
+
+    client = serve.context._get_global_client()
+    assert client is not None
+    http = client.http_config
+    if (http.host, http.port) != (settings.host, settings.port):
+        raise StartupError(
+            f"Serve already listens on {http.host}:{http.port} in this cluster; "
+            "give those as --host and --port"
+        )
+    if APP_NAME in serve.status().applications:
+        raise StartupError(f"this cluster already serves an app named {APP_NAME!r}")
+
+
+@contextmanager
+def _in_one_line() -> Iterator[None]:
+    """Serve reports a replica's failure as text, trace and all."""
+    try:
+        yield
+    except Exception as error:
+        causes = re.findall(r"^[\w.]+(?:Error|Exception): (.+)$", str(error), re.MULTILINE)
+        raise StartupError(causes[-1] if causes else str(error)) from None

@@ -8,15 +8,16 @@ if TYPE_CHECKING:
     from eyrie.deploy.app import build_app
     from eyrie.deploy.client import Client
     from eyrie.deploy.embedded import init
-    from eyrie.deploy.replies import Reply
+    from eyrie.deploy.replies import Reply, Usage
 
-__all__ = ["Client", "EyrieError", "Reply", "build_app", "init"]
+__all__ = ["Client", "EyrieError", "Reply", "Usage", "build_app", "init"]
 
 # Imported on first use: `import eyrie` must not load torch, nor Ray before `init` has prepared it.
 _HOMES = {
     "Client": "eyrie.deploy.client",
     "EyrieError": "eyrie.cluster.errors",
     "Reply": "eyrie.deploy.replies",
+    "Usage": "eyrie.deploy.replies",
     "build_app": "eyrie.deploy.app",
     "init": "eyrie.deploy.embedded",
 }

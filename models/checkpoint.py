@@ -1,6 +1,7 @@
 """Finds a checkpoint by hub name or folder, and reads single tensors from it."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,7 @@ class Checkpoint:
     @classmethod
     def find(cls, name: str) -> Self:
         """Fetch all but the weights, so that an unsuitable model is refused before they are."""
-        folder = Path(name).expanduser()
+        folder = Path(os.path.expanduser(name))  # noqa: PTH111 - `Path` raises for an unknown user
         if folder.is_dir():
             return cls(name, folder.resolve())
         if folder.exists():

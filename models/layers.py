@@ -1,5 +1,7 @@
 """The pieces of a Llama-style decoder, shared by targets, drafters and the drafter's training."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,10 +28,16 @@ class Embedding:
 class RMSNorm:
     def __init__(self, weights: Weights, name: str, width: int, eps: float) -> None:
         self._scale = weights.vector(f"{name}.weight", width)
-        self._shape, self._eps = (width,), eps
+        self._width, self._eps = width, eps
+        self._is_float32_on_cpu = self._scale.is_cpu and self._scale.dtype == torch.float32
+        self._zero, self._floor = torch.tensor(0.0), torch.tensor(math.sqrt(width * eps))
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return torch.rms_norm(rows, self._shape, self._scale, self._eps)
+        if not self._is_float32_on_cpu:
+            return torch.rms_norm(rows, (self._width,), self._scale, self._eps)
+        # The same in four operators. On the CPU torch's own is a dozen, and each has a fixed cost.
+        length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).hypot(self._floor)
+        return torch.addcdiv(self._zero, rows * self._scale, length, value=self._width**0.5)
 
 
 class Rotary:

@@ -31,9 +31,8 @@ class PackedLinear:
             self._packed = torch.ops.quantized.linear_prepack_fp16(
                 weight.float(), None if bias is None else bias.float()
             )
-        self._multiply: Callable[[Tensor, object], Tensor] = (
-            torch.ops.quantized.linear_dynamic_fp16.default
-        )
+        # The bare operator: its Python wrapper would add a twentieth to every product.
+        self._multiply: Callable[..., Tensor] = torch.ops.quantized.linear_dynamic_fp16.op
 
     def __call__(self, rows: Tensor) -> Tensor:
         return self._multiply(rows, self._packed)

@@ -74,6 +74,12 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
         self.checkpoint, self.spec, self.image_settings = checkpoint, spec, image_settings
 
     @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+
+    @cached_property
     def processor(self) -> Any:
         from transformers import AutoProcessor
 

@@ -43,11 +43,11 @@ class Target:
 
         try:
             config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            spec = family.describe(config)
+            spec, eos_ids = family.describe(config), _eos_ids(checkpoint, config)
         except Exception as error:  # transformers validates with errors of many kinds
             raise CheckpointError(f"cannot serve {name}: {first_line(error)}") from None
         architecture = (raw.get("architectures") or [raw["model_type"]])[0]
-        return cls(checkpoint, architecture, spec, family.vision, _eos_ids(checkpoint, config))
+        return cls(checkpoint, architecture, spec, family.vision, eos_ids)
 
     def fetch_weights(self) -> None:
         """Download them if need be, and check their names and shapes against the configuration."""
@@ -55,6 +55,8 @@ class Target:
         outline = Weights(self.checkpoint.tensors().outline(), NOWHERE)
         try:
             DecoderSlice(outline, self.spec, range(self.spec.num_layers), num_pages=1, page_size=1)
+            if self.vision:
+                self.vision(self.checkpoint, self.spec, {}).load_encoder(outline)
         except CheckpointError as error:
             raise CheckpointError(f"cannot serve {self.checkpoint.name}: {error}") from None
 
@@ -68,7 +70,9 @@ def _recognise(name: str, raw: dict[str, Any]) -> Family:
             f"{name} has the unsupported architecture {model_type!r}; "
             f"supported: {', '.join(FAMILIES)}"
         )
-    for section in (raw, raw.get("text_config") or {}):
+    for section in (raw, raw.get("text_config")):
+        if not isinstance(section, dict):
+            continue
         if scheme := section.get("quantization_config") or section.get("quantization"):
             method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
             raise CheckpointError(
@@ -85,4 +89,7 @@ def _eos_ids(checkpoint: Checkpoint, config: Any) -> frozenset[int]:
         ids = checkpoint.read_json("generation_config.json").get("eos_token_id")
     if ids is None:
         ids = config.get_text_config().eos_token_id
-    return frozenset([ids] if isinstance(ids, int) else ids or ())
+    ids = ids if isinstance(ids, list) else [] if ids is None else [ids]
+    if not all(isinstance(token_id, int) for token_id in ids):
+        raise CheckpointError(f"eos_token_id is {ids}, not token ids")
+    return frozenset(ids)

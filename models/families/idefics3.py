@@ -24,18 +24,19 @@ class Idefics3(MultimodalModel):
         return int(self.processor.image_token_id)
 
     def lay_out(self, image: Image) -> ImageLayout:
-        token_ids = tuple(self._preprocess(image).input_ids[0].tolist())
+        inputs, side = self._preprocess(image), self.config.vision_config.image_size
+        if inputs.pixel_values.shape[-2:] != (side, side):
+            raise ValueError(f"max_image_size must be {side}, the size of the encoder's tiles")
+        token_ids = tuple(inputs.input_ids[0].tolist())
         offsets = tuple(at for at, token_id in enumerate(token_ids) if token_id == self.marker_id)
         return ImageLayout(token_ids, offsets)
 
     def load_encoder(self, weights: Weights) -> None:
-        from transformers import Idefics3Config
         from transformers.models.idefics3 import modeling_idefics3 as library
 
-        config = Idefics3Config.from_pretrained(self.checkpoint.folder)
         with torch.device("meta"):
-            self._tower = library.Idefics3VisionTransformer._from_config(config.vision_config)
-            self._connector = library.Idefics3Connector(config)
+            self._tower = library.Idefics3VisionTransformer._from_config(self.config.vision_config)
+            self._connector = library.Idefics3Connector(self.config)
         weights.under("model.vision_model").fill(self._tower)
         weights.under("model.connector").fill(self._connector)
         self._placement = weights.placement

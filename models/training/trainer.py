@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
 from eyrie.models.drafters.eagle3 import Eagle3Network
 from eyrie.models.drafters.speculators import (
@@ -23,6 +24,7 @@ from eyrie.models.layers import Embedding, RMSNorm
 from eyrie.models.placement import Placement
 from eyrie.models.target import Target
 from eyrie.models.training.features import Example
+from eyrie.models.training.muon import Muon
 from eyrie.models.training.parameters import LearntWeights
 from eyrie.models.training.unroll import Sequences, Step, unroll
 from eyrie.models.weights import Weights
@@ -30,9 +32,9 @@ from eyrie.models.weights import Weights
 
 @dataclass(frozen=True)
 class Recipe:
-    epochs: int = 5
-    answers_per_batch: int = 4
-    learning_rate: float = 1.5e-3
+    epochs: int = 4
+    answers_per_batch: int = 8
+    learning_rate: float = 4e-3
     weight_decay: float = 0.1
     unrolled_steps: int = 2
     label_temperature: float = 0.7  # sharper than the target, since drafts are greedy
@@ -78,25 +80,23 @@ class Trainer:
     def train(self) -> Iterator[float]:
         """Yields the loss after each update."""
         recipe, parameters = self._recipe, self._weights.parameters
-        groups = [
-            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": recipe.weight_decay},
-            {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
+        matrices, vectors = ([p for p in parameters if p.ndim == ndim] for ndim in (2, 1))
+        optimizers = [
+            Muon(matrices, recipe.learning_rate, recipe.weight_decay),
+            torch.optim.AdamW(vectors, recipe.learning_rate, (0.9, 0.95), weight_decay=0),
         ]
-        optimizer = torch.optim.AdamW(groups, recipe.learning_rate, (0.9, 0.95), fused=True)
-        total = self.num_updates
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda done: min((done + 1) / (0.03 * total + 1), 1 - done / total)
-        )
+        schedules = [LambdaLR(optimizer, self._rate_after) for optimizer in optimizers]
         shuffler = random.Random(recipe.seed)
         for _ in range(recipe.epochs):
             paths = shuffler.sample(self._examples, len(self._examples))
             for first in range(0, len(paths), recipe.answers_per_batch):
                 loss = self._loss(paths[first : first + recipe.answers_per_batch])
-                optimizer.zero_grad()
                 loss.backward()
                 torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-                optimizer.step()
-                schedule.step()
+                for optimizer, schedule in zip(optimizers, schedules, strict=True):
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    schedule.step()
                 yield loss.item()
 
     @torch.no_grad()
@@ -127,6 +127,11 @@ class Trainer:
         (folder / "config.json").write_text(self._config.model_dump_json(indent=2) + "\n")
         shutil.copymode(folder / "config.json", folder / "model.partial")  # else it is private
         (folder / "model.partial").replace(folder / "model.safetensors")
+
+    def _rate_after(self, num_updates: int) -> float:
+        """A short warm-up, then a straight line down to zero."""
+        warmed = (num_updates + 1) / (0.03 * self.num_updates + 1)
+        return min(warmed, 1 - num_updates / self.num_updates)
 
     def _loss(self, paths: Sequence[Path]) -> Tensor:
         batch, final_states = self._pack(paths)

@@ -151,6 +151,19 @@ def test_a_long_prompt_does_not_stall_a_decoding_request():
     assert all(batch.rows[0].request_id == short.id for batch in run.batches[:11])
 
 
+def test_drafts_do_not_starve_a_prompt_or_a_decoding_request():
+    run = simulation(drafter="text", num_pages=2000, max_num_seqs=9)
+    decoding = [run.add(make_request(n, max_tokens=300)) for n in range(8)]
+    while not all(run.outputs[request.id] for request in decoding):
+        run.step()
+    run.batches.clear()
+    late = run.add(make_request(*[0] * 40))
+    while not run.outputs[late.id]:
+        run.step()
+    assert len(run.batches) <= 12  # a quarter of 16 tokens a step
+    assert all(len(batch.rows) >= 8 for batch in run.batches)
+
+
 def time_through(num_stages, requests, **limits):
     """On a virtual clock, with stages that each take one tick for any batch."""
     limits = {"max_num_seqs": 64, "max_num_batched_tokens": 64} | limits

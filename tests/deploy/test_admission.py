@@ -1,3 +1,8 @@
+import asyncio
+import shutil
+import threading
+import tracemalloc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +16,7 @@ from eyrie.deploy.admission import Admission
 from eyrie.deploy.schema import ChatBody, CompletionBody
 from tests.kit import tiny
 from tests.kit.oracle import oracle_for
-from tests.kit.rig import chat, message, plan
+from tests.kit.rig import admit, chat, message, plan
 from tests.kit.tiny import TALL, WIDE
 
 BYTES = tiny.tokenizer().backend_tokenizer
@@ -20,10 +25,6 @@ BYTES = tiny.tokenizer().backend_tokenizer
 def admission_for(model, **options):
     settings = Settings(model=str(model), **options)
     return Admission(settings, Blueprint.draw(settings))
-
-
-def admit(admission, *parts, **options):
-    return admission.admit(ChatBody.parse(chat(*parts, **options)))
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +70,8 @@ def test_no_text_in_any_parts_becomes_a_special_token(admission, parts):
 
 
 def test_a_raw_prompts_special_tokens_are_special(admission):
-    assert admission.admit(CompletionBody.parse({"prompt": "<s>"})).token_ids == [tiny.BOS]
+    request = asyncio.run(admission.admit(CompletionBody.parse({"prompt": "<s>"})))
+    assert request.token_ids == [tiny.BOS]
 
 
 def test_a_known_image_is_not_decoded_again(vision_model, monkeypatch):
@@ -78,6 +80,58 @@ def test_a_known_image_is_not_decoded_again(vision_model, monkeypatch):
     for parts in (WIDE,), ("Again", WIDE, TALL), (TALL,):
         admit(fresh, *parts)
     assert decoded == [WIDE, TALL]
+
+
+def test_slow_pictures_are_decoded_once_block_nobody_and_stop_on_cancel(vision_model, monkeypatch):
+    fresh, decoded, decode = admission_for(vision_model), [], layouts.decode_picture
+    asyncio.run(fresh.admit(ChatBody.parse(chat(WIDE))))
+    may_finish = threading.Event()
+
+    def slowly(data):
+        decoded.append(data)
+        assert may_finish.wait(60)
+        return decode(data)
+
+    async def run():
+        bodies = [chat(TALL, tiny.picture(n + 10)) for n in range(20)]
+        slow = [asyncio.create_task(fresh.admit(ChatBody.parse(body))) for body in bodies]
+        while not decoded:
+            for parts in ("Hi",), (WIDE,):
+                await fresh.admit(ChatBody.parse(chat(*parts)))
+        for task in slow[1:]:
+            task.cancel()
+        may_finish.set()
+        return await slow[0]
+
+    monkeypatch.setattr(layouts, "decode_picture", slowly)
+    assert len(asyncio.run(run()).images) == 2
+    assert decoded == [TALL, tiny.picture(10)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "template"),
+    [
+        (ChatBody, b'{"messages": [%s0]}'),
+        (ChatBody, b'{"messages": [{"role": "user", "content": [%s0]}]}'),
+        (CompletionBody, b'{"prompt": "a", "stop": [%s0]}'),
+        (CompletionBody, b'{"prompt": [%s0]}'),
+    ],
+    ids=["messages", "content", "stop", "prompt"],
+)
+def test_a_long_list_of_bad_items_costs_one_error(kind, template):
+    tracemalloc.start()
+    with pytest.raises(RequestError):
+        kind.parse(template % (b"0.5," * 50_000))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 8e6
+
+
+def test_a_template_that_fails_gives_a_400(text_model, tmp_path):
+    shutil.copytree(text_model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].missing | tojson }}")
+    with pytest.raises(RequestError, match="chat template refused"):
+        admit(admission_for(tmp_path), "Hi")
 
 
 def test_an_images_key_covers_the_preprocessing_settings(vision_model, admission):
@@ -91,7 +145,11 @@ def test_an_images_key_covers_the_preprocessing_settings(vision_model, admission
     assert images[0].digest == admit(admission, WIDE).images[0].digest
 
 
-@pytest.mark.parametrize("kwargs", [{"size": "big"}, {"sise": {"longest_edge": 16}}], ids=str)
+@pytest.mark.parametrize(
+    "kwargs",
+    [{"size": "big"}, {"sise": {"longest_edge": 16}}, {"max_image_size": {"longest_edge": 8}}],
+    ids=str,
+)
 def test_bad_preprocessing_settings_are_refused_at_start_up(vision_model, kwargs):
     with pytest.raises(StartupError, match="--mm-processor-kwargs"):
         admission_for(vision_model, mm_processor_kwargs=kwargs)

@@ -19,7 +19,7 @@ from tests.kit.server import free_port
 @pytest.fixture
 def refusal(capsys, monkeypatch):
     monkeypatch.setattr(server, "private_ray", lambda: pytest.fail("Ray was about to start"))
-    monkeypatch.setattr(server, "_catch_stop_signals", lambda: None)
+    monkeypatch.setattr(server, "_on_stop_signals", lambda handler: None)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
     def refusal(*arguments):
@@ -32,7 +32,9 @@ def refusal(capsys, monkeypatch):
     return refusal
 
 
-@pytest.mark.parametrize("name", ["nobody/no-such-model", "./no/such/folder"])
+@pytest.mark.parametrize(
+    "name", ["nobody/no-such-model", "./no/such/folder", "~nobody-at-all/model"]
+)
 def test_a_wrong_model_name(refusal, name):
     assert f"cannot load '{name}': it is not a folder" in refusal(name)
 
@@ -44,6 +46,7 @@ def test_a_wrong_model_name(refusal, name):
         ({"quantization_config": {"quant_method": "awq"}}, "quantised (awq)"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "scaling 'dynamic'"),
+        ({"text_config": 3, "model_type": "idefics3"}, "cannot serve"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 9}, "no tensor model.layers.8.input_layernorm.weight"),
     ],
@@ -101,6 +104,8 @@ def test_a_drafter_that_does_not_fit(refusal, text_model, tmp_path, options, cau
         ("--max-model-len 513", "is 513, but the model's limit is 512"),
         ("--max-model-len 99 --kv-cache-memory-bytes 99000", "holds 64 tokens, but 99 are needed"),
         ("--num-speculative-tokens 3", "no drafter is bundled"),
+        ("--kv-cache-memory-bytes 1000000000000000", "but the machine has"),
+        ("--host 127.0..1", "cannot listen on 127.0..1"),
         ("--max-num-seqs many", "max_num_seqs"),
         ("--config missing.yaml", "cannot read --config missing.yaml"),
     ],

@@ -10,7 +10,16 @@ from eyrie.cluster.settings import Settings
 from eyrie.deploy.admission import Admission
 from eyrie.deploy.schema import ChatBody
 from tests.kit import tiny
-from tests.kit.rig import Scripted, assert_idle, chat, plan, replies, reply_to, running_engine
+from tests.kit.rig import (
+    Scripted,
+    admit,
+    assert_idle,
+    chat,
+    plan,
+    replies,
+    reply_to,
+    running_engine,
+)
 
 BYTES = tiny.tokenizer().backend_tokenizer
 
@@ -23,7 +32,7 @@ def baseline(text_model):
         (reply,) = replies([body], text_model)
         letters = [BYTES.decode([token]) for token in reply.token_ids[:5]]
         if len(set(letters) - {""}) == 5 and "".join(letters).isascii():
-            prompt = plan(text_model)[1].admit(ChatBody.parse(body)).token_ids
+            prompt = admit(plan(text_model)[1], **body).token_ids
             return body, reply, Scripted(prompt + reply.token_ids)
     raise AssertionError("no seed gave such an answer")
 

@@ -36,6 +36,10 @@ def chat(*parts, **options):
     return {"messages": [message(*parts)], "temperature": 0, "max_tokens": 12} | options
 
 
+def admit(admission, *parts, **options):
+    return asyncio.run(admission.admit(ChatBody.parse(chat(*parts, **options))))
+
+
 @cache
 def _prepare(model, drafter):
     settings = Settings(model=model and str(model), drafter=drafter and str(drafter))
@@ -84,7 +88,7 @@ class Rig:
                 _watch(worker.drafter.network, "leave", lambda _, r: self.draft_logits.append(r[0]))
 
     def add(self, *parts, **options):
-        request = self.admission.admit(ChatBody.parse(chat(*parts, **options)))
+        request = admit(self.admission, *parts, **options)
         self.scheduler.add(request)
         return request
 
