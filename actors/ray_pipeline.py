@@ -18,7 +18,7 @@ from eyrie.actors.roles import load_worker
 from eyrie.cluster.errors import StartupError, WorkerLostError
 from eyrie.cluster.messages import Order, Report
 from eyrie.cluster.scratch import make_scratch_folder
-from eyrie.cluster.topology import COORDINATOR, Address, WorkerInfo, destination
+from eyrie.cluster.topology import COORDINATOR, DRAFTER, Address, WorkerInfo, destination
 from eyrie.models.errors import first_line
 
 # OpenMP's default spin after each product would take the cores from the next worker in the ring.
@@ -54,7 +54,7 @@ class RayPipeline:
         self.workers: Sequence[WorkerInfo] = []
         self._folder = make_scratch_folder(inside=ray.get_runtime_context().get_temp_dir())
         self._links = Links(self._folder, COORDINATOR)
-        self._actors = {address: _start_actor() for address in addresses}
+        self._actors = {address: _start_actor(address) for address in addresses}
         self._lives: dict[asyncio.Future[Any], Address] = {}
 
     @classmethod
@@ -95,12 +95,14 @@ class RayPipeline:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _start_actor() -> Any:
+def _start_actor(address: Address) -> Any:
     node_id = ray.get_runtime_context().get_node_id()
     (node,) = (node for node in ray.nodes() if node["NodeID"] == node_id)
     # Workers take turns on the node's cores, so each uses them all and none reserves any.
     cores = psutil.cpu_count(logical=False) or 1
-    threads = max(1, min(cores, int(node["Resources"].get("CPU", cores))))
+    cores = min(cores, int(node["Resources"].get("CPU", cores)))
+    # The drafter leaves one free: while it runs, Serve is streaming the step's tokens.
+    threads = max(1, cores - 1 if address == DRAFTER else cores)
     actor_class: Any = ray.remote(EyrieWorker)
     return actor_class.options(
         num_cpus=0,

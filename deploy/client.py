@@ -66,7 +66,8 @@ class Client:
             current = ray.get_runtime_context().gcs_address
             if wanted not in ("auto", current):
                 raise EyrieError(
-                    f"this process is on the Ray at {current}; call ray.shutdown() first"
+                    f"this process has joined the Ray cluster at {current}, not {wanted}; "
+                    "call ray.shutdown() first"
                 )
         try:
             return cls(serve.get_app_handle(app_name))
