@@ -44,6 +44,7 @@ class Answer:
     text: str
     num_tokens: int
     seconds: float  # from its first token to its last
+    gaps: tuple[tuple[str, float], ...] = ()  # the text up to each token, and its lead in logits
 
 
 class Transformers(BaseStreamer):
@@ -61,12 +62,22 @@ class Transformers(BaseStreamer):
         self._arrivals.clear()
         with torch.inference_mode():
             output = self._model.generate(
-                **inputs, max_new_tokens=MAX_TOKENS, do_sample=False, streamer=self
+                **inputs,
+                max_new_tokens=MAX_TOKENS,
+                do_sample=False,
+                streamer=self,
+                output_logits=True,
+                return_dict_in_generate=True,
             )
-        token_ids = output[0, inputs.input_ids.shape[1] :]
-        text = self._processor.decode(token_ids, skip_special_tokens=True)
+        token_ids = output.sequences[0, inputs.input_ids.shape[1] :]
+        texts = [
+            self._processor.decode(token_ids[: count + 1], skip_special_tokens=True)
+            for count in range(len(token_ids))
+        ]
+        best, second = torch.cat(output.logits).topk(2).values.T
+        gaps = tuple(zip(texts, (best - second).tolist(), strict=True))
         _prompt, *arrivals = self._arrivals
-        return Answer(text, len(token_ids), arrivals[-1] - arrivals[0])
+        return Answer(texts[-1], len(token_ids), arrivals[-1] - arrivals[0], gaps)
 
     def put(self, value: torch.Tensor) -> None:
         self._arrivals.append(time.perf_counter())
@@ -125,6 +136,12 @@ def speed(answers: list[Answer]) -> float:
     return sum(a.num_tokens - 1 for a in answers) / sum(a.seconds for a in answers)
 
 
+def gap_at_difference(ours: Answer, theirs: Answer) -> float:
+    """How far transformers' token led its runner-up where the texts part: near 0 is a tie."""
+    gaps = (gap for text, gap in theirs.gaps if not ours.text.startswith(text))
+    return next(gaps, theirs.gaps[-1][1])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -146,14 +163,17 @@ def main() -> None:
         steps = eyrie.decode_steps() - steps_before
     figures = {
         "answers": len(ours),
-        "identical_answers": sum(a.text == b.text for a, b in zip(ours, theirs, strict=True)),
         "tokens": sum(answer.num_tokens for answer in ours),
         "tokens_a_step": sum(answer.num_tokens - 1 for answer in ours) / steps,
         "eyrie_tokens_a_second": speed(ours),
         "transformers_tokens_a_second": speed(theirs),
         "speed_up": speed(ours) / speed(theirs),
     }
-    print(json.dumps({name: round(value, 2) for name, value in figures.items()}, indent=2))
+    differences = [
+        gap_at_difference(a, b) for a, b in zip(ours, theirs, strict=True) if a.text != b.text
+    ]
+    figures = {name: round(value, 2) for name, value in figures.items()}
+    print(json.dumps(figures | {"logit_gaps_where_answers_differ": differences}, indent=2))
 
 
 if __name__ == "__main__":
