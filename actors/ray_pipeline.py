@@ -30,15 +30,21 @@ _ENCODING_NICENESS = 5
 class EyrieWorker:
     """The body of an actor."""
 
-    def load(self, blueprint: Blueprint, address: Address, folder: Path) -> WorkerInfo:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+
+    def __repr__(self) -> str:
+        return str(self._address)  # Ray labels the actor's log lines with this
+
+    def load(self, blueprint: Blueprint, folder: Path) -> WorkerInfo:
         self._device = blueprint.placement.device
-        self._links = Links(folder, address)
+        self._links = Links(folder, self._address)
         background = ThreadPoolExecutor(1, initializer=os.nice, initargs=(_ENCODING_NICENESS,))
         node = ray.get_runtime_context().get_node_id()
         self._worker, info = load_worker(
-            blueprint, address, node, self._links.send, background.submit
+            blueprint, self._address, node, self._links.send, background.submit
         )
-        print(f"Loaded {address}", flush=True)  # Ray shows this where the app was deployed from
+        print("Loaded", flush=True)  # Ray shows this where the app was deployed from
         return info
 
     def serve(self) -> None:
@@ -63,7 +69,7 @@ class RayPipeline:
         actors = self._actors.items()
         try:
             self.workers = await asyncio.gather(
-                *(actor.load.remote(blueprint, address, self._folder) for address, actor in actors)
+                *(actor.load.remote(blueprint, self._folder) for _, actor in actors)
             )
         except ray.exceptions.RayError as error:
             self.close()
@@ -112,7 +118,7 @@ def _start_actor(address: Address) -> Any:
             node_id, soft=False
         ),
         runtime_env={"env_vars": _SHORT_SPIN | {"OMP_NUM_THREADS": str(threads)}},
-    ).remote()
+    ).remote(address)
 
 
 def _cause(error: BaseException | None) -> str:

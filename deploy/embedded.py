@@ -64,8 +64,9 @@ def private_ray() -> Iterator[RayAccess]:
     try:
         token_path = folder / "token"
         token_path.write_text(secrets.token_hex(32))
-        ray = _import_ray(token_path)
         os.environ.update({name: os.environ.get(name, value) for name, value in _LIGHT.items()})
+        os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # it would take two stages' lines for one
+        ray = _import_ray(token_path)
         ours = None
         try:
             with _stand_in_home(folder) as real_home:
