@@ -104,7 +104,7 @@ class RayPipeline:
 def _start_actor(address: Address) -> Any:
     node_id = ray.get_runtime_context().get_node_id()
     (node,) = (node for node in ray.nodes() if node["NodeID"] == node_id)
-    # Workers take turns on the node's cores, so each uses them all and none reserves any.
+    # Workers take turns on the node's cores, so none reserves any.
     cores = psutil.cpu_count(logical=False) or 1
     cores = min(cores, int(node["Resources"].get("CPU", cores)))
     # The drafter leaves one free: while it runs, Serve is streaming the step's tokens.

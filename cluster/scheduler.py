@@ -164,13 +164,13 @@ class Scheduler:
         prefilling = [request for request in self.running if not request.is_decoding]
         share = -(-len(decoding) // self._max_flights)
         budget = self.limits.max_num_batched_tokens
-        turn = [request for request in decoding if request.can_step][: min(share, budget)]
-        # Drafts are only guesses: they leave a token for each request, and a quarter for prefill.
         can_prefill = any(r.can_step and r.num_scheduled < self._horizon(r) for r in prefilling)
-        reserved = len(turn) + (budget // 4 if can_prefill else 0)
+        for_prefill = (budget + 2) // 4 if can_prefill else 0  # a quarter, but never all of it
+        turn = [r for r in decoding if r.can_step][: min(share, budget - for_prefill)]
+        reserved = for_prefill + len(turn)  # drafts are only guesses: they get what is left
         for request in turn:
             reserved -= 1
-            self._board(flight, request, max(1, budget - reserved - flight.num_tokens))
+            self._board(flight, request, budget - reserved - flight.num_tokens)
         for request in prefilling:
             self._board(flight, request, budget - flight.num_tokens)
         return flight

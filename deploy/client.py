@@ -54,7 +54,7 @@ class Client:
         """Find this user's newest `eyrie serve`, the one on `port`, or the app at a Ray `address`.
 
         A process belongs to one Ray cluster at a time. If it already has one, the app is sought
-        there.
+        there, and naming another is an error.
         """
         import ray
         from ray import serve
@@ -64,7 +64,9 @@ class Client:
             logging.getLogger("ray.serve").setLevel(logging.WARNING)
         elif wanted := address or (port and find_server(port).address):
             current = ray.get_runtime_context().gcs_address
-            if wanted not in ("auto", current):
+            # One host has many names, so only the ports of two plain addresses are compared.
+            host, _, wanted_port = str(wanted).rpartition(":")
+            if host and "://" not in host and not current.endswith(f":{wanted_port}"):
                 raise EyrieError(
                     f"this process has joined the Ray cluster at {current}, not {wanted}; "
                     "call ray.shutdown() first"

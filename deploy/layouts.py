@@ -3,8 +3,9 @@
 import asyncio
 import hashlib
 import json
+import threading
 from collections import OrderedDict
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 from PIL import Image
 
@@ -23,7 +24,8 @@ class LayoutCache:
         self.model = model
         settings = json.dumps(model.image_settings, sort_keys=True)
         self._settings_digest = hashlib.sha256(settings.encode()).digest()
-        self._layouts: OrderedDict[bytes, Future[ImageLayout]] = OrderedDict()
+        self._layouts: OrderedDict[bytes, ImageLayout] = OrderedDict()
+        self._lock = threading.Lock()
         # Few, as a large picture takes much memory; apart, so that no other request waits for one.
         self._threads = ThreadPoolExecutor(2, "eyrie-pictures")
         try:
@@ -36,17 +38,24 @@ class LayoutCache:
 
     async def look_up(self, data: bytes) -> tuple[bytes, ImageLayout]:
         digest = await asyncio.to_thread(self._digest, data)
-        layout = self._layouts.pop(digest, None) or self._threads.submit(self._lay_out, data)
-        self._layouts[digest] = layout
-        if len(self._layouts) > _CAPACITY:
-            self._layouts.popitem(last=False)
-        result = asyncio.wrap_future(layout)
-        result.add_done_callback(lambda done: self._forget_if_failed(digest, done))
-        return digest, await asyncio.shield(result)  # other requests may be waiting for it too
+        if layout := self._recall(digest):
+            return digest, layout
+        # A job that is still queued is dropped when its request is cancelled.
+        return digest, await asyncio.wrap_future(self._threads.submit(self._learn, digest, data))
 
-    def _forget_if_failed(self, digest: bytes, result: "asyncio.Future[ImageLayout]") -> None:
-        if not result.cancelled() and result.exception():  # its trace would keep the file alive
-            self._layouts.pop(digest, None)
+    def _recall(self, digest: bytes) -> ImageLayout | None:
+        with self._lock:
+            if digest in self._layouts:
+                self._layouts.move_to_end(digest)
+            return self._layouts.get(digest)
+
+    def _learn(self, digest: bytes, data: bytes) -> ImageLayout:
+        layout = self._recall(digest) or self._lay_out(data)  # an earlier job may have had it too
+        with self._lock:
+            self._layouts[digest] = layout
+            if len(self._layouts) > _CAPACITY:
+                self._layouts.popitem(last=False)
+        return layout
 
     def _digest(self, data: bytes) -> bytes:
         """Of the whole file, so that its shape, palette and orientation all count."""

@@ -9,11 +9,13 @@ from pydantic import (
     Field,
     StrictInt,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
 from eyrie.cluster.errors import RequestError, describe_invalid
 
+_MAX_PARTS = 10_000
 # Fields that cannot change an answer.
 _IGNORED = {"user", "metadata", "store", "service_tier", "parallel_tool_calls", "prompt_cache_key"}
 # Fields that are not supported, and the values at which they ask for nothing.
@@ -53,6 +55,17 @@ def _as_parts(content: object) -> object:
     return content
 
 
+def _limit_parts(messages: object) -> object:
+    """Validation runs on the coordinator's loop, so its work must be bounded."""
+    if isinstance(messages, list):
+        contents = (
+            m.get("content") if isinstance(m, dict) else m for m in messages[: _MAX_PARTS + 1]
+        )
+        if sum(len(c) if isinstance(c, list) else 1 for c in contents) > _MAX_PARTS:
+            raise ValueError(f"the conversation has more than {_MAX_PARTS:,} parts")
+    return messages
+
+
 def _only_prompt(prompt: object) -> object:
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         if len(prompt) > 1:
@@ -81,8 +94,15 @@ class ChatMessage(BaseModel):
         list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
         _FAIL_FAST,
         BeforeValidator(_as_parts),
-        Field(min_length=1, max_length=1000, validate_default=True, default=None),
+        Field(min_length=1, validate_default=True, default=None),
     ]
+    tool_calls: object = None
+
+    @field_validator("tool_calls")
+    @classmethod
+    def _refuse_tool_calls(cls, calls: object) -> None:
+        if calls:
+            raise ValueError("tool calls are not supported")
 
 
 class StreamOptions(BaseModel):
@@ -132,7 +152,9 @@ class GenerationBody(BaseModel):
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[list[ChatMessage], _FAIL_FAST] = Field(min_length=1, max_length=10_000)
+    messages: Annotated[list[ChatMessage], _FAIL_FAST, BeforeValidator(_limit_parts)] = Field(
+        min_length=1
+    )
     max_completion_tokens: int | None = Field(None, ge=1)
 
     @model_validator(mode="after")

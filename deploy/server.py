@@ -113,7 +113,12 @@ def _deployment(settings: Settings) -> Iterator[Sequence[WorkerInfo]]:
         _check_serve_is_free(settings)
     try:
         with _in_one_line():
-            handle = serve.run(bind_replica(settings), name=APP_NAME, logging_config=logs)
+            try:
+                handle = serve.run(bind_replica(settings), name=APP_NAME, logging_config=logs)
+            except RuntimeError as error:  # which says only that the replica failed, and not why
+                app = serve.status().applications.get(APP_NAME)
+                reports = [status.message for status in app.deployments.values()] if app else []
+                raise StartupError("\n".join([str(error), *reports])) from None
             workers = handle.workers.remote().result()
         yield workers
     finally:

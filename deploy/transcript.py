@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from tokenizers import Tokenizer
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 4
+_MAX_CONTEXT_TOKENS = 16
 
 
 class Transcript:
@@ -20,9 +20,8 @@ class Transcript:
         self.is_stopped = False
         self._tokenizer, self._stop, self._silent_ids = tokenizer, stop, silent_ids
         # A token's text depends on those before it, so new ones are decoded behind a few old ones.
-        self._old_ids = list(preceding_ids[-_CONTEXT_TOKENS:])
-        if self._decode(self._old_ids).endswith(_UNFINISHED):
-            self._old_ids = []
+        endings = (list(preceding_ids[-count:]) for count in range(1, _MAX_CONTEXT_TOKENS))
+        self._old_ids = next(filter(self._is_whole_text, endings), [])
         self._new_ids: list[int] = []
         self._num_read = 0  # characters of the new ids' text that are already accounted for
         self._held = ""  # text that may yet turn out to begin a stop string
@@ -54,6 +53,10 @@ class Transcript:
             if any(stop.startswith(self._held[at:]) for stop in self._stop):
                 return at
         return len(self._held)
+
+    def _is_whole_text(self, token_ids: list[int]) -> bool:
+        text = self._decode(token_ids)
+        return bool(text) and _UNFINISHED not in text
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from eyrie.actors.blueprint import Blueprint
 from eyrie.actors.local import LocalPipeline
 from eyrie.cluster.coordinator import Coordinator
-from eyrie.cluster.errors import RequestError
+from eyrie.cluster.errors import EyrieError, WorkerLostError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.admission import Admission
 from eyrie.deploy.data_urls import to_data_url
@@ -39,10 +39,11 @@ class Question:
 def plan_questions(
     settings: Settings, pictures: Sequence[Path], per_picture: int, max_tokens: int, folder: Path
 ) -> list[Question]:
-    questions = []
-    for number, picture in enumerate(pictures, 1):
-        content = hashlib.sha256(picture.read_bytes()).hexdigest()
-        is_held_out = number % min(_HOLD_OUT_EVERY, len(pictures)) == 0
+    questions, distinct = [], dict[str, Path]()
+    for picture in pictures:  # a copy must not be held out while its twin is trained on
+        distinct.setdefault(_fingerprint(picture), picture)
+    for number, (content, picture) in enumerate(distinct.items(), 1):
+        is_held_out = number % min(_HOLD_OUT_EVERY, len(distinct)) == 0
         for text in random.Random(content).sample(QUESTIONS, per_picture):
             facts = [
                 settings.model,
@@ -74,11 +75,13 @@ async def record_answers(
         for question in queue:
             try:
                 job = await engine.admit(_body(question))
-            except RequestError as error:
-                skipped[question.picture] = str(error)
-            else:
                 async for _ in engine.stream(job):
                     pass
+            except WorkerLostError:
+                raise
+            except (EyrieError, OSError) as error:
+                skipped[question.picture] = str(error)
+            else:
                 request = job.request
                 example = recorder.take(request.id, request.token_ids, request.num_prompt_tokens)
                 example.save(question.path)
@@ -92,6 +95,13 @@ async def record_answers(
         finally:
             engine.coordinator.close()
     return skipped
+
+
+def _fingerprint(picture: Path) -> str:
+    try:
+        return hashlib.sha256(picture.read_bytes()).hexdigest()
+    except OSError:  # it is reported when its turn to be answered comes
+        return str(picture)
 
 
 def _body(question: Question) -> ChatBody:

@@ -18,6 +18,7 @@ from eyrie.models.placement import Placement
 from eyrie.models.training.features import Example
 from eyrie.models.training.trainer import Recipe, Trainer
 
+_MARKER = ".eyrie-training"  # says that a rerun may overwrite what is in the folder
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff"}
 
 
@@ -29,12 +30,15 @@ def train_drafter(
         raise StartupError(f"--data {data} holds {len(pictures)} pictures; at least 2 are needed")
     if per_picture > len(QUESTIONS):
         raise StartupError(f"--questions is {per_picture}, but only {len(QUESTIONS)} are built in")
+    if out.exists() and any(out.iterdir()) and not (out / _MARKER).exists():
+        raise StartupError(f"--out {out} holds other files; choose a new or empty folder")
     blueprint = Blueprint.draw(settings)
-    _check_target(blueprint, out)
+    _check_target(blueprint)
     # Nothing is being served, so what the drafter's stand-in can see is no news.
     logging.getLogger("eyrie.models.multimodal").setLevel(logging.ERROR)
 
     (out / "features").mkdir(parents=True, exist_ok=True)
+    (out / _MARKER).touch()
     questions = plan_questions(settings, pictures, per_picture, max_tokens, out / "features")
     skipped = asyncio.run(record_answers(settings, blueprint, questions))
     for picture, reason in skipped.items():
@@ -56,7 +60,7 @@ def train_drafter(
     facts = {
         "Target": settings.target_name,
         "Image settings": json.dumps(settings.image_settings),
-        "Pictures": len(pictures) - len(skipped),
+        "Pictures": len({question.picture for question in answered}),
         "Answers trained on, written by the target": len(lessons),
         "Tokens in them": sum(len(Example.load(path).answer_ids) for path in lessons),
         "Recipe": json.dumps(asdict(recipe)),
@@ -67,11 +71,9 @@ def train_drafter(
     print(f"Wrote {out}. Held-out tokens a step: {gain}. Pictures skipped: {len(skipped)}.")
 
 
-def _check_target(blueprint: Blueprint, out: Path) -> None:
+def _check_target(blueprint: Blueprint) -> None:
     target = blueprint.target
     if target.vision is None:
         raise StartupError(f"{target.checkpoint.name} takes no images, and training needs them")
     if sorted(set(taps := default_boundaries(target.spec))) != taps:
         raise StartupError(f"the target has {target.spec.num_layers} layers; Eagle-3 needs 7")
-    if (out / "config.json").exists() and not (out / "features").is_dir():
-        raise StartupError(f"--out {out} holds another checkpoint; choose an empty folder")

@@ -164,6 +164,17 @@ def test_drafts_do_not_starve_a_prompt_or_a_decoding_request():
     assert all(len(batch.rows) >= 8 for batch in run.batches)
 
 
+@pytest.mark.parametrize("budget", [2, 3, 8])
+def test_a_prompt_advances_even_when_decoding_could_fill_the_budget(budget):
+    run = simulation(drafter="text", num_pages=2000, max_num_seqs=9, max_num_batched_tokens=budget)
+    for n in range(8):
+        run.add(make_request(n, max_tokens=300))
+    late = run.add(make_request(*[0] * 8))
+    while not run.outputs[late.id]:
+        run.step()
+    assert len(run.batches) <= 16
+
+
 def time_through(num_stages, requests, **limits):
     """On a virtual clock, with stages that each take one tick for any batch."""
     limits = {"max_num_seqs": 64, "max_num_batched_tokens": 64} | limits

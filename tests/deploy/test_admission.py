@@ -82,7 +82,7 @@ def test_a_known_image_is_not_decoded_again(vision_model, monkeypatch):
     assert decoded == [WIDE, TALL]
 
 
-def test_slow_pictures_are_decoded_once_block_nobody_and_stop_on_cancel(vision_model, monkeypatch):
+def test_slow_pictures_block_nobody_and_are_dropped_on_cancel(vision_model, monkeypatch):
     fresh, decoded, decode = admission_for(vision_model), [], layouts.decode_picture
     asyncio.run(fresh.admit(ChatBody.parse(chat(WIDE))))
     may_finish = threading.Event()
@@ -93,19 +93,20 @@ def test_slow_pictures_are_decoded_once_block_nobody_and_stop_on_cancel(vision_m
         return decode(data)
 
     async def run():
-        bodies = [chat(TALL, tiny.picture(n + 10)) for n in range(20)]
+        bodies = [chat(tiny.picture(n + 10), TALL) for n in range(20)]
         slow = [asyncio.create_task(fresh.admit(ChatBody.parse(body))) for body in bodies]
-        while not decoded:
+        while len(decoded) < 2:
             for parts in ("Hi",), (WIDE,):
                 await fresh.admit(ChatBody.parse(chat(*parts)))
         for task in slow[1:]:
             task.cancel()
+        await asyncio.wait(slow[1:])
         may_finish.set()
         return await slow[0]
 
     monkeypatch.setattr(layouts, "decode_picture", slowly)
     assert len(asyncio.run(run()).images) == 2
-    assert decoded == [TALL, tiny.picture(10)]
+    assert len(decoded) <= 4  # of 21: the two that had begun, and the survivor's
 
 
 @pytest.mark.parametrize(
@@ -121,10 +122,16 @@ def test_slow_pictures_are_decoded_once_block_nobody_and_stop_on_cancel(vision_m
 def test_a_long_list_of_bad_items_costs_one_error(kind, template):
     tracemalloc.start()
     with pytest.raises(RequestError):
-        kind.parse(template % (b"0.5," * 50_000))
+        kind.parse(template % (b"0.5," * 9000))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 8e6
+    assert peak < 1.5e6
+
+
+def test_a_body_of_countless_parts_is_refused_before_they_are_validated():
+    messages = [{"role": "user", "content": [{}] * 1000}] * 11
+    with pytest.raises(RequestError, match="more than 10,000 parts"):
+        ChatBody.parse({"messages": messages})
 
 
 def test_a_template_that_fails_gives_a_400(text_model, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import site
 import subprocess
@@ -70,6 +71,16 @@ def test_sigterm_while_loading_leaves_no_process_behind(tmp_path, vision_model, 
         family = server.family()
         assert server.stop(signal.SIGTERM) == 0
     assert [process for process in family if is_alive(process)] == []
+    assert "Traceback" not in server.log
+
+
+def test_a_worker_that_cannot_load_ends_in_one_line(tmp_path, vision_model, drafter, environment):
+    doomed = shutil.copytree(drafter, tmp_path / "drafter")
+    with Server(tmp_path, vision_model, "--drafter", doomed, environment=environment) as server:
+        server.wait_for("Starting Ray")  # the early checks have passed
+        (doomed / "model.safetensors").unlink()
+        assert server.process.wait(300) == 1
+    assert "has no weights" in server.log.splitlines()[-1]
     assert "Traceback" not in server.log
 
 

@@ -110,6 +110,12 @@ def linked(url):
         (CHAT, {}, 400, "messages: Field required"),
         (CHAT, {"messages": []}, 400, "messages"),
         (CHAT, {"messages": [{"role": "wizard", "content": "x"}]}, 400, "messages.0.role"),
+        (
+            CHAT,
+            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
+            400,
+            "tool calls are not",
+        ),
         (CHAT, chat("x", model="gpt-4o"), 404, "'gpt-4o' is not served"),
         (CHAT, chat("x", temperature=-1), 400, "temperature"),
         (CHAT, chat("x", top_p=0), 400, "top_p"),

@@ -93,8 +93,16 @@ def test_a_rerun_keeps_the_answers_and_names_a_bad_picture(vision_model, folder,
     assert "00-broken.png': image 1 cannot be used" in capsys.readouterr().out
 
 
-def test_another_checkpoint_is_not_overwritten(vision_model, folder, tmp_path, capsys):
+def test_a_copy_of_a_picture_counts_once(vision_model, folder, tmp_path):
     shutil.copytree(folder / "pictures", tmp_path / "pictures")
-    tiny.write_drafter(tmp_path / "out")
+    (tmp_path / "pictures" / "copy.png").write_bytes(PICTURES[0])
+    assert len(questions(vision_model, tmp_path)) == len(questions(vision_model, folder))
+
+
+def test_other_peoples_files_are_not_overwritten(vision_model, folder, tmp_path, capsys):
+    shutil.copytree(folder / "pictures", tmp_path / "pictures")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "README.md").write_text("mine")
     assert train(vision_model, tmp_path, epochs=1) == 1
-    assert "holds another checkpoint" in capsys.readouterr().err
+    assert "holds other files" in capsys.readouterr().err
+    assert (tmp_path / "out" / "README.md").read_text() == "mine"

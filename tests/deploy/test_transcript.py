@@ -60,4 +60,5 @@ def test_spaces_survive_a_tokenizer_that_strips_the_first_one():
     words.decoder = decoders.Metaspace()
     words.add_special_tokens(["<pad>"])
     assert transcribe([0, 2, 1], [1, 2], tokenizer=words)[0] == ["one", "", " two"]
-    assert transcribe([1], [], tokenizer=words, preceding_ids=[0])[0] == [" two"]
+    for preceding_ids in [0], [0, 2, 2, 2, 2]:
+        assert transcribe([1], [], tokenizer=words, preceding_ids=preceding_ids)[0] == [" two"]

@@ -1,0 +1,49 @@
+import asyncio
+
+import pytest
+
+from eyrie.cluster.coordinator import Coordinator
+from eyrie.cluster.errors import WorkerLostError
+from eyrie.cluster.scheduler import Limits
+from eyrie.cluster.topology import ENCODER, Address, WorkerInfo
+from tests.kit.simulation import make_request
+
+LIMITS = Limits(64, 4, 0, max_num_seqs=8, max_num_batched_tokens=4)
+
+
+class SilentPipeline:
+    """Its workers never answer, so whatever it has been sent is in flight."""
+
+    def __init__(self, stage_devices):
+        stages = [WorkerInfo(Address("stage", n), "", 0, d) for n, d in enumerate(stage_devices)]
+        self.workers, self.orders = [WorkerInfo(ENCODER, "", 0, "its own"), *stages], []
+        self.send = self.orders.append
+
+    async def receive(self):
+        await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize(("devices", "expected"), [("aaa", 1), ("aab", 2), ("abc", 3)])
+def test_one_batch_is_in_flight_for_each_distinct_device(devices, expected):
+    async def run():
+        pipeline = SilentPipeline(devices)
+        updates = Coordinator(pipeline, LIMITS).generate(make_request(*[0] * 40))
+        reader = asyncio.ensure_future(anext(updates))
+        await asyncio.sleep(0)
+        reader.cancel()
+        return len(pipeline.orders)
+
+    assert asyncio.run(run()) == expected
+
+
+def test_a_batch_that_cannot_be_sent_fails_its_readers_and_the_health_check():
+    async def run():
+        pipeline = SilentPipeline("a")
+        pipeline.send = lambda order: 1 / 0
+        coordinator = Coordinator(pipeline, LIMITS)
+        with pytest.raises(WorkerLostError, match="ZeroDivisionError"):
+            await anext(coordinator.generate(make_request(0)))
+        with pytest.raises(WorkerLostError):
+            coordinator.check_health()
+
+    asyncio.run(run())
