@@ -131,7 +131,9 @@ def _stand_in_home(folder: Path) -> Iterator[str]:
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     real_home = str(Path.home())
+    # Only this program's workers get the real home back. Those of one that joins need these.
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ.setdefault("XDG_CACHE_HOME", f"{real_home}/.cache")
     os.environ["HOME"] = str(folder)
     try:
         yield real_home
