@@ -10,7 +10,6 @@ from typing import Any, Self, cast
 
 import psutil
 import ray
-import torch
 
 from eyrie.actors.blueprint import Blueprint
 from eyrie.actors.links import Links
@@ -48,9 +47,8 @@ class EyrieWorker:
         return info
 
     def serve(self) -> None:
-        with torch.inference_mode():
-            while True:
-                self._worker.handle(*self._links.receive(self._device))
+        while True:
+            self._worker.handle(*self._links.receive(self._device))
 
 
 class RayPipeline:

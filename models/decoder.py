@@ -14,8 +14,8 @@ from eyrie.models.weights import Weights
 class Head:
     def __init__(self, weights: Weights, spec: DecoderSpec) -> None:
         names = spec.names
-        self._norm = RMSNorm(weights, f"{names.body}.norm", spec.width, spec.norm_eps)
-        self._logits = weights.linear(spec.width, {names.head or names.embeddings: spec.vocab_size})
+        self._norm = RMSNorm(weights, names.final_norm, spec.width, spec.norm_eps)
+        self._logits = weights.linear(spec.width, {names.head: spec.vocab_size})
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self._logits(self._norm(hidden))

@@ -8,11 +8,19 @@ class TensorNames:
     """Where a checkpoint keeps its decoder."""
 
     body: str = "model"  # holds embed_tokens, layers and norm
-    head: str | None = "lm_head"  # None: tied to the embeddings
+    is_tied: bool = False  # the head is the embedding table
 
     @property
     def embeddings(self) -> str:
         return f"{self.body}.embed_tokens"
+
+    @property
+    def final_norm(self) -> str:
+        return f"{self.body}.norm"
+
+    @property
+    def head(self) -> str:
+        return self.embeddings if self.is_tied else "lm_head"
 
 
 @dataclass(frozen=True)

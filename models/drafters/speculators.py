@@ -133,7 +133,7 @@ class Eagle3Plan:
         if "embed_tokens.weight" not in own:
             borrowed["embed_tokens.weight"] = theirs[f"{names.embeddings}.weight"]
         if "lm_head.weight" not in own:
-            head = theirs[f"{names.head or names.embeddings}.weight"]
+            head = theirs[f"{names.head}.weight"]
             borrowed["lm_head.weight"] = head[_target_ids(own["d2t"])] if "d2t" in own else head
         return Weights(ChainMap(borrowed, own), placement)  # type: ignore[arg-type]
 

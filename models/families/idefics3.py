@@ -14,8 +14,8 @@ from eyrie.models.weights import Weights
 
 
 def describe(config: Any) -> DecoderSpec:
-    head = None if config.tie_word_embeddings else "lm_head"
-    return llama.describe(config.text_config, TensorNames("model.text_model", head))
+    names = TensorNames("model.text_model", is_tied=config.tie_word_embeddings)
+    return llama.describe(config.text_config, names)
 
 
 class Idefics3(MultimodalModel):

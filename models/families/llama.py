@@ -32,7 +32,7 @@ def describe(config: Any, names: TensorNames | None = None) -> DecoderSpec:
         rotary_scale=scale,
         attention_bias=config.attention_bias,
         mlp_bias=config.mlp_bias,
-        names=names or TensorNames(head=None if config.tie_word_embeddings else "lm_head"),
+        names=names or TensorNames(is_tied=config.tie_word_embeddings),
     )
 
 

@@ -54,21 +54,19 @@ class Trainer:
         spec, names = target.spec, target.spec.names
         theirs = Weights(target.checkpoint.tensors(), placement)
         self._embedding = Embedding(theirs, names.embeddings, spec)
-        self._target_norm = RMSNorm(theirs, f"{names.body}.norm", spec.width, spec.norm_eps)
+        self._target_norm = RMSNorm(theirs, names.final_norm, spec.width, spec.norm_eps)
 
         self._vocabulary = _most_frequent(examples, spec.vocab_size, recipe.draft_vocab_size)
         self._is_drafted = torch.zeros(spec.vocab_size, dtype=torch.bool, device=placement.device)
         self._is_drafted[self._vocabulary] = True
-        head = theirs.stored(
-            f"{names.head or names.embeddings}.weight", spec.vocab_size, spec.width
-        )
+        head = theirs.stored(f"{names.head}.weight", spec.vocab_size, spec.width)
         self._head = placement.put(head[self._vocabulary])
 
         torch.manual_seed(recipe.seed)
         self._config = _configure(target, recipe, len(self._vocabulary))
         given = {
             "lm_head.weight": self._head,
-            "norm.weight": theirs.vector(f"{names.body}.norm.weight", spec.width),
+            "norm.weight": theirs.vector(f"{names.final_norm}.weight", spec.width),
         }
         self._weights = LearntWeights(given, placement)
         self._network = Eagle3Network(self._weights, self._config.describe(spec))
