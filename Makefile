@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test lint
+.PHONY: install serve test test-all lint
 
 install: .venv/installed
 
@@ -24,3 +24,6 @@ lint: install
 # make test ARGS='-m "not real and not ray"'
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-all: lint
+	$(BIN)/pytest --slow $(ARGS)

@@ -9,9 +9,11 @@ import psutil
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.scheduler import Limits
 from eyrie.cluster.settings import NO_DRAFTER, Settings
-from eyrie.cluster.topology import DRAFTER, ENCODER, Address, split_layers
+from eyrie.cluster.topology import DRAFTER, ENCODER, Address, balance_stages, split_layers
+from eyrie.models.checkpoint import Checkpoint
 from eyrie.models.drafters.interface import DrafterPlan
-from eyrie.models.drafters.speculators import Eagle3Plan
+from eyrie.models.drafters.plan import EaglePlan, bundled_for, verifier_of
+from eyrie.models.errors import CheckpointError
 from eyrie.models.multimodal import MultimodalModel
 from eyrie.models.placement import Placement
 from eyrie.models.target import Target
@@ -35,9 +37,11 @@ class Blueprint:
     @classmethod
     def draw(cls, settings: Settings) -> Self:
         """Refuse what cannot work, and only then download the target's weights."""
-        target = Target.find(settings.target_name)
-        stages = split_layers(target.spec.num_layers, settings.num_stages)
-        drafter = _choose_drafter(settings, target)
+        target, own_drafter = _find_target(settings.target_name)
+        spec = target.spec
+        sizes = settings.stage_layers or balance_stages(spec.layer_costs, settings.num_stages)
+        stages = split_layers(spec.num_layers, sizes)
+        drafter = _choose_drafter(settings, target, own_drafter)
         placement = Placement.on_cpu(settings.dtype)
         limits = _size_limits(settings, target, drafter, placement)
         max_model_len = _fit_max_model_len(settings, target, limits)
@@ -53,7 +57,7 @@ class Blueprint:
         return encoder + stages + ([DRAFTER] if self.drafter else [])
 
     def target_weights(self) -> Weights:
-        return Weights(self.target.checkpoint.tensors(), self.placement)
+        return Weights(self.target.tensors(), self.placement)
 
     def vision_model(self) -> MultimodalModel | None:
         if self.target.vision is None:
@@ -61,17 +65,36 @@ class Blueprint:
         return self.target.vision(self.target.checkpoint, self.target.spec, self.image_settings)
 
 
-def _choose_drafter(settings: Settings, target: Target) -> DrafterPlan | None:
+def _find_target(name: str) -> tuple[Target, Checkpoint | None]:
+    """The target, and any drafter that comes with it. `name` may be that of the drafter."""
+    checkpoint = Checkpoint.find(name)
+    if verifier := verifier_of(checkpoint):
+        try:
+            return Target.read(Checkpoint.find(verifier)), checkpoint
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{name} is a drafter for another model: {error}. "
+                "Name that model's copy as MODEL, and pass this as --drafter"
+            ) from None
+    target = Target.read(checkpoint)
+    return target, bundled_for(target)
+
+
+def _choose_drafter(
+    settings: Settings, target: Target, default: Checkpoint | None
+) -> DrafterPlan | None:
     name = settings.drafter_name
     if name == NO_DRAFTER or settings.draft_length == 0:
         return None
-    drafter = Eagle3Plan.find(name, target) if name else Eagle3Plan.bundled(target)
-    if drafter is None and settings.draft_length:
+    if checkpoint := Checkpoint.find(name) if name else default:
+        taps = settings.speculative_config.eagle_aux_hidden_state_layer_ids
+        return EaglePlan.read(checkpoint, target, taps)
+    if settings.draft_length:
         raise StartupError(
             f"--num-speculative-tokens is {settings.draft_length}, but no drafter is bundled for "
             f"{settings.target_name}; name one with --drafter"
         )
-    return drafter
+    return None
 
 
 def _size_limits(
@@ -83,7 +106,7 @@ def _size_limits(
             f"but the machine has {memory} bytes"
         )
     # Every worker is on the one CPU, so a page's bytes on all of them come from one budget.
-    kv_width = target.spec.kv_width * target.spec.num_layers + (drafter.kv_width if drafter else 0)
+    kv_width = target.spec.kv_width + (drafter.kv_width if drafter else 0)
     page_bytes = PAGE_SIZE * kv_width * placement.dtype.itemsize
     draft_length = (settings.draft_length or drafter.num_speculative_tokens) if drafter else 0
     return Limits(

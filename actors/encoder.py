@@ -28,6 +28,7 @@ class EncoderWorker:
         model.load_encoder(blueprint.target_weights())
         _ = model.processor  # loaded now, so that the first request does not wait for it
         self._model, self._send, self._defer = model, send, defer
+        self._placement = blueprint.placement
         self.cache: dict[bytes, Tensor] = {}  # bounded by the coordinator's `ImageLedger`
 
     def handle(self, message: Message, tensors: Tensors) -> None:
@@ -44,8 +45,9 @@ class EncoderWorker:
     @torch.inference_mode()
     def _encode(self, order: Encode) -> None:
         try:
-            rows = self._model.encode(decode_picture(order.data))
-            rows = self._model.after_full_embeddings(rows)
+            inputs = self._model.preprocess(decode_picture(order.data))
+            inputs = inputs.to(device=self._placement.device, dtype=self._placement.dtype)
+            rows = self._model.after_full_embeddings(self._model.encode(inputs))
             expected = [order.num_rows, self._model.row_width]
             if list(rows.shape) != expected:
                 raise ValueError(f"the encoder gave {list(rows.shape)} rows, not {expected}")

@@ -23,7 +23,7 @@ class Worker(Protocol):
 
 
 def spans_of(batch: Batch) -> list[Span]:
-    return [Span(row.start, len(row.token_ids), row.pages) for row in batch.rows]
+    return [Span(row.start, len(row.token_ids), row.pages, row.grids) for row in batch.rows]
 
 
 def place_rows(rows: Tensor, slices: list[ImageSlice], placement: Placement) -> ImageRows:

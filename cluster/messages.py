@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+Grid = tuple[int, int, int]  # the position of an image's first row, its height and its width
+
 
 class _Record(Struct, frozen=True, array_like=True):
     pass
@@ -33,6 +35,7 @@ class Row(_Record, frozen=True):
     sampling: Sampling | None = None
     num_drafts: int = 0
     num_proposals: int = 0  # drafts to make for the next step
+    grids: tuple[Grid, ...] = ()  # the request's, from which its rotary positions follow
 
     @property
     def end(self) -> int:

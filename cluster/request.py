@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from eyrie.cluster.messages import ImageSlice, Sampling
+from eyrie.cluster.messages import Grid, ImageSlice, Sampling
 
 FinishReason = Literal["stop", "length"]
 
@@ -19,6 +19,7 @@ class PromptImage:
     data: bytes = field(repr=False)  # the file, kept in case its rows are evicted and needed again
     positions: Sequence[int]  # the prompt position of each encoder row, ascending
     num_bytes: int  # of its rows in the encoder's cache
+    grid: tuple[int, int] | None = None  # height and width, if its rotary positions follow them
 
     def overlaps(self, start: int, end: int) -> bool:
         return self.positions[0] < end and start <= self.positions[-1]
@@ -41,6 +42,9 @@ class Request:
 
     def __post_init__(self) -> None:
         self.num_prompt_tokens = len(self.token_ids)
+        self.grids: tuple[Grid, ...] = tuple(
+            (image.positions[0], *image.grid) for image in self.images if image.grid
+        )
         self.num_cached_tokens = 0  # prompt tokens that the prefix cache supplied
         self.is_finished = False
 

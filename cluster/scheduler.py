@@ -189,7 +189,8 @@ class Scheduler:
         if end <= start:
             return None
         if end < len(known):
-            return Row(request.id, known[start:end], start, request.pages[:], known[end])
+            chunk, pages = known[start:end], request.pages[:]
+            return Row(request.id, chunk, start, pages, known[end], grids=request.grids)
 
         # A step yields one token more than its drafts, and this step precedes the proposals'.
         drafts = request.drafts[: min(budget - (end - start), request.num_tokens_left - 1)]
@@ -204,6 +205,7 @@ class Scheduler:
             sampling=request.sampling,
             num_drafts=len(drafts),
             num_proposals=num_proposals,
+            grids=request.grids,
         )
 
     def _horizon(self, request: Request) -> int:

@@ -28,6 +28,10 @@ _Name = Annotated[str, Field(min_length=1)]
 _DraftLength = Annotated[int, Field(ge=0, le=16)]
 
 
+def _split_commas(value: object) -> object:
+    return str(value).strip("[] ").split(",") if isinstance(value, str | int) else value
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -38,6 +42,9 @@ class SpeculativeConfig(_Strict):
     model: _Name | None = None
     num_speculative_tokens: _DraftLength | None = None
     method: Literal["eagle", "eagle3"] | None = None  # the checkpoint decides its kind
+    draft_tensor_parallel_size: Literal[1] | None = None
+    # Replaces the checkpoint's. k is the residual stream after k of the target's layers.
+    eagle_aux_hidden_state_layer_ids: list[int] | None = Field(None, min_length=1)
 
 
 class MultimodalLimits(_Strict):
@@ -53,9 +60,12 @@ class Settings(_Strict):
     pipeline_parallel_size: PositiveInt | None = Field(
         None, description="the number of stages (default: 2 without MODEL, else 1)"
     )
+    stage_layers: Annotated[list[PositiveInt] | None, BeforeValidator(_split_commas)] = Field(
+        None, min_length=1, description="the layers of each stage, as in 19,11 (default: by cost)"
+    )
     drafter: _Name | None = Field(
         None,
-        description="a speculators-format Eagle-3 checkpoint, by hub name or folder, or 'none' "
+        description="an Eagle-3 or EAGLE checkpoint, by hub name or folder, or 'none' "
         "(default: the bundled drafter, if it was trained for MODEL)",
     )
     num_speculative_tokens: _DraftLength | None = Field(
@@ -116,6 +126,11 @@ class Settings(_Strict):
         ):
             if None not in values and values[0] != values[1]:
                 raise ValueError(f"{name} is {values[0]}, but speculative_config has {values[1]}")
+        if self.stage_layers and self.pipeline_parallel_size not in (None, len(self.stage_layers)):
+            raise ValueError(
+                f"pipeline_parallel_size is {self.pipeline_parallel_size}, "
+                f"but stage_layers names {len(self.stage_layers)} stages"
+            )
         return self
 
     @property
@@ -128,6 +143,8 @@ class Settings(_Strict):
 
     @property
     def num_stages(self) -> int:
+        if self.stage_layers:
+            return len(self.stage_layers)
         return self.pipeline_parallel_size or (1 if self.model else 2)
 
     @property

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cache
+from itertools import accumulate, pairwise, starmap
 from typing import Literal, NamedTuple, Protocol
 
 from eyrie.cluster.errors import StartupError
@@ -52,15 +53,35 @@ def destination(order: Order) -> Address:
     return FIRST_STAGE if isinstance(order, Batch) else ENCODER
 
 
-def split_layers(num_layers: int, num_stages: int) -> tuple[range, ...]:
-    """Even shares. Any spare layers go to the first stages, since the last also runs the head."""
+def balance_stages(layer_costs: Sequence[int], num_stages: int) -> list[int]:
+    """The layers for each stage that make the dearest one cheapest, then the next dearest."""
+    num_layers, totals = len(layer_costs), [0, *accumulate(layer_costs)]
     if num_stages > num_layers:
         raise StartupError(
             f"--pipeline-parallel-size is {num_stages}, but the model has only {num_layers} layers"
         )
-    share, spare = divmod(num_layers, num_stages)
-    cuts = [stage * share + min(stage, spare) for stage in range(num_stages + 1)]
-    return tuple(range(first, stop) for first, stop in pairwise(cuts))
+
+    @cache
+    def best(first: int, count: int) -> tuple[list[int], list[int]]:
+        """For `count` stages from layer `first` on: their costs, dearest first, and sizes."""
+        if count == 1:
+            return [totals[-1] - totals[first]], [num_layers - first]
+        options = []
+        for stop in range(first + 1, num_layers - count + 2):
+            costs, sizes = best(stop, count - 1)
+            costs = sorted([totals[stop] - totals[first], *costs], reverse=True)
+            options.append((costs, [stop - first, *sizes]))
+        return min(options)
+
+    return best(0, num_stages)[1]
+
+
+def split_layers(num_layers: int, sizes: Sequence[int]) -> tuple[range, ...]:
+    if sum(sizes) != num_layers:
+        raise StartupError(
+            f"--stage-layers adds up to {sum(sizes)} layers, but the model has {num_layers}"
+        )
+    return tuple(starmap(range, pairwise([0, *accumulate(sizes)])))
 
 
 def count_ring_devices(workers: Sequence[WorkerInfo]) -> int:

@@ -15,6 +15,7 @@ from eyrie.deploy.data_urls import from_data_url
 from eyrie.deploy.layouts import LayoutCache
 from eyrie.deploy.prompts import PromptWriter
 from eyrie.deploy.schema import ChatBody, CompletionBody, ImagePart
+from eyrie.models.checkpoint import LOAD_OPTIONS
 from eyrie.models.errors import ImageError, first_line
 
 
@@ -30,7 +31,7 @@ class Admission:
             tokenizer = (
                 processor.tokenizer
                 if processor
-                else AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+                else AutoTokenizer.from_pretrained(checkpoint.folder, **LOAD_OPTIONS)
             )
         except Exception as error:  # transformers validates with errors of many kinds
             raise StartupError(
@@ -92,7 +93,7 @@ class Admission:
                 "put images in user messages"
             )
         row_bytes = layouts.model.row_width * self._blueprint.placement.dtype.itemsize
-        prompt, images, done = list[int](), [], 0
+        prompt, images, done = list[int](), list[PromptImage](), 0
         for number, (marker, url) in enumerate(zip(markers, urls, strict=True), 1):
             prompt += token_ids[done:marker]
             data, done = await asyncio.to_thread(from_data_url, url), marker + 1
@@ -101,7 +102,15 @@ class Admission:
             except ImageError as error:
                 raise RequestError(f"image {number} cannot be used: {error}") from None
             positions = [len(prompt) + offset for offset in layout.row_offsets]
-            images.append(PromptImage(digest, data, positions, len(positions) * row_bytes))
+            # With a token between any two images no step needs both, even for a drafter that
+            # reads one row ahead. A cache that holds one image can then serve any prompt.
+            if images and images[-1].positions[-1] + 1 == positions[0]:
+                raise RequestError(
+                    f"the model's chat template leaves no token between images {number - 1} and "
+                    f"{number}; put some text there"
+                )
+            num_bytes = len(positions) * row_bytes
+            images.append(PromptImage(digest, data, positions, num_bytes, layout.grid))
             prompt += layout.token_ids
             self._fit(len(prompt), None)  # so that a hopeless prompt's other images are not decoded
         return prompt + token_ids[done:], images

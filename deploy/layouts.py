@@ -29,7 +29,7 @@ class LayoutCache:
         # Few, as a large picture takes much memory; apart, so that no other request waits for one.
         self._threads = ThreadPoolExecutor(2, "eyrie-pictures")
         try:
-            model.lay_out(Image.new("RGB", (64, 64)))
+            model.lay_out(model.preprocess(Image.new("RGB", (64, 64))))
         except Exception as error:  # transformers validates with errors of many kinds
             raise StartupError(
                 f"the image processor of {model.checkpoint.name} fails with "
@@ -64,7 +64,7 @@ class LayoutCache:
     def _lay_out(self, data: bytes) -> ImageLayout:
         image = decode_picture(data)
         try:
-            return self.model.lay_out(image)
+            return self.model.lay_out(self.model.preprocess(image))
         except (ValueError, RuntimeError, ArithmeticError) as error:
             size = f"{image.width}x{image.height}"
             raise ImageError(f"the model cannot take {size} pixels: {first_line(error)}") from None

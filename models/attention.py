@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eyrie.models.placement import Placement
-from eyrie.models.spec import DecoderSpec
+from eyrie.models.positions import Grid, locate
+from eyrie.models.spec import DecoderSpec, Reach
 
 
 class Span(NamedTuple):
@@ -21,6 +22,8 @@ class Span(NamedTuple):
     start: int
     length: int
     pages: Sequence[int]
+    grids: Sequence[Grid] = ()
+    window_lag: int = 0  # a sliding window starts where that of a token this much earlier would
 
     @property
     def end(self) -> int:
@@ -40,9 +43,9 @@ class _Group:
 class Packing:
     """What every layer needs to know about a batch, worked out once."""
 
-    positions: Tensor  # [tokens], for the rotary embedding
+    positions: Tensor  # [tokens, axes], for the rotary embedding
     slots: Tensor  # [tokens], where each token's keys and values go
-    groups: list[_Group]
+    groups: dict[Reach, list[_Group]]
 
 
 class PagedKV:
@@ -51,7 +54,8 @@ class PagedKV:
     def __init__(
         self, spec: DecoderSpec, layers: range, num_pages: int, page_size: int, placement: Placement
     ) -> None:
-        self._spec, self._page_size, self._placement = spec, page_size, placement
+        self._page_size, self._placement = page_size, placement
+        self._reaches = {layer: spec.layers[layer].reach for layer in layers}
         shape = (num_pages * page_size, 2 * spec.num_kv_heads, spec.head_dim)
         # Not zeroed, so memory is committed as it is used. No slot is read before it is written.
         self._pools = {
@@ -60,26 +64,22 @@ class PagedKV:
         }
 
     def pack(self, spans: Sequence[Span]) -> Packing:
-        positions = [np.arange(span.start, span.end) for span in spans]
-        slots = [self._slots(span, at) for span, at in zip(spans, positions, strict=True)]
-        alike = defaultdict(list)
-        for span, offset in zip(spans, accumulate([0, *(s.length for s in spans)]), strict=False):
-            # Contexts within a factor of two, so that padding at most doubles the work.
-            alike[span.length, len(self._context(span)).bit_length()].append((span, offset))
+        positions = [locate(span.start, span.end, span.grids) for span in spans]
+        slots = [self._slots(span, np.arange(span.start, span.end)) for span in spans]
         return Packing(
             self._placement.indices(np.concatenate(positions)),
             self._placement.indices(np.concatenate(slots)),
-            [self._group(members) for members in alike.values()],
+            {reach: self._groups(spans, reach) for reach in set(self._reaches.values())},
         )
 
     def attend(self, layer: int, packing: Packing, queries: Tensor, keys_values: Tensor) -> Tensor:
         """Store the new keys and values, then attend. Returns [tokens, heads * d]."""
-        pool = self._pools[layer]
+        pool, groups = self._pools[layer], packing.groups[self._reaches[layer]]
         pool.index_copy_(0, packing.slots, keys_values)
-        if len(packing.groups) == 1:
-            return _attend_group(pool, packing.groups[0], queries)
+        if len(groups) == 1:
+            return _attend_group(pool, groups[0], queries)
         attended = queries.new_empty(queries.shape).flatten(1)
-        for group in packing.groups:
+        for group in groups:
             attended[group.tokens] = _attend_group(pool, group, queries[group.tokens])
         return attended
 
@@ -88,26 +88,38 @@ class PagedKV:
         slots: np.ndarray = np.asarray(span.pages)[page] * self._page_size + within
         return slots
 
-    def _context(self, span: Span) -> range:
-        window = self._spec.sliding_window
-        return range(max(0, span.start + 1 - window) if window else 0, span.end)
+    def _groups(self, spans: Sequence[Span], reach: Reach) -> list[_Group]:
+        alike = defaultdict(list)
+        for span, offset in zip(spans, accumulate([0, *(s.length for s in spans)]), strict=False):
+            earliest = _earliest_keys(span, reach)
+            # Contexts within a factor of two, so that padding at most doubles the work.
+            size = int(span.end - earliest[0]).bit_length()
+            alike[span.length, size].append((span, offset, earliest))
+        return [self._group(members) for members in alike.values()]
 
-    def _group(self, members: list[tuple[Span, int]]) -> _Group:
-        width = max(len(self._context(span)) for span, _ in members)
-        tokens, context, distances = [], [], []
-        for span, offset in members:
-            keys = self._context(span).start + np.arange(width)
+    def _group(self, members: list[tuple[Span, int, np.ndarray]]) -> _Group:
+        width = max(span.end - earliest[0] for span, _, earliest in members)
+        tokens, context, is_visible = [], [], []
+        for span, offset, earliest in members:
+            keys, queries = earliest[0] + np.arange(width), np.arange(span.start, span.end)
             tokens.append(offset + np.arange(span.length))
             # Padding repeats the span's last slot: an unwritten one might hold a NaN.
             context.append(self._slots(span, np.minimum(keys, span.end - 1)))
-            distances.append(np.arange(span.start, span.end)[:, None] - keys)
-        distance = np.stack(distances)[:, None]
-        is_visible = (distance >= 0) & (distance < (self._spec.sliding_window or np.inf))
+            is_visible.append((earliest[:, None] <= keys) & (keys <= queries[:, None]))
+        mask = np.where(np.stack(is_visible)[:, None], 0.0, -np.inf)
         return _Group(
             self._placement.indices(np.concatenate(tokens)),
             self._placement.indices(np.concatenate(context)),
-            self._placement.put(torch.from_numpy(np.where(is_visible, 0.0, -np.inf))),
+            self._placement.put(torch.from_numpy(mask)),
         )
+
+
+def _earliest_keys(span: Span, reach: Reach) -> np.ndarray:
+    """For each token of the span, the first position that it attends to."""
+    queries = np.arange(span.start, span.end)
+    if reach.window:
+        return np.maximum(0, queries - span.window_lag - reach.window + 1)
+    return queries - queries % reach.block if reach.block else np.zeros_like(queries)
 
 
 def _attend_group(pool: Tensor, group: _Group, queries: Tensor) -> Tensor:

@@ -1,22 +1,21 @@
-"""Finds a checkpoint by hub name or folder, and reads single tensors from it."""
+"""Finds a checkpoint by hub name or folder, and reads its small files."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from eyrie.models.errors import CheckpointError, first_line
+from eyrie.models.tensor_files import Renames, TensorFiles
 
+# For tokenizers and processors. Where mistral-common is installed, transformers would otherwise
+# prefer its tokenizer, which has neither the chat template nor the backend that prompts need.
+LOAD_OPTIONS: dict[str, Any] = {"trust_remote_code": False, "mistral_format": False}
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_WEIGHT_FILES = "model*.safetensors"
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,8 @@ class Checkpoint:
     name: str
     folder: Path
     is_from_hub: bool = False
+    # In order of preference. Each may be split into shards, with an index.
+    weight_files: tuple[str, ...] = ("model.safetensors", "pytorch_model.bin")
 
     @classmethod
     def find(cls, name: str) -> Self:
@@ -36,9 +37,14 @@ class Checkpoint:
         return cls(name, _download(name, _SMALL_FILES), is_from_hub=True)
 
     def fetch_weights(self) -> None:
-        if self.is_from_hub:
-            # A snapshot's folder is named for its commit, so both downloads get one revision.
-            _download(self.name, [_WEIGHT_FILES], revision=self.folder.name)
+        for name in self.weight_files if self.is_from_hub else ():
+            # A snapshot's folder is named for its commit, so all downloads get one revision.
+            _download(self.name, [name.replace(".", "*.")], revision=self.folder.name)
+            if self._list_shards(name):
+                return
+
+    def has(self, filename: str) -> bool:
+        return (self.folder / filename).exists()
 
     def read_json(self, filename: str = "config.json") -> dict[str, Any]:
         try:
@@ -51,54 +57,33 @@ class Checkpoint:
             raise CheckpointError(f"{filename} of {self.name} is not a JSON object")
         return content
 
-    def tensors(self) -> "TensorFiles":
-        return TensorFiles(self)
+    def tensors(self, renames: Renames = ()) -> TensorFiles:
+        for name in self.weight_files:
+            if paths := self._list_shards(name):
+                return TensorFiles(paths, renames)
+        raise CheckpointError(f"{self.name} has no weights in {' or '.join(self.weight_files)}")
 
-
-class TensorFiles(Mapping[str, Tensor]):
-    """A checkpoint's tensors by name. Only those that are looked up are read."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._paths: dict[str, Path] = {}
-        self._shapes: dict[str, list[int]] = {}
-        for path in self._list_files(checkpoint):
-            try:
-                with safe_open(path, "pt") as file:
-                    names = file.keys()
-                    self._paths |= dict.fromkeys(names, path)
-                    self._shapes |= {name: file.get_slice(name).get_shape() for name in names}
-            except (OSError, SafetensorError) as error:
-                raise CheckpointError(f"{path} is damaged or missing: {error}") from None
-        if not self._paths:
-            raise CheckpointError(f"{checkpoint.name} has no weights in {_WEIGHT_FILES}")
-
-    def outline(self) -> dict[str, Tensor]:
-        """Tensors with shapes and no data. Building a model from them checks that it fits."""
-        return {name: torch.empty(shape, device="meta") for name, shape in self._shapes.items()}
-
-    def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._paths[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._paths
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
-
-    def __len__(self) -> int:
-        return len(self._paths)
-
-    @staticmethod
-    def _list_files(checkpoint: Checkpoint) -> list[Path]:
-        whole, index = checkpoint.folder / "model.safetensors", "model.safetensors.index.json"
-        if whole.exists():
-            return [whole]
-        if not (checkpoint.folder / index).exists():
+    def _list_shards(self, name: str) -> list[Path]:
+        if self.has(name):
+            return [self.folder / name]
+        if not self.has(index := f"{name}.index.json"):
             return []
-        shards = set(checkpoint.read_json(index).get("weight_map", {}).values())
-        return [checkpoint.folder / shard for shard in sorted(shards)]
+        shards = self.read_json(index).get("weight_map")
+        if not isinstance(shards, dict):
+            raise CheckpointError(f"{index} of {self.name} has no weight_map")
+        return [self.folder / shard for shard in sorted(set(map(str, shards.values())))]
+
+
+def refuse_quantised(config: dict[str, Any]) -> None:
+    for section in (config, config.get("text_config")):
+        if not isinstance(section, dict):
+            continue
+        if scheme := section.get("quantization_config") or section.get("quantization"):
+            method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
+            raise CheckpointError(
+                f"it is quantised ({method or 'method not stated'}), which is not supported; "
+                "use a float32, bfloat16 or float16 checkpoint"
+            )
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:

@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from torch import Tensor
 
 from eyrie.models.attention import PagedKV, Span
-from eyrie.models.layers import DecoderLayer, Embedding, RMSNorm, Rotary
+from eyrie.models.layers import DecoderLayer, Embedding, RMSNorm
 from eyrie.models.multimodal import ImageRows
+from eyrie.models.rotary import Rotary
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.weights import Weights
 
@@ -34,11 +35,9 @@ class DecoderSlice:
         is_first, is_last = layers.start == 0, layers.stop == spec.num_layers
         self.embedding = Embedding(weights, spec.names.embeddings, spec) if is_first else None
         self.head = Head(weights, spec) if is_last else None
-        self._layers = {
-            number: DecoderLayer(weights.under(f"{spec.names.body}.layers.{number}"), spec)
-            for number in layers
-        }
-        self._rotary = Rotary(spec, weights.placement)
+        body = weights.under(spec.names.body)
+        self._layers = {number: DecoderLayer(body, spec, number) for number in layers}
+        self._rotary = Rotary(spec, layers, weights.placement)
         self._kv = PagedKV(spec, layers, num_pages, page_size, weights.placement)
 
     def forward(
@@ -53,10 +52,10 @@ class DecoderSlice:
         `extras[m]` is added after layer m, before the boundary there is tapped.
         """
         packing = self._kv.pack(spans)
-        rotation = self._rotary(packing.positions)
+        rotations = self._rotary(packing.positions)
         taps = [hidden] if 0 in boundaries and 0 in self._layers else []
         for number, layer in self._layers.items():
-            queries, keys_values = layer.project(layer.input_norm(hidden), rotation)
+            queries, keys_values = layer.project(layer.input_norm(hidden), rotations[number])
             hidden = layer.finish(self._kv.attend(number, packing, queries, keys_values), hidden)
             if extra := extras.get(number):
                 hidden = hidden.index_add(0, extra.indices, extra.rows)

@@ -1,16 +1,22 @@
 """The pieces of a Llama-style decoder, shared by targets, drafters and the drafter's training."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from eyrie.models.placement import Placement
-from eyrie.models.spec import DecoderSpec
+from eyrie.models.rotary import Rotation
+from eyrie.models.spec import DecoderSpec, LayerSpec
 from eyrie.models.weights import Weights
 
-Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, each [tokens, q + k + v heads, d]
+Norm = Callable[[Tensor], Tensor]
+
+
+def unchanged(rows: Tensor) -> Tensor:
+    """Stands where a model has no norm."""
+    return rows
 
 
 class Embedding:
@@ -40,54 +46,67 @@ class RMSNorm:
         return torch.addcdiv(self._zero, rows * self._scale, length, value=self._width**0.5)
 
 
-class Rotary:
-    """Angles are computed for each batch, so there is no table for a position to outgrow."""
-
-    def __init__(self, spec: DecoderSpec, placement: Placement) -> None:
-        self._placement = placement
-        half = torch.tensor(spec.rotary_frequencies, device=placement.device)
-        self._frequencies = torch.cat([-half, half])  # the sign of a rotation's first half
-        # Value heads are turned by no angle, so that one product rotates the fused projection.
-        heads = torch.arange(spec.num_heads + 2 * spec.num_kv_heads, device=placement.device)
-        self._is_turned = (heads < spec.num_heads + spec.num_kv_heads)[:, None]
-        self._scale = spec.rotary_scale
-
-    def __call__(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None, None] * self._frequencies
-        cos = torch.where(self._is_turned, angles.cos() * self._scale, 1.0)
-        sin = torch.where(self._is_turned, angles.sin() * self._scale, 0.0)
-        return self._placement.put(cos), self._placement.put(sin)
-
-
 class DecoderLayer:
     """A layer is `project`, attention, `finish`. The caller attends, as it owns the keys."""
 
-    def __init__(self, weights: Weights, spec: DecoderSpec, input_width: int | None = None) -> None:
-        width, eps = spec.width, spec.norm_eps
-        q, kv = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        attention, mlp = weights.under("self_attn"), weights.under("mlp")
-        self.input_norm = RMSNorm(weights, "input_layernorm", width, eps)
+    def __init__(
+        self, weights: Weights, decoder: DecoderSpec, number: int, input_width: int | None = None
+    ) -> None:
+        spec, width, eps = decoder.layers[number], decoder.width, decoder.norm_eps
+        q, kv = decoder.num_heads * decoder.head_dim, decoder.num_kv_heads * decoder.head_dim
+        weights = weights.under(f"layers.{number}")
+        attention = weights.under("self_attn")
+        self.input_norm: Norm = (
+            RMSNorm(weights, "input_layernorm", width, eps) if spec.has_input_norm else unchanged
+        )
         self._qkv = attention.linear(
-            input_width or width, {"q_proj": q, "k_proj": kv, "v_proj": kv}, spec.attention_bias
+            input_width or width,
+            {"q_proj": q, "k_proj": kv, "v_proj": kv},
+            spec.qkv_bias,
+            order=_neighbours_apart(decoder) if spec.rotary.turns_neighbours else None,
         )
-        self._out = attention.linear(q, {"o_proj": width}, spec.attention_bias)
+        self._head_norms = _load_head_norms(attention, decoder, spec)
+        self._out = attention.linear(q, {"o_proj": width}, spec.out_bias)
         self._mlp_norm = RMSNorm(weights, "post_attention_layernorm", width, eps)
-        self._gate_up = mlp.linear(
-            width, {"gate_proj": spec.mlp_width, "up_proj": spec.mlp_width}, spec.mlp_bias
-        )
-        self._down = mlp.linear(spec.mlp_width, {"down_proj": width}, spec.mlp_bias)
-        self._head_split = [spec.num_heads, 2 * spec.num_kv_heads]
-        self._half_head = spec.head_dim // 2
+        self._mlp = spec.mlp.load(weights, width)
+        self._qkv_split = [decoder.num_heads, decoder.num_kv_heads, decoder.num_kv_heads]
+        self._head_split = [decoder.num_heads, 2 * decoder.num_kv_heads]
+        self._half_head = decoder.head_dim // 2
 
     def project(self, normed: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         """Queries [tokens, heads, d], and keys followed by values [tokens, 2 * kv heads, d]."""
         cos, sin = rotation
         heads = self._qkv(normed).view_as(cos)
+        if self._head_norms:
+            parts = zip(self._head_norms, heads.split_with_sizes(self._qkv_split, 1), strict=True)
+            heads = torch.cat([norm(part) for norm, part in parts], 1)
         heads = torch.addcmul(heads * cos, heads.roll(self._half_head, -1), sin)
         queries, keys_values = heads.split_with_sizes(self._head_split, 1)
         return queries, keys_values
 
     def finish(self, attended: Tensor, residual: Tensor) -> Tensor:
         hidden = residual + self._out(attended)
-        gate, up = self._gate_up(self._mlp_norm(hidden)).chunk(2, -1)
-        return hidden + self._down(F.silu(gate) * up)
+        return hidden + self._mlp(self._mlp_norm(hidden))
+
+
+def _load_head_norms(attention: Weights, decoder: DecoderSpec, spec: LayerSpec) -> list[Norm]:
+    """For the queries, the keys and the values; or none."""
+    size, eps = decoder.head_dim, decoder.norm_eps
+    match spec.head_norm:
+        case "learnt":
+            return [*(RMSNorm(attention, f"{part}_norm", size, eps) for part in "qk"), unchanged]
+        case "weightless":
+            return [*[partial(torch.rms_norm, normalized_shape=(size,), eps=eps)] * 2, unchanged]
+        case None:
+            return []
+
+
+def _neighbours_apart(decoder: DecoderSpec) -> Tensor:
+    """An order of the fused projection's outputs that puts adjacent pairs half a head apart.
+
+    Scores do not change when queries and keys are reordered alike, so one rotation serves all.
+    """
+    num_turned = decoder.num_heads + decoder.num_kv_heads
+    outputs = torch.arange((num_turned + decoder.num_kv_heads) * decoder.head_dim)
+    turned, values = outputs.tensor_split([num_turned * decoder.head_dim])
+    return torch.cat([turned.view(num_turned, -1, 2).mT.flatten(), values])

@@ -1,16 +1,18 @@
 """The contract between a vision family and the framework, and who may consume image rows."""
 
 import logging
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeGuard
 
+import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from eyrie.models.checkpoint import Checkpoint
+from eyrie.models.checkpoint import LOAD_OPTIONS, Checkpoint
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.weights import Weights
 
@@ -28,12 +30,13 @@ class ImageLayout:
 
     token_ids: tuple[int, ...]
     row_offsets: tuple[int, ...]  # which of them take an encoder row; the rest are plain text
+    grid: tuple[int, int] | None = None  # height and width, if its rotary positions follow them
 
     def __post_init__(self) -> None:
-        # A token between any two images means that no step needs both at once, even for a drafter
-        # that reads one row ahead. A cache that holds one image can then serve any prompt.
-        if not self.row_offsets or self.row_offsets[-1] == len(self.token_ids) - 1:
-            raise ValueError("an image must take rows, and end with a token that takes none")
+        if not self.row_offsets:
+            raise ValueError("the processor wrote no token with the model's image_token_id")
+        if self.grid and math.prod(self.grid) != len(self.row_offsets):
+            raise ValueError(f"{len(self.row_offsets)} rows do not fill a grid of {self.grid}")
 
 
 class SupportsMultiModalEmbeddings(Protocol):
@@ -68,6 +71,8 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
     cheap: the front end lays images out, the encoder encodes them, the first stage fuses them.
     """
 
+    encoder_modules: ClassVar[tuple[str, ...]]  # their names in transformers' model
+
     def __init__(
         self, checkpoint: Checkpoint, spec: DecoderSpec, image_settings: Mapping[str, Any]
     ) -> None:
@@ -83,27 +88,46 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
     def processor(self) -> Any:
         from transformers import AutoProcessor
 
-        return AutoProcessor.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+        return AutoProcessor.from_pretrained(self.checkpoint.folder, **LOAD_OPTIONS)
 
     @property
     def row_width(self) -> int:
         """The width of a cached row. A family with extra embeddings packs them side by side."""
         return self.spec.width
 
-    @property
-    @abstractmethod
+    @cached_property
     def marker_id(self) -> int:
         """The token that the chat template writes for an image, which its layout replaces."""
+        return int(self.processor.image_token_id)
+
+    def preprocess(self, image: Image) -> Any:
+        """What transformers' processor makes of a prompt that is this image alone."""
+        return self.processor(
+            text=self.processor.image_token,
+            images=[image],
+            add_special_tokens=False,
+            return_tensors="pt",
+            images_kwargs=dict(self.image_settings),
+        )
+
+    def lay_out(self, inputs: Any) -> ImageLayout:
+        """From the result of `preprocess`. A `ValueError` refuses the image."""
+        token_ids, row_id = tuple(inputs.input_ids[0].tolist()), self.config.image_token_id
+        offsets = tuple(at for at, token_id in enumerate(token_ids) if token_id == row_id)
+        return ImageLayout(token_ids, offsets)
+
+    def load_encoder(self, weights: Weights) -> None:
+        """Sets `network` to transformers' model, in which only `encoder_modules` have weights."""
+        from transformers import AutoModelForImageTextToText
+
+        with torch.device("meta"):
+            self.network: Any = AutoModelForImageTextToText.from_config(self.config)
+        for name in self.encoder_modules:
+            weights.under(name).fill(self.network.get_submodule(name))
 
     @abstractmethod
-    def lay_out(self, image: Image) -> ImageLayout: ...
-
-    @abstractmethod
-    def load_encoder(self, weights: Weights) -> None: ...
-
-    @abstractmethod
-    def encode(self, image: Image) -> Tensor:
-        """One row for each of the layout's `row_offsets`, in order."""
+    def encode(self, inputs: Any) -> Tensor:
+        """One row for each of the layout's `row_offsets`. The inputs are already on the device."""
 
     def after_full_embeddings(self, rows: Tensor) -> Tensor:
         """A hook on the encoder, for all of one image's rows before they are cached."""

@@ -1,14 +1,25 @@
 """A decoder's dimensions as plain data, so that stages need not import transformers."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+from torch import Tensor
+
+from eyrie.models.tensor_files import Renames
+from eyrie.models.weights import Weights
+
+Mlp = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class TensorNames:
-    """Where a checkpoint keeps its decoder."""
+    """Where a decoder's tensors are, going by the names of transformers' modules."""
 
     body: str = "model"  # holds embed_tokens, layers and norm
-    is_tied: bool = False  # the head is the embedding table
+    head: str = "lm_head"
+    is_tied: bool = False  # the head and the embedding table stand in for each other
+    renames: Renames = ()  # for files that use other names
 
     @property
     def embeddings(self) -> str:
@@ -18,30 +29,88 @@ class TensorNames:
     def final_norm(self) -> str:
         return f"{self.body}.norm"
 
+
+class Reach(NamedTuple):
+    """Which earlier tokens a layer attends to. By default, all."""
+
+    window: int | None = None  # only this many, counting the token itself
+    block: int | None = None  # only those in the same block of this size
+
+
+class QueryGrowth(NamedTuple):
+    """Multiplies the query at position p by 1 + rate * log(1 + (p + offset) // period)."""
+
+    rate: float
+    period: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class RotarySpec:
+    frequencies: tuple[float, ...]  # head_dim / 2 of them; zeros leave the heads unturned
+    scale: float = 1.0
+    axes: tuple[int, ...] | None = None  # the `positions.Axis` of each; by default the index
+    turns_neighbours: bool = False  # a head's pairs are adjacent, and not half a head apart
+    query_growth: QueryGrowth | None = None
+
+
+class MlpSpec(Protocol):
     @property
-    def head(self) -> str:
-        return self.embeddings if self.is_tied else "lm_head"
+    def active_width(self) -> int:
+        """The inner units that one token passes through."""
+
+    def load(self, layer: Weights, width: int) -> Mlp: ...
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mlp: MlpSpec
+    rotary: RotarySpec
+    reach: Reach = Reach()  # noqa: RUF009 - a tuple
+    qkv_bias: bool = False
+    out_bias: bool = False
+    head_norm: Literal["learnt", "weightless"] | None = None  # of each query and key head
+    has_input_norm: bool = True
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
     width: int
-    mlp_width: int
-    num_layers: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
     norm_eps: float
     max_positions: int
-    rotary_frequencies: tuple[float, ...]  # head_dim / 2 of them
-    rotary_scale: float = 1.0
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    sliding_window: int | None = None
+    layers: tuple[LayerSpec, ...]
     names: TensorNames = TensorNames()
 
     @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
     def kv_width(self) -> int:
-        """Numbers cached for each token in each layer."""
-        return 2 * self.num_kv_heads * self.head_dim
+        """Numbers cached for each token, in all the layers."""
+        return 2 * self.num_kv_heads * self.head_dim * self.num_layers
+
+    @property
+    def layer_costs(self) -> list[int]:
+        """The weights that a token is multiplied by in each layer. The last has the head's too."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        costs = [self.width * (attention + 3 * layer.mlp.active_width) for layer in self.layers]
+        costs[-1] += self.width * self.vocab_size
+        return costs
+
+    def with_layers(self, where: Callable[[int], bool] = lambda _: True, **changes: Any) -> Self:
+        """A copy in which the layers with the chosen numbers are changed."""
+        layers = (replace(old, **changes) if where(n) else old for n, old in enumerate(self.layers))
+        return replace(self, layers=tuple(layers))
+
+    def with_rotary(self, where: Callable[[int], bool] = lambda _: True, **changes: Any) -> Self:
+        """The same for those layers' rotary embeddings."""
+        layers = (
+            replace(old, rotary=replace(old.rotary, **changes)) if where(n) else old
+            for n, old in enumerate(self.layers)
+        )
+        return replace(self, layers=tuple(layers))

@@ -4,13 +4,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from eyrie.models.checkpoint import Checkpoint
+from eyrie.models.checkpoint import Checkpoint, refuse_quantised
 from eyrie.models.decoder import DecoderSlice
 from eyrie.models.errors import CheckpointError, first_line
-from eyrie.models.families import idefics3, llama
+from eyrie.models.families import (
+    idefics3,
+    llama,
+    llama4,
+    mistral,
+    pixtral,
+    qwen2,
+    qwen2_5_vl,
+    qwen3,
+    qwen3_vl,
+)
 from eyrie.models.multimodal import MultimodalModel
 from eyrie.models.placement import NOWHERE
 from eyrie.models.spec import DecoderSpec
+from eyrie.models.tensor_files import TensorFiles
 from eyrie.models.weights import Weights
 
 
@@ -22,6 +33,20 @@ class Family(NamedTuple):
 FAMILIES = {
     "idefics3": Family(idefics3.describe, idefics3.Idefics3),
     "llama": Family(llama.describe),
+    "llama4": Family(llama4.describe, llama4.Llama4),
+    "llama4_text": Family(llama4.describe_text),
+    "llava": Family(pixtral.describe, pixtral.Pixtral),
+    "ministral": Family(mistral.describe_alternating),
+    "ministral3": Family(mistral.describe),
+    "mistral": Family(mistral.describe),
+    "mistral3": Family(pixtral.describe, pixtral.Mistral3),
+    "qwen2": Family(qwen2.describe),
+    "qwen2_5_vl": Family(qwen2_5_vl.describe, qwen2_5_vl.QwenVL),
+    "qwen3": Family(qwen3.describe),
+    "qwen3_moe": Family(qwen3.describe_moe),
+    "qwen3_vl": Family(qwen3_vl.describe, qwen3_vl.Qwen3VL),
+    "qwen3_vl_moe": Family(qwen3_vl.describe_moe, qwen3_vl.Qwen3VL),
+    "smolvlm": Family(idefics3.describe, idefics3.Idefics3),
 }
 
 
@@ -34,61 +59,58 @@ class Target:
     eos_token_ids: frozenset[int]
 
     @classmethod
-    def find(cls, name: str) -> Self:
-        checkpoint = Checkpoint.find(name)
+    def read(cls, checkpoint: Checkpoint) -> Self:
         raw = checkpoint.read_json()
-        family = _recognise(name, raw)
-
-        from transformers import AutoConfig
-
         try:
+            _refuse_unknown(raw)
+
+            from transformers import AutoConfig
+
             config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            family = FAMILIES[config.model_type]  # which transformers may have made more exact
             spec, eos_ids = family.describe(config), _eos_ids(checkpoint, config)
         except Exception as error:  # transformers validates with errors of many kinds
-            raise CheckpointError(f"cannot serve {name}: {first_line(error)}") from None
+            raise CheckpointError(f"cannot serve {checkpoint.name}: {first_line(error)}") from None
         architecture = (raw.get("architectures") or [raw["model_type"]])[0]
         return cls(checkpoint, architecture, spec, family.vision, eos_ids)
+
+    def tensors(self) -> TensorFiles:
+        names = self.spec.names
+        tensors = self.checkpoint.tensors(names.renames)
+        if names.is_tied:
+            tensors.tie(f"{names.embeddings}.weight", f"{names.head}.weight")
+        return tensors
 
     def fetch_weights(self) -> None:
         """Download them if need be, and check their names and shapes against the configuration."""
         self.checkpoint.fetch_weights()
-        outline = Weights(self.checkpoint.tensors().outline(), NOWHERE)
+        outline = Weights(self.tensors().outline(), NOWHERE)
         try:
             DecoderSlice(outline, self.spec, range(self.spec.num_layers), num_pages=1, page_size=1)
             if self.vision:
                 self.vision(self.checkpoint, self.spec, {}).load_encoder(outline)
-        except CheckpointError as error:
-            raise CheckpointError(f"cannot serve {self.checkpoint.name}: {error}") from None
+        except ValueError as error:  # ours, and those of transformers' constructors
+            reason = first_line(error)
+            raise CheckpointError(f"cannot serve {self.checkpoint.name}: {reason}") from None
 
 
-def _recognise(name: str, raw: dict[str, Any]) -> Family:
-    if "speculators_model_type" in raw:
-        raise CheckpointError(f"{name} is a drafter; name its target, and pass this as --drafter")
-    model_type = str(raw.get("model_type"))
-    if model_type not in FAMILIES:
+def _refuse_unknown(raw: dict[str, Any]) -> None:
+    if "speculators_model_type" in raw or "draft_vocab_size" in raw:
+        raise CheckpointError("it is a drafter; name its target, and pass this as --drafter")
+    if (model_type := str(raw.get("model_type"))) not in FAMILIES:
         raise CheckpointError(
-            f"{name} has the unsupported architecture {model_type!r}; "
-            f"supported: {', '.join(FAMILIES)}"
+            f"it has the unsupported architecture {model_type!r}; supported: {', '.join(FAMILIES)}"
         )
-    for section in (raw, raw.get("text_config")):
-        if not isinstance(section, dict):
-            continue
-        if scheme := section.get("quantization_config") or section.get("quantization"):
-            method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
-            raise CheckpointError(
-                f"{name} is quantised ({method or 'method not stated'}), which is not supported; "
-                "use a float32, bfloat16 or float16 checkpoint"
-            )
-    return FAMILIES[model_type]
+    refuse_quantised(raw)
 
 
 def _eos_ids(checkpoint: Checkpoint, config: Any) -> frozenset[int]:
     """The tokens at which transformers' `generate` would stop."""
     ids = None
-    if (checkpoint.folder / "generation_config.json").exists():
+    if checkpoint.has("generation_config.json"):
         ids = checkpoint.read_json("generation_config.json").get("eos_token_id")
-    if ids is None:
-        ids = config.get_text_config().eos_token_id
+    for section in (config, config.get_text_config()):
+        ids = getattr(section, "eos_token_id", None) if ids is None else ids
     ids = ids if isinstance(ids, list) else [] if ids is None else [ids]
     if not all(isinstance(token_id, int) for token_id in ids):
         raise CheckpointError(f"eos_token_id is {ids}, not token ids")

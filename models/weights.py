@@ -24,11 +24,14 @@ class Weights:
     def under(self, prefix: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{prefix}.")
 
-    def stored(self, name: str, *shape: int) -> Tensor:
-        """The tensor as the checkpoint has it."""
+    def __getitem__(self, name: str) -> Tensor:
         if name not in self:
             raise CheckpointError(f"the checkpoint has no tensor {self.prefix}{name}")
-        tensor = self.tensors[self.prefix + name]
+        return self.tensors[self.prefix + name]
+
+    def stored(self, name: str, *shape: int) -> Tensor:
+        """The tensor as the checkpoint has it."""
+        tensor = self[name]
         if tensor.shape != shape:
             raise CheckpointError(
                 f"{self.prefix}{name} has shape {list(tensor.shape)}, "
@@ -39,12 +42,20 @@ class Weights:
     def vector(self, name: str, width: int) -> Tensor:
         return self.placement.put(self.stored(name, width))
 
-    def linear(self, in_width: int, out_widths: Mapping[str, int], bias: bool = False) -> Linear:
-        """One product for all the named modules, with their outputs side by side."""
-        parts = out_widths.items()
-        weight = torch.cat([self.stored(f"{name}.weight", out, in_width) for name, out in parts])
-        biases = [self.stored(f"{name}.bias", out) for name, out in parts if bias]
-        return make_linear(weight, torch.cat(biases) if bias else None, self.placement)
+    def linear(
+        self,
+        in_width: int,
+        out_widths: Mapping[str, int],
+        bias: bool = False,
+        order: Tensor | None = None,
+    ) -> Linear:
+        """One product for all the named modules, with their outputs side by side, or in `order`."""
+
+        def join(kind: str, *shape: int) -> Tensor:
+            parts = [self.stored(f"{name}.{kind}", out, *shape) for name, out in out_widths.items()]
+            return torch.cat(parts) if order is None else torch.cat(parts)[order]
+
+        return make_linear(join("weight", in_width), join("bias") if bias else None, self.placement)
 
     def fill(self, module: nn.Module) -> None:
         """Load a library's module, which may have been built on the meta device."""
@@ -53,4 +64,8 @@ class Weights:
             for name, tensor in module.state_dict().items()
         }
         module.load_state_dict(state, assign=True)
+        # Rotary tables are in no checkpoint. Their modules compute them when they are built.
+        for name, part in list(module.named_modules()):
+            if part._non_persistent_buffers_set:
+                module.set_submodule(name, type(part)(part.config).to(self.placement.device))
         module.eval().requires_grad_(False)

@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 import torch
 from hypothesis import settings
@@ -5,10 +7,21 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.kit")
 
 from tests.kit import tiny  # noqa: E402
+from tests.kit.families import WRITERS  # noqa: E402
 from tests.kit.oracle import oracle_for  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +51,9 @@ def drafter(tmp_path_factory):
 @pytest.fixture(scope="session")
 def oracle(vision_model):
     return oracle_for(vision_model)
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The tiny checkpoint of a `model_type`, written when it is first asked for."""
+    return cache(lambda model_type: WRITERS[model_type](tmp_path_factory.mktemp(model_type)))

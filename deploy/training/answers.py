@@ -20,7 +20,7 @@ from eyrie.deploy.data_urls import to_data_url
 from eyrie.deploy.engine import Engine
 from eyrie.deploy.schema import ChatBody
 from eyrie.deploy.training.questions import QUESTIONS
-from eyrie.models.drafters.speculators import default_boundaries
+from eyrie.models.drafters.eagle3 import default_boundaries
 from eyrie.models.training.features import Recorder
 
 _TEMPERATURE = 0.6

@@ -13,7 +13,7 @@ from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.training.answers import plan_questions, record_answers
 from eyrie.deploy.training.questions import QUESTIONS
-from eyrie.models.drafters.speculators import default_boundaries
+from eyrie.models.drafters.eagle3 import default_boundaries
 from eyrie.models.placement import Placement
 from eyrie.models.training.features import Example
 from eyrie.models.training.trainer import Recipe, Trainer

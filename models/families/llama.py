@@ -1,42 +1,61 @@
-"""Llama: a text-only family, and the decoder inside others."""
+"""Llama, and the plain decoder that every other family describes itself as a change to."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from eyrie.models.errors import CheckpointError
-from eyrie.models.spec import DecoderSpec, TensorNames
+from eyrie.models.mlp import DenseSpec
+from eyrie.models.spec import DecoderSpec, LayerSpec, Reach, RotarySpec, TensorNames
 
 # Dynamic kinds depend on the longest position in a call, so chunking would change the answer.
 _STATIC_ROTARY_KINDS = ("default", "linear", "llama3", "yarn")
 
 
-def describe(config: Any, names: TensorNames | None = None) -> DecoderSpec:
-    """The decoder that a transformers `LlamaConfig` stands for."""
-    if config.model_type != "llama":
-        raise CheckpointError(f"a {config.model_type!r} decoder is not supported, only 'llama'")
-    if config.hidden_act != "silu":
-        raise CheckpointError(f"activation {config.hidden_act!r} is not supported, only 'silu'")
-    frequencies, scale = _rotary(config)
-    return DecoderSpec(
-        vocab_size=config.vocab_size,
-        width=config.hidden_size,
-        mlp_width=config.intermediate_size,
-        num_layers=config.num_hidden_layers,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        norm_eps=config.rms_norm_eps,
-        max_positions=config.max_position_embeddings,
-        rotary_frequencies=tuple(frequencies.tolist()),
-        rotary_scale=scale,
-        attention_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-        names=names or TensorNames(is_tied=config.tie_word_embeddings),
+def describe(config: Any) -> DecoderSpec:
+    return plain_decoder(config, "llama").with_layers(
+        mlp=DenseSpec(config.intermediate_size, config.mlp_bias),
+        qkv_bias=config.attention_bias,
+        out_bias=config.attention_bias,
     )
 
 
-def _rotary(config: Any) -> tuple[torch.Tensor, float]:
+def plain_decoder(config: Any, *model_types: str) -> DecoderSpec:
+    """Full attention and a dense MLP, without biases, from a config of one of the `model_types`."""
+    if config.model_type not in model_types:
+        raise CheckpointError(
+            f"a {config.model_type!r} decoder is not supported here, only {', '.join(model_types)}"
+        )
+    if config.hidden_act != "silu":
+        raise CheckpointError(f"activation {config.hidden_act!r} is not supported, only 'silu'")
+    if config.num_hidden_layers < 1:
+        raise CheckpointError(f"num_hidden_layers is {config.num_hidden_layers}")
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise CheckpointError(
+            f"{config.num_attention_heads} heads cannot share {config.num_key_value_heads} KV heads"
+        )
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    layer = LayerSpec(DenseSpec(config.intermediate_size), _rotary(config, head_dim))
+    return DecoderSpec(
+        vocab_size=config.vocab_size,
+        width=config.hidden_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        norm_eps=config.rms_norm_eps,
+        max_positions=config.max_position_embeddings,
+        layers=(layer,) * config.num_hidden_layers,
+        names=TensorNames(is_tied=getattr(config, "tie_word_embeddings", False)),
+    )
+
+
+def with_windows(spec: DecoderSpec, layer_types: Sequence[str], window: int | None) -> DecoderSpec:
+    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
+        raise CheckpointError(f"layers of type {min(unknown)!r} are not supported")
+    sliding = {number for number, kind in enumerate(layer_types) if kind == "sliding_attention"}
+    return spec.with_layers(sliding.__contains__, reach=Reach(window))
+
+
+def _rotary(config: Any, head_dim: int) -> RotarySpec:
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
     kind = config.rope_parameters["rope_type"]
@@ -44,4 +63,6 @@ def _rotary(config: Any) -> tuple[torch.Tensor, float]:
         supported = ", ".join(_STATIC_ROTARY_KINDS)
         raise CheckpointError(f"rotary scaling {kind!r} is not supported, only {supported}")
     rotary = LlamaRotaryEmbedding(config)
-    return rotary.inv_freq, float(rotary.attention_scaling)
+    if (num_turned := 2 * len(rotary.inv_freq)) != head_dim:
+        raise CheckpointError(f"it rotates {num_turned} of a head's {head_dim} numbers, not all")
+    return RotarySpec(tuple(rotary.inv_freq.tolist()), float(rotary.attention_scaling))

@@ -23,11 +23,17 @@ class LearntWeights(Weights):
         start = self.stored(name, width) if name in self else torch.ones(width)
         return self._learn(start, {name: width})
 
-    def linear(self, in_width: int, out_widths: Mapping[str, int], bias: bool = False) -> Linear:
+    def linear(
+        self,
+        in_width: int,
+        out_widths: Mapping[str, int],
+        bias: bool = False,
+        order: Tensor | None = None,
+    ) -> Linear:
         parts = {f"{name}.weight": width for name, width in out_widths.items()}
         if all(name in self for name in parts):
-            return super().linear(in_width, out_widths, bias)
-        assert not bias
+            return super().linear(in_width, out_widths, bias, order)
+        assert not bias and order is None
         start = torch.randn(sum(parts.values()), in_width) * 0.02
         return partial(F.linear, weight=self._learn(start, parts))
 

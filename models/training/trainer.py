@@ -13,15 +13,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from eyrie.models.drafters.eagle3 import Eagle3Network
-from eyrie.models.drafters.speculators import (
-    Eagle3Config,
-    SpeculatorsConfig,
-    Verifier,
-    default_boundaries,
-)
+from eyrie.models.drafters.eagle3 import default_boundaries
+from eyrie.models.drafters.formats.speculators import Eagle3Config, SpeculatorsConfig, Verifier
 from eyrie.models.layers import Embedding, RMSNorm
 from eyrie.models.placement import Placement
+from eyrie.models.rotary import Rotary
 from eyrie.models.target import Target
 from eyrie.models.training.features import Example
 from eyrie.models.training.muon import Muon
@@ -52,7 +48,7 @@ class Trainer:
     ) -> None:
         self._examples, self._recipe, self._placement = list(examples), recipe, placement
         spec, names = target.spec, target.spec.names
-        theirs = Weights(target.checkpoint.tensors(), placement)
+        theirs = Weights(target.tensors(), placement)
         self._embedding = Embedding(theirs, names.embeddings, spec)
         self._target_norm = RMSNorm(theirs, names.final_norm, spec.width, spec.norm_eps)
 
@@ -69,7 +65,9 @@ class Trainer:
             "norm.weight": theirs.vector(f"{names.final_norm}.weight", spec.width),
         }
         self._weights = LearntWeights(given, placement)
-        self._network = Eagle3Network(self._weights, self._config.describe(spec))
+        drafter = self._config.describe(spec)
+        self._network = drafter.network(self._weights)
+        self._rotary = Rotary(drafter.decoder, range(1), placement)
 
     @property
     def num_updates(self) -> int:
@@ -156,7 +154,8 @@ class Trainer:
         return batch, states[:, -width:]
 
     def _unroll(self, batch: Sequences, num_steps: int) -> Iterator[Step]:
-        return unroll(self._network, self._embedding, batch, self._recipe.window, num_steps)
+        window = self._recipe.window
+        return unroll(self._network, self._embedding, self._rotary, batch, window, num_steps)
 
     def _guess(self, step: Step) -> Tensor:
         return self._placement.indices(self._vocabulary)[step.logits.argmax(-1)]
@@ -179,7 +178,7 @@ def _configure(target: Target, recipe: Recipe, draft_vocab_size: int) -> Eagle3C
             "model_type": "llama",
             "vocab_size": spec.vocab_size,
             "hidden_size": spec.width,
-            "intermediate_size": spec.mlp_width,
+            "intermediate_size": spec.layers[-1].mlp.active_width,
             "hidden_act": "silu",
             "num_hidden_layers": 1,
             "num_attention_heads": spec.num_heads,

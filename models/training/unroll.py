@@ -14,6 +14,7 @@ from torch import Tensor
 
 from eyrie.models.drafters.eagle3 import Eagle3Network
 from eyrie.models.layers import Embedding
+from eyrie.models.rotary import Rotary
 
 
 class Sequences(NamedTuple):
@@ -34,7 +35,12 @@ class Step(NamedTuple):
 
 
 def unroll(
-    network: Eagle3Network, embedding: Embedding, batch: Sequences, window: int, num_steps: int
+    network: Eagle3Network,
+    embedding: Embedding,
+    rotary: Rotary,
+    batch: Sequences,
+    window: int,
+    num_steps: int,
 ) -> Iterator[Step]:
     (layer,) = network.layers
     device = batch.taps.device
@@ -46,7 +52,7 @@ def unroll(
 
     # Prompt rows are needed for their keys only.
     joined, residual = network.enter(network.features(batch.taps), embedding(batch.next_token_ids))
-    queries, first_keys = layer.project(joined, network.rotary(positions))
+    queries, first_keys = layer.project(joined, rotary(positions[:, None])[0])
     queries, residual = queries[drafting], residual[drafting]
     keys = [[block] for block in first_keys.split(batch.lengths)]
 
@@ -62,7 +68,7 @@ def unroll(
         yield Step(logits, rows, is_valid)
         if step + 1 < num_steps:
             joined, residual = network.enter(features, embedding(batch.next_token_ids[rows]))
-            queries, new_keys = layer.project(joined, network.rotary(ahead))
+            queries, new_keys = layer.project(joined, rotary(ahead[:, None])[0])
             for own_keys, block in zip(keys, new_keys.split(counts), strict=True):
                 own_keys.append(block)
 
@@ -73,7 +79,7 @@ def _attend(queries: Tensor, keys_values: Sequence[Tensor], window: int) -> Tens
     positions = torch.arange(length, device=queries.device)
     distance = positions[length - count :, None] - positions
     own = torch.eye(count, dtype=torch.bool, device=queries.device)
-    mask = torch.cat([(distance >= 0) & (distance + step < window), *[own] * step], 1)
+    mask = torch.cat([(distance >= 0) & (distance < window), *[own] * step], 1)
     keys, values = torch.cat(list(keys_values)).transpose(0, 1)[None].chunk(2, 1)
     attended = F.scaled_dot_product_attention(
         queries.transpose(0, 1)[None], keys, values, mask, enable_gqa=True

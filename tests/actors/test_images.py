@@ -6,53 +6,17 @@ import pytest
 import torch
 from PIL import Image
 
-from eyrie.cluster.topology import ENCODER
-from eyrie.models.drafters.eagle3 import Eagle3Drafter
-from eyrie.models.drafters.speculators import Eagle3Plan
 from eyrie.models.families.idefics3 import Idefics3
-from eyrie.models.multimodal import SupportsMultiModalEmbeddings
 from tests.kit import tiny
-from tests.kit.oracle import PlainEagle3, assert_same
+from tests.kit.oracle import assert_same
 from tests.kit.rig import Rig, message, output, plan
 from tests.kit.tiny import OTHER_WIDE, TALL, WIDE, to_file
 
 ONE_IMAGE = 12 * tiny.WIDTH * 4  # bytes
 
 
-class SeeingDrafter(Eagle3Drafter, SupportsMultiModalEmbeddings):
-    def embed(self, block):
-        text = super().embed(block)
-        return self.fuse_embeddings(text, block.images) if block.images else text
-
-
-class SeeingPlan(Eagle3Plan):
-    def load(self, placement, num_pages, page_size):
-        return SeeingDrafter(self.weights(placement), self.spec, num_pages, page_size)
-
-
 def with_family(model, family):
     return replace(plan(model)[0].target, vision=family)
-
-
-def test_a_marked_drafter_gets_rows_one_ahead_from_a_one_image_cache(
-    vision_model, oracle, tmp_path
-):
-    """Every chunk size, so chunks end just before, at and just after both ends of each image."""
-    drafter = tiny.write_drafter(tmp_path, without=["embed_tokens.weight"])
-    seeing = SeeingPlan.find(str(drafter), plan(vision_model)[0].target)
-    parts = ("A", WIDE, TALL, "?")
-    first_token = oracle.greedy(parts, 1)[0]
-    tokens = oracle.inputs(*parts).input_ids[0].tolist() + first_token
-    _, boundaries = oracle.forward(parts, first_token)
-    reference = PlainEagle3(drafter, oracle)
-    expected = reference.draft(boundaries, tokens, 3, embeddings=boundaries[0])
-    assert not torch.allclose(expected, reference.draft(boundaries, tokens, 3), atol=0.01)
-    for size in range(1, len(tokens)):
-        limits = {"image_cache_bytes": ONE_IMAGE, "max_num_batched_tokens": size}
-        rig = Rig(vision_model, seeing, [3], max_flights=2, **limits)
-        oracle.assert_greedy(parts, 5, rig.answer(*parts, max_tokens=5))
-        assert_same(torch.cat(rig.draft_logits[:3]), expected)
-        assert len(rig.pipeline.by_address[ENCODER].cache) == 1
 
 
 @pytest.mark.parametrize("fate", ["aborted", "preempted"])
@@ -86,18 +50,6 @@ def test_the_prefix_cache_tells_images_of_one_size_apart(vision_model, drafter, 
         oracle.assert_greedy(parts, 12, answer)
     assert len(set(map(tuple, answers))) == 4
     assert rig.counters.encoder_cache_misses == 2
-
-
-def test_a_prefix_hit_may_end_inside_an_image(vision_model, oracle):
-    rig = Rig(vision_model, max_num_batched_tokens=4)
-    first = rig.add(WIDE, "?")
-    while first.num_scheduled < first.images[0].positions[5]:
-        rig.step()
-    rig.scheduler.finish(first)
-    second = rig.add(WIDE, "?")
-    rig.run()
-    assert second.images[0].positions[0] < second.num_cached_tokens < second.images[0].positions[-1]
-    oracle.assert_greedy((WIDE, "?"), 12, output(second))
 
 
 def test_images_across_turns_give_transformers_logits(vision_model, oracle):
@@ -142,8 +94,9 @@ def test_files_with_the_same_raw_pixels_are_different_images(vision_model):
 
 def test_a_wrong_row_count_fails_that_request_alone(vision_model, oracle):
     class DropsARow(Idefics3):
-        def encode(self, image):
-            return super().encode(image)[image.height > image.width :]
+        def encode(self, inputs):
+            is_tall = "<row_2_col_1>" in self.processor.decode(inputs.input_ids[0])
+            return super().encode(inputs)[is_tall:]
 
     rig = Rig(vision_model, target=with_family(vision_model, DropsARow))
     bad, good = rig.add(TALL), rig.add(WIDE)

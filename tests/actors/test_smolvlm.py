@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from eyrie.models.drafters.speculators import BUNDLED
+from eyrie.models.drafters.plan import BUNDLED
+from tests.kit.oracle import Oracle
 from tests.kit.real import PROMPTS, real_oracle
 from tests.kit.rig import Rig, output
 from tests.kit.server import PHOTOS
@@ -26,6 +27,15 @@ def test_greedy_text_is_transformers_cold_and_cached(cuts, drafter):
             real_oracle().assert_greedy(parts, 32, output(request))
             assert (request.num_cached_tokens > 0) == is_cached
     assert (rig.counters.accepted_tokens > 0) == (drafter is DEFAULT)
+
+
+@pytest.mark.slow
+def test_smolvlm2_with_its_own_tiling_and_another_models_drafter():
+    name = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    rig, oracle = Rig(name, BUNDLED, [19], num_pages=1024), Oracle(name)
+    for parts in PROMPTS[:2]:
+        oracle.assert_greedy(parts, 32, rig.answer(*parts, max_tokens=32))
+    assert rig.counters.accepted_tokens > 0
 
 
 def tokens_a_step(drafter):

@@ -2,7 +2,6 @@ import pytest
 
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import ONE_TILE, Settings
-from eyrie.cluster.topology import split_layers
 
 
 def test_the_default_is_smolvlm_on_two_stages_with_one_tile():
@@ -34,6 +33,9 @@ def test_values_may_be_text_and_keys_spelt_as_flags():
         ({"port": 70000}, "port: .* 65535"),
         ({"pipeline_parallel_size": 0}, "pipeline_parallel_size: .* greater than 0"),
         ({"mm_processor_kwargs": "{size"}, "mm_processor_kwargs: Expecting property name"),
+        ({"stage_layers": "3,0"}, "stage_layers.*greater than 0"),
+        ({"stage_layers": "3;4"}, "stage_layers.*integer"),
+        ({"stage_layers": 30, "pipeline_parallel_size": 2}, "is 2, but stage_layers names 1"),
         ({"api_key": ""}, "api_key"),
         ({"drafter": "a", "speculative_config": {"model": "b"}}, "drafter is a, but .* has b"),
     ],
@@ -47,9 +49,7 @@ def test_the_api_key_is_not_shown():
     assert "hunter2" not in repr(Settings.parse({"api_key": "hunter2"}))
 
 
-@pytest.mark.parametrize("num_stages", range(1, 31))
-def test_stages_cover_every_layer_once_and_evenly(num_stages):
-    stages = split_layers(30, num_stages)
-    assert [layer for stage in stages for layer in stage] == list(range(30))
-    assert len(stages) == num_stages
-    assert max(map(len, stages)) - min(map(len, stages)) <= 1
+@pytest.mark.parametrize("written", ["19,11", " 19, 11", "[19, 11]", [19, 11]])
+def test_stage_layers_also_set_the_number_of_stages(written):
+    settings = Settings.parse({"model": "m", "stage-layers": written})
+    assert (settings.stage_layers, settings.num_stages) == ([19, 11], 2)

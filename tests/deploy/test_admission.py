@@ -141,6 +141,15 @@ def test_a_template_that_fails_gives_a_400(text_model, tmp_path):
         admit(admission_for(tmp_path), "Hi")
 
 
+def test_a_template_that_leaves_nothing_between_two_images_gives_a_400(model_of, tmp_path):
+    shutil.copytree(model_of("qwen3_vl"), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("<image>", "<|image_pad|>"))
+    admission = admission_for(tmp_path)
+    assert len(admit(admission, WIDE, " ", WIDE).images) == 2
+    with pytest.raises(RequestError, match="no token between images 1 and 2"):
+        admit(admission, WIDE, WIDE)
+
+
 def test_an_images_key_covers_the_preprocessing_settings(vision_model, admission):
     variants = [{}, {"size": {"longest_edge": 16}}, {"image_mean": [0.1, 0.2, 0.3]}]
     images = [

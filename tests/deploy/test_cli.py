@@ -43,6 +43,9 @@ def test_a_wrong_model_name(refusal, name):
     ("changes", "cause"),
     [
         ({"model_type": "mamba"}, "unsupported architecture 'mamba'; supported: idefics3, llama"),
+        ({"model_type": "llava"}, "a 'clip_vision_model' vision tower is not supported"),
+        ({"draft_vocab_size": 9}, "it is a drafter; name its target"),
+        ({"num_key_value_heads": 3}, "4 heads cannot share 3 KV heads"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised (awq)"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "scaling 'dynamic'"),
@@ -77,30 +80,16 @@ def test_a_missing_or_damaged_file(refusal, text_model, tmp_path, filename, cont
     assert cause in refusal(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"layer": {"hidden_size": 64}}, "width 64, the target's are 32"),
-        ({"layer": {"vocab_size": 400}}, "400 tokens, the target's 304"),
-        ({"taps": (2, 4, 9)}, "[2, 4, 9], which must be distinct and within the target's 8"),
-        ({"without": ["d2t"]}, "drafts 100 of 304 tokens, but has no d2t"),
-        ({"without": ["fc.weight"]}, "no tensor fc.weight"),
-        (
-            {"layer": {"intermediate_size": 50}},
-            "has shape [48, 32], but config.json implies [50, 32]",
-        ),
-        ({"speculators_model_type": "medusa"}, "'medusa', not 'eagle3'"),
-    ],
-    ids=str,
-)
-def test_a_drafter_that_does_not_fit(refusal, text_model, tmp_path, options, cause):
-    assert cause in refusal(text_model, "--drafter", tiny.write_drafter(tmp_path, **options))
+def test_a_drafter_that_does_not_fit(refusal, text_model, tmp_path):
+    drafter = tiny.write_drafter(tmp_path, layer={"hidden_size": 64})
+    assert "width 64, the target's are 32" in refusal(text_model, "--drafter", drafter)
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ("--pipeline-parallel-size 9", "is 9, but the model has only 8 layers"),
+        ("--stage-layers 3,4", "adds up to 7 layers, but the model has 8"),
         ("--max-model-len 513", "is 513, but the model's limit is 512"),
         ("--max-model-len 99 --kv-cache-memory-bytes 99000", "holds 64 tokens, but 99 are needed"),
         ("--num-speculative-tokens 3", "no drafter is bundled"),

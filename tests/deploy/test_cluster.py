@@ -43,8 +43,8 @@ def test_four_actors_run_in_four_processes(server):
     workers = server.workers()
     assert [(worker["role"], worker["layers"]) for worker in workers] == [
         ("encoder", None),
-        ("stage", [0, 15]),
-        ("stage", [15, 30]),
+        ("stage", [0, 19]),
+        ("stage", [19, 30]),
         ("drafter", None),
     ]
     assert len({worker["pid"] for worker in workers} & {p.pid for p in server.family()}) == 4

@@ -9,8 +9,8 @@ import torch
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.cli import main
 from eyrie.deploy.training.answers import plan_questions
-from eyrie.models.drafters.eagle3 import Eagle3Network
 from eyrie.models.layers import Embedding
+from eyrie.models.rotary import Rotary
 from eyrie.models.training.features import Example
 from eyrie.models.training.unroll import Sequences, unroll
 from tests.kit import tiny
@@ -78,9 +78,10 @@ def test_unrolled_steps_give_the_draft_logits_of_serving(vision_model, oracle, t
     batch = Sequences([len(taps)], [request.num_prompt_tokens], taps, torch.tensor(token_ids[1:]))
 
     plan = rig.blueprint.drafter
-    weights = plan.weights(rig.blueprint.placement)
-    embedding = Embedding(weights, "embed_tokens", plan.spec.decoder)
-    steps = unroll(Eagle3Network(weights, plan.spec), embedding, batch, window=6, num_steps=3)
+    spec, weights = plan.reading.spec, plan.weights(rig.blueprint.placement)
+    embedding = Embedding(weights, "embed_tokens", spec.decoder)
+    rotary = Rotary(spec.decoder, range(1), weights.placement)
+    steps = unroll(spec.network(weights), embedding, rotary, batch, window=6, num_steps=3)
     assert_same(torch.stack([step.logits[0] for step in steps]), torch.cat(rig.draft_logits))
 
 

@@ -31,6 +31,10 @@ class Oracle:
         self.model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
         self.processor = transformers.AutoProcessor.from_pretrained(name)
 
+    @property
+    def decoder(self):
+        return next(m for m in self.model.modules() if hasattr(m, "embed_tokens"))
+
     def inputs(self, *parts):
         if not self._sees:
             messages = [{"role": "user", "content": "\n".join(parts)}]
@@ -45,7 +49,8 @@ class Oracle:
             [{"role": "user", "content": content}], add_generation_prompt=True
         )
         images = [Image.open(io.BytesIO(part)) for part in parts if isinstance(part, bytes)]
-        return self.processor(images or None, text, return_tensors="pt", **self._settings)
+        inputs = self.processor(images or None, text, return_tensors="pt", **self._settings)
+        return inputs.to(torch.float32)
 
     @torch.no_grad()
     def forward(self, parts, answer=()):
@@ -53,8 +58,10 @@ class Oracle:
         inputs = dict(self.inputs(*parts))
         del inputs["attention_mask"]
         answer = torch.tensor([list(answer)], dtype=torch.int64)
-        inputs["input_ids"] = torch.cat([inputs["input_ids"], answer], 1)
-        decoder = self.model.model.text_model if self._sees else self.model.model
+        for name, more in ("input_ids", answer), ("mm_token_type_ids", 0 * answer):
+            if name in inputs:
+                inputs[name] = torch.cat([inputs[name], more], 1)
+        decoder = self.decoder
         boundaries = []
         hooks = [
             module.register_forward_pre_hook(lambda _, given: boundaries.append(given[0][0]))
@@ -90,7 +97,9 @@ class Oracle:
 class PlainEagle3:
     """Recomputes the whole sequence for every draft, and shares no code with the product."""
 
-    def __init__(self, folder, oracle):
+    def __init__(self, folder, oracle, locate=None):
+        """`locate(count)` gives rotary positions [count, frequencies], if they are not indices."""
+        self._locate = locate or (lambda count: torch.arange(count)[:, None])
         self.config = json.loads((folder / "config.json").read_text())
         self.layer = self.config["transformer_layer_config"]
         self.tensors = load_file(folder / "model.safetensors")
@@ -98,7 +107,9 @@ class PlainEagle3:
         self.target_ids = torch.arange(count) + self.tensors.get("d2t", 0)
         model = oracle.model
         self.tensors.setdefault("embed_tokens.weight", model.get_input_embeddings().weight.data)
-        self.tensors.setdefault("lm_head.weight", model.lm_head.weight.data[self.target_ids])
+        self.tensors.setdefault(
+            "lm_head.weight", model.get_output_embeddings().weight.data[self.target_ids]
+        )
 
     def draft(self, boundaries, token_ids, count, embeddings=None):
         """Logits for `count` drafts after `token_ids`. `embeddings` stands in for theirs."""
@@ -113,41 +124,41 @@ class PlainEagle3:
         embeddings = (table[token_ids] if embeddings is None else embeddings)[1 : len(token_ids)]
         steps = []
         for _ in range(count):
-            state = self._decode(features, embeddings)[-1:]
+            state = self._decode(features, embeddings, last_real=len(token_ids) - 2)[-1:]
             steps.append(self._linear("lm_head", self._norm("norm", state)))
             state = self._norm("norm", state) if self.config.get("norm_output") else state
             features = torch.cat([features, state])
             embeddings = torch.cat([embeddings, table[self.target_ids[steps[-1].argmax(-1)]]])
         return torch.cat(steps)
 
-    def _decode(self, features, embeddings):
+    def _decode(self, features, embeddings, last_real):
         normed = self._norm("layers.0.hidden_norm", features)
         state = normed if self.config.get("norm_before_residual") else features
         for number in range(self.layer["num_hidden_layers"]):
             name = f"layers.{number}"
             fed = self._norm(f"{name}.input_layernorm", state if number else embeddings)
             fed = fed if number else torch.cat([fed, normed], -1)
-            state = state + self._attend(f"{name}.self_attn", fed)
+            state = state + self._attend(f"{name}.self_attn", fed, last_real)
             fed = self._norm(f"{name}.post_attention_layernorm", state)
             gate, up = (self._linear(f"{name}.mlp.{part}_proj", fed) for part in ("gate", "up"))
             state = state + self._linear(f"{name}.mlp.down_proj", gate * gate.sigmoid() * up)
         return state
 
-    def _attend(self, name, fed):
+    def _attend(self, name, fed, last_real):
         size, positions = self.layer["head_dim"], torch.arange(len(fed))
         q, k, v = (self._linear(f"{name}.{x}_proj", fed).view(len(fed), -1, size) for x in "qkv")
         theta = self.layer["rope_parameters"]["rope_theta"]
-        angles = positions[:, None, None] / theta ** (torch.arange(0, size, 2) / size)
+        angles = self._locate(len(fed))[:, None] / theta ** (torch.arange(0, size, 2) / size)
         q, k = (torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles) for x in (q, k))
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         scores = torch.einsum("ihd,jhd->hij", q, k.conj()).real / size**0.5
-        distance = positions[:, None] - positions
-        hidden = (distance < 0) | (distance >= self.layer.get("sliding_window", len(fed)))
+        earliest = positions.clamp(max=last_real) - self.layer.get("sliding_window", len(fed)) + 1
+        hidden = (positions > positions[:, None]) | (positions < earliest[:, None])
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         return self._linear(f"{name}.o_proj", torch.einsum("hij,jhd->ihd", weights, v).flatten(1))
 
     def _linear(self, name, rows):
-        return rows @ self.tensors[f"{name}.weight"].T
+        return rows @ self.tensors[f"{name}.weight"].T + self.tensors.get(f"{name}.bias", 0)
 
     def _norm(self, name, rows):
         size = (rows.square().mean(-1, keepdim=True) + self.layer["rms_norm_eps"]).sqrt()

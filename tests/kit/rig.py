@@ -18,7 +18,7 @@ from eyrie.deploy.data_urls import to_data_url
 from eyrie.deploy.engine import Engine
 from eyrie.deploy.replies import join
 from eyrie.deploy.schema import ChatBody
-from eyrie.models.drafters.eagle3 import Eagle3Drafter
+from eyrie.models.drafters.chain import EagleDrafter
 from tests.kit.tiny import VOCAB_SIZE
 
 
@@ -84,7 +84,7 @@ class Rig:
         _watch(last.decoder, "head", lambda given, logits: self.logits.append(logits))
         if worker := self.pipeline.by_address.get(DRAFTER):
             _watch(worker.drafter, "propose", lambda block, _: self.blocks.append(block))
-            if isinstance(worker.drafter, Eagle3Drafter):
+            if isinstance(worker.drafter, EagleDrafter):
                 _watch(worker.drafter.network, "leave", lambda _, r: self.draft_logits.append(r[0]))
 
     def add(self, *parts, **options):

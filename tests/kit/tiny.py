@@ -7,7 +7,7 @@ import random
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 NUM_LAYERS, WIDTH, VOCAB_SIZE = 8, 32, 304
@@ -28,20 +28,20 @@ TEMPLATE = (
 )
 
 
-def tokenizer():
+def tokenizer(special_tokens=SPECIAL_TOKENS):
     """One token for each byte, so that every character beyond ASCII is split."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({byte: at for at, byte in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(SPECIAL_TOKENS)
+    backend.add_special_tokens(special_tokens)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="<end_of_utterance>"
     )
 
 
-def llama_config(**changes):
-    sizes = {
+def sizes(**changes):
+    return {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": WIDTH,
         "intermediate_size": 48,
@@ -54,14 +54,22 @@ def llama_config(**changes):
         "bos_token_id": BOS,
         "eos_token_id": EOS,
         "pad_token_id": None,
-    }
-    return transformers.LlamaConfig(**sizes | changes)
+    } | changes
 
 
-def write_llama(folder, dtype=torch.float32, max_shard_size="1GB", **changes):
+def llama_config(**changes):
+    return transformers.LlamaConfig(**sizes(**changes))
+
+
+def write_llama(folder, **changes):
+    return write_text_model(folder, "llama", **changes)
+
+
+def write_text_model(folder, model_type, dtype=torch.float32, max_shard_size="1GB", **changes):
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(llama_config(**changes))
-    _roughen(model).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    config = transformers.AutoConfig.for_model(model_type, **sizes(**changes))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    roughen(model).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     words = tokenizer()
     words.chat_template = TEMPLATE
     words.save_pretrained(folder)
@@ -88,7 +96,7 @@ def write_idefics3(folder, tied=False):
     )
     model = transformers.Idefics3ForConditionalGeneration(config)
     model.generation_config.eos_token_id = EOS
-    _roughen(model).save_pretrained(folder)
+    roughen(model).save_pretrained(folder)
     pictures = transformers.Idefics3ImageProcessor(
         size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
     )
@@ -96,7 +104,7 @@ def write_idefics3(folder, tied=False):
     return folder
 
 
-def _roughen(model):
+def roughen(model):
     """Fresh norms are ones and fresh biases zeros, which would hide one that is misplaced."""
     for parameter in model.parameters():
         if parameter.ndim == 1:
@@ -105,7 +113,8 @@ def _roughen(model):
             parameter.data.normal_(std=0.15)
     model.get_input_embeddings().weight.data *= 16  # else greedy text soon repeats one token
     if not model.config.tie_word_embeddings:
-        model.lm_head.weight.data[EOS] = 0  # so that no greedy answer is too short to show a fault
+        # So that no greedy answer is too short to show a fault.
+        model.get_output_embeddings().weight.data[EOS] = 0
     return model
 
 
@@ -156,6 +165,23 @@ def write_drafter(folder, taps=(2, 4, 5), layer=None, without=(), **options):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | options))
     save_file({n: t for n, t in tensors.items() if n not in without}, folder / "model.safetensors")
+    return folder
+
+
+def flatten_drafter(source, folder, tensors=None, pickled=False, **keys):
+    """The same drafter as EAGLE, SpecForge and AngelSlim would store it, without its layer ids."""
+    config = json.loads((source / "config.json").read_text())
+    flat = config["transformer_layer_config"] | {"draft_vocab_size": config["draft_vocab_size"]}
+    flat["rope_theta"] = flat.pop("rope_parameters")["rope_theta"]
+    stored = load_file(source / "model.safetensors") | (tensors or {})
+    stored = {n.replace("layers.0.", "midlayer."): t for n, t in stored.items() if t is not None}
+    folder.mkdir(exist_ok=True)
+    flat = {key: value for key, value in (flat | keys).items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(flat))
+    if pickled:
+        torch.save(stored, folder / "pytorch_model.bin")
+    else:
+        save_file(stored, folder / "model.safetensors")
     return folder
 
 

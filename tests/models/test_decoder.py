@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from eyrie.models.attention import Span
+from eyrie.models.checkpoint import Checkpoint
 from eyrie.models.decoder import DecoderSlice
 from eyrie.models.placement import Placement
 from eyrie.models.target import Target
@@ -12,8 +13,8 @@ SPANS = [Span(0, 5, [3, 1]), Span(0, 2, [0]), Span(0, 2, [2])]
 
 
 def whole_decoder(model, placement):
-    target = Target.find(str(model))
-    weights = Weights(target.checkpoint.tensors(), placement)
+    target = Target.read(Checkpoint.find(str(model)))
+    weights = Weights(target.tensors(), placement)
     return DecoderSlice(weights, target.spec, range(target.spec.num_layers), 8, 4)
 
 

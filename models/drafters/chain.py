@@ -1,0 +1,117 @@
+"""Drafts one token after another, each from the state that gave the last: all the EAGLEs' loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import ClassVar, Protocol
+
+from torch import Tensor
+
+from eyrie.models.attention import PagedKV, Span
+from eyrie.models.drafters.interface import DraftBlock
+from eyrie.models.layers import DecoderLayer, Embedding, Norm, RMSNorm
+from eyrie.models.multimodal import SupportsMultiModalEmbeddings
+from eyrie.models.rotary import Rotary
+from eyrie.models.spec import DecoderSpec
+from eyrie.models.weights import Weights
+
+TARGET_NORM = "target_norm"  # the name under which the target's final norm is lent
+
+
+class Network(Protocol):
+    """A kind of drafter's arithmetic, apart from attention."""
+
+    @property
+    def layers(self) -> Sequence[DecoderLayer]: ...
+
+    def features(self, taps: Tensor) -> Tensor: ...
+
+    def enter(self, features: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        """The first layer's normed input, and its skip path."""
+
+    def leave(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits over the draft vocabulary, and the features for the next step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainSpec:
+    decoder: DecoderSpec
+    boundaries: tuple[int, ...]
+    target_width: int
+    draft_vocab_size: int
+    fc_bias: bool = False
+    # If set, the one tap is the target's last boundary, and is read through its final norm.
+    target_norm_eps: float | None = None
+
+    # Whether a sliding window stays put while a chain grows, as it does in unrolled training.
+    holds_window: ClassVar[bool] = False
+
+    def network(self, weights: Weights) -> Network:
+        raise NotImplementedError
+
+    def target_norm(self, weights: Weights) -> Norm:
+        assert self.target_norm_eps is not None
+        return RMSNorm(weights, TARGET_NORM, self.target_width, self.target_norm_eps)
+
+
+class EagleDrafter:
+    """Drafts greedily. It embeds an image's placeholder id, so it declares no image support."""
+
+    def __init__(self, weights: Weights, spec: ChainSpec, num_pages: int, page_size: int) -> None:
+        self._spec, self._placement = spec, weights.placement
+        self.network = spec.network(weights)
+        self._embedding = Embedding(weights, "embed_tokens", spec.decoder)
+        offsets = self._placement.indices(weights.stored("d2t", spec.draft_vocab_size))
+        self._target_ids = offsets + self._placement.indices(range(spec.draft_vocab_size))
+        layers = range(spec.decoder.num_layers)
+        self._rotary = Rotary(spec.decoder, layers, self._placement)
+        self._kv = PagedKV(spec.decoder, layers, num_pages, page_size, self._placement)
+
+    def propose(self, block: DraftBlock) -> list[list[int]]:
+        # Catch up with the target's real features, which replace the KV of earlier guesses.
+        # Rows after a rejection ride along: they are written again before anything attends to them.
+        hidden = self._run(self.network.features(block.taps), self.embed(block), list(block.spans))
+
+        offsets = list(accumulate([0, *(span.length for span in block.spans)]))
+        proposals: list[list[int]] = [[] for _ in block.spans]
+        active = [i for i, count in enumerate(block.num_proposals) if count > 0]
+        if active:
+            hidden = hidden[[offsets[i] + block.num_valid[i] - 1 for i in active]]
+        while active:
+            logits, features = self.network.leave(hidden)
+            token_ids = self._target_ids[logits.max(-1).indices]
+            for i, token_id in zip(active, token_ids.tolist(), strict=True):
+                proposals[i].append(token_id)
+            going = [n for n, i in enumerate(active) if len(proposals[i]) < block.num_proposals[i]]
+            if active := [active[n] for n in going]:
+                spans = [self._guess_span(block, i, len(proposals[i])) for i in active]
+                hidden = self._run(features[going], self._embedding(token_ids[going]), spans)
+        return proposals
+
+    def embed(self, block: DraftBlock) -> Tensor:
+        return self._embedding(block.next_token_ids)
+
+    def _run(self, features: Tensor, embeddings: Tensor, spans: list[Span]) -> Tensor:
+        packing = self._kv.pack(spans)
+        rotations = self._rotary(packing.positions)
+        normed, hidden = self.network.enter(features, embeddings)
+        for number, layer in enumerate(self.network.layers):
+            projected = layer.project(
+                layer.input_norm(hidden) if number else normed, rotations[number]
+            )
+            hidden = layer.finish(self._kv.attend(number, packing, *projected), hidden)
+        return hidden
+
+    def _guess_span(self, block: DraftBlock, index: int, num_drafted: int) -> Span:
+        span = block.spans[index]
+        start = span.start + block.num_valid[index] + num_drafted - 1
+        lag = num_drafted if self._spec.holds_window else 0
+        return span._replace(start=start, length=1, window_lag=lag)
+
+
+class MultimodalEagleDrafter(EagleDrafter, SupportsMultiModalEmbeddings):
+    """One that was trained on the encoder's rows, in place of the placeholder's embedding."""
+
+    def embed(self, block: DraftBlock) -> Tensor:
+        text = super().embed(block)
+        return self.fuse_embeddings(text, block.images) if block.images else text

@@ -1,0 +1,1 @@
+"""One file for each way of storing a drafter. `eyrie.models.drafters.plan` tells them apart."""

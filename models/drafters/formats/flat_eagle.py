@@ -1,0 +1,53 @@
+"""The first EAGLE, stored with the config of a few layers of its target's family."""
+
+from collections.abc import Callable, Container
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from eyrie.models.drafters.chain import EagleDrafter, MultimodalEagleDrafter
+from eyrie.models.drafters.eagle import EagleSpec
+from eyrie.models.drafters.formats.reading import Reading, parse_layers
+from eyrie.models.errors import CheckpointError
+from eyrie.models.families import llama, llama4, mistral, qwen2
+from eyrie.models.spec import DecoderSpec
+
+
+class _Kind(NamedTuple):
+    describe: Callable[[Any], DecoderSpec]
+    drafter: type[EagleDrafter]
+    has_outer_norms: bool  # before the first layer's attention, and before the head
+
+
+_KINDS = {
+    "llama": _Kind(llama.describe, EagleDrafter, has_outer_norms=False),
+    "llama4_text": _Kind(llama4.describe_text, MultimodalEagleDrafter, has_outer_norms=True),
+    "ministral3": _Kind(mistral.describe, MultimodalEagleDrafter, has_outer_norms=True),
+    "mistral": _Kind(mistral.describe, MultimodalEagleDrafter, has_outer_norms=True),
+    "qwen2": _Kind(qwen2.describe, EagleDrafter, has_outer_norms=False),
+}
+
+
+def read(raw: dict[str, Any], target: DecoderSpec, tensors: Container[str]) -> Reading:
+    if (model_type := str(raw.get("model_type"))) not in _KINDS:
+        raise CheckpointError(
+            f"it is not Eagle-3, and its model_type is {model_type!r}; "
+            f"EAGLE is supported for {', '.join(_KINDS)}"
+        )
+    kind = _KINDS[model_type]
+    decoder = kind.describe(parse_layers(raw, model_type))
+    if decoder.num_layers >= target.num_layers:
+        raise CheckpointError(
+            f"it has {decoder.num_layers} layers to the target's {target.num_layers}, "
+            "so it is a whole model and not an EAGLE drafter"
+        )
+    first = replace(decoder.layers[0], has_input_norm=kind.has_outer_norms)
+    spec = EagleSpec(
+        decoder=replace(decoder, layers=(first, *decoder.layers[1:])),
+        boundaries=(target.num_layers,),
+        target_width=decoder.width,
+        draft_vocab_size=decoder.vocab_size,
+        fc_bias="fc.bias" in tensors,
+        target_norm_eps=target.norm_eps,
+        has_final_norm=kind.has_outer_norms,
+    )
+    return Reading(spec, kind.drafter)

@@ -1,0 +1,78 @@
+"""Eagle-3 as the `speculators` package stores it. Its layer ids are boundaries."""
+
+from collections.abc import Container
+from typing import Any
+
+from pydantic import BaseModel, Field, PositiveInt
+
+from eyrie.models.drafters.eagle3 import Eagle3Spec, default_boundaries
+from eyrie.models.drafters.formats.reading import Reading, eagle3_decoder, layer_type_of
+from eyrie.models.errors import CheckpointError
+from eyrie.models.spec import DecoderSpec
+
+
+class ProposalMethod(BaseModel):
+    proposal_type: str = "greedy"
+    speculative_tokens: PositiveInt = 3
+
+
+class Verifier(BaseModel):
+    name_or_path: str | None = None
+    architectures: list[str] = []
+
+
+class SpeculatorsConfig(BaseModel):
+    algorithm: str = "eagle3"
+    default_proposal_method: str = "greedy"
+    proposal_methods: list[ProposalMethod] = Field([ProposalMethod()], min_length=1)
+    verifier: Verifier = Verifier()
+
+
+class Eagle3Config(BaseModel):
+    """config.json. The defaults are those of the `speculators` package."""
+
+    architectures: list[str] = ["Eagle3Speculator"]
+    speculators_model_type: str = "eagle3"
+    speculators_config: SpeculatorsConfig = SpeculatorsConfig()
+    transformer_layer_config: dict[str, Any]
+    draft_vocab_size: PositiveInt = 32000
+    target_hidden_size: PositiveInt | None = None
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_before_residual: bool = False
+    norm_output: bool = False
+
+    def describe(self, target: DecoderSpec, tensors: Container[str] = ()) -> Eagle3Spec:
+        if self.norm_before_fc and self.fc_norm:
+            raise CheckpointError("it sets both norm_before_fc and fc_norm")
+        # Some trainers copy the target's mrope_section into these, but train on plain indices.
+        layers = self.transformer_layer_config
+        decoder = eagle3_decoder(layers, layers.get("model_type") or layer_type_of(tensors))
+        boundaries = self.eagle_aux_hidden_state_layer_ids or default_boundaries(target)
+        return Eagle3Spec(
+            decoder=decoder,
+            boundaries=tuple(sorted(boundaries)),
+            target_width=self.target_hidden_size or decoder.width,
+            draft_vocab_size=self.draft_vocab_size,
+            norm_before_fc=self.norm_before_fc,
+            fc_norm=self.fc_norm,
+            norm_before_residual=self.norm_before_residual,
+            norm_output=self.norm_output,
+        )
+
+
+def recognises(raw: dict[str, Any]) -> bool:
+    return "speculators_model_type" in raw
+
+
+def read(raw: dict[str, Any], target: DecoderSpec, tensors: Container[str]) -> Reading:
+    config = parse(raw)
+    length = config.speculators_config.proposal_methods[0].speculative_tokens
+    return Reading(config.describe(target, tensors), num_speculative_tokens=length)
+
+
+def parse(raw: dict[str, Any]) -> Eagle3Config:
+    if (kind := raw["speculators_model_type"]) != "eagle3":
+        raise CheckpointError(f"its speculators_model_type is {kind!r}, not 'eagle3'")
+    return Eagle3Config.model_validate(raw)

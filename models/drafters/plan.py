@@ -1,0 +1,132 @@
+"""Finds an EAGLE or Eagle-3 checkpoint in any format, and lends it what it leaves to the target."""
+
+from collections import ChainMap
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from eyrie.models.checkpoint import Checkpoint, refuse_quantised
+from eyrie.models.drafters.chain import TARGET_NORM, EagleDrafter
+from eyrie.models.drafters.fit import check_dimensions, check_tensors
+from eyrie.models.drafters.formats import flat_eagle, flat_eagle3, mistral_eagle, speculators
+from eyrie.models.drafters.formats.reading import Reading
+from eyrie.models.errors import CheckpointError, first_line
+from eyrie.models.placement import Placement
+from eyrie.models.spec import DecoderSpec
+from eyrie.models.target import Target
+from eyrie.models.weights import Weights
+
+BUNDLED = Path(__file__).parent / "bundled"
+_RENAMES = ((r"^model\.", ""), (r"^midlayer\.", "layers.0."), *mistral_eagle.RENAMES)
+
+
+@dataclass(frozen=True)
+class EaglePlan:
+    checkpoint: Checkpoint
+    target: Target
+    reading: Reading
+
+    @classmethod
+    def read(
+        cls, checkpoint: Checkpoint, target: Target, boundaries: Sequence[int] | None = None
+    ) -> Self:
+        """`boundaries` replace the taps that the checkpoint names."""
+        if mistral_eagle.recognises(checkpoint):
+            checkpoint = replace(checkpoint, weight_files=(mistral_eagle.WEIGHTS,))
+        with _refusing(f"the drafter {checkpoint.name} does not fit {target.checkpoint.name}"):
+            # The config alone shows most misfits, and spares a download. Tensors settle the rest.
+            _read(checkpoint, target.spec, (), boundaries)
+            checkpoint.fetch_weights()
+            tensors = checkpoint.tensors(_RENAMES)
+            reading = _read(checkpoint, target.spec, tensors, boundaries)
+            check_tensors(reading.spec, tensors)
+        return cls(checkpoint, target, reading)
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name
+
+    @property
+    def boundaries(self) -> tuple[int, ...]:
+        return self.reading.spec.boundaries
+
+    @property
+    def kv_width(self) -> int:
+        return self.reading.spec.decoder.kv_width
+
+    @property
+    def num_speculative_tokens(self) -> int:
+        return self.reading.num_speculative_tokens
+
+    def load(self, placement: Placement, num_pages: int, page_size: int) -> EagleDrafter:
+        weights = self.weights(placement)
+        return self.reading.drafter(weights, self.reading.spec, num_pages, page_size)
+
+    def weights(self, placement: Placement) -> Weights:
+        """Its own tensors, and the target's for those that it leaves out."""
+        own, theirs = self.checkpoint.tensors(_RENAMES), self.target.tensors()
+        names, size = self.target.spec.names, self.reading.spec.draft_vocab_size
+        lent: dict[str, Tensor] = {f"{TARGET_NORM}.weight": theirs[f"{names.final_norm}.weight"]}
+        if "d2t" not in own:
+            lent["d2t"] = torch.zeros(size, dtype=torch.int64)
+        if "embed_tokens.weight" not in own:
+            lent["embed_tokens.weight"] = theirs[f"{names.embeddings}.weight"]
+        if "lm_head.weight" not in own:
+            head = theirs[f"{names.head}.weight"]
+            kept = own["d2t"].long() + torch.arange(size) if "d2t" in own else slice(None)
+            lent["lm_head.weight"] = head[kept]
+        return Weights(ChainMap(lent, own), placement)  # type: ignore[arg-type]
+
+
+def bundled_for(target: Target) -> Checkpoint | None:
+    """The drafter that ships with Eyrie, if it was trained for this target."""
+    checkpoint = Checkpoint("bundled", BUNDLED)
+    is_for_target = target.checkpoint.name.lower() == str(verifier_of(checkpoint)).lower()
+    return checkpoint if is_for_target else None
+
+
+def verifier_of(checkpoint: Checkpoint) -> str | None:
+    """The target that a checkpoint names, if it is a drafter in a format that can name one."""
+    raw = checkpoint.read_json()
+    if not speculators.recognises(raw):
+        return None
+    with _refusing(f"cannot serve the drafter {checkpoint.name}"):
+        return speculators.parse(raw).speculators_config.verifier.name_or_path
+
+
+def _read(
+    checkpoint: Checkpoint,
+    target: DecoderSpec,
+    tensors: Container[str],
+    boundaries: Sequence[int] | None,
+) -> Reading:
+    if mistral_eagle.recognises(checkpoint):
+        raw, reader = checkpoint.read_json(mistral_eagle.CONFIG), mistral_eagle.read
+    elif speculators.recognises(raw := checkpoint.read_json()):
+        reader = speculators.read
+    else:
+        reader = flat_eagle3.read if flat_eagle3.recognises(raw, tensors) else flat_eagle.read
+    refuse_quantised(raw)
+    reading = reader(raw, target, tensors)
+    if boundaries:
+        reading = replace(reading, spec=replace(reading.spec, boundaries=tuple(sorted(boundaries))))
+    check_dimensions(reading.spec, target)
+    return reading
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"]))
+        raise CheckpointError(f"{what}: in its config, {where}: {fault['msg']}") from None
+    except Exception as error:  # ours; and transformers validates with errors of many kinds
+        raise CheckpointError(f"{what}: {first_line(error)}") from None

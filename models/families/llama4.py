@@ -1,0 +1,87 @@
+"""Llama 4: tiles with separator tokens, on a decoder with experts and two kinds of attention.
+
+Most layers rotate adjacent pairs and attend within fixed blocks. Every fourth has no rotation,
+sees everything, and has queries that grow with their position.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eyrie.models.families import llama
+from eyrie.models.mlp import DenseSpec, Experts
+from eyrie.models.multimodal import MultimodalModel
+from eyrie.models.spec import DecoderSpec, Mlp, QueryGrowth, Reach, RotarySpec, TensorNames
+from eyrie.models.weights import Weights
+
+
+def describe(config: Any) -> DecoderSpec:
+    spec = describe_text(config.text_config)
+    names = TensorNames("language_model.model", "language_model.lm_head", spec.names.is_tied)
+    return replace(spec, names=names)
+
+
+def describe_text(config: Any) -> DecoderSpec:
+    spec = llama.plain_decoder(config, "llama4_text").with_rotary(turns_neighbours=True)
+    spec = spec.with_layers(
+        mlp=DenseSpec(config.intermediate_size_mlp, name="feed_forward"),
+        qkv_bias=config.attention_bias,
+        out_bias=config.attention_bias,
+    )
+    if config.use_qk_norm:  # it follows the rotation, which keeps lengths but for its scale
+        spec = spec.with_layers(head_norm="weightless").with_rotary(scale=1.0)
+    growth = QueryGrowth(config.attn_scale, config.floor_scale, offset=1)
+    unturned = RotarySpec(
+        (0.0,) * (spec.head_dim // 2),
+        query_growth=growth if config.attn_temperature_tuning else None,
+    )
+    mixture = Mixture(
+        config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
+    )
+    blocks = Reach(block=config.attention_chunk_size)
+    return (
+        # Despite its name, `no_rope_layers` has a 1 for each layer that does rotate.
+        spec.with_layers(lambda n: not config.no_rope_layers[n], rotary=unturned, head_norm=None)
+        .with_layers(lambda n: config.layer_types[n] == "chunked_attention", reach=blocks)
+        .with_layers(lambda n: n in config.moe_layers, mlp=mixture)
+    )
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The chosen experts' inputs are weighted by a sigmoid. One more expert takes every token."""
+
+    num_experts: int
+    num_chosen: int
+    inner_width: int
+
+    @property
+    def active_width(self) -> int:
+        return (self.num_chosen + 1) * self.inner_width
+
+    def load(self, layer: Weights, width: int) -> Mlp:
+        weights, inner = layer.under("feed_forward"), self.inner_width
+        router = weights.linear(width, {"router": self.num_experts})
+        shared = DenseSpec(inner, name="shared_expert").load(weights, width)
+        experts = Experts(
+            weights.under("experts"), self.num_experts, width, inner, is_transposed=True
+        )
+
+        def mix(rows: Tensor) -> Tensor:
+            scores, choices = router(rows).topk(self.num_chosen)
+            return shared(rows) + experts(rows[:, None] * scores.sigmoid()[..., None], choices).sum(
+                1
+            )
+
+        return mix
+
+
+class Llama4(MultimodalModel):
+    encoder_modules = ("vision_model", "multi_modal_projector")
+
+    def encode(self, inputs: Any) -> Tensor:
+        # One tile at a time keeps the memory of a large image to that of a small one.
+        tiles = (self.network.get_image_features(tile[None]) for tile in inputs.pixel_values)
+        return torch.cat([tile.pooler_output[0] for tile in tiles])

@@ -1,0 +1,20 @@
+"""Mistral: a sliding window in all layers, or in some. Ministral 3's queries grow with position."""
+
+from typing import Any
+
+from eyrie.models.families import llama
+from eyrie.models.spec import DecoderSpec, QueryGrowth, Reach
+
+
+def describe(config: Any) -> DecoderSpec:
+    spec = llama.plain_decoder(config, "mistral", "ministral3")
+    spec = spec.with_layers(reach=Reach(config.sliding_window))
+    if rate := config.rope_parameters.get("llama_4_scaling_beta"):
+        period = config.rope_parameters["original_max_position_embeddings"]
+        return spec.with_rotary(query_growth=QueryGrowth(rate, period))
+    return spec
+
+
+def describe_alternating(config: Any) -> DecoderSpec:
+    spec = llama.plain_decoder(config, "ministral")
+    return llama.with_windows(spec, config.layer_types, config.sliding_window)

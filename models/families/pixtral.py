@@ -1,0 +1,52 @@
+"""Mistral3, and Pixtral in LLaVA's wrapper: a grid of rows, with a break token after each line."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eyrie.models.errors import CheckpointError
+from eyrie.models.families import mistral
+from eyrie.models.multimodal import MultimodalModel
+from eyrie.models.spec import DecoderSpec, TensorNames
+
+_RENAMES = (
+    (r"^language_model\.lm_head\.", "lm_head."),
+    (r"^(model\.)?language_model\.(model\.)?", "model.language_model."),
+    (r"^(vision_tower|multi_modal_projector)\.", r"model.\1."),
+)
+
+
+def describe(config: Any) -> DecoderSpec:
+    if (tower := config.vision_config.model_type) != "pixtral":
+        raise CheckpointError(f"a {tower!r} vision tower is not supported, only 'pixtral'")
+    is_tied = config.tie_word_embeddings
+    names = TensorNames("model.language_model", is_tied=is_tied, renames=_RENAMES)
+    return replace(mistral.describe(config.text_config), names=names)
+
+
+class Pixtral(MultimodalModel):
+    encoder_modules = ("model.vision_tower", "model.multi_modal_projector")
+
+    def encode(self, inputs: Any) -> Tensor:
+        features = self.network.model.get_image_features(
+            pixel_values=inputs.pixel_values, image_sizes=inputs.image_sizes
+        )
+        rows: Tensor = features.pooler_output[0]
+        return rows
+
+
+class Mistral3(Pixtral):
+    """Its projector merges neighbouring patches."""
+
+    def encode(self, inputs: Any) -> Tensor:
+        # Not `get_image_features`, which fails on an image that is small enough to be one row.
+        model, sizes = self.network.model, inputs.image_sizes
+        tower = model.vision_tower(inputs.pixel_values, sizes, output_hidden_states=True)
+        layers = self.config.vision_feature_layer
+        states = [
+            tower.hidden_states[n][0] for n in (layers if isinstance(layers, list) else [layers])
+        ]
+        rows: Tensor = model.multi_modal_projector(torch.cat(states, -1), sizes)
+        return rows

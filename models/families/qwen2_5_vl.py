@@ -1,0 +1,51 @@
+"""Qwen2.5-VL: an image is one grid of rows, and rotary positions have three axes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from eyrie.models.errors import CheckpointError
+from eyrie.models.families import qwen2
+from eyrie.models.multimodal import ImageLayout, MultimodalModel
+from eyrie.models.positions import Axis
+from eyrie.models.spec import DecoderSpec, TensorNames
+
+_RENAMES = (
+    (r"^model\.(?!language_model\.|visual\.)", "model.language_model."),
+    (r"^visual\.", "model.visual."),
+)
+
+
+def describe(config: Any) -> DecoderSpec:
+    sections = config.text_config.rope_parameters.get("mrope_section", (16, 24, 24))
+    spec = with_axes_in_blocks(qwen2.describe(config.text_config), sections)
+    is_tied = config.tie_word_embeddings
+    return replace(spec, names=TensorNames("model.language_model", "lm_head", is_tied, _RENAMES))
+
+
+def with_axes_in_blocks(spec: DecoderSpec, sections: Sequence[int]) -> DecoderSpec:
+    """The first frequencies go by time, the next by height and the last by width."""
+    if len(sections) != 3 or 2 * sum(sections) != spec.head_dim:
+        raise CheckpointError(
+            f"mrope_section {list(sections)} is not three parts of {spec.head_dim // 2} frequencies"
+        )
+    time, height, width = sections
+    return spec.with_rotary(
+        axes=(Axis.TIME,) * time + (Axis.HEIGHT,) * height + (Axis.WIDTH,) * width
+    )
+
+
+class QwenVL(MultimodalModel):
+    encoder_modules = ("model.visual",)
+
+    def lay_out(self, inputs: Any) -> ImageLayout:
+        patches = inputs.image_grid_thw[0]
+        _, height, width = (patches // self.config.vision_config.spatial_merge_size).tolist()
+        return replace(super().lay_out(inputs), grid=(height, width))
+
+    def encode(self, inputs: Any) -> Tensor:
+        features = self.network.model.visual(inputs.pixel_values, inputs.image_grid_thw)
+        rows: Tensor = features.pooler_output
+        return rows

@@ -1,0 +1,65 @@
+"""Qwen3: each query and key head is normalised. Qwen3-MoE has experts in place of the MLP."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eyrie.models.families import llama
+from eyrie.models.mlp import Experts
+from eyrie.models.spec import DecoderSpec, Mlp, Reach
+from eyrie.models.weights import Weights
+
+
+def describe(config: Any) -> DecoderSpec:
+    return llama.with_windows(dense_decoder(config), config.layer_types, config.sliding_window)
+
+
+def describe_moe(config: Any) -> DecoderSpec:
+    spec = dense_decoder(config).with_layers(reach=Reach(config.sliding_window))
+    return with_experts(spec, config, shares_add_up=config.norm_topk_prob)
+
+
+def dense_decoder(config: Any) -> DecoderSpec:
+    spec = llama.plain_decoder(config, "qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text")
+    bias = config.attention_bias
+    return spec.with_layers(head_norm="learnt", qkv_bias=bias, out_bias=bias)
+
+
+def with_experts(spec: DecoderSpec, config: Any, shares_add_up: bool) -> DecoderSpec:
+    step, count = config.decoder_sparse_step, config.num_experts
+    sparse = set(range(step - 1, spec.num_layers, step) if count else ())
+    sparse -= set(config.mlp_only_layers)
+    mlp = Mixture(count, config.num_experts_per_tok, config.moe_intermediate_size, shares_add_up)
+    return spec.with_layers(sparse.__contains__, mlp=mlp)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The chosen experts' outputs are weighted by their shares of a softmax over all."""
+
+    num_experts: int
+    num_chosen: int
+    inner_width: int
+    shares_add_up: bool  # the chosen shares are scaled to a sum of 1
+
+    @property
+    def active_width(self) -> int:
+        return self.num_chosen * self.inner_width
+
+    def load(self, layer: Weights, width: int) -> Mlp:
+        router = layer.linear(width, {"mlp.gate": self.num_experts})
+        stored = layer.under("mlp.experts")
+        # Stacks come both ways round. As in transformers, the shape tells which.
+        is_transposed = "down_proj" in stored and stored["down_proj"].shape[-2] != width
+        experts = Experts(stored, self.num_experts, width, self.inner_width, is_transposed)
+
+        def mix(rows: Tensor) -> Tensor:
+            shares, choices = router(rows).softmax(-1, dtype=torch.float32).topk(self.num_chosen)
+            if self.shares_add_up:
+                shares = shares / shares.sum(-1, keepdim=True)
+            outputs = experts(rows[:, None].expand(-1, self.num_chosen, -1), choices)
+            return (outputs * shares.to(rows.dtype)[..., None]).sum(1)
+
+        return mix

@@ -1,0 +1,73 @@
+"""A checkpoint's tensors by name. Only those that are looked up are read."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from eyrie.models.errors import CheckpointError, first_line
+
+Renames = tuple[tuple[str, str], ...]  # regular expressions and their replacements, applied in turn
+
+
+class _Entry(NamedTuple):
+    shape: Sequence[int]
+    read: Callable[[], Tensor]
+
+
+class TensorFiles(Mapping[str, Tensor]):
+    def __init__(self, paths: Sequence[Path], renames: Renames = ()) -> None:
+        self._entries: dict[str, _Entry] = {}
+        for path in paths:
+            try:
+                entries = _list_safetensors(path) if path.suffix != ".bin" else _list_pickle(path)
+            except Exception as error:  # a damaged file can make a reader raise almost anything
+                reason = first_line(error)
+                raise CheckpointError(f"{path} is damaged or missing: {reason}") from None
+            for name, entry in entries.items():
+                for pattern, replacement in renames:
+                    name = re.sub(pattern, replacement, name)
+                self._entries[name] = entry
+
+    def tie(self, first: str, second: str) -> None:
+        """Let either name stand for the other. As in transformers, two stored tensors stay two."""
+        if entry := self._entries.get(first) or self._entries.get(second):
+            self._entries = {first: entry, second: entry} | self._entries
+
+    def outline(self) -> dict[str, Tensor]:
+        """Tensors with shapes and no data. Building a model from them checks that it fits."""
+        return {name: torch.empty(e.shape, device="meta") for name, e in self._entries.items()}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._entries[name].read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+def _list_safetensors(path: Path) -> dict[str, _Entry]:
+    def read(name: str) -> Tensor:
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+        return {n: _Entry(file.get_slice(n).get_shape(), partial(read, n)) for n in names}
+
+
+def _list_pickle(path: Path) -> dict[str, _Entry]:
+    """`weights_only` keeps the file from running code. Mapped, it is read only where it is used."""
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    return {name: _Entry(tensor.shape, tensor.detach) for name, tensor in tensors.items()}

@@ -1,0 +1,101 @@
+"""Eagle-3 in the format of EAGLE, SpecForge and AngelSlim."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.kit import tiny
+from tests.kit.oracle import PlainEagle3, assert_same, oracle_for
+from tests.kit.rig import Rig, output
+from tests.kit.tiny import TALL, WIDE, flatten_drafter, write_drafter
+
+IDS = "eagle_aux_hidden_state_layer_ids"
+WHOLE = {"without": ["d2t"], "draft_vocab_size": tiny.VOCAB_SIZE}
+
+
+def assert_drafts_as(reference, model, drafter, parts=("Hello there",)):
+    """After a chunked prefill, and after two more steps."""
+    rig = Rig(model, drafter, [3], max_num_batched_tokens=7)
+    request = rig.add(*parts)
+    for _ in range(3):
+        rig.draft_logits.clear()
+        while not rig.draft_logits:
+            rig.step()
+        boundaries = oracle_for(model).forward(parts, output(request))[1]
+        assert_same(torch.cat(rig.draft_logits), reference.draft(boundaries, request.token_ids, 3))
+
+
+@pytest.mark.parametrize(
+    ("options", "keys"),
+    [
+        ({}, {"architectures": ["LlamaForCausalLM"], "pickled": True}),
+        ({"without": ["embed_tokens.weight"]}, {"architectures": ["LlamaForCausalLMEagle3"]}),
+        ({}, {"architectures": ["Eagle3LlamaForCausalLM"], "tie_word_embeddings": True}),
+        ({"without": ["lm_head.weight"]}, {}),
+        (WHOLE, {"draft_vocab_size": None}),
+        ({"taps": (1, 3, 6)}, {IDS: [1, 3, 6]}),
+        ({"taps": (2, 4, 8)}, {"eagle_config": {IDS: [1, 3, 7]}}),
+        ({"norm_before_fc": True}, {"eagle_config": {"norm_before_fc": True}}),
+        ({"fc_norm": True, "norm_output": True}, {"fc_norm": True, "norm_output": True}),
+        ({"norm_before_residual": True}, {"norm_before_residual": True}),
+    ],
+    ids=str,
+)
+def test_it_drafts_as_its_twin_in_the_speculators_format(
+    text_model, tmp_path, caplog, options, keys
+):
+    twin = write_drafter(tmp_path / "twin", **options)
+    flat = flatten_drafter(twin, tmp_path / "flat", **keys)
+    assert_drafts_as(PlainEagle3(twin, oracle_for(text_model)), text_model, flat)
+    assert "no use for" not in caplog.text
+
+
+def test_a_drafter_narrower_than_its_target_with_a_bias(text_model, tmp_path):
+    twin = write_drafter(tmp_path / "twin", layer={"hidden_size": 16})
+    fc = {"fc.weight": 0.2 * torch.randn(16, 3 * tiny.WIDTH), "fc.bias": torch.randn(16)}
+    reference = PlainEagle3(twin, oracle_for(text_model))
+    reference.tensors |= fc
+    flat = flatten_drafter(twin, tmp_path / "flat", fc, target_hidden_size=tiny.WIDTH, bias=True)
+    assert_drafts_as(reference, text_model, flat)
+
+
+def test_a_drafter_without_taps_reads_what_the_targets_head_does(text_model, tmp_path):
+    oracle = oracle_for(text_model)
+    twin = write_drafter(tmp_path / "twin", taps=[tiny.NUM_LAYERS], norm_before_fc=True)
+    reference = PlainEagle3(twin, oracle)
+    reference.tensors["fc.weight"] = torch.eye(tiny.WIDTH)
+    reference.tensors["input_norm.weight"] = oracle.decoder.norm.weight.data
+    absent = {"fc.weight": None, "input_norm.weight": None}
+    keys = {"eagle_config": {"use_aux_hidden_state": False}}
+    assert_drafts_as(
+        reference, text_model, flatten_drafter(twin, tmp_path / "flat", absent, **keys)
+    )
+
+
+@pytest.mark.parametrize(
+    ("rotary", "axes"),
+    [
+        ({"type": "mrope", "mrope_section": [1, 2, 1]}, [0, 1, 1, 2]),
+        ({"mrope_section": [2, 1, 1], "mrope_interleaved": True}, [0, 1, 2, 0]),
+    ],
+    ids=str,
+)
+def test_three_axes_are_used_in_this_format_only(model_of, tmp_path, rotary, axes):
+    model, parts = model_of("qwen3_vl"), ("A", WIDE, TALL, "?")
+    oracle = oracle_for(model)
+    positions = oracle.model.model.get_rope_index(**oracle.inputs(*parts))[0][:, 0].T
+    positions = torch.cat([positions, positions[-1] + torch.arange(1, 20)[:, None]])
+    copied = {"rope_parameters": {"rope_theta": 10000.0} | rotary}
+    twin = write_drafter(tmp_path / "twin", layer=copied)
+    assert_drafts_as(PlainEagle3(twin, oracle), model, twin, parts)
+
+    flat = flatten_drafter(twin, tmp_path / "flat", rope_scaling=rotary)
+    reference = PlainEagle3(twin, oracle, locate=lambda count: positions[:count, axes])
+    assert_drafts_as(reference, model, flat, parts)
+
+
+def test_a_tensor_that_the_config_has_no_use_for_is_reported(text_model, tmp_path, caplog):
+    twin = write_drafter(tmp_path / "twin", norm_before_fc=True)
+    assert "input_norm.weight" in load_file(twin / "model.safetensors")
+    Rig(text_model, flatten_drafter(twin, tmp_path / "flat"))
+    assert "no use for its tensors ['input_norm.weight']" in caplog.text

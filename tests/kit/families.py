@@ -1,0 +1,189 @@
+"""A tiny checkpoint of every family, with each of its peculiarities small enough to be reached."""
+
+from functools import partial
+
+import torch
+import transformers
+
+from tests.kit.tiny import (
+    EOS,
+    IMAGE,
+    SPECIAL_TOKENS,
+    TEMPLATE,
+    WIDTH,
+    roughen,
+    sizes,
+    tokenizer,
+    write_idefics3,
+    write_text_model,
+)
+
+LLAMA3_ROTARY = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+MINISTRAL3_ROTARY = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 64.0,
+    "original_max_position_embeddings": 8,
+    "llama_4_scaling_beta": 0.3,
+}
+LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 3}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+LLAMA4 = {
+    "intermediate_size": 20,
+    "intermediate_size_mlp": 48,
+    "num_local_experts": 4,
+    "interleave_moe_layer_step": 2,
+    "attention_chunk_size": 7,
+    "floor_scale": 5,
+    "attn_scale": 0.3,
+    "rope_parameters": LLAMA3_ROTARY,
+}
+TOWER = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 4, "num_attention_heads": 2}
+
+
+def _write(folder, config, processor, **saving):
+    torch.manual_seed(0)
+    model = roughen(transformers.AutoModelForImageTextToText.from_config(config))
+    model.generation_config.eos_token_id = EOS
+    # transformers would take a placeholder in an answer for one more image row.
+    model.get_output_embeddings().weight.data[IMAGE] = 0
+    model.save_pretrained(folder, **saving)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def _words(*special_tokens):
+    """The first of the tokens is the one that takes rows."""
+    return tokenizer([*SPECIAL_TOKENS[:2], *special_tokens])
+
+
+def write_smolvlm(folder):
+    config = transformers.SmolVLMConfig(
+        text_config=sizes(model_type="llama"),
+        vision_config=TOWER | {"num_hidden_layers": 1, "image_size": 16},
+        image_token_id=IMAGE,
+        pad_token_id=None,
+        tie_word_embeddings=False,
+    )
+    pictures = transformers.SmolVLMImageProcessor(
+        size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
+    )
+    videos = transformers.SmolVLMVideoProcessor()
+    processor = transformers.SmolVLMProcessor(pictures, tokenizer(), videos, 4, TEMPLATE)
+    return _write(folder, config, processor)
+
+
+def write_pixtral(folder, model_type="mistral3", text=None, **saving):
+    merge = 2 if model_type == "mistral3" else 1
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        text_config=sizes(model_type="mistral", sliding_window=None) | (text or {}),
+        vision_config=TOWER
+        | {
+            "model_type": "pixtral",
+            "num_hidden_layers": 2,
+            "patch_size": 8 // merge,
+            "head_dim": 8,
+        },
+        image_token_index=IMAGE,
+        vision_feature_layer=-1,
+        vision_feature_select_strategy="full",
+        tie_word_embeddings=False,
+    )
+    processor = transformers.PixtralProcessor(
+        transformers.PixtralImageProcessor(size={"longest_edge": 40}),
+        _words("[IMG]", "[IMG_BREAK]", "[IMG_END]"),
+        patch_size=8 // merge,
+        spatial_merge_size=merge,
+        chat_template=TEMPLATE.replace("<image>", "[IMG]"),
+    )
+    return _write(folder, config, processor, **saving)
+
+
+def write_qwen_vl(folder, model_type, text=None, tied=False, **saving):
+    if model_type == "qwen2_5_vl":
+        kinds = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor
+        tower, sections = {"window_size": 16, "fullatt_block_indexes": [1]}, [1, 2, 1]
+        text = {"head_dim": 8, "intermediate_size": 96} | (
+            text or {}
+        )  # its heads must make up its width
+    else:
+        kinds = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor
+        tower, sections = (
+            {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1, 2]},
+            [3, 2, 1],
+        )
+    rotary = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": sections}
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        text_config=sizes(rope_parameters=rotary) | (text or {}),
+        vision_config=TOWER | tower | {"depth": 3, "out_hidden_size": WIDTH},
+        image_token_id=IMAGE,
+        video_token_id=IMAGE + 1,
+        tie_word_embeddings=tied,
+    )
+    image = "<|vision_start|><|image_pad|><|vision_end|>"
+    processor = kinds[0](
+        transformers.Qwen2VLImageProcessor(
+            patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024}
+        ),
+        _words("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"),
+        kinds[1](),
+        chat_template=TEMPLATE.replace("<image>", image),
+    )
+    return _write(folder, config, processor, **saving)
+
+
+def write_llama4(folder):
+    adapter = {"projector_input_dim": 20, "projector_output_dim": 20, "vision_output_dim": 20}
+    config = transformers.Llama4Config(
+        text_config=sizes(**LLAMA4),
+        vision_config=TOWER
+        | adapter
+        | {"intermediate_size": 64, "num_hidden_layers": 1, "image_size": 16},
+        image_token_index=IMAGE,
+    )
+    marks = ["image", "image_start", "image_end", "tile_x_separator", "tile_y_separator"]
+    processor = transformers.Llama4Processor(
+        transformers.Llama4ImageProcessor(size={"height": 16, "width": 16}, max_patches=2),
+        _words("<|patch|>", *(f"<|{mark}|>" for mark in marks)),
+        patch_size=4,
+        chat_template=TEMPLATE.replace("<image>", "<|image|>"),
+    )
+    return _write(folder, config, processor)
+
+
+def _text(model_type, **changes):
+    return partial(write_text_model, model_type=model_type, **changes)
+
+
+TEXT = {
+    "llama": _text("llama", rope_parameters=LLAMA3_ROTARY, max_shard_size="50KB"),
+    "llama4_text": _text("llama4_text", **LLAMA4, num_experts_per_tok=2, use_qk_norm=False),
+    "ministral": _text(
+        "ministral", sliding_window=6, layer_types=["full_attention", "sliding_attention"] * 4
+    ),
+    "ministral3": _text("ministral3", rope_parameters=MINISTRAL3_ROTARY),
+    "mistral": _text("mistral", sliding_window=6, dtype=torch.float16),
+    "qwen2": _text("qwen2", **LATE_WINDOW, dtype=torch.bfloat16),
+    "qwen3": _text("qwen3", **LATE_WINDOW),
+    "qwen3_moe": _text("qwen3_moe", **EXPERTS, norm_topk_prob=True, mlp_only_layers=[2]),
+}
+VISION = {
+    "idefics3": write_idefics3,
+    "llama4": write_llama4,
+    "llava": partial(write_pixtral, model_type="llava"),
+    "mistral3": partial(write_pixtral, max_shard_size="50KB"),
+    "qwen2_5_vl": partial(write_qwen_vl, model_type="qwen2_5_vl"),
+    "qwen3_vl": partial(write_qwen_vl, model_type="qwen3_vl"),
+    "qwen3_vl_moe": partial(write_qwen_vl, model_type="qwen3_vl_moe", text=EXPERTS),
+    "smolvlm": write_smolvlm,
+}
+WRITERS = TEXT | VISION
