@@ -1,0 +1,57 @@
+"""Every family through `eyrie serve` and HTTP, with stages, chunks, caches and a drafter."""
+
+import json
+
+import openai
+import pytest
+
+from tests.kit import tiny
+from tests.kit.eagle import PlainEagle
+from tests.kit.families import VISION, WRITERS
+from tests.kit.oracle import oracle_for
+from tests.kit.rig import message
+from tests.kit.server import KEY, Server
+from tests.kit.tiny import TALL, WIDE
+
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
+
+EAGLES = {"llama": "llama", "llama4": "llama4_text", "mistral3": "mistral"}
+
+
+def assert_serves(folder, name, model, parts, *arguments):
+    oracle = oracle_for(model)
+    expected = oracle.processor.decode(oracle.greedy(parts, 16)[0], skip_special_tokens=True)
+    with Server(folder, name, "--max-num-batched-tokens", "9", *arguments) as server:
+        server.wait_until_ready()
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
+        for _ in "cold", "cached":
+            reply = client.chat.completions.create(
+                model=name, messages=[message(*parts)], temperature=0, max_tokens=16
+            )
+            assert reply.choices[0].message.content == expected
+        metrics = server.metrics()
+        assert metrics["prefix_cache_hits_total"] > 0
+        assert metrics["spec_decode_num_drafts_total"] > 0
+        return server.workers(), server.log
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_a_family_answers_as_transformers_does(model_of, drafter, tmp_path, family):
+    model = model_of(family)
+    parts = ("A", WIDE, TALL, "?") if family in VISION else ("Once upon a time, far away",)
+    if family in EAGLES:
+        drafter = PlainEagle(EAGLES[family]).write(tmp_path / "eagle")
+    spelling = json.dumps({"method": "eagle", "model": str(drafter), "num_speculative_tokens": 5})
+    arguments = ["--speculative-config", spelling, "--stage-layers", "2,6"]
+    workers, log = assert_serves(tmp_path, str(model), model, parts, *arguments)
+    assert [w["layers"] for w in workers if w["role"] == "stage"] == [[0, 2], [2, 8]]
+    is_blind = family in VISION and family not in EAGLES
+    assert log.count("does not take image embeddings") == is_blind
+
+
+def test_a_drafter_alone_is_served_with_its_verifier(model_of, tmp_path):
+    (tmp_path / "target").symlink_to(model_of("qwen3"))
+    tiny.write_drafter(
+        tmp_path / "drafter", speculators_config={"verifier": {"name_or_path": "target"}}
+    )
+    assert_serves(tmp_path, "drafter", model_of("qwen3"), ("Once upon a time, far away",))
