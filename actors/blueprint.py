@@ -37,6 +37,13 @@ class Blueprint:
     @classmethod
     def draw(cls, settings: Settings) -> Self:
         """Refuse what cannot work, and only then download the target's weights."""
+        blueprint = cls.sketch(settings)
+        blueprint.target.fetch_weights()
+        return blueprint
+
+    @classmethod
+    def sketch(cls, settings: Settings) -> Self:
+        """The same, short of the target's weights."""
         target, own_drafter = _find_target(settings.target_name)
         spec = target.spec
         sizes = settings.stage_layers or balance_stages(spec.layer_costs, settings.num_stages)
@@ -45,7 +52,6 @@ class Blueprint:
         placement = Placement.on_cpu(settings.dtype)
         limits = _size_limits(settings, target, drafter, placement)
         max_model_len = _fit_max_model_len(settings, target, limits)
-        target.fetch_weights()
         return cls(
             target, drafter, stages, placement, limits, max_model_len, settings.image_settings
         )

@@ -43,12 +43,14 @@ class SpeculativeConfig(_Strict):
     num_speculative_tokens: _DraftLength | None = None
     method: Literal["eagle", "eagle3"] | None = None  # the checkpoint decides its kind
     draft_tensor_parallel_size: Literal[1] | None = None
+    max_model_len: PositiveInt | None = None  # has no effect: a drafter goes as far as its target
     # Replaces the checkpoint's. k is the residual stream after k of the target's layers.
     eagle_aux_hidden_state_layer_ids: list[int] | None = Field(None, min_length=1)
 
 
 class MultimodalLimits(_Strict):
     image: NonNegativeInt = 64
+    video: Literal[0] = 0  # vLLM's users write this to turn video off
 
 
 class Settings(_Strict):

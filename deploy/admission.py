@@ -18,6 +18,8 @@ from eyrie.deploy.schema import ChatBody, CompletionBody, ImagePart
 from eyrie.models.checkpoint import LOAD_OPTIONS
 from eyrie.models.errors import ImageError, first_line
 
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
 
 class Admission:
     """Tokenising and decoding run in threads, a piece at a time, so cancelling stops the work."""
@@ -26,6 +28,11 @@ class Admission:
         self._settings, self._blueprint = settings, blueprint
         self.max_model_len = blueprint.max_model_len
         vision, checkpoint = blueprint.vision_model(), blueprint.target.checkpoint
+        if vision and not any(map(checkpoint.has, _PROCESSOR_FILES)):
+            raise StartupError(
+                f"{checkpoint.name} has no {' or '.join(_PROCESSOR_FILES)}; "
+                "use a copy of the model that is wholly in transformers' format"
+            )
         try:
             processor = vision.processor if vision else None
             tokenizer = (
@@ -38,6 +45,8 @@ class Admission:
                 f"cannot load the tokenizer or processor of {checkpoint.name}: {first_line(error)}"
             ) from None
         self.prompts = PromptWriter(tokenizer, processor, blueprint.max_model_len)
+        if not self.prompts.tokenizer.encode("Hello", add_special_tokens=False).ids:
+            raise StartupError(f"{checkpoint.name} has no tokenizer.json")
         self._layouts = LayoutCache(vision) if vision else None
 
     async def admit(self, body: ChatBody | CompletionBody) -> Request:
@@ -126,14 +135,21 @@ class Admission:
     def _fit(self, num_prompt_tokens: int, max_tokens: int | None) -> int:
         limit = self.max_model_len
         room = limit - num_prompt_tokens
+        advice = ""
+        if (
+            self._settings.max_model_len is None
+            and limit < self._blueprint.target.spec.max_positions
+        ):
+            advice = ", which --kv-cache-memory-bytes sets"
         if room < 1:
+            advice += "; --mm-processor-kwargs can shrink images" if self._layouts else ""
             raise RequestError(
                 f"the prompt has at least {num_prompt_tokens} tokens, which leaves no room for an "
-                f"answer in the maximum context length of {limit}"
+                f"answer in the maximum context length of {limit}{advice}"
             )
         if max_tokens is not None and max_tokens > room:
             raise RequestError(
                 f"max_tokens is {max_tokens}, but the prompt's {num_prompt_tokens} tokens leave "
-                f"{room} of the maximum context length of {limit}"
+                f"{room} of the maximum context length of {limit}{advice}"
             )
         return max_tokens or room

@@ -21,6 +21,7 @@ class PromptWriter:
         self._guard = _SpecialTokenGuard(self.tokenizer)
         self._templates = processor or tokenizer
         self._takes_parts = processor is not None
+        self._takes_strings = self._keeps_a_plain_string()
         self._bos: str | None = tokenizer.bos_token
         self._max_tokens = max_tokens
         self._max_characters = max_tokens * max(map(len, self.tokenizer.get_vocab()))
@@ -49,13 +50,25 @@ class PromptWriter:
         return self._encode(tokenizer, text, add_special_tokens)
 
     def _content(self, message: ChatMessage) -> str | list[dict[str, str]]:
-        parts = [
-            {"type": "text", "text": self._guard.defuse(part.text)}
-            if isinstance(part, TextPart)
-            else {"type": "image"}
-            for part in message.content
+        parts = message.content
+        texts = [self._guard.defuse(p.text) if isinstance(p, TextPart) else None for p in parts]
+        if not self._takes_parts:
+            return "\n".join(text or "" for text in texts)
+        if self._takes_strings and None not in texts:
+            return "".join(text or "" for text in texts)
+        # Some of Pixtral's templates look for a part's text under "content".
+        return [
+            {"type": "image"} if text is None else {"type": "text", "text": text, "content": text}
+            for text in texts
         ]
-        return parts if self._takes_parts else "\n".join(part["text"] for part in parts)
+
+    def _keeps_a_plain_string(self) -> bool:
+        """Some templates take only strings in system and assistant turns. Others drop them."""
+        probe = [{"role": "user", "content": self._guard.mark}]
+        try:
+            return self._guard.mark in self._templates.apply_chat_template(probe, tokenize=False)
+        except Exception:  # a template is a program, and can fail like one
+            return False
 
     def _check_length(self, num_characters: int) -> None:
         """Refuse, before working on it, a text that not even the longest tokens could fit."""

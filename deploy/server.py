@@ -78,11 +78,12 @@ def _check_model(settings: Settings) -> "Blueprint":
     """The replica does this again. Here a failure takes seconds, and downloads show progress."""
     from eyrie.actors.blueprint import Blueprint
 
-    blueprint = Blueprint.draw(settings)
+    blueprint = Blueprint.sketch(settings)
 
     from eyrie.deploy.admission import Admission
 
     Admission(settings, blueprint)
+    blueprint.target.fetch_weights()
     return blueprint
 
 

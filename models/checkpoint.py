@@ -12,9 +12,15 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.tensor_files import Renames, TensorFiles
 
-# For tokenizers and processors. Where mistral-common is installed, transformers would otherwise
-# prefer its tokenizer, which has neither the chat template nor the backend that prompts need.
-LOAD_OPTIONS: dict[str, Any] = {"trust_remote_code": False, "mistral_format": False}
+# For tokenizers and processors.
+LOAD_OPTIONS: dict[str, Any] = {
+    "trust_remote_code": False,
+    # Where mistral-common is installed, transformers would prefer its tokenizer, which has neither
+    # the chat template nor the backend that prompts need.
+    "mistral_format": False,
+    # Several of Mistral's tokenizer.json files split words in a way the models were not trained on.
+    "fix_mistral_regex": True,
+}
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 

@@ -10,5 +10,6 @@ class ImageError(ValueError):
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """The gist of another library's error. A heading that ends in a colon takes its next line."""
+    first, *rest = [line.strip() for line in str(error).strip().splitlines()] or [""]
+    return " ".join([first, *rest[: first.endswith(":")]]) or type(error).__name__

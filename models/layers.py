@@ -96,7 +96,8 @@ def _load_head_norms(attention: Weights, decoder: DecoderSpec, spec: LayerSpec) 
         case "learnt":
             return [*(RMSNorm(attention, f"{part}_norm", size, eps) for part in "qk"), unchanged]
         case "weightless":
-            return [*[partial(torch.rms_norm, normalized_shape=(size,), eps=eps)] * 2, unchanged]
+            norm = partial(torch.rms_norm, normalized_shape=(size,), eps=eps)
+            return [norm, norm, unchanged]
         case None:
             return []
 

@@ -1,5 +1,6 @@
 """Matrix products. Decoding is bound by memory traffic, so the weights' width sets its speed."""
 
+import math
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -38,9 +39,23 @@ class PackedLinear:
         return self._multiply(rows, self._packed)
 
 
+class RescaledLinear:
+    """For bfloat16 weights outside float16's range. A power of two brings them in, exactly."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, scale: float) -> None:
+        self._product = PackedLinear(weight * scale, None if bias is None else bias.float() * scale)
+        self._inverse = 1 / scale
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self._product(rows).mul_(self._inverse)
+
+
 def make_linear(weight: Tensor, bias: Tensor | None, placement: Placement) -> Linear:
-    if placement.pack_weights and can_pack() and _fits_float16(weight):
-        return PackedLinear(weight, bias)
+    if placement.pack_weights and can_pack() and weight.dtype.itemsize == 2:
+        if _fits_float16(weight):
+            return PackedLinear(weight, bias)
+        if 0 < (largest := float(weight.abs().max())) < math.inf:
+            return RescaledLinear(weight, bias, 2.0 ** -math.frexp(largest)[1])
     return PlainLinear(placement.put(weight), None if bias is None else placement.put(bias))
 
 
@@ -56,7 +71,7 @@ def can_pack() -> bool:
 
 def _fits_float16(weight: Tensor) -> bool:
     """bfloat16 has the wider range. Allow only a loss that float32's own sums would bury."""
-    if weight.dtype != torch.bfloat16:
-        return weight.dtype == torch.float16
+    if weight.dtype == torch.float16:
+        return True
     loss = (weight.half().bfloat16() - weight).abs().max()
     return bool(loss <= weight.abs().max() * 2**-20)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from torch import Tensor
 
+from eyrie.models.errors import CheckpointError
 from eyrie.models.tensor_files import Renames
 from eyrie.models.weights import Weights
 
@@ -71,6 +72,11 @@ class LayerSpec:
     out_bias: bool = False
     head_norm: Literal["learnt", "weightless"] | None = None  # of each query and key head
     has_input_norm: bool = True
+
+    def __post_init__(self) -> None:
+        for size in self.reach:
+            if size is not None and size < 0:
+                raise CheckpointError(f"a window or block of attention cannot have {size} tokens")
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ from eyrie.models.spec import DecoderSpec
 from eyrie.models.tensor_files import TensorFiles
 from eyrie.models.weights import Weights
 
+_IS_A_DRAFTER = "it is a drafter; name its target, and pass this as --drafter"
+
 
 class Family(NamedTuple):
     describe: Callable[[Any], DecoderSpec]  # from the family's transformers config
@@ -86,6 +88,8 @@ class Target:
         self.checkpoint.fetch_weights()
         outline = Weights(self.tensors().outline(), NOWHERE)
         try:
+            if "fc.weight" in outline:
+                raise CheckpointError(_IS_A_DRAFTER)
             DecoderSlice(outline, self.spec, range(self.spec.num_layers), num_pages=1, page_size=1)
             if self.vision:
                 self.vision(self.checkpoint, self.spec, {}).load_encoder(outline)
@@ -96,7 +100,7 @@ class Target:
 
 def _refuse_unknown(raw: dict[str, Any]) -> None:
     if "speculators_model_type" in raw or "draft_vocab_size" in raw:
-        raise CheckpointError("it is a drafter; name its target, and pass this as --drafter")
+        raise CheckpointError(_IS_A_DRAFTER)
     if (model_type := str(raw.get("model_type"))) not in FAMILIES:
         raise CheckpointError(
             f"it has the unsupported architecture {model_type!r}; supported: {', '.join(FAMILIES)}"

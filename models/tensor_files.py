@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from zipfile import is_zipfile
 
 import torch
 from safetensors import safe_open
@@ -69,5 +70,5 @@ def _list_safetensors(path: Path) -> dict[str, _Entry]:
 
 def _list_pickle(path: Path) -> dict[str, _Entry]:
     """`weights_only` keeps the file from running code. Mapped, it is read only where it is used."""
-    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
     return {name: _Entry(tensor.shape, tensor.detach) for name, tensor in tensors.items()}

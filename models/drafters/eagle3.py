@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from eyrie.models.drafters.chain import ChainSpec
+from eyrie.models.errors import CheckpointError
 from eyrie.models.layers import DecoderLayer, Norm, RMSNorm, unchanged
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.weights import Weights
@@ -24,6 +25,15 @@ class Eagle3Spec(ChainSpec):
 
     holds_window = True
 
+    def __post_init__(self) -> None:
+        if self.norm_before_fc and self.fc_norm:
+            raise CheckpointError("it sets both norm_before_fc and fc_norm")
+
+    @property
+    def has_fc(self) -> bool:
+        """One that reads only what the target's head does has nothing to mix."""
+        return self.target_norm_eps is None
+
     def network(self, weights: Weights) -> "Eagle3Network":
         return Eagle3Network(weights, self)
 
@@ -36,7 +46,7 @@ class Eagle3Network:
         decoder, num_taps = spec.decoder, len(spec.boundaries)
         width, eps, taps_width = decoder.width, decoder.norm_eps, num_taps * spec.target_width
         self._tap_norms: list[Norm] = []
-        if spec.target_norm_eps is not None:
+        if not spec.has_fc:
             self._tap_norms = [spec.target_norm(weights)]
         elif spec.norm_before_fc:
             self._tap_norms = [RMSNorm(weights, "input_norm", taps_width, eps)]
@@ -45,8 +55,9 @@ class Eagle3Network:
                 RMSNorm(weights, f"fc_norm.{tap}", spec.target_width, eps)
                 for tap in range(num_taps)
             ]
-        has_fc = spec.target_norm_eps is None
-        self._fc = weights.linear(taps_width, {"fc": width}, spec.fc_bias) if has_fc else unchanged
+        self._fc = (
+            weights.linear(taps_width, {"fc": width}, spec.fc_bias) if spec.has_fc else unchanged
+        )
         self._feature_norm = RMSNorm(weights, "layers.0.hidden_norm", width, eps)
         self.layers = [
             DecoderLayer(weights, decoder, number, width if number else 2 * width)

@@ -30,8 +30,9 @@ def check_dimensions(spec: ChainSpec, target: DecoderSpec) -> None:
         )
     if len(set(spec.boundaries) & set(range(target.num_layers + 1))) != len(spec.boundaries):
         faults.append(
-            f"it taps layers {list(spec.boundaries)}, "
-            f"which must be distinct and within the target's {target.num_layers}"
+            f"it taps the layer boundaries {list(spec.boundaries)}, which must be distinct and "
+            f"within the target's {target.num_layers} (eagle_aux_hidden_state_layer_ids in "
+            "--speculative-config replaces them)"
         )
     if spec.target_norm_eps is not None and spec.boundaries != (target.num_layers,):
         faults.append(f"it can tap only layer {target.num_layers}, not {list(spec.boundaries)}")
@@ -79,6 +80,8 @@ def _check_vocabulary(spec: ChainSpec, tensors: TensorFiles) -> None:
             f"its d2t has shape {list(offsets.shape)}, but it drafts {size} tokens"
         )
     ids = offsets + torch.arange(size)
+    if size < vocab_size and not offsets.any():
+        logger.warning("The drafter's d2t is all zeros, as it is when a trainer never filled it")
     if ids.min() < 0 or ids.max() >= vocab_size:
         raise CheckpointError(
             f"its d2t reaches from token {int(ids.min())} to {int(ids.max())}, "

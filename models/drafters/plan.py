@@ -1,7 +1,7 @@
 """Finds an EAGLE or Eagle-3 checkpoint in any format, and lends it what it leaves to the target."""
 
 from collections import ChainMap
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -103,7 +103,7 @@ def verifier_of(checkpoint: Checkpoint) -> str | None:
 def _read(
     checkpoint: Checkpoint,
     target: DecoderSpec,
-    tensors: Container[str],
+    tensors: Collection[str],
     boundaries: Sequence[int] | None,
 ) -> Reading:
     if mistral_eagle.recognises(checkpoint):

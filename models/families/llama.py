@@ -27,8 +27,9 @@ def plain_decoder(config: Any, *model_types: str) -> DecoderSpec:
         )
     if config.hidden_act != "silu":
         raise CheckpointError(f"activation {config.hidden_act!r} is not supported, only 'silu'")
-    if config.num_hidden_layers < 1:
-        raise CheckpointError(f"num_hidden_layers is {config.num_hidden_layers}")
+    for name in ("num_hidden_layers", "num_attention_heads", "num_key_value_heads"):
+        if getattr(config, name) < 1:
+            raise CheckpointError(f"{name} is {getattr(config, name)}")
     if config.num_attention_heads % config.num_key_value_heads:
         raise CheckpointError(
             f"{config.num_attention_heads} heads cannot share {config.num_key_value_heads} KV heads"
@@ -42,7 +43,7 @@ def plain_decoder(config: Any, *model_types: str) -> DecoderSpec:
         num_kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         norm_eps=config.rms_norm_eps,
-        max_positions=config.max_position_embeddings,
+        max_positions=_max_positions(config),
         layers=(layer,) * config.num_hidden_layers,
         names=TensorNames(is_tied=getattr(config, "tie_word_embeddings", False)),
     )
@@ -53,6 +54,14 @@ def with_windows(spec: DecoderSpec, layer_types: Sequence[str], window: int | No
         raise CheckpointError(f"layers of type {min(unknown)!r} are not supported")
     sliding = {number for number, kind in enumerate(layer_types) if kind == "sliding_attention"}
     return spec.with_layers(sliding.__contains__, reach=Reach(window))
+
+
+def _max_positions(config: Any) -> int:
+    """People turn YaRN on by adding it to a config, and leave the old limit in place."""
+    rotary, limit = config.rope_parameters, int(config.max_position_embeddings)
+    if rotary["rope_type"] != "yarn" or not rotary.get("factor"):
+        return limit
+    return max(limit, int(rotary["factor"] * rotary["original_max_position_embeddings"]))
 
 
 def _rotary(config: Any, head_dim: int) -> RotarySpec:

@@ -71,9 +71,8 @@ class Mixture:
 
         def mix(rows: Tensor) -> Tensor:
             scores, choices = router(rows).topk(self.num_chosen)
-            return shared(rows) + experts(rows[:, None] * scores.sigmoid()[..., None], choices).sum(
-                1
-            )
+            routed = experts(rows[:, None] * scores.sigmoid()[..., None], choices)
+            return shared(rows) + routed.sum(1)
 
         return mix
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from eyrie.models.errors import CheckpointError
@@ -21,6 +20,8 @@ _RENAMES = (
 def describe(config: Any) -> DecoderSpec:
     if (tower := config.vision_config.model_type) != "pixtral":
         raise CheckpointError(f"a {tower!r} vision tower is not supported, only 'pixtral'")
+    if (layer := config.vision_feature_layer) != -1:
+        raise CheckpointError(f"vision_feature_layer is {layer}; only the last, -1, is supported")
     is_tied = config.tie_word_embeddings
     names = TensorNames("model.language_model", is_tied=is_tied, renames=_RENAMES)
     return replace(mistral.describe(config.text_config), names=names)
@@ -41,12 +42,9 @@ class Mistral3(Pixtral):
     """Its projector merges neighbouring patches."""
 
     def encode(self, inputs: Any) -> Tensor:
-        # Not `get_image_features`, which fails on an image that is small enough to be one row.
+        # Not `get_image_features`, which fails on an image that is small enough to be one row, and
+        # keeps every layer's states: a gigabyte for a large one.
         model, sizes = self.network.model, inputs.image_sizes
-        tower = model.vision_tower(inputs.pixel_values, sizes, output_hidden_states=True)
-        layers = self.config.vision_feature_layer
-        states = [
-            tower.hidden_states[n][0] for n in (layers if isinstance(layers, list) else [layers])
-        ]
-        rows: Tensor = model.multi_modal_projector(torch.cat(states, -1), sizes)
+        patches = model.vision_tower(inputs.pixel_values, sizes).last_hidden_state[0]
+        rows: Tensor = model.multi_modal_projector(patches, sizes)
         return rows

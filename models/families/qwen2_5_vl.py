@@ -41,8 +41,10 @@ class QwenVL(MultimodalModel):
     encoder_modules = ("model.visual",)
 
     def lay_out(self, inputs: Any) -> ImageLayout:
-        patches = inputs.image_grid_thw[0]
-        _, height, width = (patches // self.config.vision_config.spatial_merge_size).tolist()
+        tower = self.config.vision_config
+        if inputs.pixel_values.shape[1] != 3 * tower.temporal_patch_size * tower.patch_size**2:
+            raise ValueError(f"patch_size must be {tower.patch_size}, as the encoder's is")
+        _, height, width = (inputs.image_grid_thw[0] // tower.spatial_merge_size).tolist()
         return replace(super().lay_out(inputs), grid=(height, width))
 
     def encode(self, inputs: Any) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eyrie.models.errors import CheckpointError
 from eyrie.models.families import qwen3
 from eyrie.models.families.qwen2_5_vl import QwenVL
 from eyrie.models.positions import Axis
@@ -26,6 +27,8 @@ def describe_moe(config: Any) -> DecoderSpec:
 
 def with_axes_in_turn(spec: DecoderSpec, sections: Sequence[int]) -> DecoderSpec:
     """Frequencies go by time, height and width in turn. Time takes those that are left over."""
+    if len(sections) != 3:
+        raise CheckpointError(f"mrope_section {list(sections)} does not have three parts")
     turns = (Axis.TIME, Axis.HEIGHT, Axis.WIDTH)
     axes = (
         turns[n % 3] if n // 3 < sections[n % 3] else Axis.TIME for n in range(spec.head_dim // 2)

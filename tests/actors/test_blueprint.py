@@ -39,7 +39,7 @@ def test_vllms_spelling_names_a_method_but_the_checkpoint_decides(model_of, draf
 
 
 def test_the_checkpoints_layer_ids_can_be_replaced(text_model, drafter, tmp_path):
-    flat = tiny.flatten_drafter(drafter, tmp_path, eagle_config={IDS: [2, 4, 8]})
+    flat = tiny.flatten_drafter(drafter, tmp_path, eagle_config={IDS: [1, 2, 3]})
     speculative = {"model": str(flat), IDS: [8, 2, 4]}
     assert draw(text_model, speculative_config=speculative).drafter.boundaries == (2, 4, 8)
     assert_refused(
@@ -73,14 +73,18 @@ def test_a_speculators_drafter_that_does_not_fit(text_model, tmp_path, options, 
     ("changes", "cause"),
     [
         ({"target_hidden_size": 48}, "width 48, the target's are 32"),
-        ({"eagle_config": {IDS: [1, 3, 8]}}, "[2, 4, 9], which must be distinct and within"),
+        ({"eagle_config": {IDS: [1, 3, 9]}}, "[2, 4, 10], which must be distinct and within"),
         ({"tensors": {"d2t": None}}, "drafts 100 of 304 tokens, but has no d2t"),
         ({"tensors": {"d2t": torch.zeros(99)}}, "d2t has shape [99], but it drafts 100"),
         ({"tensors": {"d2t": torch.full([100], 205)}}, "205 to 304, but the vocabulary has 304"),
         ({"tensors": {"mask_hidden": torch.zeros(96)}}, "a parallel drafter"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised (fp8)"),
+        ({"rms_norm_eps": "small"}, "'rms_norm_eps' expected float"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads is 0"),
+        ({"layer_types": ["sliding_attention"], "sliding_window": -3}, "cannot have -3 tokens"),
+        ({"fc_norm": True, "norm_before_fc": True}, "both norm_before_fc and fc_norm"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_flat_drafter_that_does_not_fit(text_model, drafter, tmp_path, changes, cause):
     assert_refused(text_model, tiny.flatten_drafter(drafter, tmp_path, **changes), cause)
@@ -90,6 +94,18 @@ def test_an_eagle_drafter_that_does_not_fit(text_model, tmp_path):
     drafter = PlainEagle("llama", vocab_size=400).write(tmp_path)
     assert_refused(text_model, drafter, "400 tokens, the target's 304")
     assert_refused(text_model, drafter, "it can tap only layer 8, not [7]", **{IDS: [7]})
+
+
+def test_an_eagle_drafter_is_no_model(tmp_path):
+    with pytest.raises(CheckpointError, match="it is a drafter; name its target"):
+        draw(PlainEagle("llama").write(tmp_path))
+
+
+def test_yarn_that_was_added_to_a_config_extends_the_context(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    assert (
+        draw(tiny.write_text_model(tmp_path, "qwen2", rope_parameters=yarn)).max_model_len == 2048
+    )
 
 
 def test_a_whole_model_is_no_drafter(text_model, vision_model):

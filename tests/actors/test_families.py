@@ -97,7 +97,10 @@ def test_a_mixed_batch_gives_each_request_its_own_text(model, prompts, drafter):
     rig = Rig(model, drafter, [2], max_num_batched_tokens=13, max_flights=2)
     requests = [rig.add(*parts, max_tokens=16) for parts in prompts * 2]
     rig.run()
-    assert any({1, 4} < {1, *(span.length for span in block.spans)} for block in rig.blocks)
+    prefills_while_verifying = (
+        0 in block.num_proposals and 3 in block.num_proposals for block in rig.blocks
+    )
+    assert any(prefills_while_verifying)
     for parts, request in zip(prompts * 2, requests, strict=True):
         oracle_for(model).assert_greedy(parts, 16, output(request))
 

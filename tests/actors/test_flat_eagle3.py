@@ -35,6 +35,11 @@ def assert_drafts_as(reference, model, drafter, parts=("Hello there",)):
         (WHOLE, {"draft_vocab_size": None}),
         ({"taps": (1, 3, 6)}, {IDS: [1, 3, 6]}),
         ({"taps": (2, 4, 8)}, {"eagle_config": {IDS: [1, 3, 7]}}),
+        ({"taps": (2, 4, 5)}, {"eagle_config": {IDS: [2, 4, 5]}}),
+        ({"taps": (4, 6, 8)}, {"eagle_config": {IDS: [4, 6, 8]}}),
+        ({"taps": (1, 3, 7)}, {"aux_hidden_states_layer_ids": [0, 2, 6]}),
+        ({}, {"num_hidden_layers": 40}),
+        ({"layer": {"num_hidden_layers": 2}}, {}),
         ({"norm_before_fc": True}, {"eagle_config": {"norm_before_fc": True}}),
         ({"fc_norm": True, "norm_output": True}, {"fc_norm": True, "norm_output": True}),
         ({"norm_before_residual": True}, {"norm_before_residual": True}),
@@ -59,6 +64,19 @@ def test_a_drafter_narrower_than_its_target_with_a_bias(text_model, tmp_path):
     assert_drafts_as(reference, text_model, flat)
 
 
+def test_heads_that_do_not_divide_the_width(text_model, tmp_path):
+    twin = write_drafter(tmp_path / "twin")
+    shapes = {
+        "layers.0.self_attn.q_proj.weight": (24, 64),
+        "layers.0.self_attn.o_proj.weight": (32, 24),
+    }
+    three_heads = {name: 0.2 * torch.randn(shape) for name, shape in shapes.items()}
+    reference = PlainEagle3(twin, oracle_for(text_model))
+    reference.tensors |= three_heads
+    flat = flatten_drafter(twin, tmp_path / "flat", three_heads, num_attention_heads=3)
+    assert_drafts_as(reference, text_model, flat)
+
+
 def test_a_drafter_without_taps_reads_what_the_targets_head_does(text_model, tmp_path):
     oracle = oracle_for(text_model)
     twin = write_drafter(tmp_path / "twin", taps=[tiny.NUM_LAYERS], norm_before_fc=True)
@@ -73,14 +91,15 @@ def test_a_drafter_without_taps_reads_what_the_targets_head_does(text_model, tmp
 
 
 @pytest.mark.parametrize(
-    ("rotary", "axes"),
+    ("rotary", "keys", "axes"),
     [
-        ({"type": "mrope", "mrope_section": [1, 2, 1]}, [0, 1, 1, 2]),
-        ({"mrope_section": [2, 1, 1], "mrope_interleaved": True}, [0, 1, 2, 0]),
+        ({"type": "mrope", "mrope_section": [1, 2, 1]}, {}, [0, 1, 1, 2]),
+        ({"type": "mrope", "mrope_section": [1, 2, 1]}, {"modal_type": "VLM"}, [0, 1, 2, 0]),
+        ({"mrope_section": [2, 1, 1], "mrope_interleaved": True}, {}, [0, 1, 2, 0]),
     ],
     ids=str,
 )
-def test_three_axes_are_used_in_this_format_only(model_of, tmp_path, rotary, axes):
+def test_three_axes_are_used_in_this_format_only(model_of, tmp_path, rotary, keys, axes):
     model, parts = model_of("qwen3_vl"), ("A", WIDE, TALL, "?")
     oracle = oracle_for(model)
     positions = oracle.model.model.get_rope_index(**oracle.inputs(*parts))[0][:, 0].T
@@ -89,7 +108,7 @@ def test_three_axes_are_used_in_this_format_only(model_of, tmp_path, rotary, axe
     twin = write_drafter(tmp_path / "twin", layer=copied)
     assert_drafts_as(PlainEagle3(twin, oracle), model, twin, parts)
 
-    flat = flatten_drafter(twin, tmp_path / "flat", rope_scaling=rotary)
+    flat = flatten_drafter(twin, tmp_path / "flat", rope_scaling=rotary, **keys)
     reference = PlainEagle3(twin, oracle, locate=lambda count: positions[:count, axes])
     assert_drafts_as(reference, model, flat, parts)
 

@@ -141,6 +141,40 @@ def test_a_template_that_fails_gives_a_400(text_model, tmp_path):
         admit(admission_for(tmp_path), "Hi")
 
 
+STRICT_TEMPLATE = (  # as Pixtral's: strings outside user turns, and text under "content"
+    "{% for m in messages %}{% if m.role != 'user' %}{{ '[' + m.content + ']' }}"
+    "{% elif m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ part.content if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}{% endfor %}"
+)
+PARTS_TEMPLATE = (  # as SmolVLM's, which drops a string
+    "{% for m in messages %}{{ '[' if m.role != 'user' }}{% for part in m.content %}"
+    "{{ part.text if part.type == 'text' else '<image>' if part.type == 'image' }}{% endfor %}"
+    "{{ ']' if m.role != 'user' }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("template", [STRICT_TEMPLATE, PARTS_TEMPLATE], ids=["strict", "parts"])
+def test_every_turn_reaches_a_template_in_the_form_it_takes(vision_model, tmp_path, template):
+    shutil.copytree(vision_model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(template)
+    turns = [message("a", "b", role="system"), message(WIDE, "c"), message("d", role="assistant")]
+    request = admit(admission_for(tmp_path), messages=[*turns, message("e")])
+    assert BYTES.decode(request.token_ids).replace("\n", "") == "[ab]c[d]e"
+
+
+def test_qwens_pixel_limits_are_spelt_as_in_vllm(model_of):
+    limited = admission_for(model_of("qwen3_vl"), mm_processor_kwargs={"max_pixels": 256})
+    assert admit(limited, tiny.picture(0, (64, 64))).images[0].grid == (2, 2)
+    with pytest.raises(StartupError, match="patch_size must be 4"):
+        admission_for(model_of("qwen3_vl"), mm_processor_kwargs={"patch_size": 8})
+
+
+def test_a_prompt_too_long_for_the_kv_cache_is_told_the_flags(vision_model):
+    small = admission_for(vision_model, kv_cache_memory_bytes=30_000)
+    with pytest.raises(RequestError, match=r"--kv-cache-memory-bytes.*--mm-processor-kwargs"):
+        admit(small, WIDE)
+
+
 def test_a_template_that_leaves_nothing_between_two_images_gives_a_400(model_of, tmp_path):
     shutil.copytree(model_of("qwen3_vl"), tmp_path, dirs_exist_ok=True)
     (tmp_path / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("<image>", "<|image_pad|>"))

@@ -80,6 +80,18 @@ def test_a_missing_or_damaged_file(refusal, text_model, tmp_path, filename, cont
     assert cause in refusal(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("family", "pattern", "cause"),
+    [("mistral3", "*processor*", "has no preprocessor_config"), ("qwen2", "tok*", "no tokenizer")],
+)
+def test_missing_small_files_are_named_before_weights_are_needed(
+    refusal, model_of, tmp_path, family, pattern, cause
+):
+    absent = shutil.ignore_patterns(pattern, "model*")
+    shutil.copytree(model_of(family), tmp_path, ignore=absent, dirs_exist_ok=True)
+    assert cause in refusal(tmp_path)
+
+
 def test_a_drafter_that_does_not_fit(refusal, text_model, tmp_path):
     drafter = tiny.write_drafter(tmp_path, layer={"hidden_size": 64})
     assert "width 64, the target's are 32" in refusal(text_model, "--drafter", drafter)

@@ -39,6 +39,14 @@ def test_weights_that_float16_cannot_hold_are_not_rounded(weight):
     assert torch.equal(make_linear(weight, None, AUTO)(torch.eye(2)), weight.float().T)
 
 
+@pytest.mark.skipif(not can_pack(), reason="FBGEMM cannot run here")
+def test_small_bfloat16_weights_stay_in_16_bits():
+    weight, bias = (0.001 * torch.randn(65, 33)).bfloat16(), 0.001 * torch.randn(65)
+    product, given = make_linear(weight, bias, AUTO), torch.randn(3, 33)
+    assert isinstance(product, linear.RescaledLinear)
+    assert_same(1000 * product(given), 1000 * PlainLinear(weight.float(), bias)(given))
+
+
 def test_the_twin_runs_where_the_kernel_cannot(monkeypatch):
     monkeypatch.setattr(linear, "can_pack", lambda: False)
     weight = torch.randn(3, 2).half()

@@ -1,7 +1,6 @@
 """The first EAGLE, stored with the config of a few layers of its target's family."""
 
 from collections.abc import Callable, Container
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from eyrie.models.drafters.chain import EagleDrafter, MultimodalEagleDrafter
@@ -15,15 +14,14 @@ from eyrie.models.spec import DecoderSpec
 class _Kind(NamedTuple):
     describe: Callable[[Any], DecoderSpec]
     drafter: type[EagleDrafter]
-    has_outer_norms: bool  # before the first layer's attention, and before the head
 
 
 _KINDS = {
-    "llama": _Kind(llama.describe, EagleDrafter, has_outer_norms=False),
-    "llama4_text": _Kind(llama4.describe_text, MultimodalEagleDrafter, has_outer_norms=True),
-    "ministral3": _Kind(mistral.describe, MultimodalEagleDrafter, has_outer_norms=True),
-    "mistral": _Kind(mistral.describe, MultimodalEagleDrafter, has_outer_norms=True),
-    "qwen2": _Kind(qwen2.describe, EagleDrafter, has_outer_norms=False),
+    "llama": _Kind(llama.describe, EagleDrafter),
+    "llama4_text": _Kind(llama4.describe_text, MultimodalEagleDrafter),
+    "ministral3": _Kind(mistral.describe, MultimodalEagleDrafter),
+    "mistral": _Kind(mistral.describe, MultimodalEagleDrafter),
+    "qwen2": _Kind(qwen2.describe, EagleDrafter),
 }
 
 
@@ -40,14 +38,16 @@ def read(raw: dict[str, Any], target: DecoderSpec, tensors: Container[str]) -> R
             f"it has {decoder.num_layers} layers to the target's {target.num_layers}, "
             "so it is a whole model and not an EAGLE drafter"
         )
-    first = replace(decoder.layers[0], has_input_norm=kind.has_outer_norms)
+    # Trainers differ in the biases and the two outer norms, and their configs do not say.
+    decoder = decoder.with_layers(qkv_bias="layers.0.self_attn.q_proj.bias" in tensors)
+    has_first_norm = "layers.0.input_layernorm.weight" in tensors
     spec = EagleSpec(
-        decoder=replace(decoder, layers=(first, *decoder.layers[1:])),
+        decoder=decoder.with_layers(lambda n: n == 0, has_input_norm=has_first_norm),
         boundaries=(target.num_layers,),
         target_width=decoder.width,
         draft_vocab_size=decoder.vocab_size,
         fc_bias="fc.bias" in tensors,
         target_norm_eps=target.norm_eps,
-        has_final_norm=kind.has_outer_norms,
+        has_final_norm="norm.weight" in tensors,
     )
     return Reading(spec, kind.drafter)

@@ -1,6 +1,6 @@
 """Eagle-3 as EAGLE, SpecForge and AngelSlim store it: a Llama config with a few more keys."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ class _Options(BaseModel):
     draft_vocab_size: PositiveInt | None = None
     target_hidden_size: PositiveInt | None = None
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    aux_hidden_states_layer_ids: list[int] | None = None  # AngelSlim's
     eagle_config: _Nested | None = None
     norm_before_fc: bool = False
     fc_norm: bool = False
@@ -30,25 +31,21 @@ class _Options(BaseModel):
     norm_output: bool = False
 
 
-def recognises(raw: dict[str, Any], tensors: Container[str]) -> bool:
-    """Its config can pass for a one-layer Llama's, as the first EAGLE's does."""
-    return (
-        not raw.keys().isdisjoint(_Options.model_fields)
-        or "eagle3" in str(raw.get("architectures")).lower()
-        or "layers.0.hidden_norm.weight" in tensors
-    )
+def recognises(raw: dict[str, Any], tensors: Collection[str]) -> bool:
+    """Its config can pass for the first EAGLE's, so this is a guess until the tensors are known."""
+    if tensors:
+        return "layers.0.hidden_norm.weight" in tensors
+    has_options = not raw.keys().isdisjoint(_Options.model_fields)
+    return has_options or "eagle3" in str(raw.get("architectures")).lower()
 
 
-def read(raw: dict[str, Any], target: DecoderSpec, tensors: Container[str]) -> Reading:
+def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> Reading:
     options = _Options.model_validate(raw)
     nested = options.eagle_config or _Nested()
-    decoder = _with_axes(eagle3_decoder(raw, layer_type_of(tensors)), raw)
-    # Ids at the top level are boundaries. Nested ones name layers, and mean their outputs.
-    outputs = [number + 1 for number in nested.eagle_aux_hidden_state_layer_ids or ()]
-    boundaries = options.eagle_aux_hidden_state_layer_ids or outputs or default_boundaries(target)
+    decoder = _with_axes(eagle3_decoder(stored_layers(raw, tensors), layer_type_of(tensors)), raw)
     spec = Eagle3Spec(
         decoder=decoder,
-        boundaries=tuple(sorted(boundaries)),
+        boundaries=tuple(sorted(_boundaries(options, nested, target))),
         target_width=options.target_hidden_size or decoder.width,
         draft_vocab_size=options.draft_vocab_size or decoder.vocab_size,
         fc_bias="fc.bias" in tensors,
@@ -67,10 +64,31 @@ def read(raw: dict[str, Any], target: DecoderSpec, tensors: Container[str]) -> R
     return Reading(spec)
 
 
+def stored_layers(raw: dict[str, Any], tensors: Collection[str]) -> dict[str, Any]:
+    """The config with as many layers as there are. Some keep their target's count."""
+    count = len({name.split(".")[1] for name in tensors if name.startswith("layers.")}) or 1
+    kinds = (raw.get("layer_types") or [])[:count] if tensors else None
+    return raw | {"num_hidden_layers": count, "layer_types": kinds or None}
+
+
+def _boundaries(options: _Options, nested: _Nested, target: DecoderSpec) -> list[int]:
+    usual = default_boundaries(target)
+    if options.eagle_aux_hidden_state_layer_ids:
+        return options.eagle_aux_hidden_state_layer_ids
+    layers = nested.eagle_aux_hidden_state_layer_ids or options.aux_hidden_states_layer_ids
+    if not layers:
+        return usual
+    # These name layers, and mean their outputs. But a few publishers put boundaries there.
+    are_boundaries = sorted(layers) == usual or target.num_layers in layers
+    return layers if are_boundaries else [number + 1 for number in layers]
+
+
 def _with_axes(decoder: DecoderSpec, raw: dict[str, Any]) -> DecoderSpec:
     """These trainers use three-axis positions if the drafter's own config has them."""
     rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
     if not (sections := rope.get("mrope_section")):
         return decoder
-    spread = with_axes_in_turn if rope.get("mrope_interleaved") else with_axes_in_blocks
+    # AngelSlim, which alone writes modal_type, interleaves whatever the target does.
+    is_interleaved = rope.get("mrope_interleaved") or raw.get("modal_type") == "VLM"
+    spread = with_axes_in_turn if is_interleaved else with_axes_in_blocks
     return spread(decoder, sections)

@@ -18,17 +18,21 @@ class Reading:
 
 
 def parse_layers(raw: dict[str, Any], model_type: str) -> Any:
-    """transformers' config for a drafter's layers, less any mention of three-axis positions."""
+    """transformers' config for a drafter's layers, with plain positions."""
     from transformers import CONFIG_MAPPING
 
     raw = raw | {"model_type": model_type}
     for key in ("rope_parameters", "rope_scaling"):
-        if rope := raw.get(key):
-            rope = rope.get(
-                "sliding_attention", rope
-            )  # one for each type of layer: this serves all
+        if isinstance(rope := raw.get(key), dict):
+            # Given settings for each type of layer, speculators trains all on the sliding ones.
+            rope = rope.get("sliding_attention", rope)
             raw[key] = {k: v for k, v in rope.items() if "mrope" not in k and v != "mrope"}
-    return CONFIG_MAPPING[model_type].from_dict(raw)
+    if not (raw.get("head_dim") and raw.get("num_attention_heads") and raw.get("hidden_size")):
+        return CONFIG_MAPPING[model_type].from_dict(raw)
+    # Llama's config wants a width that the heads divide, even when it is told their size.
+    config = CONFIG_MAPPING[model_type].from_dict(raw | {"hidden_size": raw["num_attention_heads"]})
+    config.hidden_size = raw["hidden_size"]
+    return config
 
 
 def eagle3_decoder(raw: dict[str, Any], model_type: str) -> DecoderSpec:

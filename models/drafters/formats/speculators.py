@@ -44,8 +44,6 @@ class Eagle3Config(BaseModel):
     norm_output: bool = False
 
     def describe(self, target: DecoderSpec, tensors: Container[str] = ()) -> Eagle3Spec:
-        if self.norm_before_fc and self.fc_norm:
-            raise CheckpointError("it sets both norm_before_fc and fc_norm")
         # Some trainers copy the target's mrope_section into these, but train on plain indices.
         layers = self.transformer_layer_config
         decoder = eagle3_decoder(layers, layers.get("model_type") or layer_type_of(tensors))
