@@ -1,6 +1,6 @@
 """The first EAGLE, stored with the config of a few layers of its target's family."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from eyrie.models.drafters.chain import EagleDrafter, MultimodalEagleDrafter
@@ -25,7 +25,7 @@ _KINDS = {
 }
 
 
-def read(raw: dict[str, Any], target: DecoderSpec, tensors: Container[str]) -> Reading:
+def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> Reading:
     if (model_type := str(raw.get("model_type"))) not in _KINDS:
         raise CheckpointError(
             f"it is not Eagle-3, and its model_type is {model_type!r}; "

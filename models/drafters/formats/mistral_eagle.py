@@ -1,6 +1,6 @@
 """The first EAGLE in Mistral's own format: params.json and consolidated.safetensors."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -64,7 +64,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
     return checkpoint.has(CONFIG) and not checkpoint.has("config.json")
 
 
-def read(raw: dict[str, Any], target: DecoderSpec, tensors: Container[str]) -> Reading:
+def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> Reading:
     if raw.get("moe") or raw.get("kv_lora_rank"):
         raise CheckpointError("it has experts or latent attention, which are not supported")
     positions = _Positions.model_validate(raw)

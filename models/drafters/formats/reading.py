@@ -1,6 +1,6 @@
 """What a format's reader finds out, and the steps that the readers share."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,5 +44,5 @@ def eagle3_decoder(raw: dict[str, Any], model_type: str) -> DecoderSpec:
     return llama.with_windows(spec, layer_types, getattr(config, "sliding_window", None))
 
 
-def layer_type_of(tensors: Container[str]) -> str:
+def layer_type_of(tensors: Collection[str]) -> str:
     return "qwen3" if "layers.0.self_attn.q_norm.weight" in tensors else "llama"

@@ -1,6 +1,6 @@
 """Eagle-3 as the `speculators` package stores it. Its layer ids are boundaries."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import BaseModel, Field, PositiveInt
@@ -43,7 +43,7 @@ class Eagle3Config(BaseModel):
     norm_before_residual: bool = False
     norm_output: bool = False
 
-    def describe(self, target: DecoderSpec, tensors: Container[str] = ()) -> Eagle3Spec:
+    def describe(self, target: DecoderSpec, tensors: Collection[str] = ()) -> Eagle3Spec:
         # Some trainers copy the target's mrope_section into these, but train on plain indices.
         layers = self.transformer_layer_config
         decoder = eagle3_decoder(layers, layers.get("model_type") or layer_type_of(tensors))
@@ -64,7 +64,7 @@ def recognises(raw: dict[str, Any]) -> bool:
     return "speculators_model_type" in raw
 
 
-def read(raw: dict[str, Any], target: DecoderSpec, tensors: Container[str]) -> Reading:
+def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> Reading:
     config = parse(raw)
     length = config.speculators_config.proposal_methods[0].speculative_tokens
     return Reading(config.describe(target, tensors), num_speculative_tokens=length)
