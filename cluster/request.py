@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from eyrie.cluster.echo import Echo
 from eyrie.cluster.messages import Grid, ImageSlice, Sampling
 
 FinishReason = Literal["stop", "length"]
@@ -52,6 +53,7 @@ class Request:
         self.num_flights = 0  # batches in flight that name this request
         self.is_sampling = False  # one of them will extend it, so there is nothing to schedule
         self.drafts: list[int] = []
+        self.echo = Echo()
 
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []

@@ -26,6 +26,7 @@ class Limits:
     max_num_batched_tokens: int
     num_speculative_tokens: int = 0
     share_prefixes: bool = True
+    copy_repeats: bool = True  # where text repeats itself, a copy replaces the drafter's proposal
 
     @property
     def max_request_tokens(self) -> int:
@@ -270,6 +271,9 @@ class Scheduler:
                 num_computed = request.num_scheduled = len(request.token_ids) - 1
                 request.is_sampling = False
                 request.drafts = flight.proposals[index] if flight.proposals else []
+                if request.drafts and self.limits.copy_repeats:
+                    copied = request.echo.drafts(request.token_ids, row.num_proposals)
+                    request.drafts = copied or request.drafts
             self.pages.publish(request, num_computed)
             while request.pinned and request.pinned[0].positions[-1] < num_computed:
                 self.images.unpin(request.pinned.popleft())

@@ -39,7 +39,7 @@ def test_smolvlm2_with_its_own_tiling_and_another_models_drafter():
 
 
 def tokens_a_step(drafter):
-    rig = Rig(DEFAULT, drafter)
+    rig = Rig(DEFAULT, drafter, copy_repeats=False)
     for name in "astronaut", "coffee", "horse":
         photo = (PHOTOS / f"{name}.jpg").read_bytes()
         rig.add(photo, "Describe this image in detail.", max_tokens=64)

@@ -120,6 +120,16 @@ def test_a_drafters_own_length_limit_is_no_limit(tmp_path, num_prompt_tokens):
     oracle_for(model).assert_greedy(parts, room, output(request))
 
 
+def test_text_that_repeats_itself_is_drafted_by_copying(tmp_path, drafter):
+    model = tiny.write_llama(tmp_path, tie_word_embeddings=True)  # it soon repeats one token
+    steps = []
+    for copy_repeats in False, True:
+        rig = Rig(model, drafter, copy_repeats=copy_repeats)
+        oracle_for(model).assert_greedy(("Hi",), 40, rig.answer("Hi", max_tokens=40))
+        steps.append(rig.counters.decode_steps)
+    assert steps[0] > 2 * steps[1]
+
+
 def test_a_seed_repeats_alone_and_in_a_mixed_batch(vision_model, drafter):
     options = {"temperature": 1, "top_k": 40, "seed": 7, "max_tokens": 30}
     alone = output(plain_run(vision_model, *PARTS, **options))

@@ -53,7 +53,8 @@ def plan(model, drafter="none", cuts=(), **changes):
     blueprint, admission = _prepare(model, "none" if is_plan else drafter)
     drafter = drafter if is_plan else blueprint.drafter
     limits = {f.name: changes.pop(f.name) for f in fields(Limits) if f.name in changes}
-    small = {"page_size": 4, "num_pages": 256} if model else {}
+    # A tiny model's text soon repeats, and copies would then hide the drafter under test.
+    small = {"page_size": 4, "num_pages": 256, "copy_repeats": False} if model else {}
     drafts = {"num_speculative_tokens": drafter.num_speculative_tokens if drafter else 0}
     edges = [0, *cuts, blueprint.target.spec.num_layers]
     blueprint = replace(
