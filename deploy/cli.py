@@ -1,7 +1,9 @@
 """The `eyrie` command. Heavy libraries are imported only once the arguments have passed."""
 
 import argparse
+import re
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import yaml
 from eyrie.cluster.errors import EyrieError, StartupError
 from eyrie.cluster.settings import NO_DRAFTER, Settings
 from eyrie.models.errors import CheckpointError
+from eyrie.models.training.recipe import Recipe
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,12 +36,13 @@ def _serve(options: dict[str, Any]) -> None:
 
 
 def _train_drafter(options: dict[str, Any]) -> None:
+    started = time.monotonic()
     shared = {name: options.pop(name) for name in Settings.model_fields if name in options}
     settings = Settings.parse(shared | {"drafter": NO_DRAFTER})
 
-    from eyrie.deploy.training.command import train_drafter
+    from eyrie.deploy.training.command import Job, train_drafter
 
-    train_drafter(settings, **options)
+    train_drafter(settings, Job(started=started, **options))
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -75,13 +79,23 @@ def _parser() -> argparse.ArgumentParser:
 
     train = command("train-drafter", "Train an Eagle-3 drafter on a model's own answers.")
     train.set_defaults(run=_train_drafter)
-    train.add_argument("model", metavar="MODEL", help="a vision model, by hub name or folder")
-    train.add_argument("--data", type=Path, required=True, help="a folder of pictures")
+    train.add_argument("model", metavar="MODEL", help="the target, by hub name or folder")
+    train.add_argument(
+        "--data",
+        type=Path,
+        help="a folder of pictures, or JSON Lines of conversations (default: built-in text chats)",
+    )
     train.add_argument("--out", type=Path, required=True, help="a folder for the drafter")
+    train.add_argument(
+        "--time-budget", type=duration, metavar="TIME", help="end within this: 90s, 20m, 1h30m"
+    )
+    train.add_argument(
+        "--init-from", metavar="DRAFTER", help="an Eagle-3 drafter to continue, or 'bundled'"
+    )
     for flag, name, default, summary in (
         ("--questions", "per_picture", 6, "questions for each picture"),
         ("--max-tokens", "max_tokens", 160, "the longest answer"),
-        ("--epochs", "epochs", 4, "passes over the answers"),
+        ("--epochs", "epochs", Recipe.epochs, "the most passes over the answers"),
     ):
         summary += f" (default: {default})"
         train.add_argument(flag, dest=name, type=count, default=default, metavar="N", help=summary)
@@ -97,6 +111,15 @@ def _help(name: str) -> str:
     field = Settings.model_fields[name]
     default = f" (default: {field.default})" if isinstance(field.default, int | str) else ""
     return f"{field.description}{default}"
+
+
+def duration(text: str) -> float:
+    """In seconds. A bare number is refused, since people mean different units by one."""
+    parts = re.fullmatch(r"(?:([\d.]+)h)?(?:([\d.]+)m)?(?:([\d.]+)s)?", text)
+    units = zip(parts.groups("0"), (3600, 60, 1), strict=True) if parts else ()
+    if (seconds := sum(float(number) * unit for number, unit in units)) <= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90s, 20m or 1h30m")
+    return seconds
 
 
 def count(text: str) -> int:

@@ -8,6 +8,7 @@ from eyrie.models.errors import ImageError, first_line
 
 # Listed, because some of Pillow's other decoders start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff"}
 MAX_PIXELS = 80_000_000
 
 

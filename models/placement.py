@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+import psutil
 import torch
 
 
@@ -18,11 +19,24 @@ class Placement:
             return cls(torch.device("cpu"), torch.float32, pack_weights=True)
         return cls(torch.device("cpu"), getattr(torch, dtype))
 
+    @classmethod
+    def for_serving(cls, device: torch.device) -> Self:
+        return cls.on_cpu() if device.type == "cpu" else cls(device, torch.bfloat16)
+
+    def total_memory(self) -> int:
+        if self.device.type == "cpu":
+            return psutil.virtual_memory().total
+        return torch.cuda.mem_get_info(self.device)[1]
+
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)
 
     def indices(self, values: object) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 NOWHERE = Placement(torch.device("meta"), torch.float32)  # for checking shapes

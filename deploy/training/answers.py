@@ -1,117 +1,154 @@
-"""Has the target answer questions through the serving engine, and stores its hidden states."""
+"""Has the target answer through the serving engine, and stores its hidden states."""
 
 import asyncio
-import hashlib
+import gc
 import json
-import random
+import math
+import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import aclosing, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from eyrie.actors.blueprint import Blueprint
 from eyrie.actors.local import LocalPipeline
 from eyrie.cluster.coordinator import Coordinator
-from eyrie.cluster.errors import EyrieError, WorkerLostError
+from eyrie.cluster.errors import EyrieError, RequestError, StartupError, WorkerLostError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.admission import Admission
-from eyrie.deploy.data_urls import to_data_url
-from eyrie.deploy.engine import Engine
-from eyrie.deploy.schema import ChatBody
-from eyrie.deploy.training.questions import QUESTIONS
-from eyrie.models.drafters.eagle3 import default_boundaries
-from eyrie.models.training.features import Recorder
+from eyrie.deploy.schema import ChatBody, ChatMessage, TextPart
+from eyrie.deploy.training.conversations import Conversation, Skip
+from eyrie.deploy.training.workspace import Workspace, cut_short
+from eyrie.models.training.features import Example
+from eyrie.models.training.recorder import Recorder
 
 _TEMPERATURE = 0.6
-_HOLD_OUT_EVERY = 25
-
-
-@dataclass(frozen=True)
-class Question:
-    picture: Path
-    text: str
-    max_tokens: int
-    is_held_out: bool  # answered greedily, and used only to judge the drafter
-    path: Path  # named for all that decides its content, so a rerun can tell that it is done
-
-
-def plan_questions(
-    settings: Settings, pictures: Sequence[Path], per_picture: int, max_tokens: int, folder: Path
-) -> list[Question]:
-    questions, distinct = [], dict[str, Path]()
-    for picture in pictures:  # a copy must not be held out while its twin is trained on
-        distinct.setdefault(_fingerprint(picture), picture)
-    for number, (content, picture) in enumerate(distinct.items(), 1):
-        is_held_out = number % min(_HOLD_OUT_EVERY, len(distinct)) == 0
-        for text in random.Random(content).sample(QUESTIONS, per_picture):
-            facts = [
-                settings.model,
-                settings.image_settings,
-                content,
-                text,
-                max_tokens,
-                is_held_out,
-            ]
-            name = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
-            path = folder / f"{name}.safetensors"
-            questions.append(Question(picture, text, max_tokens, is_held_out, path))
-    return questions
 
 
 async def record_answers(
-    settings: Settings, blueprint: Blueprint, questions: Sequence[Question]
-) -> dict[Path, str]:
-    """Writes each missing answer to its `path`. Returns the pictures it skipped, with reasons."""
-    missing = [question for question in questions if not question.path.exists()]
-    spec = blueprint.target.spec
-    recorder = Recorder(default_boundaries(spec), spec.num_layers)
-    limits = replace(blueprint.limits, share_prefixes=False)
-    blueprint = replace(blueprint, drafter=recorder, limits=limits)
-    engine = Engine(Admission(settings, blueprint), Coordinator(LocalPipeline(blueprint), limits))
-    skipped: dict[Path, str] = {}
-
-    async def answer_some(queue: Iterator[Question]) -> None:
-        for question in queue:
+    settings: Settings,
+    blueprint: Blueprint,
+    workspace: Workspace,
+    conversations: Sequence[Conversation],
+    skip: Skip,
+    deadline: float = math.inf,
+) -> None:
+    """Writes the answers that the workspace lacks, in order, until the deadline."""
+    groups = defaultdict(list)  # an engine has one set of image settings
+    for conversation in conversations:
+        image_settings = json.dumps(workspace.image_settings(conversation), sort_keys=True)
+        groups[image_settings].append(conversation)
+    num_left = len(conversations)
+    with tqdm(desc="Answering", total=num_left, unit="conversation", smoothing=0) as progress:
+        for image_settings, group in sorted(groups.items(), key=lambda item: len(item[1])):
+            now = time.monotonic()
+            last_start = now + (deadline - now) * len(group) / num_left  # its share of the time
+            num_left -= len(group)
+            if now >= deadline:
+                return
+            own = replace(blueprint, image_settings=json.loads(image_settings))
             try:
-                job = await engine.admit(_body(question))
-                async for _ in engine.stream(job):
-                    pass
+                admission = Admission(settings, own)
+            except StartupError as error:
+                if not group[0].image_settings:  # the fault is in the command
+                    raise
+                for conversation in group:
+                    skip(conversation.origin, str(error))
+                continue
+            answerer = _Answerer(own, admission, workspace, skip, progress)
+            await answerer.run(group, last_start, deadline)
+            del answerer
+            gc.collect()  # an engine is a cycle of references, and holds the target's weights
+
+
+class _Answerer:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        admission: Admission,
+        workspace: Workspace,
+        skip: Skip,
+        progress: "tqdm[Any]",
+    ) -> None:
+        assert isinstance(blueprint.drafter, Recorder)
+        self._recorder, self._limits = blueprint.drafter, blueprint.limits
+        self._coordinator = Coordinator(LocalPipeline(blueprint), blueprint.limits)
+        self._admission, self._workspace = admission, workspace
+        self._skip, self._progress = skip, progress
+
+    async def run(
+        self, conversations: Sequence[Conversation], last_start: float, deadline: float
+    ) -> None:
+        queue = iter(conversations)
+        work = (self._work(queue, last_start, deadline) for _ in range(self._limits.max_num_seqs))
+        try:
+            await asyncio.gather(*work)
+        finally:
+            self._coordinator.close()
+
+    async def _work(
+        self, queue: Iterator[Conversation], last_start: float, deadline: float
+    ) -> None:
+        while time.monotonic() < last_start and (conversation := next(queue, None)):
+            try:
+                await self._converse(conversation, deadline)
             except WorkerLostError:
                 raise
-            except (EyrieError, OSError) as error:
-                skipped[question.picture] = str(error)
-            else:
-                request = job.request
-                example = recorder.take(request.id, request.token_ids, request.num_prompt_tokens)
-                example.save(question.path)
-            progress.update()
+            except EyrieError as error:
+                self._skip(conversation.origin, str(error))
+            self._progress.update()
 
-    done = len(questions) - len(missing)
-    with tqdm(desc="Answering", total=len(questions), initial=done, unit="answer") as progress:
+    async def _converse(self, conversation: Conversation, deadline: float) -> None:
+        """The target takes each assistant turn itself, and sees its own earlier answers."""
         try:
-            queue = iter(missing)
-            await asyncio.gather(*(answer_some(queue) for _ in range(limits.max_num_seqs)))
-        finally:
-            engine.coordinator.close()
-    return skipped
+            turns = _split_turns(await asyncio.to_thread(conversation.read))
+        except (OSError, ValueError) as error:  # the file has changed since it was checked
+            raise RequestError(str(error)) from None
+        history: list[ChatMessage] = []
+        for number, turn in enumerate(turns):
+            history += turn
+            path = self._workspace.answer_path(conversation, number)
+            if not path.exists():
+                await self._answer(history, conversation.is_held_out, path, deadline)
+            if time.monotonic() >= deadline or not path.exists():
+                return
+            text = self._admission.prompts.tokenizer.decode(Example.load(path).answer_ids.tolist())
+            part = TextPart(type="text", text=text.strip())
+            history.append(ChatMessage(role="assistant", content=[part]))
+
+    async def _answer(
+        self, messages: list[ChatMessage], is_greedy: bool, path: Path, deadline: float
+    ) -> None:
+        temperature, seed = 0 if is_greedy else _TEMPERATURE, int(path.stem[:15], 16)
+        body = ChatBody(messages=messages, temperature=temperature, seed=seed)
+        request, is_whole = None, False
+        seconds = None if deadline == math.inf else deadline - time.monotonic()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                request = await self._admission.admit(body)
+                request.max_tokens = min(request.max_tokens, self._workspace.max_tokens)
+                async with aclosing(self._coordinator.generate(request)) as updates:
+                    async for _ in updates:
+                        pass
+                is_whole = True
+        if request is None:
+            return
+        if example := self._recorder.take(request.id, request.token_ids, request.num_prompt_tokens):
+            example.within(self._workspace.view.window).save(path if is_whole else cut_short(path))
+        if is_whole:
+            cut_short(path).unlink(missing_ok=True)
 
 
-def _fingerprint(picture: Path) -> str:
-    try:
-        return hashlib.sha256(picture.read_bytes()).hexdigest()
-    except OSError:  # it is reported when its turn to be answered comes
-        return str(picture)
-
-
-def _body(question: Question) -> ChatBody:
-    image = {"type": "image_url", "image_url": {"url": to_data_url(question.picture.read_bytes())}}
-    content = [image, {"type": "text", "text": question.text}]
-    return ChatBody.parse(
-        {
-            "messages": [{"role": "user", "content": content}],
-            "max_tokens": question.max_tokens,
-            "temperature": 0 if question.is_held_out else _TEMPERATURE,
-            "seed": int(question.path.stem[:15], 16),
-        }
-    )
+def _split_turns(messages: Sequence[ChatMessage]) -> list[list[ChatMessage]]:
+    """The runs of messages that each call for an answer. The data's own answers are dropped."""
+    turns: list[list[ChatMessage]] = [[]]
+    for message in messages:
+        if message.role != "assistant":
+            turns[-1].append(message)
+        elif any(earlier.role == "user" for earlier in turns[-1]):
+            turns.append([])
+    return [turn for turn in turns if any(message.role == "user" for message in turn)]

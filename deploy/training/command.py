@@ -1,79 +1,179 @@
-"""From a folder of pictures to a drafter's checkpoint and its model card."""
+"""`eyrie train-drafter`: the target answers, a drafter learns, and a card says how well."""
 
 import asyncio
-import json
 import logging
-from dataclasses import asdict
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import torch
 from tqdm import tqdm
 
 from eyrie.actors.blueprint import Blueprint
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.training.answers import plan_questions, record_answers
-from eyrie.deploy.training.questions import QUESTIONS
-from eyrie.models.drafters.eagle3 import default_boundaries
-from eyrie.models.placement import Placement
+from eyrie.deploy.training.acceptance import NUM_DRAFTS, Acceptance
+from eyrie.deploy.training.answers import record_answers
+from eyrie.deploy.training.card import write_card
+from eyrie.deploy.training.conversations import find_conversations
+from eyrie.deploy.training.workspace import View, Workspace, check_is_free, digest
+from eyrie.models.checkpoint import Checkpoint
+from eyrie.models.drafters.plan import BUNDLED, EaglePlan
+from eyrie.models.placement import Placement, best_device
+from eyrie.models.target import Target
+from eyrie.models.training.atomic import replacing
 from eyrie.models.training.features import Example
-from eyrie.models.training.trainer import Recipe, Trainer
+from eyrie.models.training.lessons import Lessons
+from eyrie.models.training.origin import Origin
+from eyrie.models.training.recipe import Recipe
+from eyrie.models.training.recorder import Recorder
+from eyrie.models.training.student import Student
+from eyrie.models.training.trainer import Trainer
 
-_MARKER = ".eyrie-training"  # says that a rerun may overwrite what is in the folder
-_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff"}
-
-
-def train_drafter(
-    settings: Settings, data: Path, out: Path, per_picture: int, max_tokens: int, epochs: int
-) -> None:
-    pictures = sorted(p for p in data.rglob("*") if p.suffix.lower() in _SUFFIXES and p.is_file())
-    if len(pictures) < 2:
-        raise StartupError(f"--data {data} holds {len(pictures)} pictures; at least 2 are needed")
-    if per_picture > len(QUESTIONS):
-        raise StartupError(f"--questions is {per_picture}, but only {len(QUESTIONS)} are built in")
-    if out.exists() and any(out.iterdir()) and not (out / _MARKER).exists():
-        raise StartupError(f"--out {out} holds other files; choose a new or empty folder")
-    blueprint = Blueprint.draw(settings)
-    _check_target(blueprint)
-    # Nothing is being served, so what the drafter's stand-in can see is no news.
-    logging.getLogger("eyrie.models.multimodal").setLevel(logging.ERROR)
-
-    (out / "features").mkdir(parents=True, exist_ok=True)
-    (out / _MARKER).touch()
-    questions = plan_questions(settings, pictures, per_picture, max_tokens, out / "features")
-    skipped = asyncio.run(record_answers(settings, blueprint, questions))
-    for picture, reason in skipped.items():
-        print(f"Skipped {str(picture)!r}: {reason}")
-    answered = [question for question in questions if question.picture not in skipped]
-    lessons = [question.path for question in answered if not question.is_held_out]
-    held_out = [question.path for question in answered if question.is_held_out]
-    if not lessons:
-        raise StartupError(f"no picture in {data} is left to train on")
-
-    recipe = Recipe(epochs=epochs)
-    trainer = Trainer(blueprint.target, lessons, recipe, Placement.on_cpu("float32"))
-    with tqdm(trainer.train(), "Training", trainer.num_updates, unit="update") as progress:
-        for loss in progress:
-            progress.set_postfix(loss=f"{loss:.2f}", refresh=False)
-    trainer.save(out)
-
-    gain = f"{trainer.tokens_a_step(held_out):.2f}" if held_out else "not measured"
-    facts = {
-        "Target": settings.target_name,
-        "Image settings": json.dumps(settings.image_settings),
-        "Pictures": len({question.picture for question in answered}),
-        "Answers trained on, written by the target": len(lessons),
-        "Tokens in them": sum(len(Example.load(path).answer_ids) for path in lessons),
-        "Recipe": json.dumps(asdict(recipe)),
-        f"Tokens a step on {len(held_out)} held-out answers (greedy, 3 drafts, replayed)": gain,
-    }
-    lines = ["# Eagle-3 drafter", "", *(f"- {name}: `{value}`" for name, value in facts.items())]
-    (out / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
-    print(f"Wrote {out}. Held-out tokens a step: {gain}. Pictures skipped: {len(skipped)}.")
+# Shares of a time budget by which answering and training end. Judging takes the rest.
+_ANSWERED_BY, _TRAINED_BY = 0.55, 0.97
+_SECONDS_BETWEEN_SAVES = 10.0
 
 
-def _check_target(blueprint: Blueprint) -> None:
+@dataclass(frozen=True)
+class Job:
+    started: float  # by the monotonic clock
+    out: Path
+    per_picture: int
+    max_tokens: int
+    epochs: int
+    data: Path | None = None
+    init_from: str | None = None
+    time_budget: float = math.inf  # seconds
+
+    def deadline(self, share: float) -> float:
+        return self.started + share * self.time_budget
+
+
+def train_drafter(settings: Settings, job: Job) -> None:
+    check_is_free(job.out)
+    skipped: dict[str, str] = {}
+
+    def skip(origin: str, reason: str) -> None:
+        if origin not in skipped:
+            skipped[origin] = reason
+            tqdm.write(f"Skipped {origin}: {reason if reason.isprintable() else repr(reason)}")
+
+    conversations = find_conversations(job.data, job.per_picture, skip)
+    blueprint = Blueprint.sketch(settings)
     target = blueprint.target
-    if target.vision is None:
-        raise StartupError(f"{target.checkpoint.name} takes no images, and training needs them")
-    if sorted(set(taps := default_boundaries(target.spec))) != taps:
+    if target.vision is None and job.data and job.data.is_dir():
+        raise StartupError(f"{target.checkpoint.name} takes no images; give --data as JSON Lines")
+    origin = _continue_from(job.init_from, target) if job.init_from else None
+    view = _view_of(origin, target)
+    target.fetch_weights()
+    workspace = Workspace(job.out, settings, target, view, job.max_tokens)
+    recipe = Recipe(epochs=job.epochs)
+
+    def gather(is_held_out: bool) -> list[Path]:
+        chosen = (c for c in conversations if c.is_held_out == is_held_out)
+        return [path for conversation in chosen for path in workspace.answers_to(conversation)]
+
+    def name_training() -> str:
+        """Changes with the prompts, the answers at hand and the recipe."""
+        prompts = [workspace.answer_path(conversation, 0).name for conversation in conversations]
+        return digest([prompts, len(gather(is_held_out=False)), asdict(recipe), job.init_from])
+
+    if not (state := workspace.load_state(name_training())):
+        recording = _for_recording(blueprint, Recorder(view.taps, target.spec))
+        deadline = job.deadline(_ANSWERED_BY)
+        asyncio.run(record_answers(settings, recording, workspace, conversations, skip, deadline))
+
+    lessons = Lessons(gather(is_held_out=False), target.spec.vocab_size)
+    if not lessons.paths:
+        advice = "" if job.time_budget == math.inf else " within --time-budget"
+        raise StartupError(f"no prompt was answered{advice}, so there is nothing to train on")
+    origin = origin or Origin.fresh(target, recipe, lessons.most_frequent(recipe.draft_vocab_size))
+    student = Student(target, origin, Placement(best_device(), torch.float32), recipe.seed)
+    trainer = Trainer(student, lessons, recipe)
+    if state:
+        trainer.restore(state["trainer"])
+        for place, reason in state["skipped"].items():
+            skip(place, reason)
+    name = name_training()
+
+    def save() -> None:
+        workspace.save_state(name, {"trainer": trainer.state(), "skipped": skipped})
+
+    _train(trainer, save, job.deadline(_TRAINED_BY))
+    workspace.set_aside_drafter()
+    student.save(job.out)
+
+    acceptance, alone = _judge(student, gather(is_held_out=True))
+    facts = {
+        "Target": target.checkpoint.name,
+        "Continued from": job.init_from or "nothing",
+        "Data": job.data.resolve().name if job.data else "built-in chats",
+        "Image settings": settings.image_settings,
+        "Answers trained on": len(lessons.paths),
+        "Tokens in them": lessons.num_tokens,
+        "Passes over them": round(trainer.progress.num_tokens / lessons.num_tokens, 1),
+        "Recipe": asdict(recipe) | {"max_tokens": job.max_tokens},
+    }
+    with replacing(job.out / "README.md") as file:
+        file.write_text(write_card(facts, acceptance, alone), encoding="utf-8")
+    workspace.drop_state()
+    gain = f"{acceptance.tokens_a_step:.2f}" if acceptance.num_steps else "not measured"
+    print(f"Wrote {job.out}. Held-out tokens a step: {gain}. Skipped: {len(skipped)}.")
+
+
+def _continue_from(name: str, target: Target) -> Origin:
+    checkpoint = Checkpoint(name, BUNDLED) if name == "bundled" else Checkpoint.find(name)
+    return Origin.continuing(EaglePlan.read(checkpoint, target))
+
+
+def _view_of(origin: Origin | None, target: Target) -> View:
+    if origin:
+        drafter = origin.config.describe(target.spec)
+        return View(drafter.boundaries, drafter.decoder.layers[0].reach.window)
+    if target.spec.num_layers < 7:  # the usual taps would not be distinct and in order
         raise StartupError(f"the target has {target.spec.num_layers} layers; Eagle-3 needs 7")
+    return View.usual(target.spec)
+
+
+def _for_recording(blueprint: Blueprint, recorder: Recorder) -> Blueprint:
+    """Nobody waits for a stream here, so batches are as large as memory allows."""
+    # Nor is it news what the drafter's stand-in can see.
+    logging.getLogger("eyrie.models.multimodal").setLevel(logging.ERROR)
+    placement = Placement.for_serving(best_device())
+    spec, limits = blueprint.target.spec, blueprint.limits
+    token_bytes = (spec.kv_width + recorder.kv_width) * placement.dtype.itemsize
+    num_pages = placement.total_memory() // 6 // (token_bytes * limits.page_size)
+    limits = replace(limits, num_pages=num_pages, max_num_batched_tokens=512)
+    return replace(
+        blueprint,
+        drafter=recorder,
+        placement=placement,
+        limits=limits,
+        max_model_len=min(spec.max_positions, limits.max_request_tokens),
+    )
+
+
+def _train(trainer: Trainer, save: Callable[[], None], deadline: float) -> None:
+    save_at = time.monotonic()
+    layout = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}{postfix}]"
+    with tqdm(desc="Training", total=1, initial=trainer.progress.share, bar_format=layout) as bar:
+        for loss in trainer.train(deadline):
+            bar.set_postfix(loss=f"{loss:.2f}", refresh=False)
+            bar.update(trainer.progress.share - bar.n)
+            if (now := time.monotonic()) >= save_at:
+                save()
+                # A large drafter is saved less often, so that saving takes a twentieth at most.
+                save_at = now + max(_SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - now))
+
+
+def _judge(student: Student, paths: Sequence[Path]) -> tuple[Acceptance, Acceptance]:
+    """As Eyrie serves it, and without the drafts that Eyrie copies from earlier text."""
+    both = Acceptance(copy_repeats=True), Acceptance(copy_repeats=False)
+    for example in map(Example.load, paths):
+        guesses = student.guess(example, NUM_DRAFTS)
+        for acceptance in both:
+            acceptance.replay(example.token_ids.tolist(), example.num_prompt_tokens, guesses)
+    return both

@@ -1,4 +1,4 @@
-"""Weights that are made up on request and can be learnt, under their checkpoint names."""
+"""Weights that can be learnt, under their checkpoint names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,17 +11,18 @@ from torch import Tensor, nn
 from eyrie.models.linear import Linear
 from eyrie.models.weights import Weights
 
+_FROZEN = "lm_head"
+
 
 @dataclass(frozen=True)
 class LearntWeights(Weights):
-    """A matrix in `tensors` is frozen, a vector there is a starting point; the rest start fresh."""
+    """`tensors` are starting points, and the rest start fresh. Only the head is not learnt."""
 
     parameters: list[nn.Parameter] = field(default_factory=list)
     learnt: dict[str, Tensor] = field(default_factory=dict)  # views that follow the parameters
 
     def vector(self, name: str, width: int) -> Tensor:
-        start = self.stored(name, width) if name in self else torch.ones(width)
-        return self._learn(start, {name: width})
+        return self._learn({name: torch.ones(width)})
 
     def linear(
         self,
@@ -30,16 +31,21 @@ class LearntWeights(Weights):
         bias: bool = False,
         order: Tensor | None = None,
     ) -> Linear:
-        parts = {f"{name}.weight": width for name, width in out_widths.items()}
-        if all(name in self for name in parts):
+        if _FROZEN in out_widths:
             return super().linear(in_width, out_widths, bias, order)
-        assert not bias and order is None
-        start = torch.randn(sum(parts.values()), in_width) * 0.02
-        return partial(F.linear, weight=self._learn(start, parts))
+        assert order is None
+        parts = out_widths.items()
+        weight = self._learn({f"{n}.weight": torch.randn(out, in_width) * 0.02 for n, out in parts})
+        biases = self._learn({f"{n}.bias": torch.zeros(out) for n, out in parts}) if bias else None
+        return partial(F.linear, weight=weight, bias=biases)
 
-    def _learn(self, start: Tensor, parts: Mapping[str, int]) -> nn.Parameter:
-        parameter = nn.Parameter(self.placement.put(start).clone())
+    def _learn(self, fresh: Mapping[str, Tensor]) -> nn.Parameter:
+        """One parameter for all the named tensors."""
+        parts = [
+            self.stored(n, *tensor.shape) if n in self else tensor for n, tensor in fresh.items()
+        ]
+        parameter = nn.Parameter(torch.cat([self.placement.put(part) for part in parts]))
         self.parameters.append(parameter)
-        views = parameter.detach().split(list(parts.values()))
-        self.learnt.update(zip((self.prefix + name for name in parts), views, strict=True))
+        views = parameter.detach().split([len(part) for part in parts])
+        self.learnt.update(zip((self.prefix + name for name in fresh), views, strict=True))
         return parameter

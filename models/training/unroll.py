@@ -6,7 +6,7 @@ own keys since. It should foresee what the target says at i+1+t.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,23 +14,51 @@ from torch import Tensor
 
 from eyrie.models.drafters.eagle3 import Eagle3Network
 from eyrie.models.layers import Embedding
+from eyrie.models.placement import Placement
 from eyrie.models.rotary import Rotary
+from eyrie.models.training.features import Example
 
 
 class Sequences(NamedTuple):
-    """Examples packed end to end, one row for each token but the last."""
+    """Examples packed end to end. Serving drafts from a prompt's last row, and on."""
 
-    lengths: list[int]
-    num_prompt_tokens: list[int]
+    lengths: list[int]  # each example's rows
+    counts: list[int]  # and how many of them, at its end, are drafting rows
     taps: Tensor  # [rows, taps * width]
     next_token_ids: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    drafting: Tensor  # [drafting rows], indices of rows
+    num_later: Tensor  # [drafting rows], the rows after each in its example
+    final_states: Tensor  # [drafting rows, width], the stream after the target's last layer
+
+    @classmethod
+    def pack(
+        cls, examples: Sequence[Example], width: int, window: int | None, placement: Placement
+    ) -> Self:
+        examples = [example.within(window) for example in examples]
+        lengths = [len(example.states) for example in examples]
+        counts = [len(example.answer_ids) for example in examples]
+        num_later = torch.cat([torch.arange(count).flip(0) for count in counts])
+        last_rows = torch.tensor(lengths).cumsum(0).repeat_interleave(torch.tensor(counts)) - 1
+        states = torch.cat([example.states for example in examples])
+        return cls(
+            lengths,
+            counts,
+            placement.put(states[:, :-width]),
+            placement.indices(torch.cat([e.token_ids[-len(e.states) :] for e in examples])),
+            # Rotary embeddings see only distances, so each example may count from its first row.
+            placement.indices(torch.cat([torch.arange(length) for length in lengths])),
+            placement.indices(last_rows - num_later),
+            placement.indices(num_later),
+            placement.put(states[last_rows - num_later, -width:]),
+        )
 
 
 class Step(NamedTuple):
-    """One draft step from each row that serving drafts from: the last of a prompt, and on."""
+    """One draft step from each drafting row."""
 
     logits: Tensor  # [drafting rows, draft vocabulary]
-    rows: Tensor  # [drafting rows], the packed row whose next token it guesses
+    ahead: Tensor  # [drafting rows], the drafting row whose next token it guesses
     is_valid: Tensor  # [drafting rows], false where that row is past the example's end
 
 
@@ -39,37 +67,33 @@ def unroll(
     embedding: Embedding,
     rotary: Rotary,
     batch: Sequences,
-    window: int,
+    window: int | None,
     num_steps: int,
 ) -> Iterator[Step]:
-    (layer,) = network.layers
-    device = batch.taps.device
-    positions = torch.cat([torch.arange(length, device=device) for length in batch.lengths])
-    sizes = torch.tensor([batch.lengths, batch.num_prompt_tokens], device=device)
-    lengths, prompt_lengths = sizes.repeat_interleave(sizes[0], dim=1)
-    drafting = (positions >= prompt_lengths - 1).nonzero()[:, 0]
-    counts = (sizes[0] - sizes[1] + 1).tolist()
+    (layer,), drafting = network.layers, batch.drafting
+    own = torch.arange(len(drafting), device=drafting.device)
 
     # Prompt rows are needed for their keys only.
     joined, residual = network.enter(network.features(batch.taps), embedding(batch.next_token_ids))
-    queries, first_keys = layer.project(joined, rotary(positions[:, None])[0])
+    queries, first_keys = layer.project(joined, rotary(batch.positions[:, None])[0])
     queries, residual = queries[drafting], residual[drafting]
     keys = [[block] for block in first_keys.split(batch.lengths)]
 
-    for step in range(num_steps):
+    for depth in range(1, num_steps + 1):
         attended = [
-            _attend(own_queries, own_keys, window)
-            for own_queries, own_keys in zip(queries.split(counts), keys, strict=True)
+            _attend(own_queries, own_keys, window or len(own_keys[0]))
+            for own_queries, own_keys in zip(queries.split(batch.counts), keys, strict=True)
         ]
         logits, features = network.leave(layer.finish(torch.cat(attended), residual))
-        ahead = positions[drafting] + step + 1
-        is_valid = ahead < lengths[drafting]
-        rows = torch.where(is_valid, drafting + step + 1, drafting)
-        yield Step(logits, rows, is_valid)
-        if step + 1 < num_steps:
-            joined, residual = network.enter(features, embedding(batch.next_token_ids[rows]))
-            queries, new_keys = layer.project(joined, rotary(ahead[:, None])[0])
-            for own_keys, block in zip(keys, new_keys.split(counts), strict=True):
+        is_valid = batch.num_later >= depth
+        ahead = own + depth * is_valid
+        yield Step(logits, ahead, is_valid)
+        if depth < num_steps:
+            token_ids = batch.next_token_ids[drafting[ahead]]
+            joined, residual = network.enter(features, embedding(token_ids))
+            rotation = rotary(batch.positions[drafting, None] + depth)[0]
+            queries, new_keys = layer.project(joined, rotation)
+            for own_keys, block in zip(keys, new_keys.split(batch.counts), strict=True):
                 own_keys.append(block)
 
 

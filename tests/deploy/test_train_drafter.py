@@ -1,109 +1,220 @@
-"""`eyrie train-drafter` on the tiny model, in seconds."""
+"""From the command to a drafter that serves."""
 
-import re
 import shutil
+import subprocess
+import time
+from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from eyrie.cluster.settings import Settings
-from eyrie.deploy.cli import main
-from eyrie.deploy.training.answers import plan_questions
-from eyrie.models.layers import Embedding
-from eyrie.models.rotary import Rotary
-from eyrie.models.training.features import Example
-from eyrie.models.training.unroll import Sequences, unroll
+from eyrie.deploy.training import command
+from eyrie.deploy.training.conversations import find_conversations
+from eyrie.models.training.trainer import Trainer
 from tests.kit import tiny
-from tests.kit.oracle import assert_same
-from tests.kit.rig import Rig
+from tests.kit.eagle import PlainEagle
+from tests.kit.families import VISION, WRITERS
+from tests.kit.rig import Rig, message
+from tests.kit.server import EYRIE, wait_until
+from tests.kit.training import arguments, examples, fact, promised, train, write_lines
 
-PICTURES = [tiny.picture(seed) for seed in range(12)]
-
-
-def train(model, folder, epochs):
-    arguments = [model, "--data", folder / "pictures", "--out", folder / "out", "--epochs", epochs]
-    return main(["train-drafter", *map(str, arguments), "--questions", "8", "--max-tokens", "40"])
+PROMPTS = [f"Question {number}" for number in range(150)]
+QUICK = ["--max-tokens", 8, "--epochs", 1]
 
 
 @pytest.fixture(scope="module")
-def folder(vision_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("training")
-    (folder / "pictures").mkdir()
-    for number, picture in enumerate(PICTURES):
-        (folder / "pictures" / f"{number:02}.png").write_bytes(picture)
-    (folder / "pictures" / "00-broken.png").write_text("not a picture")
-    assert train(vision_model, folder, epochs=20) == 0
+def model(tmp_path_factory):
+    """It uses few tokens, each mostly decided by the last, so it can be learnt in seconds."""
+    folder = tiny.write_llama(tmp_path_factory.mktemp("regular"))
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"] *= 2
+    tensors["lm_head.weight"][:12] *= 4
+    tensors["lm_head.weight"][12:] = 0
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
-def questions(model, folder):
-    pictures = sorted((folder / "pictures").iterdir())
-    return plan_questions(Settings(model=str(model)), pictures, 8, 40, folder / "out" / "features")
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_lines(tmp_path_factory.mktemp("data") / "prompts.jsonl", *PROMPTS)
 
 
-def test_the_recorded_states_are_transformers(vision_model, oracle, folder):
-    question = questions(vision_model, folder)[-1]
-    example = Example.load(question.path)
-    _, boundaries = oracle.forward((PICTURES[-1], question.text), example.answer_ids[:-1].tolist())
-    expected = torch.cat([boundaries[at] for at in (2, 4, 5, 8)], -1)
-    torch.testing.assert_close(example.states.float(), expected, atol=1e-4, rtol=2**-8)
+@pytest.fixture(scope="module")
+def trained(model, data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("trained")
+    assert train(model, out, data, "--max-tokens", 40, "--epochs", 12) == 0
+    return out
 
 
-def test_the_drafter_learns_and_serving_gains_what_its_card_says(vision_model, folder, drafter):
-    """The card's figure is a replay by the training code, which attends in its own way."""
-    card = (folder / "out" / "README.md").read_text()
-    promised = float(re.search(r"held-out answers .*`([\d.]+)`", card)[1])
-
-    def served(drafter):
-        rig = Rig(vision_model, drafter)
-        for question in questions(vision_model, folder):
-            if question.is_held_out:
-                rig.add(question.picture.read_bytes(), question.text, max_tokens=40)
-        rig.run()
-        return (rig.counters.generation_tokens - 8) / rig.counters.decode_steps
-
-    assert served(folder / "out") == pytest.approx(promised, abs=0.015)
-    assert served(drafter) < 1.05 < promised  # the tiny target's text is close to noise
+def serve_held_out(data, model, drafter, **limits):
+    rig = Rig(model, drafter, **limits)
+    held_out = [c for c in find_conversations(data, 1, skip=None) if c.is_held_out]
+    for conversation in held_out:
+        rig.add(messages=conversation.read(), max_tokens=40)
+    rig.run()
+    counters = rig.counters
+    return (counters.generation_tokens - len(held_out)) / counters.decode_steps, counters
 
 
-def test_unrolled_steps_give_the_draft_logits_of_serving(vision_model, oracle, tmp_path):
-    window = {"layer_types": ["sliding_attention"], "sliding_window": 6}
-    drafter = tiny.write_drafter(tmp_path, layer=window, norm_output=True)
-    rig = Rig(vision_model, drafter)
-    request = rig.add("Hello there")
-    rig.step()
-    token_ids = request.token_ids + request.drafts  # as if the target had agreed with them
-    _, boundaries = oracle.forward(("Hello there",), token_ids[request.num_prompt_tokens : -1])
-    taps = torch.cat([boundaries[at] for at in (2, 4, 5)], -1)
-    batch = Sequences([len(taps)], [request.num_prompt_tokens], taps, torch.tensor(token_ids[1:]))
-
-    plan = rig.blueprint.drafter
-    spec, weights = plan.reading.spec, plan.weights(rig.blueprint.placement)
-    embedding = Embedding(weights, "embed_tokens", spec.decoder)
-    rotary = Rotary(spec.decoder, range(1), weights.placement)
-    steps = unroll(spec.network(weights), embedding, rotary, batch, window=6, num_steps=3)
-    assert_same(torch.stack([step.logits[0] for step in steps]), torch.cat(rig.draft_logits))
+@pytest.fixture
+def serve(data):
+    return partial(serve_held_out, data)
 
 
-def test_a_rerun_keeps_the_answers_and_names_a_bad_picture(vision_model, folder, tmp_path, capsys):
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    written = {path: path.stat().st_mtime_ns for path in (tmp_path / "out" / "features").iterdir()}
-    assert train(vision_model, tmp_path, epochs=1) == 0
-    assert {path: path.stat().st_mtime_ns for path in written} == written
-    assert len(written) == 8 * len(PICTURES)
-    assert "00-broken.png': image 1 cannot be used" in capsys.readouterr().out
+def test_it_clears_a_floor_that_shuffled_weights_fail(model, serve, trained, tmp_path):
+    torch.manual_seed(0)
+    shuffled = {
+        name: t.flatten()[torch.randperm(t.numel())].view_as(t) if t.ndim == 2 else t
+        for name, t in load_file(trained / "model.safetensors").items()
+    }
+    save_file(shuffled, tmp_path / "model.safetensors")
+    shutil.copy(trained / "config.json", tmp_path)
+    assert serve(model, tmp_path)[0] < 1.3 < serve(model, trained)[0]
 
 
-def test_a_copy_of_a_picture_counts_once(vision_model, folder, tmp_path):
-    shutil.copytree(folder / "pictures", tmp_path / "pictures")
-    (tmp_path / "pictures" / "copy.png").write_bytes(PICTURES[0])
-    assert len(questions(vision_model, tmp_path)) == len(questions(vision_model, folder))
+def test_serving_gains_what_the_card_says(model, serve, trained):
+    """The card's figures are a replay by the training code, which attends in its own way."""
+    gain, counters = serve(model, trained, copy_repeats=True)
+    stated, shares = promised(trained)
+    assert gain == pytest.approx(stated, rel=0.02)
+    assert counters.accepted_tokens / counters.decode_steps == pytest.approx(sum(shares), rel=0.03)
+    assert shares == sorted(shares, reverse=True)
 
 
-def test_other_peoples_files_are_not_overwritten(vision_model, folder, tmp_path, capsys):
-    shutil.copytree(folder / "pictures", tmp_path / "pictures")
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "README.md").write_text("mine")
-    assert train(vision_model, tmp_path, epochs=1) == 1
-    assert "holds other files" in capsys.readouterr().err
-    assert (tmp_path / "out" / "README.md").read_text() == "mine"
+def test_a_killed_run_resumes(model, data, trained, tmp_path, monkeypatch):
+    """It is killed while answering, and again while training."""
+    given = arguments(model, tmp_path, data, "--max-tokens", 40, "--epochs", 12)
+    for sign in "features/*.safetensors", "training-state.pt":
+        with subprocess.Popen([EYRIE, *given], stderr=subprocess.DEVNULL) as process:
+            try:
+                wait_until(lambda sign=sign: any(tmp_path.glob(sign)))
+            finally:
+                process.kill()
+        assert not (tmp_path / "model.safetensors").exists()
+    answers = {path: path.stat().st_mtime_ns for path in tmp_path.glob("features/*.safetensors")}
+    starts, real = [], Trainer.train
+    monkeypatch.setattr(
+        Trainer, "train", lambda t, end: starts.append(t.progress.num_updates) or real(t, end)
+    )
+    assert train(model, tmp_path, data, "--max-tokens", 40, "--epochs", 12) == 0
+    assert starts[0] > 0
+    assert len(answers) == len(PROMPTS)
+    assert answers == {path: path.stat().st_mtime_ns for path in answers}
+    assert not (tmp_path / "training-state.pt").exists()
+    assert promised(tmp_path)[0] == pytest.approx(promised(trained)[0], rel=0.15)
+
+
+def test_an_interrupted_training_ends_exactly_as_an_undisturbed_one(
+    model, data, trained, tmp_path, monkeypatch
+):
+    def interrupted(trainer, deadline, real=Trainer.train):
+        for _, loss in zip(range(30), real(trainer, deadline), strict=False):
+            yield loss
+        raise KeyboardInterrupt
+
+    shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "train", interrupted)
+        patch.setattr(command, "_SECONDS_BETWEEN_SAVES", 0)
+        assert train(model, tmp_path, data, "--max-tokens", 40, "--epochs", 12) == 130
+    assert train(model, tmp_path, data, "--max-tokens", 40, "--epochs", 12) == 0
+    weights = [(out / "model.safetensors").read_bytes() for out in (tmp_path, trained)]
+    assert weights[0] == weights[1]
+
+
+def test_a_time_budget_cuts_both_phases_short(model, data, tmp_path, monkeypatch):
+    """The clock advances only with the work that is done."""
+    now = [time.monotonic()]
+
+    def taking(seconds, work):
+        def timed(*given):
+            now[0] += seconds
+            return work(*given)
+
+        return timed
+
+    started = now[0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(command.Recorder, "propose", taking(1, command.Recorder.propose))
+    monkeypatch.setattr(Trainer, "_update", taking(1, Trainer._update))
+    assert train(model, tmp_path, data, "--time-budget", "1m40s", "--max-tokens", 40) == 0
+    assert 95 <= now[0] - started <= 100
+    assert 64 < int(fact(tmp_path, "Answers trained on")) < 140
+    assert 1 < float(fact(tmp_path, "Passes over them")) < 4
+
+    assert any(tmp_path.glob("features/*.cut.*"))
+    hasty = (tmp_path / "model.safetensors").read_bytes()
+    assert train(model, tmp_path, data, "--max-tokens", 40, "--epochs", 1) == 0
+    assert not any(tmp_path.glob("features/*.cut.*"))
+    assert len(examples(tmp_path)) == len(PROMPTS)
+    assert (tmp_path / "previous" / "model.safetensors").read_bytes() == hasty
+
+
+@pytest.mark.parametrize("form", ["own", "flat"])
+def test_it_continues_from_an_existing_drafter(model, serve, trained, tmp_path, form):
+    start = trained
+    if form == "flat":
+        start = tiny.flatten_drafter(trained, tmp_path / "flat", fc_norm=True, norm_output=True)
+    few = write_lines(tmp_path / "few.jsonl", *PROMPTS[:3])
+    assert train(model, tmp_path / "new", few, *QUICK) == 0
+    assert train(model, tmp_path / "more", few, *QUICK, "--init-from", start) == 0
+    assert serve(model, tmp_path / "new")[0] + 0.3 < serve(model, tmp_path / "more")[0]
+    before, after = (load_file(out / "model.safetensors") for out in (trained, tmp_path / "more"))
+    assert not torch.equal(before["fc.weight"], after["fc.weight"])
+
+
+def test_a_continued_drafter_keeps_its_taps_embeddings_and_vocabulary(model, tmp_path):
+    start = tiny.write_drafter(tmp_path / "start", taps=(0, 3, 8), norm_before_fc=True)
+    data = write_lines(tmp_path / "few.jsonl", *PROMPTS[:3])
+    assert train(model, tmp_path / "out", data, *QUICK, "--init-from", start) == 0
+    assert Rig(model, tmp_path / "out").blueprint.drafter.boundaries == (0, 3, 8)
+    before, after = (load_file(out / "model.safetensors") for out in (start, tmp_path / "out"))
+    for name in "d2t", "embed_tokens.weight", "lm_head.weight":
+        assert torch.equal(before[name].to(after[name].dtype), after[name])
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_every_family_gets_a_drafter_that_serves(model_of, tmp_path, family):
+    pictures = [[tiny.picture(seed)] if family in VISION else [] for seed in range(3)]
+    chats = [[message(*picture, f"Question {n}")] for n, picture in enumerate(pictures)]
+    model, data = model_of(family), write_lines(tmp_path / "lines", *chats)
+    assert train(model, tmp_path / "out", data, "--max-tokens", 40, "--epochs", 1) == 0
+    gain, _ = serve_held_out(data, model, tmp_path / "out", copy_repeats=True)
+    assert gain == pytest.approx(promised(tmp_path / "out")[0], abs=0.01)
+
+
+def test_what_cannot_work_is_refused_in_a_line(model, data, trained, tmp_path, capsys):
+    def refusal(*given):
+        assert train(*given) == 1
+        return capsys.readouterr().err.splitlines()[-1]
+
+    (tmp_path / "README.md").write_text("mine")
+    assert "holds other files" in refusal(model, tmp_path, data)
+    assert (tmp_path / "README.md").read_text() == "mine"
+    out, eagle = tmp_path / "out", PlainEagle("llama").write(tmp_path / "eagle")
+    assert "neither a folder nor a file" in refusal(model, out, tmp_path / "absent")
+    assert "only a one-layer Eagle-3" in refusal(model, out, data, "--init-from", eagle)
+    assert "width 576, the target's are 32" in refusal(model, out, data, "--init-from", "bundled")
+    assert "within --time-budget" in refusal(model, out, data, "--time-budget", "0.001s")
+    for seed in range(2):
+        (tmp_path / f"{seed}.png").write_bytes(tiny.picture(seed))
+    assert "takes no images" in refusal(model, out, tmp_path)
+
+
+def test_answers_from_a_folders_earlier_weights_are_not_trusted(tmp_path, capsys):
+    data = write_lines(tmp_path / "few.jsonl", *PROMPTS[:3])
+    assert train(tiny.write_llama(tmp_path / "tuned"), tmp_path / "out", data, *QUICK) == 0
+    retuned = tiny.write_llama(tmp_path / "tuned", dtype=torch.bfloat16)
+    assert train(retuned, tmp_path / "out", data, *QUICK) == 1
+    assert "answers from other weights" in capsys.readouterr().err
+    shutil.rmtree(tmp_path / "out" / "features")
+    assert train(retuned, tmp_path / "out", data, *QUICK) == 0
+
+
+@pytest.mark.parametrize("text", ["20", "m", "0s", "1d", "1.2.3m"])
+def test_a_time_budget_needs_a_number_and_a_unit(model, data, tmp_path, capsys, text):
+    with pytest.raises(SystemExit):
+        train(model, tmp_path, data, "--time-budget", text)
+    assert f"'{text}'" in capsys.readouterr().err

@@ -1,0 +1,59 @@
+"""Takes a drafter's place in the pipeline, so that training sees the taps that serving will."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from eyrie.models.attention import Span
+from eyrie.models.drafters.interface import DraftBlock
+from eyrie.models.placement import Placement
+from eyrie.models.spec import DecoderSpec
+from eyrie.models.training.features import Example
+
+
+class Recorder:
+    """Its own `DrafterPlan`. It keeps states in pages, as a drafter does KV, for prefix hits."""
+
+    name = "recorder"
+    num_speculative_tokens = 0
+
+    def __init__(self, taps: Sequence[int], target: DecoderSpec) -> None:
+        wanted = [*taps, target.num_layers]
+        self.boundaries = tuple(sorted(set(wanted)))
+        self.kv_width = len(wanted) * target.width
+        self._order = [self.boundaries.index(boundary) for boundary in wanted]
+        self._chunks: dict[str, list[Tensor]] = {}
+        self._ends: dict[str, int] = {}
+
+    def load(self, placement: Placement, num_pages: int, page_size: int) -> Self:
+        self._page_size = page_size
+        # bfloat16, because a first token's activations can overflow float16.
+        self._pool = torch.empty(num_pages * page_size, self.kv_width, dtype=torch.bfloat16)
+        return self
+
+    def propose(self, block: DraftBlock) -> list[list[int]]:
+        states = block.taps.unflatten(1, (len(self.boundaries), -1))[:, self._order].flatten(1)
+        chunks = states.to("cpu", torch.bfloat16).split([span.length for span in block.spans])
+        for request_id, span, chunk in zip(block.request_ids, block.spans, chunks, strict=True):
+            if self._ends.get(request_id) != span.start:  # new, or back from a preemption
+                self._chunks[request_id] = [self._pool[self._slots(span, 0, span.start)]]
+            self._pool[self._slots(span, span.start, span.end)] = chunk
+            self._chunks.setdefault(request_id, []).append(chunk.clone())
+            self._ends[request_id] = span.end
+        return [[] for _ in chunks]
+
+    def take(self, request_id: str, token_ids: list[int], num_prompt_tokens: int) -> Example | None:
+        """As much of the answer as has states. A request that was cut off may have none."""
+        self._ends.pop(request_id, None)
+        chunks = self._chunks.pop(request_id, [])
+        num_rows = min(sum(map(len, chunks)), len(token_ids) - 1)
+        if num_rows < num_prompt_tokens:
+            return None
+        kept = torch.tensor(token_ids[: num_rows + 1])
+        return Example(kept, num_prompt_tokens, torch.cat(chunks)[:num_rows])
+
+    def _slots(self, span: Span, start: int, end: int) -> Tensor:
+        positions, pages = torch.arange(start, end), torch.tensor(span.pages)
+        return pages[positions // self._page_size] * self._page_size + positions % self._page_size

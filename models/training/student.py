@@ -1,0 +1,89 @@
+"""An Eagle-3 drafter whose weights can be learnt: its loss, its guesses and its checkpoint."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor
+
+from eyrie.models.layers import Embedding, RMSNorm
+from eyrie.models.placement import Placement
+from eyrie.models.rotary import Rotary
+from eyrie.models.target import Target
+from eyrie.models.training.atomic import replacing
+from eyrie.models.training.features import Example
+from eyrie.models.training.origin import Origin
+from eyrie.models.training.parameters import LearntWeights
+from eyrie.models.training.recipe import Recipe
+from eyrie.models.training.unroll import Sequences, Step, unroll
+from eyrie.models.weights import Weights
+
+_STEP_DECAY = 0.8  # a later draft counts only if the earlier ones were right
+
+
+class Student:
+    """The embeddings and the head are frozen."""
+
+    def __init__(self, target: Target, origin: Origin, placement: Placement, seed: int) -> None:
+        self._origin, self._placement = origin, placement
+        spec, names = target.spec, target.spec.names
+        theirs = Weights(target.tensors(), placement)
+        self._target_norm = RMSNorm(theirs, names.final_norm, spec.width, spec.norm_eps)
+        self._target_head = placement.put(theirs[f"{names.head}.weight"][origin.vocabulary])
+        self._vocabulary = placement.indices(origin.vocabulary)
+        self._is_drafted = torch.zeros(spec.vocab_size, dtype=torch.bool, device=placement.device)
+        self._is_drafted[self._vocabulary] = True
+
+        torch.manual_seed(seed)
+        drafter = origin.config.describe(spec)
+        self._weights = LearntWeights(origin.tensors, placement)
+        self._network = drafter.network(self._weights)
+        self._embedding = Embedding(self._weights, "embed_tokens", drafter.decoder)
+        self._rotary = Rotary(drafter.decoder, range(1), placement)
+        self._window = drafter.decoder.layers[0].reach.window
+        self.parameters = self._weights.parameters
+
+    def loss(self, examples: Sequence[Example], recipe: Recipe) -> Tensor:
+        """Cross-entropy with the target's distribution over the draft vocabulary, at each step."""
+        batch = self._pack(examples)
+        labels = F.linear(self._target_norm(batch.final_states), self._target_head)
+        labels = (labels / recipe.label_temperature).softmax(-1)
+        # Where the target chose a token that cannot be drafted, the label is only its noise.
+        can_draft = self._is_drafted[batch.next_token_ids[batch.drafting]]
+        total = labels.new_zeros(())
+        for depth, step in enumerate(self._unroll(batch, recipe.unrolled_steps)):
+            counts = step.is_valid & can_draft[step.ahead]
+            losses = F.cross_entropy(step.logits, labels[step.ahead], reduction="none")
+            total = total + _STEP_DECAY**depth * (losses * counts).sum() / counts.sum().clamp(min=1)
+        return total
+
+    @torch.no_grad()
+    def guess(self, example: Example, num_drafts: int) -> list[list[int]]:
+        """What serving drafts after each token of the answer, up to the first that is wrong."""
+        batch = self._pack([example])
+        choices = [step.logits.argmax(-1) for step in self._unroll(batch, num_drafts)]
+        drafts: list[list[int]] = self._vocabulary[torch.stack(choices, 1)].tolist()
+        return drafts
+
+    def save(self, folder: Path) -> None:
+        """With the embeddings, as the `speculators` package leaves absent ones unset."""
+        origin = self._origin
+        frozen = ("embed_tokens.weight", "lm_head.weight")
+        matrices = self._weights.learnt | {name: origin.tensors[name] for name in frozen}
+        tensors = {name: t.to("cpu", torch.bfloat16, copy=True) for name, t in matrices.items()}
+        tensors["d2t"] = origin.vocabulary - torch.arange(len(origin.vocabulary))
+        tensors["t2d"] = self._is_drafted.cpu()
+        with (
+            replacing(folder / "config.json") as config,
+            replacing(folder / "model.safetensors") as file,
+        ):
+            config.write_text(origin.config.model_dump_json(indent=2) + "\n")
+            save_file(tensors, file, {"format": "pt"})
+
+    def _pack(self, examples: Sequence[Example]) -> Sequences:
+        return Sequences.pack(examples, self._target_head.shape[1], self._window, self._placement)
+
+    def _unroll(self, batch: Sequences, num_steps: int) -> Iterator[Step]:
+        return unroll(self._network, self._embedding, self._rotary, batch, self._window, num_steps)

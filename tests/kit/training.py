@@ -1,0 +1,36 @@
+"""`eyrie train-drafter` on tiny models, in seconds."""
+
+import json
+import re
+
+from eyrie.deploy.cli import main
+from eyrie.models.training.features import Example
+
+
+def arguments(model, out, data, *more):
+    return ["train-drafter", *map(str, [model, "--out", out, "--data", data, *more])]
+
+
+def train(*given):
+    return main(arguments(*given))
+
+
+def write_lines(path, *conversations):
+    """Each is a list of messages, or a user's one question."""
+    lists = ([{"role": "user", "content": c}] if isinstance(c, str) else c for c in conversations)
+    path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in lists))
+    return path
+
+
+def examples(out):
+    return [Example.load(path) for path in sorted((out / "features").iterdir())]
+
+
+def fact(out, name):
+    return re.search(f"- {name}: `(.*)`", (out / "README.md").read_text())[1]
+
+
+def promised(out):
+    """The card's tokens a step, and the share of steps in which each draft is accepted."""
+    gain, *shares = re.findall(r"[\d.]+", (out / "README.md").read_text().splitlines()[-1])
+    return float(gain), [float(share) / 100 for share in shares]
