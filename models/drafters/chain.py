@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import ClassVar, Protocol
 
+import torch
 from torch import Tensor
 
 from eyrie.models.attention import PagedKV, Span
@@ -16,6 +17,11 @@ from eyrie.models.spec import DecoderSpec
 from eyrie.models.weights import Weights
 
 TARGET_NORM = "target_norm"  # the name under which the target's final norm is lent
+
+
+def target_ids(d2t: Tensor) -> Tensor:
+    """d2t holds offsets: draft token j is target token j + d2t[j]."""
+    return d2t.long() + torch.arange(len(d2t), device=d2t.device)
 
 
 class Network(Protocol):
@@ -61,8 +67,8 @@ class EagleDrafter:
         self._spec, self._placement = spec, weights.placement
         self.network = spec.network(weights)
         self._embedding = Embedding(weights, "embed_tokens", spec.decoder)
-        offsets = self._placement.indices(weights.stored("d2t", spec.draft_vocab_size))
-        self._target_ids = offsets + self._placement.indices(range(spec.draft_vocab_size))
+        offsets = weights.stored("d2t", spec.draft_vocab_size)
+        self._target_ids = self._placement.indices(target_ids(offsets))
         layers = range(spec.decoder.num_layers)
         self._rotary = Rotary(spec.decoder, layers, self._placement)
         self._kv = PagedKV(spec.decoder, layers, num_pages, page_size, self._placement)

@@ -6,7 +6,7 @@ from collections import UserDict
 import torch
 from torch import Tensor
 
-from eyrie.models.drafters.chain import TARGET_NORM, ChainSpec, EagleDrafter
+from eyrie.models.drafters.chain import TARGET_NORM, ChainSpec, EagleDrafter, target_ids
 from eyrie.models.errors import CheckpointError
 from eyrie.models.placement import NOWHERE
 from eyrie.models.spec import DecoderSpec
@@ -79,7 +79,7 @@ def _check_vocabulary(spec: ChainSpec, tensors: TensorFiles) -> None:
         raise CheckpointError(
             f"its d2t has shape {list(offsets.shape)}, but it drafts {size} tokens"
         )
-    ids = offsets + torch.arange(size)
+    ids = target_ids(offsets)
     if size < vocab_size and not offsets.any():
         logger.warning("The drafter's d2t is all zeros, as it is when a trainer never filled it")
     if ids.min() < 0 or ids.max() >= vocab_size:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from eyrie.models.checkpoint import Checkpoint, refuse_quantised
-from eyrie.models.drafters.chain import TARGET_NORM, EagleDrafter
+from eyrie.models.drafters.chain import TARGET_NORM, EagleDrafter, target_ids
 from eyrie.models.drafters.fit import check_dimensions, check_tensors
 from eyrie.models.drafters.formats import flat_eagle, flat_eagle3, mistral_eagle, speculators
 from eyrie.models.drafters.formats.reading import Reading
@@ -79,7 +79,7 @@ class EaglePlan:
             lent["embed_tokens.weight"] = theirs[f"{names.embeddings}.weight"]
         if "lm_head.weight" not in own:
             head = theirs[f"{names.head}.weight"]
-            kept = own["d2t"].long() + torch.arange(size) if "d2t" in own else slice(None)
+            kept = target_ids(own["d2t"]) if "d2t" in own else slice(None)
             lent["lm_head.weight"] = head[kept]
         return Weights(ChainMap(lent, own), placement)  # type: ignore[arg-type]
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Self
 
-import torch
 from torch import Tensor
 
+from eyrie.models.drafters.chain import target_ids
 from eyrie.models.drafters.eagle3 import Eagle3Spec, default_boundaries
 from eyrie.models.drafters.formats import speculators
 from eyrie.models.drafters.formats.flat_eagle3 import stored_layers
@@ -80,8 +80,7 @@ class Origin:
                 f"cannot continue {plan.name}: the speculators format has no room for three-axis "
                 "positions, a bias in fc, a width other than the target's or a drafter without taps"
             )
-        vocabulary = tensors["d2t"].long() + torch.arange(spec.draft_vocab_size)
-        return cls(config, vocabulary, tensors)
+        return cls(config, target_ids(tensors["d2t"]), tensors)
 
 
 def _naming(target: Target) -> SpeculatorsConfig:

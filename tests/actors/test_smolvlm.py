@@ -1,16 +1,13 @@
 """The real model and the bundled drafter, in one process."""
 
-import shutil
-
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from eyrie.models.drafters.plan import BUNDLED
 from tests.kit.oracle import Oracle
 from tests.kit.real import PROMPTS, real_oracle
 from tests.kit.rig import Rig, output
 from tests.kit.server import PHOTOS
+from tests.kit.tiny import shuffle_drafter
 
 pytestmark = pytest.mark.real
 DEFAULT = None
@@ -48,12 +45,6 @@ def tokens_a_step(drafter):
 
 
 def test_the_bundled_drafter_clears_a_floor_that_shuffled_weights_fail(tmp_path):
-    torch.manual_seed(0)
-    shuffled = {
-        name: t.flatten()[torch.randperm(t.numel())].view_as(t) if t.ndim == 2 else t
-        for name, t in load_file(BUNDLED / "model.safetensors").items()
-    }
-    save_file(shuffled, tmp_path / "model.safetensors")
-    shutil.copy(BUNDLED / "config.json", tmp_path)
+    shuffle_drafter(BUNDLED, tmp_path)
     assert tokens_a_step(tmp_path) < 1.7 <= tokens_a_step(DEFAULT)
     assert sum(path.stat().st_size for path in BUNDLED.iterdir()) < 25e6

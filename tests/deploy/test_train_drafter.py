@@ -63,13 +63,7 @@ def serve(data):
 
 
 def test_it_clears_a_floor_that_shuffled_weights_fail(model, serve, trained, tmp_path):
-    torch.manual_seed(0)
-    shuffled = {
-        name: t.flatten()[torch.randperm(t.numel())].view_as(t) if t.ndim == 2 else t
-        for name, t in load_file(trained / "model.safetensors").items()
-    }
-    save_file(shuffled, tmp_path / "model.safetensors")
-    shutil.copy(trained / "config.json", tmp_path)
+    tiny.shuffle_drafter(trained, tmp_path)
     assert serve(model, tmp_path)[0] < 1.3 < serve(model, trained)[0]
 
 

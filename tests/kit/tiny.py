@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import shutil
 
 import torch
 import transformers
@@ -183,6 +184,17 @@ def flatten_drafter(source, folder, tensors=None, pickled=False, **keys):
     else:
         save_file(stored, folder / "model.safetensors")
     return folder
+
+
+def shuffle_drafter(source, folder):
+    """A copy with the numbers of each matrix in random order."""
+    torch.manual_seed(0)
+    shuffled = {
+        name: t.flatten()[torch.randperm(t.numel())].view_as(t) if t.ndim == 2 else t
+        for name, t in load_file(source / "model.safetensors").items()
+    }
+    save_file(shuffled, folder / "model.safetensors")
+    shutil.copy(source / "config.json", folder)
 
 
 def picture(seed, size=(40, 16)):
