@@ -3,11 +3,12 @@
 import asyncio
 import gc
 import json
+import logging
 import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from eyrie.deploy.admission import Admission
 from eyrie.deploy.schema import ChatBody, ChatMessage, TextPart
 from eyrie.deploy.training.conversations import Conversation, Skip
 from eyrie.deploy.training.workspace import Workspace, cut_short
+from eyrie.models import multimodal
 from eyrie.models.training.features import Example
 from eyrie.models.training.recorder import Recorder
 
@@ -76,7 +78,8 @@ class _Answerer:
     ) -> None:
         assert isinstance(blueprint.drafter, Recorder)
         self._recorder, self._limits = blueprint.drafter, blueprint.limits
-        self._coordinator = Coordinator(LocalPipeline(blueprint), blueprint.limits)
+        with _without_image_warning():
+            self._coordinator = Coordinator(LocalPipeline(blueprint), blueprint.limits)
         self._admission, self._workspace = admission, workspace
         self._skip, self._progress = skip, progress
 
@@ -141,6 +144,17 @@ class _Answerer:
             example.within(self._workspace.view.window).save(path if is_whole else cut_short(path))
         if is_whole:
             cut_short(path).unlink(missing_ok=True)
+
+
+@contextmanager
+def _without_image_warning() -> Iterator[None]:
+    """Nothing is being served, so what the drafter's stand-in can see is no news."""
+    level = multimodal.logger.level
+    multimodal.logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        multimodal.logger.setLevel(level)
 
 
 def _split_turns(messages: Sequence[ChatMessage]) -> list[list[ChatMessage]]:

@@ -1,7 +1,6 @@
 """`eyrie train-drafter`: the target answers, a drafter learns, and a card says how well."""
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -140,8 +139,6 @@ def _view_of(origin: Origin | None, target: Target) -> View:
 
 def _for_recording(blueprint: Blueprint, recorder: Recorder) -> Blueprint:
     """Nobody waits for a stream here, so batches are as large as memory allows."""
-    # Nor is it news what the drafter's stand-in can see.
-    logging.getLogger("eyrie.models.multimodal").setLevel(logging.ERROR)
     placement = Placement.for_serving(best_device())
     spec, limits = blueprint.target.spec, blueprint.limits
     token_bytes = (spec.kv_width + recorder.kv_width) * placement.dtype.itemsize
