@@ -11,28 +11,27 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from base_pictures import Label, Picture
+from picture_variants import ASPECTS
 from PIL import Image, ImageChops, ImageFilter, ImageOps
 from qt_resources import stored_files
 
 MAX_SIDE = 1024
 MIN_SIDE = 100
-ASPECTS = [(4, 3), (4, 3), (3, 2), (16, 9), (1, 1), (3, 4), (2, 3)]
 STUDIO = ["white", "white", "whitesmoke", "lightgray", "beige", "tan", "gray", "black", "skyblue"]
-FONT_PACKAGES = [
+TYPEFACES = [
     "fonts-comic-neue",
     "fonts-crosextra-carlito",
     "fonts-dejavu-core",
     "fonts-liberation2",
 ]
+HANDS = ["fonts-breip", "fonts-dkg-handwriting", "fonts-kristi", "fonts-rufscript"]
 GCOMPRIS = "gcompris-qt-data"
+SKY = "endless-sky-data"
 STAMPS = "tuxpaint-stamps-default"
-
-
-@dataclass(frozen=True)
-class Picture:
-    image: Image.Image
-    kind: str
-    source: str
+PLASMA_PHOTOS = "Bythe|Cold|Colorful|Evening|Fallen|Grey|Kite|OneStands|Path|summer"
+# Found in the paths of photographs and cut-outs that show writing, which a mirror would garble.
+LETTERED = r"sign|money|book|keyboard|calculator|meter|tape|graffiti"
 
 
 @dataclass(frozen=True)
@@ -72,20 +71,26 @@ SOURCES = [
     Source("photo", "palapeli-data", r"collection/", num_held_out=2),
     Source("photo", "tuxmath-data", r"backgrounds/"),
     Source("photo", "tuxpaint-data", r"templates/.*jpg", num_held_out=2),
+    Source("photo", "gramps", r"example/gramps/.*jpg"),
+    Source("photo", "plasma-workspace-wallpapers", rf"/({PLASMA_PHOTOS}).*/2560x1600"),
+    Source("photo", "tuxtype-data", r"tuxtype/images/(backgrounds/|hidden|kcas).*jpg"),
+    Source("photo", SKY, r"scene/(army|engine|loc)|land/(earthrise|indus|loc|nasa|space|station)"),
+    Source("photo", SKY, r"land/(city|mfield)", 20),
+    Source("photo", SKY, r"images/land/", 50),  # landscapes, which would crowd out all else
     Source("scene", "scratch", r"Backgrounds/.*jpg", num_held_out=7),
-    Source("figure", "scratch", r"Costumes/People/", 45),
-    Source("figure", STAMPS, r"stamps/animals/(mammals|birds|marsupials)/(?!.*cartoon)", 50),
+    Source("figure", "scratch", r"Costumes/People/", 70),
+    Source("figure", STAMPS, r"stamps/animals/(mammals|birds|marsupials)/(?!.*cartoon)", 70),
     Source("figure", STAMPS, r"stamps/vehicles/(?!.*cartoon)", 35),
     Source("figure", STAMPS, r"stamps/town/(?!.*(cartoon|flags))", 20),
-    Source("thing", STAMPS, r"stamps/food/(?!.*cartoon)", 55),
-    Source("thing", STAMPS, r"stamps/(household|clothes|hobbies|sports|medical)/(?!.*cartoon)", 65),
+    Source("thing", STAMPS, r"stamps/food/(?!.*cartoon)", 80),
+    Source("thing", STAMPS, r"stamps/(household|clothes|hobbies|sports|medical)/(?!.*cartoon)", 90),
     Source("thing", STAMPS, r"stamps/(plants|seasonal|people|animals)/(?!.*cartoon)", 45),
 ]
 
 
 def unpack(root: Path) -> None:
     """Each package goes into a folder of its name."""
-    packages = sorted({source.package for source in SOURCES}) + FONT_PACKAGES
+    packages = sorted({source.package for source in SOURCES}) + TYPEFACES + HANDS
     subprocess.run(["apt-get", "download", "-qq", *packages], cwd=root, check=True)
     for archive in root.glob("*.deb"):
         subprocess.run(["dpkg", "-x", archive, root / archive.name.split("_")[0]], check=True)
@@ -97,16 +102,16 @@ def unpack(root: Path) -> None:
                 path.write_bytes(content)
 
 
-def fonts(root: Path) -> list[Path]:
-    paths = (path for name in FONT_PACKAGES for path in (root / name).rglob("*.[ot]tf"))
+def fonts(root: Path, packages: list[str]) -> list[Path]:
+    paths = (path for name in packages for path in (root / name).rglob("*.[ot]tf"))
     return sorted(path for path in paths if "Light" not in path.name)
 
 
-def collect(root: Path, chance: random.Random) -> tuple[list[Picture], list[Picture]]:
-    """The pictures to train on, and photographs that have no part in any of those."""
+def collect(root: Path, chance: random.Random) -> list[Picture]:
+    """The photographs that are held out have no part in any other picture."""
     found = _find(root, chance)
     subjects = Counter(_subject(path) for paths in found.values() for path in paths)
-    training, held_out, scenes = [], [], []
+    pictures, scenes = [], []
     for source, paths in found.items():
         # A photograph with a namesake is often another shot of the same thing.
         spare = [path for path in paths if subjects[_subject(path)] == 1][: source.num_held_out]
@@ -119,12 +124,9 @@ def collect(root: Path, chance: random.Random) -> tuple[list[Picture], list[Pict
                 kind = "drawing" if source.kind == "drawing" else "photo"
             if source.kind == "scene" and path not in spare:
                 scenes.append(image)
-            if kind == "photo" and image.width >= 900 and chance.random() < 0.3:
-                image = _reshape(image, chance)
-            if chance.random() < 0.08:
-                image = image.convert("L")
-            (held_out if path in spare else training).append(Picture(image, kind, source.package))
-    return training, held_out
+            has_text = kind == "drawing" or bool(re.search(LETTERED, str(path.relative_to(root))))
+            pictures.append(Picture(image, Label(kind, source.package, path in spare, has_text)))
+    return pictures
 
 
 def _find(root: Path, chance: random.Random) -> dict[Source, list[Path]]:

@@ -1,85 +1,62 @@
-"""Assemble the prompts that the bundled drafter is trained on. Needs Debian 12's apt-get and dpkg.
+"""Assemble the prompts that the bundled drafter is trained on. The target writes the answers later.
 
     python scripts/drafter_data.py FOLDER
 
-It writes pictures/, train.jsonl, validation.jsonl (other photographs, other questions) and
-validation-5.jsonl (some of those at several tiles). The target writes the answers later.
+The first phase writes pictures/ and manifest.jsonl. It needs Debian 12's apt-get and dpkg, and is
+skipped when the manifest is there. The second needs only Pillow, and writes variants/,
+train.jsonl, validation.jsonl (other photographs, other questions), validation-5.jsonl (the same
+at several tiles) and validation-text.jsonl (no pictures).
 """
 
 import argparse
 import ast
-import json
 import random
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
+import base_pictures
 import debian_pictures
-from debian_pictures import Picture
+import held_out_texts
+from drafter_chats import Chat, training_chats, validation_chats
 from drawn_pictures import draw_all
-from picture_questions import FOLLOW_UPS, HELD_OUT, LONG, PAIRS, SPECIFIC, ask
-
-from eyrie.deploy.training.chats import built_in_chats
+from picture_questions import HELD_OUT, split
+from picture_variants import write_variants
 
 BENCHMARK = Path(__file__).parents[1] / "benchmarks" / "decode.py"
-CHATS_PER_PICTURE = 12  # encoding a picture costs as much as six answers
-NUM_TILED_HELD_OUT = 16
 
 
-@dataclass(frozen=True)
-class Chat:
-    turns: list[str]
-    urls: tuple[str, ...] = ()
-    is_tiled: bool = False
-    is_text_first: bool = False
-
-    def to_json(self) -> str:
-        first, *rest = self.turns
-        images = [{"type": "image_url", "image_url": {"url": url}} for url in self.urls]
-        text = {"type": "text", "text": first}
-        parts = [text, *images] if self.is_text_first else [*images, text]
-        messages = [{"role": "user", "content": parts if images else first}]
-        for turn in rest:
-            messages += [{"role": "assistant", "content": ""}, {"role": "user", "content": turn}]
-        settings = {"mm_processor_kwargs": {"size": {"longest_edge": 1024}}}
-        return json.dumps({"messages": messages, **(settings if self.is_tiled else {})})
+def collect_pictures(folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        debian_pictures.unpack(root)
+        pictures = debian_pictures.collect(root, random.Random(0))
+        typefaces = debian_pictures.fonts(root, debian_pictures.TYPEFACES)
+        hands = debian_pictures.fonts(root, debian_pictures.HANDS)
+        pictures += draw_all(typefaces, hands, random.Random(1))
+    base_pictures.save(folder, pictures)
 
 
-def distinct(questions: str, count: int, chance: random.Random) -> list[str]:
-    asked: dict[str, None] = {}
-    while len(asked) < count:
-        asked[ask(questions, chance)] = None
-    return list(asked)
+def write_prompts(folder: Path) -> None:
+    labels = base_pictures.load(folder)
+    held_out = [url for url, label in labels.items() if label.is_held_out]
+    training = {url: label for url, label in labels.items() if not label.is_held_out}
+    training |= write_variants(folder, training)
+    for (kind, source), count in sorted(
+        Counter((label.kind, label.source) for label in training.values()).items()
+    ):
+        print(f"{count:5} {kind}, {source}")
 
-
-def training_chats(pictures: dict[str, Picture], chance: random.Random) -> list[Chat]:
-    """A picture's chats are adjacent, so that it need be encoded only once."""
-    texts = iter(built_in_chats())
-    chats = []
-    partner = None  # the last picture at one tile, which is likely to be still encoded
-    for url, picture in pictures.items():
-        is_tiled = chance.random() < 0.05
-        num_long = chance.choice((8, 9) if picture.kind in ("photo", "cut-out") else (7, 8))
-        questions = distinct(LONG, num_long, chance)
-        questions += distinct(SPECIFIC[picture.kind], CHATS_PER_PICTURE - num_long, chance)
-        for question in questions:
-            num_follow_ups = chance.choice((1, 1, 2)) if chance.random() < 0.12 else 0
-            turns = [question, *distinct(FOLLOW_UPS, num_follow_ups, chance)]
-            chats.append(Chat(turns, (url,), is_tiled, is_text_first=chance.random() < 0.02))
-        if not is_tiled:
-            if partner and chance.random() < 0.1:
-                chats.append(Chat([ask(PAIRS, chance)], (partner, url)))
-            partner = url
-        if chance.random() < 0.8:
-            chats.append(Chat(next(texts)))
-    return chats
-
-
-def validation_chats(urls: list[str], is_tiled: bool, chance: random.Random) -> list[Chat]:
-    return [
-        Chat([text], (url,), is_tiled) for url in urls for text in distinct(HELD_OUT, 6, chance)
-    ]
+    chance = random.Random(2)
+    validation = validation_chats(held_out, chance)
+    texts = [Chat([prompt]) for prompt in held_out_texts.PROMPTS]
+    banned = benchmark_questions()
+    write(folder / "validation.jsonl", validation, banned)
+    write(folder / "validation-5.jsonl", [replace(c, is_tiled=True) for c in validation], banned)
+    write(folder / "validation-text.jsonl", texts, banned)
+    banned += [*split(HELD_OUT), *held_out_texts.PROMPTS]
+    write(folder / "train.jsonl", training_chats(training, chance), banned)
 
 
 def benchmark_questions() -> list[str]:
@@ -90,41 +67,22 @@ def benchmark_questions() -> list[str]:
     raise SystemExit(f"{BENCHMARK} has no QUESTIONS to keep out of the data")
 
 
-def write(path: Path, chats: list[Chat]) -> None:
-    text = "".join(chat.to_json() + "\n" for chat in chats)
-    for question in benchmark_questions():
-        if question.lower() in text.lower():
-            raise SystemExit(f"{question!r} is the benchmark's: reword it in picture_questions.py")
-    path.write_text(text)
+def write(path: Path, chats: list[Chat], banned: list[str]) -> None:
+    asked = "\n".join({turn.lower() for chat in chats for turn in chat.turns})
+    for question in banned:
+        if question.lower().rstrip(".?") in asked:
+            raise SystemExit(f"{question!r} must stay out of {path.name}: reword what repeats it")
+    path.write_text("".join(chat.to_json() + "\n" for chat in chats))
     print(f"{len(chats):5} conversations in {path}")
-
-
-def save(folder: Path, prefix: str, pictures: list[Picture]) -> dict[str, Picture]:
-    by_url = {f"pictures/{prefix}{n:04}.jpg": picture for n, picture in enumerate(pictures)}
-    for url, picture in by_url.items():
-        picture.image.save(folder / url, quality=92)
-    for (kind, source), count in sorted(Counter((p.kind, p.source) for p in pictures).items()):
-        print(f"{count:5} {prefix}{kind}, {source}")
-    return by_url
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    (folder / "pictures").mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
-        debian_pictures.unpack(root)
-        training, held_out = debian_pictures.collect(root, random.Random(0))
-        training += draw_all(debian_pictures.fonts(root), random.Random(1))
-    chance = random.Random(2)
-    chance.shuffle(training)
-    chance.shuffle(held_out)
-    urls = list(save(folder, "held-out-", held_out))
-    write(folder / "validation.jsonl", validation_chats(urls, False, chance))
-    write(folder / "validation-5.jsonl", validation_chats(urls[:NUM_TILED_HELD_OUT], True, chance))
-    write(folder / "train.jsonl", training_chats(save(folder, "", training), chance))
+    if not (folder / base_pictures.MANIFEST).exists():
+        collect_pictures(folder)
+    write_prompts(folder)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import random
 import textwrap
 from pathlib import Path
 
-from debian_pictures import Picture
+from base_pictures import DRAWN, Label, Picture
 from PIL import Image, ImageDraw, ImageFont
 
 PAPERS = ["white", "white", "white", "ivory", "whitesmoke", "linen", "aliceblue"]
@@ -107,6 +107,18 @@ def letter(page: Page) -> None:
         page.write(text)
 
 
+def note(page: Page) -> None:
+    """Handwriting on ruled paper."""
+    heading = page.chance.choice(list(ARTICLES))
+    lines = textwrap.wrap(" ".join(ARTICLES[heading].split()), 32)
+    if page.chance.random() < 0.3:
+        heading, lines = "Shopping list", page.chance.sample(GOODS.split(), 6)
+    ink = page.chance.choice(["black", "navy", "dimgray"])
+    for row, line in enumerate([heading, *lines][:9], 1):
+        page.pen.line((page.at(0, row / 10), page.at(1, row / 10)), "lightsteelblue")
+        page.put(page.chance.uniform(0.05, 0.09), row / 10 - 0.005, line, 38, "ls", ink)
+
+
 def receipt(page: Page) -> None:
     page.title(page.chance.choice(FIRMS))
     page.write(f"{page.chance.choice(['Receipt', 'Invoice'])} #{page.chance.randint(1000, 9999)}")
@@ -184,6 +196,7 @@ def pie(page: Page) -> None:
 LAYOUTS = [  # what draws it, its kind, its size and how many
     (article, "document", (724, 900), 16),
     (letter, "document", (724, 900), 14),
+    (note, "document", (720, 600), 20),
     (receipt, "receipt", (480, 880), 14),
     (slide, "document", (1024, 576), 14),
     (sign, "sign", (720, 500), 18),
@@ -194,11 +207,11 @@ LAYOUTS = [  # what draws it, its kind, its size and how many
 ]
 
 
-def draw_all(fonts: list[Path], chance: random.Random) -> list[Picture]:
+def draw_all(typefaces: list[Path], hands: list[Path], chance: random.Random) -> list[Picture]:
     pictures = []
     for layout, kind, size, count in LAYOUTS:
         for _ in range(count):
-            page = Page(size, fonts, chance)
+            page = Page(size, hands if layout is note else typefaces, chance)
             layout(page)
             image = page.image
             if kind != "chart" and chance.random() < 0.35:  # as if photographed on a desk
@@ -206,7 +219,7 @@ def draw_all(fonts: list[Path], chance: random.Random) -> list[Picture]:
                 tilt = chance.uniform(-5, 5)
                 image = image.rotate(tilt, Image.Resampling.BICUBIC, expand=True, fillcolor=desk)
                 image.thumbnail(size)
-            pictures.append(Picture(image, kind, "drawn here"))
+            pictures.append(Picture(image, Label(kind, DRAWN, has_text=True)))
     return pictures
 
 

@@ -2,34 +2,63 @@
 
 import random
 import re
+from functools import cache
 
 IT = "[this/this/the] [image/image/picture/photo]"
 
-LONG = """Describe IT. | [Can/Could/Would] you describe IT[ for me/ in depth/ fully/]? |
+FULLY = (
+    "[in great detail/in full detail/in depth/thoroughly/at length/in as much detail as you can]"
+)
+
+# A small model gives one short sentence unless it is asked to describe, or for detail.
+LONG = f"""Describe IT. | Describe IT {FULLY}. | [Please/Carefully/Now/Just] describe IT. |
+    [Can/Could/Would] you [please /]describe IT[ for me/ in depth/ fully/]? |
     [Give/Provide/Write] a [thorough/detailed/complete/long/comprehensive] description of IT. |
-    Please describe everything in IT, in as much detail as [you can/possible]. |
-    Tell me [about/all about/everything about] IT[ in a few paragraphs/]. |
-    Explain what IT shows[ and why it might have been made/, part by part/]. |
+    [Give me/I need/I'd like/Generate] a [full/detailed/very detailed/rich] description[ of IT/]. |
+    [Can/Could] you [give/provide/write] a [detailed/thorough/full] description of IT? |
+    [Please describe/Describe] [everything/every element/all the details] in IT. |
+    Describe [the scene/what you see/what is shown/what is happening] [in detail/{FULLY}]. |
+    Describe the [content/contents/visual elements/key features] of IT[ in detail/ {FULLY}/]. |
     Describe the main subject [and its surroundings/and the setting] [in detail/carefully]. |
-    Describe the [lighting/perspective/style], the composition and the [mood/atmosphere]. |
+    Describe the [lighting/perspective/style], the composition and the [mood/atmosphere] of IT. |
+    Describe IT, [starting with the foreground/from left to right/from top to bottom]. |
+    Describe the [textures, patterns and materials/objects and their positions] in IT in detail. |
+    Describe IT, [including/with attention to] [the setting/the layout/any text/small details]. |
+    Describe IT [for/to] [someone on the phone/an artist who must paint it/a student/a friend]. |
+    Describe IT in [a paragraph/two paragraphs/several paragraphs/200 words/your own words]. |
+    Describe IT. [Be thorough./Give lots of detail./Don't leave anything out./Be specific.] |
+    [Analyze/Examine/Explain/Discuss/Break down] IT [in detail/in great detail]. |
+    [Look at/Study/Analyze/Take a look at] IT and describe [it/what it shows] [in detail/{FULLY}]. |
+    [Tell me about IT/Explain what IT shows/Tell me what you see] in [great /]detail. |
+    In detail, [describe/explain] [IT/what IT shows/what is in IT]. |
+    What [do you see/is shown/is depicted/is] in IT? Describe it [in detail/fully]. |
+    [What is this/What am I looking at]? [Give/Please give] a [detailed/full] description. |
+    List the [objects/elements/things] in IT and describe each [of them/one] in detail. |
+    I [am blind/have low vision]. [Describe IT to me./Please give a detailed description.] |
+    Write a [detailed/careful] description for [a catalogue/a stock photo site/a blog]. |
+    Write a [detailed/long] description of IT [to use as alt text/for an index/for a report]. |
+    [Create/Compose/Produce/Draft] [a detailed/an accurate/an objective] description of IT. |
+    [Give/Provide/Write] a detailed [analysis/explanation/overview/breakdown/summary] of IT. |
+    [Here is a picture/I found this online/A friend sent me this]. Describe it [in detail/fully]. |
+    [Hi!/Hello,/Hey,] [can/could] you describe [this/IT] [for me/{FULLY}]? |
+    How would you describe IT[ to a friend/]? [Don't leave anything out./Go into detail.] |
+    Your task is to [describe IT {FULLY}/write a detailed description of IT]. |
+    Describe IT so [well/precisely] that I could [draw it/recreate it/picture it] without looking. |
+    [describe/pls describe] [this/this pic/the photo/it][ in detail/ for me/] |
+    [Detailed/Full/Long] description[ of IT/], please. | Describe [this/it] [in detail/{FULLY}]."""
+
+OPEN = """Tell me [about/all about/everything about] IT[ in a few paragraphs/]. |
+    Explain what IT shows[ and why it might have been made/, part by part/]. |
     [Analyze/Examine/Explain/Break down] IT[ step by step/ thoroughly/ in depth/]. |
-    Describe the foreground first, then [the background/what lies behind it]. |
-    What [do/can] you see[ here/ in IT]? [Be thorough./Give lots of detail./Take your time.] |
-    List the [objects/elements/things] in IT and describe each [of them/one]. |
+    What [do/can] you see[ here/ in IT]?[ Be thorough./ Take your time./] |
     Write [alt text/an audio description] for IT, [covering all the details/and make it long]. |
-    Describe the [textures, patterns and materials/objects and their positions] in IT. |
     [Elaborate on/Discuss/Walk me through] the [elements/contents/key details] of IT. |
     What [is shown/is depicted/is happening] in IT? [Answer fully./Give a long answer./Elaborate.] |
-    I [am blind/have low vision]. [Please tell me what is in IT./Describe IT to me.] |
     Write [a paragraph/two paragraphs/a few paragraphs/a short essay/200 words] about IT. |
-    Write a careful description for [a museum catalogue/a stock photo site/an archive/a blog]. |
-    Describe [the scene/what you see/the contents of IT][ in great detail/ at length/]. |
-    [Describe/Summarize] IT for [someone on the phone/an artist who must paint it/a child]. |
     What does IT [show/contain]? [Include/Mention] the [colors/layout/setting] and any text. |
     [Give me/I need/I'd like] [a full breakdown/an in-depth analysis/an overview] of IT. |
-    [describe this/what am i looking at? explain/explain this pic/tell me about this] |
-    [Generate/Create/Compose] a [rich/descriptive/long] [caption/summary] of IT. |
-    How would you describe IT[ to a friend/]? [Don't leave anything out./Go into detail.]"""
+    [what am i looking at? explain/explain this pic/tell me about this] |
+    [Generate/Create/Compose] a [rich/descriptive/long] [caption/summary] of IT."""
 
 HELD_OUT = """Spell out for me, as fully as possible, what this snapshot contains. |
     Paint this scene in words, from the largest features to the smallest. |
@@ -84,9 +113,14 @@ PAIRS = """[Compare/Describe] [these two/both] [images/pictures][ in detail/]. |
     Describe the first image, then the second. | What do these have in common? Explain."""
 
 
+@cache
+def split(questions: str) -> tuple[str, ...]:
+    return tuple(" ".join(question.split()) for question in questions.split("|"))
+
+
 def ask(questions: str, chance: random.Random) -> str:
     """One of the questions, in one of its wordings."""
-    question = " ".join(chance.choice(questions.split("|")).split()).replace("IT", IT)
+    question = chance.choice(split(questions)).replace("IT", IT)
     while "[" in question:
         question = re.sub(
             r"\[([^][]*)]", lambda match: chance.choice(match[1].split("/")), question

@@ -1,0 +1,59 @@
+"""The base pictures on disk, and the manifest that lists them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from PIL import Image
+
+MANIFEST = "manifest.jsonl"
+PICTURES = "pictures"
+MAX_BYTES = 56_000_000  # small enough to carry to the machine that trains
+MAX_SIDE = 640
+DRAWN = "drawn here"  # the source of those that no package holds
+
+
+@dataclass(frozen=True)
+class Label:
+    kind: str
+    source: str
+    is_held_out: bool = False
+    has_text: bool = False
+
+
+@dataclass(frozen=True)
+class Picture:
+    image: Image.Image
+    label: Label
+
+
+def save(folder: Path, pictures: Sequence[Picture]) -> None:
+    """The manifest is written last, so that it vouches for the pictures."""
+    (folder / PICTURES).mkdir(parents=True, exist_ok=True)
+    lines, num_bytes = [], 0
+    for number, picture in enumerate(pictures):
+        url = f"{PICTURES}/{number:04}.webp"
+        image = picture.image.copy()
+        if picture.label.source != DRAWN:  # whose small type would not survive
+            image.thumbnail((MAX_SIDE, MAX_SIDE), Image.Resampling.LANCZOS)
+        image.save(folder / url, quality=82)
+        num_bytes += (folder / url).stat().st_size
+        lines.append(json.dumps({"url": url, **asdict(picture.label)}) + "\n")
+    manifest = "".join(lines)
+    num_bytes += len(manifest)
+    if num_bytes > MAX_BYTES:
+        raise SystemExit(f"the pictures take {num_bytes} bytes, over {MAX_BYTES}: lower MAX_SIDE")
+    (folder / MANIFEST).write_text(manifest)
+
+
+def load(folder: Path) -> dict[str, Label]:
+    """Each picture's label, by its path from the folder."""
+    labels = {}
+    for line in (folder / MANIFEST).read_text().splitlines():
+        fields = json.loads(line)
+        url = fields.pop("url")
+        if not (folder / url).is_file():
+            raise SystemExit(f"{folder / url} is missing: delete {MANIFEST} to collect it again")
+        labels[url] = Label(**fields)
+    return labels
