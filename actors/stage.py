@@ -5,6 +5,7 @@ due after a later layer M, and `draft_images` for a drafter that takes them.
 """
 
 from collections import deque
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from eyrie.actors.blueprint import Blueprint
 from eyrie.actors.worker import Send, Tensors, place_rows, spans_of
 from eyrie.cluster.messages import Batch, Fetch, Message, Verdict, Verified
 from eyrie.cluster.topology import COORDINATOR, DRAFTER, Address
+from eyrie.models import kernels
 from eyrie.models.decoder import DecoderSlice, Head
 from eyrie.models.layers import Embedding
 from eyrie.models.sampling import Draw, accept, sample
@@ -27,7 +29,8 @@ class StageWorker:
         )
         self._vision = blueprint.vision_model()
         self._drafter = blueprint.drafter
-        self._placement = blueprint.placement
+        self._placement = placement = blueprint.placement
+        self._sample = partial(kernels.sample, placement=placement) if placement.fuse else sample
         self._next_stage = Address("stage", rank + 1)
         self._send = send
         self._batches: deque[Batch] = deque()
@@ -96,5 +99,7 @@ class StageWorker:
                 positions = range(row.end - row.num_drafts, row.end + 1)
                 draws.append(Draw(positions, how.temperature, how.top_p, how.top_k, how.seed))
                 indices += range(stop - len(positions), stop)
-        drawn = iter(sample(head(hidden[self._placement.indices(indices)]), draws) if draws else ())
+        if len(indices) < len(hidden):
+            hidden = hidden[self._placement.indices(indices)]
+        drawn = iter(self._sample(head(hidden), draws) if draws else ())
         return [accept(row.drafts, next(drawn)) if row.sampling else [] for row in batch.rows]

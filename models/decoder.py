@@ -1,13 +1,16 @@
 """Consecutive layers of a target model: what one pipeline stage holds."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
 from torch import Tensor
 
-from eyrie.models.attention import PagedKV, Span
+from eyrie.models.attention import Packing, PagedKV, Span
 from eyrie.models.layers import DecoderLayer, Embedding, RMSNorm
+from eyrie.models.mlp import DenseSpec
 from eyrie.models.multimodal import ImageRows
 from eyrie.models.rotary import Rotary
+from eyrie.models.runner import Runner, make_runner
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.weights import Weights
 
@@ -39,6 +42,9 @@ class DecoderSlice:
         self._layers = {number: DecoderLayer(body, spec, number) for number in layers}
         self._rotary = Rotary(spec, layers, weights.placement)
         self._kv = PagedKV(spec, layers, num_pages, page_size, weights.placement)
+        # Experts are chosen on the host, so a graph cannot hold them.
+        self._is_dense = all(isinstance(spec.layers[number].mlp, DenseSpec) for number in layers)
+        self._runners: dict[tuple[int, ...], Runner] = {}
 
     def forward(
         self,
@@ -51,14 +57,29 @@ class DecoderSlice:
 
         `extras[m]` is added after layer m, before the boundary there is tapped.
         """
-        packing = self._kv.pack(spans)
+        if extras:  # their number varies, which a graph cannot allow for
+            run = make_runner(partial(self._step, boundaries, extras), self._kv, can_record=False)
+        elif not (run := self._runners.get(key := tuple(boundaries))):
+            step = partial(self._step, key, {})
+            run = self._runners[key] = make_runner(step, self._kv, can_record=self._is_dense)
+        hidden, *taps = run([spans], hidden)
+        return hidden, taps
+
+    def _step(
+        self,
+        boundaries: Collection[int],
+        extras: Mapping[int, ImageRows],
+        packings: Sequence[Packing],
+        hidden: Tensor,
+    ) -> list[Tensor]:
+        (packing,) = packings
         rotations = self._rotary(packing.positions)
         taps = [hidden] if 0 in boundaries and 0 in self._layers else []
         for number, layer in self._layers.items():
-            queries, keys_values = layer.project(layer.input_norm(hidden), rotations[number])
-            hidden = layer.finish(self._kv.attend(number, packing, queries, keys_values), hidden)
+            heads = layer.project(layer.input_norm(hidden), rotations[number])
+            hidden = layer.finish(packing.attend(number, heads), hidden)
             if extra := extras.get(number):
                 hidden = hidden.index_add(0, extra.indices, extra.rows)
             if number + 1 in boundaries:
                 taps.append(hidden)
-        return hidden, taps
+        return [hidden, *taps]

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from eyrie.models import kernels
 from eyrie.models.rotary import Rotation
 from eyrie.models.spec import DecoderSpec, LayerSpec
 from eyrie.models.weights import Weights
@@ -32,18 +33,52 @@ class Embedding:
 
 
 class RMSNorm:
-    def __init__(self, weights: Weights, name: str, width: int, eps: float) -> None:
-        self._scale = weights.vector(f"{name}.weight", width)
-        self._width, self._eps = width, eps
-        self._is_float32_on_cpu = self._scale.is_cpu and self._scale.dtype == torch.float32
+    def __init__(self, weights: Weights, name: str | None, width: int, eps: float) -> None:
+        """One without a name has no weights."""
+        placement, self.eps = weights.placement, eps
+        self.scale = (
+            weights.vector(f"{name}.weight", width) if name else placement.put(torch.ones(width))
+        )
+        self._width, self._fuse = width, placement.fuse
+        self._is_float32_on_cpu = self.scale.is_cpu and self.scale.dtype == torch.float32
         self._zero, self._floor = torch.tensor(0.0), torch.tensor(math.sqrt(width * eps))
 
     def __call__(self, rows: Tensor) -> Tensor:
+        if self._fuse:
+            return kernels.rms_norm(rows, self.scale, self.eps)
         if not self._is_float32_on_cpu:
-            return torch.rms_norm(rows, (self._width,), self._scale, self._eps)
+            return torch.rms_norm(rows, (self._width,), self.scale, self.eps)
         # The same in four operators. On the CPU torch's own is a dozen, and each has a fixed cost.
         length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).hypot(self._floor)
-        return torch.addcdiv(self._zero, rows * self._scale, length, value=self._width**0.5)
+        return torch.addcdiv(self._zero, rows * self.scale, length, value=self._width**0.5)
+
+    def of_sum(self, rows: Tensor, more: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum, and its norm."""
+        if self._fuse:
+            return kernels.add_and_norm(rows, more, self.scale, self.eps)
+        total = rows + more
+        return total, self(total)
+
+
+class Heads(NamedTuple):
+    """A layer's projection of some tokens, with what is still to be done to it."""
+
+    rows: Tensor  # [tokens, heads, d]: the queries, the keys and then the values
+    num_queries: int
+    norms: tuple[RMSNorm, RMSNorm] | None  # of each query head, and of each key head
+    rotation: Rotation
+
+    def turn(self) -> tuple[Tensor, Tensor]:
+        """Queries [tokens, heads, d], and keys followed by values [tokens, 2 * kv heads, d]."""
+        rows, num_queries, norms, (cos, sin) = self
+        _, num_heads, head_dim = rows.shape
+        num_keys = (num_heads - num_queries) // 2
+        if norms:
+            queries, keys, values = rows.split_with_sizes([num_queries, num_keys, num_keys], 1)
+            rows = torch.cat([norms[0](queries), norms[1](keys), values], 1)
+        rows = torch.addcmul(rows * cos, rows.roll(head_dim // 2, -1), sin)
+        queries, keys_values = rows.split_with_sizes([num_queries, 2 * num_keys], 1)
+        return queries, keys_values
 
 
 class DecoderLayer:
@@ -69,37 +104,27 @@ class DecoderLayer:
         self._out = attention.linear(q, {"o_proj": width}, spec.out_bias)
         self._mlp_norm = RMSNorm(weights, "post_attention_layernorm", width, eps)
         self._mlp = spec.mlp.load(weights, width)
-        self._qkv_split = [decoder.num_heads, decoder.num_kv_heads, decoder.num_kv_heads]
-        self._head_split = [decoder.num_heads, 2 * decoder.num_kv_heads]
-        self._half_head = decoder.head_dim // 2
+        self._num_queries = decoder.num_heads
 
-    def project(self, normed: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        """Queries [tokens, heads, d], and keys followed by values [tokens, 2 * kv heads, d]."""
-        cos, sin = rotation
-        heads = self._qkv(normed).view_as(cos)
-        if self._head_norms:
-            parts = zip(self._head_norms, heads.split_with_sizes(self._qkv_split, 1), strict=True)
-            heads = torch.cat([norm(part) for norm, part in parts], 1)
-        heads = torch.addcmul(heads * cos, heads.roll(self._half_head, -1), sin)
-        queries, keys_values = heads.split_with_sizes(self._head_split, 1)
-        return queries, keys_values
+    def project(self, normed: Tensor, rotation: Rotation) -> Heads:
+        rows = self._qkv(normed).view_as(rotation[0])
+        return Heads(rows, self._num_queries, self._head_norms, rotation)
 
     def finish(self, attended: Tensor, residual: Tensor) -> Tensor:
-        hidden = residual + self._out(attended)
-        return hidden + self._mlp(self._mlp_norm(hidden))
+        hidden, normed = self._mlp_norm.of_sum(residual, self._out(attended))
+        return hidden + self._mlp(normed)
 
 
-def _load_head_norms(attention: Weights, decoder: DecoderSpec, spec: LayerSpec) -> list[Norm]:
-    """For the queries, the keys and the values; or none."""
-    size, eps = decoder.head_dim, decoder.norm_eps
-    match spec.head_norm:
-        case "learnt":
-            return [*(RMSNorm(attention, f"{part}_norm", size, eps) for part in "qk"), unchanged]
-        case "weightless":
-            norm = partial(torch.rms_norm, normalized_shape=(size,), eps=eps)
-            return [norm, norm, unchanged]
-        case None:
-            return []
+def _load_head_norms(
+    attention: Weights, decoder: DecoderSpec, spec: LayerSpec
+) -> tuple[RMSNorm, RMSNorm] | None:
+    if spec.head_norm is None:
+        return None
+    query, key = (
+        RMSNorm(attention, name, decoder.head_dim, decoder.norm_eps)
+        for name in (("q_norm", "k_norm") if spec.head_norm == "learnt" else (None, None))
+    )
+    return query, key
 
 
 def _neighbours_apart(decoder: DecoderSpec) -> Tensor:

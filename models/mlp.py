@@ -6,17 +6,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eyrie.models import kernels
 from eyrie.models.linear import Linear, make_linear
+from eyrie.models.placement import Placement
 from eyrie.models.weights import Weights
 
 
+def gate(gate_up: Tensor) -> Tensor:
+    gates, ups = gate_up.chunk(2, -1)
+    return F.silu(gates) * ups
+
+
 class GatedMlp:
-    def __init__(self, gate_up: Linear, down: Linear) -> None:
+    def __init__(self, gate_up: Linear, down: Linear, placement: Placement) -> None:
         self._gate_up, self._down = gate_up, down
+        self._gate = kernels.gate if placement.fuse else gate
 
     def __call__(self, rows: Tensor) -> Tensor:
-        gate, up = self._gate_up(rows).chunk(2, -1)
-        return self._down(F.silu(gate) * up)
+        return self._down(self._gate(self._gate_up(rows)))
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class DenseSpec:
         return GatedMlp(
             weights.linear(width, {"gate_proj": inner, "up_proj": inner}, self.bias),
             weights.linear(inner, {"down_proj": width}, self.bias),
+            weights.placement,
         )
 
 
@@ -48,7 +56,9 @@ class Experts:
 
         if "gate_up_proj" in weights:
             parts = unstack("gate_up_proj", 2 * inner, width), unstack("down_proj", width, inner)
-            self._experts = list(map(GatedMlp, *parts))
+            self._experts = [
+                GatedMlp(*pair, weights.placement) for pair in zip(*parts, strict=True)
+            ]
         else:
             self._experts = [
                 DenseSpec(inner, name=str(number)).load(weights, width) for number in range(count)

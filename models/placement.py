@@ -1,6 +1,7 @@
 """Where a worker computes, and in which precision."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Self
 
 import psutil
@@ -12,6 +13,8 @@ class Placement:
     device: torch.device
     dtype: torch.dtype  # of activations and KV
     pack_weights: bool = False  # keep 16-bit matrices in 16 bits, although `dtype` is float32
+    fuse: bool = False  # use the Triton kernels, which on a CPU only the interpreter can run
+    replay: bool = False  # run fused steps at a few padded sizes: on a card, as CUDA graphs
 
     @classmethod
     def on_cpu(cls, dtype: str = "auto") -> Self:
@@ -21,7 +24,13 @@ class Placement:
 
     @classmethod
     def for_serving(cls, device: torch.device) -> Self:
-        return cls.on_cpu() if device.type == "cpu" else cls(device, torch.bfloat16)
+        if device.type == "cpu":
+            return cls.on_cpu()
+        return cls(device, torch.bfloat16, fuse=find_spec("triton") is not None, replay=True)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
 
     def total_memory(self) -> int:
         if self.device.type == "cpu":
@@ -32,7 +41,15 @@ class Placement:
         return tensor.to(self.device, self.dtype)
 
     def indices(self, values: object) -> torch.Tensor:
-        return torch.as_tensor(values, dtype=torch.int64, device=self.device)
+        return self.send(torch.as_tensor(values, dtype=torch.int64))
+
+    def send(self, tensor: torch.Tensor) -> torch.Tensor:
+        """To the device, without waiting for the work that is queued there."""
+        return self.stage(tensor).to(self.device, non_blocking=tensor.is_cpu)
+
+    def stage(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Into pinned memory, which torch does not reuse until a card has read it."""
+        return tensor.pin_memory() if self.is_cuda and tensor.is_cpu else tensor
 
 
 def best_device() -> torch.device:

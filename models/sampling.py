@@ -22,6 +22,10 @@ class Draw(NamedTuple):
     top_k: int
     seed: int
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
+
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[list[int]]:
     """A token for each position of each draw. `logits` holds their rows in order."""
@@ -37,7 +41,7 @@ def accept(drafts: Sequence[int], drawn: list[int]) -> list[int]:
 
 
 def _scores(logits: Tensor, draw: Draw) -> Tensor:
-    if draw.temperature < _GREEDY_BELOW:
+    if draw.is_greedy:
         return logits
     logits = logits / draw.temperature
     if 0 < draw.top_k < logits.shape[-1]:
@@ -65,7 +69,7 @@ def _nucleus_floor(logits: Tensor, top_p: float) -> Tensor:
 
 def _gumbel_noise(draw: Draw, vocab_size: int, device: torch.device) -> Tensor:
     positions = torch.arange(draw.positions.start, draw.positions.stop, device=device)
-    seed = torch.tensor(_signed(draw.seed), device=device)
+    seed = torch.tensor(signed(draw.seed), device=device)
     streams = _split_mix(_split_mix(seed, 0), positions)
     bits = _split_mix(streams[:, None], torch.arange(vocab_size, device=device))
     # A winner needs a small uniform, and floats are finest near zero: rare tokens keep their odds.
@@ -75,9 +79,9 @@ def _gumbel_noise(draw: Draw, vocab_size: int, device: torch.device) -> Tensor:
 
 def _split_mix(state: Tensor, counter: Tensor | int) -> Tensor:
     """Output number `counter` of the SplitMix64 generator, in wrapping int64 arithmetic."""
-    bits = state + (counter + 1) * _signed(0x9E3779B97F4A7C15)
-    bits = (bits ^ _shift(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
-    bits = (bits ^ _shift(bits, 27)) * _signed(0x94D049BB133111EB)
+    bits = state + (counter + 1) * signed(0x9E3779B97F4A7C15)
+    bits = (bits ^ _shift(bits, 30)) * signed(0xBF58476D1CE4E5B9)
+    bits = (bits ^ _shift(bits, 27)) * signed(0x94D049BB133111EB)
     return bits ^ _shift(bits, 31)
 
 
@@ -86,5 +90,5 @@ def _shift(bits: Tensor, count: int) -> Tensor:
     return (bits >> count) & ((1 << (64 - count)) - 1)
 
 
-def _signed(value: int) -> int:
+def signed(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63

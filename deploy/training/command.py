@@ -90,7 +90,8 @@ def train_drafter(settings: Settings, job: Job) -> None:
         advice = "" if job.time_budget == math.inf else " within --time-budget"
         raise StartupError(f"no prompt was answered{advice}, so there is nothing to train on")
     origin = origin or Origin.fresh(target, recipe, lessons.most_frequent(recipe.draft_vocab_size))
-    student = Student(target, origin, Placement(best_device(), torch.float32), recipe.seed)
+    student = Student(target, origin, Placement(best_device(), torch.float32), recipe)
+    torch.backends.cuda.matmul.allow_tf32 = True
     trainer = Trainer(student, lessons, recipe)
     if state:
         trainer.restore(state["trainer"])
@@ -143,7 +144,10 @@ def _for_recording(blueprint: Blueprint, recorder: Recorder) -> Blueprint:
     spec, limits = blueprint.target.spec, blueprint.limits
     token_bytes = (spec.kv_width + recorder.kv_width) * placement.dtype.itemsize
     num_pages = placement.total_memory() // 6 // (token_bytes * limits.page_size)
-    limits = replace(limits, num_pages=num_pages, max_num_batched_tokens=512)
+    num_seqs, num_tokens = (384, 1024) if placement.is_cuda else (limits.max_num_seqs, 512)
+    limits = replace(
+        limits, num_pages=num_pages, max_num_seqs=num_seqs, max_num_batched_tokens=num_tokens
+    )
     return replace(
         blueprint,
         drafter=recorder,

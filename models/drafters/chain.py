@@ -8,11 +8,12 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from eyrie.models.attention import PagedKV, Span
+from eyrie.models.attention import Packing, PagedKV, Span
 from eyrie.models.drafters.interface import DraftBlock
 from eyrie.models.layers import DecoderLayer, Embedding, Norm, RMSNorm
 from eyrie.models.multimodal import SupportsMultiModalEmbeddings
 from eyrie.models.rotary import Rotary
+from eyrie.models.runner import make_runner
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.weights import Weights
 
@@ -71,41 +72,51 @@ class EagleDrafter:
         self._target_ids = self._placement.indices(target_ids(offsets))
         layers = range(spec.decoder.num_layers)
         self._rotary = Rotary(spec.decoder, layers, self._placement)
-        self._kv = PagedKV(spec.decoder, layers, num_pages, page_size, self._placement)
+        kv = PagedKV(spec.decoder, layers, num_pages, page_size, self._placement)
+        self._catch_up = make_runner(self._catch_up_step, kv)
+        self._chain = make_runner(self._chain_step, kv)
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
-        # Catch up with the target's real features, which replace the KV of earlier guesses.
-        # Rows after a rejection ride along: they are written again before anything attends to them.
-        hidden = self._run(self.network.features(block.taps), self.embed(block), list(block.spans))
-
+        (hidden,) = self._catch_up([block.spans], block.taps, self.embed(block))
         offsets = list(accumulate([0, *(span.length for span in block.spans)]))
         proposals: list[list[int]] = [[] for _ in block.spans]
-        active = [i for i, count in enumerate(block.num_proposals) if count > 0]
-        if active:
-            hidden = hidden[[offsets[i] + block.num_valid[i] - 1 for i in active]]
-        while active:
-            logits, features = self.network.leave(hidden)
-            token_ids = self._target_ids[logits.max(-1).indices]
-            for i, token_id in zip(active, token_ids.tolist(), strict=True):
-                proposals[i].append(token_id)
-            going = [n for n, i in enumerate(active) if len(proposals[i]) < block.num_proposals[i]]
-            if active := [active[n] for n in going]:
-                spans = [self._guess_span(block, i, len(proposals[i])) for i in active]
-                hidden = self._run(features[going], self._embedding(token_ids[going]), spans)
+        for count in sorted(set(block.num_proposals) - {0}):  # only an answer's end wants fewer
+            chosen = [i for i, wanted in enumerate(block.num_proposals) if wanted == count]
+            newest = self._placement.indices([offsets[i] + block.num_valid[i] - 1 for i in chosen])
+            passes = [[self._guess_span(block, i, n) for i in chosen] for n in range(1, count)]
+            (drafts,) = self._chain(passes, hidden[newest])
+            for i, token_ids in zip(chosen, drafts.tolist(), strict=True):
+                proposals[i] = token_ids
         return proposals
 
     def embed(self, block: DraftBlock) -> Tensor:
         return self._embedding(block.next_token_ids)
 
-    def _run(self, features: Tensor, embeddings: Tensor, spans: list[Span]) -> Tensor:
-        packing = self._kv.pack(spans)
+    def _catch_up_step(
+        self, packings: Sequence[Packing], taps: Tensor, embeddings: Tensor
+    ) -> list[Tensor]:
+        """The target's real features replace the KV of earlier guesses.
+
+        Rows after a rejection ride along: they are written again before anything attends to them.
+        """
+        return [self._run(packings[0], self.network.features(taps), embeddings)]
+
+    def _chain_step(self, packings: Sequence[Packing], hidden: Tensor) -> list[Tensor]:
+        """One draft from each row, and one more for each packing."""
+        drafts = []
+        for packing in [*packings, None]:
+            logits, features = self.network.leave(hidden)
+            drafts.append(self._target_ids[logits.max(-1).indices])
+            if packing:
+                hidden = self._run(packing, features, self._embedding(drafts[-1]))
+        return [torch.stack(drafts, 1)]
+
+    def _run(self, packing: Packing, features: Tensor, embeddings: Tensor) -> Tensor:
         rotations = self._rotary(packing.positions)
         normed, hidden = self.network.enter(features, embeddings)
         for number, layer in enumerate(self.network.layers):
-            projected = layer.project(
-                layer.input_norm(hidden) if number else normed, rotations[number]
-            )
-            hidden = layer.finish(self._kv.attend(number, packing, *projected), hidden)
+            heads = layer.project(layer.input_norm(hidden) if number else normed, rotations[number])
+            hidden = layer.finish(packing.attend(number, heads), hidden)
         return hidden
 
     def _guess_span(self, block: DraftBlock, index: int, num_drafted: int) -> Span:

@@ -8,6 +8,7 @@ class Recipe:
     epochs: int = 4
     tokens_per_update: int = 1024
     learning_rate: float = 4e-3
+    head_rate: float = 0.0  # the head's learning rate, as a share of that
     weight_decay: float = 0.1
     unrolled_steps: int = 2
     label_temperature: float = 0.7  # sharper than the target, since drafts are greedy

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from eyrie.models.attention import Span
 from eyrie.models.drafters.interface import DraftBlock
@@ -24,25 +24,28 @@ class Recorder:
         self.boundaries = tuple(sorted(set(wanted)))
         self.kv_width = len(wanted) * target.width
         self._order = [self.boundaries.index(boundary) for boundary in wanted]
-        self._chunks: dict[str, list[Tensor]] = {}
+        self._chunks: dict[str, list[np.ndarray]] = {}
         self._ends: dict[str, int] = {}
 
     def load(self, placement: Placement, num_pages: int, page_size: int) -> Self:
         self._page_size = page_size
-        # bfloat16, because a first token's activations can overflow float16.
-        self._pool = torch.empty(num_pages * page_size, self.kv_width, dtype=torch.bfloat16)
+        # bfloat16, because a first token's activations can overflow float16. NumPy has no such
+        # type, but copies single rows far faster than torch, so it is given their bits.
+        self._pool = np.empty((num_pages * page_size, self.kv_width), np.int16)
         return self
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
-        states = block.taps.unflatten(1, (len(self.boundaries), -1))[:, self._order].flatten(1)
-        chunks = states.to("cpu", torch.bfloat16).split([span.length for span in block.spans])
-        for request_id, span, chunk in zip(block.request_ids, block.spans, chunks, strict=True):
+        taps = block.taps.chunk(len(self.boundaries), 1)
+        states = torch.cat([taps[at] for at in self._order], 1).bfloat16().cpu()
+        rest = states.view(torch.int16).numpy()
+        for request_id, span in zip(block.request_ids, block.spans, strict=True):
+            chunk, rest = rest[: span.length], rest[span.length :]
             if self._ends.get(request_id) != span.start:  # new, or back from a preemption
                 self._chunks[request_id] = [self._pool[self._slots(span, 0, span.start)]]
             self._pool[self._slots(span, span.start, span.end)] = chunk
-            self._chunks.setdefault(request_id, []).append(chunk.clone())
+            self._chunks.setdefault(request_id, []).append(chunk.copy())
             self._ends[request_id] = span.end
-        return [[] for _ in chunks]
+        return [[] for _ in block.spans]
 
     def take(self, request_id: str, token_ids: list[int], num_prompt_tokens: int) -> Example | None:
         """As much of the answer as has states. A request that was cut off may have none."""
@@ -52,8 +55,9 @@ class Recorder:
         if num_rows < num_prompt_tokens:
             return None
         kept = torch.tensor(token_ids[: num_rows + 1])
-        return Example(kept, num_prompt_tokens, torch.cat(chunks)[:num_rows])
+        states = torch.from_numpy(np.concatenate(chunks)[:num_rows]).view(torch.bfloat16)
+        return Example(kept, num_prompt_tokens, states)
 
-    def _slots(self, span: Span, start: int, end: int) -> Tensor:
-        positions, pages = torch.arange(start, end), torch.tensor(span.pages)
-        return pages[positions // self._page_size] * self._page_size + positions % self._page_size
+    def _slots(self, span: Span, start: int, end: int) -> list[int]:
+        size = self._page_size
+        return [span.pages[at // size] * size + at % size for at in range(start, end)]

@@ -24,9 +24,11 @@ _STEP_DECAY = 0.8  # a later draft counts only if the earlier ones were right
 
 
 class Student:
-    """The embeddings and the head are frozen."""
+    """The embeddings are frozen."""
 
-    def __init__(self, target: Target, origin: Origin, placement: Placement, seed: int) -> None:
+    def __init__(
+        self, target: Target, origin: Origin, placement: Placement, recipe: Recipe
+    ) -> None:
         self._origin, self._placement = origin, placement
         spec, names = target.spec, target.spec.names
         theirs = Weights(target.tensors(), placement)
@@ -36,18 +38,18 @@ class Student:
         self._is_drafted = torch.zeros(spec.vocab_size, dtype=torch.bool, device=placement.device)
         self._is_drafted[self._vocabulary] = True
 
-        torch.manual_seed(seed)
+        torch.manual_seed(recipe.seed)
         drafter = origin.config.describe(spec)
-        self._weights = LearntWeights(origin.tensors, placement)
+        self._weights = LearntWeights(origin.tensors, placement, learns_head=recipe.head_rate > 0)
         self._network = drafter.network(self._weights)
         self._embedding = Embedding(self._weights, "embed_tokens", drafter.decoder)
         self._rotary = Rotary(drafter.decoder, range(1), placement)
         self._window = drafter.decoder.layers[0].reach.window
         self.parameters = self._weights.parameters
+        self.head = self.parameters[-1] if recipe.head_rate else None
 
-    def loss(self, examples: Sequence[Example], recipe: Recipe) -> Tensor:
+    def loss(self, batch: Sequences, recipe: Recipe) -> Tensor:
         """Cross-entropy with the target's distribution over the draft vocabulary, at each step."""
-        batch = self._pack(examples)
         labels = F.linear(self._target_norm(batch.final_states), self._target_head)
         labels = (labels / recipe.label_temperature).softmax(-1)
         # Where the target chose a token that cannot be drafted, the label is only its noise.
@@ -62,7 +64,7 @@ class Student:
     @torch.no_grad()
     def guess(self, example: Example, num_drafts: int) -> list[list[int]]:
         """What serving drafts after each token of the answer, up to the first that is wrong."""
-        batch = self._pack([example])
+        batch = self.pack([example])
         choices = [step.logits.argmax(-1) for step in self._unroll(batch, num_drafts)]
         drafts: list[list[int]] = self._vocabulary[torch.stack(choices, 1)].tolist()
         return drafts
@@ -71,7 +73,7 @@ class Student:
         """With the embeddings, as the `speculators` package leaves absent ones unset."""
         origin = self._origin
         frozen = ("embed_tokens.weight", "lm_head.weight")
-        matrices = self._weights.learnt | {name: origin.tensors[name] for name in frozen}
+        matrices = {name: origin.tensors[name] for name in frozen} | self._weights.learnt
         tensors = {name: t.to("cpu", torch.bfloat16, copy=True) for name, t in matrices.items()}
         tensors["d2t"] = origin.vocabulary - torch.arange(len(origin.vocabulary))
         tensors["t2d"] = self._is_drafted.cpu()
@@ -82,8 +84,8 @@ class Student:
             config.write_text(origin.config.model_dump_json(indent=2) + "\n")
             save_file(tensors, file, {"format": "pt"})
 
-    def _pack(self, examples: Sequence[Example]) -> Sequences:
+    def pack(self, examples: Sequence[Example]) -> Sequences:
         return Sequences.pack(examples, self._target_head.shape[1], self._window, self._placement)
 
     def _unroll(self, batch: Sequences, num_steps: int) -> Iterator[Step]:
-        return unroll(self._network, self._embedding, self._rotary, batch, self._window, num_steps)
+        return unroll(self._network, self._embedding, self._rotary, batch, num_steps)

@@ -3,16 +3,17 @@
 import math
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
-from eyrie.models.training.features import Example
 from eyrie.models.training.lessons import Lessons
 from eyrie.models.training.muon import Muon
 from eyrie.models.training.recipe import Recipe
 from eyrie.models.training.student import Student
+from eyrie.models.training.unroll import Sequences
 
 _WARM_UP = 0.03
 
@@ -27,11 +28,18 @@ class Progress:
 class Trainer:
     def __init__(self, student: Student, lessons: Lessons, recipe: Recipe) -> None:
         self._student, self._lessons, self._recipe = student, lessons, recipe
-        matrices, vectors = ([p for p in student.parameters if p.ndim == ndim] for ndim in (2, 1))
+        body = [parameter for parameter in student.parameters if parameter is not student.head]
+        matrices, vectors = ([p for p in body if p.ndim == ndim] for ndim in (2, 1))
         self._optimizers = [
             Muon(matrices, recipe.learning_rate, recipe.weight_decay),
             torch.optim.AdamW(vectors, recipe.learning_rate, (0.9, 0.95), weight_decay=0),
         ]
+        self._rates = [1.0, 1.0]
+        if student.head is not None:
+            self._optimizers.append(
+                torch.optim.AdamW([student.head], 0, (0.9, 0.95), weight_decay=0)
+            )
+            self._rates.append(recipe.head_rate)
         self.progress = Progress()
 
     def train(self, deadline: float = math.inf) -> Iterator[float]:
@@ -41,11 +49,12 @@ class Trainer:
             recipe.tokens_per_update, recipe.epochs, recipe.seed, skip=progress.num_updates
         )
         started, share_before = time.monotonic(), progress.share
-        while progress.share < 1 and (examples := next(batches, None)):
-            num_tokens = progress.num_tokens + sum(len(e.answer_ids) for e in examples)
+        packed = _prefetched(map(self._student.pack, batches))
+        while progress.share < 1 and (batch := next(packed, None)):
+            num_tokens = progress.num_tokens + len(batch.drafting)
             by_tokens = num_tokens / (recipe.epochs * self._lessons.num_tokens)
             warmed = max(by_tokens, progress.share) / _WARM_UP
-            loss = self._update(examples, recipe.learning_rate * min(warmed, 1 - progress.share))
+            loss = self._update(batch, recipe.learning_rate * min(warmed, 1 - progress.share))
 
             spent = (time.monotonic() - started) / max(deadline - started, 1e-9)
             progress.share = min(1, max(by_tokens, share_before + (1 - share_before) * spent))
@@ -67,12 +76,21 @@ class Trainer:
         for optimizer, own in zip(self._optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(own)
 
-    def _update(self, examples: list[Example], learning_rate: float) -> float:
-        loss = self._student.loss(examples, self._recipe)
+    def _update(self, batch: Sequences, learning_rate: float) -> float:
+        loss = self._student.loss(batch, self._recipe)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._student.parameters, 1.0)
-        for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = learning_rate
+        for optimizer, rate in zip(self._optimizers, self._rates, strict=True):
+            optimizer.param_groups[0]["lr"] = learning_rate * rate
             optimizer.step()
             optimizer.zero_grad()
         return loss.item()
+
+
+def _prefetched(batches: Iterator[Sequences]) -> Iterator[Sequences]:
+    """Reads each batch while the one before is learnt, since reading is the slower on a GPU."""
+    with ThreadPoolExecutor(1, "eyrie-lessons") as thread:
+        coming = thread.submit(next, batches, None)
+        while batch := coming.result():
+            coming = thread.submit(next, batches, None)
+            yield batch

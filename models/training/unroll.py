@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from eyrie.models.drafters.eagle3 import Eagle3Network
@@ -17,13 +16,13 @@ from eyrie.models.layers import Embedding
 from eyrie.models.placement import Placement
 from eyrie.models.rotary import Rotary
 from eyrie.models.training.features import Example
+from eyrie.models.training.windows import Windows
 
 
 class Sequences(NamedTuple):
     """Examples packed end to end. Serving drafts from a prompt's last row, and on."""
 
-    lengths: list[int]  # each example's rows
-    counts: list[int]  # and how many of them, at its end, are drafting rows
+    windows: Windows
     taps: Tensor  # [rows, taps * width]
     next_token_ids: Tensor  # [rows]
     positions: Tensor  # [rows]
@@ -40,17 +39,17 @@ class Sequences(NamedTuple):
         counts = [len(example.answer_ids) for example in examples]
         num_later = torch.cat([torch.arange(count).flip(0) for count in counts])
         last_rows = torch.tensor(lengths).cumsum(0).repeat_interleave(torch.tensor(counts)) - 1
-        states = torch.cat([example.states for example in examples])
+        drafting = placement.indices(last_rows - num_later)
+        states = placement.send(torch.cat([example.states for example in examples]))
         return cls(
-            lengths,
-            counts,
+            Windows(lengths, counts, window, placement),
             placement.put(states[:, :-width]),
             placement.indices(torch.cat([e.token_ids[-len(e.states) :] for e in examples])),
             # Rotary embeddings see only distances, so each example may count from its first row.
             placement.indices(torch.cat([torch.arange(length) for length in lengths])),
-            placement.indices(last_rows - num_later),
+            drafting,
             placement.indices(num_later),
-            placement.put(states[last_rows - num_later, -width:]),
+            placement.put(states[drafting, -width:]),
         )
 
 
@@ -67,7 +66,6 @@ def unroll(
     embedding: Embedding,
     rotary: Rotary,
     batch: Sequences,
-    window: int | None,
     num_steps: int,
 ) -> Iterator[Step]:
     (layer,), drafting = network.layers, batch.drafting
@@ -75,16 +73,13 @@ def unroll(
 
     # Prompt rows are needed for their keys only.
     joined, residual = network.enter(network.features(batch.taps), embedding(batch.next_token_ids))
-    queries, first_keys = layer.project(joined, rotary(batch.positions[:, None])[0])
-    queries, residual = queries[drafting], residual[drafting]
-    keys = [[block] for block in first_keys.split(batch.lengths)]
+    queries, first_keys = layer.project(joined, rotary(batch.positions[:, None])[0]).turn()
+    queries, residual = queries.index_select(0, drafting), residual.index_select(0, drafting)
+    later_keys: list[Tensor] = []
 
     for depth in range(1, num_steps + 1):
-        attended = [
-            _attend(own_queries, own_keys, window or len(own_keys[0]))
-            for own_queries, own_keys in zip(queries.split(batch.counts), keys, strict=True)
-        ]
-        logits, features = network.leave(layer.finish(torch.cat(attended), residual))
+        attended = batch.windows.attend(queries, first_keys, later_keys)
+        logits, features = network.leave(layer.finish(attended, residual))
         is_valid = batch.num_later >= depth
         ahead = own + depth * is_valid
         yield Step(logits, ahead, is_valid)
@@ -92,20 +87,5 @@ def unroll(
             token_ids = batch.next_token_ids[drafting[ahead]]
             joined, residual = network.enter(features, embedding(token_ids))
             rotation = rotary(batch.positions[drafting, None] + depth)[0]
-            queries, new_keys = layer.project(joined, rotation)
-            for own_keys, block in zip(keys, new_keys.split(batch.counts), strict=True):
-                own_keys.append(block)
-
-
-def _attend(queries: Tensor, keys_values: Sequence[Tensor], window: int) -> Tensor:
-    """One example's drafting rows, over the first step's keys and then each later step's."""
-    count, length, step = len(queries), len(keys_values[0]), len(keys_values) - 1
-    positions = torch.arange(length, device=queries.device)
-    distance = positions[length - count :, None] - positions
-    own = torch.eye(count, dtype=torch.bool, device=queries.device)
-    mask = torch.cat([(distance >= 0) & (distance < window), *[own] * step], 1)
-    keys, values = torch.cat(list(keys_values)).transpose(0, 1)[None].chunk(2, 1)
-    attended = F.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None], keys, values, mask, enable_gqa=True
-    )
-    return attended[0].transpose(0, 1).flatten(1)
+            queries, new_keys = layer.project(joined, rotation).turn()
+            later_keys.append(new_keys)

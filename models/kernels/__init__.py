@@ -1,0 +1,22 @@
+"""Triton kernels. Each has a twin in plain torch, which runs anywhere and is its reference.
+
+They compute in float32, whatever they read and write. Triton is not installed everywhere, so their
+modules are imported only when they are used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from eyrie.models.kernels.draw import sample
+    from eyrie.models.kernels.rows import add_and_norm, gate, rms_norm
+
+__all__ = ["add_and_norm", "gate", "rms_norm", "sample"]
+_HOMES = {"add_and_norm": "rows", "gate": "rows", "rms_norm": "rows", "sample": "draw"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(name)
+    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
