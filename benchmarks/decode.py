@@ -91,17 +91,19 @@ class Eyrie:
         self._url = url
         self._client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
 
-    def answer(self, photo: Path, question: str) -> Answer:
-        url = "data:image/jpeg;base64," + base64.b64encode(photo.read_bytes()).decode()
-        content = [
-            {"type": "image_url", "image_url": {"url": url}},
-            {"type": "text", "text": question},
-        ]
+    def answer(
+        self, photo: Path | None, question: str, temperature: float = 0, seed: int = 0
+    ) -> Answer:
+        content: list[dict[str, object]] = [{"type": "text", "text": question}]
+        if photo:
+            url = "data:image/jpeg;base64," + base64.b64encode(photo.read_bytes()).decode()
+            content.insert(0, {"type": "image_url", "image_url": {"url": url}})
         text, arrivals = "", []
         for chunk in self._client.chat.completions.create(
             model=MODEL,
             messages=[{"role": "user", "content": content}],
-            temperature=0,
+            temperature=temperature,
+            seed=seed,
             max_tokens=MAX_TOKENS,
             stream=True,
             stream_options={"include_usage": True},

@@ -57,13 +57,16 @@ class DecoderSlice:
 
         `extras[m]` is added after layer m, before the boundary there is tapped.
         """
-        if extras:  # their number varies, which a graph cannot allow for
-            run = make_runner(partial(self._step, boundaries, extras), self._kv, can_record=False)
-        elif not (run := self._runners.get(key := tuple(boundaries))):
-            step = partial(self._step, key, {})
-            run = self._runners[key] = make_runner(step, self._kv, can_record=self._is_dense)
-        hidden, *taps = run([spans], hidden)
+        hidden, *taps = self._runner(tuple(boundaries), extras)([spans], hidden)
         return hidden, taps
+
+    def _runner(self, boundaries: tuple[int, ...], extras: Mapping[int, ImageRows]) -> Runner:
+        step = partial(self._step, boundaries, extras)
+        if extras:  # their number varies, which a graph cannot allow for
+            return make_runner(step, self._kv, can_record=False)
+        if boundaries not in self._runners:
+            self._runners[boundaries] = make_runner(step, self._kv, can_record=self._is_dense)
+        return self._runners[boundaries]
 
     def _step(
         self,

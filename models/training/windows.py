@@ -91,4 +91,5 @@ def _group(tiles: list[_Tile], window: int, placement: Placement) -> _Group:
 
 def _take(heads: Tensor, indices: Tensor) -> Tensor:
     """[tiles, heads, n, d], from heads [rows, heads, d] and indices [tiles, n]."""
-    return heads.index_select(0, indices.flatten()).unflatten(0, indices.shape).transpose(1, 2)
+    taken = heads.index_select(0, indices.flatten())
+    return taken.view(*indices.shape, *heads.shape[1:]).transpose(1, 2)

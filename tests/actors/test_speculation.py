@@ -84,10 +84,11 @@ def test_draft_logits_are_the_same_after_a_prefix_hit_and_in_a_batch(vision_mode
     rig.draft_logits.clear()
     rig.step()
     assert requests[0].num_cached_tokens > requests[0].images[0].positions[-1]
+    chains = torch.cat(rig.draft_logits).split([1, 2, 3])  # the shortest is drafted first
     for n, (parts, request) in enumerate(zip(prompts, requests, strict=True)):
         reference = PlainEagle3(drafter, oracle)
         expected = reference.draft(oracle.forward(parts)[1], request.token_ids, 3 - n)
-        assert_same(torch.stack([step[n] for step in rig.draft_logits[: 3 - n]]), expected)
+        assert_same(chains[2 - n], expected)
 
 
 @pytest.mark.parametrize("tied", [False, True])

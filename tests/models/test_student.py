@@ -11,6 +11,7 @@ from eyrie.models.training.muon import Muon
 from eyrie.models.training.origin import Origin
 from eyrie.models.training.recipe import Recipe
 from eyrie.models.training.student import Student
+from eyrie.models.training.windows import Windows
 from tests.kit import tiny
 from tests.kit.oracle import assert_same
 from tests.kit.rig import Rig, plan
@@ -58,3 +59,21 @@ def test_a_write_that_runs_out_of_room_says_so_and_leaves_the_old_file(tmp_path,
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
+
+
+@pytest.mark.parametrize("window", [None, 5, 40])
+def test_tiled_attention_sees_each_rows_window_and_its_own_later_keys(window):
+    torch.manual_seed(0)
+    lengths, counts = [150, 3, 70, 33], [70, 1, 32, 33]
+    queries, first = torch.randn(sum(counts), 4, 6), torch.randn(sum(lengths), 4, 6)
+    later = list(torch.randn(2, sum(counts), 4, 6))
+    expected = []
+    for rows, count in zip(first.split(lengths), counts, strict=True):
+        for end in range(len(rows) - count + 1, len(rows) + 1):
+            own = [step[len(expected), None] for step in later]
+            seen = torch.cat([rows[:end][-(window or end) :], *own])
+            keys, values = seen.repeat_interleave(2, 1).transpose(0, 1).chunk(2)
+            scores = queries[len(expected), :, None] @ keys.mT / 6**0.5
+            expected.append((scores.softmax(-1) @ values).flatten())
+    windows = Windows(lengths, counts, window, Placement.on_cpu())
+    assert_same(windows.attend(queries, first, later), torch.stack(expected))
