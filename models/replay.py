@@ -7,8 +7,7 @@ recorded once for each of a few padded sizes, reading buffers that stay where th
 import gc
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -30,9 +29,9 @@ class FusedRunner:
         self._step, self._kv = step, kv
         self._sizes = SIZES if can_record and kv.placement.replay else ()
         self._recordings: dict[tuple[int, int], _Recording] = {}
-        # Its graphs run one at a time, so they share their scratch memory.
-        self._scratch = torch.cuda.graph_pool_handle() if kv.placement.is_cuda else None
+        self._camera = _Camera(kv.placement.device) if kv.placement.is_cuda else None
 
+    @torch.inference_mode()
     def __call__(self, passes: Sequence[Sequence[Span]], *inputs: Tensor) -> Sequence[Tensor]:
         count = len(inputs[0])
         size = next((size for size in self._sizes if size >= count), None)
@@ -42,7 +41,7 @@ class FusedRunner:
             tilings = [Tiling(self._kv, self._kv.placement.send(one), count) for one in plans]
             return self._step(tilings, *inputs)
         if (key := (size, len(passes))) not in self._recordings:
-            self._recordings[key] = _Recording(self._step, self._kv, *key, inputs, self._scratch)
+            self._recordings[key] = _Recording(self._step, self._kv, *key, inputs, self._camera)
         return self._recordings[key]([plan(self._kv, spans, size) for spans in passes], inputs)
 
 
@@ -54,7 +53,7 @@ class _Recording:
         size: int,
         num_passes: int,
         like: Sequence[Tensor],
-        scratch: Any,
+        camera: "_Camera | None",
     ) -> None:
         self._placement = kv.placement
         self._inputs = [rows.new_zeros(size, *rows.shape[1:]) for rows in like]
@@ -62,7 +61,7 @@ class _Recording:
         self._plans = [like[0].new_zeros(length, dtype=torch.int32) for _ in range(num_passes)]
         self._fill([plan(kv, [], size)] * num_passes)  # all padding, so recording stores no KV
         run = partial(step, [Tiling(kv, buffer, size) for buffer in self._plans], *self._inputs)
-        self._replay = _record(run, scratch) if self._placement.is_cuda else run
+        self._replay = camera.record(run) if camera else run
 
     def __call__(self, plans: Sequence[np.ndarray], inputs: Sequence[Tensor]) -> list[Tensor]:
         count = len(inputs[0])
@@ -78,27 +77,28 @@ class _Recording:
             buffer[: len(array)].copy_(staged, non_blocking=True)
 
 
-def _record(run: _Run, scratch: Any) -> _Run:
-    graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream), ExitStack() as recording:
-        run()  # compiles kernels and lets cuBLAS allocate, neither of which a graph can hold
-        if gc.isenabled():  # collecting an old graph would spoil this one
-            gc.disable()
-            recording.callback(gc.enable)
-        graph.capture_begin(scratch, capture_error_mode="thread_local")
-        recording.callback(graph.capture_end)
-        outputs = run()
-    torch.cuda.current_stream().wait_stream(stream)
+class _Camera:
+    """Records CUDA graphs that run one at a time, and so can share their scratch memory."""
 
-    def replay() -> Sequence[Tensor]:
-        graph.replay()
-        return outputs
+    def __init__(self, device: torch.device) -> None:
+        # A stream of its own: destroying any graph frees its stream's cuBLAS workspace.
+        self._stream, self._scratch = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
-    return replay
+    def record(self, run: _Run) -> _Run:
+        graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
+        self._stream.wait_stream(usual)
+        with torch.cuda.stream(self._stream), ExitStack() as recording:
+            run()  # compiles kernels and lets cuBLAS allocate, neither of which a graph can hold
+            if gc.isenabled():  # collecting an old graph would spoil this one
+                gc.disable()
+                recording.callback(gc.enable)
+            graph.capture_begin(self._scratch, capture_error_mode="thread_local")
+            recording.callback(graph.capture_end)
+            outputs = run()
+        usual.wait_stream(self._stream)
 
+        def replay() -> Sequence[Tensor]:
+            graph.replay()
+            return outputs
 
-@cache
-def _side_stream(device: int) -> torch.cuda.Stream:
-    """The default stream cannot record. Graphs share memory only if one stream recorded them."""
-    return torch.cuda.Stream(device)
+        return replay

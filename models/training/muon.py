@@ -30,11 +30,25 @@ class Muon(torch.optim.Optimizer):
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, taken on the smaller Gram matrix and applied once."""
+    """Five Newton-Schulz steps."""
     if len(matrix) > matrix.shape[1]:
         return _orthogonalise(matrix.T).T
-    a, b, c = _NEWTON_SCHULZ
     matrix = matrix / matrix.norm().clamp(min=1e-12)
+    return _iterate_on_gram(matrix) if matrix.is_cpu else _iterate(matrix.bfloat16()).float()
+
+
+def _iterate(matrix: Tensor) -> Tensor:
+    """Each step corrects the rounding of the last, so a GPU's short floats will do."""
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        matrix = matrix.addmm(gram.addmm(gram, gram, beta=b, alpha=c), matrix, beta=a)
+    return matrix
+
+
+def _iterate_on_gram(matrix: Tensor) -> Tensor:
+    """The same in less arithmetic. Rounding grows twelvefold at each step, so it needs float32."""
+    a, b, c = _NEWTON_SCHULZ
     gram, identity = matrix @ matrix.T, torch.eye(len(matrix), device=matrix.device)
     total = factor = a * identity + b * gram + c * gram @ gram
     for _ in range(4):

@@ -16,6 +16,7 @@ IN_CI = ["llama4_text", "qwen3_vl"]
 
 @pytest.fixture(autouse=True)
 def exact_convolutions():
+    """cuDNN would round float32 to TF32."""
     with torch.backends.cudnn.flags(enabled=False):
         yield
 

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from eyrie.models.placement import Placement
 from eyrie.models.training.atomic import replacing
 from eyrie.models.training.features import Example
-from eyrie.models.training.muon import Muon
+from eyrie.models.training.muon import Muon, _iterate, _iterate_on_gram
 from eyrie.models.training.origin import Origin
 from eyrie.models.training.recipe import Recipe
 from eyrie.models.training.student import Student
@@ -46,6 +46,13 @@ def test_an_update_stays_on_its_placements_device(text_model):
     student.loss(student.pack([example, example]), Recipe()).backward()
     Muon([p for p in student.parameters if p.ndim == 2], 0.1, 0.1).step()
     assert {parameter.grad.device.type for parameter in student.parameters} == {"meta"}
+
+
+def test_the_cpus_and_the_gpus_orthogonalisations_agree():
+    torch.manual_seed(0)
+    matrix = torch.randn(20, 50) / 32
+    assert_same(_iterate(matrix), _iterate_on_gram(matrix))
+    assert torch.linalg.svdvals(_iterate(matrix)).sub(1).abs().max() < 0.35
 
 
 @pytest.mark.parametrize("write", [torch.save, save_file])
