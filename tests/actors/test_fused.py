@@ -33,7 +33,9 @@ def test_logits_and_taps(model_of, family):
     assert_same(rig.valid_taps().cpu(), torch.cat([boundaries[tap] for tap in (2, 4, 5)], -1))
 
 
-@pytest.mark.parametrize("placement", [FUSED, REPLAYED], ids=["eager", "replayed"])
+@pytest.mark.parametrize(
+    "placement", [pytest.param(FUSED, marks=pytest.mark.gpu), REPLAYED], ids=["eager", "replayed"]
+)
 def test_drafts_and_text_of_a_batch(tmp_path, placement):
     model = tiny.write_llama(tmp_path / "target", num_hidden_layers=2)
     window = {"layer_types": ["sliding_attention"], "sliding_window": 3}

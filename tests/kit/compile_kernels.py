@@ -10,8 +10,7 @@ from dataclasses import replace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction
 
 from eyrie.models import kernels
 from eyrie.models.sampling import Draw
@@ -22,15 +21,19 @@ from tests.models.test_kernels import DECODING, PREFILL, attend, noise
 shared_memory = {}
 
 
-def compile_instead(kernel, *arguments, grid, warmup, **options):
-    given = dict(zip(kernel.arg_names, arguments, strict=False)) | options
-    constants = {p.name: given[p.name] for p in kernel.params if p.is_constexpr}
-    constants |= {name: None for name in kernel.arg_names if given[name] is None}
-    types = {n: "constexpr" if n in constants else mangle_type(given[n]) for n in kernel.arg_names}
-    tuning = {name: value for name, value in options.items() if name not in types}
+class AbsentCard:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, capability):
+        self.get_current_device = lambda: capability
+        self.get_current_stream = lambda device: None
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+
+
+def compile_instead(kernel, *arguments, run=JITFunction.run, **options):
     for capability in sys.argv[1:]:
-        target = GPUTarget("cuda", int(capability), 32)
-        compiled = triton.compile(ASTSource(kernel, types, constants), target, tuning)
+        triton.runtime.driver.set_active(AbsentCard(int(capability)))
+        compiled = run(kernel, *arguments, **options | {"warmup": True})
         name = f"{kernel.__name__} sm_{capability}"
         shared_memory[name] = max(shared_memory.get(name, 0), compiled.metadata.shared)
 
