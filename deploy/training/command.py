@@ -69,7 +69,7 @@ def train_drafter(settings: Settings, job: Job) -> None:
     view = _view_of(origin, target)
     target.fetch_weights()
     workspace = Workspace(job.out, settings, target, view, job.max_tokens)
-    basic = Recipe(epochs=job.epochs)
+    recipe = Recipe(epochs=job.epochs)
 
     def gather(is_held_out: bool) -> list[Path]:
         chosen = (c for c in conversations if c.is_held_out == is_held_out)
@@ -78,7 +78,7 @@ def train_drafter(settings: Settings, job: Job) -> None:
     def name_training() -> str:
         """Changes with the prompts, the answers at hand and the recipe."""
         prompts = [workspace.answer_path(conversation, 0).name for conversation in conversations]
-        return digest([prompts, len(gather(is_held_out=False)), asdict(basic), job.init_from])
+        return digest([prompts, len(gather(is_held_out=False)), asdict(recipe), job.init_from])
 
     if not (state := workspace.load_state(name_training())):
         recording = _for_recording(blueprint, Recorder(view.taps, target.spec))
@@ -89,12 +89,8 @@ def train_drafter(settings: Settings, job: Job) -> None:
     if not lessons.paths:
         advice = "" if job.time_budget == math.inf else " within --time-budget"
         raise StartupError(f"no prompt was answered{advice}, so there is nothing to train on")
-    if state:  # one that names no recipe had the basic one
-        recipe = replace(basic, **state.get("recipe", {}))
-    else:
-        recipe = basic.grown_for(lessons.num_tokens, target.spec.width)
     origin = origin or Origin.fresh(target, recipe, lessons.most_frequent(recipe.draft_vocab_size))
-    student = Student(target, origin, Placement(best_device(), torch.float32), recipe)
+    student = Student(target, origin, Placement(best_device(), torch.float32), recipe.seed)
     torch.backends.cuda.matmul.allow_tf32 = True
     trainer = Trainer(student, lessons, recipe)
     if state:
@@ -104,8 +100,7 @@ def train_drafter(settings: Settings, job: Job) -> None:
     name = name_training()
 
     def save() -> None:
-        parts = {"trainer": trainer.state(), "recipe": asdict(recipe), "skipped": skipped}
-        workspace.save_state(name, parts)
+        workspace.save_state(name, {"trainer": trainer.state(), "skipped": skipped})
 
     _train(trainer, save, job.deadline(_TRAINED_BY))
     workspace.set_aside_drafter()

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from eyrie.models.linear import Linear
 from eyrie.models.weights import Weights
 
+_FROZEN = "lm_head"
+
 
 @dataclass(frozen=True)
 class LearntWeights(Weights):
-    """`tensors` are starting points, and the rest start fresh."""
+    """`tensors` are starting points, and the rest start fresh. Only the head is not learnt."""
 
-    learns_head: bool = False
     parameters: list[nn.Parameter] = field(default_factory=list)
     learnt: dict[str, Tensor] = field(default_factory=dict)  # views that follow the parameters
 
@@ -30,7 +31,7 @@ class LearntWeights(Weights):
         bias: bool = False,
         order: Tensor | None = None,
     ) -> Linear:
-        if "lm_head" in out_widths and not self.learns_head:
+        if _FROZEN in out_widths:
             return super().linear(in_width, out_widths, bias, order)
         assert order is None
         parts = out_widths.items()

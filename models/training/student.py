@@ -24,11 +24,9 @@ _STEP_DECAY = 0.8  # a later draft counts only if the earlier ones were right
 
 
 class Student:
-    """The embeddings are frozen."""
+    """The embeddings and the head are frozen."""
 
-    def __init__(
-        self, target: Target, origin: Origin, placement: Placement, recipe: Recipe
-    ) -> None:
+    def __init__(self, target: Target, origin: Origin, placement: Placement, seed: int) -> None:
         self._origin, self._placement = origin, placement
         spec, names = target.spec, target.spec.names
         theirs = Weights(target.tensors(), placement)
@@ -38,15 +36,14 @@ class Student:
         self._is_drafted = torch.zeros(spec.vocab_size, dtype=torch.bool, device=placement.device)
         self._is_drafted[self._vocabulary] = True
 
-        torch.manual_seed(recipe.seed)
+        torch.manual_seed(seed)
         drafter = origin.config.describe(spec)
-        self._weights = LearntWeights(origin.tensors, placement, learns_head=recipe.head_rate > 0)
+        self._weights = LearntWeights(origin.tensors, placement)
         self._network = drafter.network(self._weights)
         self._embedding = Embedding(self._weights, "embed_tokens", drafter.decoder)
         self._rotary = Rotary(drafter.decoder, range(1), placement)
         self._window = drafter.decoder.layers[0].reach.window
         self.parameters = self._weights.parameters
-        self.head = self.parameters[-1] if recipe.head_rate else None
 
     def loss(self, batch: Sequences, recipe: Recipe) -> Tensor:
         """Cross-entropy with the target's distribution over the draft vocabulary, at each step."""
@@ -73,7 +70,7 @@ class Student:
         """With the embeddings, as the `speculators` package leaves absent ones unset."""
         origin = self._origin
         frozen = ("embed_tokens.weight", "lm_head.weight")
-        matrices = {name: origin.tensors[name] for name in frozen} | self._weights.learnt
+        matrices = self._weights.learnt | {name: origin.tensors[name] for name in frozen}
         tensors = {name: t.to("cpu", torch.bfloat16, copy=True) for name, t in matrices.items()}
         tensors["d2t"] = origin.vocabulary - torch.arange(len(origin.vocabulary))
         tensors["t2d"] = self._is_drafted.cpu()

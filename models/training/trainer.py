@@ -28,18 +28,11 @@ class Progress:
 class Trainer:
     def __init__(self, student: Student, lessons: Lessons, recipe: Recipe) -> None:
         self._student, self._lessons, self._recipe = student, lessons, recipe
-        body = [parameter for parameter in student.parameters if parameter is not student.head]
-        matrices, vectors = ([p for p in body if p.ndim == ndim] for ndim in (2, 1))
+        matrices, vectors = ([p for p in student.parameters if p.ndim == ndim] for ndim in (2, 1))
         self._optimizers = [
             Muon(matrices, recipe.learning_rate, recipe.weight_decay),
             torch.optim.AdamW(vectors, recipe.learning_rate, (0.9, 0.95), weight_decay=0),
         ]
-        self._rates = [1.0, 1.0]
-        if student.head is not None:
-            self._optimizers.append(
-                torch.optim.AdamW([student.head], 0, (0.9, 0.95), weight_decay=0)
-            )
-            self._rates.append(recipe.head_rate)
         self.progress = Progress()
 
     def train(self, deadline: float = math.inf) -> Iterator[float]:
@@ -80,15 +73,15 @@ class Trainer:
         loss = self._student.loss(batch, self._recipe)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._student.parameters, 1.0)
-        for optimizer, rate in zip(self._optimizers, self._rates, strict=True):
-            optimizer.param_groups[0]["lr"] = learning_rate * rate
+        for optimizer in self._optimizers:
+            optimizer.param_groups[0]["lr"] = learning_rate
             optimizer.step()
             optimizer.zero_grad()
         return loss.item()
 
 
 def _prefetched(batches: Iterator[Sequences]) -> Iterator[Sequences]:
-    """Reads each batch while the one before is learnt, since reading is the slower on a GPU."""
+    """Reads each batch while the one before is learnt, so that a GPU need not wait for the disk."""
     with ThreadPoolExecutor(1, "eyrie-lessons") as thread:
         coming = thread.submit(next, batches, None)
         while batch := coming.result():

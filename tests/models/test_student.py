@@ -31,7 +31,7 @@ def test_unrolled_steps_give_the_draft_logits_of_serving(vision_model, oracle, t
     other = Example(torch.arange(6), 4, torch.randn(5, states.shape[1]))
 
     origin = Origin.continuing(rig.blueprint.drafter)
-    student = Student(rig.blueprint.target, origin, Placement.on_cpu("float32"), Recipe())
+    student = Student(rig.blueprint.target, origin, Placement.on_cpu("float32"), seed=0)
     steps = student._unroll(student.pack([other, example]), num_steps=3)
     assert_same(torch.stack([step.logits[2] for step in steps]), torch.cat(rig.draft_logits))
     assert student.guess(example, 3)[0] == request.drafts
@@ -41,7 +41,7 @@ def test_an_update_stays_on_its_placements_device(text_model):
     """torch refuses to mix the meta device with the CPU, as it does a GPU."""
     target = plan(text_model)[0].target
     origin = Origin.fresh(target, Recipe(), torch.arange(50))
-    student = Student(target, origin, Placement(torch.device("meta"), torch.float32), Recipe())
+    student = Student(target, origin, Placement(torch.device("meta"), torch.float32), seed=0)
     example = Example(torch.arange(9), 4, torch.randn(8, 4 * tiny.WIDTH).bfloat16())
     student.loss(student.pack([example, example]), Recipe()).backward()
     Muon([p for p in student.parameters if p.ndim == 2], 0.1, 0.1).step()
