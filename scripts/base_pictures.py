@@ -9,7 +9,6 @@ from PIL import Image
 
 MANIFEST = "manifest.jsonl"
 PICTURES = "pictures"
-MAX_BYTES = 56_000_000  # small enough to carry to the machine that trains
 MAX_SIDE = 640
 DRAWN = "drawn here"  # the source of those that no package holds
 
@@ -31,20 +30,15 @@ class Picture:
 def save(folder: Path, pictures: Sequence[Picture]) -> None:
     """The manifest is written last, so that it vouches for the pictures."""
     (folder / PICTURES).mkdir(parents=True, exist_ok=True)
-    lines, num_bytes = [], 0
+    lines = []
     for number, picture in enumerate(pictures):
         url = f"{PICTURES}/{number:04}.webp"
         image = picture.image.copy()
         if picture.label.source != DRAWN:  # whose small type would not survive
             image.thumbnail((MAX_SIDE, MAX_SIDE), Image.Resampling.LANCZOS)
         image.save(folder / url, quality=82)
-        num_bytes += (folder / url).stat().st_size
         lines.append(json.dumps({"url": url, **asdict(picture.label)}) + "\n")
-    manifest = "".join(lines)
-    num_bytes += len(manifest)
-    if num_bytes > MAX_BYTES:
-        raise SystemExit(f"the pictures take {num_bytes} bytes, over {MAX_BYTES}: lower MAX_SIDE")
-    (folder / MANIFEST).write_text(manifest)
+    (folder / MANIFEST).write_text("".join(lines))
 
 
 def load(folder: Path) -> dict[str, Label]:
