@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
+from collections.abc import Iterable
 from itertools import takewhile
 
 import msgspec
@@ -29,6 +30,16 @@ class PageLedger:
     @property
     def num_held(self) -> int:
         return self.num_pages - self.num_free
+
+    def is_about_to_gain(self, request: Request, others: Iterable[Request]) -> bool:
+        """Whether one of `others` is yet to publish the first page that `request` would compute."""
+        keys = self._keys(request, 0, len(request.token_ids))
+        page = next((n for n, key in enumerate(keys) if key not in self._page_of), None)
+        return page is not None and any(
+            self._keys(other, page, (page + 1) * self.page_size) == [keys[page]]
+            for other in others
+            if other.num_published_pages <= page
+        )
 
     def admit(self, request: Request, num_slots: int, spare_pages: int) -> int | None:
         """Give `request` its longest known prefix and room for `num_slots` positions in all.

@@ -130,15 +130,20 @@ class Scheduler:
 
         Prefill then never waits for a page while it holds an image, so the two ledgers cannot
         deadlock. A spare page for each running request keeps newcomers from being preempted at
-        once.
+        once. One whose prefix is being computed for another waits for that, and keeps its place.
         """
-        while self.waiting and len(self.running) < self.limits.max_num_seqs:
-            request = self.waiting[0]
+        place = 0
+        while place < len(self.waiting) and len(self.running) + place < self.limits.max_num_seqs:
+            request = self.waiting[place]
+            if self.pages.is_about_to_gain(request, self.running):
+                place += 1
+                continue
             num_slots = len(request.token_ids) + self.limits.num_speculative_tokens
             num_cached = self.pages.admit(request, num_slots, spare_pages=len(self.running))
             if num_cached is None:
                 return
-            self.running.append(self.waiting.popleft())
+            del self.waiting[place]
+            self.running.append(request)
             request.num_scheduled = num_cached
             request.unpinned = deque(i for i in request.images if i.positions[-1] >= num_cached)
             if request.num_output_tokens == 0:
@@ -236,6 +241,7 @@ class Scheduler:
             return []
         error = EyrieError(f"an image could not be encoded: {report.error}")
         failed = [r for r in self.running if any(i.digest == report.digest for i in r.pinned)]
+        failed += [r for r in self.waiting if any(i.digest == report.digest for i in r.images)]
         for request in failed:
             request.pinned = deque(i for i in request.pinned if i.digest != report.digest)
             self.finish(request)

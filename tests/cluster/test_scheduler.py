@@ -64,6 +64,14 @@ def test_an_image_whose_requests_left_is_never_started():
     assert run.encodings == [b"A"]
 
 
+def test_an_image_that_cannot_be_encoded_is_tried_once_for_all_who_wait():
+    run = simulation()
+    for token in range(3):
+        run.add(make_request(0, BROKEN, 0, 0, token))
+    finish(run)
+    assert run.encodings == [BROKEN]
+
+
 def test_an_image_that_cannot_be_encoded_fails_only_its_own_requests():
     run = simulation()
     bad, good = run.add(make_request(0, BROKEN)), run.add(make_request(0, b"A"))
@@ -119,8 +127,31 @@ def test_a_page_is_shared_only_once_the_drafter_has_written_it():
     first = run.add(make_request(*[0] * 9))
     run.run(stalled=["drafter"])
     second = run.add(make_request(*[0] * 9))
+    run.run(stalled=["drafter"])
+    assert not second.pages
     finish(run, first, second)
-    assert second.num_cached_tokens == 0
+    assert second.num_cached_tokens == 8
+
+
+def test_requests_that_arrive_together_compute_their_common_prefix_once():
+    run = simulation()
+    alike = [run.add(make_request(b"A", 0, 0, 0, 0, token)) for token in range(3)]
+    other = run.add(make_request(1, 1, 1))
+    run.run(stalled=["encoding"])
+    assert run.outputs[other.id] == expected_output(other)  # it passes those that wait
+    finish(run, *alike)
+    late = run.add(make_request(b"A", 0, 0, 0, 0, 3))
+    finish(run, late)
+    assert [request.num_cached_tokens for request in alike] == [0, *2 * [late.num_cached_tokens]]
+    assert late.num_cached_tokens > 0
+
+
+def test_a_request_stops_waiting_for_a_prefix_when_its_maker_leaves():
+    run = simulation()
+    first, second = (run.add(make_request(b"A", 0, 0, token)) for token in range(2))
+    run.run(stalled=["encoding"])
+    run.scheduler.finish(first)
+    finish(run, second)
 
 
 def test_a_later_turn_reuses_the_pages_of_the_answer():
