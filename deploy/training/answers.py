@@ -141,7 +141,10 @@ class _Answerer:
         if request is None:
             return
         if example := self._recorder.take(request.id, request.token_ids, request.num_prompt_tokens):
-            example.within(self._workspace.view.window).save(path if is_whole else cut_short(path))
+            example = example.within(self._workspace.view.window)
+            if not example.states.isfinite().all():
+                raise RequestError("the target's hidden states overflowed on it")
+            example.save(path if is_whole else cut_short(path))
         if is_whole:
             cut_short(path).unlink(missing_ok=True)
 

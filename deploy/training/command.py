@@ -31,9 +31,10 @@ from eyrie.models.training.recorder import Recorder
 from eyrie.models.training.student import Student
 from eyrie.models.training.trainer import Trainer
 
-# Shares of a time budget by which answering and training end. Judging takes the rest.
-_ANSWERED_BY, _TRAINED_BY = 0.55, 0.97
+# Shares of a time budget by which each phase ends.
+_ANSWERED_BY, _TRAINED_BY, _JUDGED_BY = 0.55, 0.97, 0.995
 _SECONDS_BETWEEN_SAVES = 10.0
+_USUAL_LENGTH = 512  # of a prompt with its answer, in tokens
 
 
 @dataclass(frozen=True)
@@ -99,14 +100,16 @@ def train_drafter(settings: Settings, job: Job) -> None:
             skip(place, reason)
     name = name_training()
 
-    def save() -> None:
-        workspace.save_state(name, {"trainer": trainer.state(), "skipped": skipped})
+    def save(**more: bool) -> None:
+        workspace.save_state(name, {"trainer": trainer.state(), "skipped": skipped, **more})
 
-    _train(trainer, save, job.deadline(_TRAINED_BY))
-    workspace.set_aside_drafter()
+    if not (state and state.get("has_made_room")):  # else the drafter there may be this run's own
+        _train(trainer, save, job.deadline(_TRAINED_BY))
+        workspace.set_aside_drafter()
+        save(has_made_room=True)
     student.save(job.out)
 
-    acceptance, alone = _judge(student, gather(is_held_out=True))
+    acceptance, alone = _judge(student, gather(is_held_out=True), job.deadline(_JUDGED_BY))
     facts = {
         "Target": target.checkpoint.name,
         "Continued from": job.init_from or "nothing",
@@ -115,6 +118,7 @@ def train_drafter(settings: Settings, job: Job) -> None:
         "Answers trained on": len(lessons.paths),
         "Tokens in them": lessons.num_tokens,
         "Passes over them": round(trainer.progress.num_tokens / lessons.num_tokens, 1),
+        "Updates": trainer.progress.num_updates,
         "Recipe": asdict(recipe) | {"max_tokens": job.max_tokens},
     }
     with replacing(job.out / "README.md") as file:
@@ -143,8 +147,10 @@ def _for_recording(blueprint: Blueprint, recorder: Recorder) -> Blueprint:
     placement = Placement.for_serving(best_device())
     spec, limits = blueprint.target.spec, blueprint.limits
     token_bytes = (spec.kv_width + recorder.kv_width) * placement.dtype.itemsize
-    num_pages = placement.total_memory() // 6 // (token_bytes * limits.page_size)
     num_seqs, num_tokens = (384, 1024) if placement.is_cuda else (limits.max_num_seqs, 512)
+    # Finished answers fill whatever pool there is, so it is no larger than running ones can use.
+    num_slots = max(num_seqs * _USUAL_LENGTH, spec.max_positions)
+    num_pages = min(num_slots, placement.total_memory() // 6 // token_bytes) // limits.page_size
     limits = replace(
         limits, num_pages=num_pages, max_num_seqs=num_seqs, max_num_batched_tokens=num_tokens
     )
@@ -170,11 +176,15 @@ def _train(trainer: Trainer, save: Callable[[], None], deadline: float) -> None:
                 save_at = now + max(_SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - now))
 
 
-def _judge(student: Student, paths: Sequence[Path]) -> tuple[Acceptance, Acceptance]:
+def _judge(
+    student: Student, paths: Sequence[Path], deadline: float = math.inf
+) -> tuple[Acceptance, Acceptance]:
     """As Eyrie serves it, and without the drafts that Eyrie copies from earlier text."""
     both = Acceptance(copy_repeats=True), Acceptance(copy_repeats=False)
     for example in map(Example.load, paths):
         guesses = student.guess(example, NUM_DRAFTS)
         for acceptance in both:
             acceptance.replay(example.token_ids.tolist(), example.num_prompt_tokens, guesses)
+        if time.monotonic() >= deadline:
+            break
     return both

@@ -86,10 +86,12 @@ def _about_pictures(folder: Path, per_picture: int, skip: Skip) -> Iterator[Conv
     if per_picture > len(QUESTIONS):
         raise StartupError(f"--questions is {per_picture}, but only {len(QUESTIONS)} are built in")
     for picture in sorted(folder.rglob("*")):
-        if picture.suffix.lower() not in SUFFIXES or not picture.is_file():
+        if picture.suffix.lower() not in SUFFIXES or picture.is_dir():
             continue
         origin = repr(str(picture))
         try:
+            if not (picture.is_file() and picture.stat().st_size):
+                raise OSError("it is empty, or leads to no file")
             content = _digest(picture.read_bytes())
         except OSError as error:
             skip(origin, str(error))
@@ -117,10 +119,10 @@ def _from_lines(path: Path, skip: Skip) -> Iterator[Conversation]:
                 messages, image_settings = _parse_line(line, path.parent)
                 asked = (m.model_dump_json() for m in messages if m.role != "assistant")
                 identity = _digest("".join(asked).encode())
+                subject = next((_digest(i.url.encode()) for i in _images(messages)), identity)
             except (RequestError, OSError, ValueError, RecursionError) as error:
                 skip(origin, first_line(error))
                 continue
-            subject = next((_digest(image.url.encode()) for image in _images(messages)), identity)
             yield Conversation(origin, subject, (identity,), partial(read, offset), image_settings)
 
 

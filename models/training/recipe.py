@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Recipe:
     epochs: int = 4
-    tokens_per_update: int = 1024
+    tokens_per_update: int = 1024  # or up to four times this, given more than 512 updates a pass
     learning_rate: float = 4e-3
     weight_decay: float = 0.1
     unrolled_steps: int = 2

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from eyrie.models.errors import CheckpointError
 from eyrie.models.training.lessons import Lessons
 from eyrie.models.training.muon import Muon
 from eyrie.models.training.recipe import Recipe
@@ -16,10 +17,13 @@ from eyrie.models.training.student import Student
 from eyrie.models.training.unroll import Sequences
 
 _WARM_UP = 0.03
+# On a CPU, Muon's step costs as much as 800 tokens. So with ample data, updates grow instead.
+_ENOUGH_UPDATES_AN_EPOCH, _MOST_GROWTH = 512, 4
 
 
 @dataclass
 class Progress:
+    tokens_per_update: int = 1024  # that of a stored state which does not say
     num_updates: int = 0
     num_tokens: int = 0
     share: float = 0.0  # of the run that is done, by its tokens or by its time: whichever is more
@@ -33,13 +37,14 @@ class Trainer:
             Muon(matrices, recipe.learning_rate, recipe.weight_decay),
             torch.optim.AdamW(vectors, recipe.learning_rate, (0.9, 0.95), weight_decay=0),
         ]
-        self.progress = Progress()
+        least, ample = recipe.tokens_per_update, lessons.num_tokens // _ENOUGH_UPDATES_AN_EPOCH
+        self.progress = Progress(min(max(least, ample), _MOST_GROWTH * least))
 
     def train(self, deadline: float = math.inf) -> Iterator[float]:
         """Yields the loss after each update. The learning rate is down to zero by the deadline."""
         recipe, progress = self._recipe, self.progress
         batches = self._lessons.batches(
-            recipe.tokens_per_update, recipe.epochs, recipe.seed, skip=progress.num_updates
+            progress.tokens_per_update, recipe.epochs, recipe.seed, skip=progress.num_updates
         )
         started, share_before = time.monotonic(), progress.share
         packed = _prefetched(map(self._student.pack, batches))
@@ -72,7 +77,11 @@ class Trainer:
     def _update(self, batch: Sequences, learning_rate: float) -> float:
         loss = self._student.loss(batch, self._recipe)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self._student.parameters, 1.0)
+        if not torch.nn.utils.clip_grad_norm_(self._student.parameters, 1.0).isfinite():
+            raise CheckpointError(
+                "training met a number that is not finite, in a stored answer or in the drafter "
+                "being continued; choose another --out or --init-from"
+            )
         for optimizer in self._optimizers:
             optimizer.param_groups[0]["lr"] = learning_rate
             optimizer.step()

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -118,6 +119,35 @@ def test_an_interrupted_training_ends_exactly_as_an_undisturbed_one(
     assert weights[0] == weights[1]
 
 
+def test_a_kill_while_judging_costs_neither_drafter(model, data, trained, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def weights(folder):
+        return (folder / "model.safetensors").read_bytes()
+
+    shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
+    given = model, tmp_path, data, "--max-tokens", 40, "--epochs", 1, "--init-from", tmp_path
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "_judge", interrupt)
+        assert train(*given) == 130
+    continued = weights(tmp_path)
+    assert train(*given) == 0
+    assert weights(tmp_path) == continued != weights(trained) == weights(tmp_path / "previous")
+
+
+def test_a_stored_answer_that_is_not_finite_spoils_no_drafter(
+    model, data, trained, tmp_path, capsys
+):
+    shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
+    for path, example in zip(sorted(tmp_path.glob("features/*")), examples(tmp_path), strict=True):
+        replace(example, states=example.states / 0).save(path)
+    assert train(model, tmp_path, data, "--max-tokens", 40) == 1
+    assert "not finite" in capsys.readouterr().err
+    weights = [(out / "model.safetensors").read_bytes() for out in (tmp_path, trained)]
+    assert weights[0] == weights[1]
+
+
 def test_a_time_budget_cuts_both_phases_short(model, data, tmp_path, monkeypatch):
     """The clock advances only with the work that is done."""
     now = [time.monotonic()]
@@ -133,6 +163,7 @@ def test_a_time_budget_cuts_both_phases_short(model, data, tmp_path, monkeypatch
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(command.Recorder, "propose", taking(1, command.Recorder.propose))
     monkeypatch.setattr(Trainer, "_update", taking(1, Trainer._update))
+    monkeypatch.setattr(command.Student, "guess", taking(1, command.Student.guess))
     assert train(model, tmp_path, data, "--time-budget", "1m40s", "--max-tokens", 40) == 0
     assert 95 <= now[0] - started <= 100
     assert 64 < int(fact(tmp_path, "Answers trained on")) < 140

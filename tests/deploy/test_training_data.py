@@ -62,6 +62,12 @@ def test_bad_lines_are_named_skipped_and_counted(vision_model, tmp_path, capsys)
         "[" * 100_000: "recursion",
         json.dumps({"messages": [message("cut \ud83d")]}): "surrogate",
         '["messages"]': 'not an object with "messages"',
+        json.dumps({"messages": [message("x"), image("data:\ud800")[0] | {"role": "assistant"}]}): (
+            "surrogate"
+        ),
+        json.dumps(
+            {"messages": [message(WIDE)], "mm_processor_kwargs": {"rescale_factor": 1e38}}
+        ): ("overflowed"),
         json.dumps({"messages": [{"role": "judge", "content": "x"}]}): "messages.0.role",
         json.dumps({"messages": [message("x", role="system")]}): "no user message",
         json.dumps({"messages": image("absent.png")}): "there is no file",
@@ -145,6 +151,15 @@ def test_answers_that_an_earlier_release_stored_are_found_and_used(vision_model,
         save_file(tensors, out / f"{name}.safetensors", {"num_prompt_tokens": "200"})
     assert train(vision_model, out.parent, tmp_path / "pictures", *QUICK, "--questions", 1) == 0
     assert fact(out.parent, "Tokens in them") == "6"
+
+
+def test_empty_pictures_and_broken_links_are_each_named(tmp_path):
+    for name, content in {"a": WIDE, "b": TALL, "empty": b"", "void": b""}.items():
+        (tmp_path / f"{name}.png").write_bytes(content)
+    (tmp_path / "gone.png").symlink_to("absent")
+    skipped = {}
+    assert len(find_conversations(tmp_path, 1, skipped.__setitem__)) == 2
+    assert list(skipped) == [repr(str(tmp_path / f"{n}.png")) for n in ("empty", "gone", "void")]
 
 
 def test_a_bad_picture_in_a_folder_is_named(vision_model, tmp_path, capsys):

@@ -1,4 +1,5 @@
 import resource
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from eyrie.models.training.muon import Muon, _iterate, _iterate_on_gram
 from eyrie.models.training.origin import Origin
 from eyrie.models.training.recipe import Recipe
 from eyrie.models.training.student import Student
+from eyrie.models.training.trainer import Trainer
 from eyrie.models.training.windows import Windows
 from tests.kit import tiny
 from tests.kit.oracle import assert_same
@@ -84,3 +86,15 @@ def test_tiled_attention_sees_each_rows_window_and_its_own_later_keys(window):
             expected.append((scores.softmax(-1) @ values).flatten())
     windows = Windows(lengths, counts, window, Placement.on_cpu())
     assert_same(windows.attend(queries, first, later), torch.stack(expected))
+
+
+@pytest.mark.parametrize(("num_tokens", "size"), [(10**4, 1024), (2**20, 2048), (10**9, 4096)])
+def test_updates_grow_with_the_data_but_a_resumed_run_keeps_its_own(text_model, num_tokens, size):
+    target = plan(text_model)[0].target
+    origin = Origin.fresh(target, Recipe(), torch.arange(50))
+    student = Student(target, origin, Placement.on_cpu("float32"), seed=0)
+    trainer = Trainer(student, SimpleNamespace(num_tokens=num_tokens), Recipe())
+    assert trainer.progress.tokens_per_update == size
+    unsized = {"num_updates": 7, "num_tokens": 7300, "share": 0.1}
+    trainer.restore(trainer.state() | {"progress": unsized})
+    assert (trainer.progress.tokens_per_update, trainer.progress.num_updates) == (1024, 7)
