@@ -5,6 +5,7 @@ due after a later layer M, and `draft_images` for a drafter that takes them.
 """
 
 from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -17,7 +18,15 @@ from eyrie.cluster.topology import COORDINATOR, DRAFTER, Address
 from eyrie.models import kernels
 from eyrie.models.decoder import DecoderSlice, Head
 from eyrie.models.layers import Embedding
+from eyrie.models.native import draw as native
+from eyrie.models.placement import Placement
 from eyrie.models.sampling import Draw, accept, sample
+
+
+def _sampler(placement: Placement) -> Callable[[Tensor, Sequence[Draw]], list[list[int]]]:
+    if placement.fuse:
+        return partial(kernels.sample, placement=placement)
+    return native.sample if placement.is_native else sample
 
 
 class StageWorker:
@@ -29,8 +38,7 @@ class StageWorker:
         )
         self._vision = blueprint.vision_model()
         self._drafter = blueprint.drafter
-        self._placement = placement = blueprint.placement
-        self._sample = partial(kernels.sample, placement=placement) if placement.fuse else sample
+        self._placement, self._sample = blueprint.placement, _sampler(blueprint.placement)
         self._next_stage = Address("stage", rank + 1)
         self._send = send
         self._batches: deque[Batch] = deque()

@@ -57,13 +57,13 @@ def _duty(worker: WorkerInfo, settings: Settings, blueprint: "Blueprint") -> str
 
 
 def _arithmetic(blueprint: "Blueprint") -> str:
-    from eyrie.models.linear import can_pack
+    from eyrie.models.native.abi import obstacle
 
-    if not blueprint.placement.pack_weights:
-        return str(blueprint.placement.dtype).removeprefix("torch.")
-    if can_pack():
-        return "float32 sums, with 16-bit weights kept in 16 bits"
-    return "float32 throughout, since FBGEMM's faster 16-bit products cannot run here"
+    if not blueprint.placement.prefer_native:
+        return f"{str(blueprint.placement.dtype).removeprefix('torch.')} in plain torch"
+    if reason := obstacle():
+        return f"float32 in plain torch. The faster C kernels cannot run here: {reason}"
+    return "C kernels, with float32 sums and the weights as narrow as they are stored"
 
 
 def _curl(settings: Settings, url: str) -> str:

@@ -44,7 +44,8 @@ class PagedKV:
     def __init__(
         self, spec: DecoderSpec, layers: range, num_pages: int, page_size: int, placement: Placement
     ) -> None:
-        self.spec, self.page_size, self.placement = spec, page_size, placement
+        self.spec, self.placement = spec, placement
+        self.num_pages, self.page_size = num_pages, page_size
         self.reaches = {spec.layers[layer].reach for layer in layers}
         shape = (num_pages * page_size, 2 * spec.num_kv_heads, spec.head_dim)
         # Not zeroed, so memory is committed as it is used. No slot is read before it is written.

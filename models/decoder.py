@@ -9,6 +9,7 @@ from eyrie.models.attention import Packing, PagedKV, Span
 from eyrie.models.layers import DecoderLayer, Embedding, RMSNorm
 from eyrie.models.mlp import DenseSpec
 from eyrie.models.multimodal import ImageRows
+from eyrie.models.native.layer import WholeLayer
 from eyrie.models.rotary import Rotary
 from eyrie.models.runner import Runner, make_runner
 from eyrie.models.spec import DecoderSpec
@@ -39,9 +40,10 @@ class DecoderSlice:
         self.embedding = Embedding(weights, spec.names.embeddings, spec) if is_first else None
         self.head = Head(weights, spec) if is_last else None
         body = weights.under(spec.names.body)
-        self._layers = {number: DecoderLayer(body, spec, number) for number in layers}
         self._rotary = Rotary(spec, layers, weights.placement)
         self._kv = PagedKV(spec, layers, num_pages, page_size, weights.placement)
+        parts = (DecoderLayer(body, spec, number) for number in layers)
+        self._layers = {part.number: WholeLayer.of(part, self._kv) or part for part in parts}
         # Experts are chosen on the host, so a graph cannot hold them.
         self._is_dense = all(isinstance(spec.layers[number].mlp, DenseSpec) for number in layers)
         self._runners: dict[tuple[int, ...], Runner] = {}
@@ -79,8 +81,7 @@ class DecoderSlice:
         rotations = self._rotary(packing.positions)
         taps = [hidden] if 0 in boundaries and 0 in self._layers else []
         for number, layer in self._layers.items():
-            heads = layer.project(layer.input_norm(hidden), rotations[number])
-            hidden = layer.finish(packing.attend(number, heads), hidden)
+            hidden = layer(hidden, rotations[number], packing)
             if extra := extras.get(number):
                 hidden = hidden.index_add(0, extra.indices, extra.rows)
             if number + 1 in boundaries:

@@ -1,16 +1,19 @@
 """The pieces of a Llama-style decoder, shared by targets, drafters and the drafter's training."""
 
-import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from eyrie.models import kernels
+from eyrie.models.native import rows as native
 from eyrie.models.rotary import Rotation
 from eyrie.models.spec import DecoderSpec, LayerSpec
 from eyrie.models.weights import Weights
+
+if TYPE_CHECKING:
+    from eyrie.models.attention import Packing
 
 Norm = Callable[[Tensor], Tensor]
 
@@ -39,18 +42,14 @@ class RMSNorm:
         self.scale = (
             weights.vector(f"{name}.weight", width) if name else placement.put(torch.ones(width))
         )
-        self._width, self._fuse = width, placement.fuse
-        self._is_float32_on_cpu = self.scale.is_cpu and self.scale.dtype == torch.float32
-        self._zero, self._floor = torch.tensor(0.0), torch.tensor(math.sqrt(width * eps))
+        self._fuse, self._is_native = placement.fuse, placement.is_native
 
     def __call__(self, rows: Tensor) -> Tensor:
         if self._fuse:
             return kernels.rms_norm(rows, self.scale, self.eps)
-        if not self._is_float32_on_cpu:
-            return torch.rms_norm(rows, (self._width,), self.scale, self.eps)
-        # The same in four operators. On the CPU torch's own is a dozen, and each has a fixed cost.
-        length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).hypot(self._floor)
-        return torch.addcdiv(self._zero, rows * self.scale, length, value=self._width**0.5)
+        if self._is_native:
+            return native.rms_norm(rows, self.scale, self.eps)
+        return torch.rms_norm(rows, self.scale.shape, self.scale, self.eps)
 
     def of_sum(self, rows: Tensor, more: Tensor) -> tuple[Tensor, Tensor]:
         """The sum, and its norm."""
@@ -82,7 +81,7 @@ class Heads(NamedTuple):
 
 
 class DecoderLayer:
-    """A layer is `project`, attention, `finish`. The caller attends, as it owns the keys."""
+    """A layer is `project`, attention, `finish`. Training attends in its own way."""
 
     def __init__(
         self, weights: Weights, decoder: DecoderSpec, number: int, input_width: int | None = None
@@ -94,25 +93,29 @@ class DecoderLayer:
         self.input_norm: Norm = (
             RMSNorm(weights, "input_layernorm", width, eps) if spec.has_input_norm else unchanged
         )
-        self._qkv = attention.linear(
+        self.qkv = attention.linear(
             input_width or width,
             {"q_proj": q, "k_proj": kv, "v_proj": kv},
             spec.qkv_bias,
             order=_neighbours_apart(decoder) if spec.rotary.turns_neighbours else None,
         )
-        self._head_norms = _load_head_norms(attention, decoder, spec)
-        self._out = attention.linear(q, {"o_proj": width}, spec.out_bias)
-        self._mlp_norm = RMSNorm(weights, "post_attention_layernorm", width, eps)
-        self._mlp = spec.mlp.load(weights, width)
-        self._num_queries = decoder.num_heads
+        self.head_norms = _load_head_norms(attention, decoder, spec)
+        self.out = attention.linear(q, {"o_proj": width}, spec.out_bias)
+        self.mlp_norm = RMSNorm(weights, "post_attention_layernorm", width, eps)
+        self.mlp = spec.mlp.load(weights, width)
+        self.number, self._num_queries = number, decoder.num_heads
+
+    def __call__(self, hidden: Tensor, rotation: Rotation, packing: "Packing") -> Tensor:
+        heads = self.project(self.input_norm(hidden), rotation)
+        return self.finish(packing.attend(self.number, heads), hidden)
 
     def project(self, normed: Tensor, rotation: Rotation) -> Heads:
-        rows = self._qkv(normed).view_as(rotation[0])
-        return Heads(rows, self._num_queries, self._head_norms, rotation)
+        rows = self.qkv(normed).view_as(rotation[0])
+        return Heads(rows, self._num_queries, self.head_norms, rotation)
 
     def finish(self, attended: Tensor, residual: Tensor) -> Tensor:
-        hidden, normed = self._mlp_norm.of_sum(residual, self._out(attended))
-        return hidden + self._mlp(normed)
+        hidden, normed = self.mlp_norm.of_sum(residual, self.out(attended))
+        return hidden + self.mlp(normed)
 
 
 def _load_head_norms(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from eyrie.models import kernels
 from eyrie.models.linear import Linear, make_linear
+from eyrie.models.native import rows as native
 from eyrie.models.placement import Placement
 from eyrie.models.weights import Weights
 
@@ -19,11 +20,13 @@ def gate(gate_up: Tensor) -> Tensor:
 
 class GatedMlp:
     def __init__(self, gate_up: Linear, down: Linear, placement: Placement) -> None:
-        self._gate_up, self._down = gate_up, down
-        self._gate = kernels.gate if placement.fuse else gate
+        self.gate_up, self.down = gate_up, down
+        self._gate = (
+            kernels.gate if placement.fuse else native.gate if placement.is_native else gate
+        )
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return self._down(self._gate(self._gate_up(rows)))
+        return self.down(self._gate(self.gate_up(rows)))
 
 
 @dataclass(frozen=True)

@@ -120,10 +120,15 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
         """Sets `network` to transformers' model, in which only `encoder_modules` have weights."""
         from transformers import AutoModelForImageTextToText
 
+        from eyrie.models.native.tower import accelerate
+
         with torch.device("meta"):
             self.network: Any = AutoModelForImageTextToText.from_config(self.config)
         for name in self.encoder_modules:
-            weights.under(name).fill(self.network.get_submodule(name))
+            module, own = self.network.get_submodule(name), weights.under(name)
+            if weights.placement.is_native:
+                accelerate(module, own)
+            own.fill(module)
 
     @abstractmethod
     def encode(self, inputs: Any) -> Tensor:

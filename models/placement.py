@@ -7,19 +7,21 @@ from typing import Self
 import psutil
 import torch
 
+from eyrie.models.native.abi import obstacle
+
 
 @dataclass(frozen=True)
 class Placement:
     device: torch.device
     dtype: torch.dtype  # of activations and KV
-    pack_weights: bool = False  # keep 16-bit matrices in 16 bits, although `dtype` is float32
+    prefer_native: bool = False  # use the C kernels, on a machine where they can run
     fuse: bool = False  # use the Triton kernels, which on a CPU only the interpreter can run
     replay: bool = False  # run fused steps at a few padded sizes: on a card, as CUDA graphs
 
     @classmethod
     def on_cpu(cls, dtype: str = "auto") -> Self:
         if dtype == "auto":
-            return cls(torch.device("cpu"), torch.float32, pack_weights=True)
+            return cls(torch.device("cpu"), torch.float32, prefer_native=True)
         return cls(torch.device("cpu"), getattr(torch, dtype))
 
     @classmethod
@@ -31,6 +33,10 @@ class Placement:
     @property
     def is_cuda(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def is_native(self) -> bool:
+        return self.prefer_native and obstacle() is None
 
     def total_memory(self) -> int:
         if self.device.type == "cpu":

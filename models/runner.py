@@ -1,4 +1,4 @@
-"""Chooses how a step over paged KV is run: in plain torch, or through the kernels."""
+"""Chooses how a step over paged KV is run: in plain torch, in C or through Triton."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from eyrie.models.attention import PagedKV, Span, Step
 from eyrie.models.gathering import Gathering
+from eyrie.models.native.paging import Paging
 
 
 class Runner(Protocol):
@@ -19,4 +20,5 @@ def make_runner(step: Step, kv: PagedKV, can_record: bool = True) -> Runner:
         from eyrie.models.replay import FusedRunner
 
         return FusedRunner(step, kv, can_record)
-    return lambda passes, *inputs: step([Gathering(kv, spans) for spans in passes], *inputs)
+    packing = Paging if kv.placement.is_native else Gathering
+    return lambda passes, *inputs: step([packing(kv, spans) for spans in passes], *inputs)

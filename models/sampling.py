@@ -26,6 +26,10 @@ class Draw(NamedTuple):
     def is_greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW
 
+    @property
+    def is_narrow(self) -> bool:
+        return not self.is_greedy and (self.top_k > 0 or self.top_p < 1)
+
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[list[int]]:
     """A token for each position of each draw. `logits` holds their rows in order."""
@@ -40,15 +44,20 @@ def accept(drafts: Sequence[int], drawn: list[int]) -> list[int]:
     return drawn[: next(misses, len(drafts)) + 1]
 
 
-def _scores(logits: Tensor, draw: Draw) -> Tensor:
-    if draw.is_greedy:
-        return logits
+def narrow(logits: Tensor, draw: Draw) -> Tensor:
+    """At the draw's temperature, and without the tokens that `top_k` and `top_p` rule out."""
     logits = logits / draw.temperature
     if 0 < draw.top_k < logits.shape[-1]:
         logits = _keep_from(logits, logits.topk(draw.top_k).values[:, -1:])
     if draw.top_p < 1:
         logits = _keep_from(logits, _nucleus_floor(logits, draw.top_p))
-    return logits + _gumbel_noise(draw, logits.shape[-1], logits.device)
+    return logits
+
+
+def _scores(logits: Tensor, draw: Draw) -> Tensor:
+    if draw.is_greedy:
+        return logits
+    return narrow(logits, draw) + _gumbel_noise(draw, logits.shape[-1], logits.device)
 
 
 def _keep_from(logits: Tensor, floor: Tensor) -> Tensor:

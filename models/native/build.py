@@ -1,0 +1,83 @@
+"""Compiles `c/` for this processor, once, with the C compiler that the `ziglang` package holds."""
+
+import fcntl
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+_SOURCES = Path(__file__).parent / "c"
+_FLAGS = (
+    *("-O2", "-g0", "-shared", "-fPIC", "-Wall", "-fvisibility=hidden"),
+    *("-fno-math-errno", "-fno-strict-aliasing"),
+    *("-fno-vectorize", "-fno-slp-vectorize"),  # the source is in vectors already
+)
+_X86_LEVELS = {"AVX2": "x86_64_v3", "AVX512": "x86_64_v4"}
+
+
+class BuildError(Exception):
+    """Says why the kernels cannot run here."""
+
+
+def processor_flags() -> list[str]:
+    """Going by torch's finding, which ATEN_CPU_CAPABILITY can lower."""
+    machine = platform.machine().lower()
+    if machine in ("aarch64", "arm64"):
+        return ["-mcpu=baseline"]
+    if level := _X86_LEVELS.get(torch.backends.cpu.get_cpu_capability()):
+        return [f"-mcpu={level}"]
+    raise BuildError(f"this {machine} processor has neither AVX2 nor NEON")
+
+
+def build(flags: Sequence[str]) -> Path:
+    """The library's file in the user's cache. It is named for all that decides its content."""
+    sources = [path.read_text() for path in sorted(_SOURCES.glob("*.[ch]"))]
+    facts = repr([sources, _FLAGS, flags, sys.platform, platform.machine(), platform.libc_ver()])
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eyrie"
+        path = folder / f"kernels-{_digest(facts.encode())}.so"
+        if not _is_whole(path):
+            folder.mkdir(parents=True, exist_ok=True)
+            with (folder / "lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # a node's workers all start together
+                if not _is_whole(path):
+                    _compile(flags, path)
+    except (OSError, RuntimeError) as error:  # the latter, if there is no home
+        raise BuildError(f"they cannot be stored ({error}); set XDG_CACHE_HOME") from None
+    return path
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a file that a power cut has left short would crash the process."""
+    try:
+        return path.with_suffix(".sum").read_bytes() == _digest(path.read_bytes()).encode()
+    except OSError:
+        return False
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _compile(flags: Sequence[str], path: Path) -> None:
+    with TemporaryDirectory(dir=path.parent) as scratch:
+        built = Path(scratch) / path.name
+        command = [sys.executable, "-P", "-m", "ziglang", "cc", *_FLAGS, *flags]
+        caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
+        result = subprocess.run(
+            [*command, _SOURCES / "kernels.c", "-o", built],
+            env=os.environ | caches,
+            capture_output=True,
+            text=True,
+        )
+        if result.returncode:
+            complaint = result.stderr.strip().partition("\n")[0]
+            raise BuildError(f"they did not compile ({complaint or result.returncode})")
+        built.replace(path)
+        path.with_suffix(".sum").write_text(_digest(path.read_bytes()))

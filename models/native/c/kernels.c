@@ -1,0 +1,5 @@
+// The library is this one translation unit. `abi.py` declares what it exports.
+#include "draw.h"
+#include "layer.h"
+
+EXPORT const int64_t panel_width = PANEL;

@@ -1,0 +1,31 @@
+// A whole dense decoder layer in one call.
+#pragma once
+
+#include "linear.h"
+#include "turn.h"
+
+typedef struct {
+    Matrix qkv, out, gate_up, down;
+    const float *input_scale, *mlp_scale;
+    double eps;
+} Layer;
+
+// For each token, `scratch` has room for twice the model's width, and for the wider of the
+// attention's and the MLP's own inputs and outputs together.
+EXPORT void run_layer(const Layer *layer, const Cache *cache, const Batch *batch, const Turn *turn,
+                      const float *hidden, float *scratch, float *out) {
+    int64_t count = batch->num_tokens, width = layer->qkv.in_width;
+    float *normed = scratch, *middle = normed + count * width, *wide = middle + count * width;
+
+    float *attended = wide + count * layer->qkv.out_width;
+    rms_norm(hidden, layer->input_scale, layer->eps, count, width, normed);
+    multiply(&layer->qkv, normed, count, NULL, wide);
+    turn_and_attend(cache, batch, turn, wide, attended);
+    multiply(&layer->out, attended, count, hidden, middle);
+
+    float *gated = wide + count * layer->gate_up.out_width;
+    rms_norm(middle, layer->mlp_scale, layer->eps, count, width, normed);
+    multiply(&layer->gate_up, normed, count, NULL, wide);
+    gate(wide, count, layer->down.in_width, gated);
+    multiply(&layer->down, gated, count, middle, out);
+}

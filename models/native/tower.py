@@ -1,0 +1,63 @@
+"""Moves the arithmetic of a transformers vision tower onto the kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.activations import GELUTanh
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from eyrie.models.attention import Span
+from eyrie.models.native.abi import Cache, address, library
+from eyrie.models.native.paging import lay_out
+from eyrie.models.native.rows import gelu
+from eyrie.models.weights import Weights
+
+_ATTENTION = "eyrie"
+
+
+class _Kernel(nn.Module):
+    def __init__(self, kernel: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.forward = kernel
+
+
+def accelerate(tower: nn.Module, weights: Weights) -> None:
+    """Call it before the tower is filled, so that no float32 copy of a matrix is ever made."""
+    for name, part in list(tower.named_modules()):
+        if name and type(part) is nn.Linear:
+            shape = part.in_features, {name: part.out_features}
+            tower.set_submodule(name, _Kernel(weights.linear(*shape, part.bias is not None)))
+        elif isinstance(part, GELUTanh):
+            tower.set_submodule(name, _Kernel(gelu))
+        elif getattr(getattr(part, "config", None), "_attn_implementation", None) == "sdpa":
+            part.config._attn_implementation = _ATTENTION
+
+
+def attend_everywhere(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """From three of [pictures, heads, tokens, d] to [pictures, tokens, heads, d]."""
+    count, num_heads, length, head_dim = queries.shape
+    pool = torch.stack([keys, values], 2)  # a page for each picture
+    start = address(pool, count, num_heads, 2, length, head_dim)
+    cache = Cache(start, length, num_heads, num_heads, head_dim, is_causal=False, scale=scale)
+    batch = lay_out([Span(0, length, [page]) for page in range(count)], 1, count, length)
+    queries = queries.transpose(1, 2).contiguous()
+    out, stride = torch.empty_like(queries), num_heads * head_dim
+    library().attend(cache, batch, address(queries, *queries.shape), stride, out.data_ptr())
+    return out
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **how: Any
+) -> tuple[Tensor, None]:
+    is_causal = how.get("is_causal", getattr(module, "is_causal", True))
+    if is_causal or attention_mask is not None or not query.shape == key.shape == value.shape:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **how)
+    return attend_everywhere(query, key, value, how.get("scaling") or key.shape[-1] ** -0.5), None
+
+
+AttentionInterface.register(_ATTENTION, _attention)
+AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
