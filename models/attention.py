@@ -1,5 +1,6 @@
 """Paged KV, and the terms in which a packed batch of sequences attends to it."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -10,6 +11,8 @@ from eyrie.models.layers import Heads
 from eyrie.models.placement import Placement
 from eyrie.models.positions import Grid
 from eyrie.models.spec import DecoderSpec
+
+_OVERHANG = 16  # the C kernels read whole vectors, and the last may pass the pool's end
 
 
 class Span(NamedTuple):
@@ -48,8 +51,12 @@ class PagedKV:
         self.num_pages, self.page_size = num_pages, page_size
         self.reaches = {spec.layers[layer].reach for layer in layers}
         shape = (num_pages * page_size, 2 * spec.num_kv_heads, spec.head_dim)
-        # Not zeroed, so memory is committed as it is used. No slot is read before it is written.
         self.pools = {
-            layer: torch.empty(shape, dtype=placement.dtype, device=placement.device)
-            for layer in layers
+            layer: make_pool(shape, placement.dtype, placement.device) for layer in layers
         }
+
+
+def make_pool(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Not zeroed, so memory is committed as it is used. No slot counts before it is written."""
+    numbers = torch.empty(math.prod(shape) + _OVERHANG, dtype=dtype, device=device)
+    return numbers[:-_OVERHANG].view(shape)

@@ -87,6 +87,7 @@ class Library(ctypes.CDLL):
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
         self.panel_width = c_int64.in_dll(self, "panel_width").value
+        self.tile_queries = c_int64.in_dll(self, "tile_queries").value
         for name, arguments in _FUNCTIONS.items():
             function = getattr(self, name)
             function.argtypes, function.restype = arguments, None
@@ -103,8 +104,13 @@ def obstacle() -> str | None:
 
 
 def panel_width() -> int:
-    """The outputs, or the queries, that are computed side by side."""
+    """The outputs that are computed side by side."""
     return _load().panel_width
+
+
+def tile_queries() -> int:
+    """The queries that share one reading of their keys."""
+    return _load().tile_queries
 
 
 @cache

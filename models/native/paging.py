@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eyrie.models.attention import PagedKV, Span
 from eyrie.models.layers import Heads, RMSNorm
-from eyrie.models.native.abi import Batch, Cache, Turn, address, library, panel_width
+from eyrie.models.native.abi import Batch, Cache, Turn, address, library, tile_queries
 from eyrie.models.positions import locate
 from eyrie.models.rotary import Rotation
 
@@ -20,7 +20,7 @@ def lay_out(spans: Sequence[Span], group: int, num_pages: int, page_size: int) -
         if not 0 <= span.start < span.end <= len(span.pages) * page_size:
             raise ValueError(f"tokens {span.start} to {span.end} are outside their pages")
         table.extend((num_tokens, span.length, span.start, len(pages), span.window_lag))
-        for first_query in range(0, span.length * group, panel_width()):
+        for first_query in range(0, span.length * group, tile_queries()):
             tiles.extend((number, first_query))
         pages.extend(span.pages)
         num_tokens += span.length

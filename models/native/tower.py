@@ -4,19 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.activations import GELUTanh
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from eyrie.models.attention import Span
+from eyrie.models.attention import Span, make_pool
 from eyrie.models.native.abi import Cache, address, library
 from eyrie.models.native.paging import lay_out
 from eyrie.models.native.rows import gelu
 from eyrie.models.weights import Weights
 
 _ATTENTION = "eyrie"
+_PAGE = 16
 
 
 class _Kernel(nn.Module):
@@ -40,10 +42,16 @@ def accelerate(tower: nn.Module, weights: Weights) -> None:
 def attend_everywhere(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """From three of [pictures, heads, tokens, d] to [pictures, tokens, heads, d]."""
     count, num_heads, length, head_dim = queries.shape
-    pool = torch.stack([keys, values], 2)  # a page for each picture
-    start = address(pool, count, num_heads, 2, length, head_dim)
-    cache = Cache(start, length, num_heads, num_heads, head_dim, is_causal=False, scale=scale)
-    batch = lay_out([Span(0, length, [page]) for page in range(count)], 1, count, length)
+    if short := -length % _PAGE:
+        keys, values = (F.pad(part, (0, 0, 0, short)) for part in (keys, values))
+    keys, values = (part.unflatten(2, (-1, _PAGE)).transpose(1, 2) for part in (keys, values))
+    each = keys.shape[1]  # pages for a picture
+    pool = make_pool((count, each, num_heads, 2, _PAGE * head_dim), torch.float32, keys.device)
+    pool[..., 0, :].view(keys.mT.shape).copy_(keys.mT)
+    pool[..., 1, :].view(values.shape).copy_(values)
+    cache = Cache(pool.data_ptr(), _PAGE, num_heads, num_heads, head_dim, is_causal=0, scale=scale)
+    spans = [Span(0, length, range(n * each, (n + 1) * each)) for n in range(count)]
+    batch = lay_out(spans, 1, count * each, _PAGE)
     queries = queries.transpose(1, 2).contiguous()
     out, stride = torch.empty_like(queries), num_heads * head_dim
     library().attend(cache, batch, address(queries, *queries.shape), stride, out.data_ptr())

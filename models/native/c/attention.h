@@ -1,18 +1,20 @@
-// Attention straight from the pages.
+// Attention straight from the pages, as two small products whose cost follows the queries' number.
 //
-// A vector's lanes are queries: those of consecutive tokens that share a key head. Keys and values
-// are read one number at a time, where they lie, and softmax never looks across lanes. Keys are
-// taken in blocks at fixed positions, so a query's result does not depend on its neighbours.
+// A vector's lanes are keys while scoring, and dimensions while blending values. Keys are taken in
+// blocks at fixed positions, so a query's result does not depend on its neighbours.
 #pragma once
 
 #include "rows.h"
 
-#define KEY_BLOCK 48
-#define SUMS 12  // vectors of sums in registers at once
+#define TILE (8 * STRIP)    // queries that share one reading of the keys and values
+#define RUNS (128 / LANES)  // vectors of keys in a block
+#define WIDE (LANES / 4)    // vectors of sums for each query of a strip
 
 // One layer's keys and values.
 typedef struct {
-    float *pool;  // [pages, kv heads, keys then values, page_size, head_dim]
+    // [pages, kv heads, 2, ...]: keys as [head_dim, page_size], then values as [page_size,
+    // head_dim]. Whole vectors are read, so one more must fit after the pool's end.
+    float *pool;
     int64_t page_size, num_heads, num_kv_heads, head_dim;
     int64_t window, block;  // a `Reach`; zero for none
     int64_t is_causal;
@@ -24,7 +26,7 @@ typedef struct {
     int32_t first_token, length, start, first_page, window_lag;
 } Span;
 
-// Up to PANEL of the queries that a span has for each key head, which go token by token.
+// Up to TILE of the queries that a span has for each key head, which go token by token.
 typedef struct {
     int32_t span, first_query;
 } Tile;
@@ -44,11 +46,23 @@ typedef struct {
     float *out;  // [tokens, heads, head_dim]
 } Attending;
 
-// The key at a position. Its value is `page_size * head_dim` further on.
-INLINE float *key_at(const Cache *c, const int32_t *pages, int64_t head, uint32_t position) {
-    uint32_t size = c->page_size;
-    int64_t shelf = (pages[position / size] * c->num_kv_heads + head) * 2;
-    return c->pool + (shelf * size + position % size) * c->head_dim;
+// Up to a vector of consecutive keys, within one page.
+typedef struct {
+    float *keys, *values;
+    int32_t position, count;
+} Run;
+
+// The softmax so far of one query.
+typedef struct {
+    vec mass, weights[RUNS];
+    float peak, fade;
+    int32_t earliest, latest;
+} Softmax;
+
+static Run run_from(const Cache *c, const int32_t *pages, int64_t head, uint32_t position) {
+    uint32_t size = c->page_size, slot = position % size;
+    float *keys = c->pool + (pages[position / size] * c->num_kv_heads + head) * 2 * size * c->head_dim;
+    return (Run){keys + slot, keys + (size + slot) * c->head_dim, position, min(LANES, size - slot)};
 }
 
 static int32_t earliest_key(const Cache *c, const Span *span, int32_t position) {
@@ -56,106 +70,130 @@ static int32_t earliest_key(const Cache *c, const Span *span, int32_t position) 
     return c->block ? position - position % c->block : 0;
 }
 
-INLINE void fetch(const float *numbers, int64_t count) {
-    for (int64_t i = 0; i < count; i += CACHE_LINE / 4) __builtin_prefetch(numbers + i, 0, 2);
-}
-
-// In what follows, each key or dimension has `n` vectors of queries: one or two.
-
-INLINE void score(const float **keys, const vec *queries, int64_t head_dim, int n, vec *scores) {
-    vec sums[SUMS] = {};
-    for (int64_t d = 0; d < head_dim; d++)
-        UNROLL for (int i = 0; i < SUMS; i++) sums[i] += keys[i / n][d] * queries[d * n + i % n];
-    UNROLL for (int i = 0; i < SUMS; i++) scores[i] = sums[i];
-}
-
-// Adds weighted values to `count` dimensions of the result, which fades first.
-INLINE void blend(const float **keys, int num_keys, int64_t offset, const vec *weights,
-                  const vec *fade, int count, int n, vec *result) {
-    vec sums[SUMS];
-    UNROLL for (int i = 0; i < count * n; i++) sums[i] = result[i] * fade[i % n];
-    for (int k = 0; k < num_keys; k++)
-        UNROLL for (int i = 0; i < count * n; i++)
-            sums[i] += keys[k][offset + i / n] * weights[k * n + i % n];
-    UNROLL for (int i = 0; i < count * n; i++) result[i] = sums[i];
-}
-
-INLINE void attend_tile(const Attending *a, Tile tile, int64_t head, int num_queries, int n) {
-    const Cache *c = &a->cache;
-    const Span *span = &a->batch->spans[tile.span];
-    const int32_t *pages = a->batch->pages + span->first_page;
-    int64_t dim = c->head_dim, group = c->num_heads / c->num_kv_heads;
-    int64_t to_value = c->page_size * dim;
-
-    vec queries[dim * n], result[dim * n], peak[2] = {-1e30f, -1e30f}, mass[2] = {};
-    int32_t earliest[PANEL], latest[PANEL];
-    float *outs[PANEL], scale = c->scale * M_LOG2E;
-    memset(result, 0, sizeof result);
-    for (int lane = 0; lane < n * LANES; lane++) {
-        int64_t query = tile.first_query + min(lane, num_queries - 1);  // spare lanes repeat it
-        int64_t token = span->first_token + query / group;
-        int64_t at = (head * group + query % group) * dim;
-        int32_t position = span->start + query / group;
-        earliest[lane] = earliest_key(c, span, position);
-        latest[lane] = c->is_causal ? position : span->start + span->length - 1;
-        outs[lane] = a->out + token * c->num_heads * dim + at;
-        const float *given = a->queries + token * a->query_stride + at;
-        for (int64_t d = 0; d < dim; d++)
-            ((float *)queries)[d * n * LANES + lane] = given[d] * scale;
-    }
-
-    int32_t last = latest[num_queries - 1];
-    for (int32_t start = earliest[0], stop; start <= last; start = stop) {
-        stop = min(start - start % KEY_BLOCK + KEY_BLOCK, last + 1);
-        int num_keys = stop - start;
-        const float *keys[KEY_BLOCK];
-        vec weights[KEY_BLOCK * 2], fade[2];
-        for (int k = 0; k < num_keys; k += SUMS / n) {
-            for (int i = k; i < k + SUMS / n; i++) {
-                // Past the end, the last key again: an unwritten slot might hold a NaN.
-                keys[i] = key_at(c, pages, head, min(start + i, last));
-                if (tile.first_query) continue;  // the span's first tile has been to memory
-                fetch(keys[i] + to_value, dim);
-                fetch(key_at(c, pages, head, min(stop + i, last)), dim);
-            }
-            score(keys + k, queries, dim, n, weights + k * n);
+// Meanwhile it fetches the same runs' values from memory.
+INLINE void score(const Cache *c, const Run *runs, int first, const float *queries, int height,
+                  Softmax *softmax) {
+    vec sums[STRIP][WIDE] = {};
+    int64_t dim = c->head_dim, size = c->page_size;
+    for (int64_t d = 0; d < dim; d++)
+        UNROLL for (int w = 0; w < WIDE; w++) {
+            __builtin_prefetch(runs[first + w].keys + (dim + d) * size, 0, 2);
+            vec keys = load(runs[first + w].keys + d * size, LANES);
+            UNROLL for (int q = 0; q < height; q++) sums[q][w] += queries[d * STRIP + q] * keys;
         }
+    UNROLL for (int q = 0; q < height; q++)
+        UNROLL for (int w = 0; w < WIDE; w++) softmax[q].weights[first + w] = sums[q][w];
+}
 
-        int is_all_visible = earliest[num_queries - 1] <= start && stop - 1 <= latest[0];
-        for (int h = 0; h < n; h++) {
-            ivec from = ((ivec *)earliest)[h], to = ((ivec *)latest)[h];
-            vec before = peak[h], *own = weights + h;
-            for (int k = 0; k < num_keys; k++) {
-                ivec is_hidden = (start + k < from) | (to < start + k);
-                if (!is_all_visible) own[k * n] = choose(is_hidden, -INFINITY, own[k * n]);
-                peak[h] = larger(peak[h], own[k * n]);
-            }
-            fade[h] = power_of_two(before - peak[h]);
-            mass[h] *= fade[h];
-            for (int k = 0; k < num_keys; k++) {
-                own[k * n] = power_of_two(own[k * n] - peak[h]);
-                mass[h] += own[k * n];
-            }
-        }
-
-        int64_t d = 0;
-        UNROLL for (int size = 0; size < 3; size++)
-            for (int count = (int[]){SUMS / n, 4, 1}[size]; d + count <= dim; d += count)
-                blend(keys, num_keys, to_value + d, weights, fade, count, n, result + d * n);
+// Turns scores into weights. Those of hidden lanes are dropped: an unwritten slot may hold a NaN.
+static void weigh(Softmax *s, const Run *runs, int num_runs) {
+    ivec lanes;
+    UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    vec peaks = s->peak;
+    for (int r = 0; r < num_runs; r++) {
+        int32_t from = s->earliest - runs[r].position;
+        int32_t stop = min(runs[r].count, s->latest + 1 - runs[r].position);
+        if (from > 0 || stop < LANES)
+            s->weights[r] = choose((lanes < from) | (lanes >= stop), -INFINITY, s->weights[r]);
+        peaks = larger(peaks, s->weights[r]);
     }
+    float peak = __builtin_reduce_or(peaks > s->peak) ? __builtin_reduce_max(peaks) : s->peak;
+    s->fade = peak > s->peak ? power_of_two(s->peak - peak)[0] : 1, s->peak = peak;
+    vec mass = s->mass * s->fade;
+    for (int r = 0; r < num_runs; r++) mass += s->weights[r] = power_of_two(s->weights[r] - peak);
+    s->mass = mass;
+}
 
-    for (int64_t i = 0; i < dim * n; i++) result[i] /= mass[i % n];
-    for (int lane = 0; lane < num_queries; lane++)
-        for (int64_t d = 0; d < dim; d++) outs[lane][d] = ((float *)result)[d * n * LANES + lane];
+// Adds weighted values to `width` vectors of each result, from vector `first` on, which fade
+// first. Meanwhile it fetches the keys of the runs that follow.
+INLINE void blend(const Cache *c, const Run *runs, int num_runs, const Softmax *softmax, int height,
+                  int64_t first, int width, vec *results) {
+    int64_t dim = c->head_dim, stride = divide_up(dim, LANES);
+    vec sums[STRIP][WIDE];
+    UNROLL for (int q = 0; q < height; q++)
+        UNROLL for (int w = 0; w < width; w++)
+            sums[q][w] = results[q * stride + first + w] * softmax[q].fade;
+    for (int r = 0; r < num_runs; r++) {
+        const float *upcoming = runs[num_runs + r].values - c->page_size * dim;
+        for (int64_t k = 0, at = first * LANES; k < runs[r].count; k++, at += dim)
+            UNROLL for (int w = 0; w < width; w++) {
+                __builtin_prefetch(upcoming + at + w * LANES, 0, 2);
+                vec values = load(runs[r].values + at + w * LANES, LANES);
+                UNROLL for (int q = 0; q < height; q++)
+                    sums[q][w] += ((const float *)softmax[q].weights)[r * LANES + k] * values;
+            }
+    }
+    UNROLL for (int q = 0; q < height; q++)
+        UNROLL for (int w = 0; w < width; w++) results[q * stride + first + w] = sums[q][w];
+}
+
+INLINE void attend_strip(const Cache *c, const Run *runs, int num_runs, const float *queries,
+                         int height, Softmax *softmax, vec *results) {
+    for (int r = 0; r < num_runs; r += WIDE) score(c, runs, r, queries, height, softmax);
+    for (int q = 0; q < height; q++) weigh(softmax + q, runs, num_runs);
+    int64_t at = 0, end = divide_up(c->head_dim, LANES);
+    for (; at + WIDE <= end; at += WIDE) blend(c, runs, num_runs, softmax, height, at, WIDE, results);
+    for (; at < end; at++) blend(c, runs, num_runs, softmax, height, at, 1, results);
+}
+
+// Lists the runs from the one that holds `position` to the end of its block, and returns their
+// number. The list goes on into the next block, and past `last` repeats its final run.
+static int list_runs(const Cache *c, const int32_t *pages, int64_t head, uint32_t position,
+                     int32_t last, Run runs[2 * RUNS]) {
+    uint32_t size = c->page_size, slot = position % size;
+    int in_block = RUNS - (position / size * divide_up(size, LANES) + slot / LANES) % RUNS, count = 0;
+    for (position -= slot % LANES; count < 2 * RUNS && position <= last; count++) {
+        runs[count] = run_from(c, pages, head, position);
+        position += runs[count].count = min(runs[count].count, last + 1 - position);
+    }
+    for (int r = count; r < 2 * RUNS; r++) runs[r] = runs[count - 1];
+    return min(count, in_block);
 }
 
 static void attend_item(const void *job, int64_t item) {
     const Attending *a = job;
+    const Cache *c = &a->cache;
     Tile tile = a->batch->tiles[item % a->batch->num_tiles];
-    int64_t head = item / a->batch->num_tiles, group = a->cache.num_heads / a->cache.num_kv_heads;
-    int num_queries = min(PANEL, a->batch->spans[tile.span].length * group - tile.first_query);
-    if (num_queries > LANES) attend_tile(a, tile, head, num_queries, 2);
-    else attend_tile(a, tile, head, num_queries, 1);
+    const Span *span = &a->batch->spans[tile.span];
+    const int32_t *pages = a->batch->pages + span->first_page;
+    int64_t head = item / a->batch->num_tiles, group = c->num_heads / c->num_kv_heads;
+    int64_t dim = c->head_dim, stride = divide_up(dim, LANES);
+    int count = min(TILE, span->length * group - tile.first_query);
+
+    Softmax softmax[TILE];
+    float queries[TILE * dim];  // [strips, head_dim, STRIP]
+    float *outs[TILE], scale = c->scale * M_LOG2E;
+    vec results[count * stride];
+    memset(results, 0, sizeof results);
+    for (int q = 0; q < count; q++) {
+        int64_t query = tile.first_query + q, token = span->first_token + query / group;
+        int64_t at = (head * group + query % group) * dim;
+        int32_t position = span->start + query / group;
+        softmax[q].mass = 0, softmax[q].peak = -1e30f;
+        softmax[q].earliest = earliest_key(c, span, position);
+        softmax[q].latest = c->is_causal ? position : span->start + span->length - 1;
+        outs[q] = a->out + token * c->num_heads * dim + at;
+        const float *given = a->queries + token * a->query_stride + at;
+        float *own = queries + q / STRIP * STRIP * dim + q % STRIP;
+        for (int64_t d = 0; d < dim; d++) own[d * STRIP] = given[d] * scale;
+    }
+
+    Run runs[2 * RUNS];
+    for (int32_t position = softmax[0].earliest, last = softmax[count - 1].latest; position <= last;) {
+        int num_runs = list_runs(c, pages, head, position, last, runs);
+        for (int q = 0; q < count; q += STRIP)
+            UNROLL for (int height = 1; height <= STRIP; height++)
+                if (height == min(STRIP, count - q))
+                    attend_strip(c, runs, num_runs, queries + q * dim, height, softmax + q,
+                                 results + q * stride);
+        position = runs[num_runs - 1].position + runs[num_runs - 1].count;
+    }
+
+    for (int q = 0; q < count; q++) {
+        float mass = total(softmax[q].mass);
+        for (int64_t d = 0; d < dim; d += LANES)
+            store(outs[q] + d, results[q * stride + d / LANES] / mass, dim - d);
+    }
 }
 
 // The batch's own keys and values must be in the cache.

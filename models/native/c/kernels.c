@@ -2,4 +2,4 @@
 #include "draw.h"
 #include "layer.h"
 
-EXPORT const int64_t panel_width = PANEL;
+EXPORT const int64_t panel_width = PANEL, tile_queries = TILE;

@@ -6,7 +6,6 @@
 
 #include "team.h"
 
-#define STRIP 6                  // rows whose sums are in registers at once
 #define BLOCK (16 * STRIP)       // rows that share one reading of the weights
 #define BLOCK_FLOATS (48 << 10)  // how much of those rows a core's cache is trusted to hold
 #define ITEM_WEIGHTS (16 << 10)  // a thread's least helping, for a single strip

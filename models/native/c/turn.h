@@ -3,6 +3,8 @@
 
 #include "attention.h"
 
+#define ITEM_TOKENS 16  // neighbours' keys share cache lines, so one thread should write them
+
 typedef struct {
     const float *cos, *sin;                // a `Rotation`, shaped like the heads
     const float *query_scale, *key_scale;  // of the heads' norms; or null
@@ -32,8 +34,7 @@ static const Span *span_of(const Batch *batch, int64_t token) {
     return span;
 }
 
-static void turn_token(const void *job, int64_t token) {
-    const Turning *t = job;
+static void turn_token(const Turning *t, int64_t token) {
     const Cache *c = t->cache;
     const Span *span = span_of(t->batch, token);
     const int32_t *pages = t->batch->pages + span->first_page;
@@ -44,16 +45,23 @@ static void turn_token(const void *job, int64_t token) {
         if (scale) norm_row(head, scale, t->turn->eps, dim, head);
         turn_head(head, t->turn->cos + at, t->turn->sin + at, dim);
         if (kv_head < 0) continue;
-        float *key = key_at(c, pages, kv_head, span->start + token - span->first_token);
-        memcpy(key, head, dim * sizeof *key);
-        memcpy(key + c->page_size * dim, head + c->num_kv_heads * dim, dim * sizeof *key);
+        Run run = run_from(c, pages, kv_head, span->start + token - span->first_token);
+        for (int64_t d = 0; d < dim; d++) run.keys[d * c->page_size] = head[d];
+        memcpy(run.values, head + c->num_kv_heads * dim, dim * sizeof *head);
     }
+}
+
+static void turn_item(const void *job, int64_t item) {
+    const Turning *t = job;
+    int64_t end = min((item + 1) * ITEM_TOKENS, t->batch->num_tokens);
+    for (int64_t token = item * ITEM_TOKENS; token < end; token++) turn_token(t, token);
 }
 
 // `heads` is [tokens, query, key and value heads, head_dim], and is turned in place.
 EXPORT void turn_and_attend(const Cache *cache, const Batch *batch, const Turn *turn, float *heads,
                             float *out) {
-    share_out(turn_token, &(Turning){cache, batch, turn, heads}, batch->num_tokens);
+    share_out(turn_item, &(Turning){cache, batch, turn, heads},
+              divide_up(batch->num_tokens, ITEM_TOKENS));
     int64_t num_heads = cache->num_heads + 2 * cache->num_kv_heads;
     attend(cache, batch, heads, num_heads * cache->head_dim, out);
 }

@@ -15,6 +15,7 @@
 
 // Every product keeps two vectors of sums for each of a few rows, which fills AVX2's registers.
 #define PANEL (2 * LANES)
+#define STRIP 6  // those rows
 #define CACHE_LINE 64
 
 #define EXPORT __attribute__((visibility("default")))
