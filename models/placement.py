@@ -58,6 +58,11 @@ class Placement:
         return tensor.pin_memory() if self.is_cuda and tensor.is_cpu else tensor
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """A CPU without instructions for it multiplies bfloat16 several times slower than float32."""
+    return device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
+
+
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

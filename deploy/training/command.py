@@ -92,7 +92,6 @@ def train_drafter(settings: Settings, job: Job) -> None:
         raise StartupError(f"no prompt was answered{advice}, so there is nothing to train on")
     origin = origin or Origin.fresh(target, recipe, lessons.most_frequent(recipe.draft_vocab_size))
     student = Student(target, origin, Placement(best_device(), torch.float32), recipe.seed)
-    torch.backends.cuda.matmul.allow_tf32 = True
     trainer = Trainer(student, lessons, recipe)
     if state:
         trainer.restore(state["trainer"])

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from eyrie.models.placement import has_fast_bfloat16
+
 _MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # an odd quintic that lifts singular values to about 1
 
@@ -34,11 +36,13 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     if len(matrix) > matrix.shape[1]:
         return _orthogonalise(matrix.T).T
     matrix = matrix / matrix.norm().clamp(min=1e-12)
-    return _iterate_on_gram(matrix) if matrix.is_cpu else _iterate(matrix.bfloat16()).float()
+    if has_fast_bfloat16(matrix.device):
+        return _iterate(matrix.bfloat16()).float()
+    return _iterate_on_gram(matrix)
 
 
 def _iterate(matrix: Tensor) -> Tensor:
-    """Each step corrects the rounding of the last, so a GPU's short floats will do."""
+    """Each step corrects the rounding of the last, so short floats will do."""
     a, b, c = _NEWTON_SCHULZ
     for _ in range(5):
         gram = matrix @ matrix.T

@@ -32,12 +32,12 @@ class LearntWeights(Weights):
         order: Tensor | None = None,
     ) -> Linear:
         if _FROZEN in out_widths:
-            return super().linear(in_width, out_widths, bias, order)
+            return _widened(super().linear(in_width, out_widths, bias, order))
         assert order is None
         parts = out_widths.items()
         weight = self._learn({f"{n}.weight": torch.randn(out, in_width) * 0.02 for n, out in parts})
         biases = self._learn({f"{n}.bias": torch.zeros(out) for n, out in parts}) if bias else None
-        return partial(F.linear, weight=weight, bias=biases)
+        return _widened(partial(F.linear, weight=weight, bias=biases))
 
     def _learn(self, fresh: Mapping[str, Tensor]) -> nn.Parameter:
         """One parameter for all the named tensors."""
@@ -49,3 +49,8 @@ class LearntWeights(Weights):
         views = parameter.detach().split([len(part) for part in parts])
         self.learnt.update(zip((self.prefix + name for name in fresh), views, strict=True))
         return parameter
+
+
+def _widened(product: Linear) -> Linear:
+    """Under autocast, the residual stream, the norms and the loss are to stay in float32."""
+    return lambda rows: product(rows).float()

@@ -28,6 +28,7 @@ class Student:
 
     def __init__(self, target: Target, origin: Origin, placement: Placement, seed: int) -> None:
         self._origin, self._placement = origin, placement
+        self.device = placement.device
         spec, names = target.spec, target.spec.names
         theirs = Weights(target.tensors(), placement)
         self._target_norm = RMSNorm(theirs, names.final_norm, spec.width, spec.norm_eps)
@@ -48,7 +49,7 @@ class Student:
     def loss(self, batch: Sequences, recipe: Recipe) -> Tensor:
         """Cross-entropy with the target's distribution over the draft vocabulary, at each step."""
         labels = F.linear(self._target_norm(batch.final_states), self._target_head)
-        labels = (labels / recipe.label_temperature).softmax(-1)
+        labels = (labels.float() / recipe.label_temperature).softmax(-1)
         # Where the target chose a token that cannot be drafted, the label is only its noise.
         can_draft = self._is_drafted[batch.next_token_ids[batch.drafting]]
         total = labels.new_zeros(())

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from eyrie.models.errors import CheckpointError
+from eyrie.models.placement import has_fast_bfloat16
+from eyrie.models.training.features import Example
 from eyrie.models.training.lessons import Lessons
 from eyrie.models.training.muon import Muon
 from eyrie.models.training.recipe import Recipe
@@ -19,6 +21,8 @@ from eyrie.models.training.unroll import Sequences
 _WARM_UP = 0.03
 # On a CPU, Muon's step costs as much as 800 tokens. So with ample data, updates grow instead.
 _ENOUGH_UPDATES_AN_EPOCH, _MOST_GROWTH = 512, 4
+# A batch is learnt in parts there: larger tensors would come fresh from the system every time.
+_CPU_PART_TOKENS = 700
 
 
 @dataclass
@@ -47,9 +51,9 @@ class Trainer:
             progress.tokens_per_update, recipe.epochs, recipe.seed, skip=progress.num_updates
         )
         started, share_before = time.monotonic(), progress.share
-        packed = _prefetched(map(self._student.pack, batches))
+        packed = _prefetched(map(self._pack, batches))
         while progress.share < 1 and (batch := next(packed, None)):
-            num_tokens = progress.num_tokens + len(batch.drafting)
+            num_tokens = progress.num_tokens + _count_tokens(batch)
             by_tokens = num_tokens / (recipe.epochs * self._lessons.num_tokens)
             warmed = max(by_tokens, progress.share) / _WARM_UP
             loss = self._update(batch, recipe.learning_rate * min(warmed, 1 - progress.share))
@@ -74,9 +78,19 @@ class Trainer:
         for optimizer, own in zip(self._optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(own)
 
-    def _update(self, batch: Sequences, learning_rate: float) -> float:
-        loss = self._student.loss(batch, self._recipe)
-        loss.backward()
+    def _pack(self, examples: list[Example]) -> list[Sequences]:
+        num_tokens = sum(len(example.answer_ids) for example in examples)
+        is_cpu = self._student.device.type == "cpu"
+        count = min(len(examples), math.ceil(num_tokens / _CPU_PART_TOKENS) if is_cpu else 1)
+        return [self._student.pack(examples[first::count]) for first in range(count)]
+
+    def _update(self, batch: list[Sequences], learning_rate: float) -> float:
+        device, losses = self._student.device, []
+        for part in batch:
+            with torch.autocast(device.type, torch.bfloat16, has_fast_bfloat16(device)):
+                loss = self._student.loss(part, self._recipe)
+            losses.append(loss * len(part.drafting) / _count_tokens(batch))
+            losses[-1].backward()
         if not torch.nn.utils.clip_grad_norm_(self._student.parameters, 1.0).isfinite():
             raise CheckpointError(
                 "training met a number that is not finite, in a stored answer or in the drafter "
@@ -86,10 +100,14 @@ class Trainer:
             optimizer.param_groups[0]["lr"] = learning_rate
             optimizer.step()
             optimizer.zero_grad()
-        return loss.item()
+        return sum(loss.item() for loss in losses)
 
 
-def _prefetched(batches: Iterator[Sequences]) -> Iterator[Sequences]:
+def _count_tokens(batch: list[Sequences]) -> int:
+    return sum(len(part.drafting) for part in batch)
+
+
+def _prefetched(batches: Iterator[list[Sequences]]) -> Iterator[list[Sequences]]:
     """Reads each batch while the one before is learnt, so that a GPU need not wait for the disk."""
     with ThreadPoolExecutor(1, "eyrie-lessons") as thread:
         coming = thread.submit(next, batches, None)
