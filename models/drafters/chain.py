@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import ClassVar, Protocol
 
 import torch
@@ -77,14 +77,14 @@ class EagleDrafter:
         self._chain = make_runner(self._chain_step, kv)
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
-        (hidden,) = self._catch_up([block.spans], block.taps, self.embed(block))
+        unfinished = self._catch_up([block.spans], block.taps, self.embed(block))
         offsets = list(accumulate([0, *(span.length for span in block.spans)]))
         proposals: list[list[int]] = [[] for _ in block.spans]
         for count in sorted(set(block.num_proposals) - {0}):  # only an answer's end wants fewer
             chosen = [i for i, wanted in enumerate(block.num_proposals) if wanted == count]
             newest = self._placement.indices([offsets[i] + block.num_valid[i] - 1 for i in chosen])
             passes = [[self._guess_span(block, i, n) for i in chosen] for n in range(1, count)]
-            (drafts,) = self._chain(passes, hidden[newest])
+            (drafts,) = self._chain(passes, *(part[newest] for part in unfinished))
             for i, token_ids in zip(chosen, drafts.tolist(), strict=True):
                 proposals[i] = token_ids
         return proposals
@@ -99,25 +99,33 @@ class EagleDrafter:
 
         Rows after a rejection ride along: they are written again before anything attends to them.
         """
-        return [self._run(packings[0], self.network.features(taps), embeddings)]
+        return [*self._attend(packings[0], self.network.features(taps), embeddings)]
 
-    def _chain_step(self, packings: Sequence[Packing], hidden: Tensor) -> list[Tensor]:
+    def _chain_step(
+        self, packings: Sequence[Packing], attended: Tensor, hidden: Tensor
+    ) -> list[Tensor]:
         """One draft from each row, and one more for each packing."""
         drafts = []
         for packing in [*packings, None]:
-            logits, features = self.network.leave(hidden)
+            logits, features = self.network.leave(self.network.layers[-1].finish(attended, hidden))
             drafts.append(self._target_ids[logits.max(-1).indices])
             if packing:
-                hidden = self._run(packing, features, self._embedding(drafts[-1]))
+                attended, hidden = self._attend(packing, features, self._embedding(drafts[-1]))
         return [torch.stack(drafts, 1)]
 
-    def _run(self, packing: Packing, features: Tensor, embeddings: Tensor) -> Tensor:
+    def _attend(
+        self, packing: Packing, features: Tensor, embeddings: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Stops short of the last layer's `finish`, which only a row that drafts has use for."""
         rotations = self._rotary(packing.positions)
         normed, hidden = self.network.enter(features, embeddings)
-        for number, layer in enumerate(self.network.layers):
-            heads = layer.project(layer.input_norm(hidden) if number else normed, rotations[number])
-            hidden = layer.finish(packing.attend(number, heads), hidden)
-        return hidden
+        layers = self.network.layers
+        attended = packing.attend(0, layers[0].project(normed, rotations[0]))
+        for number, (before, layer) in enumerate(pairwise(layers), 1):
+            hidden = before.finish(attended, hidden)
+            heads = layer.project(layer.input_norm(hidden), rotations[number])
+            attended = packing.attend(number, heads)
+        return attended, hidden
 
     def _guess_span(self, block: DraftBlock, index: int, num_drafted: int) -> Span:
         span = block.spans[index]
