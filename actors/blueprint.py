@@ -122,6 +122,7 @@ def _size_limits(
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
         num_speculative_tokens=draft_length,
+        adapt_drafts=draft_length > 0 and settings.draft_length is None,
     )
 
 

@@ -1,19 +1,32 @@
-"""A batch from the coordinator's side: packed row by row, then awaited."""
+"""A batch from the coordinator's side: packed row by row, then awaited.
+
+It has *returned* once its requests can step again, and *lands* once every worker is done with it.
+The two differ when the drafter has only its own KV to fill, which nobody need wait for.
+"""
 
 from eyrie.cluster.messages import Batch, Fetch, ImageSlice, Order, Row
 from eyrie.cluster.request import Request
 
 
 class Flight:
-    def __init__(self, drafter_takes_images: bool) -> None:
+    def __init__(self, drafter_takes_images: bool, draft_length: int) -> None:
+        self.draft_length = draft_length  # for its requests' next step
         self.requests: list[Request] = []
         self.rows: list[Row] = []
         self.num_tokens = 0
         self.has_verdict = False
         self.proposals: list[list[int]] | None = None
+        self.has_returned = False
+        self.num_computed: list[int] = []  # by each request, once it has returned
         self._drafter_takes_images = drafter_takes_images
         self._images: list[ImageSlice] = []
         self._draft_images: list[ImageSlice] = []
+
+    @property
+    def can_return(self) -> bool:
+        """A verdict and its proposal come from different workers, so either may arrive first."""
+        is_drafted = self.proposals is not None or not any(row.num_proposals for row in self.rows)
+        return self.has_verdict and is_drafted and not self.has_returned
 
     def add(self, request: Request, row: Row) -> None:
         self._images += self._cut_images(request, row.start, row.end)

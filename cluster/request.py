@@ -54,6 +54,7 @@ class Request:
         self.is_sampling = False  # one of them will extend it, so there is nothing to schedule
         self.drafts: list[int] = []
         self.echo = Echo()
+        self.judged_at = 0.0  # when its last verdict came, by the pacer's clock
 
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []

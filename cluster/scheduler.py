@@ -13,6 +13,7 @@ from eyrie.cluster.errors import EyrieError, RequestError
 from eyrie.cluster.flight import Flight
 from eyrie.cluster.images import ImageLedger
 from eyrie.cluster.messages import Encoded, Order, Proposal, Report, Row, Verdict
+from eyrie.cluster.pacer import Pacer
 from eyrie.cluster.pages import PageLedger
 from eyrie.cluster.request import FinishReason, Request
 
@@ -25,6 +26,7 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     num_speculative_tokens: int = 0
+    adapt_drafts: bool = False  # then `num_speculative_tokens` is only the most
     share_prefixes: bool = True
     copy_repeats: bool = True  # where text repeats itself, a copy replaces the drafter's proposal
 
@@ -59,6 +61,7 @@ class Scheduler:
         )
         self.images = ImageLedger(limits.image_cache_bytes)
         self.counters = Counters()
+        self.pacer = Pacer(limits.num_speculative_tokens) if limits.adapt_drafts else None
         self.waiting: deque[Request] = deque()  # these hold nothing
         self.running: list[Request] = []  # oldest first
         self._flights: dict[int, Flight] = {}  # oldest first
@@ -101,7 +104,7 @@ class Scheduler:
         self._admit()
         self._pin_images()
         orders = self.images.take_orders()
-        while len(self._flights) < self._max_flights and (flight := self._fill_flight()).rows:
+        while self._has_room_for_flight() and (flight := self._fill_flight()).rows:
             batch_id = next(self._batch_ids)
             self._flights[batch_id] = flight
             orders += flight.orders(batch_id)
@@ -116,11 +119,11 @@ class Scheduler:
                 updates = self._commit(self._flights[report.batch_id], report.token_ids)
             case Proposal():
                 self._flights[report.batch_id].proposals = report.token_ids
-        # A verdict and its proposal come from different workers, so either may arrive first.
         for batch_id, flight in list(self._flights.items()):
-            if not flight.has_verdict or (self._has_drafter and flight.proposals is None):
-                break
-            self._land(self._flights.pop(batch_id))
+            if flight.can_return:
+                self._take_back(flight)
+            if flight.has_returned and (flight.proposals is not None or not self._has_drafter):
+                self._land(self._flights.pop(batch_id))
         return updates
 
     # Starting work
@@ -163,9 +166,13 @@ class Scheduler:
                 self.counters.encoder_cache_hits += is_hit
                 self.counters.encoder_cache_misses += not is_hit
 
+    def _has_room_for_flight(self) -> bool:
+        """The drafter may trail the stages by one round of batches."""
+        num_out = sum(not flight.has_returned for flight in self._flights.values())
+        return num_out < self._max_flights and len(self._flights) < 2 * self._max_flights
+
     def _fill_flight(self) -> Flight:
         """Decoding requests first, shared evenly among the flights; then prefill."""
-        flight = Flight(self._drafter_takes_images)
         decoding = [request for request in self.running if request.is_decoding]
         prefilling = [request for request in self.running if not request.is_decoding]
         share = -(-len(decoding) // self._max_flights)
@@ -173,6 +180,7 @@ class Scheduler:
         can_prefill = any(r.can_step and r.num_scheduled < self._horizon(r) for r in prefilling)
         for_prefill = (budget + 2) // 4 if can_prefill else 0  # a quarter, but never all of it
         turn = [r for r in decoding if r.can_step][: min(share, budget - for_prefill)]
+        flight = Flight(self._drafter_takes_images, self._draft_length(len(turn)))
         reserved = for_prefill + len(turn)  # drafts are only guesses: they get what is left
         for request in turn:
             reserved -= 1
@@ -181,15 +189,21 @@ class Scheduler:
             self._board(flight, request, budget - flight.num_tokens)
         return flight
 
+    def _draft_length(self, num_decoding: int) -> int:
+        if self.pacer:
+            return self.pacer.choose(max(num_decoding, 1))
+        return self.limits.num_speculative_tokens
+
     def _board(self, flight: Flight, request: Request, budget: int) -> None:
         # A request without pages has just been preempted by an older one.
-        if request.can_step and request.pages and (row := self._next_row(request, budget)):
+        is_ready = request.can_step and request.pages
+        if is_ready and (row := self._next_row(request, budget, flight.draft_length)):
             flight.add(request, row)
             request.num_flights += 1
             request.num_scheduled = row.end - row.num_drafts
             request.is_sampling = row.sampling is not None
 
-    def _next_row(self, request: Request, budget: int) -> Row | None:
+    def _next_row(self, request: Request, budget: int, draft_length: int) -> Row | None:
         start, known = request.num_scheduled, request.token_ids
         end = min(start + budget, self._horizon(request))
         if end <= start:
@@ -200,7 +214,7 @@ class Scheduler:
 
         # A step yields one token more than its drafts, and this step precedes the proposals'.
         drafts = request.drafts[: min(budget - (end - start), request.num_tokens_left - 1)]
-        num_proposals = max(0, min(self.limits.num_speculative_tokens, request.num_tokens_left - 2))
+        num_proposals = max(0, min(draft_length, request.num_tokens_left - 2))
         if not self._grow(request, end + len(drafts) + num_proposals):
             return None
         return Row(
@@ -249,6 +263,8 @@ class Scheduler:
 
     def _commit(self, flight: Flight, runs: list[list[int]]) -> list[Update]:
         flight.has_verdict = True
+        if self.pacer:
+            self.pacer.observe(flight, runs)
         updates = []
         for request, row, run in zip(flight.requests, flight.rows, runs, strict=True):
             if not run or request.is_finished:
@@ -267,10 +283,9 @@ class Scheduler:
                 self.finish(request)
         return updates
 
-    def _land(self, flight: Flight) -> None:
-        """Every worker is done with the batch, so what it wrote can be shared or freed."""
+    def _take_back(self, flight: Flight) -> None:
+        flight.has_returned = True
         for index, (request, row) in enumerate(zip(flight.requests, flight.rows, strict=True)):
-            request.num_flights -= 1
             num_computed = row.end
             if row.sampling is not None:
                 # Rejected drafts need no undoing: their slots are written again.
@@ -280,6 +295,12 @@ class Scheduler:
                 if request.drafts and self.limits.copy_repeats:
                     copied = request.echo.drafts(request.token_ids, row.num_proposals)
                     request.drafts = copied or request.drafts
+            flight.num_computed.append(num_computed)
+
+    def _land(self, flight: Flight) -> None:
+        """Every worker is done with the batch, so what it wrote can be shared or freed."""
+        for request, num_computed in zip(flight.requests, flight.num_computed, strict=True):
+            request.num_flights -= 1
             self.pages.publish(request, num_computed)
             while request.pinned and request.pinned[0].positions[-1] < num_computed:
                 self.images.unpin(request.pinned.popleft())

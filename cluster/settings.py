@@ -71,7 +71,9 @@ class Settings(_Strict):
         "(default: the bundled drafter, if it was trained for MODEL)",
     )
     num_speculative_tokens: _DraftLength | None = Field(
-        None, description="drafts a step; 0 turns the drafter off (default: the drafter's own)"
+        None,
+        description="drafts a step; 0 turns the drafter off "
+        "(default: as many as pay at the moment, up to the drafter's own number)",
     )
     speculative_config: Annotated[SpeculativeConfig, _FromJson] = Field(
         SpeculativeConfig(), description="the two settings above as JSON, in vLLM's spelling"

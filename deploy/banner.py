@@ -50,7 +50,8 @@ def _duty(worker: WorkerInfo, settings: Settings, blueprint: "Blueprint") -> str
         return f"image settings: {json.dumps(settings.image_settings or 'from the checkpoint')}"
     if worker.address == DRAFTER and (drafter := blueprint.drafter):
         taps = ", ".join(map(str, drafter.boundaries))
-        length = blueprint.limits.num_speculative_tokens
+        limits = blueprint.limits
+        length = f"{'up to ' * limits.adapt_drafts}{limits.num_speculative_tokens}"
         return f"{drafter.name}, {length} drafts a step from layer boundaries {taps}"
     assert worker.layers is not None
     return f"layers {worker.layers[0]} to {worker.layers[-1]}"

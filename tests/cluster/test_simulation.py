@@ -3,7 +3,9 @@
 import random
 from collections import Counter
 from dataclasses import asdict
+from types import SimpleNamespace
 
+from eyrie.cluster.pacer import Pacer
 from tests.kit.rig import assert_idle
 from tests.kit.simulation import BROKEN, Simulation, expected_output, make_request
 
@@ -28,6 +30,10 @@ def simulate(seed):
         max_flights=chance.randint(1, 4),
         drafter=chance.choice([None, "text", "images"]),
     )
+    if simulation.drafter and chance.random() < 0.5:
+        simulation.scheduler.pacer = SimpleNamespace(
+            choose=lambda _: chance.choice([0, 0, 1, 3]), observe=Pacer(3).observe
+        )
     aborted = set()
     for number, request in enumerate(requests, 1):
         simulation.add(request)

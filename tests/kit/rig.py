@@ -56,6 +56,7 @@ def plan(model, drafter="none", cuts=(), **changes):
     # A tiny model's text soon repeats, and copies would then hide the drafter under test.
     small = {"page_size": 4, "num_pages": 256, "copy_repeats": False} if model else {}
     drafts = {"num_speculative_tokens": drafter.num_speculative_tokens if drafter else 0}
+    drafts["adapt_drafts"] = False  # it goes by the clock
     edges = [0, *cuts, blueprint.target.spec.num_layers]
     blueprint = replace(
         blueprint,
