@@ -1,11 +1,13 @@
 """Works out, from the settings and the checkpoints' small files, what every worker will hold."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import psutil
 
+from eyrie.cluster.cores import describe_cores
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.scheduler import Limits
 from eyrie.cluster.settings import NO_DRAFTER, Settings
@@ -33,6 +35,7 @@ class Blueprint:
     limits: Limits
     max_model_len: int
     image_settings: Mapping[str, Any]
+    stage_cores: tuple[frozenset[int], ...] = ()
 
     @classmethod
     def draw(cls, settings: Settings) -> Self:
@@ -52,15 +55,20 @@ class Blueprint:
         placement = Placement.on_cpu(settings.dtype)
         limits = _size_limits(settings, target, drafter, placement)
         max_model_len = _fit_max_model_len(settings, target, limits)
-        return cls(
-            target, drafter, stages, placement, limits, max_model_len, settings.image_settings
-        )
+        images, cores = settings.image_settings, _check_cores(settings)
+        return cls(target, drafter, stages, placement, limits, max_model_len, images, cores)
 
     @property
     def addresses(self) -> list[Address]:
         encoder = [ENCODER] if self.target.vision else []
         stages = [Address("stage", rank) for rank in range(len(self.stages))]
         return encoder + stages + ([DRAFTER] if self.drafter else [])
+
+    def cores_of(self, address: Address) -> frozenset[int] | None:
+        """The drafter takes turns with the last stage. The encoder goes wherever there is room."""
+        if address == ENCODER or not self.stage_cores:
+            return None
+        return self.stage_cores[-1 if address == DRAFTER else address.rank]
 
     def target_weights(self) -> Weights:
         return Weights(self.target.tensors(), self.placement)
@@ -101,6 +109,16 @@ def _choose_drafter(
             f"{settings.target_name}; name one with --drafter"
         )
     return None
+
+
+def _check_cores(settings: Settings) -> tuple[frozenset[int], ...]:
+    for cores in settings.stage_cores or ():
+        if absent := cores - (usable := frozenset(os.sched_getaffinity(0))):
+            raise StartupError(
+                f"--stage-cores names core {min(absent)}, "
+                f"but this process may use only {describe_cores(usable)}"
+            )
+    return tuple(settings.stage_cores or ())
 
 
 def _size_limits(

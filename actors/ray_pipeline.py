@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -37,6 +38,8 @@ class EyrieWorker:
 
     def load(self, blueprint: Blueprint, folder: Path) -> WorkerInfo:
         self._device = blueprint.placement.device
+        if cores := blueprint.cores_of(self._address):
+            os.sched_setaffinity(0, cores)  # of this thread, and those that it starts
         self._links = Links(folder, self._address)
         background = ThreadPoolExecutor(1, initializer=os.nice, initargs=(_ENCODING_NICENESS,))
         node = ray.get_runtime_context().get_node_id()
@@ -44,7 +47,7 @@ class EyrieWorker:
             blueprint, self._address, node, self._links.send, background.submit
         )
         print("Loaded", flush=True)  # Ray shows this where the app was deployed from
-        return info
+        return replace(info, cores=cores)
 
     def serve(self) -> None:
         while True:
@@ -54,16 +57,16 @@ class EyrieWorker:
 class RayPipeline:
     """A `Pipeline` on the caller's node. Its actors end when the caller does."""
 
-    def __init__(self, addresses: Sequence[Address]) -> None:
+    def __init__(self, blueprint: Blueprint) -> None:
         self.workers: Sequence[WorkerInfo] = []
         self._folder = make_scratch_folder(inside=ray.get_runtime_context().get_temp_dir())
         self._links = Links(self._folder, COORDINATOR)
-        self._actors = {address: _start_actor(address) for address in addresses}
+        self._actors = {a: _start_actor(a, blueprint.cores_of(a)) for a in blueprint.addresses}
         self._lives: dict[asyncio.Future[Any], Address] = {}
 
     @classmethod
     async def start(cls, blueprint: Blueprint) -> Self:
-        self = cls(blueprint.addresses)
+        self = cls(blueprint)
         actors = self._actors.items()
         try:
             self.workers = await asyncio.gather(
@@ -99,14 +102,14 @@ class RayPipeline:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _start_actor(address: Address) -> Any:
+def _start_actor(address: Address, pinned: frozenset[int] | None) -> Any:
     node_id = ray.get_runtime_context().get_node_id()
     (node,) = (node for node in ray.nodes() if node["NodeID"] == node_id)
     # Workers take turns on the node's cores, so none reserves any.
     cores = psutil.cpu_count(logical=False) or 1
-    cores = min(cores, int(node["Resources"].get("CPU", cores)))
+    cores = min(cores, int(node["Resources"].get("CPU", cores)), len(os.sched_getaffinity(0)))
     # The drafter leaves one free: while it runs, Serve is streaming the step's tokens.
-    threads = max(1, cores - 1 if address == DRAFTER else cores)
+    threads = len(pinned) if pinned else max(1, cores - 1 if address == DRAFTER else cores)
     actor_class: Any = ray.remote(EyrieWorker)
     return actor_class.options(
         num_cpus=0,

@@ -8,35 +8,19 @@ tokens after each answer's first, over the time after it. Run nothing else meanw
 """
 
 import argparse
-import base64
 import json
-import socket
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
-from urllib.request import urlopen
 
-import openai
 import torch
+from client import Server, data_url
 from PIL import Image
-from prometheus_client.parser import text_string_to_metric_families
+from prompts import MAX_TOKENS, MODEL, PHOTOS, QUESTIONS
+from servers import run_eyrie
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.generation import BaseStreamer
-
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PHOTOS = sorted((Path(__file__).parent / "photos").glob("*.jpg"))
-QUESTIONS = [  # none of them is among those that the bundled drafter was trained on
-    "Describe this image in detail.",
-    "What is going on in this picture? Explain at length.",
-    "Write a detailed caption for a reader who cannot see this.",
-    "Describe the colours, shapes and background of this image in detail.",
-]
-MAX_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -86,52 +70,9 @@ class Transformers(BaseStreamer):
         pass
 
 
-class Eyrie:
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
-
-    def answer(
-        self, photo: Path | None, question: str, temperature: float = 0, seed: int = 0
-    ) -> Answer:
-        content: list[dict[str, object]] = [{"type": "text", "text": question}]
-        if photo:
-            url = "data:image/jpeg;base64," + base64.b64encode(photo.read_bytes()).decode()
-            content.insert(0, {"type": "image_url", "image_url": {"url": url}})
-        text, arrivals = "", []
-        for chunk in self._client.chat.completions.create(
-            model=MODEL,
-            messages=[{"role": "user", "content": content}],
-            temperature=temperature,
-            seed=seed,
-            max_tokens=MAX_TOKENS,
-            stream=True,
-            stream_options={"include_usage": True},
-        ):
-            if chunk.choices:
-                arrivals.append(time.perf_counter())
-                text += chunk.choices[0].delta.content
-        return Answer(text, chunk.usage.completion_tokens, arrivals[-1] - arrivals[0])
-
-    def decode_steps(self) -> float:
-        with urlopen(f"{self._url}/metrics") as response:
-            families = text_string_to_metric_families(response.read().decode())
-        return next(f.samples[0].value for f in families if f.name == "eyrie:decode_steps")
-
-
-@contextmanager
-def serving(flags: list[str]) -> Iterator[Eyrie]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("eyrie"), "serve", "--port", str(port), *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            if not any("Eyrie is serving" in line for line in server.stdout):
-                sys.exit("eyrie serve did not come up")
-            yield Eyrie(f"http://127.0.0.1:{port}")
-        finally:
-            server.terminate()
-            server.communicate()
+def ask(server: Server, photo: Path, question: str) -> Answer:
+    reply = server.ask(question, data_url(photo.read_bytes()))
+    return Answer(reply.text, reply.num_tokens, reply.arrivals[-1] - reply.arrivals[0])
 
 
 def speed(answers: list[Answer]) -> float:
@@ -153,16 +94,16 @@ def main() -> None:
     )
     options, flags = parser.parse_known_args()
     ours, theirs, reference = [], [], Transformers()
-    with serving(flags) as eyrie:
-        for contestant in eyrie, reference:
-            contestant.answer(PHOTOS[0], "Is this a photograph?")  # to warm up
-        steps_before = eyrie.decode_steps()
+    with run_eyrie(*flags) as eyrie:
+        ask(eyrie, PHOTOS[0], "Is this a photograph?")  # to warm up
+        reference.answer(PHOTOS[0], "Is this a photograph?")
+        steps_before = eyrie.metric("decode_steps")
         for turn in range(options.rounds):
             questions = cycle(QUESTIONS[turn % 4 :] + QUESTIONS[: turn % 4])
             for photo, question in zip(PHOTOS, questions, strict=False):
-                ours.append(eyrie.answer(photo, question))
+                ours.append(ask(eyrie, photo, question))
                 theirs.append(reference.answer(photo, question))
-        steps = eyrie.decode_steps() - steps_before
+        steps = eyrie.metric("decode_steps") - steps_before
     figures = {
         "answers": len(ours),
         "tokens": sum(answer.num_tokens for answer in ours),

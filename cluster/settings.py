@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from eyrie.cluster.cores import parse_core_sets
 from eyrie.cluster.errors import StartupError, describe_invalid
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -25,6 +26,7 @@ NO_DRAFTER = "none"
 # Flags and Serve's `key=value` arguments arrive as text.
 _FromJson = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 _Name = Annotated[str, Field(min_length=1)]
+_CoreSets = Annotated[list[frozenset[int]], BeforeValidator(parse_core_sets), Field(min_length=1)]
 _DraftLength = Annotated[int, Field(ge=0, le=16)]
 
 
@@ -64,6 +66,11 @@ class Settings(_Strict):
     )
     stage_layers: Annotated[list[PositiveInt] | None, BeforeValidator(_split_commas)] = Field(
         None, min_length=1, description="the layers of each stage, as in 19,11 (default: by cost)"
+    )
+    stage_cores: _CoreSets | None = Field(
+        None,
+        description="CPU cores of its own for each stage, as in '0-3|4-7' "
+        "(default: the stages take turns with all the cores)",
     )
     drafter: _Name | None = Field(
         None,
@@ -130,11 +137,13 @@ class Settings(_Strict):
         ):
             if None not in values and values[0] != values[1]:
                 raise ValueError(f"{name} is {values[0]}, but speculative_config has {values[1]}")
-        if self.stage_layers and self.pipeline_parallel_size not in (None, len(self.stage_layers)):
-            raise ValueError(
-                f"pipeline_parallel_size is {self.pipeline_parallel_size}, "
-                f"but stage_layers names {len(self.stage_layers)} stages"
-            )
+        size = self.pipeline_parallel_size
+        claim = f"pipeline_parallel_size is {size}"
+        for name, each in ("stage_layers", self.stage_layers), ("stage_cores", self.stage_cores):
+            if each and size not in (None, len(each)):
+                raise ValueError(f"{claim}, but {name} names {len(each)} stages")
+            if each:
+                size, claim = len(each), f"{name} names {len(each)} stages"
         return self
 
     @property
@@ -147,8 +156,8 @@ class Settings(_Strict):
 
     @property
     def num_stages(self) -> int:
-        if self.stage_layers:
-            return len(self.stage_layers)
+        if each := self.stage_layers or self.stage_cores:
+            return len(each)
         return self.pipeline_parallel_size or (1 if self.model else 2)
 
     @property

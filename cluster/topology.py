@@ -34,6 +34,7 @@ class WorkerInfo:
     device: str
     layers: range | None = None
     takes_image_rows: bool = False  # drafters only
+    cores: frozenset[int] | None = None  # those that it is pinned to
 
 
 class Pipeline(Protocol):
@@ -86,4 +87,4 @@ def split_layers(num_layers: int, sizes: Sequence[int]) -> tuple[range, ...]:
 
 def count_ring_devices(workers: Sequence[WorkerInfo]) -> int:
     """How many batches can be worked on at once. Workers that share a device only take turns."""
-    return len({(worker.node, worker.device) for worker in workers if worker.address != ENCODER})
+    return len({(w.node, w.device, w.cores) for w in workers if w.address != ENCODER})

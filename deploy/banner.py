@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from eyrie.cluster.cores import describe_cores
 from eyrie.cluster.settings import ONE_TILE, Settings
 from eyrie.cluster.topology import DRAFTER, ENCODER, WorkerInfo
 
@@ -54,7 +55,8 @@ def _duty(worker: WorkerInfo, settings: Settings, blueprint: "Blueprint") -> str
         length = f"{'up to ' * limits.adapt_drafts}{limits.num_speculative_tokens}"
         return f"{drafter.name}, {length} drafts a step from layer boundaries {taps}"
     assert worker.layers is not None
-    return f"layers {worker.layers[0]} to {worker.layers[-1]}"
+    cores = f", on cores {describe_cores(worker.cores)}" if worker.cores else ""
+    return f"layers {worker.layers[0]} to {worker.layers[-1]}{cores}"
 
 
 def _arithmetic(blueprint: "Blueprint") -> str:

@@ -24,7 +24,7 @@ from drawn_pictures import draw_all
 from picture_questions import HELD_OUT, split
 from picture_variants import write_variants
 
-BENCHMARK = Path(__file__).parents[1] / "benchmarks" / "decode.py"
+BENCHMARK = Path(__file__).parents[1] / "benchmarks" / "prompts.py"
 
 
 def collect_pictures(folder: Path) -> None:
@@ -60,7 +60,7 @@ def write_prompts(folder: Path) -> None:
 
 
 def benchmark_questions() -> list[str]:
-    """Parsed, since importing the benchmark would load torch."""
+    """Parsed, since the benchmarks are no package."""
     for node in ast.parse(BENCHMARK.read_text()).body:
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "QUESTIONS":
             return ast.literal_eval(node.value)

@@ -5,7 +5,7 @@ import pytest
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import WorkerLostError
 from eyrie.cluster.scheduler import Limits
-from eyrie.cluster.topology import ENCODER, Address, WorkerInfo
+from eyrie.cluster.topology import DRAFTER, ENCODER, Address, WorkerInfo, count_ring_devices
 from tests.kit.simulation import make_request
 
 LIMITS = Limits(64, 4, 0, max_num_seqs=8, max_num_batched_tokens=4)
@@ -34,6 +34,12 @@ def test_one_batch_is_in_flight_for_each_distinct_device(devices, expected):
         return len(pipeline.orders)
 
     assert asyncio.run(run()) == expected
+
+
+def test_stages_on_cores_of_their_own_count_as_devices():
+    cores = {Address("stage", 0): {0}, Address("stage", 1): {1}, DRAFTER: {1}, ENCODER: ()}
+    workers = [WorkerInfo(who, "", 0, "cpu", cores=frozenset(own)) for who, own in cores.items()]
+    assert count_ring_devices(workers) == 2
 
 
 def test_a_batch_that_cannot_be_sent_fails_its_readers_and_the_health_check():

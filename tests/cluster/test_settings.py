@@ -1,5 +1,6 @@
 import pytest
 
+from eyrie.cluster.cores import describe_cores
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import ONE_TILE, Settings
 
@@ -36,6 +37,14 @@ def test_values_may_be_text_and_keys_spelt_as_flags():
         ({"stage_layers": "3,0"}, "stage_layers.*greater than 0"),
         ({"stage_layers": "3;4"}, "stage_layers.*integer"),
         ({"stage_layers": 30, "pipeline_parallel_size": 2}, "is 2, but stage_layers names 1"),
+        ({"stage_cores": "0-3|3"}, "stage_cores.*core 3 is given to two stages"),
+        ({"stage_cores": "0|"}, "stage_cores.*'' is not a core"),
+        ({"stage_cores": "3-1"}, "'3-1' is not a core"),
+        ({"stage_cores": "0-999999999"}, "'0-999999999' is not a core"),
+        ({"stage_cores": [[], [1]]}, "'' is not a core"),
+        ({"stage_cores": []}, "stage_cores.*at least 1"),
+        ({"stage_cores": 0, "pipeline_parallel_size": 2}, "is 2, but stage_cores names 1"),
+        ({"stage_cores": "0|1", "stage_layers": 30}, "names 1 stages, but stage_cores names 2"),
         ({"api_key": ""}, "api_key"),
         ({"drafter": "a", "speculative_config": {"model": "b"}}, "drafter is a, but .* has b"),
     ],
@@ -43,6 +52,13 @@ def test_values_may_be_text_and_keys_spelt_as_flags():
 def test_a_bad_setting_is_named(values, cause):
     with pytest.raises(StartupError, match=cause):
         Settings.parse(values)
+
+
+@pytest.mark.parametrize("written", ["0-2,5|3", "5, 0-2 | 3", ["0-2,5", 3], [[0, 1, 2, 5], [3]]])
+def test_stage_cores_also_set_the_number_of_stages(written):
+    settings = Settings.parse({"model": "m", "stage-cores": written})
+    assert (settings.stage_cores, settings.num_stages) == ([{0, 1, 2, 5}, {3}], 2)
+    assert describe_cores(settings.stage_cores[0]) == "0-2,5"
 
 
 def test_the_api_key_is_not_shown():

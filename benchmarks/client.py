@@ -1,0 +1,77 @@
+"""A running OpenAI-compatible server, seen from outside. The client is light: it shares cores."""
+
+import base64
+import json
+import time
+from dataclasses import dataclass
+from urllib.request import ProxyHandler, Request, build_opener
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+from prompts import MAX_TOKENS
+
+fetch = build_opener(ProxyHandler({})).open
+
+
+def data_url(jpeg: bytes) -> str:
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    sent: float
+    arrivals: list[float]  # of each piece of text
+    num_prompt_tokens: int
+    num_tokens: int
+
+    @property
+    def first_token_s(self) -> float:
+        return self.arrivals[0] - self.sent
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: psutil.Process
+    ready_s: float
+
+    def ask(
+        self, question: str, photo: str | None = None, system: str = "", **fields: object
+    ) -> Reply:
+        """Streams one answer; greedily, unless `fields` say otherwise."""
+        parts: list[object] = [{"type": "image_url", "image_url": {"url": photo}}] if photo else []
+        messages: list[object] = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": [*parts, {"type": "text", "text": question}]})
+        body = {"messages": messages, "max_tokens": MAX_TOKENS, "temperature": 0, **fields}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        headers = {"Content-Type": "application/json"}
+        request = Request(f"{self.url}/v1/chat/completions", json.dumps(body).encode(), headers)
+        text, sent, arrivals, usage = "", time.perf_counter(), [], {}
+        with fetch(request, timeout=600) as response:
+            for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
+                usage = event.get("usage") or usage
+                if piece := "".join(c["delta"].get("content") or "" for c in event["choices"]):
+                    text += piece
+                    arrivals.append(time.perf_counter())
+        arrivals = arrivals or [time.perf_counter()]
+        return Reply(text, sent, arrivals, usage["prompt_tokens"], usage["completion_tokens"])
+
+    def metric(self, name: str) -> float:
+        with fetch(f"{self.url}/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+        return next(f.samples[0].value for f in families if f.name == f"eyrie:{name}")
+
+    def family(self) -> list[psutil.Process]:
+        everyone = [self.process, *self.process.children(recursive=True)]
+        return [process for process in everyone if process.status() != psutil.STATUS_ZOMBIE]
+
+    def memory_gb(self) -> float:
+        """PSS, in which a page that processes share counts once."""
+        return sum(process.memory_full_info().pss for process in self.family()) / 1e9
+
+    def idle_cores(self, seconds: float = 10) -> float:
+        family = self.family()
+        before = sum(sum(process.cpu_times()[:2]) for process in family)
+        time.sleep(seconds)
+        return (sum(sum(process.cpu_times()[:2]) for process in family) - before) / seconds

@@ -1,0 +1,143 @@
+"""How Eyrie's costs grow with the job. Run nothing else meanwhile.
+
+    python benchmarks/scaling.py [streams] [drafts] [stages] [prompts]
+
+streams   throughput from 8 to 80 streams
+drafts    speed with the bundled drafter and with a useless one, over the speed without any
+stages    two stages, each pinned to a core, against one stage on one core
+prompts   memory and scheduling time from 400 to 4,000 prompt tokens
+"""
+
+import json
+import os
+import random
+import shutil
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from client import Server, data_url
+from prompts import MAX_TOKENS, PHOTOS, QUESTIONS
+from safetensors.torch import load_file, save_file
+from servers import run_eyrie
+
+from eyrie.cluster.messages import Batch, Proposal, Verdict
+from eyrie.cluster.request import Request
+from eyrie.cluster.scheduler import Limits, Scheduler
+from eyrie.models.drafters.plan import BUNDLED
+
+URLS = [data_url(photo.read_bytes()) for photo in PHOTOS]
+NUM_ROUNDS = 3
+
+
+def throughput(server: Server, num_streams: int, max_tokens: int = MAX_TOKENS) -> float:
+    """Tokens a second over wall time, at one tile. A lone stream asks four times."""
+
+    def count_tokens(number: int) -> int:
+        question, photo = QUESTIONS[number // len(URLS) % 4], URLS[number % len(URLS)]
+        return server.ask(question, photo, max_tokens=max_tokens, ignore_eos=True).num_tokens
+
+    with ThreadPoolExecutor(num_streams) as streams:
+        started = time.perf_counter()
+        num_tokens = sum(streams.map(count_tokens, range(max(num_streams, 4))))
+    return num_tokens / (time.perf_counter() - started)
+
+
+def take_turns(flags: dict[str, list[str]], *stream_counts: int) -> dict[str, dict[int, float]]:
+    """Each set-up's median throughput. All are up at once, so that drift treats them alike."""
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(run_eyrie(*own)) for name, own in flags.items()}
+        for server in servers.values():
+            throughput(server, len(URLS), max_tokens=8)  # encodes every photo
+        figures: dict[tuple[int, str], list[float]] = {}
+        for count in stream_counts * NUM_ROUNDS:
+            for name, server in servers.items():
+                figures.setdefault((count, name), []).append(throughput(server, count))
+    return {name: {n: round(median(figures[n, name]), 1) for n in stream_counts} for name in flags}
+
+
+def streams() -> object:
+    return take_turns({"tokens_a_second": []}, 8, 24, 80)
+
+
+def drafts() -> object:
+    with TemporaryDirectory() as folder:
+        shutil.copy(BUNDLED / "config.json", folder)
+        tensors = load_file(BUNDLED / "model.safetensors")
+        tensors["lm_head.weight"] = tensors["lm_head.weight"].roll(1, 0)  # it names wrong tokens
+        save_file(tensors, Path(folder) / "model.safetensors")
+        flags = {"none": ["--drafter", "none"], "bundled": [], "useless": ["--drafter", folder]}
+        return take_turns(flags, 1, 64)
+
+
+def stages() -> object:
+    first, second, *_ = sorted(os.sched_getaffinity(0))
+    layouts = {"one stage": f"{first}", "two stages": f"{first}|{second}"}
+    return take_turns(
+        {name: ["--stage-cores", cores, "--drafter", "none"] for name, cores in layouts.items()}, 64
+    )
+
+
+def prompts() -> object:
+    figures = {}
+    with run_eyrie() as server:
+        peak_growth_mb(server, 400)  # to warm up
+        for length in 400, 4000:
+            num_tokens, growth = peak_growth_mb(server, length)
+            seconds = median(scheduling_seconds(length) for _ in range(21))
+            figures[num_tokens] = {
+                "memory_mb": round(growth),
+                "scheduling_ms": round(1e3 * seconds, 2),
+            }
+    return figures
+
+
+def peak_growth_mb(server: Server, length: int) -> tuple[int, float]:
+    """The tokens in a new prompt of about `length`, and the most memory that four such add."""
+    family = server.family()
+
+    def resident() -> int:
+        return sum(process.memory_info().rss for process in family)
+
+    def ask() -> int:
+        words = random.choices(["the", "cat", "sat", "on", "a", "red", "mat"], k=length - 10)
+        return server.ask(" ".join(words), max_tokens=8).num_prompt_tokens
+
+    before = peak = resident()
+    with ThreadPoolExecutor(1) as thread:
+        asked = [thread.submit(ask) for _ in range(4)]
+        while not asked[-1].done():
+            peak = max(peak, resident())
+            time.sleep(0.02)
+    return asked[-1].result(), (peak - before) / 1e6
+
+
+def scheduling_seconds(length: int) -> float:
+    """The scheduler's own time for one prompt and an answer, with workers that take none."""
+    scheduler = Scheduler(Limits(1024, 16, 0, 64, 256, 3, adapt_drafts=True), has_drafter=True)
+    request = Request("", random.sample(range(49_000), length), MAX_TOKENS)
+    started = time.perf_counter()
+    scheduler.add(request)
+    while orders := scheduler.schedule():
+        (batch,) = orders
+        assert isinstance(batch, Batch)
+        (row,) = batch.rows
+        scheduler.apply(Verdict(batch.id, [[row.end] if row.sampling else []]))
+        scheduler.apply(Proposal(batch.id, [[0] * row.num_proposals]))
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (streams, drafts, stages, prompts)}
+    if not set(sys.argv[1:]) <= set(parts):
+        sys.exit(__doc__)
+    for name in sys.argv[1:] or parts:
+        print(name, json.dumps(parts[name]()), flush=True)
+
+
+if __name__ == "__main__":
+    main()

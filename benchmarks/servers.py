@@ -1,0 +1,50 @@
+"""Starts Eyrie or llama.cpp afresh on loopback, and stops it again."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from tempfile import TemporaryFile
+
+import psutil
+from client import Server, fetch
+
+
+def run_eyrie(*flags: str) -> AbstractContextManager[Server]:
+    return _run(Path(sys.executable).with_name("eyrie"), "serve", *flags)
+
+
+def run_llama_cpp(program: Path, text: Path, vision: Path) -> AbstractContextManager[Server]:
+    """With a thread for each core, and eight slots."""
+    threads = str(psutil.cpu_count(logical=False))
+    flags = "-t", threads, "-np", "8", "-c", "16384", "--no-webui"
+    return _run(program, "-m", text, "--mmproj", vision, *flags)
+
+
+@contextmanager
+def _run(*command: str | Path) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, started = f"http://127.0.0.1:{port}", time.monotonic()
+    command += "--host", "127.0.0.1", "--port", str(port)
+    with TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            while not _is_healthy(url):
+                if process.poll() is not None:
+                    log.seek(0)
+                    sys.exit(f"{command[0]} did not come up:\n{log.read()}")
+                time.sleep(0.25)
+            yield Server(url, psutil.Process(process.pid), time.monotonic() - started)
+        finally:
+            process.terminate()
+
+
+def _is_healthy(url: str) -> bool:
+    try:
+        fetch(f"{url}/health", timeout=120).close()
+    except OSError:
+        return False
+    return True
