@@ -11,6 +11,40 @@ from eyrie.cluster.topology import DRAFTER, Pipeline, count_ring_devices
 
 logger = logging.getLogger(__name__)
 
+# Serve spends about a millisecond on each piece of a stream, half of it on this very loop. So with
+# more streams, each gets larger pieces less often. A first or last token never waits.
+_REST_FOR_EACH_STREAM_S, _LONGEST_REST_S = 0.004, 0.25
+
+
+class _Reader:
+    """The updates that one request's reader has not yet taken."""
+
+    def __init__(self) -> None:
+        self._pile: list[Update] = []
+        self._wakeup = asyncio.Event()
+        self._is_resting = False
+
+    def put(self, update: Update) -> None:
+        self._pile.append(update)
+        if update.finish_reason or update.error or not self._is_resting:
+            self._wakeup.set()
+
+    async def take(self) -> list[Update]:
+        await self._wakeup.wait()
+        self._wakeup.clear()
+        pile, self._pile = self._pile, []
+        return pile
+
+    def rest(self, seconds: float) -> None:
+        if seconds > 0:
+            self._is_resting = True
+            asyncio.get_running_loop().call_later(seconds, self._end_rest)
+
+    def _end_rest(self) -> None:
+        self._is_resting = False
+        if self._pile:
+            self._wakeup.set()
+
 
 class Coordinator:
     """Create it on the running event loop. It owns the pipeline from then on."""
@@ -25,7 +59,7 @@ class Coordinator:
         )
         self._pipeline = pipeline
         self._failure: str | None = None
-        self._readers: dict[str, asyncio.Queue[Update]] = {}
+        self._readers: dict[str, _Reader] = {}
         self._listener = asyncio.create_task(self._listen())
 
     def check_health(self) -> None:
@@ -36,12 +70,13 @@ class Coordinator:
         """Yield the request's tokens, merging any that piled up. Closing this aborts it."""
         self.check_health()
         self.scheduler.add(request)
-        updates = self._readers[request.id] = asyncio.Queue()
+        reader = self._readers[request.id] = _Reader()
         try:
             self._dispatch()
             while True:
-                pile = [await updates.get()]
-                pile += [updates.get_nowait() for _ in range(updates.qsize())]
+                pile = await reader.take()
+                num_others = len(self.scheduler.running) - 1
+                reader.rest(min(num_others * _REST_FOR_EACH_STREAM_S, _LONGEST_REST_S))
                 last = next((update for update in pile if update.finish_reason), pile[-1])
                 if token_ids := [token for update in pile for token in update.token_ids]:
                     yield Update(request.id, token_ids, last.finish_reason)
@@ -66,7 +101,7 @@ class Coordinator:
                 self._dispatch()
                 for update in updates:
                     if reader := self._readers.get(update.request_id):
-                        reader.put_nowait(update)
+                        reader.put(update)
         except EyrieError as error:
             logger.error("%s", error)
             self._fail(str(error))
@@ -89,4 +124,4 @@ class Coordinator:
     def _fail(self, reason: str) -> None:
         self._failure = reason
         for request_id, reader in self._readers.items():
-            reader.put_nowait(Update(request_id, [], error=WorkerLostError(reason)))
+            reader.put(Update(request_id, [], error=WorkerLostError(reason)))

@@ -4,6 +4,7 @@ import pytest
 
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import WorkerLostError
+from eyrie.cluster.messages import Verdict
 from eyrie.cluster.scheduler import Limits
 from eyrie.cluster.topology import DRAFTER, ENCODER, Address, WorkerInfo, count_ring_devices
 from tests.kit.simulation import make_request
@@ -40,6 +41,53 @@ def test_stages_on_cores_of_their_own_count_as_devices():
     cores = {Address("stage", 0): {0}, Address("stage", 1): {1}, DRAFTER: {1}, ENCODER: ()}
     workers = [WorkerInfo(who, "", 0, "cpu", cores=frozenset(own)) for who, own in cores.items()]
     assert count_ring_devices(workers) == 2
+
+
+class InstantPipeline:
+    def __init__(self):
+        self.workers, self._reports = [WorkerInfo(Address("stage"), "", 0, "")], asyncio.Queue()
+
+    def send(self, batch):
+        self._reports.put_nowait(Verdict(batch.id, [[row.end] for row in batch.rows]))
+
+    async def receive(self):
+        await asyncio.sleep(0)
+        return await self._reports.get()
+
+
+@pytest.mark.parametrize(("num_streams", "pieces"), [(1, [1] * 6), (3, [1, 5])])
+def test_among_many_streams_tokens_gather_but_the_first_and_last_never_wait(
+    monkeypatch, num_streams, pieces
+):
+    monkeypatch.setattr("eyrie.cluster.coordinator._REST_FOR_EACH_STREAM_S", 100)
+    monkeypatch.setattr("eyrie.cluster.coordinator._LONGEST_REST_S", 100)
+
+    async def read(coordinator, first_token):
+        updates = coordinator.generate(make_request(first_token, max_tokens=6))
+        return [len(update.token_ids) async for update in updates]
+
+    async def run():
+        coordinator = Coordinator(InstantPipeline(), LIMITS)
+        async with asyncio.timeout(30):
+            return await asyncio.gather(*(read(coordinator, n) for n in range(num_streams)))
+
+    assert asyncio.run(run())[0] == pieces
+
+
+def test_tokens_that_gathered_are_sent_even_if_no_more_come():
+    async def run():
+        pipeline = InstantPipeline()
+        send, pipeline.send = pipeline.send, lambda batch: batch.id < 3 and send(batch)
+        coordinator = Coordinator(pipeline, LIMITS)
+        coordinator.scheduler.add(make_request(1, max_tokens=9))
+        updates = coordinator.generate(make_request(0, max_tokens=9))
+        async with asyncio.timeout(30):
+            tokens = []
+            while len(tokens) < 3:
+                tokens += (await anext(updates)).token_ids
+            return tokens
+
+    assert asyncio.run(run()) == [1, 2, 3]
 
 
 def test_a_batch_that_cannot_be_sent_fails_its_readers_and_the_health_check():
