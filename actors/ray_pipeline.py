@@ -4,9 +4,6 @@ import asyncio
 import os
 import shutil
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self, cast
 
 import psutil
@@ -14,7 +11,7 @@ import ray
 
 from eyrie.actors.blueprint import Blueprint
 from eyrie.actors.links import Links
-from eyrie.actors.roles import load_worker
+from eyrie.actors.ray_worker import EyrieWorker
 from eyrie.cluster.errors import StartupError, WorkerLostError
 from eyrie.cluster.messages import Order, Report
 from eyrie.cluster.scratch import make_scratch_folder
@@ -23,35 +20,6 @@ from eyrie.models.errors import first_line
 
 # OpenMP's default spin after each product would take the cores from the next worker in the ring.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
-# Encoding shares its cores with decoding, and yields to it without being starved.
-_ENCODING_NICENESS = 5
-
-
-class EyrieWorker:
-    """The body of an actor."""
-
-    def __init__(self, address: Address) -> None:
-        self._address = address
-
-    def __repr__(self) -> str:
-        return str(self._address)  # Ray labels the actor's log lines with this
-
-    def load(self, blueprint: Blueprint, folder: Path) -> WorkerInfo:
-        self._device = blueprint.placement.device
-        if cores := blueprint.cores_of(self._address):
-            os.sched_setaffinity(0, cores)  # of this thread, and those that it starts
-        self._links = Links(folder, self._address)
-        background = ThreadPoolExecutor(1, initializer=os.nice, initargs=(_ENCODING_NICENESS,))
-        node = ray.get_runtime_context().get_node_id()
-        self._worker, info = load_worker(
-            blueprint, self._address, node, self._links.send, background.submit
-        )
-        print("Loaded", flush=True)  # Ray shows this where the app was deployed from
-        return replace(info, cores=cores)
-
-    def serve(self) -> None:
-        while True:
-            self._worker.handle(*self._links.receive(self._device))
 
 
 class RayPipeline:
@@ -119,7 +87,7 @@ def _start_actor(address: Address, pinned: frozenset[int] | None) -> Any:
             node_id, soft=False
         ),
         runtime_env={"env_vars": _SHORT_SPIN | {"OMP_NUM_THREADS": str(threads)}},
-    ).remote(address)
+    ).remote(address, node_id)
 
 
 def _cause(error: BaseException | None) -> str:

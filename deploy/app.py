@@ -9,6 +9,7 @@ from typing import Any
 from ray import serve
 from starlette.types import ASGIApp
 
+from eyrie.cluster import heap
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import EyrieError
 from eyrie.cluster.settings import NO_DRAFTER, Settings
@@ -27,6 +28,7 @@ _ENVIRONMENT = {
 
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+        heap.begin_loading()
         # Imported here, so that a program which only builds the application needs no torch.
         from eyrie.actors.blueprint import Blueprint
         from eyrie.actors.ray_pipeline import RayPipeline
@@ -40,6 +42,7 @@ class Replica:
         self._engine = Engine(admission, Coordinator(pipeline, blueprint.limits))
         replica = serve.get_replica_context().replica_id.unique_id
         self._routes = build_routes(self._engine, settings, replica)
+        heap.end_loading()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._routes

@@ -3,14 +3,11 @@
 import json
 import shlex
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from eyrie.cluster.cores import describe_cores
 from eyrie.cluster.settings import ONE_TILE, Settings
 from eyrie.cluster.topology import DRAFTER, ENCODER, WorkerInfo
-
-if TYPE_CHECKING:
-    from eyrie.actors.blueprint import Blueprint
+from eyrie.deploy.preflight import Findings
 
 
 def say(text: str) -> None:
@@ -18,23 +15,23 @@ def say(text: str) -> None:
 
 
 def ready(
-    settings: Settings, blueprint: "Blueprint", workers: Sequence[WorkerInfo], seconds: float
+    settings: Settings, findings: Findings, workers: Sequence[WorkerInfo], seconds: float
 ) -> str:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{settings.port}"
-    limits = blueprint.limits
+    limits = findings.limits
     lines = [
         "",
         f"Eyrie is serving {settings.api_name} at {url} (ready in {seconds:.0f} s)",
         "",
         *(
             f"  {worker.address!s:<9} pid {worker.pid:<8} {worker.device:<5} "
-            f"{_duty(worker, settings, blueprint)}"
+            f"{_duty(worker, settings, findings)}"
             for worker in workers
         ),
         "",
-        f"  Arithmetic: {_arithmetic(blueprint)}.",
-        f"  A request may have {blueprint.max_model_len} tokens; "
+        f"  Arithmetic: {findings.arithmetic}.",
+        f"  A request may have {findings.max_model_len} tokens; "
         f"the KV cache holds {limits.num_pages * limits.page_size}.",
         "",
         "Try it, and stop it with Ctrl-C:",
@@ -44,29 +41,20 @@ def ready(
     return "\n".join(lines)
 
 
-def _duty(worker: WorkerInfo, settings: Settings, blueprint: "Blueprint") -> str:
+def _duty(worker: WorkerInfo, settings: Settings, findings: Findings) -> str:
     if worker.address == ENCODER:
         if settings.model is None and settings.image_settings == ONE_TILE:
             return "one 512-pixel tile an image; --mm-processor-kwargs gives more detail"
         return f"image settings: {json.dumps(settings.image_settings or 'from the checkpoint')}"
-    if worker.address == DRAFTER and (drafter := blueprint.drafter):
-        taps = ", ".join(map(str, drafter.boundaries))
-        limits = blueprint.limits
+    if worker.address == DRAFTER and findings.drafter:
+        name, boundaries = findings.drafter
+        taps = ", ".join(map(str, boundaries))
+        limits = findings.limits
         length = f"{'up to ' * limits.adapt_drafts}{limits.num_speculative_tokens}"
-        return f"{drafter.name}, {length} drafts a step from layer boundaries {taps}"
+        return f"{name}, {length} drafts a step from layer boundaries {taps}"
     assert worker.layers is not None
     cores = f", on cores {describe_cores(worker.cores)}" if worker.cores else ""
     return f"layers {worker.layers[0]} to {worker.layers[-1]}{cores}"
-
-
-def _arithmetic(blueprint: "Blueprint") -> str:
-    from eyrie.models.native.abi import obstacle
-
-    if not blueprint.placement.prefer_native:
-        return f"{str(blueprint.placement.dtype).removeprefix('torch.')} in plain torch"
-    if reason := obstacle():
-        return f"float32 in plain torch. The faster C kernels cannot run here: {reason}"
-    return "C kernels, with float32 sums and the weights as narrow as they are stored"
 
 
 def _curl(settings: Settings, url: str) -> str:

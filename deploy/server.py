@@ -1,6 +1,7 @@
 """`eyrie serve`: refuse early what cannot work, deploy, say how to use it, and clean up after."""
 
 import logging
+import multiprocessing
 import os
 import re
 import signal
@@ -8,7 +9,6 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
@@ -16,9 +16,7 @@ from eyrie.cluster.topology import WorkerInfo
 from eyrie.deploy import banner
 from eyrie.deploy.discovery import APP_NAME, announce
 from eyrie.deploy.embedded import RayAccess, join_ray, private_ray
-
-if TYPE_CHECKING:
-    from eyrie.actors.blueprint import Blueprint
+from eyrie.deploy.preflight import preflight
 
 
 def run_server(settings: Settings) -> None:
@@ -28,17 +26,17 @@ def run_server(settings: Settings) -> None:
     if settings.ray_address is None:  # on another cluster, Serve may already own the port
         _check_port(settings.host, settings.port)
     banner.say(f"Fetching and checking {settings.target_name}")
-    blueprint = _check_model(settings)
+    findings = preflight(settings)
     try:
         with ExitStack() as stack:
             _on_stop_signals(_unwind)
             banner.say("Starting Ray")
             access = stack.enter_context(_ray(settings))
             _on_stop_signals(_unwind)  # Ray has put in a handler of its own
-            banner.say(f"Loading {', '.join(map(str, blueprint.addresses))}")
+            banner.say(f"Loading {', '.join(map(str, findings.addresses))}")
             workers = stack.enter_context(_deployment(settings))
             stack.enter_context(announce(access, settings.port))
-            banner.say(banner.ready(settings, blueprint, workers, time.monotonic() - started))
+            banner.say(banner.ready(settings, findings, workers, time.monotonic() - started))
             while True:
                 time.sleep(3600)
     except (KeyboardInterrupt, SystemExit):
@@ -53,7 +51,9 @@ def _on_stop_signals(handler: Callable[..., None] | signal.Handlers) -> None:
 
 
 def _leave(*_: object) -> None:
-    """There is nothing to clean up yet, and an exception would wait for a download to end."""
+    """There is little to clean up yet, and an exception would wait for a download to end."""
+    for child in multiprocessing.active_children():
+        child.kill()
     os._exit(0)
 
 
@@ -72,19 +72,6 @@ def _check_port(host: str, port: int) -> None:
         raise StartupError(
             f"cannot listen on {host}:{port}: {reason}; choose another --port or --host"
         ) from None
-
-
-def _check_model(settings: Settings) -> "Blueprint":
-    """The replica does this again. Here a failure takes seconds, and downloads show progress."""
-    from eyrie.actors.blueprint import Blueprint
-
-    blueprint = Blueprint.sketch(settings)
-
-    from eyrie.deploy.admission import Admission
-
-    Admission(settings, blueprint)
-    blueprint.target.fetch_weights()
-    return blueprint
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 import json
 import shutil
 import socket
+import subprocess
+import sys
 
 import pytest
 from huggingface_hub import constants
@@ -102,6 +104,7 @@ def test_a_drafter_that_does_not_fit(refusal, text_model, tmp_path):
     [
         ("--pipeline-parallel-size 9", "is 9, but the model has only 8 layers"),
         ("--stage-layers 3,4", "adds up to 7 layers, but the model has 8"),
+        ("--stage-cores 0|8000", "names core 8000, but this process may use only"),
         ("--max-model-len 513", "is 513, but the model's limit is 512"),
         ("--max-model-len 99 --kv-cache-memory-bytes 99000", "holds 64 tokens, but 99 are needed"),
         ("--num-speculative-tokens 3", "no drafter is bundled"),
@@ -113,6 +116,19 @@ def test_a_drafter_that_does_not_fit(refusal, text_model, tmp_path):
 )
 def test_settings_that_cannot_work(refusal, text_model, arguments, cause):
     assert cause in refusal(text_model, *arguments.split())
+
+
+def test_the_command_checks_a_model_without_holding_torch(text_model):
+    program = (
+        "import sys; from eyrie.deploy.cli import main; status = main(sys.argv[1:]);"
+        "print(status, 'torch' in sys.modules)"
+    )
+    flags = "serve", text_model, "--port", str(free_port()), "--stage-layers", "3,4"
+    result = subprocess.run([sys.executable, "-c", program, *flags], capture_output=True, text=True)
+    assert result.stdout.endswith("1 False\n")
+    assert (
+        result.stderr == "eyrie: error: --stage-layers adds up to 7 layers, but the model has 8\n"
+    )
 
 
 def test_a_busy_port(refusal):
