@@ -1,0 +1,111 @@
+"""Where one stream's step goes, beside the time that reading its weights takes. Run nothing else.
+
+    python benchmarks/step.py
+
+The workers are timed in this process, at five tiles and 3 drafts. Then the same answers come from
+`eyrie serve`, and what a step takes beyond the workers is put down to links and Serve.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from statistics import median
+
+import torch
+from prompts import MAX_TOKENS, MODEL, PHOTOS, QUESTIONS
+from servers import run_eyrie
+from workloads import square
+
+from eyrie.actors.blueprint import Blueprint
+from eyrie.actors.local import LocalPipeline
+from eyrie.actors.worker import Tensors, Worker
+from eyrie.cluster.messages import Message
+from eyrie.cluster.scheduler import Scheduler
+from eyrie.cluster.settings import Settings
+from eyrie.cluster.topology import DRAFTER, ENCODER, Address
+from eyrie.deploy.admission import Admission
+from eyrie.deploy.schema import ChatBody
+from eyrie.models.native.memory import allocate
+
+NUM_DRAFTS = 3
+FLAGS = {
+    "pipeline-parallel-size": "2",
+    "num-speculative-tokens": str(NUM_DRAFTS),
+    "mm-processor-kwargs": '{"size": {"longest_edge": 1024}}',
+}
+PROMPTS = list(zip(QUESTIONS, map(square, PHOTOS), strict=False))
+
+
+class Timed:
+    def __init__(self, worker: Worker, seconds: list[float]) -> None:
+        self._worker, self._seconds = worker, seconds
+
+    def handle(self, message: Message, tensors: Tensors) -> None:
+        started = time.perf_counter()
+        self._worker.handle(message, tensors)
+        self._seconds.append(time.perf_counter() - started)
+
+
+def time_workers(settings: Settings, blueprint: Blueprint) -> tuple[dict[Address, float], float]:
+    """Each one's median step, and the median length of the context."""
+    pipeline, admission = LocalPipeline(blueprint), Admission(settings, blueprint)
+    seconds, lengths = defaultdict[Address, list[float]](list), []
+    pipeline.by_address = {a: Timed(w, seconds[a]) for a, w in pipeline.by_address.items()}
+    scheduler = Scheduler(blueprint.limits, has_drafter=True)
+    for question, photo in PROMPTS:
+        parts = [
+            {"type": "image_url", "image_url": {"url": photo}},
+            {"type": "text", "text": question},
+        ]
+        body = {"messages": [{"role": "user", "content": parts}], "temperature": 0}
+        request = asyncio.run(admission.admit(ChatBody.parse(body | {"max_tokens": MAX_TOKENS})))
+        scheduler.add(request)
+        while orders := scheduler.schedule():
+            for report in [report for order in orders for report in pipeline.run(order)]:
+                scheduler.apply(report)
+            lengths.append(len(request.token_ids))
+    return {a: median(each) for a, each in seconds.items() if a != ENCODER}, median(lengths)
+
+
+def time_served_step() -> float:
+    with run_eyrie(MODEL, *(f"--{name}={value}" for name, value in FLAGS.items())) as server:
+        arrivals = [server.ask(*prompt).arrivals for prompt in PROMPTS]
+        return sum(each[-1] - each[0] for each in arrivals) / server.metric("decode_steps")
+
+
+def bytes_read(blueprint: Blueprint, address: Address, context: float) -> float:
+    """A step's 16-bit weights and float32 KV. The drafter reads its layer once for each draft."""
+    spec = blueprint.target.spec
+    if address == DRAFTER:
+        tensors = blueprint.drafter.weights(blueprint.placement).tensors
+        return 2 * NUM_DRAFTS * sum(t.numel() for n, t in tensors.items() if "embed" not in n)
+    layers = blueprint.stages[address.rank]
+    weights = sum(spec.layer_costs[layer] for layer in layers)
+    return 2 * weights + 4 * context * spec.kv_width * len(layers) / spec.num_layers
+
+
+def bytes_a_second() -> float:
+    """The best of several plain sums over a gigabyte, on every core."""
+    numbers, best = allocate(torch.Size([250_000_000]), torch.float32).fill_(1), float("inf")
+    for _ in range(20):
+        started = time.perf_counter()
+        numbers.sum()
+        best = min(best, time.perf_counter() - started)
+    return numbers.nbytes / best
+
+
+def main() -> None:
+    served, bandwidth = time_served_step(), bytes_a_second()
+    settings = Settings.parse({"model": MODEL, **FLAGS})
+    blueprint = Blueprint.draw(settings)
+    workers, context = time_workers(settings, blueprint)
+    print(f"| | Takes, ms | Reads, MB | At {bandwidth / 1e9:.0f} GB/s, ms |\n|---|---|---|---|")
+    sizes = {address: bytes_read(blueprint, address, context) for address in workers}
+    rows = [(str(address), workers[address], sizes[address]) for address in workers]
+    rows.append(("links, coordinator and Serve", served - sum(workers.values()), 0))
+    for name, seconds, size in [*rows, ("a step over HTTP", served, sum(sizes.values()))]:
+        print(f"| {name} | {1e3 * seconds:.1f} | {size / 1e6:.0f} | {1e3 * size / bandwidth:.1f} |")
+
+
+if __name__ == "__main__":
+    main()
