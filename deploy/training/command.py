@@ -90,7 +90,11 @@ def train_drafter(settings: Settings, job: Job) -> None:
     if not lessons.paths:
         advice = "" if job.time_budget == math.inf else " within --time-budget"
         raise StartupError(f"no prompt was answered{advice}, so there is nothing to train on")
-    origin = origin or Origin.fresh(target, recipe, lessons.most_frequent(recipe.draft_vocab_size))
+    if origin:
+        known = origin.vocabulary
+        origin = origin.drafting(lessons.most_frequent(len(known), favoured=known), target)
+    else:
+        origin = Origin.fresh(target, recipe, lessons.most_frequent(recipe.draft_vocab_size))
     student = Student(target, origin, Placement(best_device(), torch.float32), recipe.seed)
     trainer = Trainer(student, lessons, recipe)
     if state:

@@ -27,9 +27,12 @@ class Lessons:
             # Prompts count for a little, or a batch of one-word answers would hold hundreds.
             self._costs.append(max(len(answer), len(example.states) // 8))
 
-    def most_frequent(self, count: int) -> Tensor:
-        """Ascending ids. Ties go to the lower id, which in most vocabularies is the commoner."""
-        return self._uses.argsort(descending=True, stable=True)[:count].sort().values
+    def most_frequent(self, count: int, favoured: Tensor | None = None) -> Tensor:
+        """Ascending ids. Ties go to the favoured, then to the lower id: usually the commoner."""
+        scores = 2 * self._uses
+        if favoured is not None:
+            scores[favoured] += 1
+        return scores.argsort(descending=True, stable=True)[:count].sort().values
 
     def batches(
         self, num_tokens: int, epochs: int, seed: int, skip: int

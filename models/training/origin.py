@@ -1,7 +1,7 @@
 """Where a drafter's training starts: from nothing, or from an existing Eagle-3 checkpoint."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 from torch import Tensor
@@ -81,6 +81,14 @@ class Origin:
                 "positions, a bias in fc, a width other than the target's or a drafter without taps"
             )
         return cls(config, target_ids(tensors["d2t"]), tensors)
+
+    def drafting(self, vocabulary: Tensor, target: Target) -> Self:
+        """With other tokens, if its head is rows of the target's. One of its own cannot change."""
+        theirs = target.tensors()[f"{target.spec.names.head}.weight"]
+        if not theirs[self.vocabulary].bfloat16().equal(self.tensors["lm_head.weight"].bfloat16()):
+            return self
+        tensors = {**self.tensors, "lm_head.weight": theirs[vocabulary]}
+        return replace(self, vocabulary=vocabulary, tensors=tensors)
 
 
 def _naming(target: Target) -> SpeculatorsConfig:

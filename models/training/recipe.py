@@ -13,6 +13,6 @@ class Recipe:
     label_temperature: float = 0.7  # sharper than the target, since drafts are greedy
     seed: int = 0
 
-    # These shape a new drafter. One that is continued keeps its own.
+    # These shape a new drafter. One that is continued keeps its own sizes.
     draft_vocab_size: int = 4096
     window: int = 128  # with one, a long prompt looks no different from training's short ones

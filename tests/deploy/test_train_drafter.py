@@ -190,7 +190,7 @@ def test_it_continues_from_an_existing_drafter(model, serve, trained, tmp_path, 
     assert not torch.equal(before["fc.weight"], after["fc.weight"])
 
 
-def test_a_continued_drafter_keeps_its_taps_embeddings_and_vocabulary(model, tmp_path):
+def test_a_continued_drafter_keeps_its_taps_embeddings_and_own_head(model, tmp_path):
     start = tiny.write_drafter(tmp_path / "start", taps=(0, 3, 8), norm_before_fc=True)
     data = write_lines(tmp_path / "few.jsonl", *PROMPTS[:3])
     assert train(model, tmp_path / "out", data, *QUICK, "--init-from", start) == 0
@@ -198,6 +198,25 @@ def test_a_continued_drafter_keeps_its_taps_embeddings_and_vocabulary(model, tmp
     before, after = (load_file(out / "model.safetensors") for out in (start, tmp_path / "out"))
     for name in "d2t", "embed_tokens.weight", "lm_head.weight":
         assert torch.equal(before[name].to(after[name].dtype), after[name])
+
+
+def test_a_drafter_with_the_targets_head_takes_in_the_tokens_that_it_lacked(model, tmp_path):
+    start = tiny.write_drafter(tmp_path / "start")
+    tensors, head = (
+        load_file(start / "model.safetensors"),
+        load_file(model / "model.safetensors")["lm_head.weight"],
+    )
+    size = len(tensors["d2t"])
+    known = torch.arange(12, 12 + size)  # none of which the target says
+    tensors |= {"d2t": known - torch.arange(size), "lm_head.weight": head[known]}
+    save_file(tensors, start / "model.safetensors")
+    data = write_lines(tmp_path / "few.jsonl", *PROMPTS[:3])
+    assert train(model, tmp_path / "out", data, *QUICK, "--init-from", start) == 0
+    after = load_file(tmp_path / "out" / "model.safetensors")
+    drafted = after["d2t"] + torch.arange(size)
+    said = {token for e in examples(tmp_path / "out") for token in e.answer_ids.tolist()}
+    assert set() < set(drafted.tolist()) - set(known.tolist()) <= said
+    assert torch.equal(after["lm_head.weight"], head[drafted].bfloat16())
 
 
 @pytest.mark.parametrize("family", WRITERS)
