@@ -34,16 +34,22 @@ URLS = [data_url(photo.read_bytes()) for photo in PHOTOS]
 NUM_ROUNDS = 3
 
 
-def throughput(server: Server, num_streams: int, max_tokens: int = MAX_TOKENS) -> float:
-    """Tokens a second over wall time, at one tile. A lone stream asks four times."""
+def throughput(server: Server, num_streams: int, turn: int, max_tokens: int = MAX_TOKENS) -> float:
+    """Tokens a second over wall time, on known photos at one tile.
+
+    Each question is new, and so has some prefill. Answers are sampled, or they would loop and be
+    easy to copy. Half as many requests again arrive as the first ones end.
+    """
 
     def count_tokens(number: int) -> int:
-        question, photo = QUESTIONS[number // len(URLS) % 4], URLS[number % len(URLS)]
-        return server.ask(question, photo, max_tokens=max_tokens, ignore_eos=True).num_tokens
+        question = f"{turn}.{number}: {QUESTIONS[number // len(URLS) % 4]}"
+        length = max_tokens // 2 + number * 37 % (max_tokens // 2)
+        fields = {"max_tokens": length, "ignore_eos": True, "temperature": 0.7, "seed": number}
+        return server.ask(question, URLS[number % len(URLS)], **fields).num_tokens
 
     with ThreadPoolExecutor(num_streams) as streams:
         started = time.perf_counter()
-        num_tokens = sum(streams.map(count_tokens, range(max(num_streams, 4))))
+        num_tokens = sum(streams.map(count_tokens, range(max(num_streams * 3 // 2, 4))))
     return num_tokens / (time.perf_counter() - started)
 
 
@@ -52,16 +58,16 @@ def take_turns(flags: dict[str, list[str]], *stream_counts: int) -> dict[str, di
     with ExitStack() as stack:
         servers = {name: stack.enter_context(run_eyrie(*own)) for name, own in flags.items()}
         for server in servers.values():
-            throughput(server, len(URLS), max_tokens=8)  # encodes every photo
+            throughput(server, len(URLS), -1, max_tokens=8)  # encodes every photo
         figures: dict[tuple[int, str], list[float]] = {}
-        for count in stream_counts * NUM_ROUNDS:
+        for turn, count in enumerate(stream_counts * NUM_ROUNDS):
             for name, server in servers.items():
-                figures.setdefault((count, name), []).append(throughput(server, count))
+                figures.setdefault((count, name), []).append(throughput(server, count, turn))
     return {name: {n: round(median(figures[n, name]), 1) for n in stream_counts} for name in flags}
 
 
 def streams() -> object:
-    return take_turns({"tokens_a_second": []}, 8, 24, 80)
+    return take_turns({"tokens_a_second": []}, 8, 80)
 
 
 def drafts() -> object:

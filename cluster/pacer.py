@@ -1,21 +1,24 @@
 """Chooses how many tokens to draft, from how often drafts are right and what they cost.
 
-Nothing is assumed about the hardware. Now and then a step tries one draft more or fewer, and its
+Now and then a step tries one draft more or fewer, and its
 time is compared with its neighbours'. Such ratios hold while the machine's own speed drifts.
 """
 
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from operator import mul
+from operator import mul, truediv
 from statistics import median
+from typing import NamedTuple
 
 from eyrie.cluster.flight import Flight
 
 _HOPE = 0.7  # the chance of a first draft, before any has been verified
 _MEMORY = 0.995  # the weight that a step leaves to the verdicts before it
-_STEPS_BETWEEN_TRIALS = 32
+_LEAST_GAIN = 1.05  # for less, there is no hurry to learn what a draft costs
+_FREE_ROWS = 8  # until steps are timed, so many rows are taken to cost what one does
+_TRY_KNOWN_ONE_IN, _TRY_UNKNOWN_ONE_IN = 32, 4
 _LEAST_SAMPLES, _MOST_SAMPLES = 7, 11
 _LEAST_SURCHARGE = 1.02  # noise can hide a draft's cost, but none is free
 
@@ -46,36 +49,55 @@ class _Odds:
 class _Surcharge:
     """How much longer a step takes with one more draft."""
 
-    def __init__(self) -> None:
-        self.factor = _LEAST_SURCHARGE  # cheap until it is measured, so that it will be
+    def __init__(self, num_requests: int, length: int) -> None:
+        rows = (max(_FREE_ROWS, num_requests * (n + 1)) for n in (length + 1, length))
+        self.factor = max(_LEAST_SURCHARGE, truediv(*rows))
         self.samples: deque[float] = deque(maxlen=_MOST_SAMPLES)
         self.measured_at = -1
+
+    @property
+    def is_known(self) -> bool:
+        return len(self.samples) >= _LEAST_SAMPLES
 
     def add(self, factor: float, step: int) -> None:
         self.samples.append(min(factor, 2))  # beyond that it never pays, so a stall counts as 2
         self.factor, self.measured_at = max(_LEAST_SURCHARGE, median(self.samples)), step
 
 
-class Pacer:
-    def __init__(self, longest: int, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._clock = clock
-        self._odds = _Odds(longest)
-        # Batches within a factor of two in size share their surcharges.
-        self._surcharges = defaultdict[int, list[_Surcharge]](
-            lambda: [_Surcharge() for _ in range(longest)]
-        )
-        self._latest: dict[int, tuple[int, float]] = {}  # by batch size: drafts and seconds
-        self._num_steps = 0
+class _Step(NamedTuple):
+    length: int
+    seconds: float
 
-    def choose(self, num_requests: int) -> int:
-        surcharges = self._surcharges[num_requests.bit_length()]
+
+class Pacer:
+    def __init__(
+        self, longest: int, num_flights: int = 1, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self._longest, self._clock = longest, clock
+        self._odds = _Odds(longest)
+        self._surcharges: dict[int, list[_Surcharge]] = {}
+        self._latest: dict[int, _Step] = {}  # by the number of requests
+        self._num_steps = 0
+        # A request's step also waits for the other flights. So it counts only if they had the same
+        # length, and a trial lasts for long enough that they do. None: it had prefill.
+        self._recent = deque[int | None]([None], maxlen=2 * num_flights - 1)
+        self._trial_steps = 3 * num_flights - 2
+
+    def choose(self, num_requests: int, most: int) -> int:
+        surcharges = self._surcharges_for(num_requests)[:most]
         costs = accumulate((surcharge.factor for surcharge in surcharges), mul, initial=1.0)
-        speeds = [gain / cost for gain, cost in zip(self._odds.tokens_a_step(), costs, strict=True)]
+        gains = self._odds.tokens_a_step()
+        speeds = list(map(truediv, gains, costs))
         best = speeds.index(max(speeds))
-        trials = {n: surcharges[min(n, best)] for n in (best - 1, best + 1) if 0 <= n < len(speeds)}
-        trial = min(trials, key=lambda length: trials[length].measured_at)
-        is_known = len(trials[trial].samples) >= _LEAST_SAMPLES
-        return best if self._num_steps % (_STEPS_BETWEEN_TRIALS if is_known else 3) else trial
+        # Surcharge n lies between lengths n and n + 1.
+        beside = [n for n in (best - 1, best) if 0 <= n < len(surcharges)]
+        stalest = min(beside, key=lambda n: surcharges[n].measured_at, default=None)
+        if stalest is None:
+            return best
+        is_hopeless = stalest == best and gains[best + 1] < _LEAST_GAIN * gains[best]
+        if not self._is_time_to_try(is_hopeless or surcharges[stalest].is_known):
+            return best
+        return best - 1 if stalest < best else best + 1
 
     def observe(self, flight: Flight, runs: Sequence[Sequence[int]]) -> None:
         """Call it with each verdict, before that is committed."""
@@ -83,19 +105,29 @@ class Pacer:
         self._odds.fade()
         for row, run in zip(flight.rows, runs, strict=True):
             self._odds.add(row.num_drafts, len(run) - 1)
-        # From one verdict to the next, the same drafts are first made and then verified.
-        now = self._clock()
-        if all(request.is_decoding for request in flight.requests):
+        length, now = max(row.num_drafts for row in flight.rows), self._clock()
+        self._recent.append(length if all(r.is_decoding for r in flight.requests) else None)
+        if set(self._recent) == {length}:
+            # From one verdict to the next, the same drafts are first made and then verified.
             seconds = now - max(request.judged_at for request in flight.requests)
-            self._compare(len(flight.rows), max(row.num_drafts for row in flight.rows), seconds)
+            self._compare(len(flight.rows), _Step(length, max(seconds, 1e-9)))
         for request in flight.requests:
             request.judged_at = now
 
-    def _compare(self, num_requests: int, length: int, seconds: float) -> None:
-        this = length, max(seconds, 1e-9)
-        (fewer, quicker), (more, slower) = sorted([self._latest.get(num_requests, this), this])
-        if more == fewer + 1:
-            self._surcharges[num_requests.bit_length()][fewer].add(
-                slower / quicker, self._num_steps
-            )
-        self._latest[num_requests] = this
+    def _is_time_to_try(self, is_known: bool) -> bool:
+        period = _TRY_KNOWN_ONE_IN if is_known else _TRY_UNKNOWN_ONE_IN
+        return None not in self._recent and self._num_steps // self._trial_steps % period == 0
+
+    def _compare(self, num_requests: int, step: _Step) -> None:
+        fewer, more = sorted([self._latest.get(num_requests, step), step])
+        if more.length == fewer.length + 1:
+            surcharge = self._surcharges_for(num_requests)[fewer.length]
+            surcharge.add(more.seconds / fewer.seconds, self._num_steps)
+        self._latest[num_requests] = step
+
+    def _surcharges_for(self, num_requests: int) -> list[_Surcharge]:
+        """Batches within a factor of two in size share them."""
+        size = 1 << (num_requests.bit_length() - 1)
+        if size not in self._surcharges:
+            self._surcharges[size] = [_Surcharge(size, length) for length in range(self._longest)]
+        return self._surcharges[size]

@@ -61,7 +61,9 @@ class Scheduler:
         )
         self.images = ImageLedger(limits.image_cache_bytes)
         self.counters = Counters()
-        self.pacer = Pacer(limits.num_speculative_tokens) if limits.adapt_drafts else None
+        self.pacer = (
+            Pacer(limits.num_speculative_tokens, max_flights) if limits.adapt_drafts else None
+        )
         self.waiting: deque[Request] = deque()  # these hold nothing
         self.running: list[Request] = []  # oldest first
         self._flights: dict[int, Flight] = {}  # oldest first
@@ -180,7 +182,7 @@ class Scheduler:
         can_prefill = any(r.can_step and r.num_scheduled < self._horizon(r) for r in prefilling)
         for_prefill = (budget + 2) // 4 if can_prefill else 0  # a quarter, but never all of it
         turn = [r for r in decoding if r.can_step][: min(share, budget - for_prefill)]
-        flight = Flight(self._drafter_takes_images, self._draft_length(len(turn)))
+        flight = Flight(self._drafter_takes_images, self._draft_length(len(turn), can_prefill))
         reserved = for_prefill + len(turn)  # drafts are only guesses: they get what is left
         for request in turn:
             reserved -= 1
@@ -189,10 +191,13 @@ class Scheduler:
             self._board(flight, request, budget - flight.num_tokens)
         return flight
 
-    def _draft_length(self, num_decoding: int) -> int:
-        if self.pacer:
-            return self.pacer.choose(max(num_decoding, 1))
-        return self.limits.num_speculative_tokens
+    def _draft_length(self, num_decoding: int, can_prefill: bool) -> int:
+        """Beside prefill, steps are bound by arithmetic, and drafts get only an eighth of it."""
+        if self.pacer is None:
+            return self.limits.num_speculative_tokens
+        budget, count = self.limits.max_num_batched_tokens, max(num_decoding, 1)
+        room = budget // 8 if can_prefill else budget - count
+        return self.pacer.choose(count, most=room // count)
 
     def _board(self, flight: Flight, request: Request, budget: int) -> None:
         # A request without pages has just been preempted by an older one.

@@ -32,33 +32,58 @@ def best_speed(num_requests, skill):
 
 
 class Machine:
-    def __init__(self, num_requests):
+    """Its stages are queues. Each client asks again as soon as it has its answer."""
+
+    def __init__(
+        self, num_clients, longest=LONGEST, num_stages=1, budget=512, prompt=1, answer=9000
+    ):
         self.chance, self.now, self.lengths = random.Random(0), 0.0, Counter()
-        limits = Limits(64, 10**4, 0, 64, 512, LONGEST, share_prefixes=False, copy_repeats=False)
-        self.scheduler = Scheduler(limits, has_drafter=True)
-        self.scheduler.pacer = Pacer(LONGEST, clock=lambda: self.now)
-        for _ in range(num_requests):
-            self.scheduler.add(make_request(0, max_tokens=9000))
+        self._longest, self._prompt, self._answer = longest, prompt, answer
+        self._free_at, self._reports = [0.0] * num_stages, []
+        limits = Limits(
+            256, 10**4, 0, 128, budget, longest, share_prefixes=False, copy_repeats=False
+        )
+        self.scheduler = Scheduler(limits, max_flights=num_stages, has_drafter=longest > 0)
+        self.scheduler.pacer = Pacer(longest, num_stages, clock=lambda: self.now)
+        for _ in range(num_clients):
+            self._ask()
 
     def speed(self, num_steps, skill, slowdown=1):
-        """Tokens a second. Each step's time is off by up to a fifth, and a few stall."""
+        """Tokens a second. Each step's time is off by up to a fifth."""
         started, tokens = self.now, 0
-        for _ in range(num_steps):
-            (batch,) = self.scheduler.schedule()
-            noise = slowdown * self.chance.uniform(0.8, 1.2)
-            self.now += noise * seconds_to_verify(sum(len(row.token_ids) for row in batch.rows))
-            if self.chance.random() < 0.02:
-                self.now, started = self.now + 1, started + 1
-            runs = [[0] * (1 + self._num_right(row.num_drafts, skill)) for row in batch.rows]
-            tokens += sum(map(len, runs))
-            self.scheduler.apply(Verdict(batch.id, runs))
-            self.now += noise * seconds_to_draft(batch.rows[0].num_proposals)
-            self.lengths[batch.rows[0].num_proposals] += 1
-            self.scheduler.apply(Proposal(batch.id, [[0] * r.num_proposals for r in batch.rows]))
+        while num_steps:
+            for batch in self.scheduler.schedule():
+                self._run(batch, skill, slowdown * self.chance.uniform(0.8, 1.2))
+            self._reports.sort(key=lambda timed: timed[0])
+            self.now, report = self._reports.pop(0)
+            num_steps -= isinstance(report, Verdict)
+            for update in self.scheduler.apply(report):
+                tokens += len(update.token_ids)
+                if update.finish_reason:
+                    self._ask()
         return tokens / (self.now - started) * slowdown
 
-    def _num_right(self, num_drafts, skill):
-        return next((n for n in range(num_drafts) if self.chance.random() >= skill), num_drafts)
+    def _ask(self):
+        length = self.chance.randint(self._answer // 2, self._answer)
+        self.scheduler.add(make_request(*[0] * self._prompt, max_tokens=length))
+
+    def _run(self, batch, skill, noise):
+        at, rows = self.now, batch.rows
+        seconds = noise * seconds_to_verify(sum(len(row.token_ids) for row in rows))
+        for stage, free_at in enumerate(self._free_at):
+            at = self._free_at[stage] = max(at, free_at) + seconds / len(self._free_at)
+        runs = [[0] * (1 + self._num_right(row, skill)) if row.sampling else [] for row in rows]
+        self._reports.append((at, Verdict(batch.id, runs)))
+        if self._longest:
+            length = max(row.num_proposals for row in rows)
+            self.lengths[length] += 1
+            self._free_at[-1] += noise * seconds_to_draft(length)
+            drafts = [[0] * row.num_proposals for row in rows]
+            self._reports.append((self._free_at[-1], Proposal(batch.id, drafts)))
+
+    def _num_right(self, row, skill):
+        wrong = (n for n in range(row.num_drafts) if self.chance.random() >= skill)
+        return next(wrong, row.num_drafts)
 
 
 @pytest.mark.parametrize("num_requests", [1, 4, 8, 48])
@@ -72,6 +97,31 @@ def test_a_useless_drafter_or_a_full_batch_ends_drafting(num_requests, skill):
     machine = Machine(num_requests)
     machine.speed(400, skill)
     assert machine.lengths[0] > 300
+
+
+@pytest.mark.parametrize("skill", [0, 0.6])
+@pytest.mark.parametrize(
+    "load",
+    [
+        {"num_clients": 48, "num_stages": 2},
+        {"num_clients": 64, "num_stages": 4},
+        {"num_clients": 64, "budget": 128},
+        {"num_clients": 64, "budget": 256, "prompt": 90, "answer": 128},
+        {"num_clients": 16, "budget": 256, "prompt": 350, "answer": 128},
+    ],
+    ids=str,
+)
+def test_drafting_costs_little_with_several_flights_a_full_budget_or_arrivals(load, skill):
+    without = Machine(**load, longest=0).speed(1000, skill)
+    assert Machine(**load).speed(1000, skill) > 0.9 * without
+
+
+def test_one_stalled_step_does_not_end_drafting():
+    for stalled_at in range(8):
+        machine = Machine(1)
+        machine.speed(stalled_at + 1, skill=0.8)
+        machine.speed(1, skill=0.8, slowdown=100)
+        assert machine.speed(400, skill=0.8) > 0.9 * best_speed(1, 0.8)
 
 
 def test_it_drafts_again_when_the_drafter_turns_useful():

@@ -32,7 +32,7 @@ def simulate(seed):
     )
     if simulation.drafter and chance.random() < 0.5:
         simulation.scheduler.pacer = SimpleNamespace(
-            choose=lambda _: chance.choice([0, 0, 1, 3]), observe=Pacer(3).observe
+            choose=lambda _, most: chance.choice([0, 0, 1, 3]), observe=Pacer(3).observe
         )
     aborted = set()
     for number, request in enumerate(requests, 1):
