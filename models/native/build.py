@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ _FLAGS = (
     *("-fno-math-errno", "-fno-strict-aliasing"),
     *("-fno-vectorize", "-fno-slp-vectorize"),  # the source is in vectors already
 )
+_SCRATCH = "building-"
 _X86_LEVELS = {"AVX2": "x86_64_v3", "AVX512": "x86_64_v4"}
 
 
@@ -66,7 +68,9 @@ def _digest(content: bytes) -> str:
 
 
 def _compile(flags: Sequence[str], path: Path) -> None:
-    with TemporaryDirectory(dir=path.parent) as scratch:
+    for stale in path.parent.glob(f"{_SCRATCH}*"):  # from a start that was killed
+        shutil.rmtree(stale, ignore_errors=True)
+    with TemporaryDirectory(prefix=_SCRATCH, dir=path.parent) as scratch:
         built = Path(scratch) / path.name
         command = [sys.executable, "-P", "-m", "ziglang", "cc", *_FLAGS, *flags]
         caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)

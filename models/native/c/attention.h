@@ -61,8 +61,9 @@ typedef struct {
 
 static Run run_from(const Cache *c, const int32_t *pages, int64_t head, uint32_t position) {
     uint32_t size = c->page_size, slot = position % size;
-    float *keys = c->pool + (pages[position / size] * c->num_kv_heads + head) * 2 * size * c->head_dim;
-    return (Run){keys + slot, keys + (size + slot) * c->head_dim, position, min(LANES, size - slot)};
+    int64_t dim = c->head_dim, shelf = pages[position / size] * c->num_kv_heads + head;
+    float *keys = c->pool + shelf * 2 * size * dim;
+    return (Run){keys + slot, keys + (size + slot) * dim, position, min(LANES, size - slot)};
 }
 
 static int32_t earliest_key(const Cache *c, const Span *span, int32_t position) {
@@ -98,9 +99,13 @@ static void weigh(Softmax *s, const Run *runs, int num_runs) {
         peaks = larger(peaks, s->weights[r]);
     }
     float peak = __builtin_reduce_or(peaks > s->peak) ? __builtin_reduce_max(peaks) : s->peak;
-    s->fade = peak > s->peak ? power_of_two(s->peak - peak)[0] : 1, s->peak = peak;
+    s->fade = peak > s->peak ? power_of_two(s->peak - peak)[0] : 1;
+    s->peak = peak;
     vec mass = s->mass * s->fade;
-    for (int r = 0; r < num_runs; r++) mass += s->weights[r] = power_of_two(s->weights[r] - peak);
+    for (int r = 0; r < num_runs; r++) {
+        s->weights[r] = power_of_two(s->weights[r] - peak);
+        mass += s->weights[r];
+    }
     s->mass = mass;
 }
 
@@ -132,7 +137,8 @@ INLINE void attend_strip(const Cache *c, const Run *runs, int num_runs, const fl
     for (int r = 0; r < num_runs; r += WIDE) score(c, runs, r, queries, height, softmax);
     for (int q = 0; q < height; q++) weigh(softmax + q, runs, num_runs);
     int64_t at = 0, end = divide_up(c->head_dim, LANES);
-    for (; at + WIDE <= end; at += WIDE) blend(c, runs, num_runs, softmax, height, at, WIDE, results);
+    for (; at + WIDE <= end; at += WIDE)
+        blend(c, runs, num_runs, softmax, height, at, WIDE, results);
     for (; at < end; at++) blend(c, runs, num_runs, softmax, height, at, 1, results);
 }
 
@@ -141,13 +147,15 @@ INLINE void attend_strip(const Cache *c, const Run *runs, int num_runs, const fl
 static int list_runs(const Cache *c, const int32_t *pages, int64_t head, uint32_t position,
                      int32_t last, Run runs[2 * RUNS]) {
     uint32_t size = c->page_size, slot = position % size;
-    int in_block = RUNS - (position / size * divide_up(size, LANES) + slot / LANES) % RUNS, count = 0;
+    int64_t first_run = position / size * divide_up(size, LANES) + slot / LANES;
+    int count = 0;
     for (position -= slot % LANES; count < 2 * RUNS && position <= last; count++) {
         runs[count] = run_from(c, pages, head, position);
-        position += runs[count].count = min(runs[count].count, last + 1 - position);
+        runs[count].count = min(runs[count].count, last + 1 - position);
+        position += runs[count].count;
     }
     for (int r = count; r < 2 * RUNS; r++) runs[r] = runs[count - 1];
-    return min(count, in_block);
+    return min(count, RUNS - first_run % RUNS);
 }
 
 static void attend_item(const void *job, int64_t item) {
@@ -179,10 +187,11 @@ static void attend_item(const void *job, int64_t item) {
     }
 
     Run runs[2 * RUNS];
-    for (int32_t position = softmax[0].earliest, last = softmax[count - 1].latest; position <= last;) {
+    int32_t position = softmax[0].earliest, last = softmax[count - 1].latest;
+    while (position <= last) {
         int num_runs = list_runs(c, pages, head, position, last, runs);
         for (int q = 0; q < count; q += STRIP)
-            UNROLL for (int height = 1; height <= STRIP; height++)
+            UNROLL for (int height = 1; height <= STRIP; height++)  // a template for each
                 if (height == min(STRIP, count - q))
                     attend_strip(c, runs, num_runs, queries + q * dim, height, softmax + q,
                                  results + q * stride);

@@ -21,6 +21,15 @@ typedef struct {
     _Alignas(CACHE_LINE) _Atomic uint64_t cursor;  // the run's end << 32 | its next item
 } Share;
 
+INLINE void deal(Share *share, uint64_t first, uint64_t end) { share->cursor = end << 32 | first; }
+
+// The next item, or -1. It is read together with the run's end, so it cannot be another job's.
+INLINE int64_t claim(Share *share) {
+    uint64_t cursor = share->cursor++;
+    int64_t item = (uint32_t)cursor, end = cursor >> 32;
+    return item < end ? item : -1;
+}
+
 static struct {
     Share shares[MOST_THREADS];
     _Alignas(CACHE_LINE) _Atomic int64_t num_undone;
@@ -56,8 +65,7 @@ static void work(int rank) {
     int64_t num_done = 0;
     for (int turn = 0; turn < size; turn++) {
         Share *share = &team.shares[(rank + turn) % size];
-        for (uint64_t at; at = share->cursor++, (uint32_t)at < at >> 32; num_done++)
-            team.task(team.job, (uint32_t)at);
+        for (int64_t item; (item = claim(share)) >= 0; num_done++) team.task(team.job, item);
     }
     if (num_done) team.num_undone -= num_done;
 }
@@ -99,7 +107,7 @@ static void share_out(Task *task, const void *job, int64_t num_items) {
     }
     team.task = task, team.job = job, team.num_undone = num_items;
     for (int64_t rank = 0, size = team.num_helpers + 1; rank < size; rank++)
-        team.shares[rank].cursor = num_items * (rank + 1) / size << 32 | num_items * rank / size;
+        deal(&team.shares[rank], num_items * rank / size, num_items * (rank + 1) / size);
     team.num_jobs++;
     if (team.num_asleep) {
         pthread_mutex_lock(&team.sleeping);  // nobody is now between looking and waiting

@@ -34,20 +34,25 @@ static const Span *span_of(const Batch *batch, int64_t token) {
     return span;
 }
 
+// Norms and turns the head that begins at this offset among all the batch's.
+static void turn_at(const Turning *t, int64_t at, const float *scale) {
+    int64_t dim = t->cache->head_dim;
+    if (scale) norm_row(t->heads + at, scale, t->turn->eps, dim, t->heads + at);
+    turn_head(t->heads + at, t->turn->cos + at, t->turn->sin + at, dim);
+}
+
 static void turn_token(const Turning *t, int64_t token) {
     const Cache *c = t->cache;
     const Span *span = span_of(t->batch, token);
     const int32_t *pages = t->batch->pages + span->first_page;
     int64_t dim = c->head_dim, at = token * (c->num_heads + 2 * c->num_kv_heads) * dim;
-    for (int64_t kv_head = -c->num_heads; kv_head < c->num_kv_heads; kv_head++, at += dim) {
-        float *head = t->heads + at;  // a query, until `kv_head` reaches zero
-        const float *scale = kv_head < 0 ? t->turn->query_scale : t->turn->key_scale;
-        if (scale) norm_row(head, scale, t->turn->eps, dim, head);
-        turn_head(head, t->turn->cos + at, t->turn->sin + at, dim);
-        if (kv_head < 0) continue;
-        Run run = run_from(c, pages, kv_head, span->start + token - span->first_token);
-        for (int64_t d = 0; d < dim; d++) run.keys[d * c->page_size] = head[d];
-        memcpy(run.values, head + c->num_kv_heads * dim, dim * sizeof *head);
+    for (int64_t head = 0; head < c->num_heads; head++, at += dim)
+        turn_at(t, at, t->turn->query_scale);
+    for (int64_t head = 0; head < c->num_kv_heads; head++, at += dim) {
+        turn_at(t, at, t->turn->key_scale);
+        Run run = run_from(c, pages, head, span->start + token - span->first_token);
+        for (int64_t d = 0; d < dim; d++) run.keys[d * c->page_size] = t->heads[at + d];
+        memcpy(run.values, t->heads + at + c->num_kv_heads * dim, dim * sizeof(float));
     }
 }
 
