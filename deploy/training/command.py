@@ -96,6 +96,7 @@ def train_drafter(settings: Settings, job: Job) -> None:
     else:
         origin = Origin.fresh(target, recipe, lessons.most_frequent(recipe.draft_vocab_size))
     student = Student(target, origin, Placement(best_device(), torch.float32), recipe.seed)
+    torch.backends.cuda.matmul.allow_tf32 = True
     trainer = Trainer(student, lessons, recipe)
     if state:
         trainer.restore(state["trainer"])

@@ -61,7 +61,7 @@ class Origin:
 
     @classmethod
     def continuing(cls, plan: EaglePlan) -> Self:
-        """It keeps its shape, taps and vocabulary, and is stored in the speculators format."""
+        """It keeps its shape and taps, and is stored in the speculators format."""
         spec, tensors = plan.reading.spec, plan.weights(NOWHERE).tensors
         if not isinstance(spec, Eagle3Spec) or spec.decoder.num_layers != 1:
             raise CheckpointError(f"cannot continue {plan.name}: only a one-layer Eagle-3 can be")

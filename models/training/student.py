@@ -48,8 +48,10 @@ class Student:
 
     def loss(self, batch: Sequences, recipe: Recipe) -> Tensor:
         """Cross-entropy with the target's distribution over the draft vocabulary, at each step."""
-        labels = F.linear(self._target_norm(batch.final_states), self._target_head)
-        labels = (labels.float() / recipe.label_temperature).softmax(-1)
+        # In bfloat16, a large logit would be off by enough to move its label by a tenth.
+        with torch.autocast("cuda" if self._placement.is_cuda else "cpu", enabled=False):
+            labels = F.linear(self._target_norm(batch.final_states), self._target_head)
+        labels = (labels / recipe.label_temperature).softmax(-1)
         # Where the target chose a token that cannot be drafted, the label is only its noise.
         can_draft = self._is_drafted[batch.next_token_ids[batch.drafting]]
         total = labels.new_zeros(())
