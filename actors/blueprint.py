@@ -40,6 +40,7 @@ class Blueprint:
     @classmethod
     def draw(cls, settings: Settings) -> Self:
         """Refuse what cannot work, and only then download the target's weights."""
+        check_cores(settings)
         blueprint = cls.sketch(settings)
         blueprint.target.fetch_weights()
         return blueprint
@@ -55,7 +56,7 @@ class Blueprint:
         placement = Placement.on_cpu(settings.dtype)
         limits = _size_limits(settings, target, drafter, placement)
         max_model_len = _fit_max_model_len(settings, target, limits)
-        images, cores = settings.image_settings, _check_cores(settings)
+        images, cores = settings.image_settings, tuple(settings.stage_cores or ())
         return cls(target, drafter, stages, placement, limits, max_model_len, images, cores)
 
     @property
@@ -111,14 +112,14 @@ def _choose_drafter(
     return None
 
 
-def _check_cores(settings: Settings) -> tuple[frozenset[int], ...]:
+def check_cores(settings: Settings) -> None:
+    """Call it on the machine that the stages will run on."""
     for cores in settings.stage_cores or ():
         if absent := cores - (usable := frozenset(os.sched_getaffinity(0))):
             raise StartupError(
                 f"--stage-cores names core {min(absent)}, "
                 f"but this process may use only {describe_cores(usable)}"
             )
-    return tuple(settings.stage_cores or ())
 
 
 def _size_limits(

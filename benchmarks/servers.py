@@ -1,5 +1,6 @@
 """Starts Eyrie or llama.cpp afresh on loopback, and stops it again."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -18,8 +19,8 @@ def run_eyrie(*flags: str) -> AbstractContextManager[Server]:
 
 
 def run_llama_cpp(program: Path, text: Path, vision: Path) -> AbstractContextManager[Server]:
-    """With a thread for each core, and eight slots."""
-    threads = str(psutil.cpu_count(logical=False))
+    """With a thread for each core that this process may use, and eight slots."""
+    threads = str(min(psutil.cpu_count(logical=False), len(os.sched_getaffinity(0))))
     flags = "-t", threads, "-np", "8", "-c", "16384", "--no-webui"
     return _run(program, "-m", text, "--mmproj", vision, *flags)
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -137,13 +138,15 @@ class Settings(_Strict):
         ):
             if None not in values and values[0] != values[1]:
                 raise ValueError(f"{name} is {values[0]}, but speculative_config has {values[1]}")
-        size = self.pipeline_parallel_size
-        claim = f"pipeline_parallel_size is {size}"
-        for name, each in ("stage_layers", self.stage_layers), ("stage_cores", self.stage_cores):
-            if each and size not in (None, len(each)):
-                raise ValueError(f"{claim}, but {name} names {len(each)} stages")
-            if each:
-                size, claim = len(each), f"{name} names {len(each)} stages"
+        lists = {"stage_layers": self.stage_layers, "stage_cores": self.stage_cores}
+        claims = [
+            (len(each), f"{name} names {len(each)} stages") for name, each in lists.items() if each
+        ]
+        if size := self.pipeline_parallel_size:
+            claims.insert(0, (size, f"pipeline_parallel_size is {size}"))
+        for (count, claim), (other_count, other_claim) in pairwise(claims):
+            if count != other_count:
+                raise ValueError(f"{claim}, but {other_claim}")
         return self
 
     @property

@@ -4,7 +4,10 @@ The replica does it all again. Here a failure takes seconds, and downloads show 
 """
 
 import multiprocessing
+import os
+import signal
 import sys
+import threading
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
@@ -40,8 +43,9 @@ def preflight(settings: Settings) -> Findings:
         outcome: Findings | StartupError = reader.recv()
     except EOFError:
         child.join()
+        advice = "; is memory short?" if child.exitcode == -signal.SIGKILL else ""
         raise StartupError(
-            f"the check of {settings.target_name} ended with status {child.exitcode}"
+            f"the check of {settings.target_name} ended with status {child.exitcode}{advice}"
         ) from None
     finally:
         child.kill()  # it may have downloads to wait for
@@ -52,6 +56,10 @@ def preflight(settings: Settings) -> Findings:
 
 
 def _report(settings: Settings, parent: Connection) -> None:
+    os.setsid()
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     heap.begin_loading()
     try:
         parent.send(_examine(settings))
@@ -59,10 +67,19 @@ def _report(settings: Settings, parent: Connection) -> None:
         parent.send(StartupError(str(error)))
 
 
+def _end_with_parent() -> None:
+    """However that ends, no download or compiler is left running."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.killpg(0, signal.SIGKILL)
+
+
 def _examine(settings: Settings) -> Findings:
-    from eyrie.actors.blueprint import Blueprint
+    from eyrie.actors.blueprint import Blueprint, check_cores
     from eyrie.models.native.abi import obstacle
 
+    if settings.ray_address is None:
+        check_cores(settings)
     blueprint = Blueprint.sketch(settings)
 
     from eyrie.deploy.admission import Admission

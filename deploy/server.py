@@ -1,7 +1,6 @@
 """`eyrie serve`: refuse early what cannot work, deploy, say how to use it, and clean up after."""
 
 import logging
-import multiprocessing
 import os
 import re
 import signal
@@ -51,9 +50,7 @@ def _on_stop_signals(handler: Callable[..., None] | signal.Handlers) -> None:
 
 
 def _leave(*_: object) -> None:
-    """There is little to clean up yet, and an exception would wait for a download to end."""
-    for child in multiprocessing.active_children():
-        child.kill()
+    """There is nothing to clean up yet, and an exception would wait for a download to end."""
     os._exit(0)
 
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 from huggingface_hub import constants
 
@@ -15,7 +16,7 @@ from eyrie.deploy.cli import main
 from eyrie.deploy.discovery import announce, find_server
 from eyrie.deploy.embedded import RayAccess
 from tests.kit import tiny
-from tests.kit.server import free_port
+from tests.kit.server import free_port, is_alive, wait_until
 
 
 @pytest.fixture
@@ -129,6 +130,19 @@ def test_the_command_checks_a_model_without_holding_torch(text_model):
     assert (
         result.stderr == "eyrie: error: --stage-layers adds up to 7 layers, but the model has 8\n"
     )
+
+
+def test_the_check_does_not_outlive_a_command_that_is_killed(text_model):
+    program = (
+        "import subprocess, sys; from eyrie.deploy import cli, preflight;"
+        "preflight._examine = lambda _: subprocess.run(['sleep', '600']); cli.main(sys.argv[1:])"
+    )
+    flags = "serve", text_model, "--port", str(free_port())
+    with psutil.Popen([sys.executable, "-c", program, *flags]) as command:
+        wait_until(lambda: len(command.children(recursive=True)) == 2)
+        family = command.children(recursive=True)
+        command.kill()
+    wait_until(lambda: not any(map(is_alive, family)), 30)
 
 
 def test_a_busy_port(refusal):
