@@ -76,7 +76,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "rms_norm": (c_void_p, c_void_p, c_double, c_int64, c_int64, c_void_p),
     "gate": (c_void_p, c_int64, c_int64, c_void_p),
     "gelu": (c_void_p, c_int64, c_int64, c_void_p),
-    "attend": (*_ATTENDING, c_void_p, c_int64, c_void_p),
+    "store_and_attend": (*_ATTENDING, c_void_p, c_void_p, c_void_p, c_void_p),
     "turn_and_attend": (*_ATTENDING, POINTER(Turn), c_void_p, c_void_p),
     "run_layer": (POINTER(Layer), *_ATTENDING, POINTER(Turn), c_void_p, c_void_p, c_void_p),
     "draw": (c_void_p, POINTER(Draw), c_int64, c_int64, c_void_p),

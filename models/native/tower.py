@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.activations import GELUTanh
@@ -42,19 +41,15 @@ def accelerate(tower: nn.Module, weights: Weights) -> None:
 def attend_everywhere(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """From three of [pictures, heads, tokens, d] to [pictures, tokens, heads, d]."""
     count, num_heads, length, head_dim = queries.shape
-    if short := -length % _PAGE:
-        keys, values = (F.pad(part, (0, 0, 0, short)) for part in (keys, values))
-    keys, values = (part.unflatten(2, (-1, _PAGE)).transpose(1, 2) for part in (keys, values))
-    each = keys.shape[1]  # pages for a picture
-    pool = make_pool((count, each, num_heads, 2, _PAGE * head_dim), torch.float32, keys.device)
-    pool[..., 0, :].view(keys.mT.shape).copy_(keys.mT)
-    pool[..., 1, :].view(values.shape).copy_(values)
+    each = -(-length // _PAGE)  # pages for a picture
+    pool = make_pool((count, each, num_heads, 2, _PAGE, head_dim), torch.float32, keys.device)
     cache = Cache(pool.data_ptr(), _PAGE, num_heads, num_heads, head_dim, is_causal=0, scale=scale)
     spans = [Span(0, length, range(n * each, (n + 1) * each)) for n in range(count)]
     batch = lay_out(spans, 1, count * each, _PAGE)
-    queries = queries.transpose(1, 2).contiguous()
-    out, stride = torch.empty_like(queries), num_heads * head_dim
-    library().attend(cache, batch, address(queries, *queries.shape), stride, out.data_ptr())
+    inputs = [part.transpose(1, 2).contiguous() for part in (queries, keys, values)]
+    out = torch.empty_like(inputs[0])
+    given = (address(part, count, length, num_heads, head_dim) for part in inputs)
+    library().store_and_attend(cache, batch, *given, out.data_ptr())
     return out
 
 

@@ -71,14 +71,14 @@ static int32_t earliest_key(const Cache *c, const Span *span, int32_t position) 
     return c->block ? position - position % c->block : 0;
 }
 
-// Meanwhile it fetches the same runs' values from memory.
+// If it `leads`, it fetches the same runs' values from memory meanwhile.
 INLINE void score(const Cache *c, const Run *runs, int first, const float *queries, int height,
-                  Softmax *softmax) {
+                  int leads, Softmax *softmax) {
     vec sums[STRIP][WIDE] = {};
     int64_t dim = c->head_dim, size = c->page_size;
     for (int64_t d = 0; d < dim; d++)
         UNROLL for (int w = 0; w < WIDE; w++) {
-            __builtin_prefetch(runs[first + w].keys + (dim + d) * size, 0, 2);
+            if (leads) __builtin_prefetch(runs[first + w].keys + (dim + d) * size, 0, 2);
             vec keys = load(runs[first + w].keys + d * size, LANES);
             UNROLL for (int q = 0; q < height; q++) sums[q][w] += queries[d * STRIP + q] * keys;
         }
@@ -110,9 +110,9 @@ static void weigh(Softmax *s, const Run *runs, int num_runs) {
 }
 
 // Adds weighted values to `width` vectors of each result, from vector `first` on, which fade
-// first. Meanwhile it fetches the keys of the runs that follow.
+// first. If it `leads`, it fetches the keys of the runs that follow meanwhile.
 INLINE void blend(const Cache *c, const Run *runs, int num_runs, const Softmax *softmax, int height,
-                  int64_t first, int width, vec *results) {
+                  int leads, int64_t first, int width, vec *results) {
     int64_t dim = c->head_dim, stride = divide_up(dim, LANES);
     vec sums[STRIP][WIDE];
     UNROLL for (int q = 0; q < height; q++)
@@ -122,7 +122,7 @@ INLINE void blend(const Cache *c, const Run *runs, int num_runs, const Softmax *
         const float *upcoming = runs[num_runs + r].values - c->page_size * dim;
         for (int64_t k = 0, at = first * LANES; k < runs[r].count; k++, at += dim)
             UNROLL for (int w = 0; w < width; w++) {
-                __builtin_prefetch(upcoming + at + w * LANES, 0, 2);
+                if (leads) __builtin_prefetch(upcoming + at + w * LANES, 0, 2);
                 vec values = load(runs[r].values + at + w * LANES, LANES);
                 UNROLL for (int q = 0; q < height; q++)
                     sums[q][w] += ((const float *)softmax[q].weights)[r * LANES + k] * values;
@@ -133,13 +133,13 @@ INLINE void blend(const Cache *c, const Run *runs, int num_runs, const Softmax *
 }
 
 INLINE void attend_strip(const Cache *c, const Run *runs, int num_runs, const float *queries,
-                         int height, Softmax *softmax, vec *results) {
-    for (int r = 0; r < num_runs; r += WIDE) score(c, runs, r, queries, height, softmax);
+                         int height, int leads, Softmax *softmax, vec *results) {
+    for (int r = 0; r < num_runs; r += WIDE) score(c, runs, r, queries, height, leads, softmax);
     for (int q = 0; q < height; q++) weigh(softmax + q, runs, num_runs);
     int64_t at = 0, end = divide_up(c->head_dim, LANES);
     for (; at + WIDE <= end; at += WIDE)
-        blend(c, runs, num_runs, softmax, height, at, WIDE, results);
-    for (; at < end; at++) blend(c, runs, num_runs, softmax, height, at, 1, results);
+        blend(c, runs, num_runs, softmax, height, leads, at, WIDE, results);
+    for (; at < end; at++) blend(c, runs, num_runs, softmax, height, leads, at, 1, results);
 }
 
 // Lists the runs from the one that holds `position` to the end of its block, and returns their
@@ -167,6 +167,8 @@ static void attend_item(const void *job, int64_t item) {
     int64_t head = item / a->batch->num_tiles, group = c->num_heads / c->num_kv_heads;
     int64_t dim = c->head_dim, stride = divide_up(dim, LANES);
     int count = min(TILE, span->length * group - tile.first_query);
+    // The first strip brings each block from memory, and is as short as makes the others full.
+    int first_height = (count - 1) % STRIP + 1;
 
     Softmax softmax[TILE];
     float queries[TILE * dim];  // [strips, head_dim, STRIP]
@@ -182,7 +184,8 @@ static void attend_item(const void *job, int64_t item) {
         softmax[q].latest = c->is_causal ? position : span->start + span->length - 1;
         outs[q] = a->out + token * c->num_heads * dim + at;
         const float *given = a->queries + token * a->query_stride + at;
-        float *own = queries + q / STRIP * STRIP * dim + q % STRIP;
+        int place = q < first_height ? q : q - first_height + STRIP;
+        float *own = queries + place / STRIP * STRIP * dim + place % STRIP;
         for (int64_t d = 0; d < dim; d++) own[d * STRIP] = given[d] * scale;
     }
 
@@ -190,11 +193,12 @@ static void attend_item(const void *job, int64_t item) {
     int32_t position = softmax[0].earliest, last = softmax[count - 1].latest;
     while (position <= last) {
         int num_runs = list_runs(c, pages, head, position, last, runs);
-        for (int q = 0; q < count; q += STRIP)
-            UNROLL for (int height = 1; height <= STRIP; height++)  // a template for each
-                if (height == min(STRIP, count - q))
-                    attend_strip(c, runs, num_runs, queries + q * dim, height, softmax + q,
-                                 results + q * stride);
+        int q = first_height;
+        UNROLL for (int height = 1; height <= STRIP; height++)  // a template for each
+            if (height == q) attend_strip(c, runs, num_runs, queries, height, 1, softmax, results);
+        for (; q < count; q += STRIP)
+            attend_strip(c, runs, num_runs, queries + divide_up(q, STRIP) * STRIP * dim, STRIP, 0,
+                         softmax + q, results + q * stride);
         position = runs[num_runs - 1].position + runs[num_runs - 1].count;
     }
 
@@ -206,7 +210,7 @@ static void attend_item(const void *job, int64_t item) {
 }
 
 // The batch's own keys and values must be in the cache.
-EXPORT void attend(const Cache *cache, const Batch *batch, const float *queries,
+static void attend(const Cache *cache, const Batch *batch, const float *queries,
                    int64_t query_stride, float *out) {
     share_out(attend_item, &(Attending){*cache, batch, queries, query_stride, out},
               batch->num_tiles * cache->num_kv_heads);

@@ -34,6 +34,15 @@ static const Span *span_of(const Batch *batch, int64_t token) {
     return span;
 }
 
+static void put(const Cache *c, const Batch *batch, int64_t token, int64_t head, const float *key,
+                const float *value) {
+    const Span *span = span_of(batch, token);
+    int64_t position = span->start + token - span->first_token;
+    Run run = run_from(c, batch->pages + span->first_page, head, position);
+    for (int64_t d = 0; d < c->head_dim; d++) run.keys[d * c->page_size] = key[d];
+    memcpy(run.values, value, c->head_dim * sizeof *value);
+}
+
 // Norms and turns the head that begins at this offset among all the batch's.
 static void turn_at(const Turning *t, int64_t at, const float *scale) {
     int64_t dim = t->cache->head_dim;
@@ -43,16 +52,12 @@ static void turn_at(const Turning *t, int64_t at, const float *scale) {
 
 static void turn_token(const Turning *t, int64_t token) {
     const Cache *c = t->cache;
-    const Span *span = span_of(t->batch, token);
-    const int32_t *pages = t->batch->pages + span->first_page;
     int64_t dim = c->head_dim, at = token * (c->num_heads + 2 * c->num_kv_heads) * dim;
     for (int64_t head = 0; head < c->num_heads; head++, at += dim)
         turn_at(t, at, t->turn->query_scale);
     for (int64_t head = 0; head < c->num_kv_heads; head++, at += dim) {
         turn_at(t, at, t->turn->key_scale);
-        Run run = run_from(c, pages, head, span->start + token - span->first_token);
-        for (int64_t d = 0; d < dim; d++) run.keys[d * c->page_size] = t->heads[at + d];
-        memcpy(run.values, t->heads + at + c->num_kv_heads * dim, dim * sizeof(float));
+        put(c, t->batch, token, head, t->heads + at, t->heads + at + c->num_kv_heads * dim);
     }
 }
 
@@ -69,4 +74,28 @@ EXPORT void turn_and_attend(const Cache *cache, const Batch *batch, const Turn *
               divide_up(batch->num_tokens, ITEM_TOKENS));
     int64_t num_heads = cache->num_heads + 2 * cache->num_kv_heads;
     attend(cache, batch, heads, num_heads * cache->head_dim, out);
+}
+
+typedef struct {
+    const Cache *cache;
+    const Batch *batch;
+    const float *keys, *values;
+} Storing;
+
+static void store_item(const void *job, int64_t item) {
+    const Storing *s = job;
+    int64_t end = min((item + 1) * ITEM_TOKENS, s->batch->num_tokens);
+    for (int64_t head = 0; head < s->cache->num_kv_heads; head++)
+        for (int64_t token = item * ITEM_TOKENS; token < end; token++) {
+            int64_t at = (token * s->cache->num_kv_heads + head) * s->cache->head_dim;
+            put(s->cache, s->batch, token, head, s->keys + at, s->values + at);
+        }
+}
+
+// For heads that need no turning. Each input is [tokens, heads, head_dim].
+EXPORT void store_and_attend(const Cache *cache, const Batch *batch, const float *queries,
+                             const float *keys, const float *values, float *out) {
+    share_out(store_item, &(Storing){cache, batch, keys, values},
+              divide_up(batch->num_tokens, ITEM_TOKENS));
+    attend(cache, batch, queries, cache->num_heads * cache->head_dim, out);
 }
