@@ -41,6 +41,17 @@ def test_others_go_on_while_an_image_is_encoded():
     finish(run, slow)
 
 
+def test_a_long_prompt_takes_short_turns_beside_a_stream_and_long_ones_alone():
+    run = simulation(max_num_batched_tokens=32)
+    stream = run.add(make_request(0, max_tokens=6))
+    while not stream.num_output_tokens:
+        run.step()
+    finish(run, stream, run.add(make_request(*[1] * 110, max_tokens=1)))
+    chunks = {(len(batch.rows), len(batch.rows[-1].token_ids)) for batch in run.batches}
+    assert {size for count, size in chunks if count == 2} == {8}
+    assert (1, 32) in chunks
+
+
 def test_the_least_recently_used_image_is_evicted():
     run = simulation(image_cache_bytes=2 * IMAGE_BYTES, share_prefixes=False)
     for digest in b"A", b"B", b"A", b"C", b"A", b"B":
