@@ -15,7 +15,7 @@ from eyrie.actors.ray_worker import EyrieWorker
 from eyrie.cluster.errors import StartupError, WorkerLostError
 from eyrie.cluster.messages import Order, Report
 from eyrie.cluster.scratch import make_scratch_folder
-from eyrie.cluster.topology import COORDINATOR, DRAFTER, Address, WorkerInfo, destination
+from eyrie.cluster.topology import COORDINATOR, Address, WorkerInfo, destination
 from eyrie.models.errors import first_line
 
 # OpenMP's default spin after each product would take the cores from the next worker in the ring.
@@ -76,8 +76,7 @@ def _start_actor(address: Address, pinned: frozenset[int] | None) -> Any:
     # Workers take turns on the node's cores, so none reserves any.
     cores = psutil.cpu_count(logical=False) or 1
     cores = min(cores, int(node["Resources"].get("CPU", cores)), len(os.sched_getaffinity(0)))
-    # The drafter leaves one free: while it runs, Serve is streaming the step's tokens.
-    threads = len(pinned) if pinned else max(1, cores - 1 if address == DRAFTER else cores)
+    threads = len(pinned) if pinned else max(1, cores)
     actor_class: Any = ray.remote(EyrieWorker)
     return actor_class.options(
         num_cpus=0,

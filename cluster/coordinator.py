@@ -11,9 +11,9 @@ from eyrie.cluster.topology import DRAFTER, Pipeline, count_ring_devices
 
 logger = logging.getLogger(__name__)
 
-# Serve spends about a millisecond on each piece of a stream, half of it on this very loop. So with
-# more streams, each gets larger pieces less often. A first or last token never waits.
-_REST_FOR_EACH_STREAM_S, _LONGEST_REST_S = 0.004, 0.25
+# Serve spends a millisecond or more on each piece of a stream, half of it on this very loop. So
+# tokens gather between pieces, for longer among more streams. A first or last token never waits.
+_SHORTEST_REST_S, _REST_FOR_EACH_STREAM_S, _LONGEST_REST_S = 0.05, 0.004, 0.25
 
 
 class _Reader:
@@ -36,9 +36,8 @@ class _Reader:
         return pile
 
     def rest(self, seconds: float) -> None:
-        if seconds > 0:
-            self._is_resting = True
-            asyncio.get_running_loop().call_later(seconds, self._end_rest)
+        self._is_resting = True
+        asyncio.get_running_loop().call_later(seconds, self._end_rest)
 
     def _end_rest(self) -> None:
         self._is_resting = False
@@ -75,8 +74,8 @@ class Coordinator:
             self._dispatch()
             while True:
                 pile = await reader.take()
-                num_others = len(self.scheduler.running) - 1
-                reader.rest(min(num_others * _REST_FOR_EACH_STREAM_S, _LONGEST_REST_S))
+                rest = _SHORTEST_REST_S + len(self.scheduler.running) * _REST_FOR_EACH_STREAM_S
+                reader.rest(min(rest, _LONGEST_REST_S))
                 last = next((update for update in pile if update.finish_reason), pile[-1])
                 if token_ids := [token for update in pile for token in update.token_ids]:
                     yield Update(request.id, token_ids, last.finish_reason)

@@ -8,6 +8,8 @@ import ctypes
 import gc
 from contextlib import suppress
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def begin_loading() -> None:
     gc.disable()
@@ -17,5 +19,9 @@ def end_loading() -> None:
     gc.collect()
     gc.freeze()
     gc.enable()
-    with suppress(AttributeError):  # only glibc has it, and only glibc needs telling
-        ctypes.CDLL(None).malloc_trim(0)
+    with suppress(AttributeError):  # only glibc has these, and only glibc needs telling
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        # Or each layer's tensors would be handed back to the system, and faulted in again.
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)

@@ -19,7 +19,7 @@ _MEMORY = 0.995  # the weight that a step leaves to the verdicts before it
 _LEAST_GAIN = 1.05  # for less, there is no hurry to learn what a draft costs
 _FREE_ROWS = 8  # until steps are timed, so many rows are taken to cost what one does
 _TRY_KNOWN_ONE_IN, _TRY_UNKNOWN_ONE_IN = 32, 4
-_LEAST_SAMPLES, _MOST_SAMPLES = 7, 11
+_LEAST_SAMPLES, _MOST_SAMPLES = 13, 21
 _LEAST_SURCHARGE = 1.02  # noise can hide a draft's cost, but none is free
 
 

@@ -55,10 +55,8 @@ class InstantPipeline:
         return await self._reports.get()
 
 
-@pytest.mark.parametrize(("num_streams", "pieces"), [(1, [1] * 6), (3, [1, 5])])
-def test_among_many_streams_tokens_gather_but_the_first_and_last_never_wait(
-    monkeypatch, num_streams, pieces
-):
+@pytest.mark.parametrize("num_streams", [1, 3])
+def test_tokens_gather_but_the_first_and_last_never_wait(monkeypatch, num_streams):
     monkeypatch.setattr("eyrie.cluster.coordinator._REST_FOR_EACH_STREAM_S", 100)
     monkeypatch.setattr("eyrie.cluster.coordinator._LONGEST_REST_S", 100)
 
@@ -71,7 +69,7 @@ def test_among_many_streams_tokens_gather_but_the_first_and_last_never_wait(
         async with asyncio.timeout(30):
             return await asyncio.gather(*(read(coordinator, n) for n in range(num_streams)))
 
-    assert asyncio.run(run())[0] == pieces
+    assert asyncio.run(run()) == [[1, 5]] * num_streams
 
 
 def test_tokens_that_gathered_are_sent_even_if_no_more_come():

@@ -56,18 +56,18 @@ def test_openai_and_a_second_process_stream_transformers_description(server):
     question = "Describe this image in detail."
     api = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY)
     chunks = api.chat.completions.create(
-        model=api.models.list().data[0].id, stream=True, **chat(CAT, question, max_tokens=40)
+        model=api.models.list().data[0].id, stream=True, **chat(CAT, question, max_tokens=96)
     )
     deltas = [chunk.choices[0].delta.content for chunk in chunks]
     oracle = real_oracle()
-    assert "".join(deltas) == oracle.processor.decode(oracle.greedy((CAT, question), 40)[0])
+    assert "".join(deltas) == oracle.processor.decode(oracle.greedy((CAT, question), 96)[0])
     assert len(deltas) > 5
 
     program = f"""
 import eyrie
 client = eyrie.Client.connect(port={server.port})
 photo = {str(PHOTOS / "cat.jpg")!r}
-for piece in client.stream({question!r}, images=[photo], temperature=0, max_tokens=40):
+for piece in client.stream({question!r}, images=[photo], temperature=0, max_tokens=96):
     print(piece.text, end="")
 """
     second = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
