@@ -1,7 +1,7 @@
 """Chooses how many tokens to draft, from how often drafts are right and what they cost.
 
-Now and then a step tries one draft more or fewer, and its
-time is compared with its neighbours'. Such ratios hold while the machine's own speed drifts.
+Now and then a step tries one draft more or fewer, and its time is compared with its neighbours'.
+Such ratios hold while the machine's own speed drifts.
 """
 
 import time

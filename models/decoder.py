@@ -1,7 +1,8 @@
 """Consecutive layers of a target model: what one pipeline stage holds."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 
 from torch import Tensor
 
@@ -9,11 +10,13 @@ from eyrie.models.attention import Packing, PagedKV, Span
 from eyrie.models.layers import DecoderLayer, Embedding, RMSNorm
 from eyrie.models.mlp import DenseSpec
 from eyrie.models.multimodal import ImageRows
-from eyrie.models.native.layer import WholeLayer
-from eyrie.models.rotary import Rotary
+from eyrie.models.native.layer import WholeLayers
+from eyrie.models.rotary import Rotary, Rotation
 from eyrie.models.runner import Runner, make_runner
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.weights import Weights
+
+Layers = Callable[[Tensor, Rotation, Packing], Tensor]
 
 
 class Head:
@@ -42,8 +45,7 @@ class DecoderSlice:
         body = weights.under(spec.names.body)
         self._rotary = Rotary(spec, layers, weights.placement)
         self._kv = PagedKV(spec, layers, num_pages, page_size, weights.placement)
-        parts = (DecoderLayer(body, spec, number) for number in layers)
-        self._layers = {part.number: WholeLayer.of(part, self._kv) or part for part in parts}
+        self._layers = {number: DecoderLayer(body, spec, number) for number in layers}
         # Experts are chosen on the host, so a graph cannot hold them.
         self._is_dense = all(isinstance(spec.layers[number].mlp, DenseSpec) for number in layers)
         self._runners: dict[tuple[int, ...], Runner] = {}
@@ -63,15 +65,30 @@ class DecoderSlice:
         return hidden, taps
 
     def _runner(self, boundaries: tuple[int, ...], extras: Mapping[int, ImageRows]) -> Runner:
-        step = partial(self._step, boundaries, extras)
+        if boundaries in self._runners and not extras:
+            return self._runners[boundaries]
+        stretches = self._stretches({*boundaries, *(number + 1 for number in extras)})
+        step = partial(self._step, stretches, boundaries, extras)
         if extras:  # their number varies, which a graph cannot allow for
             return make_runner(step, self._kv, can_record=False)
-        if boundaries not in self._runners:
-            self._runners[boundaries] = make_runner(step, self._kv, can_record=self._is_dense)
+        self._runners[boundaries] = make_runner(step, self._kv, can_record=self._is_dense)
         return self._runners[boundaries]
+
+    def _stretches(self, stops: Collection[int]) -> dict[range, Layers]:
+        """Layers that follow each other with one rotation and no stop between them."""
+        first, *rest = self._layers
+        specs = self._kv.spec.layers
+        starts = [n for n in rest if n in stops or specs[n].rotary != specs[n - 1].rotary]
+        stretches: dict[range, Layers] = {}
+        for start, stop in pairwise([first, *starts, first + len(self._layers)]):
+            parts = [self._layers[number] for number in range(start, stop)]
+            whole = WholeLayers.of(parts, self._kv)
+            stretches[range(start, stop)] = whole or partial(_one_by_one, parts)
+        return stretches
 
     def _step(
         self,
+        stretches: Mapping[range, Layers],
         boundaries: Collection[int],
         extras: Mapping[int, ImageRows],
         packings: Sequence[Packing],
@@ -80,10 +97,18 @@ class DecoderSlice:
         (packing,) = packings
         rotations = self._rotary(packing.positions)
         taps = [hidden] if 0 in boundaries and 0 in self._layers else []
-        for number, layer in self._layers.items():
-            hidden = layer(hidden, rotations[number], packing)
-            if extra := extras.get(number):
+        for numbers, layers in stretches.items():
+            hidden = layers(hidden, rotations[numbers.start], packing)
+            if extra := extras.get(numbers[-1]):
                 hidden = hidden.index_add(0, extra.indices, extra.rows)
-            if number + 1 in boundaries:
+            if numbers.stop in boundaries:
                 taps.append(hidden)
         return [hidden, *taps]
+
+
+def _one_by_one(
+    layers: Sequence[DecoderLayer], hidden: Tensor, rotation: Rotation, packing: Packing
+) -> Tensor:
+    for layer in layers:
+        hidden = layer(hidden, rotation, packing)
+    return hidden

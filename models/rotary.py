@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from eyrie.models.native.rotary import Rotator
 from eyrie.models.placement import Placement
 from eyrie.models.positions import Axis
 from eyrie.models.spec import DecoderSpec, RotarySpec
@@ -15,7 +16,10 @@ class Rotary:
 
     def __init__(self, spec: DecoderSpec, layers: range, placement: Placement) -> None:
         kinds = {spec.layers[number].rotary: None for number in layers}
-        self._kinds = [_Kind(spec, kind, placement) for kind in kinds]
+        self._kinds = [
+            Rotator(spec, kind) if placement.is_native else _Kind(spec, kind, placement)
+            for kind in kinds
+        ]
         self._kind_of = {n: list(kinds).index(spec.layers[n].rotary) for n in layers}
 
     def __call__(self, positions: Tensor) -> dict[int, Rotation]:

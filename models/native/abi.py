@@ -47,10 +47,26 @@ class Batch(Structure):
     )
 
 
-class Turn(Structure):
+class Rotary(Structure):
     _fields_ = _fields(
-        cos=c_void_p, sin=c_void_p, query_scale=c_void_p, key_scale=c_void_p, eps=c_double
+        frequencies=c_void_p,
+        axes=c_void_p,
+        num_heads=c_int64,
+        num_kv_heads=c_int64,
+        head_dim=c_int64,
+        scale=c_double,
+        growth_rate=c_double,
+        growth_period=c_int64,
+        growth_offset=c_int64,
     )
+
+
+class Rotation(Structure):
+    _fields_ = _fields(cos=c_void_p, sin=c_void_p)
+
+
+class HeadNorms(Structure):
+    _fields_ = _fields(query_scale=c_void_p, key_scale=c_void_p, eps=c_double)
 
 
 class Layer(Structure):
@@ -62,6 +78,8 @@ class Layer(Structure):
         input_scale=c_void_p,
         mlp_scale=c_void_p,
         eps=c_double,
+        head_norms=HeadNorms,
+        cache=Cache,
     )
 
 
@@ -77,8 +95,9 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "gate": (c_void_p, c_int64, c_int64, c_void_p),
     "gelu": (c_void_p, c_int64, c_int64, c_void_p),
     "store_and_attend": (*_ATTENDING, c_void_p, c_void_p, c_void_p, c_void_p),
-    "turn_and_attend": (*_ATTENDING, POINTER(Turn), c_void_p, c_void_p),
-    "run_layer": (POINTER(Layer), *_ATTENDING, POINTER(Turn), c_void_p, c_void_p, c_void_p),
+    "find_rotation": (POINTER(Rotary), c_void_p, c_int64, POINTER(Rotation)),
+    "turn_and_attend": (*_ATTENDING, POINTER(HeadNorms), POINTER(Rotation), c_void_p, c_void_p),
+    "run_layers": (POINTER(Layer), c_int64, POINTER(Batch), POINTER(Rotation), *[c_void_p] * 3),
     "draw": (c_void_p, POINTER(Draw), c_int64, c_int64, c_void_p),
 }
 
@@ -125,12 +144,12 @@ def _load() -> Library:
     return Library(build(processor_flags()))
 
 
-def address(tensor: Tensor, *shape: int) -> int:
-    """Of a float32 tensor that C may take to have this shape."""
-    is_plain = tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous()
+def address(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:
+    """Of a tensor that C may take to have this shape and type."""
+    is_plain = tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous()
     if is_plain and tensor.shape == shape:
         return tensor.data_ptr()
     raise ValueError(
-        f"a kernel needs contiguous float32 {list(shape)} on the CPU, "
+        f"a kernel needs contiguous {dtype} {list(shape)} on the CPU, "
         f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
     )

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from eyrie.models.attention import PagedKV, Span
 from eyrie.models.layers import Heads, RMSNorm
-from eyrie.models.native.abi import Batch, Cache, Turn, address, library, tile_queries
+from eyrie.models.native import abi
+from eyrie.models.native.abi import Batch, Cache, HeadNorms, address, library, tile_queries
 from eyrie.models.positions import locate
 from eyrie.models.rotary import Rotation
 
@@ -41,12 +42,14 @@ def describe_cache(kv: PagedKV, layer: int) -> Cache:
     )
 
 
-def describe_turn(rotation: Rotation, norms: tuple[RMSNorm, RMSNorm] | None, *shape: int) -> Turn:
-    turn = Turn(address(rotation[0], *shape), address(rotation[1], *shape))
-    if norms:
-        turn.query_scale, turn.key_scale = (address(norm.scale, shape[-1]) for norm in norms)
-        turn.eps = norms[0].eps
-    return turn
+def describe_norms(norms: tuple[RMSNorm, RMSNorm] | None, head_dim: int) -> HeadNorms:
+    if not norms:
+        return HeadNorms()
+    return HeadNorms(*(address(norm.scale, head_dim) for norm in norms), norms[0].eps)
+
+
+def describe_rotation(rotation: Rotation, *shape: int) -> abi.Rotation:
+    return abi.Rotation(address(rotation[0], *shape), address(rotation[1], *shape))
 
 
 class Paging:
@@ -63,7 +66,8 @@ class Paging:
         """The heads' rows are overwritten."""
         spec, rows = self.kv.spec, address(heads.rows, *self.shape)
         cache = describe_cache(self.kv, layer)
-        turn = describe_turn(heads.rotation, heads.norms, *self.shape)
+        norms = describe_norms(heads.norms, spec.head_dim)
+        rotation = describe_rotation(heads.rotation, *self.shape)
         out = heads.rows.new_empty(self.batch.num_tokens, spec.num_heads * spec.head_dim)
-        library().turn_and_attend(cache, self.batch, turn, rows, out.data_ptr())
+        library().turn_and_attend(cache, self.batch, norms, rotation, rows, out.data_ptr())
         return out

@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,14 +13,14 @@ from eyrie.models.attention import PagedKV, Span
 from eyrie.models.layers import DecoderLayer, Heads, RMSNorm
 from eyrie.models.linear import PlainLinear, make_linear
 from eyrie.models.native import abi, build, draw, rows, tower
-from eyrie.models.native.layer import WholeLayer
+from eyrie.models.native.layer import WholeLayers
 from eyrie.models.native.linear import FORMATS, PackedLinear
 from eyrie.models.native.paging import Paging
 from eyrie.models.placement import Placement
 from eyrie.models.rotary import Rotary
 from eyrie.models.runner import make_runner
 from eyrie.models.sampling import Draw
-from eyrie.models.spec import DecoderSpec, LayerSpec, Reach, RotarySpec
+from eyrie.models.spec import DecoderSpec, LayerSpec, QueryGrowth, Reach, RotarySpec
 from eyrie.models.weights import Weights
 from tests.kit.oracle import assert_same
 
@@ -103,6 +104,15 @@ def describe(heads, reach=Reach(), **options):  # noqa: B008 - a tuple
     return DecoderSpec(0, 21, *heads, 0.1, 0, (layer,))
 
 
+@pytest.mark.parametrize("changes", [{}, {"scale": 1.3, "query_growth": QueryGrowth(0.1, 7, 1)}])
+def test_a_rotation(changes):
+    spec = describe((6, 2, 38))
+    layer = replace(spec.layers[0], rotary=replace(spec.layers[0].rotary, **changes))
+    positions = (noise(33, 4).abs() * 10 ** torch.linspace(0, 5, 33)[:, None]).long()
+    turns = (Rotary(replace(spec, layers=(layer,)), range(1), each) for each in (NATIVE, PLAIN))
+    torch.testing.assert_close(*(turn(positions) for turn in turns))
+
+
 def attend(placement, spec, batches, has_norms=False):
     """What each batch in turn attends to. Slots that hold no context hold NaN."""
     kv = PagedKV(spec, range(1), NUM_PAGES, PAGE_SIZE, placement)
@@ -166,16 +176,22 @@ class Invented(Weights):
         return (noise(len(self.prefix + name), *shape)[0] / 4).bfloat16()
 
 
-def test_a_whole_layer_does_what_its_parts_do():
+def test_whole_layers_do_what_their_parts_do():
     spec = describe((4, 2, 10), qkv_bias=True, out_bias=True, head_norm="learnt")
+    spec = replace(spec, layers=(*spec.layers, replace(spec.layers[0], mlp=mlp.DenseSpec(70))))
     hidden, spans = noise(12, spec.width), [Span(0, 9, [3, 1]), Span(0, 3, [0])]
 
     def run(placement, is_whole):
-        kv = PagedKV(spec, range(1), NUM_PAGES, PAGE_SIZE, placement)
-        parts, turns = DecoderLayer(Invented({}, placement), spec, 0), Rotary(spec, range(1), PLAIN)
-        layer = WholeLayer.of(parts, kv) if is_whole else parts
-        rotation = turns(Paging(kv, spans).positions)[0]
-        return make_runner(lambda packings: layer(hidden, rotation, *packings), kv)([spans])
+        kv = PagedKV(spec, range(2), NUM_PAGES, PAGE_SIZE, placement)
+        first, second = (DecoderLayer(Invented({}, placement), spec, number) for number in (0, 1))
+        rotation = Rotary(spec, range(2), PLAIN)(Paging(kv, spans).positions)[0]
+
+        def step(packings):
+            if is_whole:
+                return WholeLayers.of([first, second], kv)(hidden, rotation, *packings)
+            return second(first(hidden, rotation, *packings), rotation, *packings)
+
+        return make_runner(step, kv)([spans])
 
     assert torch.equal(run(NATIVE, True), run(NATIVE, False))
     assert_same(run(NATIVE, True), run(PLAIN, False))

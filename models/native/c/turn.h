@@ -2,19 +2,20 @@
 #pragma once
 
 #include "attention.h"
+#include "rotary.h"
 
 #define ITEM_TOKENS 16  // neighbours' keys share cache lines, so one thread should write them
 
 typedef struct {
-    const float *cos, *sin;                // a `Rotation`, shaped like the heads
-    const float *query_scale, *key_scale;  // of the heads' norms; or null
+    const float *query_scale, *key_scale;  // null in a model that has none
     double eps;
-} Turn;
+} HeadNorms;
 
 typedef struct {
     const Cache *cache;
     const Batch *batch;
-    const Turn *turn;
+    const HeadNorms *norms;
+    const Rotation *rotation;
     float *heads;
 } Turning;
 
@@ -46,17 +47,17 @@ static void put(const Cache *c, const Batch *batch, int64_t token, int64_t head,
 // Norms and turns the head that begins at this offset among all the batch's.
 static void turn_at(const Turning *t, int64_t at, const float *scale) {
     int64_t dim = t->cache->head_dim;
-    if (scale) norm_row(t->heads + at, scale, t->turn->eps, dim, t->heads + at);
-    turn_head(t->heads + at, t->turn->cos + at, t->turn->sin + at, dim);
+    if (scale) norm_row(t->heads + at, scale, t->norms->eps, dim, t->heads + at);
+    turn_head(t->heads + at, t->rotation->cos + at, t->rotation->sin + at, dim);
 }
 
 static void turn_token(const Turning *t, int64_t token) {
     const Cache *c = t->cache;
     int64_t dim = c->head_dim, at = token * (c->num_heads + 2 * c->num_kv_heads) * dim;
     for (int64_t head = 0; head < c->num_heads; head++, at += dim)
-        turn_at(t, at, t->turn->query_scale);
+        turn_at(t, at, t->norms->query_scale);
     for (int64_t head = 0; head < c->num_kv_heads; head++, at += dim) {
-        turn_at(t, at, t->turn->key_scale);
+        turn_at(t, at, t->norms->key_scale);
         put(c, t->batch, token, head, t->heads + at, t->heads + at + c->num_kv_heads * dim);
     }
 }
@@ -68,9 +69,9 @@ static void turn_item(const void *job, int64_t item) {
 }
 
 // `heads` is [tokens, query, key and value heads, head_dim], and is turned in place.
-EXPORT void turn_and_attend(const Cache *cache, const Batch *batch, const Turn *turn, float *heads,
-                            float *out) {
-    share_out(turn_item, &(Turning){cache, batch, turn, heads},
+EXPORT void turn_and_attend(const Cache *cache, const Batch *batch, const HeadNorms *norms,
+                            const Rotation *rotation, float *heads, float *out) {
+    share_out(turn_item, &(Turning){cache, batch, norms, rotation, heads},
               divide_up(batch->num_tokens, ITEM_TOKENS));
     int64_t num_heads = cache->num_heads + 2 * cache->num_kv_heads;
     attend(cache, batch, heads, num_heads * cache->head_dim, out);
