@@ -37,8 +37,9 @@ class EyrieWorker:
             blueprint, self._address, self._node, self._links.send, background.submit
         )
         heap.end_loading()
-        print("Loaded", flush=True)  # Ray shows this where the app was deployed from
-        return replace(info, cores=cores)
+        arithmetic = blueprint.placement.describe_arithmetic()
+        print(f"Loaded; {arithmetic}", flush=True)  # Ray shows this where the app was deployed from
+        return replace(info, cores=cores, arithmetic=arithmetic)
 
     def serve(self) -> None:
         while True:

@@ -35,6 +35,7 @@ class WorkerInfo:
     layers: range | None = None
     takes_image_rows: bool = False  # drafters only
     cores: frozenset[int] | None = None  # those that it is pinned to
+    arithmetic: str = ""  # which kernels it uses, in words
 
 
 class Pipeline(Protocol):

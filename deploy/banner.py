@@ -30,7 +30,7 @@ def ready(
             for worker in workers
         ),
         "",
-        f"  Arithmetic: {findings.arithmetic}.",
+        *sorted({f"  Arithmetic: {worker.arithmetic}." for worker in workers}),
         f"  A request may have {findings.max_model_len} tokens; "
         f"the KV cache holds {limits.num_pages * limits.page_size}.",
         "",

@@ -27,7 +27,6 @@ class Findings:
     limits: Limits
     max_model_len: int
     drafter: tuple[str, tuple[int, ...]] | None  # its name and taps
-    arithmetic: str
 
 
 def preflight(settings: Settings) -> Findings:
@@ -68,7 +67,7 @@ def _report(settings: Settings, parent: Connection) -> None:
 
 
 def _end_with_parent() -> None:
-    """However that ends, no download or compiler is left running."""
+    """However that ends, no download is left running."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os.killpg(0, signal.SIGKILL)
@@ -76,7 +75,6 @@ def _end_with_parent() -> None:
 
 def _examine(settings: Settings) -> Findings:
     from eyrie.actors.blueprint import Blueprint, check_cores
-    from eyrie.models.native.abi import obstacle
 
     if settings.ray_address is None:
         check_cores(settings)
@@ -86,13 +84,5 @@ def _examine(settings: Settings) -> Findings:
 
     Admission(settings, blueprint)
     blueprint.target.fetch_weights()
-    if not blueprint.placement.prefer_native:
-        arithmetic = f"{str(blueprint.placement.dtype).removeprefix('torch.')} in plain torch"
-    elif reason := obstacle():
-        arithmetic = f"float32 in plain torch. The faster C kernels cannot run here: {reason}"
-    else:
-        arithmetic = "C kernels, with float32 sums and the weights as narrow as they are stored"
     drafter = (blueprint.drafter.name, blueprint.drafter.boundaries) if blueprint.drafter else None
-    return Findings(
-        blueprint.addresses, blueprint.limits, blueprint.max_model_len, drafter, arithmetic
-    )
+    return Findings(blueprint.addresses, blueprint.limits, blueprint.max_model_len, drafter)

@@ -38,6 +38,13 @@ class Placement:
     def is_native(self) -> bool:
         return self.prefer_native and obstacle() is None
 
+    def describe_arithmetic(self) -> str:
+        if self.is_native:
+            return "C kernels, with float32 sums and the weights as narrow as they are stored"
+        means = "Triton kernels" if self.fuse else "plain torch"
+        why = f". The faster C kernels cannot run here: {obstacle()}" if self.prefer_native else ""
+        return f"{str(self.dtype).removeprefix('torch.')} in {means}{why}"
+
     def total_memory(self) -> int:
         if self.device.type == "cpu":
             return psutil.virtual_memory().total

@@ -22,7 +22,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def assert_torch_stands_in(reason):
-    assert reason in abi.obstacle()
+    assert reason in Placement.on_cpu().describe_arithmetic()
     assert isinstance(make_linear(torch.ones(3, 2).half(), None, Placement.on_cpu()), PlainLinear)
 
 
@@ -31,7 +31,8 @@ def test_they_are_built_once_and_need_no_compiler_on_the_path(monkeypatch):
     assert abi.obstacle() is None
     forget_the_library()
     monkeypatch.setattr(sys, "executable", "/bin/false")
-    assert abi.obstacle() is None
+    assert Placement.on_cpu().describe_arithmetic().startswith("C kernels")
+    assert Placement.on_cpu("float32").describe_arithmetic() == "float32 in plain torch"
 
 
 @pytest.mark.slow
