@@ -187,8 +187,8 @@ class Scheduler:
         for request in turn:
             reserved -= 1
             self._board(flight, request, budget - reserved - flight.num_tokens)
-        if flight.rows:  # those streams pause for as long as this step takes
-            budget = min(budget, flight.num_tokens + max(for_prefill, 2 * flight.num_tokens))
+        if decoding:  # in this flight or behind it, they pause for as long as it takes
+            budget = min(budget, flight.num_tokens + max(1, for_prefill, 2 * flight.num_tokens))
         for request in prefilling:
             self._board(flight, request, budget - flight.num_tokens)
         return flight

@@ -52,6 +52,15 @@ def test_a_long_prompt_takes_short_turns_beside_a_stream_and_long_ones_alone():
     assert (1, 32) in chunks
 
 
+def test_a_prompt_takes_short_turns_while_a_stream_is_in_another_flight():
+    run = simulation(max_num_batched_tokens=32, max_flights=2)
+    stream = run.add(make_request(0, max_tokens=60))
+    while not stream.num_output_tokens:
+        run.step()
+    finish(run, stream, run.add(make_request(*[1] * 40, max_tokens=1)))
+    assert max(len(row.token_ids) for batch in run.batches for row in batch.rows) == 8
+
+
 def test_the_least_recently_used_image_is_evicted():
     run = simulation(image_cache_bytes=2 * IMAGE_BYTES, share_prefixes=False)
     for digest in b"A", b"B", b"A", b"C", b"A", b"B":
