@@ -75,10 +75,10 @@ class DecoderSlice:
         return self._runners[boundaries]
 
     def _stretches(self, stops: Collection[int]) -> dict[range, Layers]:
-        """Layers that follow each other with one rotation and no stop between them."""
+        """Layers that follow each other with one rotation, one kind of MLP and no stop between."""
         first, *rest = self._layers
-        specs = self._kv.spec.layers
-        starts = [n for n in rest if n in stops or specs[n].rotary != specs[n - 1].rotary]
+        kinds = [(layer.rotary, type(layer.mlp)) for layer in self._kv.spec.layers]
+        starts = [n for n in rest if n in stops or kinds[n] != kinds[n - 1]]
         stretches: dict[range, Layers] = {}
         for start, stop in pairwise([first, *starts, first + len(self._layers)]):
             parts = [self._layers[number] for number in range(start, stop)]

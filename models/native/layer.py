@@ -17,8 +17,8 @@ from eyrie.models.rotary import Rotation
 class WholeLayers:
     """Does what calling each `DecoderLayer` in turn does, bit for bit."""
 
-    def __init__(self, parts: Sequence[DecoderLayer], layers: Sequence[Layer]) -> None:
-        self._parts = parts  # they own the memory that `layers` point to
+    def __init__(self, parts: Sequence[DecoderLayer], kv: PagedKV, layers: Sequence[Layer]) -> None:
+        self._parts, self._kv = parts, kv  # they own the memory that `layers` point to
         self._layers, self._width = (Layer * len(layers))(*layers), layers[0].qkv.in_width
         attention = max(layer.qkv.out_width + layer.out.in_width for layer in layers)
         mlp = max(layer.gate_up.out_width + layer.down.in_width for layer in layers)
@@ -28,10 +28,10 @@ class WholeLayers:
     def of(cls, parts: Sequence[DecoderLayer], kv: PagedKV) -> Self | None:
         """None if a layer has experts, or any other part that C does not have."""
         layers = [layer for part in parts if (layer := _describe(part, kv))]
-        return cls(parts, layers) if len(layers) == len(parts) else None
+        return cls(parts, kv, layers) if len(layers) == len(parts) else None
 
     def __call__(self, hidden: Tensor, rotation: Rotation, packing: Packing) -> Tensor:
-        assert isinstance(packing, Paging)
+        assert isinstance(packing, Paging) and packing.kv is self._kv
         count, turn = packing.batch.num_tokens, describe_rotation(rotation, *packing.shape)
         scratch, out = hidden.new_empty(count * self._scratch_width), hidden.new_empty(hidden.shape)
         buffers = address(hidden, count, self._width), scratch.data_ptr(), out.data_ptr()
