@@ -54,12 +54,23 @@ FOOTPRINT = {
 }
 
 
-def compete(name: str, start: Callable[[], AbstractContextManager[Server]]) -> dict[str, float]:
-    with start() as server:
-        figures = run_workloads(server) | {"ready_s": server.ready_s}
-        figures |= {"memory_gb": server.memory_gb(), "idle_cores": server.idle_cores()}
-    print(name, json.dumps({k: round(v, 3) for k, v in figures.items()}), file=sys.stderr)
-    return figures
+def run_once(starts: dict[str, Callable[[], AbstractContextManager[Server]]]) -> Run:
+    run, answers = {}, {}
+    for name, start in starts.items():
+        with start() as server:
+            figures, answers[name] = run_workloads(server)
+            figures |= {"ready_s": server.ready_s, "memory_gb": server.memory_gb()}
+            run[name] = figures | {"idle_cores": server.idle_cores()}
+        print(name, json.dumps({k: round(v, 3) for k, v in run[name].items()}), file=sys.stderr)
+
+    lengths = [figures["prompt_tokens"] for figures in run.values()]
+    if max(lengths) > 1.01 * min(lengths):
+        sys.exit(f"the contestants did different work: their prompts had {lengths} tokens")
+    # The peer resizes pictures in its own way, so its answers part from the model's after a while.
+    pairs = list(zip(answers[PEER], answers[EYRIE], strict=True))
+    if 2 * sum(theirs.split()[:3] == ours.split()[:3] for theirs, ours in pairs) < len(pairs):
+        sys.exit(f"most of the contestants' answers begin differently: {pairs}")
+    return run
 
 
 def race(llama_server: Path, model: str, num_runs: int, flags: list[str]) -> list[Run]:
@@ -75,13 +86,7 @@ def race(llama_server: Path, model: str, num_runs: int, flags: list[str]) -> lis
         }
         if model == MODEL or "--drafter" in flags:
             starts[UNDRAFTED] = partial(run_eyrie, *flags, "--drafter", "none")
-        runs = [
-            {name: compete(name, start) for name, start in starts.items()} for _ in range(num_runs)
-        ]
-    lengths = [figures["prompt_tokens"] for figures in runs[0].values()]
-    if max(lengths) > 1.01 * min(lengths):
-        sys.exit(f"the contestants did different work: their prompts had {lengths} tokens")
-    return runs
+        return [run_once(starts) for _ in range(num_runs)]
 
 
 def _convert(model: str, folder: Path) -> tuple[Path, Path]:

@@ -42,7 +42,7 @@ def throughput(server: Server, num_streams: int, turn: int, max_tokens: int = MA
     """
 
     def count_tokens(number: int) -> int:
-        question = f"{turn}.{number}: {QUESTIONS[number // len(URLS) % 4]}"
+        question = f"{turn}.{number}: {QUESTIONS[(number + number // len(URLS)) % 4]}"
         length = max_tokens // 2 + number * 37 % (max_tokens // 2)
         fields = {"max_tokens": length, "ignore_eos": True, "temperature": 0.7, "seed": number}
         return server.ask(question, URLS[number % len(URLS)], **fields).num_tokens
@@ -67,7 +67,7 @@ def take_turns(flags: dict[str, list[str]], *stream_counts: int) -> dict[str, di
 
 
 def streams() -> object:
-    return take_turns({"tokens_a_second": []}, 8, 80)
+    return take_turns({"tokens_a_second": ["--max-num-seqs", "80"]}, 8, 80)
 
 
 def drafts() -> object:
@@ -81,6 +81,7 @@ def drafts() -> object:
 
 
 def stages() -> object:
+    """With only two cores, Serve and this client have one to themselves beside one stage alone."""
     first, second, *_ = sorted(os.sched_getaffinity(0))
     layouts = {"one stage": f"{first}", "two stages": f"{first}|{second}"}
     return take_turns(
@@ -94,39 +95,37 @@ def prompts() -> object:
         peak_growth_mb(server, 400)  # to warm up
         for length in 400, 4000:
             num_tokens, growth = peak_growth_mb(server, length)
-            seconds = median(scheduling_seconds(length) for _ in range(21))
+            prefill, step = map(median, zip(*map(scheduling_seconds, [length] * 21), strict=True))
             figures[num_tokens] = {
                 "memory_mb": round(growth),
-                "scheduling_ms": round(1e3 * seconds, 2),
+                "scheduling_prefill_ms": round(1e3 * prefill, 2),
+                "scheduling_a_step_ms": round(1e3 * step, 3),
             }
     return figures
 
 
 def peak_growth_mb(server: Server, length: int) -> tuple[int, float]:
-    """The tokens in a new prompt of about `length`, and the most memory that four such add."""
+    """The tokens in a new prompt of about `length`, and the most memory that it adds, KV too."""
     family = server.family()
 
     def resident() -> int:
         return sum(process.memory_info().rss for process in family)
 
-    def ask() -> int:
-        words = random.choices(["the", "cat", "sat", "on", "a", "red", "mat"], k=length - 10)
-        return server.ask(" ".join(words), max_tokens=8).num_prompt_tokens
-
+    words = random.choices(["the", "cat", "sat", "on", "a", "red", "mat"], k=length - 10)
     before = peak = resident()
     with ThreadPoolExecutor(1) as thread:
-        asked = [thread.submit(ask) for _ in range(4)]
-        while not asked[-1].done():
-            peak = max(peak, resident())
+        asked = thread.submit(server.ask, " ".join(words), max_tokens=8)
+        while not asked.done():
             time.sleep(0.02)
-    return asked[-1].result(), (peak - before) / 1e6
+            peak = max(peak, resident())
+    return asked.result().num_prompt_tokens, (peak - before) / 1e6
 
 
-def scheduling_seconds(length: int) -> float:
-    """The scheduler's own time for one prompt and an answer, with workers that take none."""
+def scheduling_seconds(length: int) -> tuple[float, float]:
+    """The scheduler's own time for a prompt, and for each later step. The workers take none."""
     scheduler = Scheduler(Limits(1024, 16, 0, 64, 256, 3, adapt_drafts=True), has_drafter=True)
     request = Request("", random.sample(range(49_000), length), MAX_TOKENS)
-    started = time.perf_counter()
+    started, sampled_at = time.perf_counter(), []
     scheduler.add(request)
     while orders := scheduler.schedule():
         (batch,) = orders
@@ -134,7 +133,9 @@ def scheduling_seconds(length: int) -> float:
         (row,) = batch.rows
         scheduler.apply(Verdict(batch.id, [[row.end] if row.sampling else []]))
         scheduler.apply(Proposal(batch.id, [[0] * row.num_proposals]))
-    return time.perf_counter() - started
+        if row.sampling:
+            sampled_at.append(time.perf_counter())
+    return sampled_at[0] - started, (sampled_at[-1] - sampled_at[0]) / (len(sampled_at) - 1)
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ The workers are timed in this process, at five tiles and 3 drafts. Then the same
 import asyncio
 import time
 from collections import defaultdict
-from statistics import median
+from statistics import mean
 
 import torch
 from prompts import MAX_TOKENS, MODEL, PHOTOS, QUESTIONS
@@ -19,10 +19,10 @@ from workloads import square
 from eyrie.actors.blueprint import Blueprint
 from eyrie.actors.local import LocalPipeline
 from eyrie.actors.worker import Tensors, Worker
-from eyrie.cluster.messages import Message
+from eyrie.cluster.messages import Batch, Message, Verified
 from eyrie.cluster.scheduler import Scheduler
 from eyrie.cluster.settings import Settings
-from eyrie.cluster.topology import DRAFTER, ENCODER, Address
+from eyrie.cluster.topology import DRAFTER, Address
 from eyrie.deploy.admission import Admission
 from eyrie.deploy.schema import ChatBody
 from eyrie.models.native.memory import allocate
@@ -43,11 +43,13 @@ class Timed:
     def handle(self, message: Message, tensors: Tensors) -> None:
         started = time.perf_counter()
         self._worker.handle(message, tensors)
-        self._seconds.append(time.perf_counter() - started)
+        batch = message.batch if isinstance(message, Verified) else message
+        if isinstance(batch, Batch) and batch.rows[0].num_drafts:
+            self._seconds.append(time.perf_counter() - started)
 
 
 def time_workers(settings: Settings, blueprint: Blueprint) -> tuple[dict[Address, float], float]:
-    """Each one's median step, and the median length of the context."""
+    """Each one's mean step of verification, and the mean length of the context."""
     pipeline, admission = LocalPipeline(blueprint), Admission(settings, blueprint)
     seconds, lengths = defaultdict[Address, list[float]](list), []
     pipeline.by_address = {a: Timed(w, seconds[a]) for a, w in pipeline.by_address.items()}
@@ -64,13 +66,16 @@ def time_workers(settings: Settings, blueprint: Blueprint) -> tuple[dict[Address
             for report in [report for order in orders for report in pipeline.run(order)]:
                 scheduler.apply(report)
             lengths.append(len(request.token_ids))
-    return {a: median(each) for a, each in seconds.items() if a != ENCODER}, median(lengths)
+    return {a: mean(each) for a, each in seconds.items() if each}, mean(lengths)
 
 
 def time_served_step() -> float:
     with run_eyrie(MODEL, *(f"--{name}={value}" for name, value in FLAGS.items())) as server:
+        server.ask(QUESTIONS[0])  # to warm up
+        before = server.metric("decode_steps")
         arrivals = [server.ask(*prompt).arrivals for prompt in PROMPTS]
-        return sum(each[-1] - each[0] for each in arrivals) / server.metric("decode_steps")
+        num_steps = server.metric("decode_steps") - before
+    return sum(each[-1] - each[0] for each in arrivals) / num_steps
 
 
 def bytes_read(blueprint: Blueprint, address: Address, context: float) -> float:
@@ -78,7 +83,8 @@ def bytes_read(blueprint: Blueprint, address: Address, context: float) -> float:
     spec = blueprint.target.spec
     if address == DRAFTER:
         tensors = blueprint.drafter.weights(blueprint.placement).tensors
-        return 2 * NUM_DRAFTS * sum(t.numel() for n, t in tensors.items() if "embed" not in n)
+        readings = {"fc": 1, "layers": NUM_DRAFTS, "lm_head": NUM_DRAFTS}
+        return 2 * sum(readings.get(n.split(".")[0], 0) * t.numel() for n, t in tensors.items())
     layers = blueprint.stages[address.rank]
     weights = sum(spec.layer_costs[layer] for layer in layers)
     return 2 * weights + 4 * context * spec.kv_width * len(layers) / spec.num_layers

@@ -19,7 +19,8 @@ def square(photo: Path) -> str:
     return data_url(jpeg.getvalue())
 
 
-def run_workloads(server: Server) -> dict[str, float]:
+def run_workloads(server: Server) -> tuple[dict[str, float], list[str]]:
+    """The figures, and the lone stream's answers."""
     first, *rest = map(square, PHOTOS[:11])
     new, known = rest[:2], rest[2:]
     server.ask(QUESTIONS[0], first, max_tokens=32)  # to warm up
@@ -29,12 +30,14 @@ def run_workloads(server: Server) -> dict[str, float]:
         server.ask(QUESTIONS[0], photo, f"{n}: be precise.", max_tokens=1)
         for n, photo in enumerate(known)
     ]
+    for n, photo in enumerate(known):  # a server that has since dropped a prefix gets it back
+        server.ask(QUESTIONS[n % 4], photo, max_tokens=1)
     with ThreadPoolExecutor(len(known)) as streams:
         started = time.perf_counter()
         crowd = list(streams.map(server.ask, (QUESTIONS[1:] + QUESTIONS[:1]) * 2, known))
         crowd_s = time.perf_counter() - started
     solo_s = sum(reply.arrivals[-1] - reply.arrivals[0] for reply in solo)
-    return {
+    figures = {
         "prompt_tokens": solo[0].num_prompt_tokens,
         "one_stream_tok_s": sum(reply.num_tokens - 1 for reply in solo) / solo_s,
         "eight_streams_tok_s": sum(reply.num_tokens for reply in crowd) / crowd_s,
@@ -42,6 +45,7 @@ def run_workloads(server: Server) -> dict[str, float]:
         "known_photo_s": median(reply.first_token_s for reply in repeats),
         "longest_pause_s": _longest_pause(server, known[0], new),
     }
+    return figures, [reply.text for reply in solo]
 
 
 def _longest_pause(server: Server, known: str, new: list[str]) -> float:
