@@ -92,6 +92,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "hire": (c_int64,),
     "multiply": (POINTER(Matrix), c_void_p, c_int64, c_void_p, c_void_p),
     "rms_norm": (c_void_p, c_void_p, c_double, c_int64, c_int64, c_void_p),
+    "layer_norm": (c_void_p, c_void_p, c_void_p, c_double, c_int64, c_int64, c_void_p),
     "gate": (c_void_p, c_int64, c_int64, c_void_p),
     "gelu": (c_void_p, c_int64, c_int64, c_void_p),
     "store_and_attend": (*_ATTENDING, c_void_p, c_void_p, c_void_p, c_void_p),

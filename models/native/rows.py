@@ -12,6 +12,13 @@ def rms_norm(rows: Tensor, scale: Tensor, eps: float) -> Tensor:
     return out
 
 
+def layer_norm(rows: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    rows, out, (*_, width) = rows.contiguous(), rows.new_empty(rows.shape), rows.shape
+    given = address(rows, *rows.shape), address(scale, width), address(shift, width)
+    library().layer_norm(*given, eps, rows.numel() // width, width, out.data_ptr())
+    return out
+
+
 def gate(gate_up: Tensor) -> Tensor:
     gate_up, leading, width = gate_up.contiguous(), gate_up.shape[:-1], gate_up.shape[-1] // 2
     out = gate_up.new_empty(*leading, width)

@@ -1,6 +1,7 @@
 """Moves the arithmetic of a transformers vision tower onto the kernels."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from transformers.masking_utils import sdpa_mask
 from eyrie.models.attention import Span, make_pool
 from eyrie.models.native.abi import Cache, address, library
 from eyrie.models.native.paging import lay_out
-from eyrie.models.native.rows import gelu
+from eyrie.models.native.rows import gelu, layer_norm
 from eyrie.models.weights import Weights
 
 _ATTENTION = "eyrie"
@@ -32,10 +33,23 @@ def accelerate(tower: nn.Module, weights: Weights) -> None:
         if name and type(part) is nn.Linear:
             shape = part.in_features, {name: part.out_features}
             tower.set_submodule(name, _Kernel(weights.linear(*shape, part.bias is not None)))
+        elif type(part) is nn.LayerNorm and part.bias is not None and part.bias.ndim == 1:
+            part.forward = partial(_layer_norm, part)  # type: ignore[method-assign]
+        elif type(part) is nn.Conv2d:
+            part.register_forward_hook(_patch_by_patch)
         elif isinstance(part, GELUTanh):
             tower.set_submodule(name, _Kernel(gelu))
         elif getattr(getattr(part, "config", None), "_attn_implementation", None) == "sdpa":
             part.config._attn_implementation = _ATTENTION
+
+
+def _layer_norm(norm: nn.LayerNorm, rows: Tensor) -> Tensor:
+    return layer_norm(rows, norm.weight, norm.bias, norm.eps)
+
+
+def _patch_by_patch(_: nn.Module, __: object, patches: Tensor) -> Tensor:
+    """The residual stream inherits this order in memory, and then no norm has to transpose it."""
+    return patches.contiguous(memory_format=torch.channels_last)
 
 
 def attend_everywhere(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:

@@ -89,6 +89,8 @@ def test_row_kernels(width):
     half = wide[:, :width]
     close = torch.testing.assert_close
     close(rows.rms_norm(half, scale, 0.1), torch.rms_norm(half, (width,), scale, 0.1))
+    shift = noise(2, width)[0]
+    close(rows.layer_norm(half, scale, shift, 0.1), F.layer_norm(half, (width,), scale, shift, 0.1))
     close(rows.gate(wide), mlp.gate(wide))
     close(rows.gelu(half), F.gelu(half, approximate="tanh"))
 

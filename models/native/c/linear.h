@@ -7,6 +7,7 @@
 #include "team.h"
 
 #define BLOCK (16 * STRIP)       // rows that share one reading of the weights
+#define TALL (8 * STRIP)         // rows that share one widening of them, at least
 #define BLOCK_FLOATS (48 << 10)  // how much of those rows a core's cache is trusted to hold
 #define ITEM_WEIGHTS (16 << 10)  // a thread's least helping, for a single strip
 
@@ -42,7 +43,8 @@ INLINE vec widen(const char *line, int half, int format) {
     return (vec)(half ? *(const ivec *)line & -65536 : *(const ivec *)line << 16);
 }
 
-INLINE void multiply_strip(const Product *p, Piece piece, int num_rows, int format) {
+// It leaves the weights in `widened`, unless that is null.
+INLINE void multiply_strip(const Product *p, Piece piece, int num_rows, int format, vec *widened) {
     const Matrix *m = &p->matrix;
     const float *rows = p->rows + piece.row * m->in_width;
     int64_t corner = piece.row * m->out_width + piece.column, room = m->out_width - piece.column;
@@ -56,6 +58,7 @@ INLINE void multiply_strip(const Product *p, Piece piece, int num_rows, int form
     _Pragma("clang loop unroll_count(2)") for (int64_t k = piece.start; k < piece.stop; k++) {
         __builtin_prefetch(piece.upcoming, 0, 2);
         vec low = widen(piece.weights, 0, format), high = widen(piece.weights, 1, format);
+        if (widened) *widened++ = low, *widened++ = high;
         UNROLL for (int r = 0; r < num_rows; r++) {
             sums[r][0] += rows[r * m->in_width + k] * low;
             sums[r][1] += rows[r * m->in_width + k] * high;
@@ -74,17 +77,30 @@ INLINE void multiply_strip(const Product *p, Piece piece, int num_rows, int form
         }
 }
 
-// The strips are of even height, and each fetches its part of the next panel from memory.
-INLINE void multiply_panel(const Product *p, Piece piece, int64_t num_rows, int format) {
-    int64_t num_strips = divide_up(num_rows, STRIP);
-    piece.pace = divide_up(line_bytes(format), num_strips);
-    for (; num_strips; num_strips--) {
+INLINE Piece below(Piece piece, int height) {
+    piece.row += height, piece.upcoming += piece.pace * (piece.stop - piece.start);
+    return piece;
+}
+
+// The strips are of even height.
+INLINE void multiply_strips(const Product *p, Piece piece, int64_t num_rows, int format) {
+    for (int64_t num_strips = divide_up(num_rows, STRIP); num_strips; num_strips--) {
         int height = divide_up(num_rows, num_strips);
         UNROLL for (int known = 1; known <= STRIP; known++)
-            if (height == known) multiply_strip(p, piece, known, format);
-        piece.row += height, num_rows -= height;
-        piece.upcoming += piece.pace * (piece.stop - piece.start);
+            if (height == known) multiply_strip(p, piece, known, format, NULL);
+        piece = below(piece, height), num_rows -= height;
     }
+}
+
+// Each strip fetches its part of the next panel from memory. Widening competes with multiplying
+// for a core's ports, so in a tall block the first strip does it for all.
+INLINE void multiply_panel(const Product *p, Piece piece, int64_t num_rows, int format) {
+    piece.pace = divide_up(line_bytes(format), divide_up(num_rows, STRIP));
+    if (format == FLOAT32 || num_rows < TALL) return multiply_strips(p, piece, num_rows, format);
+    _Alignas(CACHE_LINE) vec widened[2 * BLOCK_FLOATS / TALL];
+    multiply_strip(p, piece, STRIP, format, widened);
+    piece.weights = (const char *)widened;
+    multiply_strips(p, below(piece, STRIP), num_rows - STRIP, FLOAT32);
 }
 
 // An item is a few panels for a block of rows.

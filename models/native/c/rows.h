@@ -6,7 +6,7 @@
 #define ITEM_ROWS 8
 
 typedef struct {
-    const float *in, *scale;
+    const float *in, *scale, *shift;
     float *out, eps;
     int64_t num_rows, width;
 } Rows;
@@ -30,8 +30,28 @@ static void norm_item(const void *job, int64_t item) {
 
 EXPORT void rms_norm(const float *in, const float *scale, double eps, int64_t num_rows,
                      int64_t width, float *out) {
-    share_out(norm_item, &(Rows){in, scale, out, eps, num_rows, width},
+    share_out(norm_item, &(Rows){in, scale, NULL, out, eps, num_rows, width},
               divide_up(num_rows, ITEM_ROWS));
+}
+
+static void layer_norm_row(const void *job, int64_t row) {
+    const Rows *r = job;
+    const float *in = r->in + row * r->width;
+    float *out = r->out + row * r->width;
+    vec sums = 0;
+    for (int64_t i = 0, left = r->width; left > 0; i += LANES, left -= LANES)
+        sums += load(in + i, left);
+    float mean = total(sums) / r->width;
+    for (int64_t i = 0, left = r->width; left > 0; i += LANES, left -= LANES)
+        store(out + i, load(in + i, left) - mean, left);
+    norm_row(out, r->scale, r->eps, r->width, out);
+    for (int64_t i = 0, left = r->width; left > 0; i += LANES, left -= LANES)
+        store(out + i, load(out + i, left) + load(r->shift + i, left), left);
+}
+
+EXPORT void layer_norm(const float *in, const float *scale, const float *shift, double eps,
+                       int64_t num_rows, int64_t width, float *out) {
+    share_out(layer_norm_row, &(Rows){in, scale, shift, out, eps, num_rows, width}, num_rows);
 }
 
 static void gate_row(const void *job, int64_t row) {
