@@ -40,13 +40,8 @@ class Server:
         self, question: str, photo: str | None = None, system: str = "", **fields: object
     ) -> Reply:
         """Streams one answer; greedily, unless `fields` say otherwise."""
-        parts: list[object] = [{"type": "image_url", "image_url": {"url": photo}}] if photo else []
-        messages: list[object] = [{"role": "system", "content": system}] if system else []
-        messages.append({"role": "user", "content": [*parts, {"type": "text", "text": question}]})
-        body = {"messages": messages, "max_tokens": MAX_TOKENS, "temperature": 0, **fields}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-        headers = {"Content-Type": "application/json"}
-        request = Request(f"{self.url}/v1/chat/completions", json.dumps(body).encode(), headers)
+        fields |= {"stream": True, "stream_options": {"include_usage": True}}
+        request = self._request(question, photo, system, fields)
         text, sent, arrivals, usage = "", time.perf_counter(), [], {}
         with fetch(request, timeout=600) as response:
             for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
@@ -56,6 +51,25 @@ class Server:
                     arrivals.append(time.perf_counter())
         arrivals = arrivals or [time.perf_counter()]
         return Reply(text, sent, arrivals, usage["prompt_tokens"], usage["completion_tokens"])
+
+    def ask_whole(self, question: str, photo: str | None = None, **fields: object) -> Reply:
+        """The same in one piece."""
+        request, sent = self._request(question, photo, "", fields), time.perf_counter()
+        with fetch(request, timeout=600) as response:
+            reply = json.load(response)
+        text, usage = reply["choices"][0]["message"]["content"], reply["usage"]
+        arrivals = [time.perf_counter()]
+        return Reply(text, sent, arrivals, usage["prompt_tokens"], usage["completion_tokens"])
+
+    def _request(
+        self, question: str, photo: str | None, system: str, fields: dict[str, object]
+    ) -> Request:
+        parts: list[object] = [{"type": "image_url", "image_url": {"url": photo}}] if photo else []
+        messages: list[object] = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": [*parts, {"type": "text", "text": question}]})
+        body = {"messages": messages, "max_tokens": MAX_TOKENS, "temperature": 0, **fields}
+        headers = {"Content-Type": "application/json"}
+        return Request(f"{self.url}/v1/chat/completions", json.dumps(body).encode(), headers)
 
     def metric(self, name: str) -> float:
         with fetch(f"{self.url}/metrics") as response:

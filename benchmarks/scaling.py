@@ -19,6 +19,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from client import Server, data_url
 from prompts import MAX_TOKENS, PHOTOS, QUESTIONS
@@ -34,40 +35,49 @@ URLS = [data_url(photo.read_bytes()) for photo in PHOTOS]
 NUM_ROUNDS = 3
 
 
-def throughput(server: Server, num_streams: int, turn: int, max_tokens: int = MAX_TOKENS) -> float:
+class Load(NamedTuple):
+    num_clients: int
+    is_streamed: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.num_clients} {'streamed' if self.is_streamed else 'whole'}"
+
+
+def throughput(server: Server, load: Load, turn: int, max_tokens: int = MAX_TOKENS) -> float:
     """Tokens a second over wall time, on known photos at one tile.
 
     Each question is new, and so has some prefill. Answers are sampled, or they would loop and be
     easy to copy. Half as many requests again arrive as the first ones end.
     """
+    ask = server.ask if load.is_streamed else server.ask_whole
 
     def count_tokens(number: int) -> int:
         question = f"{turn}.{number}: {QUESTIONS[(number + number // len(URLS)) % 4]}"
         length = max_tokens // 2 + number * 37 % (max_tokens // 2)
         fields = {"max_tokens": length, "ignore_eos": True, "temperature": 0.7, "seed": number}
-        return server.ask(question, URLS[number % len(URLS)], **fields).num_tokens
+        return ask(question, URLS[number % len(URLS)], **fields).num_tokens
 
-    with ThreadPoolExecutor(num_streams) as streams:
+    with ThreadPoolExecutor(load.num_clients) as clients:
         started = time.perf_counter()
-        num_tokens = sum(streams.map(count_tokens, range(max(num_streams * 3 // 2, 4))))
+        num_tokens = sum(clients.map(count_tokens, range(max(load.num_clients * 3 // 2, 4))))
     return num_tokens / (time.perf_counter() - started)
 
 
-def take_turns(flags: dict[str, list[str]], *stream_counts: int) -> dict[str, dict[int, float]]:
+def take_turns(flags: dict[str, list[str]], *loads: Load) -> dict[str, dict[str, float]]:
     """Each set-up's median throughput. All are up at once, so that drift treats them alike."""
     with ExitStack() as stack:
         servers = {name: stack.enter_context(run_eyrie(*own)) for name, own in flags.items()}
         for server in servers.values():
-            throughput(server, len(URLS), -1, max_tokens=8)  # encodes every photo
-        figures: dict[tuple[int, str], list[float]] = {}
-        for turn, count in enumerate(stream_counts * NUM_ROUNDS):
+            throughput(server, Load(len(URLS)), -1, max_tokens=8)  # encodes every photo
+        figures: dict[tuple[Load, str], list[float]] = {}
+        for turn, load in enumerate(loads * NUM_ROUNDS):
             for name, server in servers.items():
-                figures.setdefault((count, name), []).append(throughput(server, count, turn))
-    return {name: {n: round(median(figures[n, name]), 1) for n in stream_counts} for name in flags}
+                figures.setdefault((load, name), []).append(throughput(server, load, turn))
+    return {name: {str(n): round(median(figures[n, name]), 1) for n in loads} for name in flags}
 
 
 def streams() -> object:
-    return take_turns({"tokens_a_second": ["--max-num-seqs", "80"]}, 8, 80)
+    return take_turns({"tokens_a_second": ["--max-num-seqs", "80"]}, Load(8), Load(80))
 
 
 def drafts() -> object:
@@ -77,16 +87,16 @@ def drafts() -> object:
         tensors["lm_head.weight"] = tensors["lm_head.weight"].roll(1, 0)  # it names wrong tokens
         save_file(tensors, Path(folder) / "model.safetensors")
         flags = {"none": ["--drafter", "none"], "bundled": [], "useless": ["--drafter", folder]}
-        return take_turns(flags, 1, 64)
+        return take_turns(flags, Load(1), Load(64))
 
 
 def stages() -> object:
-    """With only two cores, Serve and this client have one to themselves beside one stage alone."""
+    """On only two cores, streaming takes its time from two stages, but not from one."""
     first, second, *_ = sorted(os.sched_getaffinity(0))
     layouts = {"one stage": f"{first}", "two stages": f"{first}|{second}"}
-    return take_turns(
-        {name: ["--stage-cores", cores, "--drafter", "none"] for name, cores in layouts.items()}, 64
-    )
+    common = "--drafter", "none", "--max-num-seqs", "128"
+    flags = {name: ["--stage-cores", cores, *common] for name, cores in layouts.items()}
+    return take_turns(flags, Load(128), Load(128, is_streamed=False))
 
 
 def prompts() -> object:
