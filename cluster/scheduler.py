@@ -17,6 +17,8 @@ from eyrie.cluster.pacer import Pacer
 from eyrie.cluster.pages import PageLedger
 from eyrie.cluster.request import FinishReason, Request
 
+_FULL_FLIGHT = 16  # requests; with fewer, a step is bound by reading the weights
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -68,7 +70,7 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self._flights: dict[int, Flight] = {}  # oldest first
         self._batch_ids = count()
-        self._max_flights = max_flights
+        self._num_devices = max_flights
         self._has_drafter = has_drafter
         self._drafter_takes_images = drafter_takes_images
 
@@ -167,6 +169,12 @@ class Scheduler:
                 request.pinned.append(request.unpinned.popleft())
                 self.counters.encoder_cache_hits += is_hit
                 self.counters.encoder_cache_misses += not is_hit
+
+    @property
+    def _max_flights(self) -> int:
+        """Batches differ in length, so a device would often wait if none were queued for it."""
+        has_spare = self._num_devices > 1 and len(self.running) // _FULL_FLIGHT > self._num_devices
+        return self._num_devices + has_spare
 
     def _has_room_for_flight(self) -> bool:
         """The drafter may trail the stages by one round of batches."""

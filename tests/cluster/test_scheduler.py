@@ -255,5 +255,17 @@ def test_with_enough_requests_the_stages_finish_a_batch_every_tick(num_stages):
     assert ticks < 1.05 * 100 * num_stages
 
 
+@pytest.mark.parametrize(
+    ("num_stages", "num_requests", "sizes"), [(1, 48, [48]), (2, 46, [23] * 2), (2, 48, [16] * 3)]
+)
+def test_a_crowded_pipeline_keeps_a_batch_queued(num_stages, num_requests, sizes):
+    scheduler = Scheduler(Limits(1024, 4, 0, 64, 64), max_flights=num_stages)
+    for number in range(num_requests):
+        scheduler.add(make_request(number, max_tokens=9))
+    for batch in scheduler.schedule():
+        scheduler.apply(Verdict(batch.id, [[0]] * len(batch.rows)))
+    assert [len(batch.rows) for batch in scheduler.schedule()] == sizes
+
+
 def test_one_prompts_chunks_follow_each_other_down_the_pipeline():
     assert time_through(4, [make_request(*[0] * 640, max_tokens=1)]) == (13, 10)
