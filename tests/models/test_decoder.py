@@ -35,7 +35,7 @@ def test_unwritten_slots_are_never_read(text_model, monkeypatch):
     placement, results = Placement.on_cpu(), []
     for filling in 0.0, torch.nan:
         with monkeypatch.context() as patch:
-            patch.setattr(torch, "empty", lambda s, value=filling, **k: torch.full(s, value, **k))
+            patch.setattr(torch, "empty", lambda s, value=filling, **k: torch.ones(s, **k) * value)
             decoder = whole_decoder(text_model, placement)
         run(decoder, placement, [Span(0, 6, [3, 1]), Span(0, 4, [0, 2])])
         results.append(run(decoder, placement, [Span(6, 1, [3, 1]), Span(4, 1, [0, 2])]))
