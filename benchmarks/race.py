@@ -66,7 +66,7 @@ def run_once(starts: dict[str, Callable[[], AbstractContextManager[Server]]]) ->
     lengths = [figures["prompt_tokens"] for figures in run.values()]
     if max(lengths) > 1.01 * min(lengths):
         sys.exit(f"the contestants did different work: their prompts had {lengths} tokens")
-    # The peer resizes pictures in its own way, so its answers part from the model's after a while.
+    # Only beginnings are compared, since any difference in rounding can part two answers later on.
     pairs = list(zip(answers[PEER], answers[EYRIE], strict=True))
     if 2 * sum(theirs.split()[:3] == ours.split()[:3] for theirs, ours in pairs) < len(pairs):
         sys.exit(f"most of the contestants' answers begin differently: {pairs}")

@@ -91,7 +91,7 @@ def drafts() -> object:
 
 
 def stages() -> object:
-    """On only two cores, streaming takes its time from two stages, but not from one."""
+    """On a machine with two cores, Serve competes with two stages but not with one."""
     first, second, *_ = sorted(os.sched_getaffinity(0))
     layouts = {"one stage": f"{first}", "two stages": f"{first}|{second}"}
     common = "--drafter", "none", "--max-num-seqs", "128"
