@@ -47,13 +47,16 @@ class PagedKV:
     def __init__(
         self, spec: DecoderSpec, layers: range, num_pages: int, page_size: int, placement: Placement
     ) -> None:
-        self.spec, self.placement = spec, placement
+        self.spec, self.layers, self.placement = spec, layers, placement
         self.num_pages, self.page_size = num_pages, page_size
         self.reaches = {spec.layers[layer].reach for layer in layers}
         shape = (num_pages * page_size, 2 * spec.num_kv_heads, spec.head_dim)
         self.pools = {
             layer: make_pool(shape, placement.dtype, placement.device) for layer in layers
         }
+
+    def resized(self, num_pages: int) -> "PagedKV":
+        return PagedKV(self.spec, self.layers, num_pages, self.page_size, self.placement)
 
 
 def make_pool(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

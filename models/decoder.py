@@ -64,6 +64,11 @@ class DecoderSlice:
         hidden, *taps = self._runner(tuple(boundaries), extras)([spans], hidden)
         return hidden, taps
 
+    def resize_kv(self, num_pages: int) -> None:
+        """What was cached is lost, and so are the graphs, which hold the pool's addresses."""
+        self._runners.clear()
+        self._kv = self._kv.resized(num_pages)
+
     def _runner(self, boundaries: tuple[int, ...], extras: Mapping[int, ImageRows]) -> Runner:
         if boundaries in self._runners and not extras:
             return self._runners[boundaries]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import ClassVar, Protocol
 
 import torch
@@ -72,25 +72,33 @@ class EagleDrafter:
         self._target_ids = self._placement.indices(target_ids(offsets))
         layers = range(spec.decoder.num_layers)
         self._rotary = Rotary(spec.decoder, layers, self._placement)
-        kv = PagedKV(spec.decoder, layers, num_pages, page_size, self._placement)
-        self._catch_up = make_runner(self._catch_up_step, kv)
-        self._chain = make_runner(self._chain_step, kv)
+        self._use(PagedKV(spec.decoder, layers, num_pages, page_size, self._placement))
+
+    def resize_kv(self, num_pages: int) -> None:
+        self._use(self._kv.resized(num_pages))
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
         unfinished = self._catch_up([block.spans], block.taps, self.embed(block))
         offsets = list(accumulate([0, *(span.length for span in block.spans)]))
-        proposals: list[list[int]] = [[] for _ in block.spans]
+        order, drafted = [], []
         for count in sorted(set(block.num_proposals) - {0}):  # only an answer's end wants fewer
             chosen = [i for i, wanted in enumerate(block.num_proposals) if wanted == count]
             newest = self._placement.indices([offsets[i] + block.num_valid[i] - 1 for i in chosen])
             passes = [[self._guess_span(block, i, n) for i in chosen] for n in range(1, count)]
             (drafts,) = self._chain(passes, *(part[newest] for part in unfinished))
-            for i, token_ids in zip(chosen, drafts.tolist(), strict=True):
-                proposals[i] = token_ids
-        return proposals
+            order += chosen
+            drafted.append(drafts.flatten())
+        token_ids = iter(torch.cat(drafted).tolist() if drafted else ())  # the one wait for a card
+        proposals = {i: list(islice(token_ids, block.num_proposals[i])) for i in order}
+        return [proposals.get(i, []) for i in range(len(block.spans))]
 
     def embed(self, block: DraftBlock) -> Tensor:
         return self._embedding(block.next_token_ids)
+
+    def _use(self, kv: PagedKV) -> None:
+        self._kv = kv
+        self._catch_up = make_runner(self._catch_up_step, kv)
+        self._chain = make_runner(self._chain_step, kv)
 
     def _catch_up_step(
         self, packings: Sequence[Packing], taps: Tensor, embeddings: Tensor

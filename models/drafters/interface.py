@@ -31,6 +31,9 @@ class Drafter(Protocol):
         It is called for every batch, also one that wants no proposals, so its KV has no holes.
         """
 
+    def resize_kv(self, num_pages: int) -> None:
+        """What was cached is lost."""
+
 
 class DrafterPlan(Protocol):
     """A drafter that is known to fit its target, and is not yet loaded."""
