@@ -8,7 +8,6 @@ from torch import Tensor
 
 from eyrie.models.attention import Packing, PagedKV, Span
 from eyrie.models.layers import DecoderLayer, Embedding, RMSNorm
-from eyrie.models.mlp import DenseSpec
 from eyrie.models.multimodal import ImageRows
 from eyrie.models.native.layer import WholeLayers
 from eyrie.models.rotary import Rotary, Rotation
@@ -46,8 +45,6 @@ class DecoderSlice:
         self._rotary = Rotary(spec, layers, weights.placement)
         self._kv = PagedKV(spec, layers, num_pages, page_size, weights.placement)
         self._layers = {number: DecoderLayer(body, spec, number) for number in layers}
-        # Experts are chosen on the host, so a graph cannot hold them.
-        self._is_dense = all(isinstance(spec.layers[number].mlp, DenseSpec) for number in layers)
         self._runners: dict[tuple[int, ...], Runner] = {}
 
     def forward(
@@ -76,7 +73,7 @@ class DecoderSlice:
         step = partial(self._step, stretches, boundaries, extras)
         if extras:  # their number varies, which a graph cannot allow for
             return make_runner(step, self._kv, can_record=False)
-        self._runners[boundaries] = make_runner(step, self._kv, can_record=self._is_dense)
+        self._runners[boundaries] = make_runner(step, self._kv)
         return self._runners[boundaries]
 
     def _stretches(self, stops: Collection[int]) -> dict[range, Layers]:

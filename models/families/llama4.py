@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eyrie.models.experts import load_experts
 from eyrie.models.families import llama
-from eyrie.models.mlp import DenseSpec, Experts
+from eyrie.models.mlp import DenseSpec
 from eyrie.models.multimodal import MultimodalModel
 from eyrie.models.spec import DecoderSpec, Mlp, QueryGrowth, Reach, RotarySpec, TensorNames
 from eyrie.models.weights import Weights
@@ -65,7 +66,7 @@ class Mixture:
         weights, inner = layer.under("feed_forward"), self.inner_width
         router = weights.linear(width, {"router": self.num_experts})
         shared = DenseSpec(inner, name="shared_expert").load(weights, width)
-        experts = Experts(
+        experts = load_experts(
             weights.under("experts"), self.num_experts, width, inner, is_transposed=True
         )
 

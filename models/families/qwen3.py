@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eyrie.models.experts import load_experts
 from eyrie.models.families import llama
-from eyrie.models.mlp import Experts
 from eyrie.models.spec import DecoderSpec, Mlp, Reach
 from eyrie.models.weights import Weights
 
@@ -53,7 +53,7 @@ class Mixture:
         stored = layer.under("mlp.experts")
         # Stacks come both ways round. As in transformers, the shape tells which.
         is_transposed = "down_proj" in stored and stored["down_proj"].shape[-2] != width
-        experts = Experts(stored, self.num_experts, width, self.inner_width, is_transposed)
+        experts = load_experts(stored, self.num_experts, width, self.inner_width, is_transposed)
 
         def mix(rows: Tensor) -> Tensor:
             shares, choices = router(rows).softmax(-1, dtype=torch.float32).topk(self.num_chosen)

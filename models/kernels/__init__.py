@@ -9,10 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from eyrie.models.kernels.draw import sample
+    from eyrie.models.kernels.experts import group_by_expert, grouped_product
     from eyrie.models.kernels.rows import add_and_norm, gate, rms_norm
 
-__all__ = ["add_and_norm", "gate", "rms_norm", "sample"]
-_HOMES = {"add_and_norm": "rows", "gate": "rows", "rms_norm": "rows", "sample": "draw"}
+__all__ = ["add_and_norm", "gate", "group_by_expert", "grouped_product", "rms_norm", "sample"]
+_HOMES = {
+    "add_and_norm": "rows",
+    "gate": "rows",
+    "group_by_expert": "experts",
+    "grouped_product": "experts",
+    "rms_norm": "rows",
+    "sample": "draw",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -47,4 +47,8 @@ if __name__ == "__main__":
     kernels.add_and_norm(rows, rows, rows[0], 0.1)
     kernels.gate(rows)
     kernels.sample(rows, [Draw(range(2), 1, 0.5, 0, 0)], placement)
+    stack = torch.empty(128, 1536, 2048, dtype=torch.bfloat16, device="meta")  # Qwen3-30B-A3B's
+    for count in (1, 512, 2048):  # one for each shape of tile
+        groups = kernels.group_by_expert(stack.new_empty(count, 8, dtype=torch.int64), len(stack))
+        kernels.grouped_product(stack.new_empty(count, 8, 2048), stack, groups)
     print(json.dumps(shared_memory))

@@ -12,6 +12,7 @@ pytest.importorskip("triton")
 
 ROOT = Path(__file__).parents[2]
 KERNELS = ["_attend", "_best_of_each_block", "_gate", "_merge", "_norm", "_turn_and_store"]
+KERNELS += ["_group", "_grouped_product"]
 
 
 def run(*arguments):

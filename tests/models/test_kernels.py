@@ -8,6 +8,7 @@ import torch
 
 from eyrie.models import kernels, mlp, sampling
 from eyrie.models.attention import PagedKV, Span
+from eyrie.models.experts import load_experts
 from eyrie.models.gathering import Gathering
 from eyrie.models.layers import Heads, RMSNorm
 from eyrie.models.rotary import Rotary
@@ -98,6 +99,42 @@ def test_attention_and_the_keys_that_it_stores(spans, reach):
 @pytest.mark.parametrize("heads", [(2, 2, 32), (14, 2, 80)], ids=str)
 def test_padded_attention_with_head_norms(heads, dtype):
     assert_attends_as_its_twin(replace(REPLAYED, dtype=dtype), MIXED[:2], heads, Reach(), True)
+
+
+CHOICES = {  # among 5 experts
+    "one token": [[4, 0, 2]],
+    "an unused expert": [[n % 2, 3 + n % 3 // 2] for n in range(41)],
+    "all on one expert": [[3]] * 70,
+    "as many tiles as can be": [[0], [1], [2]] * 17 + [[3], [4]],
+    "prefill": [[n % 3, 4] for n in range(515)],  # its tiles are larger
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("case", CHOICES)
+def test_each_row_is_multiplied_by_its_experts_matrix(case, dtype):
+    choices = FUSED.indices(CHOICES[case])
+    rows, stack = noise(*choices.shape, 131, dtype=dtype), noise(5, 133, 131, dtype=dtype) / 8
+    products = kernels.grouped_product(rows, stack, kernels.group_by_expert(choices, 5))
+    by_all = torch.einsum("tki,eoi->tkeo", rows.float(), stack.float())
+    assert_within_rounding(products, by_all.take_along_dim(choices[..., None, None], 2)[:, :, 0])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_experts_are_unharmed_by_padding_and_by_unchosen_weights(dtype):
+    stacks = {"gate_up_proj": noise(5, 37, 42), "down_proj": noise(5, 21, 37)}
+    stacks = {name: stack.to(dtype) / 8 for name, stack in stacks.items()}
+    for stack in stacks.values():
+        stack[2] = torch.nan
+    fused, plain = (
+        load_experts(Weights(stacks, placement), 5, 37, 21, is_transposed=True)
+        for placement in (replace(FUSED, dtype=dtype), PLAIN)
+    )
+    choices = FUSED.indices(CHOICES["an unused expert"])
+    rows = noise(len(choices), 1, 37, dtype=dtype)
+    rows[-2], rows[-1] = 0, torch.nan
+    rows = rows.expand(-1, 2, -1)
+    assert_within_rounding(fused(rows, choices)[:-1], plain(rows[:-1].float(), choices[:-1]))
 
 
 @pytest.mark.parametrize("vocab_size", [7, 5000])
