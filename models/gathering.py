@@ -74,7 +74,7 @@ class Gathering:
         return _Group(
             self._placement.indices(np.concatenate(tokens)),
             self._placement.indices(np.concatenate(context)),
-            self._placement.put(torch.from_numpy(mask)),
+            self._placement.send(torch.from_numpy(mask).to(self._placement.dtype)),
         )
 
 
