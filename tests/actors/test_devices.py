@@ -1,0 +1,233 @@
+"""The workers on a pretend card: nothing stays on the host, and a step waits for the card once."""
+
+import math
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+from eyrie.actors.encoder import EncoderWorker
+from eyrie.cluster.messages import Batch, Encode, Fetch, Verified
+from eyrie.cluster.topology import DRAFTER, Address
+from eyrie.models import kernels, replay
+from eyrie.models.decoder import Head
+from eyrie.models.drafters.chain import EagleDrafter
+from eyrie.models.families.idefics3 import Idefics3
+from eyrie.models.layers import DecoderLayer, Embedding
+from eyrie.models.placement import Placement
+from tests.kit import tiny
+from tests.kit.eagle import PlainEagle
+from tests.kit.families import VISION, WRITERS
+from tests.kit.pretend_card import CARD, PretendCard, RefusedError, is_on_card
+from tests.kit.rig import Rig
+from tests.kit.tiny import WIDE
+
+PLACEMENT = Placement(CARD, torch.bfloat16, fuse=True, replay=True)
+CUTS = [1, 2]  # each of the three stages has a layer that deepstack rows follow
+FIRST, LAST = Address("stage", 0), Address("stage", len(CUTS))
+MOST_WAITS = {LAST: 1, DRAFTER: 1}  # for a message; the others may not wait at all
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 0.7},
+    {"temperature": 1, "top_p": 0.8},
+    {"temperature": 1, "top_k": 5},
+]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A worker's handling of one message."""
+
+    address: Address
+    message: object
+    tensors: set[str]
+    waits: list[str]
+
+
+def serve(model, drafter, has_images=False, placement=PLACEMENT, most_waits=MOST_WAITS):
+    """Answers a batch with each kind of sampling, and holds every worker to the rules."""
+    turns = []
+    with PretendCard() as card:
+        rig = Rig(model, drafter, CUTS, placement=placement)
+        for address, worker in rig.pipeline.by_address.items():
+            worker.handle = checked(worker, address, card, most_waits.get(address, 0), turns)
+        for number, sampling in enumerate(SAMPLINGS):
+            parts = (WIDE, "?") if has_images and number == 0 else (str(number),)
+            rig.add(*parts, max_tokens=3 + number % 2, ignore_eos=True, **sampling)
+        rig.run()
+    assert [update.error for update in rig.updates if update.error] == []
+    assert rig.counters.draft_tokens > 0
+    assert any(len(set(block.num_proposals) - {0}) > 1 for block in rig.blocks), "chains alike"
+    for address in LAST, DRAFTER:
+        assert any(turn.waits for turn in turns if turn.address == address)
+    return card, turns
+
+
+def checked(worker, address, card, most_waits, turns):
+    handle = worker.handle
+
+    def check(message, tensors):
+        assert_placed(tensors, f"sent to {address}")
+        card.waits.clear()
+        handle(message, tensors)
+        turns.append(Turn(address, message, set(tensors), list(card.waits)))
+        if isinstance(message, Encode):  # towers read their grids, but no step waits for them
+            assert_placed(worker.cache, "cached")
+        else:
+            assert len(card.waits) <= most_waits, f"too many waits in {address!r}: {card.waits}"
+
+    return check
+
+
+def assert_placed(tensors, fate):
+    for name, tensor in tensors.items():
+        assert is_on_card(tensor), f"{name} is {fate} in host memory"
+        assert tensor.dtype == torch.bfloat16, f"{name} is {fate} as {tensor.dtype}"
+
+
+def received(turns, address, kind):
+    """The names of the tensors that came with such messages."""
+    chosen = (t for t in turns if t.address == address and isinstance(t.message, kind))
+    return {name for turn in chosen for name in turn.tensors}
+
+
+@pytest.fixture(params=["padded", "unpadded"])
+def is_padded(request, monkeypatch):
+    if request.param == "unpadded":
+        monkeypatch.setattr(replay, "SIZES", ())  # as for a batch beyond the largest
+    return request.param == "padded"
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_every_family_with_eagle3(model_of, drafter, family, is_padded):
+    card, turns = serve(model_of(family), drafter, has_images=family in VISION)
+    assert {"_norm", "_turn_and_store", "_attend", "_best_of_each_block"} <= set(card.launches)
+    assert (card.num_recordings > 0) == is_padded
+    assert received(turns, FIRST, Fetch) == ({"images"} if family in VISION else set())
+    assert ("extra.2" in received(turns, LAST, Batch)) == family.startswith("qwen3_vl")
+
+
+@pytest.mark.parametrize(
+    ("family", "model_type", "takes_images"),
+    [("llama", "llama", False), ("mistral3", "mistral", True), ("llama4", "llama4_text", True)],
+)
+def test_the_first_eagle(model_of, tmp_path, family, model_type, takes_images, is_padded):
+    drafter = PlainEagle(model_type).write(tmp_path)
+    _, turns = serve(model_of(family), drafter, has_images=takes_images)
+    assert ("draft_images" in received(turns, DRAFTER, Verified)) == takes_images
+
+
+@pytest.mark.parametrize("option", ["norm_before_fc", "fc_norm"])
+def test_eagle3_with_norms_on_its_taps(model_of, tmp_path, option):
+    drafter = tiny.write_drafter(tmp_path, layer={"num_hidden_layers": 2}, **{option: True})
+    serve(model_of("llama"), drafter)
+
+
+def test_without_triton_only_the_sampler_waits_more(model_of, drafter):
+    plain = replace(PLACEMENT, fuse=False)
+    card, _ = serve(model_of("qwen3_vl"), drafter, True, plain, MOST_WAITS | {LAST: math.inf})
+    assert card.launches == []
+
+
+def read(rows):
+    rows.sum().item()
+    return rows
+
+
+def add_host_rows(rows):
+    return rows + torch.zeros(rows.shape, dtype=rows.dtype)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "complaint"),
+    [
+        (DecoderLayer, "finish", add_host_rows, "mixes the card"),
+        (Embedding, "__call__", torch.Tensor.cpu, "mixes the card"),
+        (DecoderLayer, "finish", read, "a graph cannot hold item"),
+        (Idefics3, "fuse_embeddings", read, "too many waits in .*stage.*item at .*test_devices"),
+        (Head, "__call__", read, "too many waits in .*stage.*item.*tolist"),
+        (EagleDrafter, "embed", read, "too many waits in .*drafter.*item.*tolist"),
+        (EncoderWorker, "_gather", read, "too many waits in .*encoder"),
+        (EncoderWorker, "_gather", torch.Tensor.float, "images is sent to .* as torch.float32"),
+        (Idefics3, "encode", torch.Tensor.cpu, "cached in host memory"),
+        (Idefics3, "encode", torch.Tensor.float, "cached as torch.float32"),
+    ],
+)
+def test_a_planted_fault_is_found(model_of, drafter, monkeypatch, owner, method, fault, complaint):
+    sound = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *arguments: fault(sound(*arguments)))
+    with pytest.raises((RefusedError, AssertionError), match=complaint):
+        serve(model_of("idefics3"), drafter, has_images=True)
+
+
+# Of `x`, which is four numbers on the card, and `host`, which is four more.
+REFUSED = {
+    "a sum": lambda x, host: x + host,
+    "a join": lambda x, host: torch.cat([x, host]),
+    "a view's product": lambda x, host: x.view(2, 2).T @ host.view(2, 2),
+    "a selection": lambda x, host: x.index_select(0, host.long()),
+    "indexing the host": lambda x, host: host[x.long()],
+    "scattered host rows": lambda x, host: x.index_put_((x.long(),), host),
+    "adding to a host number": lambda x, host: host[0].add_(x[0]),
+    "a weight never loaded": lambda x, host: x * torch.ones(4, device="meta"),
+    "numpy": lambda x, host: x.numpy(),
+    "a kernel": lambda x, host: kernels.rms_norm(x[None], host, 1e-6),
+}
+WAITING = {
+    "item": lambda x, host: x[0].item(),
+    "tolist": lambda x, host: x.tolist(),
+    "a condition": lambda x, host: bool(x.any()),
+    "a size": lambda x, host: torch.arange(x.long()[0]),
+    "nonzero": lambda x, host: x.nonzero(),
+    "where": lambda x, host: torch.where(x > 0),
+    "unique": lambda x, host: x.unique_consecutive(),
+    "repeats": lambda x, host: x.repeat_interleave(x.long()),
+    "a mask": lambda x, host: x[x > 0],
+    "cpu": lambda x, host: x.cpu(),
+    "copying out": lambda x, host: host.copy_(x),
+    "copying in": lambda x, host: x.copy_(host),
+    "unpinned memory": lambda x, host: host.to(CARD, non_blocking=True),
+    "a literal": lambda x, host: torch.tensor([1], device=x.device),
+    "a list of indices": lambda x, host: x[[0, 2]],
+}
+FREE = {
+    "a host number": lambda x, host: x * host[0],
+    "indices": lambda x, host: x[x.long()],
+    "a range": lambda x, host: x + torch.arange(4, device=x.device),
+    "pinned memory": lambda x, host: PLACEMENT.send(host),
+    "a kernel": lambda x, host: kernels.rms_norm(x[None], x, 1e-6),
+}
+
+
+@pytest.fixture(params=[False, True], ids=["autograd", "inference"])
+def card(request):
+    """Inference mode changes which operations torch breaks into parts before they are seen."""
+    with PretendCard() as card, torch.inference_mode(request.param):
+        yield card
+
+
+def operands():
+    return torch.ones(4, device=CARD), torch.ones(4)
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_the_card_refuses(card, case):
+    with pytest.raises(RefusedError):
+        REFUSED[case](*operands())
+
+
+@pytest.mark.parametrize("case", WAITING)
+def test_the_card_notes_one_wait_for(card, case):
+    WAITING[case](*operands())
+    assert len(card.waits) == 1
+
+
+@pytest.mark.parametrize("case", FREE)
+def test_the_card_allows(card, case):
+    assert FREE[case](*operands()).device == CARD
+    assert card.waits == []
+
+
+def test_a_graph_cannot_hold_a_copy_from_the_host(card):
+    with pytest.raises(RefusedError, match="graph"):
+        card.record(lambda: PLACEMENT.indices([1]))
