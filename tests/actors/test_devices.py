@@ -94,7 +94,7 @@ def received(turns, address, kind):
 @pytest.fixture(params=["padded", "unpadded"])
 def is_padded(request, monkeypatch):
     if request.param == "unpadded":
-        monkeypatch.setattr(replay, "SIZES", ())  # as for a batch beyond the largest
+        monkeypatch.setattr(replay, "_MOST_PAGES", -1)  # every batch is too large for a graph
     return request.param == "padded"
 
 
@@ -183,6 +183,7 @@ WAITING = {
     "unique": lambda x, host: x.unique_consecutive(),
     "repeats": lambda x, host: x.repeat_interleave(x.long()),
     "a mask": lambda x, host: x[x > 0],
+    "a stream": lambda x, host: torch.cuda.current_stream().synchronize(),
     "cpu": lambda x, host: x.cpu(),
     "copying out": lambda x, host: host.copy_(x),
     "copying in": lambda x, host: x.copy_(host),

@@ -4,9 +4,9 @@ A tensor is on the card if its storage is marked, so views follow their base and
 shapes still work. Kernels are checked but not run: what they would write stays zero.
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from traceback import extract_stack
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -48,7 +48,7 @@ class PretendCard:
             kernel = triton.runtime.KernelInterface
             stack.enter_context(patch.object(kernel, "__getitem__", lambda k, _: self._launcher(k)))
             stack.enter_context(patch("eyrie.models.replay._Camera", lambda device: self))
-            stack.enter_context(patch("torch.cuda.synchronize", lambda *_: self.wait("a barrier")))
+            stack.enter_context(patch.multiple(torch.cuda, **self._streams()))
             stack.enter_context(_Operations(self))
             stack.enter_context(_Moves(self))
             self._close = stack.pop_all().close
@@ -77,6 +77,16 @@ class PretendCard:
         with patch.object(self, "_is_recording", True):
             outputs = run()
         return lambda: outputs
+
+    def _streams(self):
+        """Work is done as it is queued, so all that matters of a stream is who waits for it."""
+        stream = Mock(["wait_stream"], synchronize=lambda *_: self.wait("synchronize"))
+        return {
+            "Stream": lambda *_: stream,
+            "current_stream": lambda *_: stream,
+            "stream": nullcontext,
+            "synchronize": stream.synchronize,
+        }
 
     def _launcher(self, kernel):
         def launch(*args, **kwargs):
