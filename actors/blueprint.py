@@ -1,16 +1,15 @@
 """Works out, from the settings and the checkpoints' small files, what every worker will hold."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import psutil
-
+from eyrie.cluster.cards import Card, CardMemory, count_pages, share_cards
 from eyrie.cluster.cores import describe_cores
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.scheduler import Limits
-from eyrie.cluster.settings import NO_DRAFTER, Settings
+from eyrie.cluster.settings import NO_DRAFTER, Settings, TransportChoice
 from eyrie.cluster.topology import DRAFTER, ENCODER, Address, balance_stages, split_layers
 from eyrie.models.checkpoint import Checkpoint
 from eyrie.models.drafters.interface import DrafterPlan
@@ -22,6 +21,7 @@ from eyrie.models.target import Target
 from eyrie.models.weights import Weights
 
 PAGE_SIZE = 16
+_CPU_KV_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -36,28 +36,66 @@ class Blueprint:
     max_model_len: int
     image_settings: Mapping[str, Any]
     stage_cores: tuple[frozenset[int], ...] = ()
+    cards: tuple[Card, ...] = ()
+    transport: TransportChoice = "auto"
 
     @classmethod
-    def draw(cls, settings: Settings) -> Self:
+    def draw(cls, settings: Settings, num_gpus: int = 0) -> Self:
         """Refuse what cannot work, and only then download the target's weights."""
         check_cores(settings)
-        blueprint = cls.sketch(settings)
+        blueprint = cls.sketch(settings, num_gpus)
         blueprint.target.fetch_weights()
         return blueprint
 
     @classmethod
-    def sketch(cls, settings: Settings) -> Self:
-        """The same, short of the target's weights."""
+    def sketch(cls, settings: Settings, num_gpus: int = 0) -> Self:
+        """The same, short of the target's weights. On GPUs it has one page until `fitted_to`."""
         target, own_drafter = _find_target(settings.target_name)
         spec = target.spec
         sizes = settings.stage_layers or balance_stages(spec.layer_costs, settings.num_stages)
         stages = split_layers(spec.num_layers, sizes)
         drafter = _choose_drafter(settings, target, own_drafter)
-        placement = Placement.on_cpu(settings.dtype)
-        limits = _size_limits(settings, target, drafter, placement)
-        max_model_len = _fit_max_model_len(settings, target, limits)
-        images, cores = settings.image_settings, tuple(settings.stage_cores or ())
-        return cls(target, drafter, stages, placement, limits, max_model_len, images, cores)
+        if (wanted := settings.max_model_len or spec.max_positions) > spec.max_positions:
+            raise StartupError(
+                f"--max-model-len is {wanted}, but the model's limit is {spec.max_positions}"
+            )
+        self = cls(
+            target,
+            drafter,
+            stages,
+            Placement.on_cpu(settings.dtype),
+            _choose_limits(settings, drafter, on_cards=num_gpus > 0),
+            wanted,
+            settings.image_settings,
+            tuple(settings.stage_cores or ()),
+            transport=settings.tensor_transport,
+        )
+        if num_gpus:
+            placement = Placement.on_card(settings.dtype, replay=not settings.enforce_eager)
+            return replace(self, placement=placement, cards=share_cards(self.addresses, num_gpus))
+        return self._fitted_to_cpu(settings)
+
+    def fitted_to(self, cards: Sequence[CardMemory], settings: Settings) -> Self:
+        """A page has one number on every worker, so the fullest card sets how many there are."""
+        least_tokens = (settings.max_model_len or 2) + self.limits.num_speculative_tokens
+        num_pages = min(
+            count_pages(
+                card,
+                self.page_bytes(card.workers),
+                reserved_bytes=self.limits.image_cache_bytes * (ENCODER in card.workers),
+                least_pages=-(-least_tokens // self.limits.page_size),
+                settings=settings,
+            )
+            for card in cards
+        )
+        return self._with_pages(num_pages, settings)
+
+    def fetch_here(self) -> Self:
+        """For a worker on another node, whose downloads may go to another folder."""
+        target = replace(self.target, checkpoint=self.target.checkpoint.fetch_here())
+        if isinstance(drafter := self.drafter, EaglePlan):
+            drafter = replace(drafter, checkpoint=drafter.checkpoint.fetch_here(), target=target)
+        return replace(self, target=target, drafter=drafter)
 
     @property
     def addresses(self) -> list[Address]:
@@ -71,6 +109,22 @@ class Blueprint:
             return None
         return self.stage_cores[-1 if address == DRAFTER else address.rank]
 
+    def page_bytes(self, addresses: Collection[Address]) -> int:
+        """Of one KV page, on all these workers together."""
+        spec = self.target.spec
+        num_layers = sum(len(self.stages[a.rank]) for a in addresses if a.role == "stage")
+        width = spec.kv_width // spec.num_layers * num_layers
+        if self.drafter and DRAFTER in addresses:
+            width += self.drafter.kv_width
+        return self.limits.page_size * width * self.placement.dtype.itemsize
+
+    def weight_bytes(self, address: Address) -> int:
+        """Of the target's weights. A drafter's are few beside them, and show once it has loaded."""
+        if address == DRAFTER:
+            return 0
+        layers = None if address == ENCODER else self.stages[address.rank]
+        return self.target.count_weights(layers) * self.placement.dtype.itemsize
+
     def target_weights(self) -> Weights:
         return Weights(self.target.tensors(), self.placement)
 
@@ -78,6 +132,25 @@ class Blueprint:
         if self.target.vision is None:
             return None
         return self.target.vision(self.target.checkpoint, self.target.spec, self.image_settings)
+
+    def _fitted_to_cpu(self, settings: Settings) -> Self:
+        """Every worker is on the one CPU, so a page's bytes on all of them come from one budget."""
+        budget = settings.kv_cache_memory_bytes or _CPU_KV_BYTES
+        if budget > (memory := self.placement.memory().total_bytes):
+            raise StartupError(
+                f"--kv-cache-memory-bytes is {budget}, but the machine has {memory} bytes"
+            )
+        return self._with_pages(budget // self.page_bytes(self.addresses), settings)
+
+    def _with_pages(self, num_pages: int, settings: Settings) -> Self:
+        limits, wanted = replace(self.limits, num_pages=num_pages), settings.max_model_len
+        if (room := max(0, limits.max_request_tokens)) < (wanted or 2):
+            raise StartupError(
+                f"--kv-cache-memory-bytes {settings.kv_cache_memory_bytes or _CPU_KV_BYTES} holds "
+                f"{room} tokens, but {wanted or 'at least 2'} are needed; "
+                "raise it or lower --max-model-len"
+            )
+        return replace(self, limits=limits, max_model_len=min(self.max_model_len, room))
 
 
 def _find_target(name: str) -> tuple[Target, Checkpoint | None]:
@@ -122,37 +195,15 @@ def check_cores(settings: Settings) -> None:
             )
 
 
-def _size_limits(
-    settings: Settings, target: Target, drafter: DrafterPlan | None, placement: Placement
-) -> Limits:
-    if settings.kv_cache_memory_bytes > (memory := psutil.virtual_memory().total):
-        raise StartupError(
-            f"--kv-cache-memory-bytes is {settings.kv_cache_memory_bytes}, "
-            f"but the machine has {memory} bytes"
-        )
-    # Every worker is on the one CPU, so a page's bytes on all of them come from one budget.
-    kv_width = target.spec.kv_width + (drafter.kv_width if drafter else 0)
-    page_bytes = PAGE_SIZE * kv_width * placement.dtype.itemsize
+def _choose_limits(settings: Settings, drafter: DrafterPlan | None, on_cards: bool) -> Limits:
+    num_tokens, image_cache_bytes = (2048, 1 << 30) if on_cards else (256, 256 << 20)
     draft_length = (settings.draft_length or drafter.num_speculative_tokens) if drafter else 0
     return Limits(
-        num_pages=settings.kv_cache_memory_bytes // page_bytes,
+        num_pages=1,
         page_size=PAGE_SIZE,
-        image_cache_bytes=settings.encoder_cache_memory_bytes,
+        image_cache_bytes=settings.encoder_cache_memory_bytes or image_cache_bytes,
         max_num_seqs=settings.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens,
+        max_num_batched_tokens=settings.max_num_batched_tokens or num_tokens,
         num_speculative_tokens=draft_length,
         adapt_drafts=draft_length > 0 and settings.draft_length is None,
     )
-
-
-def _fit_max_model_len(settings: Settings, target: Target, limits: Limits) -> int:
-    wanted, trained = settings.max_model_len, target.spec.max_positions
-    room = max(0, limits.max_request_tokens)
-    if wanted and wanted > trained:
-        raise StartupError(f"--max-model-len is {wanted}, but the model's limit is {trained}")
-    if room < (wanted or 2):
-        raise StartupError(
-            f"--kv-cache-memory-bytes {settings.kv_cache_memory_bytes} holds {room} tokens, but "
-            f"{wanted or 'at least 2'} are needed; raise it or lower --max-model-len"
-        )
-    return wanted or min(trained, room)

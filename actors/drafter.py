@@ -43,3 +43,6 @@ class DrafterWorker:
             images=images,
         )
         self._send(COORDINATOR, Proposal(batch.id, self.drafter.propose(block)), {})
+
+    def resize_kv(self, num_pages: int) -> None:
+        self.drafter.resize_kv(num_pages)

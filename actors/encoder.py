@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from eyrie.actors.blueprint import Blueprint
@@ -13,10 +14,12 @@ from eyrie.cluster.messages import Encode, Encoded, Evict, Fetch, ImageSlice, Me
 from eyrie.cluster.topology import COORDINATOR, FIRST_STAGE
 from eyrie.models.errors import first_line
 from eyrie.models.pictures import decode_picture
+from eyrie.models.placement import SideLane
 
 logger = logging.getLogger(__name__)
 
 Defer = Callable[[Callable[[], None]], object]
+_LARGE_PICTURE = (4096, 4096)  # processors scale it down to the most that they allow
 
 
 class EncoderWorker:
@@ -30,6 +33,9 @@ class EncoderWorker:
         self._model, self._send, self._defer = model, send, defer
         self._placement = blueprint.placement
         self.cache: dict[bytes, Tensor] = {}  # bounded by the coordinator's `ImageLedger`
+        self._lane = SideLane(self._placement)
+        if blueprint.cards:  # so that the memory it takes is counted before the KV pool is sized
+            self._compute_rows(Image.new("RGB", _LARGE_PICTURE))
 
     def handle(self, message: Message, tensors: Tensors) -> None:
         match message:
@@ -42,12 +48,12 @@ class EncoderWorker:
                 rows = {name: self._gather(slices) for name, slices in wanted.items() if slices}
                 self._send(FIRST_STAGE, message, rows)
 
-    @torch.inference_mode()
+    def resize_kv(self, num_pages: int) -> None:
+        """It has none."""
+
     def _encode(self, order: Encode) -> None:
         try:
-            inputs = self._model.preprocess(decode_picture(order.data))
-            inputs = inputs.to(device=self._placement.device, dtype=self._placement.dtype)
-            rows = self._model.after_full_embeddings(self._model.encode(inputs))
+            rows = self._compute_rows(decode_picture(order.data))
             expected = [order.num_rows, self._model.row_width]
             if list(rows.shape) != expected:
                 raise ValueError(f"the encoder gave {list(rows.shape)} rows, not {expected}")
@@ -57,6 +63,13 @@ class EncoderWorker:
         else:
             self.cache[order.digest] = rows
             self._send(COORDINATOR, Encoded(order.digest), {})
+
+    @torch.inference_mode()
+    def _compute_rows(self, picture: Image.Image) -> Tensor:
+        inputs = self._model.preprocess(picture)
+        with self._lane.use():
+            inputs = inputs.to(device=self._placement.device, dtype=self._placement.dtype)
+            return self._model.after_full_embeddings(self._model.encode(inputs))
 
     def _gather(self, slices: list[ImageSlice]) -> Tensor:
         return torch.cat(

@@ -7,52 +7,32 @@ the other's, so a process that dies cannot leave the survivor's stream stuck:
 2. The receiver sees the event complete, and queues the copy out.
 3. Once that copy has run, the receiver marks it free. Only then is the event recorded again.
 
-Each buffer has a file in the links' folder. Its first byte is the mark, and the sender holds a
+Each buffer has a file in the sender's folder. Its first byte is the mark, and the sender holds a
 lock on it, which ends with the sender. On the CPU the file holds the buffer's contents too.
 """
 
 import fcntl
-import math
 import mmap
 import os
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, NamedTuple, Self
+from typing import IO
 
 import msgspec
 import torch
 from torch import Tensor
 
+from eyrie.actors.parcels import ALIGNMENT_BYTES, TensorSpec, pack, parcel_bytes, unpack
 from eyrie.actors.worker import Tensors
 from eyrie.cluster.errors import WorkerLostError
 
 MIN_BUFFER_BYTES = 2**20  # every decode step fits, so that none needs a new mapping
 MAX_BUFFERS = 32  # for each link: a receiver that has stopped must not fill the card
 MAX_SPARE_BUFFERS = 4
-_ALIGNMENT_BYTES = 256
 _FREE, _BUSY = 0, 1
 _SPIN_S, _NAP_S = 0.02, 0.0002  # spin through a decode step, and nap through a prefill
-
-
-class TensorSpec(NamedTuple):
-    name: str
-    dtype_name: str
-    shape: list[int]
-
-    @classmethod
-    def of(cls, name: str, tensor: Tensor) -> Self:
-        return cls(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
-
-    @property
-    def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self.dtype_name)
-        return dtype
-
-    @property
-    def num_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class _CudaHandles(msgspec.Struct, array_like=True):
@@ -82,7 +62,7 @@ class BufferPool:
     @torch.inference_mode()
     def put(self, specs: Sequence[TensorSpec], tensors: Tensors) -> Ticket | None:
         """Queues a copy on the current stream. None if `MAX_BUFFERS` messages are unread."""
-        buffer = self._find_buffer(sum(_padded(spec.num_bytes) for spec in specs))
+        buffer = self._find_buffer(parcel_bytes(specs))
         if buffer is None:
             return None
         buffer.fill(specs, tensors)
@@ -107,17 +87,17 @@ class BufferPool:
 
 
 class BufferReader:
-    """The receiving end of every link into one process."""
+    """The receiving end of one link."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._links: dict[str, dict[str, _MappedBuffer]] = {}
+        self._mapped: dict[str, _MappedBuffer] = {}
         self._last_read: _MappedBuffer | None = None
 
     def take(self, ticket: Ticket, specs: Sequence[TensorSpec], device: torch.device) -> Tensors:
         """Copies that are the caller's own. Raises `WorkerLostError` if the sender has gone."""
         self.release()
-        mapped = self._links.setdefault(ticket.link, {})
+        mapped = self._mapped
         for name in mapped.keys() - ticket.pool:
             mapped.pop(name).close()
         try:
@@ -139,9 +119,8 @@ class BufferReader:
 
     def close(self) -> None:
         self.release()
-        while self._links:
-            for buffer in self._links.popitem()[1].values():
-                buffer.close()
+        while self._mapped:
+            self._mapped.popitem()[1].close()
 
 
 class _Buffer:
@@ -150,7 +129,7 @@ class _Buffer:
         descriptor, path = tempfile.mkstemp(prefix="buffer-", dir=folder)
         self._path, self._file = Path(path), os.fdopen(descriptor, "r+b")
         fcntl.flock(self._file, fcntl.LOCK_EX)
-        self._file.truncate(_ALIGNMENT_BYTES + (0 if on_card else num_bytes))
+        self._file.truncate(ALIGNMENT_BYTES + (0 if on_card else num_bytes))
         self._shared = mmap.mmap(descriptor, 0)
         self.name, self.num_bytes = self._path.name, num_bytes
         self.cuda: _CudaHandles | None = None
@@ -168,8 +147,7 @@ class _Buffer:
         return self._shared[0] == _FREE
 
     def fill(self, specs: Sequence[TensorSpec], tensors: Tensors) -> None:
-        for name, view in _views(self._bytes, specs).items():
-            view.copy_(tensors[name])
+        pack(self._bytes, specs, tensors)
         if self.cuda:
             self._filled.record(torch.cuda.current_stream(self._bytes.device))
         self._shared[0] = _BUSY
@@ -201,7 +179,7 @@ class _MappedBuffer:
             if time.monotonic() > naps_from:
                 time.sleep(_NAP_S)
             _require_sender(self._file)
-        tensors = {name: t.to(device, copy=True) for name, t in _views(self._bytes, specs).items()}
+        tensors = {name: t.to(device, copy=True) for name, t in unpack(self._bytes, specs).items()}
         if self._emptied is not None:
             self._emptied.record(torch.cuda.current_stream(self._bytes.device))
         return tensors
@@ -234,16 +212,4 @@ def _require_sender(file: IO[bytes]) -> None:
 
 
 def _contents(shared: mmap.mmap) -> Tensor:
-    return torch.frombuffer(shared, dtype=torch.uint8, offset=_ALIGNMENT_BYTES)
-
-
-def _views(buffer: Tensor, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
-    views, start = {}, 0
-    for spec in specs:
-        views[spec.name] = buffer[start : start + spec.num_bytes].view(spec.dtype).view(spec.shape)
-        start += _padded(spec.num_bytes)
-    return views
-
-
-def _padded(num_bytes: int) -> int:
-    return num_bytes + -num_bytes % _ALIGNMENT_BYTES
+    return torch.frombuffer(shared, dtype=torch.uint8, offset=ALIGNMENT_BYTES)

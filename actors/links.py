@@ -1,116 +1,135 @@
 """Direct links between the processes of one pipeline, so that a step makes no Ray call.
 
-A message is a msgpack header: nothing from a socket is unpickled. Its tensors follow as raw frames,
-or, between processes on one card, stay there in a buffer that the header names (see `ipc`).
-The sockets are files in a folder that only their user can enter.
+A message is a msgpack header on a socket: nothing from one is unpickled. Its tensors follow as raw
+frames, or wait in a buffer on the card that both ends share (`ipc`), or go through
+torch.distributed (`channels`).
 """
 
+import shutil
+import socket
 import threading
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import msgspec
 import torch
-import zmq
-import zmq.asyncio
 from torch import Tensor
 
-from eyrie.actors.ipc import BufferPool, BufferReader, TensorSpec, Ticket
+from eyrie.actors.channels import Channel
+from eyrie.actors.ipc import BufferPool, BufferReader, Ticket
+from eyrie.actors.parcels import TensorSpec
+from eyrie.actors.sockets import Sockets
 from eyrie.actors.worker import Tensors
 from eyrie.cluster.messages import Message
-from eyrie.cluster.topology import Address
+from eyrie.cluster.scratch import make_scratch_folder
+from eyrie.cluster.topology import Address, Link
+from eyrie.cluster.wiring import Contact, Site
 
 _CPU = torch.device("cpu")
-
-
-@dataclass(frozen=True)
-class SharedDevice:
-    """This process's device, and the other processes that compute on the same one."""
-
-    device: torch.device
-    peers: Collection[Address]
 
 
 class _Header(msgspec.Struct, array_like=True):
     message: Message
     tensors: list[TensorSpec]
-    # The sender chooses each link's transport, and says here where the tensors are. None: frames.
-    ticket: Ticket | None = None
+    carrier: Ticket | Literal["frames", "channel"]  # where the tensors are
 
 
 _decoder = msgspec.msgpack.Decoder(_Header)
 
 
 class Links:
-    """One process's inbox, and its connections to the others'. Each link keeps its order."""
+    """One process's ends. It takes tensors from one process at most, and sends them to one.
 
-    def __init__(self, folder: Path, address: Address, shared: SharedDevice | None = None) -> None:
-        self._folder = folder
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        # Sending never blocks. The scheduler's bound on batches in flight bounds the queues.
-        self._context.setsockopt(zmq.SNDHWM, 0)
-        self._inbox = self._context.socket(zmq.PULL)
-        self._inbox.bind(self._endpoint(address))
-        self._async_inbox: zmq.asyncio.Socket | None = None
-        self._outboxes: dict[Address, zmq.Socket[bytes]] = {}
+    Each process makes its own, and then calls `connect` with everyone's `contact`. Only a pipeline
+    that spans nodes needs a `key`.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        site: Site,
+        device: torch.device = _CPU,
+        key: bytes | None = None,
+        inside: str | None = None,
+    ) -> None:
+        self._address, self._device = address, device
+        folder = make_scratch_folder(inside)
+        self._sockets = Sockets(site, folder, key)
+        family = socket.AF_INET6 if ":" in site.host else socket.AF_INET
+        self._listener = socket.create_server((site.host, 0), family=family) if key else None
+        store_port = self._listener.getsockname()[1] if self._listener else None
+        self.contact = Contact(site, folder, self._sockets.port, store_port)
         self._sending = threading.Lock()  # the encoder sends from two threads
-        self._reader = BufferReader(folder)
-        self._pools: dict[Address, BufferPool] = {}
-        if shared:
-            for peer in set(shared.peers) - {address}:  # CUDA cannot open a process's own handles
-                self._pools[peer] = BufferPool(folder, f"{address} to {peer}", shared.device)
+        self._outlet: BufferPool | Channel | None = None
+        self._inlet: BufferReader | Channel | None = None
+
+    def connect(self, contacts: Mapping[Address, Contact], links: Sequence[Link] = ()) -> None:
+        """A channel waits for its other end, so all must be given the links in one order."""
+        self._sockets.contacts = contacts
+        for link in links:
+            is_sender = link.sender == self._address
+            if link.transport == "socket" or not (is_sender or link.receiver == self._address):
+                continue
+            sender, receiver = contacts[link.sender], contacts[link.receiver]
+            match link.transport, is_sender:
+                case "cuda-ipc", True:
+                    self._outlet = BufferPool(sender.folder, str(link), self._device)
+                case "cuda-ipc", False:
+                    self._inlet = BufferReader(sender.folder)
+                case _, True:
+                    self._outlet = Channel(link, sender, receiver, True, self._device)
+                case _, False:
+                    listener = self._listener
+                    self._inlet = Channel(link, sender, receiver, False, self._device, listener)
+        if self._listener:
+            self._listener.close()  # unless a store has taken it over
 
     def send(self, to: Address, message: Message, tensors: Tensors) -> None:
         """The caller may then free its tensors, or overwrite them on the current stream."""
         specs = [TensorSpec.of(name, tensor) for name, tensor in tensors.items()]
-        if tensors and to in self._pools:
-            with self._sending:
-                if ticket := self._pools[to].put(specs, tensors):
-                    self._post(to, _Header(message, specs, ticket))
-                    return
-        frames = [_to_frame(tensor) for tensor in tensors.values()]
+        outlet = self._outlet if tensors else None
         with self._sending:
-            self._post(to, _Header(message, specs), frames)
+            if isinstance(outlet, Channel):
+                self._post(to, _Header(message, specs, "channel"))
+                outlet.send(specs, tensors)
+            elif outlet and (ticket := outlet.put(specs, tensors)):
+                self._post(to, _Header(message, specs, ticket))
+            else:
+                self._post(to, _Header(message, specs, "frames"), *map(_to_frame, tensors.values()))
 
-    def receive(
-        self, device: torch.device, timeout_s: float | None = None
-    ) -> tuple[Message, Tensors]:
+    def receive(self, timeout_s: float | None = None) -> tuple[Message, Tensors]:
         """The tensors are the caller's own, and ready for work on the current stream."""
-        self._reader.release()
-        if timeout_s is not None and not self._inbox.poll(round(timeout_s * 1000)):
+        if isinstance(self._inlet, BufferReader):
+            self._inlet.release()
+        if timeout_s is not None and not self._sockets.has_mail(timeout_s):
             raise TimeoutError(f"no message came in {timeout_s} s")
-        return self._unpack(self._inbox.recv_multipart(), device)
+        first, *frames = self._sockets.receive()
+        header = _decoder.decode(first)
+        return header.message, self._collect(header, frames)
 
     async def receive_async(self) -> Message:
-        self._async_inbox = self._async_inbox or zmq.asyncio.Socket.from_socket(self._inbox)
-        return self._unpack(await self._async_inbox.recv_multipart(), _CPU)[0]
+        """For the coordinator, which is sent no tensors."""
+        return _decoder.decode((await self._sockets.receive_async())[0]).message
 
     def close(self) -> None:
         """Messages that have not been received may be lost."""
-        if self._async_inbox:
-            self._async_inbox.close(linger=0)
         with self._sending:
-            self._context.destroy(linger=0)
-            while self._pools:
-                self._pools.popitem()[1].close()
-        self._reader.close()
+            for part in self._sockets, self._outlet, self._inlet, self._listener:
+                if part:
+                    part.close()
+        shutil.rmtree(self.contact.folder, ignore_errors=True)
 
-    def _post(self, to: Address, header: _Header, frames: Sequence[memoryview] = ()) -> None:
-        if to not in self._outboxes:
-            self._outboxes[to] = self._context.socket(zmq.PUSH)
-            self._outboxes[to].connect(self._endpoint(to))
-        self._outboxes[to].send_multipart([msgspec.msgpack.encode(header), *frames])
+    def _post(self, to: Address, header: _Header, *frames: memoryview) -> None:
+        self._sockets.send(to, [msgspec.msgpack.encode(header), *frames])
 
-    def _unpack(self, frames: Sequence[bytes], device: torch.device) -> tuple[Message, Tensors]:
-        header = _decoder.decode(frames[0])
-        if header.ticket:
-            return header.message, self._reader.take(header.ticket, header.tensors, device)
-        pairs = zip(header.tensors, frames[1:], strict=True)
-        return header.message, {spec.name: _from_frame(raw, spec).to(device) for spec, raw in pairs}
-
-    def _endpoint(self, address: Address) -> str:
-        return f"ipc://{self._folder}/{address}"
+    def _collect(self, header: _Header, frames: Sequence[bytes]) -> Tensors:
+        match header.carrier, self._inlet:
+            case Ticket() as ticket, BufferReader() as reader:
+                return reader.take(ticket, header.tensors, self._device)
+            case "channel", Channel() as channel:
+                return channel.receive(header.tensors)
+        pairs = zip(header.tensors, frames, strict=True)
+        return {spec.name: _from_frame(raw, spec).to(self._device) for spec, raw in pairs}
 
 
 def _to_frame(tensor: Tensor) -> memoryview:

@@ -60,6 +60,9 @@ class StageWorker:
             batch = self._batches.popleft()
             self._run(batch, self._embed(self.decoder.embedding, batch))
 
+    def resize_kv(self, num_pages: int) -> None:
+        self.decoder.resize_kv(num_pages)
+
     def _has_its_rows(self, batch: Batch) -> bool:
         return not batch.has_images or batch.id in self._image_rows
 

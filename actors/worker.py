@@ -21,6 +21,8 @@ class Send(Protocol):
 class Worker(Protocol):
     def handle(self, message: Message, tensors: Tensors) -> None: ...
 
+    def resize_kv(self, num_pages: int) -> None: ...
+
 
 def spans_of(batch: Batch) -> list[Span]:
     return [Span(row.start, len(row.token_ids), row.pages, row.grids) for row in batch.rows]

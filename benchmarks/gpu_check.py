@@ -43,7 +43,7 @@ TOY = dict(zip(QWEN3_8B, (300, 32, 48, 2, 4, 2, 16), strict=True))
 CONTEXT, LONG_CONTEXT, PROMPT, NUM_STREAMS = 512, 8192, 2048, 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class InMemory(Blueprint):
     tensors: Mapping[str, Tensor]
 

@@ -1,94 +1,107 @@
-"""Checks and times the hand-over of tensors between two processes on one device.
+"""Checks and times the hand-over of tensors between two processes.
 
     python benchmarks/gpu_handover.py [--device cuda|cpu]
 
-A second process echoes what it is sent, first by IPC and then through the host, and every echo must
-equal its original. A round trip is timed until the echo is complete on the device.
+A second process echoes what it is sent: by CUDA IPC, through the host, and by NCCL if there is a
+second card. On the CPU, shared memory and Gloo stand in. Every echo must equal its original. A
+round trip is timed until the echo is complete on the device.
 """
 
 import argparse
 import json
 import multiprocessing
-import shutil
 import statistics
 import threading
 import time
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import product
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from eyrie.actors.links import Links, SharedDevice
+from eyrie.actors.links import Links
 from eyrie.actors.worker import Tensors
-from eyrie.cluster.messages import Evict
-from eyrie.cluster.scratch import make_scratch_folder
-from eyrie.cluster.topology import Address
+from eyrie.cluster.messages import Evict, Halt
+from eyrie.cluster.topology import Address, Link, Transport
+from eyrie.cluster.wiring import Site
 
-TIMEOUT_S = 60
+TIMEOUT_S = 120
 WIDTH = 4096
 NUM_TRIPS = {4: 200, 2048: 12}  # by the number of rows
 NUM_WARM_UPS = 3
 NEAR, FAR = Address("stage", 0), Address("stage", 1)
-ECHO, STALL, STOP = Evict(b"echo"), Evict(b"stall"), Evict(b"stop")
+ECHO, STALL = Evict(b"echo"), Evict(b"stall")
 
 
 def check_hand_over(device: torch.device) -> dict[str, float]:
     """Median round trips in microseconds. Raises if a tensor comes back changed."""
-    folder = make_scratch_folder()
-    echo = multiprocessing.get_context("spawn").Process(
-        target=run_echo, args=(folder, device), daemon=True
-    )
+    context = multiprocessing.get_context("spawn")
+    pipe, echos_pipe = context.Pipe()
+    echo = context.Process(target=run_echo, args=(echos_pipe, device), daemon=True)
     # Every wait in this process ends when the echo does.
     watchdog = threading.Timer(TIMEOUT_S, echo.kill)
     with ExitStack() as stack, torch.inference_mode():
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        ends = open_ends(stack, folder, NEAR, device)
         echo.start()
+        echos_pipe.close()
         watchdog.start()
         for clean_up in (echo.join, echo.kill, watchdog.cancel):
             stack.callback(clean_up)
 
         medians = {}
-        for transport, links in ends.items():
-            caller = Caller(transport, links, device, echo)
-            caller.check_shapes()
-            caller.check_bursts()
-            for num_rows, num_trips in NUM_TRIPS.items():
-                medians[f"{transport}_{num_rows}x{WIDTH}_us"] = caller.time(num_rows, num_trips)
-            if transport == "host":
-                ends["ipc"].close()  # torch warns if the echo ends with its buffers still mapped
-            links.send(FAR, STOP, {})
+        for transport in far_devices(device):
+            with open_end(pipe, NEAR, transport, device) as links:
+                caller = Caller(transport, links, device, echo)
+                caller.check_shapes()
+                caller.check_bursts()
+                for rows, num_trips in NUM_TRIPS.items():
+                    medians[f"{transport} {rows}x{WIDTH} us"] = caller.time(rows, num_trips)
+                links.send(FAR, Halt(), {})
+                pipe.recv()
+            pipe.send("closed")
         echo.join()
         if echo.exitcode:
             raise RuntimeError(f"the echoing process ended with code {echo.exitcode}")
         return medians
 
 
-def open_ends(
-    stack: ExitStack, folder: Path, address: Address, device: torch.device
-) -> dict[str, Links]:
-    ends = {}
-    for transport, shared in {"ipc": SharedDevice(device, [NEAR, FAR]), "host": None}.items():
-        (folder / transport).mkdir(exist_ok=True)
-        ends[transport] = stack.enter_context(closing(Links(folder / transport, address, shared)))
-    return ends
+def far_devices(near: torch.device) -> dict[Transport, torch.device]:
+    """The transports that this machine can try, and where the echo is for each."""
+    devices: dict[Transport, torch.device] = {"cuda-ipc": near, "socket": near}
+    if near.type == "cpu":
+        devices["gloo"] = near
+    elif torch.cuda.device_count() > 1:
+        devices["nccl"] = torch.device("cuda", 1)
+    return devices
 
 
-def run_echo(folder: Path, device: torch.device) -> None:
+@contextmanager
+def open_end(
+    pipe: Connection, address: Address, transport: Transport, device: torch.device
+) -> Iterator[Links]:
+    with closing(Links(address, Site("here"), device)) as links:
+        pipe.send({address: links.contact})
+        contacts = pipe.recv() | {address: links.contact}
+        links.connect(contacts, [Link(NEAR, FAR, transport), Link(FAR, NEAR, transport)])
+        yield links
+
+
+def run_echo(pipe: Connection, near: torch.device) -> None:
     torch.set_num_threads(1)
-    with ExitStack() as stack, torch.inference_mode():
-        for links in open_ends(stack, folder, FAR, device).values():
+    for transport, device in far_devices(near).items():
+        with open_end(pipe, FAR, transport, device) as links, torch.inference_mode():
             while True:
-                message, tensors = links.receive(device, TIMEOUT_S)
-                if message == STOP:
+                message, tensors = links.receive(TIMEOUT_S)
+                if isinstance(message, Halt):
                     break
                 if message == STALL:
                     stall(device)
                 else:
                     links.send(NEAR, message, tensors)
+            pipe.send("halted")
+            pipe.recv()  # torch warns if a process ends while another has its buffers mapped
 
 
 def stall(device: torch.device) -> None:
@@ -160,7 +173,7 @@ class Caller:
     def _receive(self) -> Tensors:
         while True:
             with suppress(TimeoutError):
-                return self._links.receive(self._device, timeout_s=0.2)[1]
+                return self._links.receive(timeout_s=0.2)[1]
             if not self._echo.is_alive():
                 raise RuntimeError(f"the echoing process failed, or took over {TIMEOUT_S} s")
 

@@ -22,6 +22,10 @@ class StartupError(EyrieError):
     """The settings cannot be served."""
 
 
+class UnusableCardError(StartupError):
+    """Ray knows of a GPU that Eyrie cannot compute on."""
+
+
 class WorkerLostError(EyrieError):
     """A worker ended, and took its share of every request's state with it."""
 

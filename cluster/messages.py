@@ -117,6 +117,10 @@ class Proposal(_Message, frozen=True):
     token_ids: list[list[int]]
 
 
+class Halt(_Message, frozen=True):
+    """To a worker's process: stop taking messages."""
+
+
 Order = Batch | Encode | Evict | Fetch
 Report = Encoded | Verdict | Proposal
-Message = Order | Report | Verified
+Message = Order | Report | Verified | Halt

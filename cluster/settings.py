@@ -24,6 +24,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"size": {"longest_edge": 512}}
 NO_DRAFTER = "none"
 
+TransportChoice = Literal["auto", "distributed", "socket"]
+
 # Flags and Serve's `key=value` arguments arrive as text.
 _FromJson = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 _Name = Annotated[str, Field(min_length=1)]
@@ -73,6 +75,20 @@ class Settings(_Strict):
         description="CPU cores of its own for each stage, as in '0-3|4-7' "
         "(default: the stages take turns with all the cores)",
     )
+    num_gpus: NonNegativeInt | None = Field(
+        None,
+        description="the GPUs for one replica, which takes at most one for each worker; "
+        "0 serves on the CPU (default: those that Ray reports)",
+    )
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="the share of each GPU's memory that may be in use"
+    )
+    enforce_eager: bool = Field(False, description="do not use CUDA graphs")
+    tensor_transport: TransportChoice = Field(
+        "auto",
+        description="auto: NCCL or CUDA IPC on GPUs, else sockets; distributed: the same, but "
+        "Gloo on CPUs; socket: always sockets, through the host's memory",
+    )
     drafter: _Name | None = Field(
         None,
         description="an Eagle-3 or EAGLE checkpoint, by hub name or folder, or 'none' "
@@ -93,7 +109,9 @@ class Settings(_Strict):
         "(default: the model's limit, or what the KV cache holds if that is less)",
     )
     max_num_seqs: PositiveInt = Field(64, description="the most requests that run at once")
-    max_num_batched_tokens: PositiveInt = Field(256, description="the most tokens in one step")
+    max_num_batched_tokens: PositiveInt | None = Field(
+        None, description="the most tokens in one step (default: 256, or 2048 on GPUs)"
+    )
     mm_processor_kwargs: Annotated[dict[str, Any], _FromJson] = Field(
         {}, description="JSON settings for the model's image processor"
     )
@@ -102,14 +120,18 @@ class Settings(_Strict):
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",
-        description="auto, float32, bfloat16 or float16; auto keeps 16-bit weights in 16 bits "
-        "and sums in float32",
+        description="auto, float32, bfloat16 or float16; auto is bfloat16 on GPUs, and on the CPU "
+        "keeps 16-bit weights in 16 bits and sums in float32",
     )
-    kv_cache_memory_bytes: PositiveInt = Field(
-        1 << 30, description="KV memory on each device, shared by the workers on it"
+    kv_cache_memory_bytes: PositiveInt | None = Field(
+        None,
+        description="KV memory on each device, shared by the workers on it "
+        "(default: 1 GiB, or on GPUs what --gpu-memory-utilization leaves)",
     )
-    encoder_cache_memory_bytes: PositiveInt = Field(
-        256 << 20, description="memory for the embeddings of recent images"
+    encoder_cache_memory_bytes: PositiveInt | None = Field(
+        None,
+        description="memory for the embeddings of recent images "
+        "(default: 256 MiB, or 1 GiB on GPUs)",
     )
     served_model_name: _Name | None = Field(
         None, description="the model's name in the API (default: MODEL)"
@@ -148,6 +170,17 @@ class Settings(_Strict):
             if count != other_count:
                 raise ValueError(f"{claim}, but {other_claim}")
         return self
+
+    @model_validator(mode="after")
+    def _check_one_kind_of_device(self) -> Self:
+        if self.stage_cores and self.num_gpus:
+            raise ValueError(f"stage_cores is for the CPU, but num_gpus is {self.num_gpus}")
+        return self
+
+    def gpus_among(self, num_present: int) -> int:
+        if self.num_gpus is None:
+            return 0 if self.stage_cores else num_present
+        return self.num_gpus
 
     @property
     def target_name(self) -> str:

@@ -23,6 +23,19 @@ ENCODER = Address("encoder")
 FIRST_STAGE = Address("stage", 0)
 DRAFTER = Address("drafter")
 
+Transport = Literal["socket", "cuda-ipc", "nccl", "gloo"]
+
+
+class Link(NamedTuple):
+    """How tensors get from one worker to the next."""
+
+    sender: Address
+    receiver: Address
+    transport: Transport
+
+    def __str__(self) -> str:
+        return f"{self.sender} to {self.receiver}"
+
 
 @dataclass(frozen=True)
 class WorkerInfo:
@@ -36,6 +49,7 @@ class WorkerInfo:
     takes_image_rows: bool = False  # drafters only
     cores: frozenset[int] | None = None  # those that it is pinned to
     arithmetic: str = ""  # which kernels it uses, in words
+    link: Link | None = None  # to the next worker
 
 
 class Pipeline(Protocol):
@@ -87,5 +101,9 @@ def split_layers(num_layers: int, sizes: Sequence[int]) -> tuple[range, ...]:
 
 
 def count_ring_devices(workers: Sequence[WorkerInfo]) -> int:
-    """How many batches can be worked on at once. Workers that share a device only take turns."""
-    return len({(w.node, w.device, w.cores) for w in workers if w.address != ENCODER})
+    """How many batches can be worked on at once. Workers that share a device only take turns.
+
+    A drafter's own device does not count. Its turn is short, and to fill it with a second batch
+    the stages would read their weights twice for the same requests.
+    """
+    return len({(w.node, w.device, w.cores) for w in workers if w.address.role == "stage"})

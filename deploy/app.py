@@ -14,6 +14,7 @@ from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import EyrieError
 from eyrie.cluster.settings import NO_DRAFTER, Settings
 from eyrie.cluster.topology import WorkerInfo
+from eyrie.deploy.banner import Summary
 from eyrie.deploy.replies import Reply
 from eyrie.deploy.schema import ChatBody
 
@@ -30,16 +31,20 @@ class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         heap.begin_loading()
         # Imported here, so that a program which only builds the application needs no torch.
-        from eyrie.actors.blueprint import Blueprint
-        from eyrie.actors.ray_pipeline import RayPipeline
+        from eyrie.actors.ray_launch import launch
         from eyrie.deploy.admission import Admission
         from eyrie.deploy.engine import Engine
         from eyrie.deploy.routes import build_routes
 
-        blueprint = await asyncio.to_thread(Blueprint.draw, settings)
+        pipeline, blueprint, notice = await launch(settings)
+        self._coordinator = Coordinator(pipeline, blueprint.limits)
         admission = await asyncio.to_thread(Admission, settings, blueprint)
-        pipeline = await RayPipeline.start(blueprint)
-        self._engine = Engine(admission, Coordinator(pipeline, blueprint.limits))
+        self._engine = Engine(admission, self._coordinator)
+        plan = blueprint.drafter
+        drafter = (plan.name, plan.boundaries) if plan else None
+        self._summary = Summary(
+            pipeline.workers, blueprint.limits, blueprint.max_model_len, drafter, notice
+        )
         replica = serve.get_replica_context().replica_id.unique_id
         self._routes = build_routes(self._engine, settings, replica)
         heap.end_loading()
@@ -58,15 +63,18 @@ class Replica:
             yield error
 
     async def workers(self) -> Sequence[WorkerInfo]:
-        return self._engine.coordinator.workers
+        return self._coordinator.workers
+
+    async def summarise(self) -> Summary:
+        return self._summary
 
     async def check_health(self) -> None:
         """Serve replaces the replica once this keeps failing."""
-        self._engine.coordinator.check_health()
+        self._coordinator.check_health()
 
     async def __del__(self) -> None:
-        if hasattr(self, "_engine"):
-            self._engine.coordinator.close()
+        if hasattr(self, "_coordinator"):
+            self._coordinator.close()
 
 
 def build_app(config: Mapping[str, Any] | None = None) -> serve.Application:

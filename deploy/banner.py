@@ -3,35 +3,46 @@
 import json
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from eyrie.cluster.cores import describe_cores
+from eyrie.cluster.scheduler import Limits
 from eyrie.cluster.settings import ONE_TILE, Settings
 from eyrie.cluster.topology import DRAFTER, ENCODER, WorkerInfo
-from eyrie.deploy.preflight import Findings
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a replica has to tell of itself, in terms that need no torch."""
+
+    workers: Sequence[WorkerInfo]
+    limits: Limits
+    max_model_len: int
+    drafter: tuple[str, tuple[int, ...]] | None  # its name and taps
+    notice: str | None
 
 
 def say(text: str) -> None:
     print(text, flush=True)
 
 
-def ready(
-    settings: Settings, findings: Findings, workers: Sequence[WorkerInfo], seconds: float
-) -> str:
+def ready(settings: Settings, summary: Summary, seconds: float) -> str:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{settings.port}"
-    limits = findings.limits
+    limits, workers = summary.limits, summary.workers
     lines = [
         "",
         f"Eyrie is serving {settings.api_name} at {url} (ready in {seconds:.0f} s)",
         "",
         *(
-            f"  {worker.address!s:<9} pid {worker.pid:<8} {worker.device:<5} "
-            f"{_duty(worker, settings, findings)}"
+            f"  {worker.address!s:<9} pid {worker.pid:<8} {worker.device:<6} "
+            f"{_duty(worker, settings, summary)}"
             for worker in workers
         ),
         "",
+        *([f"  {summary.notice}."] if summary.notice else []),
         *sorted({f"  Arithmetic: {worker.arithmetic}." for worker in workers}),
-        f"  A request may have {findings.max_model_len} tokens; "
+        f"  A request may have {summary.max_model_len} tokens; "
         f"the KV cache holds {limits.num_pages * limits.page_size}.",
         "",
         "Try it, and stop it with Ctrl-C:",
@@ -41,15 +52,15 @@ def ready(
     return "\n".join(lines)
 
 
-def _duty(worker: WorkerInfo, settings: Settings, findings: Findings) -> str:
+def _duty(worker: WorkerInfo, settings: Settings, summary: Summary) -> str:
     if worker.address == ENCODER:
         if settings.model is None and settings.image_settings == ONE_TILE:
             return "one 512-pixel tile an image; --mm-processor-kwargs gives more detail"
         return f"image settings: {json.dumps(settings.image_settings or 'from the checkpoint')}"
-    if worker.address == DRAFTER and findings.drafter:
-        name, boundaries = findings.drafter
+    if worker.address == DRAFTER and summary.drafter:
+        name, boundaries = summary.drafter
         taps = ", ".join(map(str, boundaries))
-        limits = findings.limits
+        limits = summary.limits
         length = f"{'up to ' * limits.adapt_drafts}{limits.num_speculative_tokens}"
         return f"{name}, {length} drafts a step from layer boundaries {taps}"
     assert worker.layers is not None

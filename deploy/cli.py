@@ -104,12 +104,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_setting(parser: argparse.ArgumentParser, name: str) -> None:
-    parser.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE", help=_help(name))
+    flag = f"--{name.replace('_', '-')}"
+    if Settings.model_fields[name].annotation is bool:
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=_help(name))
+    else:
+        parser.add_argument(flag, metavar="VALUE", help=_help(name))
 
 
 def _help(name: str) -> str:
     field = Settings.model_fields[name]
-    default = f" (default: {field.default})" if isinstance(field.default, int | str) else ""
+    default = f" (default: {field.default})" if type(field.default) in (int, float, str) else ""
     return f"{field.description}{default}"
 
 

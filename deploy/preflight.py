@@ -8,29 +8,20 @@ import os
 import signal
 import sys
 import threading
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from eyrie.cluster import heap
 from eyrie.cluster.errors import EyrieError, StartupError
-from eyrie.cluster.scheduler import Limits
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import Address
 from eyrie.models.errors import CheckpointError
 
 
-@dataclass(frozen=True)
-class Findings:
-    """What the command has to tell of the blueprint, in terms that need no torch."""
+def preflight(settings: Settings) -> list[Address]:
+    """Returns the workers that there will be.
 
-    addresses: list[Address]
-    limits: Limits
-    max_model_len: int
-    drafter: tuple[str, tuple[int, ...]] | None  # its name and taps
-
-
-def preflight(settings: Settings) -> Findings:
-    """In a child process: this one lives long, and would hold half a gigabyte of libraries."""
+    It runs in a child process: this one lives long, and would hold half a gigabyte of libraries.
+    """
     if "torch" in sys.modules:  # there is nothing to save, and its threads make forking unsafe
         return _examine(settings)
     context = multiprocessing.get_context("fork")
@@ -39,7 +30,7 @@ def preflight(settings: Settings) -> Findings:
     child.start()
     writer.close()
     try:
-        outcome: Findings | StartupError = reader.recv()
+        outcome: list[Address] | StartupError = reader.recv()
     except EOFError:
         child.join()
         advice = "; is memory short?" if child.exitcode == -signal.SIGKILL else ""
@@ -73,16 +64,26 @@ def _end_with_parent() -> None:
         os.killpg(0, signal.SIGKILL)
 
 
-def _examine(settings: Settings) -> Findings:
+def _examine(settings: Settings) -> list[Address]:
     from eyrie.actors.blueprint import Blueprint, check_cores
 
     if settings.ray_address is None:
         check_cores(settings)
-    blueprint = Blueprint.sketch(settings)
+    blueprint = Blueprint.sketch(settings, _foresee_gpus(settings))
 
     from eyrie.deploy.admission import Admission
 
     Admission(settings, blueprint)
     blueprint.target.fetch_weights()
-    drafter = (blueprint.drafter.name, blueprint.drafter.boundaries) if blueprint.drafter else None
-    return Findings(blueprint.addresses, blueprint.limits, blueprint.max_model_len, drafter)
+    return blueprint.addresses
+
+
+def _foresee_gpus(settings: Settings) -> int:
+    """Where there may be some, what fits in memory is left for the replica to find out."""
+    import torch
+
+    if settings.ray_address:
+        return settings.gpus_among(1)
+    if (wanted := settings.gpus_among(present := torch.cuda.device_count())) > present:
+        raise StartupError(f"--num-gpus is {wanted}, but torch finds {present} on this machine")
+    return wanted

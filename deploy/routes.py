@@ -78,8 +78,13 @@ def build_routes(engine: Engine, settings: Settings, replica: str) -> FastAPI:
     @guarded.get("/cluster")
     async def cluster() -> Json:
         workers = [_describe(worker) for worker in engine.coordinator.workers]
+        links = [
+            {"from": str(link.sender), "to": str(link.receiver), "transport": link.transport}
+            for worker in engine.coordinator.workers
+            if (link := worker.link)
+        ]
         # A replica is replaced whole when it loses a worker, so it never leaves its first epoch.
-        return {"replicas": [{"id": replica, "epoch": 0, "workers": workers}]}
+        return {"replicas": [{"id": replica, "epoch": 0, "workers": workers, "links": links}]}
 
     @app.get("/health")
     async def health() -> Response:

@@ -6,12 +6,11 @@ import re
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
-from eyrie.cluster.topology import WorkerInfo
 from eyrie.deploy import banner
 from eyrie.deploy.discovery import APP_NAME, announce
 from eyrie.deploy.embedded import RayAccess, join_ray, private_ray
@@ -25,17 +24,17 @@ def run_server(settings: Settings) -> None:
     if settings.ray_address is None:  # on another cluster, Serve may already own the port
         _check_port(settings.host, settings.port)
     banner.say(f"Fetching and checking {settings.target_name}")
-    findings = preflight(settings)
+    addresses = preflight(settings)
     try:
         with ExitStack() as stack:
             _on_stop_signals(_unwind)
             banner.say("Starting Ray")
             access = stack.enter_context(_ray(settings))
             _on_stop_signals(_unwind)  # Ray has put in a handler of its own
-            banner.say(f"Loading {', '.join(map(str, findings.addresses))}")
-            workers = stack.enter_context(_deployment(settings))
+            banner.say(f"Loading {', '.join(map(str, addresses))}")
+            summary = stack.enter_context(_deployment(settings))
             stack.enter_context(announce(access, settings.port))
-            banner.say(banner.ready(settings, findings, workers, time.monotonic() - started))
+            banner.say(banner.ready(settings, summary, time.monotonic() - started))
             while True:
                 time.sleep(3600)
     except (KeyboardInterrupt, SystemExit):
@@ -83,7 +82,7 @@ def _ray(settings: Settings) -> Iterator[RayAccess]:
 
 
 @contextmanager
-def _deployment(settings: Settings) -> Iterator[Sequence[WorkerInfo]]:
+def _deployment(settings: Settings) -> Iterator[banner.Summary]:
     from ray import serve
 
     from eyrie.deploy.app import bind_replica
@@ -104,8 +103,8 @@ def _deployment(settings: Settings) -> Iterator[Sequence[WorkerInfo]]:
                 app = serve.status().applications.get(APP_NAME)
                 reports = [status.message for status in app.deployments.values()] if app else []
                 raise StartupError("\n".join([str(error), *reports])) from None
-            workers = handle.workers.remote().result()
-        yield workers
+            summary = handle.summarise.remote().result()
+        yield summary
     finally:
         if settings.ray_address:  # the cluster outlives this command, so leave nothing on it
             serve.delete(APP_NAME)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -48,6 +48,16 @@ class Checkpoint:
             _download(self.name, [name.replace(".", "*.")], revision=self.folder.name)
             if self._list_shards(name):
                 return
+
+    def fetch_here(self) -> Self:
+        """The same revision, weights and all, on another machine than the one that found it."""
+        if not self.is_from_hub:
+            if not self.folder.is_dir():
+                raise CheckpointError(f"its node has no folder {self.folder}; every node needs it")
+            return self
+        here = replace(self, folder=_download(self.name, _SMALL_FILES, self.folder.name))
+        here.fetch_weights()
+        return here
 
     def has(self, filename: str) -> bool:
         return (self.folder / filename).exists()

@@ -1,13 +1,25 @@
 """Where a worker computes, and in which precision."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Self
+from typing import NamedTuple, Self
 
 import psutil
 import torch
 
-from eyrie.models.native.abi import obstacle
+from eyrie.models.errors import first_line
+from eyrie.models.native import abi
+
+PADDED_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)  # in tokens
+_OLDEST_CARD = (8, 0)  # earlier ones have no bfloat16, and too little shared memory for the kernels
+
+
+class Memory(NamedTuple):
+    total_bytes: int
+    used_bytes: int  # by every process
 
 
 @dataclass(frozen=True)
@@ -25,10 +37,15 @@ class Placement:
         return cls(torch.device("cpu"), getattr(torch, dtype))
 
     @classmethod
+    def on_card(cls, dtype: str = "auto", replay: bool = True) -> Self:
+        """On the first card that the process sees."""
+        precision = torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
+        has_triton = find_spec("triton") is not None
+        return cls(torch.device("cuda", 0), precision, fuse=has_triton, replay=replay)
+
+    @classmethod
     def for_serving(cls, device: torch.device) -> Self:
-        if device.type == "cpu":
-            return cls.on_cpu()
-        return cls(device, torch.bfloat16, fuse=find_spec("triton") is not None, replay=True)
+        return cls.on_cpu() if device.type == "cpu" else cls.on_card()
 
     @property
     def is_cuda(self) -> bool:
@@ -36,19 +53,43 @@ class Placement:
 
     @property
     def is_native(self) -> bool:
-        return self.prefer_native and obstacle() is None
+        return self.prefer_native and abi.obstacle() is None
+
+    def obstacle(self) -> str | None:
+        """Why this process cannot compute here, if it cannot."""
+        if not self.is_cuda:
+            return None
+        try:
+            card = torch.cuda.get_device_properties(self.device)
+        except (AssertionError, RuntimeError) as error:  # no CUDA in torch; no driver, or no card
+            return first_line(error)
+        if (card.major, card.minor) < _OLDEST_CARD:
+            return f"{card.name} has compute capability {card.major}.{card.minor}, not 8.0 or more"
+        return None
 
     def describe_arithmetic(self) -> str:
         if self.is_native:
             return "C kernels, with float32 sums and the weights as narrow as they are stored"
         means = "Triton kernels" if self.fuse else "plain torch"
-        why = f". The faster C kernels cannot run here: {obstacle()}" if self.prefer_native else ""
-        return f"{str(self.dtype).removeprefix('torch.')} in {means}{why}"
+        if self.fuse and self.replay:
+            means += ", replayed from CUDA graphs"
+        if self.prefer_native:
+            means += f". The faster C kernels cannot run here: {abi.obstacle()}"
+        return f"{str(self.dtype).removeprefix('torch.')} in {means}"
 
-    def total_memory(self) -> int:
-        if self.device.type == "cpu":
-            return psutil.virtual_memory().total
-        return torch.cuda.mem_get_info(self.device)[1]
+    def memory(self) -> Memory:
+        """On a card, what torch has freed and keeps for reuse counts as used."""
+        if not self.is_cuda:
+            host = psutil.virtual_memory()
+            return Memory(host.total, host.total - host.available)
+        torch.cuda.synchronize(self.device)
+        free, total = torch.cuda.mem_get_info(self.device)
+        return Memory(total, total - free)
+
+    def release_cached_memory(self) -> None:
+        if self.is_cuda:
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)
@@ -63,6 +104,23 @@ class Placement:
     def stage(self, tensor: torch.Tensor) -> torch.Tensor:
         """Into pinned memory, which torch does not reuse until a card has read it."""
         return tensor.pin_memory() if self.is_cuda and tensor.is_cpu else tensor
+
+
+class SideLane:
+    """For long work that must not hold up what another thread queues on the same card."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._stream = torch.cuda.Stream(placement.device) if placement.is_cuda else None
+        if self._stream:  # it will read the weights
+            self._stream.wait_stream(torch.cuda.current_stream(placement.device))
+
+    @contextmanager
+    def use(self) -> Iterator[None]:
+        """Ends once the work has run, so that any stream may read its results."""
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            yield
+        if self._stream:
+            self._stream.synchronize()
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from eyrie.models.attention import PagedKV, Span, Step
+from eyrie.models.placement import PADDED_SIZES
 from eyrie.models.tiling import Tiling, plan, plan_length
 
-SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _MOST_PAGES = 2**16  # a batch that names more is slow enough to hide its launches
 
 _Run = Callable[[], Sequence[Tensor]]
@@ -27,7 +27,7 @@ class FusedRunner:
 
     def __init__(self, step: Step, kv: PagedKV, can_record: bool) -> None:
         self._step, self._kv = step, kv
-        self._sizes = SIZES if can_record and kv.placement.replay else ()
+        self._sizes = PADDED_SIZES if can_record and kv.placement.replay else ()
         self._recordings: dict[tuple[int, int], _Recording] = {}
         self._camera = _Camera(kv.placement.device) if kv.placement.is_cuda else None
 

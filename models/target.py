@@ -83,6 +83,18 @@ class Target:
             tensors.tie(f"{names.embeddings}.weight", f"{names.head}.weight")
         return tensors
 
+    def count_weights(self, layers: range | None) -> int:
+        """The numbers that a stage with these layers holds, or with None, the encoder."""
+        names = self.spec.names
+        if layers is None:
+            modules = list(self.vision.encoder_modules) if self.vision else []
+        else:
+            modules = [f"{names.body}.layers.{number}" for number in layers]
+            modules += [names.embeddings] * (0 in layers)
+            modules += [names.head] * (layers.stop == self.spec.num_layers)
+        prefixes, outline = tuple(f"{module}." for module in modules), self.tensors().outline()
+        return sum(tensor.numel() for name, tensor in outline.items() if name.startswith(prefixes))
+
     def fetch_weights(self) -> None:
         """Download them if need be, and check their names and shapes against the configuration."""
         self.checkpoint.fetch_weights()

@@ -154,7 +154,8 @@ def _for_recording(blueprint: Blueprint, recorder: Recorder) -> Blueprint:
     num_seqs, num_tokens = (384, 1024) if placement.is_cuda else (limits.max_num_seqs, 512)
     # Finished answers fill whatever pool there is, so it is no larger than running ones can use.
     num_slots = max(num_seqs * _USUAL_LENGTH, spec.max_positions)
-    num_pages = min(num_slots, placement.total_memory() // 6 // token_bytes) // limits.page_size
+    num_slots = min(num_slots, placement.memory().total_bytes // 6 // token_bytes)
+    num_pages = num_slots // limits.page_size
     limits = replace(
         limits, num_pages=num_pages, max_num_seqs=num_seqs, max_num_batched_tokens=num_tokens
     )

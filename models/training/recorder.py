@@ -29,10 +29,13 @@ class Recorder:
 
     def load(self, placement: Placement, num_pages: int, page_size: int) -> Self:
         self._page_size = page_size
+        self.resize_kv(num_pages)
+        return self
+
+    def resize_kv(self, num_pages: int) -> None:
         # bfloat16, because a first token's activations can overflow float16. NumPy has no such
         # type, but copies single rows far faster than torch, so it is given their bits.
-        self._pool = np.empty((num_pages * page_size, self.kv_width), np.int16)
-        return self
+        self._pool = np.empty((num_pages * self._page_size, self.kv_width), np.int16)
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
         taps = block.taps.chunk(len(self.boundaries), 1)

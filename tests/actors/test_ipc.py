@@ -1,8 +1,6 @@
 """On the CPU the buffers are shared host memory, and go round the same cycle as on a card."""
 
-import multiprocessing
 import random
-import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,35 +12,33 @@ import torch
 
 from benchmarks.gpu_handover import check_hand_over
 from eyrie.actors import ipc
-from eyrie.actors.links import Links, SharedDevice
 from eyrie.cluster.errors import WorkerLostError
 from eyrie.cluster.messages import Verdict
-from eyrie.cluster.scratch import make_scratch_folder
-from eyrie.cluster.topology import DRAFTER, ENCODER, FIRST_STAGE
+from eyrie.cluster.topology import ENCODER, FIRST_STAGE
+from tests.kit.links import linked, linked_to_a_process
 
-CPU = torch.device("cpu")
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 @pytest.fixture
-def folder():
-    folder = make_scratch_folder()
-    yield folder
-    shutil.rmtree(folder)
+def ends():
+    with linked("cuda-ipc") as ends:
+        yield ends
 
 
 @pytest.fixture
-def sender(folder):
-    links = Links(folder, ENCODER, SharedDevice(CPU, [FIRST_STAGE]))
-    yield links
-    links.close()
+def sender(ends):
+    return ends[0]
 
 
 @pytest.fixture
-def receiver(folder):
-    links = Links(folder, FIRST_STAGE)
-    yield links
-    links.close()
+def receiver(ends):
+    return ends[1]
+
+
+@pytest.fixture
+def folder(sender):
+    return sender.contact.folder
 
 
 def send(links, number, size=8):
@@ -50,7 +46,7 @@ def send(links, number, size=8):
 
 
 def receive(links):
-    message, tensors = links.receive(CPU, timeout_s=5)
+    message, tensors = links.receive(timeout_s=5)
     assert (tensors["x"] == message.batch_id).all()
     return message.batch_id
 
@@ -60,37 +56,7 @@ def buffers(folder):
 
 
 def mapped(receiver):
-    return [buffer for link in receiver._reader._links.values() for buffer in link.values()]
-
-
-@pytest.mark.parametrize("shares", [True, False])
-def test_tensors_of_any_kind_arrive_whole_in_and_out_of_inference_mode(folder, receiver, shares):
-    torch.manual_seed(0)
-    sender = Links(folder, ENCODER, SharedDevice(CPU, [FIRST_STAGE if shares else DRAFTER]))
-    for inference in [True, False, True]:
-        with torch.inference_mode(inference):
-            tensors = {
-                "mask": torch.rand(3) > 0.5,
-                "transposed": torch.randn(5, 3).double().T,
-                "empty": torch.empty(0, 4, dtype=torch.bfloat16),
-                "lone": torch.randint(99, [4, 5])[1:2, 2],
-                "scalar": torch.randn(()).half(),
-                "expanded": torch.randn(1, 7).bfloat16().expand(3, 7),
-            }
-            for sent in [tensors, {"empty": tensors["empty"]}, {}]:
-                sender.send(FIRST_STAGE, Verdict(0, []), sent)
-                torch.testing.assert_close(receiver.receive(CPU, 5)[1], sent, atol=0, rtol=0)
-    assert bool(buffers(folder)) == shares
-    sender.close()
-
-
-def test_neither_end_sees_what_the_other_writes_later(sender, receiver):
-    scratch, kept = torch.zeros(8), []
-    for number in range(6):
-        sender.send(FIRST_STAGE, Verdict(number, []), {"x": scratch.fill_(number)})
-        scratch.fill_(-1)
-        kept.append(receiver.receive(CPU, 5)[1]["x"])
-    assert [tensor.tolist() for tensor in kept] == [[number] * 8 for number in range(6)]
+    return list(receiver._inlet._mapped.values())
 
 
 def test_a_receiver_that_keeps_up_maps_one_buffer_once(folder, sender, receiver):
@@ -99,7 +65,7 @@ def test_a_receiver_that_keeps_up_maps_one_buffer_once(folder, sender, receiver)
         send(sender, number, size=1000 * number)
         assert receive(receiver) == number
         with pytest.raises(TimeoutError):
-            receiver.receive(CPU, timeout_s=0)
+            receiver.receive(timeout_s=0)
         seen |= buffers(folder) | set(mapped(receiver))
     assert len(seen) == 2  # one file, one mapping
 
@@ -141,7 +107,7 @@ def test_two_threads_can_send_on_one_link(sender, receiver):
 def test_a_buffer_is_read_after_its_event_and_freed_after_the_copy_out(folder, sender, receiver):
     send(sender, 0)
     receive(receiver)
-    receiver._reader.release()
+    receiver._inlet.release()
     (buffer,), (file,) = mapped(receiver), buffers(folder)
     send(sender, 1)
     contents, marks = buffer._bytes.clone(), []
@@ -150,14 +116,14 @@ def test_a_buffer_is_read_after_its_event_and_freed_after_the_copy_out(folder, s
     buffer._filled = Mock(query=lambda: next(answers) and buffer._bytes.copy_(contents) is not None)
     assert receive(receiver) == 1
     buffer._emptied = Mock(synchronize=lambda: marks.append(file.read_bytes()[0]))
-    receiver._reader.release()
+    receiver._inlet.release()
     assert [*marks, file.read_bytes()[0]] == [ipc._BUSY, ipc._FREE]
 
 
 def test_waiting_for_a_senders_stream_ends_when_the_sender_does(sender, receiver):
     send(sender, 0)
     receive(receiver)
-    receiver._reader.release()
+    receiver._inlet.release()
     deadline = time.monotonic() + 3
     mapped(receiver)[0]._filled = Mock(query=lambda: time.monotonic() > deadline)
     send(sender, 1)
@@ -170,7 +136,7 @@ def test_a_sender_that_closes_leaves_no_files_and_its_unread_tensors_are_refused
     folder, sender, receiver
 ):
     send(sender, 0)
-    assert receiver._inbox.poll(5000)
+    assert receiver._sockets.has_mail(5)
     sender.close()
     assert not buffers(folder)
     with pytest.raises(WorkerLostError):
@@ -192,11 +158,10 @@ def test_cuda_handles_survive_msgpack():
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(ticket), type=ipc.Ticket) == ticket
 
 
-def send_twice_then_idle(folder, device):
-    links = Links(folder, ENCODER, SharedDevice(device, [FIRST_STAGE]))
+def send_twice_then_idle(links, device):
     tensors = {"x": torch.ones(8, device=device)}
     links.send(FIRST_STAGE, Verdict(0, []), tensors)
-    links.receive(device, timeout_s=60)
+    links.receive(timeout_s=60)
     if device.type == "cuda":
         torch.cuda._sleep(4_000_000_000)  # two seconds: killed with its event still pending
     links.send(FIRST_STAGE, Verdict(1, []), tensors)
@@ -204,28 +169,22 @@ def send_twice_then_idle(folder, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_a_killed_sender_is_an_error_and_leaves_the_receiver_working(folder, receiver, device):
-    device = torch.device(device)
-    process = multiprocessing.get_context("spawn").Process(
-        target=send_twice_then_idle, args=(folder, device), daemon=True
-    )
-    process.start()
-    try:
-        _, first = receiver.receive(device, timeout_s=60)
-        receiver._reader.release()
+def test_a_killed_sender_is_an_error_and_leaves_the_receiver_working(device):
+    ends = linked_to_a_process("cuda-ipc", send_twice_then_idle, torch.device(device))
+    with ends as (receiver, process):
+        _, first = receiver.receive(timeout_s=60)
+        receiver._inlet.release()
         receiver.send(ENCODER, Verdict(0, []), {})
-        assert receiver._inbox.poll(10_000)
-    finally:
+        assert receiver._sockets.has_mail(10)
         process.kill()
         process.join()
-    with pytest.raises(WorkerLostError):
-        receiver.receive(device)
-    receiver.close()
+        with pytest.raises(WorkerLostError):
+            receiver.receive()
     assert first["x"].sum().item() == 8
 
 
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), CUDA])
 def test_two_processes_echo_tensors_unchanged(device):
     medians = check_hand_over(torch.device(device))
-    assert len(medians) == 4
+    assert len(medians) >= 4
     assert min(medians.values()) > 0

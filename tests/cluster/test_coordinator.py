@@ -43,6 +43,11 @@ def test_stages_on_cores_of_their_own_count_as_devices():
     assert count_ring_devices(workers) == 2
 
 
+def test_a_drafters_own_card_does_not_split_the_batch():
+    cards = {Address("stage"): "cuda:0", DRAFTER: "cuda:1"}
+    assert count_ring_devices([WorkerInfo(who, "", 0, card) for who, card in cards.items()]) == 1
+
+
 class InstantPipeline:
     def __init__(self):
         self.workers, self._reports = [WorkerInfo(Address("stage"), "", 0, "")], asyncio.Queue()

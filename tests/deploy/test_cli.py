@@ -110,6 +110,9 @@ def test_a_drafter_that_does_not_fit(refusal, text_model, tmp_path):
         ("--max-model-len 99 --kv-cache-memory-bytes 99000", "holds 64 tokens, but 99 are needed"),
         ("--num-speculative-tokens 3", "no drafter is bundled"),
         ("--kv-cache-memory-bytes 1000000000000000", "but the machine has"),
+        ("--num-gpus 99", "--num-gpus is 99, but torch finds"),
+        ("--num-gpus 1 --stage-cores 0", "stage_cores is for the CPU"),
+        ("--gpu-memory-utilization 90", "gpu_memory_utilization: Input should be less than"),
         ("--host 127.0..1", "cannot listen on 127.0..1"),
         ("--max-num-seqs many", "max_num_seqs"),
         ("--config missing.yaml", "cannot read --config missing.yaml"),
@@ -162,6 +165,13 @@ def test_flags_override_the_config_file(monkeypatch, tmp_path):
     monkeypatch.setattr(server, "run_server", served.append)
     assert main(["serve", "--config", str(tmp_path / "eyrie.yaml"), "--max-num-seqs", "5"]) == 0
     assert (served[0].model, served[0].max_num_seqs, served[0].port) == ("m", 5, 1)
+
+
+def test_a_switch_takes_no_value(monkeypatch):
+    served = []
+    monkeypatch.setattr(server, "run_server", served.append)
+    assert main(["serve", "--enforce-eager", "m"]) == main(["serve"]) == 0
+    assert [(s.model, s.enforce_eager) for s in served] == [("m", True), (None, False)]
 
 
 def test_a_server_is_found_only_while_it_runs():

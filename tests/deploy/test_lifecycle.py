@@ -4,62 +4,48 @@ import json
 import os
 import shutil
 import signal
-import site
 import subprocess
 import sys
-from pathlib import Path
+from itertools import pairwise
 
+import openai
 import psutil
 import pytest
 
-from eyrie.cluster.scratch import list_scratch_folders
-from tests.kit.server import Server, is_alive, wait_until
+from tests.kit.quiet import watched_environment
+from tests.kit.rig import chat, replies
+from tests.kit.server import KEY, Server, is_alive, wait_until
 from tests.kit.tiny import WIDE
 
 pytestmark = pytest.mark.ray
 
-# Python runs this in every process of the cluster. It stops an outside contact, and notes it.
-NETWORK_GUARD = """
-import sys
-
-def guard(event, arguments):
-    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
-        host = arguments[1][0]
-    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
-        host = arguments[0]
-    else:
-        return
-    if host not in (None, "127.0.0.1", "::1", "localhost"):
-        with open(__file__ + ".contacts", "a") as contacts:
-            print(event, host, sys.argv[0], file=contacts)
-        raise OSError("outside contact")
-
-sys.addaudithook(guard)
-with open(__file__ + ".guarded", "a") as guarded:
-    print(sys.orig_argv, file=guarded)
-"""
-
 
 @pytest.fixture
 def environment(tmp_path):
-    """Afterwards, checks that the cluster contacted nobody and left no file behind."""
-    home, guard = tmp_path / "home", tmp_path / "sitecustomize.py"
-    home.mkdir()
-    guard.write_text(NETWORK_GUARD)
-    scratch = set(list_scratch_folders())
-    yield {"HOME": str(home), "PYTHONPATH": str(tmp_path), "PYTHONUSERBASE": site.getuserbase()}
-    assert "dashboard.py" in Path(f"{guard}.guarded").read_text()  # the process that would probe
-    contacts = Path(f"{guard}.contacts")
-    assert not contacts.exists(), contacts.read_text()
-    assert [path for path in home.rglob("*") if "ray" in path.name] == []
-    assert set(list_scratch_folders()) <= scratch
+    with watched_environment(tmp_path) as environment:
+        yield environment
 
 
-def test_ctrl_c_leaves_no_process_behind(tmp_path, vision_model, environment):
-    with Server(tmp_path, vision_model, environment=environment) as server:
+@pytest.mark.parametrize(("choice", "transport"), [("auto", "socket"), ("distributed", "gloo")])
+def test_either_link_gives_one_text_and_ctrl_c_leaves_no_process_behind(
+    tmp_path, vision_model, drafter, environment, choice, transport
+):
+    bodies = [chat(WIDE, "?"), chat(WIDE, "?", temperature=1, seed=7, max_tokens=40)]
+    flags = f"--stage-layers 3,5 --num-gpus 0 --tensor-transport {choice} --drafter".split()
+    with Server(tmp_path, vision_model, *flags, drafter, environment=environment) as server:
         server.wait_until_ready()
+        api = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY).chat.completions
+        texts = [
+            api.create(model=str(vision_model), **b).choices[0].message.content for b in bodies
+        ]
+        assert server.metrics()["spec_decode_num_draft_tokens_total"] > 0
+        assert json.loads(server.get("/cluster"))["replicas"][0]["links"] == [
+            {"from": sender, "to": receiver, "transport": transport}
+            for sender, receiver in pairwise(["encoder", "stage-0", "stage-1", "drafter"])
+        ]
         family = server.family()
         assert server.stop(signal.SIGINT) == 0
+    assert texts == [reply.text for reply in replies(bodies, vision_model, drafter, [3])]
     assert [process for process in family if is_alive(process)] == []
     assert "Traceback" not in server.log
 

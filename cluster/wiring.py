@@ -1,0 +1,44 @@
+"""Where a pipeline's processes turned out to be, and so how tensors pass between them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from eyrie.cluster.settings import TransportChoice
+from eyrie.cluster.topology import Address, Link, Transport
+
+LOOPBACK = "127.0.0.1"
+
+
+class Site(NamedTuple):
+    node: str
+    host: str = LOOPBACK  # the node's address in the cluster
+    card: str | None = None  # Ray's name for it on that node
+
+
+@dataclass(frozen=True)
+class Contact:
+    """How to reach one process. It has ports only in a pipeline that spans nodes."""
+
+    site: Site
+    folder: Path
+    port: int | None = None
+    store_port: int | None = None  # where torch.distributed's two ends find each other
+
+
+def lay_links(sites: Mapping[Address, Site], choice: TransportChoice) -> list[Link]:
+    """`sites` are the workers', in the order in which tensors flow."""
+    return [
+        Link(sender, receiver, _choose_transport(sites[sender], sites[receiver], choice))
+        for sender, receiver in pairwise(sites)
+    ]
+
+
+def _choose_transport(sender: Site, receiver: Site, choice: TransportChoice) -> Transport:
+    if choice == "socket":
+        return "socket"
+    if sender.card is None or receiver.card is None:
+        return "gloo" if choice == "distributed" else "socket"
+    return "cuda-ipc" if sender == receiver else "nccl"  # NCCL refuses two ranks on one card

@@ -1,0 +1,71 @@
+"""Placement on a Ray cluster that declares GPUs which it does not have. One run serves all."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.kit.declared_gpus import FREE_BYTES
+from tests.kit.quiet import watched_environment
+from tests.kit.rig import chat
+from tests.kit.tiny import WIDE
+
+pytestmark = [
+    pytest.mark.ray,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="Ray would find real GPUs too"),
+]
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory, vision_model, text_model, drafter):
+    arguments = vision_model, text_model, drafter, json.dumps(chat(WIDE, "?"))
+    with watched_environment(tmp_path_factory.mktemp("cluster")) as environment:
+        environment["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
+        command = [sys.executable, "-m", "tests.kit.declared_gpus", *arguments]
+        output = subprocess.check_output(command, env=os.environ | environment, timeout=600)
+    return json.loads(output.splitlines()[-1])
+
+
+def test_workers_that_share_a_bundle_are_given_one_card(seen):
+    first, *others = seen["one card"]
+    assert first[2] is not None
+    assert others == [first, first]
+
+
+def test_stages_span_nodes_and_a_batch_enters_each_once(seen):
+    encoder, *stages, drafter = map(tuple, seen["three cards"]["places"])
+    assert (encoder, drafter) == (stages[0], stages[-1])
+    assert len(set(stages)) == 3
+    assert (stages[0][0] == stages[1][0]) != (stages[1][0] == stages[2][0])
+    assert seen["three cards"]["transports"] == ["cuda-ipc", "nccl", "nccl", "cuda-ipc"]
+
+
+def test_such_a_pipeline_answers_as_transformers_does(seen, oracle):
+    for answer in seen["three cards"]["answers"]:
+        oracle.assert_greedy((WIDE, "?"), 12, answer)
+    assert seen["three cards"]["drafts"] > 0
+
+
+def test_its_pool_fills_the_fullest_card(seen):
+    assert 0.99 * FREE_BYTES < max(seen["three cards"]["pool_bytes"]) <= FREE_BYTES
+
+
+def test_nothing_outlives_a_pipeline_or_its_owner(seen):
+    assert seen["three cards"]["folders_left"] == []
+    assert seen["freed"]
+
+
+def test_gpus_that_cannot_be_used_give_way_to_the_cpu_unless_they_were_asked_for(seen):
+    notice, devices = seen["found"]
+    assert devices == ["cpu"]
+    assert notice == f"Serving on the CPU, since {seen['asked for']}"
+    assert seen["asked for"].startswith("the GPU at 127.0.0.1 cannot be used: ")
+
+
+def test_too_few_gpus_are_refused_with_the_numbers(seen):
+    assert "needs 4 GPUs, but after 2 s the Ray cluster has 3 free of 3" in seen["too many"]

@@ -1,0 +1,134 @@
+"""A program that puts pipelines on a Ray cluster which declares GPUs that it does not have.
+
+It has three nodes: its own without GPUs, one with two and one with one. It prints what it saw.
+"""
+
+import asyncio
+import json
+import sys
+from dataclasses import replace
+
+import torch
+
+from eyrie.actors.blueprint import Blueprint
+from eyrie.cluster.coordinator import Coordinator
+from eyrie.cluster.errors import StartupError
+from eyrie.cluster.settings import Settings
+from eyrie.deploy.embedded import private_ray
+from eyrie.models.placement import Memory, Placement
+
+FREE_BYTES = 3_000_000  # of each stand-in card's budget
+
+
+class StandIn(Placement):
+    """Computes on the CPU, so shared memory stands in for CUDA IPC and Gloo for NCCL."""
+
+    def memory(self):
+        return Memory(total_bytes=10**9, used_bytes=9 * 10**8 - FREE_BYTES)
+
+
+async def serve_on_stand_ins(model, drafter, body):
+    from eyrie.actors.ray_launch import start_pipeline
+    from eyrie.deploy.admission import Admission
+    from eyrie.deploy.engine import Engine
+    from tests.kit.declared_gpus import StandIn  # by a name that the workers can import
+    from tests.kit.rig import reply_to
+
+    sizes = {"max_num_batched_tokens": 16, "encoder_cache_memory_bytes": 10**6}
+    settings = Settings(model=model, drafter=drafter, stage_layers="1,3,4", **sizes)
+    blueprint = Blueprint.draw(settings, num_gpus=3)
+    blueprint = replace(blueprint, placement=StandIn(torch.device("cpu"), torch.float32))
+    pipeline, blueprint, _ = await start_pipeline(blueprint, settings)
+    engine = Engine(Admission(settings, blueprint), Coordinator(pipeline, blueprint.limits))
+    answers = await asyncio.gather(*(reply_to(engine, body) for _ in range(3)))
+    folders = [contact.folder for contact in pipeline._contacts.values()]
+    engine.coordinator.close()
+    return {
+        "places": [(worker.node, worker.device) for worker in pipeline.workers],
+        "transports": [worker.link.transport for worker in pipeline.workers if worker.link],
+        "answers": [answer.token_ids for answer in answers],
+        "drafts": engine.coordinator.scheduler.counters.draft_tokens,
+        "pool_bytes": [
+            blueprint.limits.num_pages * blueprint.page_bytes(c) for c in blueprint.cards
+        ],
+        "folders_left": [str(folder) for folder in folders if folder.exists()],
+    }
+
+
+async def seat_on_one_card():
+    import ray
+
+    from eyrie.actors.ray_placement import Seating
+    from eyrie.actors.ray_worker import find_site
+    from eyrie.cluster.topology import DRAFTER, ENCODER, FIRST_STAGE
+
+    @ray.remote
+    class Sitter:
+        def site(self):
+            return find_site()
+
+    card = (ENCODER, FIRST_STAGE, DRAFTER)
+    seating = await Seating.reserve([card])
+    actors = [Sitter.options(**seating.options(address)).remote() for address in card]
+    sites = await asyncio.gather(*(actor.site.remote() for actor in actors))
+    seating.release()
+    return sites
+
+
+async def kill_the_holder_of_every_card():
+    """It is detached, as a Serve replica is. Returns whether its cards could be had again."""
+    import ray
+
+    from eyrie.actors.ray_placement import Seating
+
+    @ray.remote(num_cpus=0, lifetime="detached")
+    class Holder:
+        async def hold(self):
+            self.seating = await Seating.reserve(["a", "b", "c"])
+
+    holder = Holder.remote()
+    await holder.hold.remote()
+    ray.kill(holder)
+    (seating := await Seating.reserve(["a", "b", "c"])).release()
+    return len(seating.bundles) == 3
+
+
+async def launch_without_cuda(model, **values):
+    from eyrie.actors.ray_launch import launch
+
+    try:
+        pipeline, _, notice = await launch(Settings(model=model, **values))
+    except StartupError as error:
+        return str(error)
+    pipeline.close()
+    return notice, [worker.device for worker in pipeline.workers]
+
+
+async def observe(vision_model, text_model, drafter, body):
+    from eyrie.actors import ray_placement
+
+    seen = {
+        "one card": await seat_on_one_card(),
+        "three cards": await serve_on_stand_ins(vision_model, drafter, json.loads(body)),
+        "freed": await kill_the_holder_of_every_card(),
+        "found": await launch_without_cuda(text_model),
+        "asked for": await launch_without_cuda(text_model, num_gpus=1),
+    }
+    ray_placement.PATIENCE_S = 2
+    seen["too many"] = await launch_without_cuda(text_model, num_gpus=4, pipeline_parallel_size=4)
+    return seen
+
+
+if __name__ == "__main__":
+    with private_ray():  # which keeps the head off the network
+        import ray.cluster_utils
+
+        cluster = ray.cluster_utils.Cluster()
+        cluster.head_node = ray._private.worker._global_node
+        nodes = [cluster.add_node(num_gpus=count, wait=False) for count in (1, 2)]
+        try:
+            seen = asyncio.run(observe(*sys.argv[1:]))
+        finally:
+            for node in nodes:
+                node.kill_all_processes(check_alive=False, wait=True)
+    print(json.dumps(seen))

@@ -1,0 +1,56 @@
+"""Two linked ends: the encoder's and the first stage's."""
+
+import multiprocessing
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+from eyrie.actors.links import Links
+from eyrie.actors.sockets import make_key
+from eyrie.cluster.topology import ENCODER, FIRST_STAGE, Link
+from eyrie.cluster.wiring import Site
+
+HERE, THERE = Site("here"), Site("there")  # two nodes, both at the loopback address
+
+
+@contextmanager
+def linked(transport, across_nodes=False):
+    key, far = (make_key(), THERE) if across_nodes else (None, HERE)
+    with (
+        closing(Links(ENCODER, far, key=key)) as sender,
+        closing(Links(FIRST_STAGE, HERE, key=key)) as receiver,
+    ):
+        contacts = {ENCODER: sender.contact, FIRST_STAGE: receiver.contact}
+        links = [Link(ENCODER, FIRST_STAGE, transport)]
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(lambda end: end.connect(contacts, links), [sender, receiver]))
+        yield sender, receiver
+
+
+@contextmanager
+def linked_to_a_process(transport, script, device, senders_device=None):
+    """The receiver, and a process that runs `script(sender, device)`."""
+    context = multiprocessing.get_context("spawn")
+    pipe, far_pipe = context.Pipe()
+    link = Link(ENCODER, FIRST_STAGE, transport)
+    with closing(Links(FIRST_STAGE, HERE, device)) as receiver:
+        arguments = far_pipe, receiver.contact, link, script, senders_device or device
+        process = context.Process(target=_run_sender, args=arguments, daemon=True)
+        process.start()
+        far_pipe.close()
+        contacts = pipe.recv()
+        try:
+            receiver.connect(contacts, [link])
+            yield receiver, process
+        finally:
+            process.kill()
+            process.join()
+            shutil.rmtree(contacts[ENCODER].folder)
+
+
+def _run_sender(pipe, receiver, link, script, device):
+    sender = Links(ENCODER, HERE, device)
+    contacts = {ENCODER: sender.contact, FIRST_STAGE: receiver}
+    pipe.send(contacts)
+    sender.connect(contacts, [link])
+    script(sender, device)

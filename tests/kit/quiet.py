@@ -1,0 +1,43 @@
+"""An environment for a cluster's processes that shows whether they keep to themselves."""
+
+import site
+from contextlib import contextmanager
+from pathlib import Path
+
+from eyrie.cluster.scratch import list_scratch_folders
+
+# Python runs this in every process of the cluster. It stops an outside contact, and notes it.
+NETWORK_GUARD = """
+import sys
+
+def guard(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    if host not in (None, "127.0.0.1", "::1", "localhost"):
+        with open(__file__ + ".contacts", "a") as contacts:
+            print(event, host, sys.argv[0], file=contacts)
+        raise OSError("outside contact")
+
+sys.addaudithook(guard)
+with open(__file__ + ".guarded", "a") as guarded:
+    print(sys.orig_argv, file=guarded)
+"""
+
+
+@contextmanager
+def watched_environment(folder):
+    """Afterwards, checks that the cluster contacted nobody and left no file behind."""
+    home, guard = folder / "home", folder / "sitecustomize.py"
+    home.mkdir()
+    guard.write_text(NETWORK_GUARD)
+    scratch = set(list_scratch_folders())
+    yield {"HOME": str(home), "PYTHONPATH": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+    assert "dashboard.py" in Path(f"{guard}.guarded").read_text()  # the process that would probe
+    contacts = Path(f"{guard}.contacts")
+    assert not contacts.exists(), contacts.read_text()
+    assert [path for path in home.rglob("*") if "ray" in path.name] == []
+    assert set(list_scratch_folders()) <= scratch
