@@ -27,6 +27,5 @@ def test_every_kernel_compiles_and_fits_the_smallest_cards_shared_memory():
     assert max(shared_memory.values()) <= 99 * 1024
 
 
-@pytest.mark.slow
 def test_the_gpu_check_holds_in_the_interpreter():
     assert b'"graphs"' in run("benchmarks/gpu_check.py", "--device", "cpu")
