@@ -5,12 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from eyrie.cluster.cards import Card, CardMemory, count_pages, share_cards
+from eyrie.cluster.cards import CardMemory, count_pages
 from eyrie.cluster.cores import describe_cores
+from eyrie.cluster.deadlines import Pace
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.scheduler import Limits
+from eyrie.cluster.seats import Party, check_pins, share_devices
 from eyrie.cluster.settings import NO_DRAFTER, Settings, TransportChoice
-from eyrie.cluster.topology import DRAFTER, ENCODER, Address, balance_stages, split_layers
+from eyrie.cluster.topology import DRAFTER, Address, balance_stages, split_layers
 from eyrie.models.checkpoint import Checkpoint
 from eyrie.models.drafters.interface import DrafterPlan
 from eyrie.models.drafters.plan import EaglePlan, bundled_for, verifier_of
@@ -22,6 +24,8 @@ from eyrie.models.weights import Weights
 
 PAGE_SIZE = 16
 _CPU_KV_BYTES = 1 << 30
+_SLOWEST_CPU, _SLOWEST_CARD = 2e9, 2e11  # multiply-adds a second
+_MOST_PATCHES_A_ROW = 16
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Blueprint:
     max_model_len: int
     image_settings: Mapping[str, Any]
     stage_cores: tuple[frozenset[int], ...] = ()
-    cards: tuple[Card, ...] = ()
+    cards: tuple[Party, ...] = ()
     transport: TransportChoice = "auto"
 
     @classmethod
@@ -70,19 +74,21 @@ class Blueprint:
             tuple(settings.stage_cores or ()),
             transport=settings.tensor_transport,
         )
+        check_pins(self.addresses, settings.worker_resources)
         if num_gpus:
             placement = Placement.on_card(settings.dtype, replay=not settings.enforce_eager)
-            return replace(self, placement=placement, cards=share_cards(self.addresses, num_gpus))
+            return replace(self, placement=placement, cards=share_devices(self.addresses, num_gpus))
         return self._fitted_to_cpu(settings)
 
     def fitted_to(self, cards: Sequence[CardMemory], settings: Settings) -> Self:
         """A page has one number on every worker, so the fullest card sets how many there are."""
         least_tokens = (settings.max_model_len or 2) + self.limits.num_speculative_tokens
+        cache_bytes = self.limits.image_cache_bytes
         num_pages = min(
             count_pages(
                 card,
                 self.page_bytes(card.workers),
-                reserved_bytes=self.limits.image_cache_bytes * (ENCODER in card.workers),
+                reserved_bytes=sum(cache_bytes for a in card.workers if a.role == "encoder"),
                 least_pages=-(-least_tokens // self.limits.page_size),
                 settings=settings,
             )
@@ -99,13 +105,14 @@ class Blueprint:
 
     @property
     def addresses(self) -> list[Address]:
-        encoder = [ENCODER] if self.target.vision else []
+        ranks = range(self.limits.num_encoders if self.target.vision else 0)
         stages = [Address("stage", rank) for rank in range(len(self.stages))]
-        return encoder + stages + ([DRAFTER] if self.drafter else [])
+        encoders = [Address("encoder", rank) for rank in ranks]
+        return encoders + stages + ([DRAFTER] if self.drafter else [])
 
     def cores_of(self, address: Address) -> frozenset[int] | None:
         """The drafter takes turns with the last stage. The encoder goes wherever there is room."""
-        if address == ENCODER or not self.stage_cores:
+        if address.role == "encoder" or not self.stage_cores:
             return None
         return self.stage_cores[-1 if address == DRAFTER else address.rank]
 
@@ -122,8 +129,17 @@ class Blueprint:
         """Of the target's weights. A drafter's are few beside them, and show once it has loaded."""
         if address == DRAFTER:
             return 0
-        layers = None if address == ENCODER else self.stages[address.rank]
+        layers = None if address.role == "encoder" else self.stages[address.rank]
         return self.target.count_weights(layers) * self.placement.dtype.itemsize
+
+    def pace(self, grace_s: float) -> Pace:
+        spec, rate = self.target.spec, _SLOWEST_CARD if self.cards else _SLOWEST_CPU
+        return Pace(
+            grace_s,
+            a_token=sum(spec.layer_costs) / rate,
+            a_pair_of_tokens=2 * spec.num_layers * spec.num_heads * spec.head_dim / rate,
+            an_image_row=_MOST_PATCHES_A_ROW * self.target.count_weights(None) / rate,
+        )
 
     def target_weights(self) -> Weights:
         return Weights(self.target.tensors(), self.placement)
@@ -204,6 +220,7 @@ def _choose_limits(settings: Settings, drafter: DrafterPlan | None, on_cards: bo
         image_cache_bytes=settings.encoder_cache_memory_bytes or image_cache_bytes,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens or num_tokens,
+        num_encoders=settings.num_encoders,
         num_speculative_tokens=draft_length,
         adapt_drafts=draft_length > 0 and settings.draft_length is None,
     )

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d  # the public calls assume one world for a process
@@ -28,19 +29,20 @@ from eyrie.models.errors import first_line
 # A send waits for the receiver to work through its queue, so only a lost one takes this long.
 SEND_TIMEOUT = timedelta(minutes=30)
 # A receive waits only for the sender's card to finish one batch, and for the wire.
-RECEIVE_TIMEOUT = timedelta(minutes=2)
+RECEIVE_TIMEOUT = timedelta(seconds=30)
 _SPIN_S = 0.05  # through a decode step, since NCCL's own wait naps for a millisecond at a time
 _SENDER, _RECEIVER, _TAG = 0, 1, 0
 _NCCL_ENVIRONMENT = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # a fault ends the channel, and not the process
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # else ending it waits for a dump, and the store is polled
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # else the store is polled for requests to dump
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # else a fault holds the channel for a minute
 }
 
 
 class Channel:
     """Making one end waits for the other, and carries a first parcel: that is when NCCL connects.
 
-    The receiver passes in the `listener` that is behind its contact's `store_port`.
+    The sender passes in the `listener` that is behind its contact's `store_port`.
     """
 
     def __init__(
@@ -57,7 +59,7 @@ class Channel:
         rank, own = (_SENDER, sender) if is_sender else (_RECEIVER, receiver)
         is_local = sender.site.node == receiver.site.node
         with self._reporting_faults():
-            store = _file_store(receiver) if is_local else _network_store(receiver, listener)
+            store = _file_store(sender) if is_local else _network_store(sender, listener)
             if device.type == "cuda":
                 self._group = _nccl_group(store, rank, own.site.host, str(link))
             else:
@@ -108,18 +110,18 @@ class Channel:
             raise WorkerLostError(f"the link {self._link} failed: {first_line(error)}") from None
 
 
-def _file_store(receiver: Contact) -> c10d.Store:
-    store = c10d.FileStore(str(receiver.folder / "store"))
+def _file_store(sender: Contact) -> c10d.Store:
+    store = c10d.FileStore(str(sender.folder / "store"))
     store.set_timeout(RECEIVE_TIMEOUT)
     return store
 
 
-def _network_store(receiver: Contact, listener: socket.socket | None) -> c10d.Store:
+def _network_store(sender: Contact, listener: socket.socket | None) -> c10d.Store:
     """Left to bind a port itself, the store would listen on every interface."""
-    assert receiver.store_port is not None
+    assert sender.store_port is not None
     return c10d.TCPStore(
-        receiver.site.host,
-        receiver.store_port,
+        sender.site.host,
+        sender.store_port,
         is_master=listener is not None,
         timeout=RECEIVE_TIMEOUT,
         wait_for_workers=False,
@@ -128,9 +130,11 @@ def _network_store(receiver: Contact, listener: socket.socket | None) -> c10d.St
 
 
 def _nccl_group(store: c10d.Store, rank: int, host: str, name: str) -> Any:
-    private = {"NCCL_SOCKET_IFNAME": "lo"} if host == LOOPBACK else {}
-    for variable, value in (_NCCL_ENVIRONMENT | private).items():
+    for variable, value in _NCCL_ENVIRONMENT.items():
         os.environ.setdefault(variable, value)
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # "=": not as a prefix
     options: Any = c10d.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout, options.group_name = SEND_TIMEOUT, name
     return c10d.ProcessGroupNCCL(store, rank, 2, options)

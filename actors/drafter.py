@@ -44,5 +44,8 @@ class DrafterWorker:
         )
         self._send(COORDINATOR, Proposal(batch.id, self.drafter.propose(block)), {})
 
+    def forget(self) -> None:
+        """No KV slot counts before it is written again."""
+
     def resize_kv(self, num_pages: int) -> None:
         self.drafter.resize_kv(num_pages)

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 Defer = Callable[[Callable[[], None]], object]
 _LARGE_PICTURE = (4096, 4096)  # processors scale it down to the most that they allow
+_SLACK_BYTES = 512 << 20  # for other shapes of picture, and for rows on their way out
 
 
 class EncoderWorker:
@@ -36,6 +37,8 @@ class EncoderWorker:
         self._lane = SideLane(self._placement)
         if blueprint.cards:  # so that the memory it takes is counted before the KV pool is sized
             self._compute_rows(Image.new("RGB", _LARGE_PICTURE))
+        if any(a.role == "encoder" for card in blueprint.cards if len(card) > 1 for a in card):
+            self._placement.limit_growth(blueprint.limits.image_cache_bytes + _SLACK_BYTES)
 
     def handle(self, message: Message, tensors: Tensors) -> None:
         match message:
@@ -47,6 +50,9 @@ class EncoderWorker:
                 wanted = {"images": message.images, "draft_images": message.draft_images}
                 rows = {name: self._gather(slices) for name, slices in wanted.items() if slices}
                 self._send(FIRST_STAGE, message, rows)
+
+    def forget(self) -> None:
+        self.cache.clear()
 
     def resize_kv(self, num_pages: int) -> None:
         """It has none."""

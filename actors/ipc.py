@@ -166,7 +166,11 @@ class _MappedBuffer:
         self._filled: torch.cuda.Event | None = None
         self._emptied: torch.cuda.Event | None = None
         if ticket.cuda:
-            self._bytes, self._filled = _open_on_card(ticket.cuda, device)
+            try:
+                self._bytes, self._filled = _open_on_card(ticket.cuda, device)
+            except RuntimeError:
+                _require_sender(self._file)  # which may have died since
+                raise
             self._emptied = torch.cuda.Event()
         else:
             self._bytes = _contents(self._shared)

@@ -9,6 +9,8 @@ import shutil
 import socket
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -29,6 +31,7 @@ _CPU = torch.device("cpu")
 
 
 class _Header(msgspec.Struct, array_like=True):
+    sender: Address
     message: Message
     tensors: list[TensorSpec]
     carrier: Ticket | Literal["frames", "channel"]  # where the tensors are
@@ -38,7 +41,7 @@ _decoder = msgspec.msgpack.Decoder(_Header)
 
 
 class Links:
-    """One process's ends. It takes tensors from one process at most, and sends them to one.
+    """One process's ends. It sends tensors to one other process at most.
 
     Each process makes its own, and then calls `connect` with everyone's `contact`. Only a pipeline
     that spans nodes needs a `key`.
@@ -61,7 +64,7 @@ class Links:
         self.contact = Contact(site, folder, self._sockets.port, store_port)
         self._sending = threading.Lock()  # the encoder sends from two threads
         self._outlet: BufferPool | Channel | None = None
-        self._inlet: BufferReader | Channel | None = None
+        self._inlets: dict[Address, BufferReader | Channel] = {}
 
     def connect(self, contacts: Mapping[Address, Contact], links: Sequence[Link] = ()) -> None:
         """A channel waits for its other end, so all must be given the links in one order."""
@@ -75,32 +78,33 @@ class Links:
                 case "cuda-ipc", True:
                     self._outlet = BufferPool(sender.folder, str(link), self._device)
                 case "cuda-ipc", False:
-                    self._inlet = BufferReader(sender.folder)
+                    self._inlets[link.sender] = BufferReader(sender.folder)
                 case _, True:
-                    self._outlet = Channel(link, sender, receiver, True, self._device)
-                case _, False:
                     listener = self._listener
-                    self._inlet = Channel(link, sender, receiver, False, self._device, listener)
+                    self._outlet = Channel(link, sender, receiver, True, self._device, listener)
+                case _, False:
+                    self._inlets[link.sender] = Channel(link, sender, receiver, False, self._device)
         if self._listener:
             self._listener.close()  # unless a store has taken it over
 
     def send(self, to: Address, message: Message, tensors: Tensors) -> None:
         """The caller may then free its tensors, or overwrite them on the current stream."""
         specs = [TensorSpec.of(name, tensor) for name, tensor in tensors.items()]
-        outlet = self._outlet if tensors else None
+        outlet, header = self._outlet if tensors else None, partial(_Header, self._address, message)
         with self._sending:
             if isinstance(outlet, Channel):
-                self._post(to, _Header(message, specs, "channel"))
+                self._post(to, header(specs, "channel"))
                 outlet.send(specs, tensors)
             elif outlet and (ticket := outlet.put(specs, tensors)):
-                self._post(to, _Header(message, specs, ticket))
+                self._post(to, header(specs, ticket))
             else:
-                self._post(to, _Header(message, specs, "frames"), *map(_to_frame, tensors.values()))
+                self._post(to, header(specs, "frames"), *map(_to_frame, tensors.values()))
 
     def receive(self, timeout_s: float | None = None) -> tuple[Message, Tensors]:
         """The tensors are the caller's own, and ready for work on the current stream."""
-        if isinstance(self._inlet, BufferReader):
-            self._inlet.release()
+        for inlet in self._inlets.values():
+            if isinstance(inlet, BufferReader):
+                inlet.release()
         if timeout_s is not None and not self._sockets.has_mail(timeout_s):
             raise TimeoutError(f"no message came in {timeout_s} s")
         first, *frames = self._sockets.receive()
@@ -113,17 +117,21 @@ class Links:
 
     def close(self) -> None:
         """Messages that have not been received may be lost."""
+        ends = [end for end in (self._outlet, *self._inlets.values()) if end]
         with self._sending:
-            for part in self._sockets, self._outlet, self._inlet, self._listener:
-                if part:
-                    part.close()
+            self._sockets.close()
+            # All at once: on a card, closing one may wait for a kernel that another has to abort.
+            with ThreadPoolExecutor(len(ends) or 1) as threads:
+                list(threads.map(lambda end: end.close(), ends))
+        if self._listener:
+            self._listener.close()
         shutil.rmtree(self.contact.folder, ignore_errors=True)
 
     def _post(self, to: Address, header: _Header, *frames: memoryview) -> None:
         self._sockets.send(to, [msgspec.msgpack.encode(header), *frames])
 
     def _collect(self, header: _Header, frames: Sequence[bytes]) -> Tensors:
-        match header.carrier, self._inlet:
+        match header.carrier, self._inlets.get(header.sender):
             case Ticket() as ticket, BufferReader() as reader:
                 return reader.take(ticket, header.tensors, self._device)
             case "channel", Channel() as channel:

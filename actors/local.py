@@ -2,16 +2,16 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 from eyrie.actors.blueprint import Blueprint
 from eyrie.actors.roles import load_worker
 from eyrie.actors.worker import Tensors, Worker
-from eyrie.cluster.errors import WorkerLostError
+from eyrie.cluster.errors import StartupError, WorkerLostError
 from eyrie.cluster.messages import Message, Order, Report
-from eyrie.cluster.topology import COORDINATOR, Address, WorkerInfo, destination
+from eyrie.cluster.topology import COORDINATOR, Address, Vitals, WorkerInfo, destination
 
 
 class LocalPipeline:
@@ -28,6 +28,10 @@ class LocalPipeline:
         ]
         self.workers: Sequence[WorkerInfo] = [info for _, info in loaded]
         self.by_address: dict[Address, Worker] = {info.address: worker for worker, info in loaded}
+
+    @property
+    def vitals(self) -> Mapping[Address, Vitals]:
+        return {}
 
     def run(self, order: Order) -> list[Report]:
         """Carry out an order and all that follows from it, on the calling thread."""
@@ -51,6 +55,9 @@ class LocalPipeline:
             except Exception as error:
                 raise WorkerLostError(f"a worker failed: {error!r}") from error
         return self._reports.popleft()
+
+    async def recover(self, patience_s: float) -> None:
+        raise StartupError("workers in one process cannot be replaced")
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

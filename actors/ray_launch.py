@@ -1,19 +1,14 @@
 """From settings to a pipeline that is ready to serve, on the GPUs that Ray has or on the CPU."""
 
 import asyncio
-import logging
 from typing import NamedTuple
 
 from eyrie.actors.blueprint import Blueprint
 from eyrie.actors.ray_pipeline import RayPipeline
-from eyrie.actors.ray_placement import Seating, count_gpus
+from eyrie.actors.ray_placement import Seating, choose_seats, count_gpus
 from eyrie.cluster.cards import check_weights_fit
 from eyrie.cluster.errors import UnusableCardError
-from eyrie.cluster.rehearsal import rehearse
 from eyrie.cluster.settings import Settings
-from eyrie.models.placement import PADDED_SIZES
-
-logger = logging.getLogger(__name__)
 
 
 class Launch(NamedTuple):
@@ -31,19 +26,18 @@ async def launch(settings: Settings) -> Launch:
         if settings.num_gpus:
             raise
         notice = f"Serving on the CPU, since {error}"
-    logger.warning(notice)
     blueprint = await asyncio.to_thread(Blueprint.draw, settings)
     return (await start_pipeline(blueprint, settings))._replace(notice=notice)
 
 
 async def start_pipeline(blueprint: Blueprint, settings: Settings) -> Launch:
-    pipeline = RayPipeline(blueprint, await Seating.reserve(blueprint.cards))
+    seats = choose_seats(blueprint.addresses, blueprint.cards, settings)
+    pipeline = RayPipeline(blueprint, Seating(seats, settings.placement_timeout))
     try:
         await pipeline.settle()
         if blueprint.cards:
             return Launch(pipeline, await _load_on_cards(pipeline, blueprint, settings))
         await pipeline.load()
-        pipeline.resume()
         return Launch(pipeline, blueprint)
     except BaseException:
         pipeline.close()
@@ -53,15 +47,10 @@ async def start_pipeline(blueprint: Blueprint, settings: Settings) -> Launch:
 async def _load_on_cards(
     pipeline: RayPipeline, blueprint: Blueprint, settings: Settings
 ) -> Blueprint:
-    """Workers begin with one KV page. What their largest steps leave over then becomes the pool."""
+    """Workers rehearse on one KV page. What their largest steps leave over becomes the pool."""
     for card in await pipeline.measure():
         check_weights_fit(card, sum(map(blueprint.weight_bytes, card.workers)), settings)
     await pipeline.load()
-    pipeline.resume()
-    await rehearse(pipeline, blueprint.limits, PADDED_SIZES)
-    pipeline.halt()
     blueprint = blueprint.fitted_to(await pipeline.measure(), settings)
-    await pipeline.resize_kv(blueprint.limits.num_pages)
-    pipeline.resume()
-    await rehearse(pipeline, blueprint.limits, PADDED_SIZES)  # the graphs went with the old pool
+    await pipeline.refit(blueprint)
     return blueprint

@@ -1,129 +1,175 @@
-"""Runs each worker as a Ray actor. Ray places and watches them; `Links` carries the steps."""
+"""Runs each worker as a Ray actor, and replaces those that are lost. `Links` carries the steps."""
 
 import asyncio
 import concurrent.futures
+import logging
 import shutil
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import ray
 
 from eyrie.actors.blueprint import Blueprint
 from eyrie.actors.links import Links
+from eyrie.actors.ray_member import Member
 from eyrie.actors.ray_placement import Seating
-from eyrie.actors.ray_worker import EyrieWorker, find_site
+from eyrie.actors.ray_worker import find_site
 from eyrie.actors.sockets import make_key
 from eyrie.cluster.cards import CardMemory
-from eyrie.cluster.errors import StartupError, UnusableCardError, WorkerLostError
+from eyrie.cluster.errors import StartupError, WorkerLostError
 from eyrie.cluster.messages import Halt, Order, Report
-from eyrie.cluster.topology import COORDINATOR, Address, WorkerInfo, destination
+from eyrie.cluster.rehearsal import rehearse
+from eyrie.cluster.topology import COORDINATOR, Address, Vitals, WorkerInfo, destination
 from eyrie.cluster.wiring import Contact, Site, lay_links
-from eyrie.models.errors import first_line
+from eyrie.models.placement import PADDED_SIZES
 
-# OpenMP's default spin after each product would take the cores from the next worker in the ring.
-_SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
-_FAREWELL_S = 2
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_CONNECTING_S, _FAREWELL_S = 120, 2
 
 
 class RayPipeline:
-    """A `Pipeline`, once `settle`, `load` and `resume` have run. Its actors end with the caller."""
+    """A `Pipeline`, once `settle` and `load` have run. Its actors end when the caller does.
+
+    Each epoch has new links, so no message can pass from one to the next.
+    """
 
     def __init__(self, blueprint: Blueprint, seating: Seating) -> None:
         self.workers: Sequence[WorkerInfo] = []
         self._blueprint, self._seating, self._site = blueprint, seating, find_site()
-        self._actors = {address: self._start_actor(address) for address in blueprint.addresses}
+        self._members: dict[Address, Member] = {}
+        self._sites: dict[Address, Site] = {}
+        self._restarts = Counter[Address]()
         self._contacts: dict[Address, Contact] = {}
-        self._lives: dict[asyncio.Future[Any], Address] = {}
+
+    @property
+    def vitals(self) -> Mapping[Address, Vitals]:
+        return {a: Vitals(m.busy_s, self._restarts[a]) for a, m in self._members.items()}
 
     async def settle(self) -> None:
-        """Waits for the actors, and finds out where they are."""
-        sites: dict[Address, Site] = await self._call_all("settle", self._blueprint)
-        self._tensor_links = lay_links(sites, self._blueprint.transport)
-        is_spread = any(site.node != self._site.node for site in sites.values())
-        key, inside = make_key() if is_spread else None, ray.get_runtime_context().get_temp_dir()
-        self._links = Links(COORDINATOR, self._site, key=key, inside=inside)
-        self._contacts = {COORDINATOR: self._links.contact}
-        self._contacts |= await self._call_all("listen", key)
-        self._links.connect(self._contacts)
+        await self._seating.wait()
+        await self._for_each(self._start)
 
     async def load(self) -> None:
-        infos = await self._call_all("load", self._site.node)
-        await self._call_all("connect", self._contacts, self._tensor_links)
-        onward = {link.sender: link for link in self._tensor_links}
-        self.workers = [replace(info, link=onward.get(info.address)) for info in infos.values()]
-
-    def resume(self) -> None:
-        for address, actor in self._actors.items():
-            life = asyncio.wrap_future(actor.serve.remote().future())
-            life.add_done_callback(lambda ended: ended.exception())  # `close` ends them unread
-            self._lives[life] = address
-
-    def halt(self) -> None:
-        """A worker that is serving answers no call. Nothing may be in flight."""
-        for address in self._lives.values():
-            self._links.send(address, Halt(), {})
-        self._lives = {}
+        await self._for_each(self._load)
+        await self._link()
 
     async def measure(self) -> list[CardMemory]:
+        """Halts the workers, which answer no call while they serve. Nothing may be in flight."""
+        self._halt()
         memory = await self._call_all("measure")
         # Workers start CUDA as they are measured, so the last on a card sees the most in use.
         return [CardMemory(card, *max(memory[a] for a in card)) for card in self._blueprint.cards]
 
-    async def resize_kv(self, num_pages: int) -> None:
-        await self._call_all("resize_kv", num_pages)
+    async def refit(self, blueprint: Blueprint) -> None:
+        """After `measure`: to one that differs only in its pages."""
+        self._blueprint = blueprint
+        await self._call_all("resize_kv", blueprint.limits.num_pages)
+        await self._resume()
+
+    async def recover(self, patience_s: float) -> None:
+        async def restore(address: Address) -> None:
+            if await self._members[address].stand_down(patience_s):
+                return
+            logger.warning("Replacing the worker %s", address)
+            self._members[address].kill()
+            self._restarts[address] += 1
+            await self._seating.wait()
+            await self._start(address)
+            await self._load(address)
+
+        self._halt()
+        await self._for_each(restore)
+        await self._link()
 
     def send(self, order: Order) -> None:
         self._links.send(destination(order), order, {})
 
     async def receive(self) -> Report:
         report = asyncio.ensure_future(self._links.receive_async())
+        shifts = [member.shift for member in self._members.values() if member.shift]
         try:
-            await asyncio.wait([report, *self._lives], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([report, *shifts], return_when=asyncio.FIRST_COMPLETED)
         finally:
             report.cancel()
-        for life, address in self._lives.items():
-            if life.done():
-                raise WorkerLostError(f"the worker {address} ended: {_cause(life.exception())}")
+        for shift in shifts:
+            if shift.done():
+                raise shift.exception() or WorkerLostError("a worker has stopped serving")
         return cast(Report, report.result())
 
     def close(self) -> None:
-        self.halt()
-        nearby = {a: c for a, c in self._contacts.items() if c.site.node == self._site.node}
+        self._halt()
         # Only a worker itself can remove its folder from another node.
-        far = [self._actors[address] for address in self._contacts.keys() - nearby]
-        concurrent.futures.wait([actor.close.remote().future() for actor in far], _FAREWELL_S)
-        for actor in self._actors.values():
-            ray.kill(actor)
+        far = [a for a, contact in self._contacts.items() if contact.site.node != self._site.node]
+        concurrent.futures.wait([self._members[a].say_farewell() for a in far], _FAREWELL_S)
+        for member in self._members.values():
+            member.kill()
         self._seating.release()
+        self._unlink()
+
+    async def _start(self, address: Address) -> None:
+        cores, seat = self._blueprint.cores_of(address), self._seating.options(address)
+        member = self._members[address] = Member(address, seat, len(cores) if cores else None)
+        self._sites[address] = await member.call("settle", self._blueprint)
+
+    async def _load(self, address: Address) -> None:
+        member = self._members[address]
+        member.info = await member.call("load", self._site.node)
+
+    async def _link(self) -> None:
+        self._unlink()
+        sites = {address: self._sites[address] for address in self._blueprint.addresses}
+        is_spread = any(site.node != self._site.node for site in sites.values())
+        key, links = make_key() if is_spread else None, lay_links(sites, self._blueprint.transport)
+        inside = ray.get_runtime_context().get_temp_dir()
+        self._links: Links = Links(COORDINATOR, self._site, key=key, inside=inside)
+        self._contacts = {COORDINATOR: self._links.contact}
+        self._contacts |= await self._call_all("listen", key)
+        self._links.connect(self._contacts)
+        try:  # NCCL would wait for ever
+            await asyncio.wait_for(self._call_all("connect", self._contacts, links), _CONNECTING_S)
+        except TimeoutError:
+            raise StartupError(
+                f"the workers did not connect in {_CONNECTING_S} s; open the ports between their "
+                "nodes, or try --tensor-transport socket"
+            ) from None
+        onward = {link.sender: link for link in links}
+        infos = (self._members[address].info for address in sites)
+        self.workers = [replace(info, link=onward.get(info.address)) for info in infos if info]
+        await self._resume()
+
+    async def _resume(self) -> None:
+        for member in self._members.values():
+            member.resume()
+        if self._blueprint.cards:  # a new worker has no graphs, and nor has a new pool
+            await rehearse(self, self._blueprint.limits, PADDED_SIZES)
+
+    def _halt(self) -> None:
+        for address, member in self._members.items():
+            if member.shift and not member.shift.done() and address in self._contacts:
+                self._links.send(address, Halt(), {})
+
+    def _unlink(self) -> None:
         if self._contacts:
             self._links.close()
-        for contact in nearby.values():
-            shutil.rmtree(contact.folder, ignore_errors=True)
-
-    def _start_actor(self, address: Address) -> Any:
-        threads = len(self._blueprint.cores_of(address) or ()) or self._seating.count_threads()
-        actor_class: Any = ray.remote(EyrieWorker)
-        return actor_class.options(
-            max_restarts=0,  # a worker that was silently restarted would have an empty KV cache
-            enable_task_events=False,
-            runtime_env={"env_vars": _SHORT_SPIN | {"OMP_NUM_THREADS": str(threads)}},
-            **self._seating.options(address),
-        ).remote(address)
+        for contact in self._contacts.values():
+            if contact.site.node == self._site.node:
+                shutil.rmtree(contact.folder, ignore_errors=True)
+        self._contacts = {}
 
     async def _call_all(self, method: str, *arguments: object) -> dict[Address, Any]:
-        async def call(address: Address) -> Any:
-            try:
-                return await getattr(self._actors[address], method).remote(*arguments)
-            except UnusableCardError as error:  # Ray's error is also of its cause's class
-                raise UnusableCardError(_cause(error)) from None
-            except ray.exceptions.RayError as error:
-                raise StartupError(f"the worker {address} failed: {_cause(error)}") from None
+        return await self._for_each(lambda a: self._members[a].call(method, *arguments))
 
-        results = await asyncio.gather(*map(call, self._actors))
-        return dict(zip(self._actors, results, strict=True))
-
-
-def _cause(error: BaseException | None) -> str:
-    cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
-    return first_line(cause) if cause else "it returned"
+    async def _for_each(self, job: Callable[[Address], Awaitable[T]]) -> dict[Address, T]:
+        """All at once. The first to fail ends the rest."""
+        tasks = {
+            address: asyncio.ensure_future(job(address)) for address in self._blueprint.addresses
+        }
+        try:
+            return dict(zip(tasks, await asyncio.gather(*tasks.values()), strict=True))
+        finally:
+            for task in tasks.values():
+                task.cancel()

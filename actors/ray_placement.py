@@ -1,83 +1,111 @@
-"""Finds each worker a seat in the Ray cluster: on the caller's node, or on a reserved GPU."""
+"""Finds each worker its seat in the Ray cluster: on the caller's node, or in a placement group."""
 
 import asyncio
 import math
-import os
+import time
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self
+from itertools import starmap
+from typing import Any
 
-import psutil
 import ray
-from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
 )
 
-from eyrie.cluster.cards import Card
 from eyrie.cluster.errors import StartupError
+from eyrie.cluster.seats import Party, Seat, seat_on_cards, seat_on_nodes
+from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import Address
 
-PATIENCE_S = 60.0  # nodes may still be joining, or an earlier replica letting go of its GPUs
-_THREADS_BESIDE_A_CARD = 4  # for loading weights and preprocessing pictures
+_POLL_S = 0.1
 
 
 def count_gpus() -> int:
     return int(ray.cluster_resources().get("GPU", 0))
 
 
-@dataclass(frozen=True)
+def choose_seats(
+    addresses: Sequence[Address], cards: Sequence[Party], settings: Settings
+) -> list[Seat]:
+    """No seats, if the workers are to stay on the caller's node and reserve nothing."""
+    pins = settings.worker_resources
+    if cards:
+        return seat_on_cards(cards, pins)
+    with_cpus = {n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")}
+    count = settings.nodes_among(len(with_cpus))
+    can_stay = _here() in with_cpus or not with_cpus
+    return [] if count == 1 and can_stay and not pins else seat_on_nodes(addresses, count, pins)
+
+
 class Seating:
-    """Its placement group ends with `release`, or with the actor or program that made it."""
+    """Its placement group ends with `release`, or with the actor or program that made it.
 
-    group: PlacementGroup | None = None
-    bundles: dict[Card, int] = field(default_factory=dict)
+    When a node is lost, Ray moves its seats to others that have room.
+    """
 
-    @classmethod
-    async def reserve(cls, cards: Sequence[Card]) -> Self:
-        if not cards:
-            return cls()
-        group = ray.util.placement_group([{"GPU": 1} for _ in cards], strategy="PACK")
-        try:
-            await asyncio.wait_for(group.ready(), PATIENCE_S)
-        except BaseException as error:
-            ray.util.remove_placement_group(group)
-            if not isinstance(error, TimeoutError):
-                raise
-            raise StartupError(
-                f"the pipeline needs {len(cards)} GPUs, but after {PATIENCE_S:.0f} s the Ray "
-                f"cluster has {ray.available_resources().get('GPU', 0):g} free of {count_gpus()}; "
-                "add or free some, or lower --num-gpus"
-            ) from None
-        # Ray orders bundles anyhow. Sorted, a batch enters each node once, and the caller's first.
-        nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-        here = ray.get_runtime_context().get_node_id()
-        order = sorted(nodes, key=lambda bundle: (nodes[bundle] != here, nodes[bundle]))
-        return cls(group, dict(zip(cards, order, strict=True)))
+    def __init__(self, seats: Sequence[Seat], patience_s: float) -> None:
+        self._seats, self._patience_s = seats, patience_s
+        self._bundles: dict[Party, int] = {}
+        self._group = None
+        if seats:  # cards talk fastest within a node; CPUs gain only from more nodes
+            strategy = "PACK" if "GPU" in seats[0].resources else "SPREAD"
+            self._group = ray.util.placement_group([seat.resources for seat in seats], strategy)
+
+    async def wait(self) -> None:
+        """Nodes may still be joining, or an earlier replica letting go of its seats."""
+        if self._group is None:
+            return
+        deadline = time.monotonic() + self._patience_s
+        while (table := await self._look_up())["state"] != "CREATED":
+            if time.monotonic() > deadline:
+                raise StartupError(self._describe_shortage())
+            await asyncio.sleep(_POLL_S)
+        self._bundles = self._bundles or self._assign(table["bundles_to_node_id"])
 
     def options(self, address: Address) -> dict[str, Any]:
-        """For the worker's actor. Workers take turns on a node's cores, so none reserves any."""
-        if self.group is None:
-            here = ray.get_runtime_context().get_node_id()
-            strategy = NodeAffinitySchedulingStrategy(here, soft=False)
+        """For the worker's actor. Workers take turns on a node's cores, so none holds any."""
+        if self._group is None:
+            strategy = NodeAffinitySchedulingStrategy(_here(), soft=False)
             return {"num_cpus": 0, "scheduling_strategy": strategy}
-        (card,) = (card for card in self.bundles if address in card)
-        return {
-            "num_cpus": 0,
-            "num_gpus": math.floor(1000 / len(card)) / 1000,  # only Ray's bookkeeping
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.bundles[card]),
-        }
-
-    def count_threads(self) -> int:
-        if self.group:
-            return _THREADS_BESIDE_A_CARD
-        here = ray.get_runtime_context().get_node_id()
-        (node,) = (node for node in ray.nodes() if node["NodeID"] == here)
-        cores = psutil.cpu_count(logical=False) or 1
-        cores = min(cores, int(node["Resources"].get("CPU", cores)), len(os.sched_getaffinity(0)))
-        return max(1, cores)
+        ((party, resources),) = (seat for seat in self._seats if address in seat.workers)
+        share = math.floor(1000 * resources.get("GPU", 0) / len(party)) / 1000  # only bookkeeping
+        bundle = PlacementGroupSchedulingStrategy(self._group, self._bundles[party])
+        return {"num_cpus": 0, "num_gpus": share, "scheduling_strategy": bundle}
 
     def release(self) -> None:
-        if self.group:
-            ray.util.remove_placement_group(self.group)
+        if self._group:
+            ray.util.remove_placement_group(self._group)
+
+    async def _look_up(self) -> dict[str, Any]:
+        return dict(await asyncio.to_thread(ray.util.placement_group_table, self._group))
+
+    def _assign(self, nodes: dict[int, str]) -> dict[Party, int]:
+        """Ray orders like bundles anyhow. Sorted, a batch enters each node once, and ours first."""
+        free = sorted(nodes, key=lambda bundle: (nodes[bundle] != _here(), nodes[bundle]))
+        bundles = {}
+        for party, resources in self._seats:
+            bundles[party] = next(n for n in free if self._seats[n].resources == resources)
+            free.remove(bundles[party])
+        return bundles
+
+    def _describe_shortage(self) -> str:
+        needs = Counter(name for seat in self._seats for name in seat.resources)
+        parts = starmap(_describe_need, needs.items())
+        return (
+            f"after {self._patience_s:g} s (--placement-timeout) Ray has no room for the pipeline, "
+            f"which needs {' and '.join(parts)}; add nodes, or ask for less with --num-gpus, "
+            "--num-nodes or --worker-resources"
+        )
+
+
+def _describe_need(name: str, count: int) -> str:
+    total, free = ray.cluster_resources().get(name, 0), ray.available_resources().get(name, 0)
+    if name in ("CPU", "GPU"):
+        return f"{count} {name}{'s' * (count > 1)} (the cluster has {total:g}, {free:g} free)"
+    return f"the resource {name!r} ({'on a node with room' if total else 'no node has it'})"
+
+
+def _here() -> str:
+    return ray.get_runtime_context().get_node_id()

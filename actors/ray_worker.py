@@ -1,27 +1,31 @@
 """The body of a worker's Ray actor. It imports torch only once it is running."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import psutil
 import ray
 
 from eyrie.cluster import heap
 from eyrie.cluster.cards import gib
-from eyrie.cluster.errors import StartupError, UnusableCardError
-from eyrie.cluster.messages import Halt
+from eyrie.cluster.errors import StartupError, UnusableCardError, WorkerLostError
+from eyrie.cluster.messages import Halt, Message
 from eyrie.cluster.topology import Address, Link, WorkerInfo
 from eyrie.cluster.wiring import Contact, Site
 
 if TYPE_CHECKING:
     from eyrie.actors.blueprint import Blueprint
+    from eyrie.actors.worker import Tensors
     from eyrie.models.placement import Memory
 
 # Encoding shares its cores with decoding, and yields to it without being starved.
 _ENCODING_NICENESS = 5
+_THREADS_BESIDE_A_CARD = 4  # for loading weights and preprocessing pictures
 
 
 def find_site() -> Site:
@@ -30,14 +34,21 @@ def find_site() -> Site:
 
 
 class EyrieWorker:
-    """Its methods are called in the order in which they stand."""
+    """It is told to `settle` and `load`; then in each epoch to `listen`, `connect` and `serve`."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, num_threads: int | None) -> None:
         self._address, self._site = address, find_site()
+        self._busy_s = 0.0
+        # Before torch reads it. Under `ray up`, a worker inherits a 1.
+        os.environ["OMP_NUM_THREADS"] = str(num_threads or _count_threads(self._site))
         heap.begin_loading()
 
     def __repr__(self) -> str:
         return str(self._address)  # Ray labels the actor's log lines with this
+
+    def beat(self) -> float:
+        """Answered on a thread of its own, with the seconds of work done so far."""
+        return self._busy_s
 
     def settle(self, blueprint: "Blueprint") -> Site:
         self._blueprint = blueprint
@@ -47,26 +58,18 @@ class EyrieWorker:
             raise UnusableCardError(f"the GPU at {self._site.host} cannot be used: {obstacle}")
         return self._site
 
-    def measure(self) -> "Memory":
-        return self._blueprint.placement.memory()
-
-    def listen(self, key: bytes | None) -> Contact:
-        from eyrie.actors.links import Links
-
-        device, inside = self._blueprint.placement.device, ray.get_runtime_context().get_temp_dir()
-        self._links = Links(self._address, self._site, device, key, inside)
-        return self._links.contact
-
     def load(self, coordinators_node: str) -> WorkerInfo:
         from eyrie.actors.roles import load_worker
 
         blueprint, (node, _, card) = self._blueprint, self._site
         if node != coordinators_node:
             blueprint = blueprint.fetch_here()
-        background = ThreadPoolExecutor(1, initializer=os.nice, initargs=(_ENCODING_NICENESS,))
+        self._background = ThreadPoolExecutor(
+            1, initializer=os.nice, initargs=(_ENCODING_NICENESS,)
+        )
         with self._explaining_lack_of_memory():
             self._worker, info = load_worker(
-                blueprint, self._address, node, self._links.send, background.submit
+                blueprint, self._address, node, self._send, self._defer
             )
         heap.end_loading()
         arithmetic = blueprint.placement.describe_arithmetic()
@@ -76,23 +79,56 @@ class EyrieWorker:
         cores = blueprint.cores_of(self._address)
         return replace(info, device=device, cores=cores, arithmetic=arithmetic)
 
+    def listen(self, key: bytes | None) -> Contact:
+        from eyrie.actors.links import Links
+
+        device, inside = self._blueprint.placement.device, ray.get_runtime_context().get_temp_dir()
+        self._links = Links(self._address, self._site, device, key, inside)
+        return self._links.contact
+
     def connect(self, contacts: Mapping[Address, Contact], links: Sequence[Link]) -> None:
         self._links.connect(contacts, links)
 
-    def serve(self) -> None:
-        """Until `Halt`, which lets Ray's calls in again."""
-        with self._explaining_lack_of_memory():
-            while not isinstance((mail := self._links.receive())[0], Halt):
-                self._worker.handle(*mail)
-                del mail  # or its tensors would stay on the card while the next ones arrive
+    def serve(self) -> str | None:
+        """Until `Halt`, which lets Ray's calls in again. Returns what broke, if a link did."""
+        try:
+            with self._explaining_lack_of_memory():
+                while not isinstance((mail := self._links.receive())[0], Halt):
+                    with self._timing():
+                        self._worker.handle(*mail)
+                    del mail  # or its tensors would stay on the card while the next ones arrive
+        except WorkerLostError as error:
+            return str(error)
+        return None
+
+    def unlink(self) -> None:
+        """Ends the epoch. It returns only if all the work that was begun does."""
+        self._background.submit(int).result()
+        self._worker.forget()
+        if hasattr(self, "_links"):
+            self._links.close()
+        self._blueprint.placement.synchronize()
+
+    def measure(self) -> "Memory":
+        return self._blueprint.placement.memory()
 
     def resize_kv(self, num_pages: int) -> None:
         with self._explaining_lack_of_memory():
             self._worker.resize_kv(num_pages)
         self._blueprint.placement.release_cached_memory()
 
-    def close(self) -> None:
-        self._links.close()
+    def _send(self, to: Address, message: Message, tensors: "Tensors") -> None:
+        self._links.send(to, message, tensors)
+
+    def _defer(self, job: Callable[[], None]) -> None:
+        self._background.submit(self._timing()(job))
+
+    @contextmanager
+    def _timing(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        seconds = time.monotonic() - started
+        self._busy_s += seconds
 
     @contextmanager
     def _explaining_lack_of_memory(self) -> Iterator[None]:
@@ -107,3 +143,10 @@ class EyrieWorker:
                 "--max-num-batched-tokens or the size of images (--mm-processor-kwargs), or use "
                 "more GPUs with --pipeline-parallel-size"
             ) from None
+
+
+def _count_threads(site: Site) -> int:
+    (node,) = (node for node in ray.nodes() if node["NodeID"] == site.node)
+    cores = _THREADS_BESIDE_A_CARD if site.card else psutil.cpu_count(logical=False) or 1
+    cores = min(cores, int(node["Resources"].get("CPU", cores)), len(os.sched_getaffinity(0)))
+    return max(1, cores)

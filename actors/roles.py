@@ -7,14 +7,14 @@ from eyrie.actors.drafter import DrafterWorker
 from eyrie.actors.encoder import Defer, EncoderWorker
 from eyrie.actors.stage import StageWorker
 from eyrie.actors.worker import Send, Worker
-from eyrie.cluster.topology import DRAFTER, ENCODER, Address, WorkerInfo
+from eyrie.cluster.topology import DRAFTER, Address, WorkerInfo
 
 
 def load_worker(
     blueprint: Blueprint, address: Address, node: str, send: Send, defer: Defer
 ) -> tuple[Worker, WorkerInfo]:
     where = (address, node, os.getpid(), str(blueprint.placement.device))
-    if address == ENCODER:
+    if address.role == "encoder":
         return EncoderWorker(blueprint, send, defer), WorkerInfo(*where)
     if address == DRAFTER:
         drafter = DrafterWorker(blueprint, send)

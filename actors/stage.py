@@ -4,7 +4,7 @@ Tensors that pass between stages: `hidden`, the `taps` so far, `extra.M` for ima
 due after a later layer M, and `draft_images` for a drafter that takes them.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -42,7 +42,7 @@ class StageWorker:
         self._next_stage = Address("stage", rank + 1)
         self._send = send
         self._batches: deque[Batch] = deque()
-        self._image_rows: dict[int, Tensors] = {}
+        self._image_rows: dict[int, dict[int, Tensors]] = defaultdict(dict)  # by batch, encoder
 
     @torch.inference_mode()
     def handle(self, message: Message, tensors: Tensors) -> None:
@@ -55,19 +55,30 @@ class StageWorker:
             case Batch():
                 self._batches.append(message)
             case Fetch():
-                self._image_rows[message.batch_id] = tensors
+                self._image_rows[message.batch_id][message.encoder] = tensors
         while self._batches and self._has_its_rows(self._batches[0]):
             batch = self._batches.popleft()
             self._run(batch, self._embed(self.decoder.embedding, batch))
+
+    def forget(self) -> None:
+        self._batches.clear()
+        self._image_rows.clear()
 
     def resize_kv(self, num_pages: int) -> None:
         self.decoder.resize_kv(num_pages)
 
     def _has_its_rows(self, batch: Batch) -> bool:
-        return not batch.has_images or batch.id in self._image_rows
+        return len(self._image_rows.get(batch.id, ())) == len(batch.encoders)
+
+    def _take_rows(self, batch: Batch) -> dict[str, Tensor]:
+        by_encoder, pieces = self._image_rows.pop(batch.id, {}), defaultdict(list)
+        for encoder in batch.encoders:
+            for name, rows in by_encoder[encoder].items():
+                pieces[name].append(rows)
+        return {name: torch.cat(rows) if rows[1:] else rows[0] for name, rows in pieces.items()}
 
     def _embed(self, embedding: Embedding, batch: Batch) -> dict[str, Tensor]:
-        tensors = dict(self._image_rows.pop(batch.id, {}))
+        tensors = self._take_rows(batch)
         hidden = embedding(self._placement.indices([t for r in batch.rows for t in r.token_ids]))
         if self._vision and batch.images:
             rows, extras = self._vision.after_active_embeddings(tensors.pop("images"))

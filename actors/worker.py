@@ -21,6 +21,9 @@ class Send(Protocol):
 class Worker(Protocol):
     def handle(self, message: Message, tensors: Tensors) -> None: ...
 
+    def forget(self) -> None:
+        """Drop whatever the coordinator's ledgers knew of. They are empty again."""
+
     def resize_kv(self, num_pages: int) -> None: ...
 
 

@@ -2,7 +2,7 @@
 
     python benchmarks/gpu_check.py [--device cpu]
 
-It needs a card with 40 GB. With `--device cpu` it makes the same checks at toy size, in Triton's
+It needs a card with 48 GB. With `--device cpu` it makes the same checks at toy size, in Triton's
 interpreter, and times nothing. It exits with an error if a check fails.
 """
 
@@ -56,6 +56,8 @@ def random_model(sizes: dict[str, int], placement: Placement) -> torch.nn.Module
 
     torch.manual_seed(0)
     config = transformers.Qwen3Config(**sizes, architectures=["Qwen3ForCausalLM"])
+    if placement.is_cuda:  # at the usual scale, 36 random layers magnify rounding to a tenth
+        config.initializer_range = 0.005
     with placement.device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=placement.dtype)
     for parameter in model.parameters():
@@ -119,8 +121,9 @@ def time_stage(stage: StageWorker, streams: int, context: int, length: int) -> f
     for stream in range(streams):
         pages = list(range(stream * num_pages, (stream + 1) * num_pages))
         token_ids = torch.randint(QWEN3_8B["vocab_size"], (context + length,)).tolist()
-        if context:
-            stage.handle(Batch(0, [Row("", token_ids[:context], 0, pages, 0)], [], []), {})
+        for start in range(0, context, PROMPT):
+            chunk = token_ids[start : min(start + PROMPT, context)]
+            stage.handle(Batch(0, [Row("", chunk, start, pages, 0)], [], []), {})
         drafts = length - 1 if context else 0
         rows.append(Row("", token_ids[context:], context, pages, None, Sampling(), drafts))
     return milliseconds(lambda: stage.handle(Batch(0, rows, [], []), {}))
@@ -194,6 +197,7 @@ def main() -> None:
         sys.exit("torch finds no CUDA card; --device cpu checks what can be checked without one")
     figures, failed = check(device)
     print(json.dumps(figures, indent=2), flush=True)
+    Placement.for_serving(device).release_cached_memory()
     print(json.dumps(check_hand_over(device), indent=2))
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")

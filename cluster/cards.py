@@ -1,33 +1,19 @@
-"""Which workers share a GPU, and how much of its memory that leaves for KV pages."""
+"""How much of a GPU's memory its workers leave for KV pages."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eyrie.cluster.errors import StartupError
+from eyrie.cluster.seats import Party
 from eyrie.cluster.settings import Settings
-from eyrie.cluster.topology import DRAFTER, ENCODER, Address
 
-Card = tuple[Address, ...]  # the workers on it
 _MOST_PAGES = 2**20  # a small model on a large card could have more than is worth keeping books on
-
-
-def share_cards(addresses: Sequence[Address], num_gpus: int) -> tuple[Card, ...]:
-    """Stages get cards of their own first. Neighbours in the pipeline are neighbours here."""
-    stages = [address for address in addresses if address.role == "stage"]
-    if num_gpus >= len(addresses):
-        return tuple((address,) for address in addresses)
-    if num_gpus > len(stages):
-        return (*((stage,) for stage in stages), (ENCODER, DRAFTER))
-    numbers = {stage: stage.rank * num_gpus // len(stages) for stage in stages}
-    numbers |= {ENCODER: 0, DRAFTER: num_gpus - 1}
-    return tuple(tuple(a for a in addresses if numbers[a] == n) for n in range(num_gpus))
 
 
 @dataclass(frozen=True)
 class CardMemory:
     """One card at one moment. What is in use counts every process on it, ours or not."""
 
-    workers: Card
+    workers: Party
     total_bytes: int
     used_bytes: int
 

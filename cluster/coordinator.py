@@ -2,8 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+import math
+import time
+from collections.abc import AsyncGenerator, Iterable
+from typing import NoReturn
 
+from eyrie.cluster.deadlines import Deadlines, Pace
 from eyrie.cluster.errors import EyrieError, WorkerLostError
 from eyrie.cluster.request import Request
 from eyrie.cluster.scheduler import Limits, Scheduler, Update
@@ -14,6 +18,9 @@ logger = logging.getLogger(__name__)
 # Serve spends a millisecond or more on each piece of a stream, half of it on this very loop. So
 # tokens gather between pieces, for longer among more streams. A first or last token never waits.
 _SHORTEST_REST_S, _REST_FOR_EACH_STREAM_S, _LONGEST_REST_S = 0.05, 0.004, 0.25
+_RECOVERY_ATTEMPTS = 3
+_LEAST_PATIENCE_S = 10.0  # with a worker that is to finish what it has, and let go of its links
+_NO_HURRY = Pace(grace=math.inf)
 
 
 class _Reader:
@@ -48,22 +55,26 @@ class _Reader:
 class Coordinator:
     """Create it on the running event loop. It owns the pipeline from then on."""
 
-    def __init__(self, pipeline: Pipeline, limits: Limits) -> None:
-        self.workers = pipeline.workers
+    def __init__(self, pipeline: Pipeline, limits: Limits, pace: Pace = _NO_HURRY) -> None:
+        self.pipeline, workers = pipeline, pipeline.workers
+        has_drafter = any(worker.address == DRAFTER for worker in workers)
         self.scheduler = Scheduler(
             limits,
-            max_flights=count_ring_devices(self.workers),
-            has_drafter=any(worker.address == DRAFTER for worker in self.workers),
-            drafter_takes_images=any(worker.takes_image_rows for worker in self.workers),
+            num_devices=count_ring_devices(workers),
+            has_drafter=has_drafter,
+            drafter_takes_images=any(worker.takes_image_rows for worker in workers),
         )
-        self._pipeline = pipeline
-        self._failure: str | None = None
+        self.epoch = 0
+        self.trouble: str | None = None  # why it is not serving at the moment
+        self._has_given_up = False
+        self._deadlines = Deadlines(pace, has_drafter)
         self._readers: dict[str, _Reader] = {}
-        self._listener = asyncio.create_task(self._listen())
+        self._supervisor = asyncio.create_task(self._supervise())
 
     def check_health(self) -> None:
-        if self._failure is not None:
-            raise WorkerLostError(self._failure)
+        """It passes during a recovery, when requests only have to wait."""
+        if self._has_given_up:
+            raise WorkerLostError(str(self.trouble))
 
     async def generate(self, request: Request) -> AsyncGenerator[Update, None]:
         """Yield the request's tokens, merging any that piled up. Closing this aborts it."""
@@ -88,39 +99,86 @@ class Coordinator:
             self.scheduler.finish(request)
             self._dispatch()
 
-    def close(self) -> None:
-        self._fail("the server is shutting down")
-        self._listener.cancel()
-        self._pipeline.close()
+    def abort(self, request: Request, error: EyrieError) -> None:
+        """Its reader gets the tokens so far, and then the error."""
+        if request.id in self._readers and not request.is_finished:
+            self.scheduler.finish(request)
+            self._tell([Update(request.id, [], error=error)])
+            self._dispatch()
 
-    async def _listen(self) -> None:
+    def close(self) -> None:
+        self._give_up("the server is shutting down")
+        self.pipeline.close()
+
+    async def _supervise(self) -> None:
         try:
             while True:
-                updates = self.scheduler.apply(await self._pipeline.receive())
-                self._dispatch()
-                for update in updates:
-                    if reader := self._readers.get(update.request_id):
-                        reader.put(update)
+                await self._recover(await self._serve_until_loss())
         except EyrieError as error:
-            logger.error("%s", error)
-            self._fail(str(error))
+            logger.error("Giving up: %s", error)
+            self._give_up(f"{self.trouble}, and {error}")
         except Exception as error:
             self._crash(error)
 
+    async def _serve_until_loss(self) -> WorkerLostError:
+        duties = [asyncio.create_task(duty) for duty in (self._listen(), self._deadlines.watch())]
+        try:
+            ended, _ = await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
+            ended.pop().result()
+        except WorkerLostError as loss:
+            return loss
+        finally:
+            for duty in duties:
+                duty.cancel()
+
+    async def _listen(self) -> NoReturn:
+        while True:
+            report = await self.pipeline.receive()
+            self._deadlines.end(report)
+            updates = self.scheduler.apply(report)
+            self._dispatch()
+            self._tell(updates)
+
+    async def _recover(self, loss: WorkerLostError) -> None:
+        """Recovery is preemption: every request runs again from its prompt and its tokens."""
+        logger.warning("Recovering, since %s", loss)
+        self.trouble, started = str(loss), time.monotonic()
+        self._tell(self.scheduler.reset())
+        patience_s = max(_LEAST_PATIENCE_S, self._deadlines.time_left)
+        self._deadlines.clear()
+        for attempts_left in reversed(range(_RECOVERY_ATTEMPTS)):
+            try:
+                await self.pipeline.recover(patience_s)
+                break
+            except WorkerLostError as error:
+                if not attempts_left:
+                    raise
+                logger.warning("Recovering anew, since %s", error)
+        self.epoch, self.trouble = self.epoch + 1, None
+        self.scheduler.num_devices = count_ring_devices(self.pipeline.workers)
+        logger.warning("Serving again after %.0f s", time.monotonic() - started)
+        self._dispatch()
+
     def _dispatch(self) -> None:
-        if self._failure is not None:
+        if self.trouble is not None:
             return
         try:
             for order in self.scheduler.schedule():
-                self._pipeline.send(order)
+                self._deadlines.start(order)
+                self.pipeline.send(order)
         except Exception as error:  # a batch that was scheduled and not sent would never land
             self._crash(error)
 
+    def _tell(self, updates: Iterable[Update]) -> None:
+        for update in updates:
+            if reader := self._readers.get(update.request_id):
+                reader.put(update)
+
     def _crash(self, error: Exception) -> None:
         logger.error("the coordinator failed", exc_info=error)
-        self._fail(f"the coordinator failed: {error!r}")
+        self._give_up(f"the coordinator failed: {error!r}")
 
-    def _fail(self, reason: str) -> None:
-        self._failure = reason
-        for request_id, reader in self._readers.items():
-            reader.put(Update(request_id, [], error=WorkerLostError(reason)))
+    def _give_up(self, reason: str) -> None:
+        self.trouble, self._has_given_up = reason, True
+        self._supervisor.cancel()
+        self._tell(Update(key, [], error=WorkerLostError(reason)) for key in self._readers)

@@ -1,6 +1,7 @@
 """Running totals of what the scheduler has done."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -11,6 +12,7 @@ class Counters:
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    accepted_by_position: Counter[int] = field(default_factory=Counter)
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
     encoder_cache_hits: int = 0

@@ -2,6 +2,8 @@
 
 from pydantic import ValidationError
 
+RETRY_AFTER_S = 1
+
 
 class EyrieError(Exception):
     """`status` is the HTTP status that the failure is reported with."""
@@ -15,6 +17,13 @@ class RequestError(EyrieError):
     """One request cannot be served as it stands. No other is affected."""
 
     def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message, status)
+
+
+class BusyError(EyrieError):
+    """The queue is full."""
+
+    def __init__(self, message: str, status: int = 429) -> None:
         super().__init__(message, status)
 
 

@@ -4,12 +4,15 @@ It has *returned* once its requests can step again, and *lands* once every worke
 The two differ when the drafter has only its own KV to fill, which nobody need wait for.
 """
 
+from operator import attrgetter
+
+from eyrie.cluster.images import ImageLedger
 from eyrie.cluster.messages import Batch, Fetch, ImageSlice, Order, Row
 from eyrie.cluster.request import Request
 
 
 class Flight:
-    def __init__(self, drafter_takes_images: bool, draft_length: int) -> None:
+    def __init__(self, ledger: ImageLedger, drafter_takes_images: bool, draft_length: int) -> None:
         self.draft_length = draft_length  # for its requests' next step
         self.requests: list[Request] = []
         self.rows: list[Row] = []
@@ -18,7 +21,7 @@ class Flight:
         self.proposals: list[list[int]] | None = None
         self.has_returned = False
         self.num_computed: list[int] = []  # by each request, once it has returned
-        self._drafter_takes_images = drafter_takes_images
+        self._ledger, self._drafter_takes_images = ledger, drafter_takes_images
         self._images: list[ImageSlice] = []
         self._draft_images: list[ImageSlice] = []
 
@@ -37,11 +40,21 @@ class Flight:
         self.num_tokens += len(row.token_ids)
 
     def orders(self, batch_id: int) -> list[Order]:
-        batch = Batch(batch_id, self.rows, self._images, self._draft_images)
-        if not batch.has_images:
-            return [batch]
-        return [Fetch(batch_id, batch.images, batch.draft_images), batch]
+        both = [
+            sorted(cuts, key=attrgetter("encoder")) for cuts in (self._images, self._draft_images)
+        ]
+        batch, orders = Batch(batch_id, self.rows, *both), list[Order]()
+        for encoder in batch.encoders:
+            images, draft_images = (
+                [cut for cut in cuts if cut.encoder == encoder] for cuts in both
+            )
+            orders.append(Fetch(batch_id, images, draft_images, encoder))
+        return [*orders, batch]
 
     def _cut_images(self, request: Request, start: int, end: int) -> list[ImageSlice]:
-        slices = (image.cut(start, end, self.num_tokens) for image in request.pinned)
+        slices = (
+            image.cut(start, end, self.num_tokens, self._ledger.encoder_of(image))
+            for image in request.pinned
+            if image.overlaps(start, end)
+        )
         return [image_slice for image_slice in slices if image_slice.indices]

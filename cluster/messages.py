@@ -52,10 +52,11 @@ class ImageSlice(_Record, frozen=True):
     digest: bytes
     first_row: int
     indices: list[int]
+    encoder: int = 0  # the one that has it
 
 
 class Batch(_Message, frozen=True):
-    """Coordinator to the first stage, then from stage to stage."""
+    """Coordinator to the first stage, then from stage to stage. Slices go by their encoder."""
 
     id: int
     rows: list[Row]
@@ -63,8 +64,9 @@ class Batch(_Message, frozen=True):
     draft_images: list[ImageSlice]  # shifted by one; only for a drafter that takes image rows
 
     @property
-    def has_images(self) -> bool:
-        return bool(self.images or self.draft_images)
+    def encoders(self) -> list[int]:
+        """Those that send it rows."""
+        return sorted({cut.encoder for cut in self.images + self.draft_images})
 
 
 class Encode(_Message, frozen=True):
@@ -73,12 +75,14 @@ class Encode(_Message, frozen=True):
     digest: bytes
     data: bytes
     num_rows: int
+    encoder: int = 0
 
 
 class Evict(_Message, frozen=True):
     """Coordinator to encoder."""
 
     digest: bytes
+    encoder: int = 0
 
 
 class Fetch(_Message, frozen=True):
@@ -87,6 +91,7 @@ class Fetch(_Message, frozen=True):
     batch_id: int
     images: list[ImageSlice]
     draft_images: list[ImageSlice]
+    encoder: int = 0
 
 
 class Encoded(_Message, frozen=True):

@@ -11,6 +11,9 @@ from eyrie.cluster.messages import Grid, ImageSlice, Sampling
 
 FinishReason = Literal["stop", "length"]
 
+# Anyone may be in flight when a worker is lost. Twice within so many tokens is suspicious.
+_PROBATION_TOKENS = 16
+
 
 @dataclass(frozen=True)
 class PromptImage:
@@ -25,11 +28,11 @@ class PromptImage:
     def overlaps(self, start: int, end: int) -> bool:
         return self.positions[0] < end and start <= self.positions[-1]
 
-    def cut(self, start: int, end: int, offset: int) -> ImageSlice:
+    def cut(self, start: int, end: int, offset: int, encoder: int) -> ImageSlice:
         """The rows at positions `start` to `end`, for a chunk packed from index `offset`."""
         first, stop = bisect_left(self.positions, start), bisect_left(self.positions, end)
         indices = [position - start + offset for position in self.positions[first:stop]]
-        return ImageSlice(self.digest, first, indices)
+        return ImageSlice(self.digest, first, indices, encoder)
 
 
 @dataclass(eq=False)
@@ -48,6 +51,8 @@ class Request:
         )
         self.num_cached_tokens = 0  # prompt tokens that the prefix cache supplied
         self.is_finished = False
+        self.started_at: float | None = None  # when it first left the queue
+        self._watched_until = self._suspect_until = 0  # in tokens
 
         self.num_scheduled = 0  # positions whose KV is written, or will be by a batch in flight
         self.num_flights = 0  # batches in flight that name this request
@@ -81,6 +86,22 @@ class Request:
     @property
     def can_step(self) -> bool:
         return not (self.is_finished or self.is_sampling)
+
+    @property
+    def is_suspect(self) -> bool:
+        return len(self.token_ids) < self._suspect_until
+
+    def note_loss(self) -> None:
+        """A worker was lost while the request was in hand."""
+        until = len(self.token_ids) + _PROBATION_TOKENS
+        if len(self.token_ids) < self._watched_until:
+            self._suspect_until = until
+        self._watched_until = until
+
+    def start_over(self) -> None:
+        """Keep its tokens, and nothing that a worker had a part in."""
+        self.num_flights, self.is_sampling = 0, False
+        self.drafts, self.pages, self.pinned = [], [], deque()
 
     def commit(self, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:
         """Append an accepted run up to the first token that ends the request, if one does."""

@@ -4,6 +4,7 @@ There is one kind of step. It closes the gap between a request's known and compu
 as the token budget allows; prefill chunks, plain decoding and verification are all such rows.
 """
 
+import time
 from collections import deque
 from dataclasses import dataclass
 from itertools import count
@@ -30,6 +31,7 @@ class Limits:
     num_speculative_tokens: int = 0
     adapt_drafts: bool = False  # then `num_speculative_tokens` is only the most
     share_prefixes: bool = True
+    num_encoders: int = 1
     copy_repeats: bool = True  # where text repeats itself, a copy replaces the drafter's proposal
 
     @property
@@ -53,24 +55,21 @@ class Scheduler:
         self,
         limits: Limits,
         *,
-        max_flights: int = 1,
+        num_devices: int = 1,
         has_drafter: bool = False,
         drafter_takes_images: bool = False,
     ) -> None:
         self.limits = limits
-        self.pages = PageLedger(
-            limits.num_pages, limits.page_size, share_prefixes=limits.share_prefixes
-        )
-        self.images = ImageLedger(limits.image_cache_bytes)
+        self.pages, self.images = _open_ledgers(limits)
         self.counters = Counters()
         self.pacer = (
-            Pacer(limits.num_speculative_tokens, max_flights) if limits.adapt_drafts else None
+            Pacer(limits.num_speculative_tokens, num_devices) if limits.adapt_drafts else None
         )
         self.waiting: deque[Request] = deque()  # these hold nothing
         self.running: list[Request] = []  # oldest first
         self._flights: dict[int, Flight] = {}  # oldest first
         self._batch_ids = count()
-        self._num_devices = max_flights
+        self.num_devices = num_devices
         self._has_drafter = has_drafter
         self._drafter_takes_images = drafter_takes_images
 
@@ -105,6 +104,8 @@ class Scheduler:
 
     def schedule(self) -> list[Order]:
         """Everything that can be started now. Call it after any other method."""
+        if not self._make_way_for_suspect():
+            return []
         self._admit()
         self._pin_images()
         orders = self.images.take_orders()
@@ -130,6 +131,41 @@ class Scheduler:
                 self._land(self._flights.pop(batch_id))
         return updates
 
+    # Losing workers
+
+    def reset(self) -> list[Update]:
+        """The workers have lost everything. Each request waits again, with the tokens it has.
+
+        One that is in hand at two losses is a suspect, and runs alone. At a third, it fails.
+        """
+        updates = []
+        for request in self.running:
+            if request.num_flights or any(map(self.images.is_encoding, request.pinned)):
+                if request.is_suspect and not request.is_finished:
+                    request.is_finished = True
+                    error = EyrieError("a worker was lost each time that this request ran")
+                    updates.append(Update(request.id, [], error=error))
+                request.note_loss()
+            request.start_over()
+        unfinished = [r for r in (*self.running, *self.waiting) if not r.is_finished]
+        self.waiting = deque(sorted(unfinished, key=lambda request: not request.is_suspect))
+        self.running, self._flights = [], {}
+        self.pages, self.images = _open_ledgers(self.limits)
+        return updates
+
+    def _make_way_for_suspect(self) -> bool:
+        """One that has been cleared goes back to wait behind the rest. False until it has."""
+        if not (self.running and self.waiting and self.waiting[0].is_suspect):
+            return True
+        (request,) = self.running
+        if request.is_suspect:
+            return True
+        if request.num_flights:
+            return False
+        self._release(request)
+        self.waiting.insert(sum(other.is_suspect for other in self.waiting), request)
+        return True
+
     # Starting work
 
     def _admit(self) -> None:
@@ -141,6 +177,8 @@ class Scheduler:
         """
         place = 0
         while place < len(self.waiting) and len(self.running) + place < self.limits.max_num_seqs:
+            if self.running and self.running[0].is_suspect:
+                return
             request = self.waiting[place]
             if self.pages.is_about_to_gain(request, self.running):
                 place += 1
@@ -153,6 +191,7 @@ class Scheduler:
             self.running.append(request)
             request.num_scheduled = num_cached
             request.unpinned = deque(i for i in request.images if i.positions[-1] >= num_cached)
+            request.started_at = request.started_at or time.monotonic()
             if request.num_output_tokens == 0:
                 request.num_cached_tokens = num_cached
                 self.counters.prefix_cache_queries += request.num_prompt_tokens
@@ -173,8 +212,8 @@ class Scheduler:
     @property
     def _max_flights(self) -> int:
         """Batches differ in length, so a device would often wait if none were queued for it."""
-        has_spare = self._num_devices > 1 and len(self.running) // _FULL_FLIGHT > self._num_devices
-        return self._num_devices + has_spare
+        has_spare = self.num_devices > 1 and len(self.running) // _FULL_FLIGHT > self.num_devices
+        return self.num_devices + has_spare
 
     def _has_room_for_flight(self) -> bool:
         """The drafter may trail the stages by one round of batches."""
@@ -190,7 +229,8 @@ class Scheduler:
         can_prefill = any(r.can_step and r.num_scheduled < self._horizon(r) for r in prefilling)
         for_prefill = (budget + 2) // 4 if can_prefill else 0  # a quarter, but never all of it
         turn = [r for r in decoding if r.can_step][: min(share, budget - for_prefill)]
-        flight = Flight(self._drafter_takes_images, self._draft_length(len(turn), can_prefill))
+        draft_length = self._draft_length(len(turn), can_prefill)
+        flight = Flight(self.images, self._drafter_takes_images, draft_length)
         reserved = for_prefill + len(turn)  # drafts are only guesses: they get what is left
         for request in turn:
             reserved -= 1
@@ -293,6 +333,7 @@ class Scheduler:
             self.counters.drafts += row.num_drafts > 0
             self.counters.draft_tokens += row.num_drafts
             self.counters.accepted_tokens += len(token_ids) - 1
+            self.counters.accepted_by_position.update(range(len(token_ids) - 1))
             updates.append(Update(request.id, token_ids, finish_reason))
             if finish_reason:
                 self.finish(request)
@@ -327,3 +368,8 @@ class Scheduler:
         self.pages.release(request)
         while request.pinned:
             self.images.unpin(request.pinned.popleft())
+
+
+def _open_ledgers(limits: Limits) -> tuple[PageLedger, ImageLedger]:
+    pages = PageLedger(limits.num_pages, limits.page_size, share_prefixes=limits.share_prefixes)
+    return pages, ImageLedger(limits.image_cache_bytes, limits.num_encoders)

@@ -1,6 +1,7 @@
 """The one model behind the command's flags, the YAML file and `build_app`."""
 
 import json
+import os
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
@@ -23,6 +24,7 @@ from eyrie.cluster.errors import StartupError, describe_invalid
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"size": {"longest_edge": 512}}
 NO_DRAFTER = "none"
+KEY_VARIABLE = "EYRIE_API_KEY"
 
 TransportChoice = Literal["auto", "distributed", "socket"]
 
@@ -30,6 +32,7 @@ TransportChoice = Literal["auto", "distributed", "socket"]
 _FromJson = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 _Name = Annotated[str, Field(min_length=1)]
 _CoreSets = Annotated[list[frozenset[int]], BeforeValidator(parse_core_sets), Field(min_length=1)]
+_Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _DraftLength = Annotated[int, Field(ge=0, le=16)]
 
 
@@ -75,10 +78,24 @@ class Settings(_Strict):
         description="CPU cores of its own for each stage, as in '0-3|4-7' "
         "(default: the stages take turns with all the cores)",
     )
+    num_encoders: PositiveInt = Field(1, description="vision encoders, each with its own cache")
+    num_replicas: PositiveInt | None = Field(None, description="whole pipelines (default: 1)")
+    autoscaling_config: Annotated[dict[str, Any] | None, _FromJson] = Field(
+        None, description='Serve\'s, as JSON, in place of --num-replicas: {"max_replicas": 4}'
+    )
+    num_nodes: PositiveInt | None = Field(
+        None,
+        description="the most nodes that one replica on CPUs spreads over "
+        "(default: its share of those that have CPUs)",
+    )
+    worker_resources: Annotated[dict[str, _Name], _FromJson] = Field(
+        {}, description='JSON that pins roles or workers to custom resources: {"stage-1": "big"}'
+    )
+    placement_timeout: _Seconds = Field(120, description="seconds to wait for nodes or GPUs")
     num_gpus: NonNegativeInt | None = Field(
         None,
         description="the GPUs for one replica, which takes at most one for each worker; "
-        "0 serves on the CPU (default: those that Ray reports)",
+        "0 serves on the CPU (default: its share of those that Ray reports)",
     )
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="the share of each GPU's memory that may be in use"
@@ -109,6 +126,18 @@ class Settings(_Strict):
         "(default: the model's limit, or what the KV cache holds if that is less)",
     )
     max_num_seqs: PositiveInt = Field(64, description="the most requests that run at once")
+    max_waiting_requests: NonNegativeInt = Field(
+        1024, description="the most requests that queue beyond those; the next gets a 429"
+    )
+    request_timeout: _Seconds | None = Field(
+        None, description="seconds after which a request ends with a 504 (default: no limit)"
+    )
+    stall_timeout: _Seconds = Field(
+        60, description="seconds that a step may take beyond an allowance for its arithmetic"
+    )
+    drain_timeout: _Seconds = Field(
+        60, description="seconds for running requests to finish, on SIGTERM or a redeploy"
+    )
     max_num_batched_tokens: PositiveInt | None = Field(
         None, description="the most tokens in one step (default: 256, or 2048 on GPUs)"
     )
@@ -137,17 +166,23 @@ class Settings(_Strict):
         None, description="the model's name in the API (default: MODEL)"
     )
     api_key: SecretStr | None = Field(
-        None, min_length=1, description="a bearer token that every route but /health requires"
+        None,
+        min_length=1,
+        description="a bearer token that every route but /health requires "
+        f"(default: ${KEY_VARIABLE})",
     )
     ray_address: _Name | None = Field(
-        None, description="a running Ray cluster to deploy on (default: start a private one)"
+        None, description="a running Ray cluster to deploy on (default: for serve, a private one)"
     )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Keys may be spelt as flags are (`max-num-seqs`) or as fields are (`max_num_seqs`)."""
+        fields = {str(key).replace("-", "_"): value for key, value in values.items()}
+        if fields.get("api_key") is None:
+            fields["api_key"] = os.environ.get(KEY_VARIABLE)
         try:
-            return cls.model_validate({str(k).replace("-", "_"): v for k, v in values.items()})
+            return cls.model_validate(fields)
         except ValidationError as error:
             raise StartupError(f"invalid setting: {describe_invalid(error)}") from None
 
@@ -172,15 +207,28 @@ class Settings(_Strict):
         return self
 
     @model_validator(mode="after")
-    def _check_one_kind_of_device(self) -> Self:
+    def _check_alternatives(self) -> Self:
+        if self.num_replicas and self.autoscaling_config is not None:
+            raise ValueError("give num_replicas or autoscaling_config, and not both")
         if self.stage_cores and self.num_gpus:
             raise ValueError(f"stage_cores is for the CPU, but num_gpus is {self.num_gpus}")
         return self
 
     def gpus_among(self, num_present: int) -> int:
-        if self.num_gpus is None:
-            return 0 if self.stage_cores else num_present
-        return self.num_gpus
+        if self.num_gpus is not None:
+            return self.num_gpus
+        return 0 if self.stage_cores or not num_present else self._share_of(num_present)
+
+    def nodes_among(self, num_present: int) -> int:
+        return self.num_nodes or (1 if self.stage_cores else self._share_of(num_present))
+
+    def _share_of(self, count: int) -> int:
+        most_replicas = (self.autoscaling_config or {}).get("max_replicas") or self.num_replicas
+        return max(1, count // int(most_replicas or 1))
+
+    @property
+    def max_open_requests(self) -> int:
+        return self.max_num_seqs + self.max_waiting_requests
 
     @property
     def target_name(self) -> str:

@@ -1,6 +1,6 @@
 """Who is in a pipeline, what each holds, and what the coordinator needs of the whole."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise, starmap
@@ -15,7 +15,7 @@ class Address(NamedTuple):
     rank: int = 0
 
     def __str__(self) -> str:
-        return f"stage-{self.rank}" if self.role == "stage" else self.role
+        return f"{self.role}-{self.rank}" if self.rank or self.role == "stage" else self.role
 
 
 COORDINATOR = Address("coordinator")
@@ -52,21 +52,36 @@ class WorkerInfo:
     link: Link | None = None  # to the next worker
 
 
+class Vitals(NamedTuple):
+    busy_s: float  # since the worker's process began
+    num_restarts: int
+
+
 class Pipeline(Protocol):
     """A set of loaded workers. Orders to one worker arrive in the order they were sent."""
 
     workers: Sequence[WorkerInfo]
+
+    @property
+    def vitals(self) -> Mapping[Address, Vitals]: ...
 
     def send(self, order: Order) -> None: ...
 
     async def receive(self) -> Report:
         """The next report from any worker. Raises `WorkerLostError` once one has ended."""
 
+    async def recover(self, patience_s: float) -> None:
+        """Begin an epoch in which no earlier message arrives, and no worker holds anything.
+
+        Workers that are lost, or still busy after `patience_s`, are replaced. `WorkerLostError`
+        means that another was lost meanwhile, and `StartupError` that trying again is no use.
+        """
+
     def close(self) -> None: ...
 
 
 def destination(order: Order) -> Address:
-    return FIRST_STAGE if isinstance(order, Batch) else ENCODER
+    return FIRST_STAGE if isinstance(order, Batch) else Address("encoder", order.encoder)
 
 
 def balance_stages(layer_costs: Sequence[int], num_stages: int) -> list[int]:

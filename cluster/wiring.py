@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eyrie.cluster.settings import TransportChoice
-from eyrie.cluster.topology import Address, Link, Transport
+from eyrie.cluster.topology import FIRST_STAGE, Address, Link, Transport
 
 LOOPBACK = "127.0.0.1"
 
@@ -25,14 +25,15 @@ class Contact:
     site: Site
     folder: Path
     port: int | None = None
-    store_port: int | None = None  # where torch.distributed's two ends find each other
+    store_port: int | None = None  # where the receiver of its channel finds it
 
 
 def lay_links(sites: Mapping[Address, Site], choice: TransportChoice) -> list[Link]:
     """`sites` are the workers', in the order in which tensors flow."""
+    pairs = [(a, FIRST_STAGE if a.role == "encoder" else after) for a, after in pairwise(sites)]
     return [
         Link(sender, receiver, _choose_transport(sites[sender], sites[receiver], choice))
-        for sender, receiver in pairwise(sites)
+        for sender, receiver in pairs
     ]
 
 

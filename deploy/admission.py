@@ -25,7 +25,7 @@ class Admission:
     """Tokenising and decoding run in threads, a piece at a time, so cancelling stops the work."""
 
     def __init__(self, settings: Settings, blueprint: Blueprint) -> None:
-        self._settings, self._blueprint = settings, blueprint
+        self.settings, self._blueprint = settings, blueprint
         self.max_model_len = blueprint.max_model_len
         vision, checkpoint = blueprint.vision_model(), blueprint.target.checkpoint
         if vision and not any(map(checkpoint.has, _PROCESSOR_FILES)):
@@ -50,10 +50,10 @@ class Admission:
         self._layouts = LayoutCache(vision) if vision else None
 
     async def admit(self, body: ChatBody | CompletionBody) -> Request:
-        if body.model not in (None, self._settings.api_name):
+        if body.model not in (None, self.settings.api_name):
             raise RequestError(
                 f"the model {str(body.model)[:200]!r} is not served here; "
-                f"{self._settings.api_name!r} is",
+                f"{self.settings.api_name!r} is",
                 status=404,
             )
         if isinstance(body, ChatBody):
@@ -81,8 +81,8 @@ class Admission:
         parts = (part for message in body.messages for part in message.content)
         urls = [part.image_url.url for part in parts if isinstance(part, ImagePart)]
         if urls and self._layouts is None:
-            raise RequestError(f"{self._settings.api_name} is a text model and takes no images")
-        if len(urls) > (limit := self._settings.limit_mm_per_prompt.image):
+            raise RequestError(f"{self.settings.api_name} is a text model and takes no images")
+        if len(urls) > (limit := self.settings.limit_mm_per_prompt.image):
             raise RequestError(
                 f"the request has {len(urls)} images; --limit-mm-per-prompt allows {limit}"
             )
@@ -137,10 +137,13 @@ class Admission:
         room = limit - num_prompt_tokens
         advice = ""
         if (
-            self._settings.max_model_len is None
+            self.settings.max_model_len is None
             and limit < self._blueprint.target.spec.max_positions
         ):
-            advice = ", which --kv-cache-memory-bytes sets"
+            flag = (
+                "--gpu-memory-utilization" if self._blueprint.cards else "--kv-cache-memory-bytes"
+            )
+            advice = f", which {flag} sets"
         if room < 1:
             advice += "; --mm-processor-kwargs can shrink images" if self._layouts else ""
             raise RequestError(

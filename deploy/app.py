@@ -1,25 +1,36 @@
 """The Ray Serve application. One replica is a front end, a coordinator and their own workers."""
 
 import asyncio
+import ipaddress
+import logging
+import sys
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from pydantic import ValidationError
 from ray import serve
+from ray.serve.config import AutoscalingConfig, BackpressureConfig
 from starlette.types import ASGIApp
 
 from eyrie.cluster import heap
 from eyrie.cluster.coordinator import Coordinator
-from eyrie.cluster.errors import EyrieError
-from eyrie.cluster.settings import NO_DRAFTER, Settings
+from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, StartupError, describe_invalid
+from eyrie.cluster.settings import KEY_VARIABLE, NO_DRAFTER, Settings
 from eyrie.cluster.topology import WorkerInfo
 from eyrie.deploy.banner import Summary
+from eyrie.deploy.peers import ask_peers
 from eyrie.deploy.replies import Reply
 from eyrie.deploy.schema import ChatBody
 
-# Serve's own default of 5 would cap the batch. Requests beyond `max_num_seqs` wait in our queue.
-_MAX_WAITING_REQUESTS = 1024
+if TYPE_CHECKING:
+    from eyrie.deploy.status import Status
+
+logger = logging.getLogger(__name__)
+
+# Serve is to let in more than our own queue holds, so that a 429 and /health get through.
+_SPARE_PLACES = 256
 _ENVIRONMENT = {
     # Nothing here blocks the loop, and a second thread would cost every token a hop.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
@@ -30,6 +41,7 @@ _ENVIRONMENT = {
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         heap.begin_loading()
+        _log_to_stdout()
         # Imported here, so that a program which only builds the application needs no torch.
         from eyrie.actors.ray_launch import launch
         from eyrie.deploy.admission import Admission
@@ -37,16 +49,20 @@ class Replica:
         from eyrie.deploy.routes import build_routes
 
         pipeline, blueprint, notice = await launch(settings)
-        self._coordinator = Coordinator(pipeline, blueprint.limits)
+        pace = blueprint.pace(settings.stall_timeout)
+        self._coordinator = Coordinator(pipeline, blueprint.limits, pace)
         admission = await asyncio.to_thread(Admission, settings, blueprint)
         self._engine = Engine(admission, self._coordinator)
         plan = blueprint.drafter
         drafter = (plan.name, plan.boundaries) if plan else None
+        notices = list(filter(None, [notice, await asyncio.to_thread(_exposure, settings)]))
+        for notice in notices:
+            logger.warning("%s", notice)
         self._summary = Summary(
-            pipeline.workers, blueprint.limits, blueprint.max_model_len, drafter, notice
+            pipeline.workers, blueprint.limits, blueprint.max_model_len, drafter, notices
         )
-        replica = serve.get_replica_context().replica_id.unique_id
-        self._routes = build_routes(self._engine, settings, replica)
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._routes = build_routes(self._engine, settings, self._id, ask_peers)
         heap.end_loading()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -54,8 +70,12 @@ class Replica:
 
     async def chat(self, body: dict[str, Any]) -> AsyncGenerator[Reply | EyrieError, None]:
         """What `eyrie.Client` calls. An error is yielded: raised, Ray would bury it in a trace."""
+
+        async def read() -> ChatBody:
+            return ChatBody.parse(body)
+
         try:
-            job = await self._engine.admit(ChatBody.parse(body))
+            job = await self._engine.admit(read)
             async with aclosing(self._engine.stream(job)) as pieces:
                 async for piece in pieces:
                     yield piece
@@ -63,13 +83,18 @@ class Replica:
             yield error
 
     async def workers(self) -> Sequence[WorkerInfo]:
-        return self._coordinator.workers
+        return self._coordinator.pipeline.workers
 
     async def summarise(self) -> Summary:
         return self._summary
 
+    def status(self) -> "Status":
+        from eyrie.deploy.status import Status
+
+        return Status.of(self._engine, self._id)
+
     async def check_health(self) -> None:
-        """Serve replaces the replica once this keeps failing."""
+        """Serve replaces the replica once this keeps failing: when recovery has given up."""
         self._coordinator.check_health()
 
     async def __del__(self) -> None:
@@ -90,7 +115,13 @@ def bind_replica(settings: Settings) -> serve.Application:
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="Eyrie",
-        max_ongoing_requests=settings.max_num_seqs + _MAX_WAITING_REQUESTS,
+        **_scaling(settings),
+        max_ongoing_requests=settings.max_open_requests + _SPARE_PLACES,
+        max_queued_requests=settings.max_open_requests + _SPARE_PLACES,  # while no replica is up
+        backpressure_config=BackpressureConfig(status_code=429, retry_after_s=RETRY_AFTER_S),
+        graceful_shutdown_wait_loop_s=0.5,
+        graceful_shutdown_timeout_s=settings.drain_timeout,
+        health_check_timeout_s=10,
         max_constructor_retry_count=1,
         health_check_period_s=2,
         ray_actor_options={
@@ -100,6 +131,40 @@ def bind_replica(settings: Settings) -> serve.Application:
     )
     application: serve.Application = deployment.bind(_with_absolute_paths(settings))
     return application
+
+
+def _scaling(settings: Settings) -> dict[str, Any]:
+    if (wanted := settings.autoscaling_config) is None:
+        return {"num_replicas": settings.num_replicas or 1}
+    if unknown := wanted.keys() - AutoscalingConfig.model_fields.keys():
+        raise StartupError(f"invalid setting: autoscaling_config.{min(unknown)}: not a known name")
+    # Serve's own target of 2 requests would leave batches nearly empty.
+    config = {"target_ongoing_requests": max(1, settings.max_num_seqs // 2)} | wanted
+    try:
+        return {"autoscaling_config": AutoscalingConfig(**config)}
+    except ValidationError as error:
+        reason = describe_invalid(error)
+        raise StartupError(f"invalid setting: autoscaling_config: {reason}") from None
+
+
+def _exposure(settings: Settings) -> str | None:
+    """A warning, if anyone who can reach the machine may use the server."""
+    client = serve.context._get_global_client()
+    host = client.http_config.host if client and client.http_config else None
+    with suppress(ValueError):
+        host = None if host and ipaddress.ip_address(host).is_loopback else host
+    if settings.api_key or host in (None, "localhost"):
+        return None
+    return f"Anyone who can reach {host} may use this server; set --api-key or {KEY_VARIABLE}"
+
+
+def _log_to_stdout() -> None:
+    """Ray keeps it in the replica's log file, and shows it where the app was deployed from."""
+    handler, ours = logging.StreamHandler(sys.stdout), logging.getLogger("eyrie")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    ours.addHandler(handler)
+    ours.setLevel(logging.INFO)
+    ours.propagate = False
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:

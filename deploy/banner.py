@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from eyrie.cluster.cores import describe_cores
 from eyrie.cluster.scheduler import Limits
 from eyrie.cluster.settings import ONE_TILE, Settings
-from eyrie.cluster.topology import DRAFTER, ENCODER, WorkerInfo
+from eyrie.cluster.topology import DRAFTER, WorkerInfo
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,14 @@ class Summary:
     limits: Limits
     max_model_len: int
     drafter: tuple[str, tuple[int, ...]] | None  # its name and taps
-    notice: str | None
+    notices: Sequence[str]
 
 
 def say(text: str) -> None:
     print(text, flush=True)
 
 
-def ready(settings: Settings, summary: Summary, seconds: float) -> str:
+def ready(settings: Settings, summary: Summary, seconds: float, stays: bool = True) -> str:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{settings.port}"
     limits, workers = summary.limits, summary.workers
@@ -40,12 +40,12 @@ def ready(settings: Settings, summary: Summary, seconds: float) -> str:
             for worker in workers
         ),
         "",
-        *([f"  {summary.notice}."] if summary.notice else []),
+        *(f"  {notice}." for notice in summary.notices),
         *sorted({f"  Arithmetic: {worker.arithmetic}." for worker in workers}),
         f"  A request may have {summary.max_model_len} tokens; "
         f"the KV cache holds {limits.num_pages * limits.page_size}.",
         "",
-        "Try it, and stop it with Ctrl-C:",
+        "Try it, and stop it with Ctrl-C:" if stays else "Try it:",
         "",
         f"  {_curl(settings, url)}",
     ]
@@ -53,7 +53,7 @@ def ready(settings: Settings, summary: Summary, seconds: float) -> str:
 
 
 def _duty(worker: WorkerInfo, settings: Settings, summary: Summary) -> str:
-    if worker.address == ENCODER:
+    if worker.address.role == "encoder":
         if settings.model is None and settings.image_settings == ONE_TILE:
             return "one 512-pixel tile an image; --mm-processor-kwargs gives more detail"
         return f"image settings: {json.dumps(settings.image_settings or 'from the checkpoint')}"

@@ -31,8 +31,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _serve(options: dict[str, Any]) -> None:
     from eyrie.deploy.server import run_server
 
+    run_server(_gather_settings(options))
+
+
+def _deploy(options: dict[str, Any]) -> None:
+    from eyrie.deploy.server import run_deploy
+
+    num_nodes = options.pop("wait_for_nodes", 1)
+    run_deploy(_gather_settings(options), num_nodes)
+
+
+def _gather_settings(options: dict[str, Any]) -> Settings:
     from_file = _read_config(options.pop("config")) if "config" in options else {}
-    run_server(Settings.parse(from_file | options))
+    return Settings.parse(from_file | options)
 
 
 def _train_drafter(options: dict[str, Any]) -> None:
@@ -71,11 +82,16 @@ def _parser() -> argparse.ArgumentParser:
 
     serve = command("serve", "Serve a model behind an OpenAI-compatible endpoint.")
     serve.set_defaults(run=_serve)
-    serve.add_argument("model", nargs="?", metavar="MODEL", help=_help("model"))
-    for name in Settings.model_fields:
-        if name != "model":
-            _add_setting(serve, name)
-    serve.add_argument("--config", type=Path, metavar="FILE", help="YAML; flags override it")
+    _add_every_setting(serve)
+
+    deploy = command(
+        "deploy", "Deploy on a running Ray cluster, or redeploy, and leave it serving."
+    )
+    deploy.set_defaults(run=_deploy)
+    deploy.add_argument(
+        "--wait-for-nodes", type=count, metavar="N", help="first wait until the cluster has so many"
+    )
+    _add_every_setting(deploy)
 
     train = command("train-drafter", "Train an Eagle-3 drafter on a model's own answers.")
     train.set_defaults(run=_train_drafter)
@@ -101,6 +117,14 @@ def _parser() -> argparse.ArgumentParser:
         train.add_argument(flag, dest=name, type=count, default=default, metavar="N", help=summary)
     _add_setting(train, "mm_processor_kwargs")
     return parser
+
+
+def _add_every_setting(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=_help("model"))
+    for name in Settings.model_fields:
+        if name != "model":
+            _add_setting(parser, name)
+    parser.add_argument("--config", type=Path, metavar="FILE", help="YAML; flags override it")
 
 
 def _add_setting(parser: argparse.ArgumentParser, name: str) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from PIL.Image import Image
 
-from eyrie.cluster.errors import EyrieError
+from eyrie.cluster.errors import BusyError, EyrieError
 from eyrie.deploy.data_urls import to_data_url
 from eyrie.deploy.discovery import APP_NAME, find_server
 from eyrie.deploy.embedded import RayAccess, join_ray
@@ -103,11 +103,13 @@ class Client:
     @contextmanager
     def _call(self, body: dict[str, Any]) -> Iterator[Any]:
         from ray.exceptions import RayError
-        from ray.serve.exceptions import RayServeException
+        from ray.serve.exceptions import BackPressureError, RayServeException
 
         response = self._chat.remote(body)
         try:
             yield response
+        except BackPressureError:
+            raise BusyError("too many requests are waiting for a replica") from None
         except (RayError, RayServeException) as error:
             raise EyrieError(f"the server did not answer: {first_line(error)}", 503) from error
         finally:

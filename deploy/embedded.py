@@ -18,6 +18,7 @@ import psutil
 
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.scratch import make_scratch_folder
+from eyrie.deploy import proxy
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -64,7 +65,7 @@ def private_ray() -> Iterator[RayAccess]:
     try:
         token_path = folder / "token"
         token_path.write_text(secrets.token_hex(32))
-        os.environ.update({name: os.environ.get(name, value) for name, value in _LIGHT.items()})
+        os.environ.update(_LIGHT | proxy.ENVIRONMENT | dict(os.environ))
         os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # it would take two stages' lines for one
         ray = _import_ray(token_path)
         ours = None

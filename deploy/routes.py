@@ -6,30 +6,42 @@ the route in a task of its own, as Starlette's `BaseHTTPMiddleware` does, would 
 
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from eyrie.cluster.errors import EyrieError, RequestError
+from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, RequestError, WorkerLostError
 from eyrie.cluster.settings import Settings
-from eyrie.cluster.topology import WorkerInfo
-from eyrie.deploy.engine import Engine
-from eyrie.deploy.metrics import SchedulerCollector
+from eyrie.deploy.engine import Body, Engine
+from eyrie.deploy.metrics import expose
 from eyrie.deploy.openai_format import Formatter, Json, error_body
 from eyrie.deploy.replies import join
 from eyrie.deploy.schema import ChatBody, CompletionBody
+from eyrie.deploy.status import Status
 
 MAX_BODY_BYTES = 64 << 20
 
 
-def build_routes(engine: Engine, settings: Settings, replica: str) -> FastAPI:
+async def _no_peers() -> list[Status]:
+    return []
+
+
+def build_routes(
+    engine: Engine,
+    settings: Settings,
+    replica: str,
+    ask_peers: Callable[[], Awaitable[list[Status]]] = _no_peers,
+) -> FastAPI:
     started = int(time.time())
+
+    async def survey() -> list[Status]:
+        statuses = [*await ask_peers(), Status.of(engine, replica)]
+        return sorted(statuses, key=lambda status: status.replica)
 
     async def check_key(request: Request) -> None:
         if settings.api_key is None:
@@ -40,11 +52,13 @@ def build_routes(engine: Engine, settings: Settings, replica: str) -> FastAPI:
             raise RequestError("send the server's API key as 'Authorization: Bearer KEY'", 401)
 
     async def respond(request: Request, kind: type[ChatBody] | type[CompletionBody]) -> Response:
-        body = kind.parse(await _read_body(request))
-        job = await engine.admit(body)
+        async def read() -> Body:
+            return kind.parse(await _read_body(request))
+
+        job = await engine.admit(read)
         formatter = Formatter(job.request.id, settings.api_name, is_chat=kind is ChatBody)
-        if body.stream:
-            include_usage = bool(body.stream_options.include_usage)
+        if job.body.stream:
+            include_usage = bool(job.body.stream_options.include_usage)
             return _EventStream(formatter.events(engine.stream(job), include_usage))
         return JSONResponse(formatter.whole(join([piece async for piece in engine.stream(job)])))
 
@@ -72,28 +86,23 @@ def build_routes(engine: Engine, settings: Settings, replica: str) -> FastAPI:
 
     @guarded.get("/metrics")
     async def metrics() -> Response:
-        collector = SchedulerCollector(engine.coordinator.scheduler, replica)
-        return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
+        text = expose({status.replica: status.metrics for status in await survey()})
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @guarded.get("/cluster")
     async def cluster() -> Json:
-        workers = [_describe(worker) for worker in engine.coordinator.workers]
-        links = [
-            {"from": str(link.sender), "to": str(link.receiver), "transport": link.transport}
-            for worker in engine.coordinator.workers
-            if (link := worker.link)
-        ]
-        # A replica is replaced whole when it loses a worker, so it never leaves its first epoch.
-        return {"replicas": [{"id": replica, "epoch": 0, "workers": workers, "links": links}]}
+        return {"replicas": [status.describe() for status in await survey()]}
 
     @app.get("/health")
     async def health() -> Response:
-        engine.coordinator.check_health()
+        if engine.coordinator.trouble and all(status.trouble for status in await survey()):
+            raise WorkerLostError("no replica is ready")  # why is not for those without the key
         return Response()
 
     @app.exception_handler(EyrieError)
     async def report(request: Request, error: EyrieError) -> Response:
-        return JSONResponse(error_body(error), error.status)
+        headers = {"Retry-After": str(RETRY_AFTER_S)} if error.status in (429, 503) else {}
+        return JSONResponse(error_body(error), error.status, headers)
 
     @app.exception_handler(HTTPException)
     async def report_route(request: Request, error: HTTPException) -> Response:
@@ -122,13 +131,3 @@ async def _read_body(request: Request) -> bytes:
         if len(body) > MAX_BODY_BYTES:
             raise RequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", 413)
     return bytes(body)
-
-
-def _describe(worker: WorkerInfo) -> dict[str, Any]:
-    return {
-        "role": worker.address.role,
-        "node": worker.node,
-        "pid": worker.pid,
-        "device": worker.device,
-        "layers": [worker.layers.start, worker.layers.stop] if worker.layers else None,
-    }

@@ -1,13 +1,11 @@
-"""`eyrie serve`: refuse early what cannot work, deploy, say how to use it, and clean up after."""
+"""`eyrie serve` and `eyrie deploy`: refuse early what cannot work, deploy, say how to use it."""
 
-import logging
 import os
-import re
 import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
@@ -34,11 +32,49 @@ def run_server(settings: Settings) -> None:
             banner.say(f"Loading {', '.join(map(str, addresses))}")
             summary = stack.enter_context(_deployment(settings))
             stack.enter_context(announce(access, settings.port))
-            banner.say(banner.ready(settings, summary, time.monotonic() - started))
-            while True:
-                time.sleep(3600)
+            greeting = banner.ready(settings, summary, time.monotonic() - started)
+            _serve_until_terminated(settings, greeting)
     except (KeyboardInterrupt, SystemExit):
-        banner.say("Stopped")
+        pass
+    banner.say("Stopped")
+
+
+def run_deploy(settings: Settings, num_nodes: int) -> None:
+    """Returns once the cluster serves, and leaves it so."""
+    started = time.monotonic()
+    settings = settings.model_copy(update={"ray_address": settings.ray_address or "auto"})
+    banner.say(f"Fetching and checking {settings.target_name}")
+    addresses = preflight(settings)
+    with _ray(settings):
+        from eyrie.deploy import rollout
+
+        rollout.wait_for_nodes(num_nodes, settings.placement_timeout)
+        banner.say(f"Loading {', '.join(map(str, addresses))}")
+        rollout.start_serve(settings)
+        summary = rollout.roll_out(settings)
+    banner.say(banner.ready(settings, summary, time.monotonic() - started, stays=False))
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def _serve_until_terminated(settings: Settings, greeting: str) -> None:
+    """On SIGTERM running requests finish. Ctrl-C, or a second signal, cuts them off."""
+    from eyrie.deploy import rollout
+
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, _unwind)
+        raise _Terminated
+
+    with suppress(_Terminated):
+        signal.signal(signal.SIGTERM, terminate)
+        banner.say(greeting)
+        while True:
+            time.sleep(3600)
+    banner.say(f"Letting running requests finish, for up to {settings.drain_timeout:g} s")
+    rollout.withdraw()
+    _on_stop_signals(signal.SIG_IGN)
 
 
 def _on_stop_signals(handler: Callable[..., None] | signal.Handlers) -> None:
@@ -83,54 +119,15 @@ def _ray(settings: Settings) -> Iterator[RayAccess]:
 
 @contextmanager
 def _deployment(settings: Settings) -> Iterator[banner.Summary]:
-    from ray import serve
+    from eyrie.deploy import rollout
 
-    from eyrie.deploy.app import bind_replica
-
-    # Failures reach the user as one line from here. The traces are in Ray's log files.
-    logs = {"log_level": "CRITICAL", "enable_access_log": False}
-    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
-    with _in_one_line():
-        serve.start(
-            http_options={"host": settings.host, "port": settings.port}, logging_config=logs
+    rollout.start_serve(settings)
+    if rollout.is_deployed():
+        raise StartupError(
+            f"this cluster already serves an app named {APP_NAME!r}; `eyrie deploy` replaces it"
         )
-        _check_serve_is_free(settings)
     try:
-        with _in_one_line():
-            try:
-                handle = serve.run(bind_replica(settings), name=APP_NAME, logging_config=logs)
-            except RuntimeError as error:  # which says only that the replica failed, and not why
-                app = serve.status().applications.get(APP_NAME)
-                reports = [status.message for status in app.deployments.values()] if app else []
-                raise StartupError("\n".join([str(error), *reports])) from None
-            summary = handle.summarise.remote().result()
-        yield summary
+        yield rollout.roll_out(settings)
     finally:
         if settings.ray_address:  # the cluster outlives this command, so leave nothing on it
-            serve.delete(APP_NAME)
-
-
-def _check_serve_is_free(settings: Settings) -> None:
-    """A Serve that was already running keeps its own address, and would let us replace an app."""
-    from ray import serve
-
-    client = serve.context._get_global_client()
-    assert client is not None
-    http = client.http_config
-    if (http.host, http.port) != (settings.host, settings.port):
-        raise StartupError(
-            f"Serve already listens on {http.host}:{http.port} in this cluster; "
-            "give those as --host and --port"
-        )
-    if APP_NAME in serve.status().applications:
-        raise StartupError(f"this cluster already serves an app named {APP_NAME!r}")
-
-
-@contextmanager
-def _in_one_line() -> Iterator[None]:
-    """Serve reports a replica's failure as text, trace and all."""
-    try:
-        yield
-    except Exception as error:
-        causes = re.findall(r"^[\w.]+(?:Error|Exception): (.+)$", str(error), re.MULTILINE)
-        raise StartupError(causes[-1] if causes else str(error)) from None
+            rollout.withdraw()

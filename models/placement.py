@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple, Self
 
@@ -65,7 +66,7 @@ class Placement:
             return first_line(error)
         if (card.major, card.minor) < _OLDEST_CARD:
             return f"{card.name} has compute capability {card.major}.{card.minor}, not 8.0 or more"
-        return None
+        return _find_tritons_obstacle() if self.fuse else None
 
     def describe_arithmetic(self) -> str:
         if self.is_native:
@@ -82,9 +83,20 @@ class Placement:
         if not self.is_cuda:
             host = psutil.virtual_memory()
             return Memory(host.total, host.total - host.available)
-        torch.cuda.synchronize(self.device)
+        self.synchronize()
         free, total = torch.cuda.mem_get_info(self.device)
         return Memory(total, total - free)
+
+    def synchronize(self) -> None:
+        if self.is_cuda:
+            torch.cuda.synchronize(self.device)
+
+    def limit_growth(self, num_bytes: int) -> None:
+        """Beyond it, this process runs out of memory, and not another on the card."""
+        if self.is_cuda:
+            most = torch.cuda.memory_reserved(self.device) + num_bytes
+            share = min(1.0, most / self.memory().total_bytes)
+            torch.cuda.set_per_process_memory_fraction(share, self.device)
 
     def release_cached_memory(self) -> None:
         if self.is_cuda:
@@ -121,6 +133,14 @@ class SideLane:
             yield
         if self._stream:
             self._stream.synchronize()
+
+
+def _find_tritons_obstacle() -> str | None:
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:  # it builds a module of its own, with errors of many kinds
+        return f"Triton needs a C compiler and Python's headers: {first_line(error)}"
+    return None
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

@@ -60,7 +60,7 @@ def test_a_marked_drafter_gets_rows_one_ahead_from_a_one_image_cache(
     one_image = max(image.num_bytes for image in prompt.images)
     for size in range(1, prompt.num_prompt_tokens + 1):
         limits = {"image_cache_bytes": one_image, "max_num_batched_tokens": size}
-        rig = Rig(model, drafter, [[], [4], [1, 7]][size % 3], max_flights=2, **limits)
+        rig = Rig(model, drafter, [[], [4], [1, 7]][size % 3], num_devices=2, **limits)
         oracle.assert_greedy(IMAGES, 5, rig.answer(*IMAGES, max_tokens=5))
         assert_same(torch.cat(rig.draft_logits[:3]), expected)
         assert len(rig.pipeline.by_address[ENCODER].cache) == 1

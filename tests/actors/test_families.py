@@ -62,7 +62,7 @@ def test_every_chunk_size_gives_the_same_logits_taps_and_draft_logits(model, pro
     logits, boundaries = oracle.forward(parts)
     draft_logits = PlainEagle3(drafter, oracle).draft(boundaries, tokens, 3)
     for size in range(1, len(tokens)):
-        rig = Rig(model, drafter, CUTS[size % 3], max_num_batched_tokens=size, max_flights=2)
+        rig = Rig(model, drafter, CUTS[size % 3], max_num_batched_tokens=size, num_devices=2)
         rig.add(*parts)
         while not rig.logits:
             rig.step()
@@ -94,7 +94,7 @@ def test_accepted_and_rejected_drafts_leave_the_targets_logits(model, prompts):
 
 
 def test_a_mixed_batch_gives_each_request_its_own_text(model, prompts, drafter):
-    rig = Rig(model, drafter, [2], max_num_batched_tokens=13, max_flights=2)
+    rig = Rig(model, drafter, [2], max_num_batched_tokens=13, num_devices=2)
     requests = [rig.add(*parts, max_tokens=16) for parts in prompts * 2]
     rig.run()
     prefills_while_verifying = (

@@ -56,7 +56,7 @@ def buffers(folder):
 
 
 def mapped(receiver):
-    return list(receiver._inlet._mapped.values())
+    return list(receiver._inlets[ENCODER]._mapped.values())
 
 
 def test_a_receiver_that_keeps_up_maps_one_buffer_once(folder, sender, receiver):
@@ -107,7 +107,7 @@ def test_two_threads_can_send_on_one_link(sender, receiver):
 def test_a_buffer_is_read_after_its_event_and_freed_after_the_copy_out(folder, sender, receiver):
     send(sender, 0)
     receive(receiver)
-    receiver._inlet.release()
+    receiver._inlets[ENCODER].release()
     (buffer,), (file,) = mapped(receiver), buffers(folder)
     send(sender, 1)
     contents, marks = buffer._bytes.clone(), []
@@ -116,14 +116,14 @@ def test_a_buffer_is_read_after_its_event_and_freed_after_the_copy_out(folder, s
     buffer._filled = Mock(query=lambda: next(answers) and buffer._bytes.copy_(contents) is not None)
     assert receive(receiver) == 1
     buffer._emptied = Mock(synchronize=lambda: marks.append(file.read_bytes()[0]))
-    receiver._inlet.release()
+    receiver._inlets[ENCODER].release()
     assert [*marks, file.read_bytes()[0]] == [ipc._BUSY, ipc._FREE]
 
 
 def test_waiting_for_a_senders_stream_ends_when_the_sender_does(sender, receiver):
     send(sender, 0)
     receive(receiver)
-    receiver._inlet.release()
+    receiver._inlets[ENCODER].release()
     deadline = time.monotonic() + 3
     mapped(receiver)[0]._filled = Mock(query=lambda: time.monotonic() > deadline)
     send(sender, 1)
@@ -173,7 +173,7 @@ def test_a_killed_sender_is_an_error_and_leaves_the_receiver_working(device):
     ends = linked_to_a_process("cuda-ipc", send_twice_then_idle, torch.device(device))
     with ends as (receiver, process):
         _, first = receiver.receive(timeout_s=60)
-        receiver._inlet.release()
+        receiver._inlets[ENCODER].release()
         receiver.send(ENCODER, Verdict(0, []), {})
         assert receiver._sockets.has_mail(10)
         process.kill()

@@ -99,7 +99,7 @@ def test_a_peer_on_another_node_needs_the_pipelines_key(has_a_key):
 
 def announce_a_parcel(sender, device=None):
     spec = TensorSpec("x", "float32", [8])
-    sender._post(FIRST_STAGE, _Header(Halt(), [spec], "channel"))
+    sender._post(FIRST_STAGE, _Header(ENCODER, Halt(), [spec], "channel"))
 
 
 def announce_then_idle(sender, device):

@@ -51,6 +51,10 @@ def test_such_a_pipeline_answers_as_transformers_does(seen, oracle):
     assert seen["three cards"]["drafts"] > 0
 
 
+def test_only_the_stage_that_was_killed_is_replaced(seen):
+    assert seen["three cards"]["restarts"] == [0, 0, 1, 0, 0]
+
+
 def test_its_pool_fills_the_fullest_card(seen):
     assert 0.99 * FREE_BYTES < max(seen["three cards"]["pool_bytes"]) <= FREE_BYTES
 
@@ -68,4 +72,5 @@ def test_gpus_that_cannot_be_used_give_way_to_the_cpu_unless_they_were_asked_for
 
 
 def test_too_few_gpus_are_refused_with_the_numbers(seen):
-    assert "needs 4 GPUs, but after 2 s the Ray cluster has 3 free of 3" in seen["too many"]
+    assert "needs 4 GPUs (the cluster has 3, 3 free)" in seen["too many"]
+    assert "the resource 'big' (no node has it)" in seen["unpinnable"]

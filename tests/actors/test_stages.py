@@ -38,7 +38,7 @@ def test_every_stage_cut_gives_the_reference_taps_and_draft_logits(
 def test_a_mixed_batch_short_of_pages_gives_each_request_its_own_text(
     vision_model, drafter, oracle
 ):
-    rig = Rig(vision_model, drafter, [4], num_pages=36, max_num_batched_tokens=11, max_flights=2)
+    rig = Rig(vision_model, drafter, [4], num_pages=36, max_num_batched_tokens=11, num_devices=2)
     prompts = [*PROMPTS, (OTHER_WIDE, "What?"), ("Hi",), ("Hello there, again",)]
     requests = [rig.add(*parts, max_tokens=40) for parts in prompts]
     rig.run()

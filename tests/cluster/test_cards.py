@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eyrie.cluster.cards import CardMemory, check_weights_fit, count_pages, share_cards
+from eyrie.cluster.cards import CardMemory, check_weights_fit, count_pages
 from eyrie.cluster.errors import StartupError
+from eyrie.cluster.seats import share_devices
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import DRAFTER, ENCODER, FIRST_STAGE, Address
 from eyrie.cluster.wiring import Site, lay_links
@@ -34,14 +35,14 @@ def pipeline(num_stages, has_encoder=True, has_drafter=True):
     ],
 )
 def test_layouts(num_stages, num_gpus, expected):
-    cards = share_cards(pipeline(num_stages), num_gpus)
+    cards = share_devices(pipeline(num_stages), num_gpus)
     assert " | ".join(" ".join(map(str, card)) for card in cards) == expected
 
 
 @given(st.integers(1, 9), st.booleans(), st.booleans(), st.integers(1, 12))
 def test_every_worker_has_one_card_and_no_card_is_empty(stages, encoder, drafter, num_gpus):
     addresses = pipeline(stages, encoder, drafter)
-    cards = share_cards(addresses, num_gpus)
+    cards = share_devices(addresses, num_gpus)
     assert sorted(address for card in cards for address in card) == sorted(addresses)
     assert len(cards) == min(num_gpus, len(addresses))
     assert all(cards)

@@ -43,7 +43,7 @@ class Machine:
         limits = Limits(
             256, 10**4, 0, 128, budget, longest, share_prefixes=False, copy_repeats=False
         )
-        self.scheduler = Scheduler(limits, max_flights=num_stages, has_drafter=longest > 0)
+        self.scheduler = Scheduler(limits, num_devices=num_stages, has_drafter=longest > 0)
         self.scheduler.pacer = Pacer(longest, num_stages, clock=lambda: self.now)
         for _ in range(num_clients):
             self._ask()

@@ -53,7 +53,7 @@ def test_a_long_prompt_takes_short_turns_beside_a_stream_and_long_ones_alone():
 
 
 def test_a_prompt_takes_short_turns_while_a_stream_is_in_another_flight():
-    run = simulation(max_num_batched_tokens=32, max_flights=2)
+    run = simulation(max_num_batched_tokens=32, num_devices=2)
     stream = run.add(make_request(0, max_tokens=60))
     while not stream.num_output_tokens:
         run.step()
@@ -101,7 +101,7 @@ def test_an_image_that_cannot_be_encoded_fails_only_its_own_requests():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_late_eviction_does_not_delete_an_image_that_came_back(seed):
-    run = simulation(seed, image_cache_bytes=IMAGE_BYTES, share_prefixes=False, max_flights=3)
+    run = simulation(seed, image_cache_bytes=IMAGE_BYTES, share_prefixes=False, num_devices=3)
     requests = [run.add(make_request(0, digest)) for digest in (b"A", b"B", b"A")]
     while run.step(stalled=["encoder"]) or run.step():  # the encoder hears everything last
         pass
@@ -111,7 +111,7 @@ def test_a_late_eviction_does_not_delete_an_image_that_came_back(seed):
 
 @pytest.mark.parametrize("drafter", [None, "text", "images"])
 def test_two_image_requests_all_finish_in_a_cache_of_one_and_a_half(drafter):
-    run = simulation(drafter=drafter, max_flights=2)
+    run = simulation(drafter=drafter, num_devices=2)
     requests = [run.add(make_request(bytes([n]), bytes([n + 100]))) for n in range(8)]
     finish(run, *requests, max_steps=600)
 
@@ -143,7 +143,7 @@ def test_digests_one_byte_apart_share_no_page_from_the_image_on(byte):
 
 
 def test_a_page_is_shared_only_once_the_drafter_has_written_it():
-    run = simulation(drafter="text", max_flights=2)
+    run = simulation(drafter="text", num_devices=2)
     first = run.add(make_request(*[0] * 9))
     run.run(stalled=["drafter"])
     second = run.add(make_request(*[0] * 9))
@@ -229,7 +229,7 @@ def test_a_prompt_advances_even_when_decoding_could_fill_the_budget(budget):
 def time_through(num_stages, requests, **limits):
     """On a virtual clock, with stages that each take one tick for any batch."""
     limits = {"max_num_seqs": 64, "max_num_batched_tokens": 64} | limits
-    scheduler = Scheduler(Limits(1024, 4, 0, **limits), max_flights=num_stages)
+    scheduler = Scheduler(Limits(1024, 4, 0, **limits), num_devices=num_stages)
     for request in requests:
         scheduler.add(request)
     now, num_batches, free_at, arrivals, order = 0, 0, [0] * num_stages, [], count()
@@ -259,7 +259,7 @@ def test_with_enough_requests_the_stages_finish_a_batch_every_tick(num_stages):
     ("num_stages", "num_requests", "sizes"), [(1, 48, [48]), (2, 46, [23] * 2), (2, 48, [16] * 3)]
 )
 def test_a_crowded_pipeline_keeps_a_batch_queued(num_stages, num_requests, sizes):
-    scheduler = Scheduler(Limits(1024, 4, 0, 64, 64), max_flights=num_stages)
+    scheduler = Scheduler(Limits(1024, 4, 0, 64, 64), num_devices=num_stages)
     for number in range(num_requests):
         scheduler.add(make_request(number, max_tokens=9))
     for batch in scheduler.schedule():

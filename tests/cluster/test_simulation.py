@@ -1,8 +1,7 @@
-"""The scheduler under random arrivals, aborts and message orders, with far too little memory."""
+"""The scheduler under random arrivals, aborts, losses and message orders, and short of memory."""
 
 import random
 from collections import Counter
-from dataclasses import asdict
 from types import SimpleNamespace
 
 from eyrie.cluster.pacer import Pacer
@@ -27,14 +26,15 @@ def simulate(seed):
         num_pages=-(-longest // page_size) + chance.choice([0, 2, 20]),
         max_num_batched_tokens=chance.choice([1, 3, 8, 32]),
         max_num_seqs=chance.choice([2, 8]),
-        max_flights=chance.randint(1, 4),
+        num_devices=chance.randint(1, 4),
         drafter=chance.choice([None, "text", "images"]),
+        num_encoders=chance.choice([1, 1, 2, 3]),
     )
     if simulation.drafter and chance.random() < 0.5:
         simulation.scheduler.pacer = SimpleNamespace(
             choose=lambda _, most: chance.choice([0, 0, 1, 3]), observe=Pacer(3).observe
         )
-    aborted = set()
+    aborted, loss_rate = set(), chance.choice([0, 0.1, 0.7])
     for number, request in enumerate(requests, 1):
         simulation.add(request)
         for _ in range(chance.choice([0, 0, 3, 30])):
@@ -43,18 +43,22 @@ def simulate(seed):
             victim = chance.choice(requests[:number])
             aborted.add(victim)
             simulation.scheduler.finish(victim)
+        if chance.random() < loss_rate:
+            simulation.lose_workers()
     simulation.run()
 
     assert_idle(simulation.scheduler)
     for request in requests:
         actual, expected = simulation.outputs[request.id], expected_output(request)
-        if request in aborted:
+        is_blamed = "worker was lost" in str(simulation.errors.get(request.id))
+        if request in aborted or is_blamed:
             assert actual == expected[: len(actual)]
         elif any(image.digest == BROKEN for image in request.images):
             assert (actual, request.id in simulation.errors) == ([], True)
         else:
             assert actual == expected
-    return asdict(simulation.scheduler.counters) | {"errors": len(simulation.errors)}
+    counts = {k: v for k, v in vars(simulation.scheduler.counters).items() if isinstance(v, int)}
+    return counts | {"errors": len(simulation.errors)}
 
 
 def test_every_run_finishes_with_the_right_text_and_leaks_nothing():

@@ -167,6 +167,14 @@ def test_flags_override_the_config_file(monkeypatch, tmp_path):
     assert (served[0].model, served[0].max_num_seqs, served[0].port) == ("m", 5, 1)
 
 
+def test_the_key_may_come_from_the_environment(monkeypatch):
+    served = []
+    monkeypatch.setattr(server, "run_server", served.append)
+    monkeypatch.setenv("EYRIE_API_KEY", "outer")
+    assert main(["serve"]) == main(["serve", "--api-key", "inner"]) == 0
+    assert [settings.api_key.get_secret_value() for settings in served] == ["outer", "inner"]
+
+
 def test_a_switch_takes_no_value(monkeypatch):
     served = []
     monkeypatch.setattr(server, "run_server", served.append)

@@ -1,21 +1,29 @@
-"""The default `eyrie serve`, on real SmolVLM, as its users meet it. The tests share one cluster."""
+"""The default `eyrie serve`, on real SmolVLM, as its users meet it.
+
+The tests share one cluster, and the last of them stops it.
+"""
 
 import asyncio
 import ipaddress
+import os
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import httpx2
 import openai
 import psutil
 import pytest
 from PIL import Image
 
 import eyrie
+from eyrie.cluster.settings import DEFAULT_MODEL
 from tests.kit import tiny
 from tests.kit.real import CAT, PROMPTS, real_oracle
 from tests.kit.rig import chat, message
-from tests.kit.server import KEY, PHOTOS, Server, wait_until
+from tests.kit.server import KEY, PHOTOS, Server, is_alive, wait_until
 
 pytestmark = [pytest.mark.real, pytest.mark.ray]
 ENDLESS = {"max_tokens": 5000, "ignore_eos": True}
@@ -151,3 +159,88 @@ def test_only_the_replicas_token_checked_port_is_open_beyond_loopback(server):
         if connection.status == psutil.CONN_LISTEN and not is_loopback(connection.laddr.ip)
     ]
     assert [name.split(":")[2] for name in exposed] == ["ServeReplica"]
+
+
+MISHAPS = [(name, signal.SIGKILL) for name in ("encoder", "stage-0", "stage-1", "drafter")]
+MISHAPS.append(("stage-1", signal.SIGSTOP))
+STORY = {"temperature": 0.8, "seed": 5, "max_tokens": 300, "ignore_eos": True}
+
+
+def ask_at_length(client, number):
+    """Text before the picture, so that the encoder has a part in the end of the prefill."""
+    parts = f"{number} cats. " * 300, CAT, "What is this?"
+    return client.chat([message(*parts)], temperature=0.8, seed=number, max_tokens=8).token_ids
+
+
+def find_worker(server, name):
+    return psutil.Process(next(w["pid"] for w in server.workers() if w["name"] == name))
+
+
+@pytest.fixture(scope="module")
+def undisturbed(server, client):
+    story = client.chat("Tell a story.", **STORY).token_ids
+    answers = [ask_at_length(client, number) for number in range(len(MISHAPS))]
+    find_worker(server, "drafter").kill()  # while it is idle; this also empties the caches
+    wait_until(lambda: server.health() == 503)
+    wait_until(lambda: server.health() == 200)
+    return story, answers
+
+
+@pytest.mark.parametrize(("name", "mishap"), MISHAPS)
+def test_a_stream_and_a_prefill_go_on_after_a_worker_is_lost(
+    server, client, undisturbed, name, mishap
+):
+    number, victim = MISHAPS.index((name, mishap)), find_worker(server, name)
+    (before,) = server.replicas()
+    pieces = client.stream("Tell a story.", **STORY)
+    story = list(next(pieces).token_ids)
+    prompt_tokens = server.metrics()["prompt_tokens_total"]
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(ask_at_length, client, number)
+        wait_until(lambda: server.metrics()["num_requests_running"] == 2)
+        victim.send_signal(mishap)
+        assert server.metrics()["prompt_tokens_total"] == prompt_tokens  # it was in mid-prefill
+        story += [token for piece in pieces for token in piece.token_ids]
+        assert (story, answer.result()) == (undisturbed[0], undisturbed[1][number])
+    (after,) = server.replicas()
+    assert (after["id"], after["epoch"]) == (before["id"], before["epoch"] + 1)
+    pairs = zip(before["workers"], after["workers"], strict=True)
+    assert [old["name"] for old, new in pairs if old["pid"] != new["pid"]] == [name]
+    wait_until(lambda: not is_alive(victim), 30)
+    wait_until_idle(server)
+
+
+def open_stream(server, **options):
+    api = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
+    chunks = api.chat.completions.create(model=DEFAULT_MODEL, stream=True, **chat("Hi", **options))
+    next(chunks)
+    return chunks
+
+
+def test_a_dead_coordinator_is_an_error_and_is_replaced_with_no_worker_left_over(server, client):
+    workers = [psutil.Process(worker["pid"]) for worker in server.workers()]
+    chunks, pieces = open_stream(server, **ENDLESS), client.stream("Hi", **ENDLESS)
+    next(pieces)
+    (replica,) = (p for p in server.family() if is_alive(p) and "ServeRepli" in p.name())
+    replica.kill()
+    with pytest.raises((httpx2.RemoteProtocolError, openai.APIError)):
+        list(chunks)
+    with pytest.raises(eyrie.EyrieError, match="did not answer"):
+        list(pieces)
+    assert server.health() == 503
+    wait_until(lambda: not any(map(is_alive, workers)), 30)
+    wait_until(lambda: server.health() == 200, 300)
+    assert client.chat("Hi", max_tokens=3).usage.completion_tokens == 3
+
+
+def test_sigterm_lets_a_running_request_finish_and_refuses_new_ones(server):
+    family, stage = server.family(), find_worker(server, "stage-0")
+    chunks = open_stream(server, max_tokens=200, ignore_eos=True)
+    stage.suspend()  # so that the request surely outlasts the signal
+    os.kill(server.process.pid, signal.SIGTERM)
+    wait_until(lambda: server.health() == 503, 30)
+    stage.resume()
+    assert list(chunks)[-1].choices[0].finish_reason == "length"
+    assert server.process.wait(60) == 0
+    assert [process for process in family if is_alive(process)] == []
+    assert "outcome=length images=0" in server.log

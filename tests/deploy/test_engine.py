@@ -8,7 +8,6 @@ import pytest
 from eyrie.cluster.errors import WorkerLostError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.admission import Admission
-from eyrie.deploy.schema import ChatBody
 from tests.kit import tiny
 from tests.kit.rig import (
     Scripted,
@@ -92,6 +91,6 @@ def test_a_failed_worker_ends_every_request_with_an_error(text_model):
             for error in await asyncio.gather(*asks, return_exceptions=True):
                 assert (type(error), error.status) == (WorkerLostError, 503)
             with pytest.raises(WorkerLostError, match="no room"):
-                await engine.admit(ChatBody.parse(chat("Later")))
+                await reply_to(engine, chat("Later"))
 
     asyncio.run(run())

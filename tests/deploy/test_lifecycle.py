@@ -15,7 +15,7 @@ import pytest
 from tests.kit.quiet import watched_environment
 from tests.kit.rig import chat, replies
 from tests.kit.server import KEY, Server, is_alive, wait_until
-from tests.kit.tiny import WIDE
+from tests.kit.tiny import TALL, WIDE
 
 pytestmark = pytest.mark.ray
 
@@ -71,43 +71,34 @@ def test_a_worker_that_cannot_load_ends_in_one_line(tmp_path, vision_model, draf
 
 
 PROGRAM = """
-import json, os, signal, sys
+import json, sys
 
 import psutil
 from ray import serve  # before eyrie.init, as programs do
 
 import eyrie
 
-model, drafter, picture = sys.argv[1:]
+model, drafter, *pictures = sys.argv[1:]
 eyrie.init()
 serve.start(proxy_location="Disabled")
-config = {"model": model, "drafter": drafter, "pipeline_parallel_size": 3}
+config = {"model": model, "drafter": drafter, "num_encoders": 2, "tensor_transport": "distributed"}
 handle = serve.run(eyrie.build_app(config))
 client = eyrie.Client(handle)
-result = {"ids": client.chat("?", images=[picture], temperature=0, max_tokens=12).token_ids}
+result = {"ids": client.chat("?", images=pictures, temperature=0, max_tokens=12).token_ids}
 
-pieces = client.stream("Hi", max_tokens=500, ignore_eos=True)
-stage = handle.workers.remote().result()[2].pid
-next(pieces)
-os.kill(stage, signal.SIGKILL)
-try:
-    list(pieces)
-except eyrie.EyrieError as error:
-    result["error"] = [error.status, str(error)]
 result["pids"] = [child.pid for child in psutil.Process().children(recursive=True)]
 json.dump(result, open("result.json", "w"))
 """
 
 
-def test_a_program_deploys_eyrie_itself_and_hears_of_a_lost_worker(
+def test_a_program_deploys_eyrie_itself_with_two_encoders(
     tmp_path, vision_model, drafter, oracle, environment
 ):
     (tmp_path / "wide.png").write_bytes(WIDE)
-    command = [sys.executable, "-c", PROGRAM, vision_model, drafter, "wide.png"]
+    (tmp_path / "tall.png").write_bytes(TALL)
+    command = [sys.executable, "-c", PROGRAM, vision_model, drafter, "wide.png", "tall.png"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | environment, check=True, timeout=600)
     result = json.loads((tmp_path / "result.json").read_text())
-    oracle.assert_greedy((WIDE, "?"), 12, result["ids"])
-    assert result["error"][0] == 503
-    assert result["error"][1].startswith("the worker stage-1 ended")
+    oracle.assert_greedy((WIDE, TALL, "?"), 12, result["ids"])
     left = [psutil.Process(pid) for pid in result["pids"] if psutil.pid_exists(pid)]
     assert [process for process in left if is_alive(process)] == []

@@ -5,6 +5,8 @@ It has three nodes: its own without GPUs, one with two and one with one. It prin
 
 import asyncio
 import json
+import os
+import signal
 import sys
 from dataclasses import replace
 
@@ -13,11 +15,14 @@ import torch
 from eyrie.actors.blueprint import Blueprint
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import StartupError
+from eyrie.cluster.seats import seat_on_cards
 from eyrie.cluster.settings import Settings
+from eyrie.cluster.topology import Address
 from eyrie.deploy.embedded import private_ray
 from eyrie.models.placement import Memory, Placement
 
 FREE_BYTES = 3_000_000  # of each stand-in card's budget
+THREE_CARDS = [(Address("stage", rank),) for rank in range(3)]
 
 
 class StandIn(Placement):
@@ -41,6 +46,8 @@ async def serve_on_stand_ins(model, drafter, body):
     pipeline, blueprint, _ = await start_pipeline(blueprint, settings)
     engine = Engine(Admission(settings, blueprint), Coordinator(pipeline, blueprint.limits))
     answers = await asyncio.gather(*(reply_to(engine, body) for _ in range(3)))
+    os.kill(pipeline.workers[2].pid, signal.SIGKILL)
+    answers.append(await reply_to(engine, body))
     folders = [contact.folder for contact in pipeline._contacts.values()]
     engine.coordinator.close()
     return {
@@ -51,14 +58,22 @@ async def serve_on_stand_ins(model, drafter, body):
         "pool_bytes": [
             blueprint.limits.num_pages * blueprint.page_bytes(c) for c in blueprint.cards
         ],
+        "restarts": [vitals.num_restarts for vitals in pipeline.vitals.values()],
         "folders_left": [str(folder) for folder in folders if folder.exists()],
     }
+
+
+async def reserve(cards):
+    from eyrie.actors.ray_placement import Seating
+
+    seating = Seating(seat_on_cards(cards, {}), patience_s=60)
+    await seating.wait()
+    return seating
 
 
 async def seat_on_one_card():
     import ray
 
-    from eyrie.actors.ray_placement import Seating
     from eyrie.actors.ray_worker import find_site
     from eyrie.cluster.topology import DRAFTER, ENCODER, FIRST_STAGE
 
@@ -68,7 +83,7 @@ async def seat_on_one_card():
             return find_site()
 
     card = (ENCODER, FIRST_STAGE, DRAFTER)
-    seating = await Seating.reserve([card])
+    seating = await reserve([card])
     actors = [Sitter.options(**seating.options(address)).remote() for address in card]
     sites = await asyncio.gather(*(actor.site.remote() for actor in actors))
     seating.release()
@@ -79,18 +94,16 @@ async def kill_the_holder_of_every_card():
     """It is detached, as a Serve replica is. Returns whether its cards could be had again."""
     import ray
 
-    from eyrie.actors.ray_placement import Seating
-
     @ray.remote(num_cpus=0, lifetime="detached")
     class Holder:
         async def hold(self):
-            self.seating = await Seating.reserve(["a", "b", "c"])
+            self.seating = await reserve(THREE_CARDS)
 
     holder = Holder.remote()
     await holder.hold.remote()
     ray.kill(holder)
-    (seating := await Seating.reserve(["a", "b", "c"])).release()
-    return len(seating.bundles) == 3
+    (seating := await reserve(THREE_CARDS)).release()
+    return len(seating._bundles) == 3
 
 
 async def launch_without_cuda(model, **values):
@@ -105,18 +118,17 @@ async def launch_without_cuda(model, **values):
 
 
 async def observe(vision_model, text_model, drafter, body):
-    from eyrie.actors import ray_placement
-
-    seen = {
+    four = {"num_gpus": 4, "pipeline_parallel_size": 4, "placement_timeout": 1}
+    pinned = {"num_gpus": 0, "worker_resources": {"stage": "big"}, "placement_timeout": 1}
+    return {
         "one card": await seat_on_one_card(),
         "three cards": await serve_on_stand_ins(vision_model, drafter, json.loads(body)),
         "freed": await kill_the_holder_of_every_card(),
         "found": await launch_without_cuda(text_model),
         "asked for": await launch_without_cuda(text_model, num_gpus=1),
+        "too many": await launch_without_cuda(text_model, **four),
+        "unpinnable": await launch_without_cuda(text_model, **pinned),
     }
-    ray_placement.PATIENCE_S = 2
-    seen["too many"] = await launch_without_cuda(text_model, num_gpus=4, pipeline_parallel_size=4)
-    return seen
 
 
 if __name__ == "__main__":

@@ -69,12 +69,12 @@ def plan(model, drafter="none", cuts=(), **changes):
 
 
 class Rig:
-    def __init__(self, *arguments, max_flights=1, **changes):
+    def __init__(self, *arguments, num_devices=1, **changes):
         self.blueprint, self.admission = plan(*arguments, **changes)
         self.pipeline = LocalPipeline(self.blueprint)
         self.scheduler = Scheduler(
             self.blueprint.limits,
-            max_flights=max_flights,
+            num_devices=num_devices,
             has_drafter=self.blueprint.drafter is not None,
             drafter_takes_images=any(w.takes_image_rows for w in self.pipeline.workers),
         )
@@ -164,9 +164,9 @@ class Scripted:
 
 
 @asynccontextmanager
-async def running_engine(*arguments, admission=None, **changes):
+async def running_engine(*arguments, admission=None, runner=LocalPipeline, **changes):
     blueprint, usual = plan(*arguments, **changes)
-    engine = Engine(admission or usual, Coordinator(LocalPipeline(blueprint), blueprint.limits))
+    engine = Engine(admission or usual, Coordinator(runner(blueprint), blueprint.limits))
     try:
         yield engine
     finally:
@@ -174,7 +174,7 @@ async def running_engine(*arguments, admission=None, **changes):
 
 
 async def reply_to(engine, body):
-    job = await engine.admit(ChatBody.parse(body))
+    job = await engine.admit(lambda: asyncio.sleep(0, ChatBody.parse(body)))
     return join([piece async for piece in engine.stream(job)])
 
 

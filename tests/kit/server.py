@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -89,11 +90,20 @@ class Server:
         with _direct.open(request, timeout=60) as response:
             return response.read().decode()
 
+    def health(self):
+        try:
+            return _direct.open(f"{self.url}/health", timeout=60).status
+        except urllib.error.HTTPError as error:
+            return error.code
+
     def metrics(self):
         return read_metrics(self.get("/metrics"))
 
+    def replicas(self):
+        return json.loads(self.get("/cluster"))["replicas"]
+
     def workers(self):
-        return json.loads(self.get("/cluster"))["replicas"][0]["workers"]
+        return self.replicas()[0]["workers"]
 
     def send(self, body):
         """Post a chat request, and return its open socket."""

@@ -31,6 +31,10 @@ def make_request(*parts, max_tokens=4, stop=(), image_bytes=IMAGE_BYTES):
     return Request(str(next(_ids)), token_ids, max_tokens, stop_token_ids=set(stop), images=images)
 
 
+def _of(link, order):
+    return f"{link} {order.encoder}" if order.encoder else link
+
+
 def _chain(state, item):
     return hash((state, item))
 
@@ -61,7 +65,7 @@ def expected_output(request):
 
 
 class Simulation:
-    def __init__(self, chance, *, max_flights=1, drafter=None, **limits):
+    def __init__(self, chance, *, num_devices=1, drafter=None, **limits):
         """`drafter` is None, "text" or "images"."""
         defaults = {
             "num_pages": 64,
@@ -74,14 +78,22 @@ class Simulation:
         self.limits, self.chance, self.drafter = Limits(**defaults | limits), chance, drafter
         self.scheduler = Scheduler(
             self.limits,
-            max_flights=max_flights,
+            num_devices=num_devices,
             has_drafter=drafter is not None,
             drafter_takes_images=drafter == "images",
         )
         self.requests, self.outputs, self.errors = {}, defaultdict(list), {}
         self.encodings, self.batches = [], []
+        self._empty_workers()
+
+    def lose_workers(self):
+        """With every message that is on its way."""
+        self._empty_workers()
+        self._take(self.scheduler.reset())
+
+    def _empty_workers(self):
         self.links = defaultdict(deque)
-        self._cache, self._fetched = set(), {}
+        self._caches, self._fetched = defaultdict(set), defaultdict(dict)
         self._target_kv, self._drafter_kv = {}, {}
 
     def add(self, request):
@@ -92,7 +104,8 @@ class Simulation:
     def step(self, stalled=()):
         """Schedule, then deliver one message. False if there is none to deliver."""
         for order in self.scheduler.schedule():
-            self.links["stage" if isinstance(order, Batch) else "encoder"].append(order)
+            link = "stage" if isinstance(order, Batch) else _of("encoder", order)
+            self.links[link].append(order)
         ready = [link for link in self.links if link not in stalled and self._can_deliver(link)]
         if ready:
             link = self.chance.choice(ready)
@@ -109,31 +122,29 @@ class Simulation:
         if not self.links[link]:
             return False
         head = self.links[link][0]
-        return link != "stage" or not head.has_images or head.id in self._fetched
+        return link != "stage" or sorted(self._fetched[head.id]) == head.encoders
 
     def _on_encoder(self, order):
         match order:
             case Encode():
                 self.encodings.append(order.digest)
-                self.links["encoding"].append(order)
+                self.links[_of("encoding", order)].append(order)
             case Evict():
-                self._cache.remove(order.digest)
+                self._caches[order.encoder].remove(order.digest)
             case Fetch():
-                self._fetched[order.batch_id] = (
-                    self._image_rows(order.images),
-                    self._image_rows(order.draft_images),
-                )
+                slices = order.images + order.draft_images
+                assert {cut.digest for cut in slices} <= self._caches[order.encoder]
+                self._fetched[order.batch_id][order.encoder] = order
 
     def _on_encoding(self, order):
         if order.digest != BROKEN:
-            assert order.digest not in self._cache
-            self._cache.add(order.digest)
-            assert len(self._cache) * IMAGE_BYTES <= self.limits.image_cache_bytes
+            assert order.digest not in self._caches[order.encoder]
+            self._caches[order.encoder].add(order.digest)
+            assert len(self._caches[order.encoder]) * IMAGE_BYTES <= self.limits.image_cache_bytes
         error = "broken" if order.digest == BROKEN else None
-        self.links["coordinator from encoder"].append(Encoded(order.digest, error))
+        self.links[_of("coordinator from encoder", order)].append(Encoded(order.digest, error))
 
     def _image_rows(self, slices):
-        assert {cut.digest for cut in slices} <= self._cache
         return {
             index: _image_row(cut.digest, row)
             for cut in slices
@@ -143,7 +154,10 @@ class Simulation:
     def _on_stage(self, batch):
         self.batches.append(batch)
         assert sum(len(row.token_ids) for row in batch.rows) <= self.limits.max_num_batched_tokens
-        images, draft_images = self._fetched.pop(batch.id, ({}, {}))
+        fetches = [fetch for _, fetch in sorted(self._fetched.pop(batch.id).items())]
+        assert [cut for fetch in fetches for cut in fetch.images] == batch.images
+        assert [cut for fetch in fetches for cut in fetch.draft_images] == batch.draft_images
+        images, draft_images = self._image_rows(batch.images), self._image_rows(batch.draft_images)
         runs, taps, offset = [], [], 0
         for row in batch.rows:
             known = [self._target_kv[self._slot(row, at)] for at in range(row.start)]
@@ -187,7 +201,10 @@ class Simulation:
         self.links["coordinator from drafter"].append(Proposal(batch.id, proposals))
 
     def _on_coordinator(self, report):
-        for update in self.scheduler.apply(report):
+        self._take(self.scheduler.apply(report))
+
+    def _take(self, updates):
+        for update in updates:
             self.outputs[update.request_id] += update.token_ids
             if update.error:
                 self.errors[update.request_id] = update.error

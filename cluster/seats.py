@@ -1,0 +1,67 @@
+"""Which workers are placed together, and what each such group asks of the cluster."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from eyrie.cluster.errors import StartupError
+from eyrie.cluster.topology import DRAFTER, Address
+
+Party = tuple[Address, ...]  # the workers on one card, or on one node
+_TRACE = 0.001  # of a custom resource: enough to be pinned by, and no limit on replicas
+
+
+class Seat(NamedTuple):
+    workers: Party
+    resources: dict[str, float]
+
+
+def share_devices(addresses: Sequence[Address], count: int) -> tuple[Party, ...]:
+    """Stages get devices of their own first. Neighbours in the pipeline are neighbours here."""
+    if count >= len(addresses):
+        return tuple((address,) for address in addresses)
+    stages = [address for address in addresses if address.role == "stage"]
+    helpers = [address for address in addresses if address.role != "stage"]
+    numbers = {stage: stage.rank * min(count, len(stages)) // len(stages) for stage in stages}
+    if (num_spare := count - len(stages)) > 0:
+        numbers |= {helper: len(stages) + n % num_spare for n, helper in enumerate(helpers)}
+    else:
+        numbers |= {helper: helper.rank % count for helper in helpers} | {DRAFTER: count - 1}
+    return tuple(tuple(a for a in addresses if numbers[a] == n) for n in range(count))
+
+
+def seat_on_cards(cards: Sequence[Party], pins: Mapping[str, str]) -> list[Seat]:
+    """A card's node must have what each of its workers is pinned to."""
+    return [Seat(card, {"GPU": 1.0} | _pinned(card, pins)) for card in cards]
+
+
+def seat_on_nodes(addresses: Sequence[Address], count: int, pins: Mapping[str, str]) -> list[Seat]:
+    """The drafter stays with the last stage, whose taps it reads. Other pins part company."""
+    *_, last = others = [address for address in addresses if address != DRAFTER]
+    parties: dict[object, list[Address]] = defaultdict(list)
+    for number, party in enumerate(share_devices(others, count)):
+        for address in [*party, DRAFTER] if last in party and DRAFTER in addresses else party:
+            pin = _pin_of(address, pins) or (_pin_of(last, pins) if address == DRAFTER else None)
+            parties[number, pin].append(address)
+    return [Seat(tuple(party), {"CPU": 1.0} | _pinned(party, pins)) for party in parties.values()]
+
+
+def check_pins(addresses: Sequence[Address], pins: Mapping[str, str]) -> None:
+    names = {name for address in addresses for name in (address.role, _full_name(address))}
+    if unknown := pins.keys() - names:
+        raise StartupError(
+            f"--worker-resources names {min(unknown)!r}, "
+            f"but the pipeline has only {', '.join(sorted(names))}"
+        )
+
+
+def _pinned(party: Sequence[Address], pins: Mapping[str, str]) -> dict[str, float]:
+    return {pin: _TRACE for address in party if (pin := _pin_of(address, pins))}
+
+
+def _pin_of(address: Address, pins: Mapping[str, str]) -> str | None:
+    return pins.get(_full_name(address)) or pins.get(address.role)
+
+
+def _full_name(address: Address) -> str:
+    return address.role if address == DRAFTER else f"{address.role}-{address.rank}"
