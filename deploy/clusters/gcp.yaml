@@ -1,0 +1,83 @@
+# Eyrie on Compute Engine, with one L4 card a node. This file has been checked against Ray's schema,
+# and never launched. Fill in `project_id`, and from the root of the checkout run
+#
+#     pip install google-api-python-client cryptography
+#     ray up deploy/clusters/gcp.yaml
+#
+# settings.yaml says what is served. docs/deploy.md has the rest.
+cluster_name: eyrie
+auth_mode: token
+max_workers: 3
+
+provider:
+  type: gcp
+  project_id: FILL-IN
+  region: us-central1
+  availability_zone: us-central1-a
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 8, GPU: 1}
+    node_config: &machine
+      machineType: g2-standard-8
+      scheduling: {onHostMaintenance: TERMINATE}  # a machine with a card cannot be migrated
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 200
+            diskType: pd-balanced
+            sourceImage: projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-2404-amd64-with-nvidia-580
+  worker:
+    min_workers: 1
+    max_workers: 3
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      <<: *machine
+
+# The parts are named because Ray reads every file under a mount, excluded or not, and the whole
+# checkout would include .venv.
+file_mounts:
+  ~/.eyrie/checkout/pyproject.toml: pyproject.toml
+  ~/.eyrie/checkout/README.md: README.md
+  ~/.eyrie/checkout/LICENSE: LICENSE
+  ~/.eyrie/checkout/eyrie: eyrie
+  ~/.eyrie/checkout/actors: actors
+  ~/.eyrie/checkout/cluster: cluster
+  ~/.eyrie/checkout/deploy: deploy
+  ~/.eyrie/checkout/models: models
+  # Variables for every node, such as EYRIE_API_KEY and HF_TOKEN:
+  # ~/.eyrie/cluster.env: ~/.eyrie/cluster.env
+rsync_exclude: [__pycache__]
+cluster_synced_files: [~/.eyrie/versions.txt]
+
+# Ray's own setup commands, which these replace, would install a nightly build of Ray.
+setup_commands:
+  # Triton compiles against Python's headers. A new machine's own updates may hold apt's locks.
+  - >-
+    for attempt in {1..30}; do
+    sudo apt-get update && sudo apt-get install -y gcc python3-dev python3-venv && exit;
+    sleep 10; done; exit 1
+  # `ray down` and `ray exec` look for `ray` on the PATH.
+  - grep -qsF .eyrie/venv ~/.bashrc || echo 'PATH=$PATH:~/.eyrie/venv/bin' >> ~/.bashrc
+head_setup_commands:
+  - bash ~/.eyrie/checkout/deploy/clusters/install.sh head google-api-python-client cryptography
+worker_setup_commands:
+  - bash ~/.eyrie/checkout/deploy/clusters/install.sh worker
+
+head_start_ray_commands:
+  - ~/.eyrie/venv/bin/ray stop
+  - >-
+    source ~/.eyrie/checkout/deploy/clusters/environment.sh &&
+    ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - bash ~/.eyrie/checkout/deploy/clusters/deploy.sh
+worker_start_ray_commands:
+  - ~/.eyrie/venv/bin/ray stop
+  - >-
+    source ~/.eyrie/checkout/deploy/clusters/environment.sh &&
+    ray start --address="$RAY_HEAD_IP:6379"
