@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import cached_property
 
 import yaml
 
@@ -86,9 +87,19 @@ class Launched:
         return json.loads(self.operator.shell(self.request(route, body) + " --fail-with-body", 310))
 
     def python(self, program):
-        """Runs a program on the head, as `ray exec` would."""
+        """Runs a program on the head, and returns the JSON that it prints last."""
         environment = "source .eyrie/checkout/deploy/clusters/environment.sh"
-        return self.head.shell(f"{environment} && python -c {shlex.quote(program)}", 300)
+        printed = self.head.shell(f"{environment} && python -c {shlex.quote(program)}", 300)
+        return json.loads(printed.splitlines()[-1])
+
+    @cached_property
+    def by_ray_id(self):
+        """/cluster names nodes as Ray does."""
+        addresses = self.python(
+            "import json, ray; ray.init('auto');"
+            "print(json.dumps({n['NodeManagerAddress']: n['NodeID'] for n in ray.nodes()}))"
+        )
+        return {addresses[node.address]: node for node in self.nodes}
 
     def outside_contacts(self, node):
         """What any Python process of the node has tried to reach, other than the nodes."""
@@ -97,9 +108,9 @@ class Launched:
         return contacts.read_text().splitlines() if contacts.exists() else []
 
     def logs(self):
-        """The ends of the logs that explain most failures. They go when the machines do."""
+        """The ends of the logs of the workers' set-up. They go when the machines do."""
         logs = self.head.path("/tmp/ray")
-        names = ["monitor.log", "monitor.out", "serve/controller*.log"]
+        names = ["monitor.log", "monitor.out", "monitor.err"]
         files = [f for name in names for f in sorted(logs.glob(f"session_2*/logs/{name}"))]
         ends = (f"==> {file.name}\n{file.read_text(errors='replace')[-4000:]}" for file in files)
         return "\n".join(ends)

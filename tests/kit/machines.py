@@ -68,10 +68,12 @@ def _boot(name, hosts):
         ["unshare", *_NAMESPACES, "--fork", "--mount-proc", "bash", script, name, hosts, *hidden],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         env=_ENVIRONMENT,
         start_new_session=True,
     ) as holder:
-        assert holder.stdout.readline() == b"ready\n", f"{name} did not boot"
+        said = holder.stdout.readline()
+        assert said == b"ready\n", f"{name} did not boot: {said.decode()}"
         yield psutil.Process(holder.pid).children()[0].pid
 
 
