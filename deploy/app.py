@@ -1,11 +1,10 @@
 """The Ray Serve application. One replica is a front end, a coordinator and their own workers."""
 
 import asyncio
-import ipaddress
 import logging
 import sys
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +16,9 @@ from starlette.types import ASGIApp
 from eyrie.cluster import heap
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, StartupError, describe_invalid
-from eyrie.cluster.settings import KEY_VARIABLE, NO_DRAFTER, Settings
+from eyrie.cluster.settings import NO_DRAFTER, Settings
 from eyrie.cluster.topology import WorkerInfo
-from eyrie.deploy.banner import Summary
+from eyrie.deploy.banner import Summary, describe_exposure
 from eyrie.deploy.peers import ask_peers
 from eyrie.deploy.replies import Reply
 from eyrie.deploy.schema import ChatBody
@@ -55,7 +54,8 @@ class Replica:
         self._engine = Engine(admission, self._coordinator)
         plan = blueprint.drafter
         drafter = (plan.name, plan.boundaries) if plan else None
-        notices = list(filter(None, [notice, await asyncio.to_thread(_exposure, settings)]))
+        exposure = describe_exposure(await asyncio.to_thread(_find_host), settings)
+        notices = [text for text in (notice, exposure) if text]
         for notice in notices:
             logger.warning("%s", notice)
         self._summary = Summary(
@@ -147,15 +147,10 @@ def _scaling(settings: Settings) -> dict[str, Any]:
         raise StartupError(f"invalid setting: autoscaling_config: {reason}") from None
 
 
-def _exposure(settings: Settings) -> str | None:
-    """A warning, if anyone who can reach the machine may use the server."""
+def _find_host() -> str | None:
+    """Where Serve's proxies listen, which the settings do not decide in a program of one's own."""
     client = serve.context._get_global_client()
-    host = client.http_config.host if client and client.http_config else None
-    with suppress(ValueError):
-        host = None if host and ipaddress.ip_address(host).is_loopback else host
-    if settings.api_key or host in (None, "localhost"):
-        return None
-    return f"Anyone who can reach {host} may use this server; set --api-key or {KEY_VARIABLE}"
+    return client.http_config.host if client and client.http_config else None
 
 
 def _log_to_stdout() -> None:

@@ -3,11 +3,13 @@
 import json
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from ipaddress import ip_address
 
 from eyrie.cluster.cores import describe_cores
 from eyrie.cluster.scheduler import Limits
-from eyrie.cluster.settings import ONE_TILE, Settings
+from eyrie.cluster.settings import KEY_VARIABLE, ONE_TILE, Settings
 from eyrie.cluster.topology import DRAFTER, WorkerInfo
 
 
@@ -52,6 +54,16 @@ def ready(settings: Settings, summary: Summary, seconds: float, stays: bool = Tr
     return "\n".join(lines)
 
 
+def describe_exposure(host: str | None, settings: Settings) -> str | None:
+    """A warning, if the server listens beyond loopback without a key."""
+    if settings.api_key or host in (None, "localhost"):
+        return None
+    with suppress(ValueError):
+        if ip_address(str(host)).is_loopback:
+            return None
+    return f"Anyone who can reach {host} may use this server; set --api-key or {KEY_VARIABLE}"
+
+
 def _duty(worker: WorkerInfo, settings: Settings, summary: Summary) -> str:
     if worker.address.role == "encoder":
         if settings.model is None and settings.image_settings == ONE_TILE:
@@ -70,7 +82,7 @@ def _duty(worker: WorkerInfo, settings: Settings, summary: Summary) -> str:
 
 def _curl(settings: Settings, url: str) -> str:
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64}
-    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
+    key = ' -H "Authorization: Bearer $EYRIE_API_KEY"' if settings.api_key else ""
     return (
         f"curl {shlex.quote(f'{url}/v1/chat/completions')}{key} "
         f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"

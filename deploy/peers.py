@@ -15,10 +15,14 @@ _PATIENCE_S = 1.5
 
 async def ask_peers() -> list["Status"]:
     """One that is still loading, or does not answer in time, is left out."""
-    actors = await asyncio.to_thread(_find_peers)
-    answers = [asyncio.wait_for(actor.__ray_call__.remote(_tell), _PATIENCE_S) for actor in actors]
-    statuses = await asyncio.gather(*answers, return_exceptions=True)
-    return [status for status in statuses if status and not isinstance(status, BaseException)]
+    statuses = await asyncio.gather(*map(_ask, await asyncio.to_thread(_find_peers)))
+    return [status for status in statuses if status]
+
+
+async def _ask(actor: Any) -> "Status | None":
+    with suppress(TimeoutError, ray.exceptions.RayActorError):
+        return await asyncio.wait_for(actor.__ray_call__.remote(_tell), _PATIENCE_S)
+    return None
 
 
 def _find_peers() -> list[Any]:
@@ -26,10 +30,11 @@ def _find_peers() -> list[Any]:
     own = serve.get_replica_context().replica_id
     own_name = own.to_full_id_str()
     prefix, peers = own_name.removesuffix(own.unique_id), []
-    for name in ray.util.list_named_actors():
-        if name.startswith(prefix) and name != own_name:
+    actors: Any = ray.util.list_named_actors(all_namespaces=True)
+    for actor in actors:
+        if actor["name"].startswith(prefix) and actor["name"] != own_name:
             with suppress(ValueError):  # it has just gone
-                peers.append(ray.get_actor(name))
+                peers.append(ray.get_actor(**actor))
     return peers
 
 

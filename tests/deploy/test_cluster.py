@@ -5,12 +5,15 @@ The tests share one cluster, and the last of them stops it.
 
 import asyncio
 import ipaddress
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import httpx2
 import openai
@@ -161,6 +164,16 @@ def test_only_the_replicas_token_checked_port_is_open_beyond_loopback(server):
     assert [name.split(":")[2] for name in exposed] == ["ServeReplica"]
 
 
+def test_the_dashboard_asks_only_for_metrics_that_exist(server, client):
+    client.chat("Describe this image in detail.", images=[CAT], temperature=0, max_tokens=128)
+    dashboard = json.loads((Path(__file__).parents[2] / "deploy" / "grafana.json").read_text())
+    queries = " ".join(t["expr"] for panel in dashboard["panels"] for t in panel["targets"])
+    figures = server.metrics()
+    assert set(re.findall(r"eyrie:(\w+)", queries)) <= set(figures)
+    assert figures["worker_busy_seconds_total"] > 0
+    assert figures["spec_decode_num_accepted_tokens_per_pos_total"] > 0
+
+
 MISHAPS = [(name, signal.SIGKILL) for name in ("encoder", "stage-0", "stage-1", "drafter")]
 MISHAPS.append(("stage-1", signal.SIGSTOP))
 STORY = {"temperature": 0.8, "seed": 5, "max_tokens": 300, "ignore_eos": True}
@@ -212,7 +225,8 @@ def test_a_stream_and_a_prefill_go_on_after_a_worker_is_lost(
 
 def open_stream(server, **options):
     api = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
-    chunks = api.chat.completions.create(model=DEFAULT_MODEL, stream=True, **chat("Hi", **options))
+    body = chat("Hi") | {"model": DEFAULT_MODEL, "stream": True}
+    chunks = api.chat.completions.create(**body, extra_body=options)
     next(chunks)
     return chunks
 

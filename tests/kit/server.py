@@ -44,10 +44,47 @@ def is_alive(process):
         return False
 
 
-class Server:
-    def __init__(self, folder, *arguments, environment=None):
-        self.port, self._log = free_port(), folder / "server.log"
+class Endpoint:
+    def __init__(self):
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+
+    def get(self, route):
+        request = urllib.request.Request(self.url + route, None, {"Authorization": f"Bearer {KEY}"})
+        with _direct.open(request, timeout=60) as response:
+            return response.read().decode()
+
+    def health(self):
+        try:
+            return _direct.open(f"{self.url}/health", timeout=60).status
+        except urllib.error.HTTPError as error:
+            return error.code
+
+    def metrics(self):
+        return read_metrics(self.get("/metrics"))
+
+    def replicas(self):
+        return json.loads(self.get("/cluster"))["replicas"]
+
+    def workers(self):
+        return self.replicas()[0]["workers"]
+
+    def send(self, body):
+        """Post a chat request, and return its open socket."""
+        content = json.dumps(body).encode()
+        head = (
+            f"POST /v1/chat/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
+            f"Content-Length: {len(content)}\r\n\r\n"
+        )
+        connection = socket.create_connection(("127.0.0.1", self.port))
+        connection.sendall(head.encode() + content)
+        return connection
+
+
+class Server(Endpoint):
+    def __init__(self, folder, *arguments, environment=None):
+        super().__init__()
+        self._log = folder / "server.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [EYRIE, "serve", *arguments, "--port", str(self.port), "--api-key", KEY],
@@ -84,34 +121,3 @@ class Server:
         """A terminal sends Ctrl-C to the whole group; a supervisor signals one process."""
         (os.killpg if number == signal.SIGINT else os.kill)(self.process.pid, number)
         return self.process.wait(60)
-
-    def get(self, route):
-        request = urllib.request.Request(self.url + route, None, {"Authorization": f"Bearer {KEY}"})
-        with _direct.open(request, timeout=60) as response:
-            return response.read().decode()
-
-    def health(self):
-        try:
-            return _direct.open(f"{self.url}/health", timeout=60).status
-        except urllib.error.HTTPError as error:
-            return error.code
-
-    def metrics(self):
-        return read_metrics(self.get("/metrics"))
-
-    def replicas(self):
-        return json.loads(self.get("/cluster"))["replicas"]
-
-    def workers(self):
-        return self.replicas()[0]["workers"]
-
-    def send(self, body):
-        """Post a chat request, and return its open socket."""
-        content = json.dumps(body).encode()
-        head = (
-            f"POST /v1/chat/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
-            f"Content-Length: {len(content)}\r\n\r\n"
-        )
-        connection = socket.create_connection(("127.0.0.1", self.port))
-        connection.sendall(head.encode() + content)
-        return connection
