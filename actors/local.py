@@ -56,7 +56,7 @@ class LocalPipeline:
                 raise WorkerLostError(f"a worker failed: {error!r}") from error
         return self._reports.popleft()
 
-    async def recover(self, patience_s: float) -> None:
+    async def recover(self, patience_s: Mapping[Address, float]) -> None:
         raise StartupError("workers in one process cannot be replaced")
 
     def close(self) -> None:

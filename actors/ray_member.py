@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import ray
 
@@ -16,6 +16,7 @@ _SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
 _BEAT_S = 1.0
 # Loading a library from a cold disk keeps every other thread of a process waiting.
 _MOST_MISSED_BEATS, _MOST_MISSED_WHILE_LOADING = 10, 180
+_ACTOR_CLASS = cast(Any, ray.remote)(concurrency_groups={"heart": 1})(EyrieWorker)
 
 
 class Member:
@@ -25,9 +26,7 @@ class Member:
         self.busy_s = 0.0
         self._is_sound = True
         self.shift: asyncio.Task[None] | None = None  # its serving, which ends in a halt or a fault
-        remote: Any = ray.remote  # its signature leaves the groups out
-        actor_class = remote(concurrency_groups={"heart": 1})(EyrieWorker)
-        self._actor = actor_class.options(
+        self._actor = _ACTOR_CLASS.options(
             max_restarts=0,  # a worker that was silently restarted would have an empty KV cache
             enable_task_events=False,
             runtime_env={"env_vars": _SHORT_SPIN},
@@ -36,7 +35,7 @@ class Member:
         self._heart = asyncio.create_task(self._follow_heartbeat())
 
     async def call(self, method: str, *arguments: object) -> Any:
-        """Raises `WorkerLostError` for a lost worker, and `StartupError` if the method fails."""
+        """Raises `WorkerLostError` if it or its peer is lost, and `StartupError` if it fails."""
         answer = _as_future(getattr(self._actor, method).remote(*arguments))
         await asyncio.wait([answer, self._heart], return_when=asyncio.FIRST_COMPLETED)
         if not answer.done():
@@ -44,8 +43,8 @@ class Member:
         try:
             return answer.result()
         except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, UnusableCardError):
-                raise UnusableCardError(str(error.cause)) from None
+            if isinstance(error.cause, UnusableCardError | WorkerLostError):
+                raise type(error.cause)(str(error.cause)) from None
             reason = first_line(error.cause)
             raise StartupError(f"the worker {self.address} failed: {reason}") from None
         except ray.exceptions.RayError as error:
@@ -94,7 +93,7 @@ class Member:
             num_missed = 0
             while not (await asyncio.wait([beat], timeout=_BEAT_S))[0]:
                 num_missed += 1
-                if num_missed >= (_MOST_MISSED_BEATS if self.shift else _MOST_MISSED_WHILE_LOADING):
+                if num_missed >= (_MOST_MISSED_BEATS if self.info else _MOST_MISSED_WHILE_LOADING):
                     return f"has had no heartbeat for {num_missed * _BEAT_S:.0f} s"
             if error := beat.exception():
                 return f"ended: {first_line(error)}"

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import logging
-import shutil
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +21,7 @@ from eyrie.cluster.errors import StartupError, WorkerLostError
 from eyrie.cluster.messages import Halt, Order, Report
 from eyrie.cluster.rehearsal import rehearse
 from eyrie.cluster.topology import COORDINATOR, Address, Vitals, WorkerInfo, destination
-from eyrie.cluster.wiring import Contact, Site, lay_links
+from eyrie.cluster.wiring import Contact, Site, lay_links, remove_folders
 from eyrie.models.placement import PADDED_SIZES
 
 logger = logging.getLogger(__name__)
@@ -70,9 +69,9 @@ class RayPipeline:
         await self._call_all("resize_kv", blueprint.limits.num_pages)
         await self._resume()
 
-    async def recover(self, patience_s: float) -> None:
+    async def recover(self, patience_s: Mapping[Address, float]) -> None:
         async def restore(address: Address) -> None:
-            if await self._members[address].stand_down(patience_s):
+            if await self._members[address].stand_down(patience_s[address]):
                 return
             logger.warning("Replacing the worker %s", address)
             self._members[address].kill()
@@ -120,6 +119,7 @@ class RayPipeline:
         member.info = await member.call("load", self._site.node)
 
     async def _link(self) -> None:
+        earlier = list(self._contacts.values())
         self._unlink()
         sites = {address: self._sites[address] for address in self._blueprint.addresses}
         is_spread = any(site.node != self._site.node for site in sites.values())
@@ -127,7 +127,7 @@ class RayPipeline:
         inside = ray.get_runtime_context().get_temp_dir()
         self._links: Links = Links(COORDINATOR, self._site, key=key, inside=inside)
         self._contacts = {COORDINATOR: self._links.contact}
-        self._contacts |= await self._call_all("listen", key)
+        self._contacts |= await self._call_all("listen", key, earlier)
         self._links.connect(self._contacts)
         try:  # NCCL would wait for ever
             await asyncio.wait_for(self._call_all("connect", self._contacts, links), _CONNECTING_S)
@@ -155,9 +155,7 @@ class RayPipeline:
     def _unlink(self) -> None:
         if self._contacts:
             self._links.close()
-        for contact in self._contacts.values():
-            if contact.site.node == self._site.node:
-                shutil.rmtree(contact.folder, ignore_errors=True)
+        remove_folders(self._contacts.values(), self._site)
         self._contacts = {}
 
     async def _call_all(self, method: str, *arguments: object) -> dict[Address, Any]:

@@ -16,7 +16,7 @@ from eyrie.cluster.cards import gib
 from eyrie.cluster.errors import StartupError, UnusableCardError, WorkerLostError
 from eyrie.cluster.messages import Halt, Message
 from eyrie.cluster.topology import Address, Link, WorkerInfo
-from eyrie.cluster.wiring import Contact, Site
+from eyrie.cluster.wiring import Contact, Site, remove_folders
 
 if TYPE_CHECKING:
     from eyrie.actors.blueprint import Blueprint
@@ -79,9 +79,10 @@ class EyrieWorker:
         cores = blueprint.cores_of(self._address)
         return replace(info, device=device, cores=cores, arithmetic=arithmetic)
 
-    def listen(self, key: bytes | None) -> Contact:
+    def listen(self, key: bytes | None, earlier: Sequence[Contact]) -> Contact:
         from eyrie.actors.links import Links
 
+        remove_folders(earlier, self._site)
         device, inside = self._blueprint.placement.device, ray.get_runtime_context().get_temp_dir()
         self._links = Links(self._address, self._site, device, key, inside)
         return self._links.contact

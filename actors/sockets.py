@@ -28,6 +28,9 @@ class Sockets:
         # Sending never blocks. The scheduler's bound on batches in flight bounds the queues.
         self._context.setsockopt(zmq.SNDHWM, 0)
         self._context.setsockopt(zmq.IPV6, ":" in site.host)
+        # Or a firewall may forget a connection that is idle.
+        self._context.setsockopt(zmq.TCP_KEEPALIVE, 1)
+        self._context.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 60)
         self._inbox = self._context.socket(zmq.PULL)
         self._inbox.bind(_local_endpoint(folder))
         self.port: int | None = None

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _SHORTEST_REST_S, _REST_FOR_EACH_STREAM_S, _LONGEST_REST_S = 0.05, 0.004, 0.25
 _RECOVERY_ATTEMPTS = 3
 _LEAST_PATIENCE_S = 10.0  # with a worker that is to finish what it has, and let go of its links
+_LONGEST_LOAD_S = 900.0
 _NO_HURRY = Pace(grace=math.inf)
 
 
@@ -33,7 +34,7 @@ class _Reader:
 
     def put(self, update: Update) -> None:
         self._pile.append(update)
-        if update.finish_reason or update.error or not self._is_resting:
+        if update.is_last or not self._is_resting:
             self._wakeup.set()
 
     async def take(self) -> list[Update]:
@@ -87,7 +88,7 @@ class Coordinator:
                 pile = await reader.take()
                 rest = _SHORTEST_REST_S + len(self.scheduler.running) * _REST_FOR_EACH_STREAM_S
                 reader.rest(min(rest, _LONGEST_REST_S))
-                last = next((update for update in pile if update.finish_reason), pile[-1])
+                last = next((update for update in pile if update.is_last), pile[-1])
                 if token_ids := [token for update in pile for token in update.token_ids]:
                     yield Update(request.id, token_ids, last.finish_reason)
                 if last.error:
@@ -135,21 +136,24 @@ class Coordinator:
         while True:
             report = await self.pipeline.receive()
             self._deadlines.end(report)
-            updates = self.scheduler.apply(report)
+            self._tell(self.scheduler.apply(report))
             self._dispatch()
-            self._tell(updates)
 
     async def _recover(self, loss: WorkerLostError) -> None:
         """Recovery is preemption: every request runs again from its prompt and its tokens."""
         logger.warning("Recovering, since %s", loss)
         self.trouble, started = str(loss), time.monotonic()
         self._tell(self.scheduler.reset())
-        patience_s = max(_LEAST_PATIENCE_S, self._deadlines.time_left)
+        addresses = [worker.address for worker in self.pipeline.workers]
+        patience_s = {a: max(_LEAST_PATIENCE_S, self._deadlines.time_left(a)) for a in addresses}
         self._deadlines.clear()
         for attempts_left in reversed(range(_RECOVERY_ATTEMPTS)):
             try:
-                await self.pipeline.recover(patience_s)
+                async with asyncio.timeout(max(patience_s.values()) + _LONGEST_LOAD_S):
+                    await self.pipeline.recover(patience_s)
                 break
+            except TimeoutError:
+                raise WorkerLostError("its replacement did not load in time") from None
             except WorkerLostError as error:
                 if not attempts_left:
                     raise

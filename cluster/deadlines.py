@@ -2,10 +2,11 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from eyrie.cluster.errors import WorkerLostError
-from eyrie.cluster.messages import Batch, Encode, Encoded, Order, Proposal, Report
+from eyrie.cluster.messages import Batch, Encode, Encoded, Order, Report
+from eyrie.cluster.topology import Address
 
 _TICK_S = 1.0
 
@@ -28,9 +29,11 @@ class Pace:
         )
 
 
-class _Task(NamedTuple):
+@dataclass
+class _Task:
     allowance: float
     due: float
+    num_reports_owed: int
 
 
 class Deadlines:
@@ -38,36 +41,40 @@ class Deadlines:
 
     def __init__(self, pace: Pace, has_drafter: bool) -> None:
         self._pace, self._has_drafter = pace, has_drafter
-        self._tasks: dict[int | bytes, _Task] = {}
+        self._batches: dict[object, _Task] = {}
+        self._images: dict[object, _Task] = {}
         self._now = 0.0
 
-    @property
-    def time_left(self) -> float:
-        """Until everything that was ordered is due."""
-        return max((task.due - self._now for task in self._tasks.values()), default=0.0)
+    def time_left(self, worker: Address) -> float:
+        """Until all that it may be working on is due."""
+        tasks = self._images if worker.role == "encoder" else self._batches
+        return max((task.due - self._now for task in tasks.values()), default=0.0)
 
     def start(self, order: Order) -> None:
-        """It may have to wait for all that was ordered before it."""
-        if isinstance(order, Batch | Encode):
-            allowance = self._pace.of(order)
-            ahead = sum(task.allowance for task in self._tasks.values())
-            key = order.id if isinstance(order, Batch) else order.digest
-            self._tasks[key] = _Task(allowance, self._now + self._pace.grace + ahead + allowance)
+        if isinstance(order, Batch):
+            self._batches[order.id] = self._plan(order, self._batches, 1 + self._has_drafter)
+        elif isinstance(order, Encode):
+            self._images[order.digest] = self._plan(order, self._images, 1)
 
     def end(self, report: Report) -> None:
-        if isinstance(report, Encoded):
-            del self._tasks[report.digest]
-        elif isinstance(report, Proposal) or not self._has_drafter:
-            del self._tasks[report.batch_id]
+        tasks = self._images if isinstance(report, Encoded) else self._batches
+        key = report.digest if isinstance(report, Encoded) else report.batch_id
+        tasks[key].num_reports_owed -= 1
+        if tasks[key].num_reports_owed == 0:
+            del tasks[key]
 
     def clear(self) -> None:
-        self._tasks.clear()
+        self._batches, self._images = {}, {}
 
     async def watch(self) -> NoReturn:
         while True:
             await asyncio.sleep(_TICK_S)
             self._now += _TICK_S
-            for key, task in self._tasks.items():
-                if task.due < self._now:
-                    work = "a batch" if isinstance(key, int) else "an image"
+            for work, tasks in ("a batch", self._batches), ("an image", self._images):
+                if any(task.due < self._now for task in tasks.values()):
                     raise WorkerLostError(f"{work} is overdue, so a worker has stalled")
+
+    def _plan(self, order: Batch | Encode, ahead: dict[object, _Task], num_reports: int) -> _Task:
+        allowance = self._pace.of(order)
+        wait = sum(task.allowance for task in ahead.values())
+        return _Task(allowance, self._now + self._pace.grace + wait + allowance, num_reports)

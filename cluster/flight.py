@@ -40,16 +40,14 @@ class Flight:
         self.num_tokens += len(row.token_ids)
 
     def orders(self, batch_id: int) -> list[Order]:
-        both = [
-            sorted(cuts, key=attrgetter("encoder")) for cuts in (self._images, self._draft_images)
+        images = sorted(self._images, key=attrgetter("encoder"))
+        draft_images = sorted(self._draft_images, key=attrgetter("encoder"))
+        batch = Batch(batch_id, self.rows, images, draft_images)
+        fetches = [
+            Fetch(batch_id, _held_by(encoder, images), _held_by(encoder, draft_images), encoder)
+            for encoder in batch.encoders
         ]
-        batch, orders = Batch(batch_id, self.rows, *both), list[Order]()
-        for encoder in batch.encoders:
-            images, draft_images = (
-                [cut for cut in cuts if cut.encoder == encoder] for cuts in both
-            )
-            orders.append(Fetch(batch_id, images, draft_images, encoder))
-        return [*orders, batch]
+        return [*fetches, batch]
 
     def _cut_images(self, request: Request, start: int, end: int) -> list[ImageSlice]:
         slices = (
@@ -58,3 +56,7 @@ class Flight:
             if image.overlaps(start, end)
         )
         return [image_slice for image_slice in slices if image_slice.indices]
+
+
+def _held_by(encoder: int, slices: list[ImageSlice]) -> list[ImageSlice]:
+    return [image_slice for image_slice in slices if image_slice.encoder == encoder]

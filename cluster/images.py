@@ -32,6 +32,10 @@ class ImageLedger:
     def num_pins(self) -> int:
         return sum(entry.num_pins for cache in self._caches for entry in cache.entries.values())
 
+    @property
+    def is_busy(self) -> bool:
+        return any(cache.encoding for cache in self._caches)
+
     def encoder_of(self, image: PromptImage) -> int:
         return self._home(image.digest).rank
 

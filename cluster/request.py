@@ -38,7 +38,7 @@ class PromptImage:
 @dataclass(eq=False)
 class Request:
     id: str
-    token_ids: list[int]  # the prompt, then every committed token
+    token_ids: list[int] = field(repr=False)  # the prompt, then every committed token
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     stop_token_ids: frozenset[int] = frozenset()

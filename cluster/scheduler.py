@@ -49,6 +49,10 @@ class Update:
     finish_reason: FinishReason | None = None
     error: EyrieError | None = None
 
+    @property
+    def is_last(self) -> bool:
+        return bool(self.finish_reason or self.error)
+
 
 class Scheduler:
     def __init__(
@@ -104,8 +108,11 @@ class Scheduler:
 
     def schedule(self) -> list[Order]:
         """Everything that can be started now. Call it after any other method."""
-        if not self._make_way_for_suspect():
-            return []
+        if cleared := self._find_cleared_suspect():
+            if cleared.num_flights:
+                return []
+            self._release(cleared)
+            self.waiting.insert(sum(other.is_suspect for other in self.waiting), cleared)
         self._admit()
         self._pin_images()
         orders = self.images.take_orders()
@@ -153,18 +160,12 @@ class Scheduler:
         self.pages, self.images = _open_ledgers(self.limits)
         return updates
 
-    def _make_way_for_suspect(self) -> bool:
-        """One that has been cleared goes back to wait behind the rest. False until it has."""
+    def _find_cleared_suspect(self) -> Request | None:
+        """While suspects wait, only one request runs. Once cleared, it must make way for them."""
         if not (self.running and self.waiting and self.waiting[0].is_suspect):
-            return True
+            return None
         (request,) = self.running
-        if request.is_suspect:
-            return True
-        if request.num_flights:
-            return False
-        self._release(request)
-        self.waiting.insert(sum(other.is_suspect for other in self.waiting), request)
-        return True
+        return None if request.is_suspect else request
 
     # Starting work
 
@@ -180,6 +181,8 @@ class Scheduler:
             if self.running and self.running[0].is_suspect:
                 return
             request = self.waiting[place]
+            if request.is_suspect and self.images.is_busy:  # with another's, which may be to blame
+                return
             if self.pages.is_about_to_gain(request, self.running):
                 place += 1
                 continue

@@ -37,12 +37,15 @@ def seat_on_cards(cards: Sequence[Party], pins: Mapping[str, str]) -> list[Seat]
 
 def seat_on_nodes(addresses: Sequence[Address], count: int, pins: Mapping[str, str]) -> list[Seat]:
     """The drafter stays with the last stage, whose taps it reads. Other pins part company."""
-    *_, last = others = [address for address in addresses if address != DRAFTER]
-    parties: dict[object, list[Address]] = defaultdict(list)
-    for number, party in enumerate(share_devices(others, count)):
-        for address in [*party, DRAFTER] if last in party and DRAFTER in addresses else party:
-            pin = _pin_of(address, pins) or (_pin_of(last, pins) if address == DRAFTER else None)
-            parties[number, pin].append(address)
+    others = [address for address in addresses if address != DRAFTER]
+    nodes = {a: node for node, party in enumerate(share_devices(others, count)) for a in party}
+    places = {address: (nodes[address], _pin_of(address, pins)) for address in others}
+    if DRAFTER in addresses:
+        node, pin = places[others[-1]]
+        places[DRAFTER] = node, _pin_of(DRAFTER, pins) or pin
+    parties = defaultdict(list)
+    for address in sorted(places, key=lambda address: places[address][0]):
+        parties[places[address]].append(address)
     return [Seat(tuple(party), {"CPU": 1.0} | _pinned(party, pins)) for party in parties.values()]
 
 

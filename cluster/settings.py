@@ -181,6 +181,8 @@ class Settings(_Strict):
         fields = {str(key).replace("-", "_"): value for key, value in values.items()}
         if fields.get("api_key") is None:
             fields["api_key"] = os.environ.get(KEY_VARIABLE)
+            if fields["api_key"] == "":  # a secret that failed to arrive must not open the server
+                raise StartupError(f"{KEY_VARIABLE} is empty; give it a key, or unset it")
         try:
             return cls.model_validate(fields)
         except ValidationError as error:

@@ -70,11 +70,12 @@ class Pipeline(Protocol):
     async def receive(self) -> Report:
         """The next report from any worker. Raises `WorkerLostError` once one has ended."""
 
-    async def recover(self, patience_s: float) -> None:
+    async def recover(self, patience_s: Mapping[Address, float]) -> None:
         """Begin an epoch in which no earlier message arrives, and no worker holds anything.
 
-        Workers that are lost, or still busy after `patience_s`, are replaced. `WorkerLostError`
-        means that another was lost meanwhile, and `StartupError` that trying again is no use.
+        Workers that are lost, or still busy after their `patience_s`, are replaced.
+        `WorkerLostError` means that another was lost meanwhile, and `StartupError` that trying
+        again is no use.
         """
 
     def close(self) -> None: ...

@@ -1,6 +1,7 @@
 """Where a pipeline's processes turned out to be, and so how tensors pass between them."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -26,6 +27,13 @@ class Contact:
     folder: Path
     port: int | None = None
     store_port: int | None = None  # where the receiver of its channel finds it
+
+
+def remove_folders(contacts: Iterable[Contact], here: Site) -> None:
+    """A process that was killed leaves its own, and only another on its node can remove it."""
+    for contact in contacts:
+        if contact.site.node == here.node:
+            shutil.rmtree(contact.folder, ignore_errors=True)
 
 
 def lay_links(sites: Mapping[Address, Site], choice: TransportChoice) -> list[Link]:

@@ -19,7 +19,7 @@ from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, StartupError, descri
 from eyrie.cluster.settings import NO_DRAFTER, Settings
 from eyrie.cluster.topology import WorkerInfo
 from eyrie.deploy.banner import Summary, describe_exposure
-from eyrie.deploy.peers import ask_peers
+from eyrie.deploy.peers import ask_peers, find_peers
 from eyrie.deploy.replies import Reply
 from eyrie.deploy.schema import ChatBody
 
@@ -47,6 +47,9 @@ class Replica:
         from eyrie.deploy.engine import Engine
         from eyrie.deploy.routes import build_routes
 
+        if await asyncio.to_thread(find_peers):  # one may be draining, in the seats that we need
+            patience_s = settings.placement_timeout + settings.drain_timeout
+            settings = settings.model_copy(update={"placement_timeout": patience_s})
         pipeline, blueprint, notice = await launch(settings)
         pace = blueprint.pace(settings.stall_timeout)
         self._coordinator = Coordinator(pipeline, blueprint.limits, pace)

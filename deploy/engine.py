@@ -79,7 +79,8 @@ class Engine:
     @contextmanager
     def _taking_a_place(self) -> Iterator[None]:
         scheduler = self.coordinator.scheduler
-        num_open = self._num_admitting + len(scheduler.waiting) + len(scheduler.running)
+        num_running = sum(not request.is_finished for request in scheduler.running)
+        num_open = self._num_admitting + len(scheduler.waiting) + num_running
         if num_open >= self._settings.max_open_requests:
             raise BusyError(
                 f"the server has {num_open} requests, all that --max-num-seqs and "

@@ -15,17 +15,18 @@ _PATIENCE_S = 1.5
 
 async def ask_peers() -> list["Status"]:
     """One that is still loading, or does not answer in time, is left out."""
-    statuses = await asyncio.gather(*map(_ask, await asyncio.to_thread(_find_peers)))
+    statuses = await asyncio.gather(*map(_ask, await asyncio.to_thread(find_peers)))
     return [status for status in statuses if status]
 
 
 async def _ask(actor: Any) -> "Status | None":
+    status: Status | None = None
     with suppress(TimeoutError, ray.exceptions.RayActorError):
-        return await asyncio.wait_for(actor.__ray_call__.remote(_tell), _PATIENCE_S)
-    return None
+        status = await asyncio.wait_for(actor.__ray_call__.remote(_tell), _PATIENCE_S)
+    return status
 
 
-def _find_peers() -> list[Any]:
+def find_peers() -> list[Any]:
     """A replica's actor is named for its application, its deployment and then its own id."""
     own = serve.get_replica_context().replica_id
     own_name = own.to_full_id_str()

@@ -108,6 +108,10 @@ def build_routes(
     async def report_route(request: Request, error: HTTPException) -> Response:
         return await report(request, RequestError(error.detail, error.status_code))
 
+    @app.exception_handler(Exception)
+    async def report_fault(request: Request, error: Exception) -> Response:
+        return await report(request, EyrieError(f"the server failed: {type(error).__name__}"))
+
     app.include_router(guarded)
     return app
 

@@ -60,7 +60,7 @@ class InstantPipeline:
         return await self._reports.get()
 
 
-@pytest.mark.parametrize("num_streams", [1, 3])
+@pytest.mark.parametrize("num_streams", [1, 32, 128])
 def test_tokens_gather_but_the_first_and_last_never_wait(monkeypatch, num_streams):
     monkeypatch.setattr("eyrie.cluster.coordinator._REST_FOR_EACH_STREAM_S", 100)
     monkeypatch.setattr("eyrie.cluster.coordinator._LONGEST_REST_S", 100)
@@ -91,6 +91,18 @@ def test_tokens_that_gathered_are_sent_even_if_no_more_come():
             return tokens
 
     assert asyncio.run(run()) == [1, 2, 3]
+
+
+def test_a_failure_right_after_a_token_reaches_the_reader():
+    async def run():
+        pipeline = InstantPipeline()
+        send, pipeline.send = pipeline.send, lambda batch: send(batch) if batch.id < 1 else 1 / 0
+        updates = Coordinator(pipeline, LIMITS).generate(make_request(0))
+        assert (await anext(updates)).token_ids == [1]
+        with pytest.raises(WorkerLostError, match="ZeroDivisionError"):
+            await asyncio.wait_for(anext(updates), 30)
+
+    asyncio.run(run())
 
 
 def test_a_batch_that_cannot_be_sent_fails_its_readers_and_the_health_check():

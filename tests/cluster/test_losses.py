@@ -9,6 +9,7 @@ from eyrie.cluster import deadlines
 from eyrie.cluster.deadlines import Deadlines, Pace
 from eyrie.cluster.errors import WorkerLostError
 from eyrie.cluster.messages import Batch, Encode, Encoded, Proposal, Row, Verdict
+from eyrie.cluster.topology import DRAFTER, ENCODER
 from tests.kit.rig import assert_idle
 from tests.kit.simulation import Simulation, expected_output, make_request
 
@@ -50,6 +51,20 @@ def test_a_request_that_keeps_killing_workers_fails_alone(phase, seed):
     assert_idle(run.scheduler)
 
 
+def test_a_suspect_is_not_blamed_for_the_image_of_one_that_has_left():
+    run = Poisoned(random.Random(0))
+    culprit, other = run.add(make_request(POISON)), run.add(make_request(0, max_tokens=9))
+    for _ in range(2):
+        run.run(stalled=["encoding", "stage"])
+        run.lose_workers()
+    assert culprit.is_suspect and other.is_suspect
+    run.run(stalled=["encoding"])
+    run.scheduler.finish(culprit)
+    run.run(stalled=["stage"])
+    run.run()
+    assert (run.errors, run.outputs[other.id]) == ({}, expected_output(other))
+
+
 def test_a_long_request_outlives_any_number_of_losses_that_are_not_its_doing():
     run = Simulation(random.Random(0), num_pages=200)
     request = run.add(make_request(0, max_tokens=300))
@@ -67,15 +82,16 @@ def batch(number, num_tokens):
 
 def test_a_deadline_grows_with_the_work_and_with_what_is_ahead_of_it():
     clock = Deadlines(Pace(60, a_token=1, a_pair_of_tokens=0.1, an_image_row=2), has_drafter=True)
+    clock.start(Encode(b"a", b"", 500))
     clock.start(batch(0, 10))
-    assert clock.time_left == 60 + 10 + 10
-    clock.start(Encode(b"a", b"", 5))
-    assert clock.time_left == 60 + 20 + 10
-    clock.end(Encoded(b"a"))
-    clock.end(Verdict(0, []))
-    assert clock.time_left == 80  # the drafter has yet to answer
-    clock.end(Proposal(0, []))
-    assert clock.time_left == 0
+    assert (clock.time_left(ENCODER), clock.time_left(DRAFTER)) == (60 + 1000, 60 + 10 + 10)
+    clock.start(batch(1, 10))
+    assert clock.time_left(DRAFTER) == 60 + 20 + 20
+    for report in Encoded(b"a"), Verdict(0, []), Proposal(0, []), Proposal(1, []):
+        clock.end(report)
+    assert (clock.time_left(ENCODER), clock.time_left(DRAFTER)) == (0, 100)  # a verdict is owed
+    clock.end(Verdict(1, []))
+    assert clock.time_left(DRAFTER) == 0
 
 
 def test_only_work_that_is_overdue_is_a_stall(monkeypatch):

@@ -11,6 +11,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -172,6 +173,17 @@ def test_the_dashboard_asks_only_for_metrics_that_exist(server, client):
     assert set(re.findall(r"eyrie:(\w+)", queries)) <= set(figures)
     assert figures["worker_busy_seconds_total"] > 0
     assert figures["spec_decode_num_accepted_tokens_per_pos_total"] > 0
+
+
+def test_a_slow_stage_and_a_huge_picture_are_no_failure(server, client):
+    stage, huge = (
+        find_worker(server, "stage-1"),
+        tiny.to_file(Image.new("RGB", (3600, 3600)), "BMP"),
+    )
+    stage.suspend()
+    threading.Timer(3, stage.resume).start()
+    assert client.chat("?", images=[huge], max_tokens=2, ignore_eos=True).finish_reason == "length"
+    assert server.replicas()[0]["epoch"] == 0
 
 
 MISHAPS = [(name, signal.SIGKILL) for name in ("encoder", "stage-0", "stage-1", "drafter")]

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 import openai
 import psutil
@@ -68,6 +69,13 @@ def test_a_worker_that_cannot_load_ends_in_one_line(tmp_path, vision_model, draf
         assert server.process.wait(300) == 1
     assert "has no weights" in server.log.splitlines()[-1]
     assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_a_short_soak_leaves_nothing_wrong_lost_or_held(environment):
+    soak = Path(__file__).parents[2] / "benchmarks" / "soak.py"
+    command = [sys.executable, soak, "--requests", "2000", "--kill-every", "15"]
+    subprocess.run(command, env=os.environ | environment, check=True, timeout=1200)
 
 
 PROGRAM = """

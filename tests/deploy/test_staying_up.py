@@ -143,6 +143,20 @@ def test_recovery_that_keeps_failing_gives_up_and_tells_everyone(text_model):
     assert len(attempts) == 3
 
 
+def test_a_recovery_that_hangs_is_given_up(text_model, monkeypatch):
+    for name in "_LEAST_PATIENCE_S", "_LONGEST_LOAD_S":
+        monkeypatch.setattr(f"eyrie.cluster.coordinator.{name}", 0.01)
+
+    async def run():
+        async with serving(text_model, grace=0) as (engine, _):
+            engine.coordinator.pipeline.fate = at_batch(1, die)
+            engine.coordinator.pipeline.may_recover.clear()
+            with pytest.raises(WorkerLostError, match="did not load in time"):
+                await reply_to(engine, chat("Hi"))
+
+    asyncio.run(run())
+
+
 def test_beyond_the_queue_comes_a_429_before_the_body_is_read(text_model):
     async def run():
         async with serving(text_model, max_waiting_requests=1) as (engine, http):
