@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _CONNECTING_S, _FAREWELL_S = 120, 2
+_RESEATING_S = 120  # open streams are waiting, and cannot for as long as a new node takes
 
 
 class RayPipeline:
@@ -76,7 +77,7 @@ class RayPipeline:
             logger.warning("Replacing the worker %s", address)
             self._members[address].kill()
             self._restarts[address] += 1
-            await self._seating.wait()
+            await self._seating.wait(_RESEATING_S)
             await self._start(address)
             await self._load(address)
 

@@ -53,14 +53,15 @@ class Seating:
             strategy = "PACK" if "GPU" in seats[0].resources else "SPREAD"
             self._group = ray.util.placement_group([seat.resources for seat in seats], strategy)
 
-    async def wait(self) -> None:
+    async def wait(self, at_most_s: float = math.inf) -> None:
         """Nodes may still be joining, or an earlier replica letting go of its seats."""
         if self._group is None:
             return
-        deadline = time.monotonic() + self._patience_s
+        patience_s = min(self._patience_s, at_most_s)
+        deadline = time.monotonic() + patience_s
         while (table := await self._look_up())["state"] != "CREATED":
             if time.monotonic() > deadline:
-                raise StartupError(self._describe_shortage())
+                raise StartupError(f"after {patience_s:g} s, {self._describe_shortage()}")
             await asyncio.sleep(_POLL_S)
         self._bundles = self._bundles or self._assign(table["bundles_to_node_id"])
 
@@ -94,9 +95,9 @@ class Seating:
         needs = Counter(name for seat in self._seats for name in seat.resources)
         parts = starmap(_describe_need, needs.items())
         return (
-            f"after {self._patience_s:g} s (--placement-timeout) Ray has no room for the pipeline, "
-            f"which needs {' and '.join(parts)}; add nodes, or ask for less with --num-gpus, "
-            "--num-nodes or --worker-resources"
+            f"Ray has no room for the pipeline, which needs {' and '.join(parts)}; add nodes, "
+            "raise --placement-timeout, or ask for less with --num-gpus, --num-nodes or "
+            "--worker-resources"
         )
 
 

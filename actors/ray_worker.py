@@ -61,7 +61,7 @@ class EyrieWorker:
     def load(self, coordinators_node: str) -> WorkerInfo:
         from eyrie.actors.roles import load_worker
 
-        blueprint, (node, _, card) = self._blueprint, self._site
+        blueprint, (node, host, card) = self._blueprint, self._site
         if node != coordinators_node:
             blueprint = blueprint.fetch_here()
         self._background = ThreadPoolExecutor(
@@ -77,7 +77,7 @@ class EyrieWorker:
         # Ray shows each worker only its own card, so torch knows them all by one number.
         device = info.device if card is None else f"cuda:{card}"
         cores = blueprint.cores_of(self._address)
-        return replace(info, device=device, cores=cores, arithmetic=arithmetic)
+        return replace(info, device=device, cores=cores, arithmetic=arithmetic, host=host)
 
     def listen(self, key: bytes | None, earlier: Sequence[Contact]) -> Contact:
         from eyrie.actors.links import Links

@@ -49,6 +49,7 @@ class WorkerInfo:
     takes_image_rows: bool = False  # drafters only
     cores: frozenset[int] | None = None  # those that it is pinned to
     arithmetic: str = ""  # which kernels it uses, in words
+    host: str | None = None  # its node's address
     link: Link | None = None  # to the next worker
 
 

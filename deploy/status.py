@@ -44,6 +44,7 @@ def _describe(worker: WorkerInfo) -> dict[str, Any]:
         "name": str(worker.address),
         "role": worker.address.role,
         "node": worker.node,
+        "host": worker.host,
         "pid": worker.pid,
         "device": worker.device,
         "layers": [worker.layers.start, worker.layers.stop] if worker.layers else None,
