@@ -13,7 +13,7 @@ from eyrie.models.errors import first_line
 
 # OpenMP's default spin after each product would take the cores from the next worker in the ring.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
-_BEAT_S = 1.0
+_BEAT_S, _REST_S = 1.0, 3.0  # a Ray call takes milliseconds from the cores that the model is on
 # Loading a library from a cold disk keeps every other thread of a process waiting.
 _MOST_MISSED_BEATS, _MOST_MISSED_WHILE_LOADING = 10, 180
 _ACTOR_CLASS = cast(Any, ray.remote)(concurrency_groups={"heart": 1})(EyrieWorker)
@@ -88,8 +88,9 @@ class Member:
 
     async def _follow_heartbeat(self) -> str:
         """Returns how it ended. Beats are counted, so a pause of our own blames nobody."""
+        method = self._actor.beat.options(concurrency_group="heart")
         while True:
-            beat = _as_future(self._actor.beat.options(concurrency_group="heart").remote())
+            beat = _as_future(method.remote())
             num_missed = 0
             while not (await asyncio.wait([beat], timeout=_BEAT_S))[0]:
                 num_missed += 1
@@ -98,7 +99,7 @@ class Member:
             if error := beat.exception():
                 return f"ended: {first_line(error)}"
             self.busy_s = beat.result()
-            await asyncio.sleep(_BEAT_S)
+            await asyncio.sleep(_REST_S)
 
 
 def _as_future(reference: Any) -> asyncio.Future[Any]:

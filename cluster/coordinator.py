@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import NoReturn
 
 from eyrie.cluster.deadlines import Deadlines, Pace
@@ -45,9 +45,9 @@ class _Reader:
 
     def rest(self, seconds: float) -> None:
         self._is_resting = True
-        asyncio.get_running_loop().call_later(seconds, self._end_rest)
+        asyncio.get_running_loop().call_later(seconds, self.end_rest)
 
-    def _end_rest(self) -> None:
+    def end_rest(self) -> None:
         self._is_resting = False
         if self._pile:
             self._wakeup.set()
@@ -77,8 +77,13 @@ class Coordinator:
         if self._has_given_up:
             raise WorkerLostError(str(self.trouble))
 
-    async def generate(self, request: Request) -> AsyncGenerator[Update, None]:
-        """Yield the request's tokens, merging any that piled up. Closing this aborts it."""
+    async def generate(
+        self, request: Request, has_text: Callable[[], bool] = lambda: True
+    ) -> AsyncGenerator[Update, None]:
+        """Yield the request's tokens, merging any that piled up. Closing this aborts it.
+
+        None waits until the reader `has_text`: a first token may be only part of a character.
+        """
         self.check_health()
         self.scheduler.add(request)
         reader = self._readers[request.id] = _Reader()
@@ -91,6 +96,8 @@ class Coordinator:
                 last = next((update for update in pile if update.is_last), pile[-1])
                 if token_ids := [token for update in pile for token in update.token_ids]:
                     yield Update(request.id, token_ids, last.finish_reason)
+                if not has_text():
+                    reader.end_rest()
                 if last.error:
                     raise last.error
                 if last.finish_reason:

@@ -61,12 +61,13 @@ class Engine:
         """Closing or cancelling this aborts the request."""
         request, transcript, visit, num_tokens = job.request, job.transcript, job.visit, 0
         visit.enqueue(request)
+        has_text = False
         with self.visits.noting_failure(visit), self._timing_out(job):
-            async with aclosing(self.coordinator.generate(request)) as updates:
+            async with aclosing(self.coordinator.generate(request, lambda: has_text)) as updates:
                 async for update in updates:
                     is_last = bool(update.finish_reason)
                     text, token_ids = transcript.extend(update.token_ids, is_last)
-                    num_tokens += len(token_ids)
+                    num_tokens, has_text = num_tokens + len(token_ids), has_text or bool(text)
                     visit.deliver(num_tokens)
                     usage = Usage(request.num_prompt_tokens, num_tokens, request.num_cached_tokens)
                     if transcript.is_stopped or is_last:

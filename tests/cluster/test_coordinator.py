@@ -77,6 +77,20 @@ def test_tokens_gather_but_the_first_and_last_never_wait(monkeypatch, num_stream
     assert asyncio.run(run()) == [[1, 5]] * num_streams
 
 
+def test_no_token_waits_until_there_is_text(monkeypatch):
+    monkeypatch.setattr("eyrie.cluster.coordinator._SHORTEST_REST_S", 100)
+    monkeypatch.setattr("eyrie.cluster.coordinator._LONGEST_REST_S", 100)
+
+    async def run():
+        sizes, request = [], make_request(0, max_tokens=30)
+        updates = Coordinator(InstantPipeline(), LIMITS).generate(request, lambda: len(sizes) > 2)
+        async for update in updates:
+            sizes.append(len(update.token_ids))
+        return sizes
+
+    assert len(asyncio.run(run())) == 4
+
+
 def test_tokens_that_gathered_are_sent_even_if_no_more_come():
     async def run():
         pipeline = InstantPipeline()
