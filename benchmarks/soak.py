@@ -114,7 +114,7 @@ class Soak:
             with suppress(psutil.NoSuchProcess):
                 for name, megabytes in (await asyncio.to_thread(self._take_weights)).items():
                     self.memory_mb[name].append(megabytes)
-            await asyncio.sleep(5)
+            await asyncio.sleep(3)
 
     def _find_workers(self) -> dict[str, int]:
         with fetch(f"{self._server.url}/cluster") as response:
@@ -123,8 +123,11 @@ class Soak:
 
     def _take_weights(self) -> dict[str, float]:
         """The total counts Ray's object store, which its processes have mapped."""
+        was_ready = self._server.metric("ready")
         sizes = {process: process.memory_full_info().pss / 1e6 for process in self._server.family()}
         named = {pid: name for name, pid in self._find_workers().items()}
+        if not (was_ready and self._server.metric("ready")):
+            return {}  # a worker is being replaced, and its memory would be missing
         weights = {"all": sum(sizes.values())}
         for process, size in sizes.items():
             for sign, name in ("ServeReplica", "coordinator"), ("ProxyActor", "proxy"):
