@@ -113,6 +113,7 @@ def train_drafter(settings: Settings, job: Job) -> None:
         save(has_made_room=True)
     student.save(job.out)
 
+    student.round_as_saved()
     acceptance, alone = _judge(student, gather(is_held_out=True), job.deadline(_JUDGED_BY))
     facts = {
         "Target": target.checkpoint.name,

@@ -1,6 +1,6 @@
 """An Eagle-3 drafter whose weights can be learnt: its loss, its guesses and its checkpoint."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -39,9 +39,8 @@ class Student:
 
         torch.manual_seed(seed)
         drafter = origin.config.describe(spec)
-        self._weights = LearntWeights(origin.tensors, placement)
-        self._network = drafter.network(self._weights)
-        self._embedding = Embedding(self._weights, "embed_tokens", drafter.decoder)
+        self._drafter = drafter
+        self._assemble(origin.tensors)
         self._rotary = Rotary(drafter.decoder, range(1), placement)
         self._window = drafter.decoder.layers[0].reach.window
         self.parameters = self._weights.parameters
@@ -69,12 +68,13 @@ class Student:
         drafts: list[list[int]] = self._vocabulary[torch.stack(choices, 1)].tolist()
         return drafts
 
+    def round_as_saved(self) -> None:
+        """So that it guesses as its checkpoint will. It learns no more after this."""
+        self._assemble(self._as_saved())
+
     def save(self, folder: Path) -> None:
         """With the embeddings, as the `speculators` package leaves absent ones unset."""
-        origin = self._origin
-        frozen = ("embed_tokens.weight", "lm_head.weight")
-        matrices = self._weights.learnt | {name: origin.tensors[name] for name in frozen}
-        tensors = {name: t.to("cpu", torch.bfloat16, copy=True) for name, t in matrices.items()}
+        origin, tensors = self._origin, self._as_saved()
         tensors["d2t"] = origin.vocabulary - torch.arange(len(origin.vocabulary))
         tensors["t2d"] = self._is_drafted.cpu()
         with (
@@ -83,6 +83,16 @@ class Student:
         ):
             config.write_text(origin.config.model_dump_json(indent=2) + "\n")
             save_file(tensors, file, {"format": "pt"})
+
+    def _assemble(self, tensors: Mapping[str, Tensor]) -> None:
+        self._weights = LearntWeights(tensors, self._placement)
+        self._network = self._drafter.network(self._weights)
+        self._embedding = Embedding(self._weights, "embed_tokens", self._drafter.decoder)
+
+    def _as_saved(self) -> dict[str, Tensor]:
+        frozen = ("embed_tokens.weight", "lm_head.weight")
+        matrices = self._weights.learnt | {name: self._origin.tensors[name] for name in frozen}
+        return {name: t.to("cpu", torch.bfloat16, copy=True) for name, t in matrices.items()}
 
     def pack(self, examples: Sequence[Example]) -> Sequences:
         return Sequences.pack(examples, self._target_head.shape[1], self._window, self._placement)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from eyrie.deploy.training import command
 from eyrie.deploy.training.conversations import find_conversations
+from eyrie.models.drafters.chain import EagleDrafter
 from eyrie.models.training.trainer import Trainer
 from tests.kit import tiny
 from tests.kit.eagle import PlainEagle
@@ -220,7 +221,14 @@ def test_a_drafter_with_the_targets_head_takes_in_the_tokens_that_it_lacked(mode
 
 
 @pytest.mark.parametrize("family", WRITERS)
-def test_every_family_gets_a_drafter_that_serves(model_of, tmp_path, family):
+def test_every_family_gets_a_drafter_that_serves(model_of, tmp_path, monkeypatch, family):
+    """The card is judged on taps stored in bfloat16. So few steps leave no room for a near tie."""
+    propose = EagleDrafter.propose
+
+    def propose_from_stored_taps(self, block):
+        return propose(self, replace(block, taps=block.taps.bfloat16().float()))
+
+    monkeypatch.setattr(EagleDrafter, "propose", propose_from_stored_taps)
     pictures = [[tiny.picture(seed)] if family in VISION else [] for seed in range(3)]
     chats = [[message(*picture, f"Question {n}")] for n, picture in enumerate(pictures)]
     model, data = model_of(family), write_lines(tmp_path / "lines", *chats)
