@@ -97,18 +97,17 @@ class BufferReader:
     def take(self, ticket: Ticket, specs: Sequence[TensorSpec], device: torch.device) -> Tensors:
         """Copies that are the caller's own. Raises `WorkerLostError` if the sender has gone."""
         self.release()
-        mapped = self._mapped
-        for name in mapped.keys() - ticket.pool:
-            mapped.pop(name).close()
+        for name in self._mapped.keys() - ticket.pool:
+            self._mapped.pop(name).close()
         try:
-            if ticket.buffer not in mapped:
-                mapped[ticket.buffer] = _MappedBuffer(self._folder, ticket, device)
-            tensors = mapped[ticket.buffer].read(specs, device)
+            if ticket.buffer not in self._mapped:
+                self._mapped[ticket.buffer] = _MappedBuffer(self._folder, ticket, device)
+            tensors = self._mapped[ticket.buffer].read(specs, device)
         except (FileNotFoundError, BrokenPipeError):
             raise WorkerLostError(
                 f"the link {ticket.link} lost its sender before its tensors were read"
             ) from None
-        self._last_read = mapped[ticket.buffer]
+        self._last_read = self._mapped[ticket.buffer]
         return tensors
 
     def release(self) -> None:

@@ -57,8 +57,8 @@ class Replica:
         self._engine = Engine(admission, self._coordinator)
         plan = blueprint.drafter
         drafter = (plan.name, plan.boundaries) if plan else None
-        exposure = describe_exposure(await asyncio.to_thread(_find_host), settings)
-        notices = [text for text in (notice, exposure) if text]
+        host, _ = await asyncio.to_thread(find_http_address)
+        notices = [text for text in (notice, describe_exposure(host, settings)) if text]
         for notice in notices:
             logger.warning("%s", notice)
         self._summary = Summary(
@@ -150,10 +150,11 @@ def _scaling(settings: Settings) -> dict[str, Any]:
         raise StartupError(f"invalid setting: autoscaling_config: {reason}") from None
 
 
-def _find_host() -> str | None:
-    """Where Serve's proxies listen, which the settings do not decide in a program of one's own."""
+def find_http_address() -> tuple[str | None, int]:
+    """Where Serve's proxies really listen: whoever started Serve first decided that."""
     client = serve.context._get_global_client()
-    return client.http_config.host if client and client.http_config else None
+    assert client is not None
+    return client.http_config.host, client.http_config.port
 
 
 def _log_to_stdout() -> None:

@@ -11,7 +11,7 @@ from ray import serve
 
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.app import bind_replica
+from eyrie.deploy.app import bind_replica, find_http_address
 from eyrie.deploy.banner import Summary
 from eyrie.deploy.discovery import APP_NAME
 
@@ -37,12 +37,10 @@ def start_serve(settings: Settings) -> None:
     with _in_one_line():
         address = {"host": settings.host, "port": settings.port}
         serve.start(http_options=address, logging_config=_LOGS)
-    client = serve.context._get_global_client()
-    assert client is not None
-    http = client.http_config
-    if (http.host, http.port) != (settings.host, settings.port):
+    host, port = find_http_address()
+    if (host, port) != (settings.host, settings.port):
         raise StartupError(
-            f"Serve already listens on {http.host}:{http.port} in this cluster; "
+            f"Serve already listens on {host}:{port} in this cluster; "
             "give those as --host and --port"
         )
 
