@@ -12,9 +12,10 @@ from eyrie.actors.blueprint import Blueprint
 from eyrie.cluster.errors import RequestError, StartupError
 from eyrie.cluster.request import PromptImage, Request
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.chat_schema import ChatMessage, ImagePart
+from eyrie.deploy.chat_schema import ChatMessage
 from eyrie.deploy.dialects.dialect import AnswerForm, Dialect
 from eyrie.deploy.generation import Generation, check_token_ids, read_defaults
+from eyrie.deploy.image_schema import ImagePart
 from eyrie.deploy.prompt_images import ImagePlacer
 from eyrie.deploy.prompts.writer import PromptWriter
 from eyrie.deploy.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from eyrie.cluster.errors import suggest
+from eyrie.deploy.image_schema import ImagePart
+from eyrie.deploy.lenient import Lenient
 
 MAX_PARTS = 10_000
 MAX_TOOLS = 256
@@ -14,17 +16,6 @@ MAX_TOOLS = 256
 FAIL_FAST = Field(fail_fast=True)
 
 JsonObject = dict[str, Any]
-
-
-class Lenient(BaseModel):
-    """`null` means the default."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: object) -> object:
-        if isinstance(fields, dict):
-            return {name: value for name, value in fields.items() if value is not None}
-        return fields
 
 
 def _refuse_unknown(fields: object, *known: str) -> None:
@@ -40,22 +31,6 @@ def describe_unsupported(name: str, known: Iterable[str] = ()) -> str:
 class TextPart(BaseModel):
     type: Literal["text"]
     text: str
-
-
-class ImageUrl(Lenient):
-    url: str
-    detail: str = "auto"  # only "low" has an effect
-
-
-class ImagePart(BaseModel):
-    type: Literal["image_url"]
-    image_url: Annotated[
-        ImageUrl,
-        BeforeValidator(
-            lambda value: {"url": value} if isinstance(value, str) else value,
-            json_schema_input_type=ImageUrl | str,
-        ),
-    ]
 
 
 Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from eyrie.cluster.errors import RequestError
 from eyrie.cluster.request import PromptImage
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.chat_schema import ImageUrl
 from eyrie.deploy.data_urls import from_data_url
 from eyrie.deploy.fetching import LinkError, LinkFetcher, is_link
+from eyrie.deploy.image_schema import ImageUrl
 from eyrie.deploy.layouts import LayoutCache
 from eyrie.models.errors import ImageError
 from eyrie.models.multimodal import MultimodalModel

@@ -17,7 +17,6 @@ from eyrie.cluster.errors import RequestError, describe_invalid, locate_invalid
 from eyrie.deploy.chat_schema import (
     FAIL_FAST,
     JsonObject,
-    Lenient,
     Messages,
     NamedTool,
     ResponseFormat,
@@ -25,6 +24,7 @@ from eyrie.deploy.chat_schema import (
     Tools,
     describe_unsupported,
 )
+from eyrie.deploy.lenient import Lenient
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
@@ -82,6 +82,7 @@ class Body(Lenient):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     model: str | None = None
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 
     @classmethod
     def parse(cls, body: bytes | dict[str, Any]) -> Self:

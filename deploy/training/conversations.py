@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from eyrie.cluster.errors import RequestError, StartupError, suggest
-from eyrie.deploy.chat_schema import ChatMessage, ImagePart, ImageUrl, TextPart
+from eyrie.deploy.chat_schema import ChatMessage, TextPart
+from eyrie.deploy.image_schema import ImagePart, ImageUrl
 from eyrie.deploy.data_urls import to_data_url
 from eyrie.deploy.schema import ChatBody
 from eyrie.deploy.training.chats import built_in_chats
