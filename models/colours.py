@@ -1,12 +1,16 @@
-"""Turns any of Pillow's modes into 8-bit RGB, with whatever is transparent laid on white."""
+"""Turns any of Pillow's modes into opaque, 8-bit sRGB."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.ImageCms import ImageCmsTransform
 
-_BAND_PIXELS = 1 << 19
+from eyrie.models.backgrounds import choose_background
+from eyrie.models.bands import bands
+from eyrie.models.profiles import transform_to_srgb
+
 _STRAIGHT_ALPHA = {"La": "LA", "RGBa": "RGBA"}
 _WHITE_IS_ZERO = 0
 
@@ -17,10 +21,20 @@ class _Levels(NamedTuple):
 
 
 def rgb_bands(image: Image.Image) -> Iterator[Image.Image]:
-    """The picture from top to bottom. No copy of the whole is made, nor the GIL held for long."""
-    levels = _levels_of(image)
-    for band in _bands(image):
-        yield _on_white(_to_eight_bits(band, levels) if levels else band)
+    """The picture from top to bottom."""
+    levels, transform = _levels_of(image), transform_to_srgb(image)
+
+    def converted() -> Iterator[Image.Image]:
+        for band in bands(image):
+            yield _to_srgb(_to_eight_bits(band, levels) if levels else band, transform)
+
+    if not image.has_transparency_data:
+        yield from converted()
+        return
+    background = choose_background(converted())
+    for band in converted():
+        ground = Image.new("RGBA", band.size, background)
+        yield Image.alpha_composite(ground, band.convert("RGBA")).convert("RGB")
 
 
 def rescale_transparent_colour(image: Image.Image) -> None:
@@ -31,12 +45,6 @@ def rescale_transparent_colour(image: Image.Image) -> None:
         image.info["transparency"] = tuple(level >> 8 for level in colour)
     elif isinstance(colour, int) and stored_as in ("L;2", "L;4"):
         image.info["transparency"] = colour * (85 if stored_as == "L;2" else 17)
-
-
-def _bands(image: Image.Image) -> Iterator[Image.Image]:
-    height = max(1, _BAND_PIXELS // max(1, image.width))
-    for top in range(0, image.height, height):
-        yield image.crop((0, top, image.width, min(top + height, image.height)))
 
 
 def _levels_of(image: Image.Image) -> _Levels | None:
@@ -54,7 +62,7 @@ def _levels_of(image: Image.Image) -> _Levels | None:
 def _guess_levels(image: Image.Image) -> _Levels:
     """32 bits have no agreed range: take the first usual one that fits, or else the values' own."""
     low, high = np.inf, -np.inf
-    for values in map(np.asarray, _bands(image)):
+    for values in map(np.asarray, bands(image)):
         if (finite := values[np.isfinite(values)]).size:
             low, high = min(low, float(finite.min())), max(high, float(finite.max()))
     # Filters leave floats a little outside their range.
@@ -72,13 +80,19 @@ def _to_eight_bits(band: Image.Image, levels: _Levels) -> Image.Image:
         scaled = scaled.round()
     grey = np.nan_to_num(scaled).clip(0, 255).astype(np.uint8)
     if (transparent := band.info.get("transparency")) is not None:
-        grey[values == transparent] = 255
+        grey = np.dstack([grey, (values != transparent) * np.uint8(255)])
     return Image.fromarray(grey)
 
 
-def _on_white(band: Image.Image) -> Image.Image:
+def _to_srgb(band: Image.Image, transform: ImageCmsTransform | None) -> Image.Image:
+    """RGBA if it has transparency, and otherwise RGB."""
     if band.mode in _STRAIGHT_ALPHA:
         band = band.convert(_STRAIGHT_ALPHA[band.mode])
     if band.has_transparency_data:
-        band = Image.alpha_composite(Image.new("RGBA", band.size, "white"), band.convert("RGBA"))
-    return band.convert("RGB")
+        band = band.convert("RGBA")
+    if transform is None:
+        return band if band.mode == "RGBA" else band.convert("RGB")
+    converted = transform.apply(band.convert(transform.input_mode))
+    if band.mode == "RGBA":
+        converted.putalpha(band.getchannel("A"))
+    return converted

@@ -1,58 +1,49 @@
 """Tells a picture's format from its first bytes, and opens it without decoding any pixels."""
 
-import io
 import re
 from collections.abc import Callable
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
-from PIL.AvifImagePlugin import AvifImageFile
-from PIL.BmpImagePlugin import BmpImageFile
-from PIL.GifImagePlugin import GifImageFile
 from PIL.Image import Image
-from PIL.JpegImagePlugin import JpegImageFile
-from PIL.PngImagePlugin import PngImageFile
-from PIL.TiffImagePlugin import TiffImageFile
-from PIL.WebPImagePlugin import WebPImageFile
-from pillow_heif import HeifImageFile
 
+from eyrie.models.containers import bmp, gif, heif, jpeg, png, tiff, webp
 from eyrie.models.errors import ImageError
 
 _HEAD_BYTES = 2048
+
+
+class Pages(NamedTuple):
+    """How a format holds several pictures. The frames of an animation are not pages."""
+
+    find: Callable[[bytes], list[int]] = lambda data: [0]
+    extract: Callable[[bytes, int], bytes] = lambda data, page: data  # as a file of its own
 
 
 class Format(NamedTuple):
     name: str
     suffixes: tuple[str, ...]
     signature: bytes  # a pattern for the start of the file
-    reader: Callable[[IO[bytes]], Image]
+    reader: Callable[[bytes], Image]
+    pages: Pages = Pages()
 
-    def open(self, data: bytes) -> Image:
-        return self.reader(io.BytesIO(data))
+    def open(self, data: bytes, page: int = 0) -> Image:
+        return self.reader(self.pages.extract(data, self.pages.find(data)[page]))
 
 
-class _FirstGifFrame(GifImageFile):
-    """Or opening would fill a backdrop for the second frame, before any size could be checked."""
-
-    @property
-    def disposal_method(self) -> int:
-        return 0
-
-    @disposal_method.setter
-    def disposal_method(self, method: int) -> None:
-        pass
-
+_HEIF = Pages(heif.find_pages, heif.extract_page)
+_TIFF = Pages(tiff.find_pages, tiff.extract_page)
 
 # Not `Image.open`: some of its readers start outside programs, and it takes a damaged file for one
 # of an unknown format. AVIF and HEIC share a container, whose general brands are mif1 and msf1.
 FORMATS = (
-    Format("JPEG", (".jpg", ".jpeg"), rb"\xff\xd8\xff", JpegImageFile),
-    Format("PNG", (".png",), rb"\x89PNG", PngImageFile),
-    Format("WebP", (".webp",), rb"RIFF....WEBP", WebPImageFile),
-    Format("AVIF", (".avif",), rb"....ftyp(m[is]f1(....){1,8})?avi[fs]", AvifImageFile),
-    Format("HEIC", (".heic", ".heif"), rb"....ftyp(he[iv][cxms]|m[is]f1)", HeifImageFile),
-    Format("GIF", (".gif",), rb"GIF8[79]a", _FirstGifFrame),
-    Format("BMP", (".bmp",), rb"BM.{13}\0\0\0", BmpImageFile),
-    Format("TIFF", (".tif", ".tiff"), rb"II[*+]\0|MM\0[*+]", TiffImageFile),
+    Format("JPEG", (".jpg", ".jpeg"), rb"\xff\xd8\xff", jpeg.open_jpeg),
+    Format("PNG", (".png",), rb"\x89PNG", png.open_png),
+    Format("WebP", (".webp",), rb"RIFF....WEBP", webp.open_webp),
+    Format("AVIF", (".avif",), rb"....ftyp(m[is]f1(....){1,8})?avi[fs]", heif.open_avif, _HEIF),
+    Format("HEIC", (".heic", ".heif"), rb"....ftyp(he[iv][cxms]|m[is]f1)", heif.open_heic, _HEIF),
+    Format("GIF", (".gif",), rb"GIF8[79]a", gif.open_gif),
+    Format("BMP", (".bmp",), rb"BM.{13}\0\0\0", bmp.open_bmp),
+    Format("TIFF", (".tif", ".tiff"), rb"II[*+]\0|MM\0[*+]", tiff.open_tiff, _TIFF),
 )
 
 _TEXT_START = rb"(?i)(\xef\xbb\xbf)?\s*"

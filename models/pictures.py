@@ -1,12 +1,15 @@
 """Decodes a picture file into the upright RGB pixels that a viewer would show."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from eyrie.models.colours import rescale_transparent_colour, rgb_bands
 from eyrie.models.errors import ImageError, first_line
-from eyrie.models.picture_formats import FORMATS, identify
+from eyrie.models.picture_formats import FORMATS, Format, identify
 
 # [3, height, width], which is how image processors want it, so they make no copy of their own.
 Pixels = NDArray[np.uint8]
@@ -30,19 +33,17 @@ _ORIENTATIONS = {
 _TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side; scale it down"
 
 
-def decode_picture(data: bytes) -> Pixels:
-    """Of an animation, or a file of several pictures, the first."""
-    kind = identify(data)
-    try:
-        with kind.open(data) as image:
-            _check_size(image)
-            return pixels_of(image)
-    except ImageError:
-        raise
-    except Image.DecompressionBombError:
-        raise ImageError(f"it is too large: {_TOO_LARGE}") from None
-    except Exception as error:  # a damaged file can make a decoder raise almost anything
-        raise ImageError(f"it is a damaged {kind.name} file: {first_line(error)}") from None
+def count_pages(data: bytes) -> int:
+    """A TIFF, a HEIC or an AVIF may hold several pictures. Nothing is decoded to count them."""
+    with _reading(data) as kind:
+        return len(kind.pages.find(data))
+
+
+def decode_picture(data: bytes, page: int = 0) -> Pixels:
+    """Of an animation, the first frame."""
+    with _reading(data) as kind, kind.open(data, page) as image:
+        _check_size(image)
+        return pixels_of(image)
 
 
 def pixels_of(image: Image.Image) -> Pixels:
@@ -62,6 +63,19 @@ def pixels_of(image: Image.Image) -> Pixels:
 
 def blank_picture(width: int, height: int) -> Pixels:
     return np.zeros((3, height, width), np.uint8)
+
+
+@contextmanager
+def _reading(data: bytes) -> Iterator[Format]:
+    kind = identify(data)
+    try:
+        yield kind
+    except ImageError:
+        raise
+    except Image.DecompressionBombError:
+        raise ImageError(f"it is too large: {_TOO_LARGE}") from None
+    except Exception as error:  # a damaged file can make a decoder raise almost anything
+        raise ImageError(f"it is a damaged {kind.name} file: {first_line(error)}") from None
 
 
 def _check_size(image: Image.Image) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image
 
+from eyrie.models.pictures import decode_picture
 from tests.kit.tiny import to_file
 
 # How a camera stores an upright picture under each EXIF orientation.
@@ -27,6 +28,14 @@ _BEST_QUALITY = {
     "AVIF": {"quality": 100, "subsampling": "4:4:4", "speed": 10},
     "HEIC": {"quality": -1, "chroma": 444},
 }
+ROUNDING = {"JPEG": 3, "AVIF": 3, "HEIC": 3}  # they store brightness and tint, not RGB
+
+
+def assert_shows(file, expected, tolerance=0):
+    """`expected` is [height, width, 3], or [height, width] for grey."""
+    actual, expected = decode_picture(file), np.atleast_3d(np.asarray(expected, np.int32))
+    assert (actual.dtype, actual.shape) == (np.uint8, (3, *expected.shape[:2]))
+    assert np.abs(actual.transpose(1, 2, 0) - expected).max() <= tolerance
 
 
 def noise(*shape, seed=0):
@@ -41,7 +50,8 @@ def patchwork(seed=0):
 def save(image, kind, *later_frames, **options):
     options = _BEST_QUALITY.get(kind, {}) | options
     if kind != "HEIC":
-        frames = {"save_all": True, "append_images": later_frames} if later_frames else {}
+        later = [frame.copy() for frame in later_frames]  # which keep their last save's options
+        frames = {"save_all": True, "append_images": later} if later else {}
         return to_file(image, kind, **frames, **options)
     # Not by registering the format with Pillow, which the server must do without.
     file, heif = io.BytesIO(), pillow_heif.HeifFile()
@@ -76,3 +86,27 @@ def write_tiff(data, **tags):
     entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in numbered)
     directory = struct.pack("<H", len(tags)) + entries + bytes(4)
     return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + directory
+
+
+def icc_profile(*colorants, cmyk_lightness=None):
+    """RGB with sRGB's curve and these XYZ colorants, or CMYK in which cyan gives a grey."""
+
+    def fixed(*numbers):
+        return struct.pack(f">{len(numbers)}i", *(round(n * 65536) for n in numbers))
+
+    if colorants:
+        curve = b"para\0\0\0\0\0\3\0\0" + fixed(2.4, 1 / 1.055, 0.055 / 1.055, 1 / 12.92, 0.04045)
+        kind, tags = b"mntrRGB XYZ ", {}
+        for channel, xyz in zip("rgb", colorants, strict=True):
+            tags |= {f"{channel}XYZ": b"XYZ \0\0\0\0" + fixed(*xyz), f"{channel}TRC": curve}
+    else:
+        lightness = [{0b0000: 255, 0b1000: cmyk_lightness}.get(inks, 0) for inks in range(16)]
+        ramp, corners = bytes(range(256)), b"".join(bytes([each, 128, 128]) for each in lightness)
+        head = b"mft1\0\0\0\0\4\3\2\0" + fixed(*np.eye(3).ravel())
+        kind, tags = b"prtrCMYKLab ", {"A2B0": head + ramp * 4 + corners + ramp * 3}
+    table, at = struct.pack(">I", len(tags)), 132 + 12 * len(tags)
+    for name, content in tags.items():
+        table += struct.pack(">4sII", name.encode(), at, len(content))
+        at += len(content)
+    header = struct.pack(">I4xB3x12s12x4s88x", at, 2, kind, b"acsp")
+    return header + table + b"".join(tags.values())

@@ -10,16 +10,26 @@ import zlib
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
+from pillow_heif import HeifImageFile
 
 from eyrie.deploy.picture_files import file_of
-from eyrie.models import colours
+from eyrie.models import bands
 from eyrie.models.errors import ImageError
 from eyrie.models.picture_formats import FORMATS, identify
 from eyrie.models.pictures import decode_picture
-from tests.kit.pictures import STORED_AS, noise, oriented, patchwork, save, write_png, write_tiff
+from tests.kit.pictures import (
+    ROUNDING,
+    STORED_AS,
+    assert_shows,
+    noise,
+    oriented,
+    patchwork,
+    save,
+    write_png,
+    write_tiff,
+)
 
 KINDS = [known.name for known in FORMATS]
-ROUNDING = {"JPEG": 3, "AVIF": 3, "HEIC": 3}  # they store brightness and tint, not RGB
 CLEAN = patchwork()
 RAMP = np.arange(256, dtype=np.uint16)[None].repeat(2, 0)
 
@@ -27,14 +37,7 @@ RAMP = np.arange(256, dtype=np.uint16)[None].repeat(2, 0)
 @pytest.fixture(autouse=True)
 def several_bands(request, monkeypatch):
     if "megapixel" not in request.node.name:
-        monkeypatch.setattr(colours, "_BAND_PIXELS", 240)
-
-
-def assert_shows(file, expected, tolerance=0):
-    """`expected` is [height, width, 3], or [height, width] for grey."""
-    actual, expected = decode_picture(file), np.atleast_3d(np.asarray(expected, np.int32))
-    assert (actual.dtype, actual.shape) == (np.uint8, (3, *expected.shape[:2]))
-    assert np.abs(actual.transpose(1, 2, 0) - expected).max() <= tolerance
+        monkeypatch.setattr(bands, "_BAND_PIXELS", 240)
 
 
 def on_white(colour, alpha):
@@ -84,9 +87,10 @@ def test_the_smallest_and_thinnest_pictures_keep_their_shape(kind, size):
 def test_an_orientation_is_applied_exactly_once(kind, orientation):
     file, tolerance = oriented(CLEAN, orientation, kind), ROUNDING.get(kind, 0)
     assert_shows(file, CLEAN, tolerance)
-    opened = identify(file).open(file)
-    for _ in "unloaded", "sent before":
-        assert_shows(file_of(opened), CLEAN, tolerance)
+    opened = (HeifImageFile if kind == "HEIC" else Image.open)(io.BytesIO(file))
+    assert_shows(file_of(opened), CLEAN, tolerance)
+    opened.load()
+    assert_shows(file_of(opened), CLEAN, tolerance)
 
 
 @pytest.mark.parametrize("orientation", STORED_AS)
@@ -147,7 +151,7 @@ def test_a_transparent_colour_is_white_at_every_depth(depth, num_channels):
     top = 2**depth - 1
     levels = np.array([0, top // 3, top // 3 * 2, top])
     samples = levels[noise(32, 48, num_channels) % 4]
-    hidden = levels[[1, 0, 2][:num_channels]]
+    hidden = levels[[2 if depth > 1 else 3, 0, 1][:num_channels]]  # never all of the dark ones
     bits = (samples[..., None] >> np.arange(depth)[::-1] & 1).reshape(32, -1)
     rows, colour_type = map(bytes, np.packbits(bits, 1)), num_channels - 1
     file = write_png(48, 32, depth, colour_type, rows, tRNS=hidden.astype(">u2").tobytes())
