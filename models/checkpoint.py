@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
@@ -21,7 +21,20 @@ LOAD_OPTIONS: dict[str, Any] = {
     # Several of Mistral's tokenizer.json files split words in a way the models were not trained on.
     "fix_mistral_regex": True,
 }
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+ADAPTER_ADVICE = "merge it into its base model with PEFT's merge_and_unload(), and name the result"
+
+
+class _Files(NamedTuple):
+    """Patterns for the hub's client, in which `*` matches a slash too."""
+
+    wanted: list[str]
+    unwanted: str = "*/*"
+
+
+_SMALL_FILES = _Files(
+    ["*.json", "chat_template.jinja", NAMED_TEMPLATES, "merges.txt", "tokenizer.model"], "*/*.json"
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +58,7 @@ class Checkpoint:
     def fetch_weights(self) -> None:
         for name in self.weight_files if self.is_from_hub else ():
             # A snapshot's folder is named for its commit, so all downloads get one revision.
-            _download(self.name, [name.replace(".", "*.")], revision=self.folder.name)
+            _download(self.name, _Files([name.replace(".", "*.")]), self.folder.name)
             if self._list_shards(name):
                 return
 
@@ -62,11 +75,16 @@ class Checkpoint:
     def has(self, filename: str) -> bool:
         return (self.folder / filename).exists()
 
+    @property
+    def has_adapter(self) -> bool:
+        """PEFT's files, such as a LoRA's."""
+        return self.has("adapter_config.json") or any(self.folder.glob("adapter_model.*"))
+
     def read_json(self, filename: str = "config.json") -> dict[str, Any]:
         try:
             content = json.loads((self.folder / filename).read_text(encoding="utf-8-sig"))
         except FileNotFoundError:
-            raise CheckpointError(f"{self.name} has no {filename}") from None
+            raise self._lacks(filename) from None
         except (OSError, ValueError) as error:
             raise CheckpointError(f"{filename} of {self.name} is unreadable: {error}") from None
         if not isinstance(content, dict):
@@ -77,7 +95,11 @@ class Checkpoint:
         for name in self.weight_files:
             if paths := self._list_shards(name):
                 return TensorFiles(paths, renames)
-        raise CheckpointError(f"{self.name} has no weights in {' or '.join(self.weight_files)}")
+        raise self._lacks(f"weights in {' or '.join(self.weight_files)}")
+
+    def _lacks(self, what: str) -> CheckpointError:
+        advice = f", but holds an adapter; {ADAPTER_ADVICE}" if self.has_adapter else ""
+        return CheckpointError(f"{self.name} has no {what}{advice}")
 
     def _list_shards(self, name: str) -> list[Path]:
         if self.has(name):
@@ -102,10 +124,10 @@ def refuse_quantised(config: dict[str, Any]) -> None:
             )
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+def _download(name: str, files: _Files, revision: str | None = None) -> Path:
     try:
         folder = snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            name, revision=revision, allow_patterns=files.wanted, ignore_patterns=files.unwanted
         )
     except HFValidationError:
         reason = "it is not a folder, nor a hub name such as owner/model"

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from eyrie.models.checkpoint import Checkpoint, refuse_quantised
+from eyrie.models.checkpoint import ADAPTER_ADVICE, Checkpoint, refuse_quantised
+from eyrie.models.configs import load_config
 from eyrie.models.decoder import DecoderSlice
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.families import (
@@ -65,16 +66,23 @@ class Target:
         raw = checkpoint.read_json()
         try:
             _refuse_unknown(raw)
-
-            from transformers import AutoConfig
-
-            config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            family = FAMILIES[config.model_type]  # which transformers may have made more exact
+            config = load_config(checkpoint)
+            family = FAMILIES[config.model_type]  # which may be more exact than the file's
             spec, eos_ids = family.describe(config), _eos_ids(checkpoint, config)
         except Exception as error:  # transformers validates with errors of many kinds
             raise CheckpointError(f"cannot serve {checkpoint.name}: {first_line(error)}") from None
         architecture = (raw.get("architectures") or [raw["model_type"]])[0]
         return cls(checkpoint, architecture, spec, family.vision, eos_ids)
+
+    @property
+    def adapter_notice(self) -> str | None:
+        """For whoever starts Eyrie, who may take the base weights for their fine-tune."""
+        if not self.checkpoint.has_adapter:
+            return None
+        return (
+            f"The adapter in {self.checkpoint.name} is not applied, so answers come from the "
+            f"weights beside it. To use the adapter, {ADAPTER_ADVICE}"
+        )
 
     def tensors(self) -> TensorFiles:
         names = self.spec.names

@@ -11,6 +11,9 @@ from eyrie.models.layers import DecoderLayer, Norm, RMSNorm, unchanged
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.weights import Weights
 
+# Trainers store these norms only if they used them, whether or not the config says so.
+INPUT_NORM, FC_NORM = "input_norm.weight", "fc_norm.0.weight"
+
 
 def default_boundaries(target: DecoderSpec) -> list[int]:
     return [2, target.num_layers // 2, target.num_layers - 3]

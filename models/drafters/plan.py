@@ -14,7 +14,13 @@ from torch import Tensor
 from eyrie.models.checkpoint import Checkpoint, refuse_quantised
 from eyrie.models.drafters.chain import TARGET_NORM, EagleDrafter, target_ids
 from eyrie.models.drafters.fit import check_dimensions, check_tensors
-from eyrie.models.drafters.formats import flat_eagle, flat_eagle3, mistral_eagle, speculators
+from eyrie.models.drafters.formats import (
+    flat_eagle,
+    flat_eagle3,
+    mistral_eagle,
+    specforge,
+    speculators,
+)
 from eyrie.models.drafters.formats.reading import Reading
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.placement import Placement
@@ -110,8 +116,11 @@ def _read(
         raw, reader = checkpoint.read_json(mistral_eagle.CONFIG), mistral_eagle.read
     elif speculators.recognises(raw := checkpoint.read_json()):
         reader = speculators.read
+    elif flat_eagle3.recognises(raw, tensors):
+        stored_names = checkpoint.tensors() if tensors else ()
+        raw, reader = specforge.with_usual_meanings(raw, stored_names), flat_eagle3.read
     else:
-        reader = flat_eagle3.read if flat_eagle3.recognises(raw, tensors) else flat_eagle.read
+        reader = flat_eagle.read
     refuse_quantised(raw)
     reading = reader(raw, target, tensors)
     if boundaries:

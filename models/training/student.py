@@ -1,18 +1,16 @@
 """An Eagle-3 drafter whose weights can be learnt: its loss, its guesses and its checkpoint."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from eyrie.models.layers import Embedding, RMSNorm
 from eyrie.models.placement import Placement
 from eyrie.models.rotary import Rotary
 from eyrie.models.target import Target
-from eyrie.models.training.atomic import replacing
 from eyrie.models.training.features import Example
 from eyrie.models.training.origin import Origin
 from eyrie.models.training.parameters import LearntWeights
@@ -72,17 +70,15 @@ class Student:
         """So that it guesses as its checkpoint will. It learns no more after this."""
         self._assemble(self._as_saved())
 
-    def save(self, folder: Path) -> None:
+    def checkpoint_files(self) -> dict[str, bytes]:
         """With the embeddings, as the `speculators` package leaves absent ones unset."""
         origin, tensors = self._origin, self._as_saved()
         tensors["d2t"] = origin.vocabulary - torch.arange(len(origin.vocabulary))
         tensors["t2d"] = self._is_drafted.cpu()
-        with (
-            replacing(folder / "config.json") as config,
-            replacing(folder / "model.safetensors") as file,
-        ):
-            config.write_text(origin.config.model_dump_json(indent=2) + "\n")
-            save_file(tensors, file, {"format": "pt"})
+        return {
+            "config.json": f"{origin.config.model_dump_json(indent=2)}\n".encode(),
+            "model.safetensors": save(tensors, {"format": "pt"}),
+        }
 
     def _assemble(self, tensors: Mapping[str, Tensor]) -> None:
         self._weights = LearntWeights(tensors, self._placement)

@@ -1,11 +1,10 @@
 """The ways in which one model can be stored and named."""
 
-import json
 import shutil
-from fnmatch import fnmatch
 
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from eyrie.actors.blueprint import Blueprint
@@ -15,20 +14,17 @@ from eyrie.models.errors import CheckpointError
 from eyrie.models.tensor_files import TensorFiles
 from tests.kit import families, tiny
 from tests.kit.eagle import PlainEagle
+from tests.kit.edits import edit_json
 from tests.kit.oracle import assert_same, oracle_for
 from tests.kit.rig import Rig
 from tests.kit.tiny import WIDE
+from tests.kit.training import CALLING_TEMPLATE
 
 
 def assert_logits_are_transformers(model, *parts):
     rig = Rig(model, cuts=[5])
     answer = rig.answer(*parts, ignore_eos=True, max_tokens=4)
     assert_same(torch.cat(rig.logits), oracle_for(model).forward(parts, answer[:-1])[0][-4:])
-
-
-def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
 
 
 @pytest.mark.parametrize(
@@ -81,8 +77,39 @@ def test_experts_stacked_either_way_round(model_of, tmp_path):
 
 def test_a_stored_head_is_used_although_the_config_says_tied(model_of, tmp_path):
     shutil.copytree(model_of("mistral3"), tmp_path, dirs_exist_ok=True)
-    edit_config(tmp_path, tie_word_embeddings=True)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
     assert_logits_are_transformers(tmp_path, WIDE, "?")
+
+
+@pytest.mark.parametrize("family", ["llama4", "llama4_text", "mistral3"])
+def test_config_values_of_the_types_that_earlier_releases_wrote(model_of, tmp_path, family):
+    def logits(model):
+        rig = Rig(model)
+        rig.answer(*parts, max_tokens=2)
+        return torch.cat(rig.logits)
+
+    is_vision = family in families.VISION
+    parts = [WIDE] * is_vision + ["Once upon a time"]
+    changes = {"use_cache": None, "initializer_range": 1, "hidden_size": float(tiny.WIDTH)}
+    if family != "mistral3":
+        changes |= {"attn_temperature_tuning": 4, "router_jitter_noise": 0}
+    shutil.copytree(model_of(family), tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", "text_config" if is_vision else None, **changes)
+    assert torch.equal(logits(tmp_path), logits(model_of(family)))
+
+
+def test_an_adapter_is_never_passed_over_in_silence(text_model, tmp_path):
+    def target(folder):
+        return Blueprint.draw(Settings(model=str(folder))).target
+
+    assert target(text_model).adapter_notice is None
+    shutil.copytree(text_model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert target(tmp_path).adapter_notice.startswith(f"The adapter in {tmp_path} is not applied")
+    for name in "model.safetensors", "config.json":
+        (tmp_path / name).unlink()
+        with pytest.raises(CheckpointError, match=f"has no .*{name}.*holds an adapter; merge it"):
+            target(tmp_path)
 
 
 def test_a_pickle_that_would_run_code_is_refused(tmp_path):
@@ -102,10 +129,12 @@ def hub(monkeypatch, tmp_path):
     repositories = {}
 
     def download(name, revision, allow_patterns, ignore_patterns):
-        (tmp_path / name).mkdir(parents=True, exist_ok=True)
-        for file in repositories[name].iterdir():
-            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
-                shutil.copy(file, tmp_path / name)
+        source = repositories[name]
+        files = [str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()]
+        patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
+        for file in filter_repo_objects(files, **patterns):
+            (tmp_path / name / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source / file, tmp_path / name / file)
         return tmp_path / name
 
     monkeypatch.setattr(checkpoint, "snapshot_download", download)
@@ -126,6 +155,22 @@ def test_one_copy_of_the_weights_is_fetched_by_hub_name(hub, model_of, drafter, 
     assert blueprint.drafter.boundaries == ((2, 4, 5) if kind == "pickled" else (8,))
     fetched = {file.name for file in blueprint.target.checkpoint.folder.iterdir()}
     assert fetched.isdisjoint({"consolidated.safetensors", "pytorch_model.bin"})
+
+
+def test_a_hub_model_has_the_named_templates_of_a_local_copy(hub, text_model, tmp_path):
+    local = hub["a/templates"] = shutil.copytree(text_model, tmp_path / "local")
+    files = {
+        "additional_chat_templates/tool_use.jinja": CALLING_TEMPLATE,
+        "onnx/config.json": "{}",
+    }
+    for name, text in files.items():
+        (local / name).parent.mkdir()
+        (local / name).write_text(text)
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    ours, theirs = (Rig(model).add("Hi", tools=tools).token_ids for model in (local, "a/templates"))
+    assert ours == theirs
+    assert tiny.tokenizer().decode(theirs) == "[look]u:Hia:"
+    assert not (tmp_path / "a/templates/onnx").exists()
 
 
 def naming(verifier):

@@ -4,7 +4,11 @@ import pytest
 import torch
 
 from eyrie.cluster.topology import ENCODER
+from eyrie.models.checkpoint import Checkpoint
+from eyrie.models.drafters.plan import EaglePlan
+from eyrie.models.target import Target
 from tests.kit.eagle import PlainEagle
+from tests.kit.edits import edit_json
 from tests.kit.oracle import assert_same, oracle_for
 from tests.kit.rig import Rig, output
 from tests.kit.tiny import TALL, WIDE
@@ -40,6 +44,17 @@ def test_draft_logits_after_any_number_of_accepted_drafts(
         rig.step()
         assert output(request) == answer[: done + num_right + 1]
     assert "no use for" not in caplog.text
+
+
+def test_a_llama_4_drafter_whose_config_has_a_number_for_a_flag(model_of, tmp_path):
+    def spec():
+        return EaglePlan.read(Checkpoint.find(str(tmp_path)), target).reading.spec
+
+    target = Target.read(Checkpoint.find(str(model_of("llama4_text"))))
+    PlainEagle("llama4_text").write(tmp_path)
+    expected = spec()
+    edit_json(tmp_path / "config.json", attn_temperature_tuning=4)
+    assert spec() == expected
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from tests.kit import tiny
 from tests.kit.oracle import PlainEagle3, assert_same, oracle_for
@@ -11,6 +10,7 @@ from tests.kit.tiny import TALL, WIDE, flatten_drafter, write_drafter
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 WHOLE = {"without": ["d2t"], "draft_vocab_size": tiny.VOCAB_SIZE}
+SPECFORGE = {"architectures": ["LlamaForCausalLMEagle3"], "fc_norm": True, "norm_output": True}
 
 
 def assert_drafts_as(reference, model, drafter, parts=("Hello there",)):
@@ -43,6 +43,11 @@ def assert_drafts_as(reference, model, drafter, parts=("Hello there",)):
         ({"norm_before_fc": True}, {"eagle_config": {"norm_before_fc": True}}),
         ({"fc_norm": True, "norm_output": True}, {"fc_norm": True, "norm_output": True}),
         ({"norm_before_residual": True}, {"norm_before_residual": True}),
+        ({"fc_norm": True}, SPECFORGE | {"transformers_version": "4.57.1"}),
+        ({"fc_norm": True}, SPECFORGE | {"transformers_version": "5.8.1"}),
+        ({"fc_norm": True, "norm_output": True}, SPECFORGE | {"transformers_version": "5.12.1"}),
+        ({"fc_norm": True}, {}),
+        ({"norm_before_fc": True}, {}),
     ],
     ids=str,
 )
@@ -114,7 +119,6 @@ def test_three_axes_are_used_in_this_format_only(model_of, tmp_path, rotary, key
 
 
 def test_a_tensor_that_the_config_has_no_use_for_is_reported(text_model, tmp_path, caplog):
-    twin = write_drafter(tmp_path / "twin", norm_before_fc=True)
-    assert "input_norm.weight" in load_file(twin / "model.safetensors")
-    Rig(text_model, flatten_drafter(twin, tmp_path / "flat"))
-    assert "no use for its tensors ['input_norm.weight']" in caplog.text
+    extra = {"gate.weight": torch.ones(tiny.WIDTH)}
+    Rig(text_model, flatten_drafter(write_drafter(tmp_path / "twin"), tmp_path / "flat", extra))
+    assert "no use for its tensors ['gate.weight']" in caplog.text

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
-from eyrie.models.drafters.eagle3 import Eagle3Spec, default_boundaries
+from eyrie.models.drafters.eagle3 import FC_NORM, INPUT_NORM, Eagle3Spec, default_boundaries
 from eyrie.models.drafters.formats.reading import Reading, eagle3_decoder, layer_type_of
 from eyrie.models.families.qwen2_5_vl import with_axes_in_blocks
 from eyrie.models.families.qwen3_vl import with_axes_in_turn
@@ -49,8 +49,8 @@ def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> 
         target_width=options.target_hidden_size or decoder.width,
         draft_vocab_size=options.draft_vocab_size or decoder.vocab_size,
         fc_bias="fc.bias" in tensors,
-        norm_before_fc=options.norm_before_fc or nested.norm_before_fc,
-        fc_norm=options.fc_norm,
+        norm_before_fc=options.norm_before_fc or nested.norm_before_fc or INPUT_NORM in tensors,
+        fc_norm=options.fc_norm or FC_NORM in tensors,
         norm_before_residual=options.norm_before_residual,
         norm_output=options.norm_output,
     )

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from eyrie.models.configs import parse_config
 from eyrie.models.drafters.chain import ChainSpec, EagleDrafter
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import llama, qwen3
@@ -19,8 +20,6 @@ class Reading:
 
 def parse_layers(raw: dict[str, Any], model_type: str) -> Any:
     """transformers' config for a drafter's layers, with plain positions."""
-    from transformers import CONFIG_MAPPING
-
     raw = raw | {"model_type": model_type}
     for key in ("rope_parameters", "rope_scaling"):
         if isinstance(rope := raw.get(key), dict):
@@ -28,9 +27,9 @@ def parse_layers(raw: dict[str, Any], model_type: str) -> Any:
             rope = rope.get("sliding_attention", rope)
             raw[key] = {k: v for k, v in rope.items() if "mrope" not in k and v != "mrope"}
     if not (raw.get("head_dim") and raw.get("num_attention_heads") and raw.get("hidden_size")):
-        return CONFIG_MAPPING[model_type].from_dict(raw)
+        return parse_config(raw)
     # Llama's config wants a width that the heads divide, even when it is told their size.
-    config = CONFIG_MAPPING[model_type].from_dict(raw | {"hidden_size": raw["num_attention_heads"]})
+    config = parse_config(raw | {"hidden_size": raw["num_attention_heads"]})
     config.hidden_size = raw["hidden_size"]
     return config
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, PositiveInt
 
-from eyrie.models.drafters.eagle3 import Eagle3Spec, default_boundaries
+from eyrie.models.drafters.eagle3 import FC_NORM, INPUT_NORM, Eagle3Spec, default_boundaries
 from eyrie.models.drafters.formats.reading import Reading, eagle3_decoder, layer_type_of
 from eyrie.models.errors import CheckpointError
 from eyrie.models.spec import DecoderSpec
@@ -53,8 +53,8 @@ class Eagle3Config(BaseModel):
             boundaries=tuple(sorted(boundaries)),
             target_width=self.target_hidden_size or decoder.width,
             draft_vocab_size=self.draft_vocab_size,
-            norm_before_fc=self.norm_before_fc,
-            fc_norm=self.fc_norm,
+            norm_before_fc=self.norm_before_fc or INPUT_NORM in tensors,
+            fc_norm=self.fc_norm or FC_NORM in tensors,
             norm_before_residual=self.norm_before_residual,
             norm_output=self.norm_output,
         )
