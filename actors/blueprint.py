@@ -23,7 +23,7 @@ from eyrie.models.target import Target
 from eyrie.models.weights import Weights
 
 PAGE_SIZE = 16
-_CPU_KV_BYTES = 1 << 30
+CPU_KV_BYTES, CPU_IMAGE_CACHE_BYTES = 1 << 30, 256 << 20
 _SLOWEST_CPU, _SLOWEST_CARD = 2e9, 2e11  # multiply-adds a second
 _MOST_PATCHES_A_ROW = 16
 
@@ -53,7 +53,10 @@ class Blueprint:
 
     @classmethod
     def sketch(cls, settings: Settings, num_gpus: int = 0) -> Self:
-        """The same, short of the target's weights. On GPUs it has one page until `fitted_to`."""
+        """The same, short of the target's weights.
+
+        Its caches are provisional, until the workers have loaded and their memory is measured.
+        """
         target, own_drafter = _find_target(settings.target_name)
         spec = target.spec
         sizes = settings.stage_layers or balance_stages(spec.layer_costs, settings.num_stages)
@@ -78,7 +81,7 @@ class Blueprint:
         if num_gpus:
             placement = Placement.on_card(settings.dtype, replay=not settings.enforce_eager)
             return replace(self, placement=placement, cards=share_devices(self.addresses, num_gpus))
-        return self._fitted_to_cpu(settings)
+        return self._with_cpu_pages(settings)
 
     def fitted_to(self, cards: Sequence[CardMemory], settings: Settings) -> Self:
         """A page has one number on every worker, so the fullest card sets how many there are."""
@@ -94,7 +97,7 @@ class Blueprint:
             )
             for card in cards
         )
-        return self._with_pages(num_pages, settings)
+        return self._with_pages(num_pages)._checked_against(settings)
 
     def fetch_here(self) -> Self:
         """For a worker on another node, whose downloads may go to another folder."""
@@ -149,24 +152,30 @@ class Blueprint:
             return None
         return self.target.vision(self.target.checkpoint, self.target.spec, self.image_settings)
 
-    def _fitted_to_cpu(self, settings: Settings) -> Self:
-        """Every worker is on the one CPU, so a page's bytes on all of them come from one budget."""
-        budget = settings.kv_cache_memory_bytes or _CPU_KV_BYTES
-        if budget > (memory := self.placement.memory().total_bytes):
+    def _with_cpu_pages(self, settings: Settings) -> Self:
+        """A page's bytes on all the workers come from one budget."""
+        page_bytes, memory = self.page_bytes(self.addresses), self.placement.memory().total_bytes
+        if (budget := settings.kv_cache_memory_bytes) is None:
+            return self._with_pages(CPU_KV_BYTES // page_bytes)
+        if budget > memory:
             raise StartupError(
                 f"--kv-cache-memory-bytes is {budget}, but the machine has {memory} bytes"
             )
-        return self._with_pages(budget // self.page_bytes(self.addresses), settings)
+        return self._with_pages(budget // page_bytes)._checked_against(settings)
 
-    def _with_pages(self, num_pages: int, settings: Settings) -> Self:
-        limits, wanted = replace(self.limits, num_pages=num_pages), settings.max_model_len
-        if (room := max(0, limits.max_request_tokens)) < (wanted or 2):
-            raise StartupError(
-                f"--kv-cache-memory-bytes {settings.kv_cache_memory_bytes or _CPU_KV_BYTES} holds "
-                f"{room} tokens, but {wanted or 'at least 2'} are needed; "
-                "raise it or lower --max-model-len"
-            )
+    def _with_pages(self, num_pages: int) -> Self:
+        limits = replace(self.limits, num_pages=num_pages)
+        room = max(0, limits.max_request_tokens)
         return replace(self, limits=limits, max_model_len=min(self.max_model_len, room))
+
+    def _checked_against(self, settings: Settings) -> Self:
+        if self.max_model_len < (settings.max_model_len or 2):
+            raise StartupError(
+                f"--kv-cache-memory-bytes {settings.kv_cache_memory_bytes} holds "
+                f"{self.max_model_len} tokens, but {settings.max_model_len or 'at least 2'} are "
+                "needed; raise it or lower --max-model-len"
+            )
+        return self
 
 
 def _find_target(name: str) -> tuple[Target, Checkpoint | None]:
@@ -212,7 +221,7 @@ def check_cores(settings: Settings) -> None:
 
 
 def _choose_limits(settings: Settings, drafter: DrafterPlan | None, on_cards: bool) -> Limits:
-    num_tokens, image_cache_bytes = (2048, 1 << 30) if on_cards else (256, 256 << 20)
+    num_tokens, image_cache_bytes = (2048, 1 << 30) if on_cards else (256, CPU_IMAGE_CACHE_BYTES)
     draft_length = (settings.draft_length or drafter.num_speculative_tokens) if drafter else 0
     return Limits(
         num_pages=1,
@@ -223,4 +232,5 @@ def _choose_limits(settings: Settings, drafter: DrafterPlan | None, on_cards: bo
         num_encoders=settings.num_encoders,
         num_speculative_tokens=draft_length,
         adapt_drafts=draft_length > 0 and settings.draft_length is None,
+        share_prefixes=settings.enable_prefix_caching,
     )

@@ -36,7 +36,8 @@ class EncoderWorker:
         self.cache: dict[bytes, Tensor] = {}  # bounded by the coordinator's `ImageLedger`
         self._lane = SideLane(self._placement)
         if blueprint.cards:  # so that the memory it takes is counted before the KV pool is sized
-            self._compute_rows(model.preprocess(blank_picture(*_LARGE_PICTURE)))
+            large = blank_picture(*_LARGE_PICTURE)
+            self._compute_rows(model.preprocess(large, model.usual_settings))
         if any(a.role == "encoder" for card in blueprint.cards if len(card) > 1 for a in card):
             self._placement.limit_growth(blueprint.limits.image_cache_bytes + _SLACK_BYTES)
 
@@ -59,7 +60,7 @@ class EncoderWorker:
 
     def _encode(self, order: Encode) -> None:
         try:
-            inputs = self._model.preprocess(decode_picture(order.data), order.is_low_detail)
+            inputs = self._model.preprocess(decode_picture(order.data, order.page), order.settings)
             rows = self._compute_rows(inputs)
             expected = [order.num_rows, self._model.row_width]
             if list(rows.shape) != expected:

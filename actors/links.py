@@ -5,7 +5,6 @@ frames, or wait in a buffer on the card that both ends share (`ipc`), or go thro
 torch.distributed (`channels`).
 """
 
-import shutil
 import socket
 import threading
 from collections.abc import Mapping, Sequence
@@ -23,7 +22,7 @@ from eyrie.actors.parcels import TensorSpec
 from eyrie.actors.sockets import Sockets
 from eyrie.actors.worker import Tensors
 from eyrie.cluster.messages import Message
-from eyrie.cluster.scratch import make_scratch_folder
+from eyrie.cluster.scratch import ScratchFolder
 from eyrie.cluster.topology import Address, Link
 from eyrie.cluster.wiring import Contact, Site
 
@@ -56,7 +55,8 @@ class Links:
         inside: str | None = None,
     ) -> None:
         self._address, self._device = address, device
-        folder = make_scratch_folder(inside)
+        self._scratch = ScratchFolder(inside)
+        folder = self._scratch.path
         self._sockets = Sockets(site, folder, key)
         family = socket.AF_INET6 if ":" in site.host else socket.AF_INET
         self._listener = socket.create_server((site.host, 0), family=family) if key else None
@@ -125,7 +125,7 @@ class Links:
                 list(threads.map(lambda end: end.close(), ends))
         if self._listener:
             self._listener.close()
-        shutil.rmtree(self.contact.folder, ignore_errors=True)
+        self._scratch.remove()
 
     def _post(self, to: Address, header: _Header, *frames: memoryview) -> None:
         self._sockets.send(to, [msgspec.msgpack.encode(header), *frames])

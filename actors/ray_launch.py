@@ -4,6 +4,7 @@ import asyncio
 from typing import NamedTuple
 
 from eyrie.actors.blueprint import Blueprint
+from eyrie.actors.cpu_caches import fit_caches
 from eyrie.actors.ray_pipeline import RayPipeline
 from eyrie.actors.ray_placement import Seating, choose_seats, count_gpus
 from eyrie.cluster.cards import check_weights_fit
@@ -35,9 +36,9 @@ async def start_pipeline(blueprint: Blueprint, settings: Settings) -> Launch:
     pipeline = RayPipeline(blueprint, Seating(seats, settings.placement_timeout))
     try:
         await pipeline.settle()
-        if blueprint.cards:
-            return Launch(pipeline, await _load_on_cards(pipeline, blueprint, settings))
-        await pipeline.load()
+        load = _load_on_cards if blueprint.cards else _load_on_cpus
+        blueprint = await load(pipeline, blueprint, settings)
+        await pipeline.refit(blueprint)
         return Launch(pipeline, blueprint)
     except BaseException:
         pipeline.close()
@@ -51,6 +52,12 @@ async def _load_on_cards(
     for card in await pipeline.measure():
         check_weights_fit(card, sum(map(blueprint.weight_bytes, card.workers)), settings)
     await pipeline.load()
-    blueprint = blueprint.fitted_to(await pipeline.measure(), settings)
-    await pipeline.refit(blueprint)
-    return blueprint
+    return blueprint.fitted_to(await pipeline.measure(), settings)
+
+
+async def _load_on_cpus(
+    pipeline: RayPipeline, blueprint: Blueprint, settings: Settings
+) -> Blueprint:
+    await pipeline.load()
+    hosts = await pipeline.measure_hosts(settings.max_replicas)
+    return await asyncio.to_thread(fit_caches, blueprint, hosts, settings)

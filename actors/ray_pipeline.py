@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import logging
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,9 +12,10 @@ from typing import Any, TypeVar, cast
 import ray
 
 from eyrie.actors.blueprint import Blueprint
+from eyrie.actors.cpu_caches import HostMemory
 from eyrie.actors.links import Links
 from eyrie.actors.ray_member import Member
-from eyrie.actors.ray_placement import Seating
+from eyrie.actors.ray_placement import Seating, find_cpu_nodes
 from eyrie.actors.ray_worker import find_site
 from eyrie.actors.sockets import make_key
 from eyrie.cluster.cards import CardMemory
@@ -64,8 +66,26 @@ class RayPipeline:
         # Workers start CUDA as they are measured, so the last on a card sees the most in use.
         return [CardMemory(card, *max(memory[a] for a in card)) for card in self._blueprint.cards]
 
+    async def measure_hosts(self, num_replicas: int) -> list[HostMemory]:
+        """As `measure`, for workers on CPUs. Replicas are taken to spread evenly over the nodes."""
+        self._halt()
+        memory, own = await self._call_all("measure"), await self._call_all("count_own_bytes")
+        nodes = {address: self._sites[address].node for address in self._blueprint.addresses}
+        parties = {tuple(a for a in nodes if nodes[a] == node) for node in nodes.values()}
+        share = len(parties) / max(len(parties), len(find_cpu_nodes()))
+        return [
+            HostMemory(
+                party,
+                memory[party[0]].total_bytes,
+                memory[party[0]].free_bytes,
+                sum(own[address] for address in party),
+                math.ceil(num_replicas * share),
+            )
+            for party in parties
+        ]
+
     async def refit(self, blueprint: Blueprint) -> None:
-        """After `measure`: to one that differs only in its pages."""
+        """After measuring: to one that differs only in the sizes of its caches."""
         self._blueprint = blueprint
         await self._call_all("resize_kv", blueprint.limits.num_pages)
         await self._resume()

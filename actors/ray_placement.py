@@ -26,6 +26,10 @@ def count_gpus() -> int:
     return int(ray.cluster_resources().get("GPU", 0))
 
 
+def find_cpu_nodes() -> set[str]:
+    return {n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")}
+
+
 def choose_seats(
     addresses: Sequence[Address], cards: Sequence[Party], settings: Settings
 ) -> list[Seat]:
@@ -33,7 +37,7 @@ def choose_seats(
     pins = settings.worker_resources
     if cards:
         return seat_on_cards(cards, pins)
-    with_cpus = {n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")}
+    with_cpus = find_cpu_nodes()
     count = settings.nodes_among(len(with_cpus))
     can_stay = _here() in with_cpus or not with_cpus
     return [] if count == 1 and can_stay and not pins else seat_on_nodes(addresses, count, pins)

@@ -22,7 +22,7 @@ from eyrie.cluster.wiring import Contact, Site, remove_folders
 if TYPE_CHECKING:
     from eyrie.actors.blueprint import Blueprint
     from eyrie.actors.worker import Tensors
-    from eyrie.models.placement import Memory
+    from eyrie.models.host_memory import Memory
 
 # Encoding shares its cores with decoding, and yields to it without being starved.
 _ENCODING_NICENESS = 5
@@ -139,6 +139,11 @@ class EyrieWorker:
 
     def measure(self) -> "Memory":
         return self._blueprint.placement.memory()
+
+    def count_own_bytes(self) -> int:
+        """Without the libraries, which every process on the node shares."""
+        memory = psutil.Process().memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
 
     def resize_kv(self, num_pages: int) -> None:
         with self._explaining_lack_of_memory():

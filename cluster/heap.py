@@ -1,14 +1,16 @@
-"""Keeps what a process loads at start-up out of the garbage collector's way.
+"""Tunes the garbage collector and the allocator of a process that serves for a long time.
 
 With torch and transformers imported, one full collection stops a process for as long as dozens of
 steps take, and collections are a quarter of the time that those imports take.
 """
 
+import asyncio
 import ctypes
 import gc
 from contextlib import suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_WORTH_TRIMMING_BYTES, _TRIM_DELAY_S = 16 << 20, 2
 
 
 def begin_loading() -> None:
@@ -19,9 +21,33 @@ def end_loading() -> None:
     gc.collect()
     gc.freeze()
     gc.enable()
-    with suppress(AttributeError):  # only glibc has these, and only glibc needs telling
+    trim()
+    with suppress(AttributeError):
         libc = ctypes.CDLL(None)
-        libc.malloc_trim(0)
         # Or each layer's tensors would be handed back to the system, and faulted in again.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def trim() -> None:
+    """Hand freed memory back to the system. glibc keeps any that lies below memory in use."""
+    with suppress(AttributeError):  # only glibc has this, and only glibc needs telling
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class Trimmer:
+    """Trims the heap soon after much memory was freed. Use it on the event loop."""
+
+    def __init__(self) -> None:
+        self._freed_bytes = 0
+        self._is_due = False
+
+    def note_freed(self, num_bytes: int) -> None:
+        self._freed_bytes += num_bytes
+        if self._freed_bytes >= _WORTH_TRIMMING_BYTES and not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_later(_TRIM_DELAY_S, self._trim)
+
+    def _trim(self) -> None:
+        self._freed_bytes, self._is_due = 0, False
+        asyncio.get_running_loop().run_in_executor(None, trim)

@@ -92,7 +92,7 @@ class _Cache:
         digest = image.digest
         self.entries[digest] = _Entry(image.num_bytes)
         self._queued[digest] = Encode(
-            digest, image.data, len(image.positions), self.rank, image.is_low_detail
+            digest, image.data, len(image.positions), self.rank, image.page, image.settings
         )
         self.num_bytes += image.num_bytes
         return True

@@ -1,5 +1,7 @@
 """Everything that crosses a process boundary during serving. Tensors travel beside these."""
 
+from typing import Any
+
 from msgspec import Struct
 
 Grid = tuple[int, int, int]  # the position of an image's first row, its height and its width
@@ -103,7 +105,8 @@ class Encode(_Message, frozen=True):
     data: bytes
     num_rows: int
     encoder: int = 0
-    is_low_detail: bool = False
+    page: int = 0
+    settings: dict[str, Any] = {}  # for the image processor
 
 
 class Evict(_Message, frozen=True):

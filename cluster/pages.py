@@ -113,6 +113,7 @@ class PageLedger:
         for page in range(len(keys), num_pages):
             start, end = page * self.page_size, (page + 1) * self.page_size + 1
             images = [(i.digest, i.positions[0]) for i in request.images if i.overlaps(start, end)]
-            content = (keys[-1] if keys else b"", request.token_ids[start:end], images)
+            parent = keys[-1] if keys else request.cache_salt
+            content = (parent, request.token_ids[start:end], images)
             keys.append(hashlib.sha256(msgspec.msgpack.encode(content)).digest())
         return keys[first_page:num_pages]

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from eyrie.cluster.echo import Echo
 from eyrie.cluster.helm import Helm
@@ -20,12 +20,14 @@ _PROBATION_TOKENS = 16
 class PromptImage:
     """An image at its place in a prompt."""
 
-    digest: bytes  # of the file and the preprocessing settings
+    digest: bytes  # of the file, the page, the settings and the request's salt
     data: bytes = field(repr=False)  # the file, kept in case its rows are evicted and needed again
     positions: Sequence[int]  # the prompt position of each encoder row, ascending
     num_bytes: int  # of its rows in the encoder's cache
     grid: tuple[int, int] | None = None  # height and width, if its rotary positions follow them
-    is_low_detail: bool = False
+    page: int = 0
+    settings: dict[str, Any] = field(default_factory=dict)  # for the image processor
+    is_scaled_down: bool = False  # to fit the context or the encoder's cache
 
     def overlaps(self, start: int, end: int) -> bool:
         return self.positions[0] < end and start <= self.positions[-1]
@@ -54,6 +56,7 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()
     images: Sequence[PromptImage] = ()
     helm: Helm | None = None
+    cache_salt: str = field(default="", repr=False)  # only requests with one salt share pages
 
     def __post_init__(self) -> None:
         self.num_prompt_tokens = len(self.token_ids)

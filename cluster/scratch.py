@@ -1,23 +1,66 @@
-"""Private folders for sockets and keys."""
+"""Private temporary folders for sockets, logs and keys."""
 
+import fcntl
+import os
+import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
-_PREFIX = "eyrie-"
+_PREFIX, _LOCK = "eyrie-", "eyrie-owner.lock"
 
 
-def make_scratch_folder(inside: str | None = None) -> Path:
-    """Only its user can enter it. Its path is short, since a socket's may not pass 107 bytes."""
-    parent = inside if inside and len(inside) <= 60 else _parent()
-    return Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+class ScratchFolder:
+    """Only its user can enter it. Its path is short, since a socket's may not pass 107 bytes.
+
+    Its process holds a lock on a file in it, which the kernel drops however the process ends. So
+    making a folder can also remove those beside it that killed processes have left.
+    """
+
+    def __init__(self, inside: str | None = None) -> None:
+        parent = Path(inside) if inside and len(inside) <= 60 else _default_parent()
+        for folder in _list_own_folders(parent):
+            _remove_if_abandoned(folder)
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        # The file gets its name only once it is locked, or another process could take it first.
+        self._lock = (self.path / "new.lock").open("wb")
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        Path(self._lock.name).rename(self.path / _LOCK)
+
+    def __enter__(self) -> Path:
+        return self.path
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        self._lock.close()
 
 
 def list_scratch_folders() -> list[Path]:
-    """Anyone's, and those of processes that were killed too."""
-    return [folder for parent in {_parent(), Path("/tmp")} for folder in parent.glob(f"{_PREFIX}*")]
+    """This user's, wherever its servers on this machine are likely to keep them."""
+    parents = {_default_parent(), Path("/tmp")}
+    return [folder for parent in parents for folder in _list_own_folders(parent)]
 
 
-def _parent() -> Path:
-    """Short enough for the sockets that Ray keeps 70 characters further down."""
+def _list_own_folders(parent: Path) -> list[Path]:
+    folders = []
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with suppress(FileNotFoundError):
+            if folder.lstat().st_uid == os.getuid():
+                folders.append(folder)
+    return folders
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    """A folder without the lock file only shares our prefix, and is left alone."""
+    with suppress(OSError), (folder / _LOCK).open("r+b") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder)
+
+
+def _default_parent() -> Path:
+    """Short enough for the sockets that Ray keeps 75 characters further down."""
     preferred = tempfile.gettempdir()
-    return Path(preferred if len(preferred) <= 20 else "/tmp")
+    return Path(preferred if len(preferred) <= 16 else "/tmp")

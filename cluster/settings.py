@@ -5,6 +5,7 @@ import os
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping
 from contextlib import suppress
+from ipaddress import ip_address
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -36,8 +37,18 @@ ToolCallFormat = Literal["auto", "hermes", "llama3_json", "pythonic", "mistral"]
 ReasoningFormat = Literal["auto", "none"]
 LinkPolicy = Literal["off", "public", "all"]
 
-# Flags and Serve's `key=value` arguments arrive as text.
-_FromJson = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+
+def _read_json(value: object) -> object:
+    """Flags and Serve's `key=value` arguments arrive as text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"this is not JSON ({error}); in a shell, put it in single quotes"
+        ) from None
+
+
+_FromJson = BeforeValidator(_read_json)
 _Name = Annotated[str, Field(min_length=1)]
 _CoreSets = Annotated[list[frozenset[int]], BeforeValidator(parse_core_sets), Field(min_length=1)]
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -46,6 +57,21 @@ _DraftLength = Annotated[int, Field(ge=0, le=16)]
 
 def _split_commas(value: object) -> object:
     return str(value).strip("[] ").split(",") if isinstance(value, str | int) else value
+
+
+def _read_pairs(value: object) -> object:
+    """JSON, or vLLM's older spelling: image=4,video=0."""
+    if not isinstance(value, str) or "=" not in value:
+        return _read_json(value)
+    pairs = (pair.partition("=") for pair in value.split(",") if pair.strip())
+    return {name.strip(): number.strip() for name, _, number in pairs}
+
+
+def _read_names(value: object) -> object:
+    """A JSON list, or names with commas between them."""
+    if isinstance(value, str) and not value.lstrip().startswith("["):
+        return [name.strip() for name in value.split(",")]
+    return _read_json(value)
 
 
 def _off_is(choice: str) -> BeforeValidator:
@@ -104,7 +130,7 @@ class SpeculativeConfig(_Strict):
 
 class MultimodalLimits(_Strict):
     image: NonNegativeInt = 64
-    video: Literal[0] = 0  # vLLM's users write this to turn video off
+    video: int = Field(0, ge=0, le=0)  # vLLM's users write this to turn video off
 
 
 class GenerationDefaults(_Strict):
@@ -186,6 +212,11 @@ class Settings(_Strict):
     max_waiting_requests: NonNegativeInt = Field(
         1024, description="the most requests that queue beyond those; the next gets a 429"
     )
+    request_memory_bytes: PositiveInt = Field(
+        512 << 20,
+        description="memory for the bodies, image files and tokens of open requests; "
+        "a request that does not fit gets a 429",
+    )
     request_timeout: _Seconds | None = Field(
         None, description="seconds after which a request ends with a 504 (default: no limit)"
     )
@@ -201,8 +232,8 @@ class Settings(_Strict):
     mm_processor_kwargs: Annotated[dict[str, Any], _FromJson] = Field(
         {}, description="JSON settings for the model's image processor"
     )
-    limit_mm_per_prompt: Annotated[MultimodalLimits, _FromJson] = Field(
-        MultimodalLimits(), description='the most images in a request (default: {"image": 64})'
+    limit_mm_per_prompt: Annotated[MultimodalLimits, BeforeValidator(_read_pairs)] = Field(
+        MultimodalLimits(), description="the most images in a request (default: image=64)"
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",
@@ -212,12 +243,15 @@ class Settings(_Strict):
     kv_cache_memory_bytes: PositiveInt | None = Field(
         None,
         description="KV memory on each device, shared by the workers on it "
-        "(default: 1 GiB, or on GPUs what --gpu-memory-utilization leaves)",
+        "(default: by the model and the free memory; on GPUs what --gpu-memory-utilization leaves)",
+    )
+    enable_prefix_caching: bool = Field(
+        True, description="reuse the KV of a prompt's start that an earlier request computed"
     )
     encoder_cache_memory_bytes: PositiveInt | None = Field(
         None,
         description="memory for the embeddings of recent images "
-        "(default: 256 MiB, or 1 GiB on GPUs)",
+        "(default: by the model and the free memory; 1 GiB on GPUs)",
     )
     served_model_name: _Name | None = Field(
         None, description="the model's name in the API (default: MODEL)"
@@ -249,9 +283,12 @@ class Settings(_Strict):
         description="a bearer token that every route but / and /health requires "
         f"(default: ${KEY_VARIABLE})",
     )
-    allowed_origins: Annotated[list[_Name], _FromJson] = Field(
+    allowed_origins: Annotated[list[_Name], BeforeValidator(_read_names)] = Field(
         [],
         description='sites whose pages may call the API, as JSON: ["https://app.example"] or ["*"]',
+    )
+    allowed_hosts: Annotated[list[_Name], BeforeValidator(_read_names)] = Field(
+        [], description="domain names by which a server without a key may be reached, or *"
     )
     ray_address: _Name | None = Field(
         None, description="a running Ray cluster to deploy on (default: for serve, a private one)"
@@ -326,8 +363,17 @@ class Settings(_Strict):
         return self.num_nodes or (1 if self.stage_cores else self._share_of(num_present))
 
     def _share_of(self, count: int) -> int:
-        most_replicas = (self.autoscaling_config or {}).get("max_replicas") or self.num_replicas
-        return max(1, count // int(most_replicas or 1))
+        return max(1, count // self.max_replicas)
+
+    @property
+    def max_replicas(self) -> int:
+        return int((self.autoscaling_config or {}).get("max_replicas") or self.num_replicas or 1)
+
+    @property
+    def listens_on_loopback(self) -> bool:
+        with suppress(ValueError):
+            return ip_address(self.host).is_loopback
+        return self.host == "localhost"
 
     @property
     def max_open_requests(self) -> int:

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeGuard
 import torch
 from torch import Tensor
 
-from eyrie.models.checkpoint import LOAD_OPTIONS, Checkpoint
+from eyrie.models.checkpoint import Checkpoint
+from eyrie.models.configs import load_config, load_processor
 from eyrie.models.pictures import Pixels
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.weights import Weights
@@ -19,6 +20,8 @@ from eyrie.models.weights import Weights
 logger = logging.getLogger(__name__)
 
 LOW_DETAIL_GRID = 16  # rows a side, in the families that have no tiles
+
+ImageSettings = dict[str, Any]  # keyword arguments for transformers' image processor
 
 
 class ImageRows(NamedTuple):
@@ -82,15 +85,11 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
 
     @cached_property
     def config(self) -> Any:
-        from transformers import AutoConfig
-
-        return AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+        return load_config(self.checkpoint)
 
     @cached_property
     def processor(self) -> Any:
-        from transformers import AutoProcessor
-
-        return AutoProcessor.from_pretrained(self.checkpoint.folder, **LOAD_OPTIONS)
+        return load_processor(self.checkpoint)
 
     @property
     def row_width(self) -> int:
@@ -103,26 +102,36 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
         return int(self.processor.image_token_id)
 
     @property
-    def usual_settings(self) -> dict[str, Any]:
+    def usual_settings(self) -> ImageSettings:
         """The server's image settings, as the processor spells them."""
         return dict(self.image_settings)
 
-    @property
-    def low_detail_changes(self) -> dict[str, Any]:
-        """What `detail: "low"` changes in them. It must never give an image more rows."""
-        return {}
+    def in_low_detail(self, settings: ImageSettings) -> ImageSettings:
+        """For `detail: "low"`. It must never give an image more rows."""
+        return settings
 
-    def settings_for(self, is_low_detail: bool) -> dict[str, Any]:
-        return self.usual_settings | (self.low_detail_changes if is_low_detail else {})
+    def within_rows(
+        self, settings: ImageSettings, num_rows: int, aspect_ratio: float
+    ) -> ImageSettings:
+        """Settings that give an image at most `num_rows` rows, or else as few as it can have."""
+        return self.in_low_detail(settings)
 
-    def size_within(self, most: int) -> dict[str, int]:
-        """The `size` setting that is in force, with no number in it above `most`."""
+    def within_areas(self, settings: ImageSettings, **areas: int) -> ImageSettings:
+        """For a part's `min_pixels` and `max_pixels`. A `ValueError` refuses them."""
+        raise ValueError(f'this model\'s processor has no {min(areas)}; use "detail": "low"')
+
+    def with_size_at_most(self, settings: ImageSettings, most: int) -> ImageSettings:
+        """With no number above `most` in the processor's `size`."""
+        return settings | {"size": {k: min(v, most) for k, v in self.size_in(settings).items()}}
+
+    def size_in(self, settings: ImageSettings) -> dict[str, int]:
         from transformers.image_processing_utils import get_size_dict
 
-        size = self.usual_settings.get("size") or dict(self.processor.image_processor.size)
-        return {name: min(number, most) for name, number in get_size_dict(size).items()}
+        return dict(
+            get_size_dict(settings.get("size") or dict(self.processor.image_processor.size))
+        )
 
-    def preprocess(self, pixels: Pixels, is_low_detail: bool = False) -> Any:
+    def preprocess(self, pixels: Pixels, settings: ImageSettings) -> Any:
         """What transformers' processor makes of a prompt that is this image alone."""
         axes = {"input_data_format": "channels_first"}  # or it guesses, and may err on a tiny image
         return self.processor(
@@ -130,7 +139,7 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
             images=[pixels],
             add_special_tokens=False,
             return_tensors="pt",
-            images_kwargs=self.settings_for(is_low_detail) | axes,
+            images_kwargs=settings | axes,
         )
 
     def lay_out(self, inputs: Any) -> ImageLayout:

@@ -6,21 +6,16 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
-from typing import NamedTuple, Self
+from typing import Self
 
-import psutil
 import torch
 
 from eyrie.models.errors import first_line
+from eyrie.models.host_memory import Memory, measure_host
 from eyrie.models.native import abi
 
 PADDED_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)  # in tokens
 _OLDEST_CARD = (8, 0)  # earlier ones have no bfloat16, and too little shared memory for the kernels
-
-
-class Memory(NamedTuple):
-    total_bytes: int
-    used_bytes: int  # by every process
 
 
 @dataclass(frozen=True)
@@ -81,8 +76,7 @@ class Placement:
     def memory(self) -> Memory:
         """On a card, what torch has freed and keeps for reuse counts as used."""
         if not self.is_cuda:
-            host = psutil.virtual_memory()
-            return Memory(host.total, host.total - host.available)
+            return measure_host()
         self.synchronize()
         free, total = torch.cuda.mem_get_info(self.device)
         return Memory(total, total - free)

@@ -1,5 +1,6 @@
 """Idefics3 and SmolVLM: an image becomes square tiles, each a fixed run of rows, on a Llama."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from eyrie.models.families import llama
-from eyrie.models.multimodal import ImageLayout, MultimodalModel
+from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
 from eyrie.models.spec import DecoderSpec, TensorNames
 
 
@@ -19,9 +20,17 @@ def describe(config: Any) -> DecoderSpec:
 class Idefics3(MultimodalModel):
     encoder_modules = ("model.vision_model", "model.connector")
 
-    @property
-    def low_detail_changes(self) -> dict[str, Any]:
-        return {"do_image_splitting": False}
+    def in_low_detail(self, settings: ImageSettings) -> ImageSettings:
+        return settings | {"do_image_splitting": False}
+
+    def within_rows(
+        self, settings: ImageSettings, num_rows: int, aspect_ratio: float
+    ) -> ImageSettings:
+        num_tiles = num_rows // self.processor.image_seq_len - 1  # one more shows the whole image
+        along = (n for n in range(2, num_tiles + 1) if n * math.ceil(n / aspect_ratio) <= num_tiles)
+        if longer_side := max(along, default=0) * self.config.vision_config.image_size:
+            return self.with_size_at_most(settings, longer_side)
+        return self.in_low_detail(settings)
 
     def lay_out(self, inputs: Any) -> ImageLayout:
         side = self.config.vision_config.image_size

@@ -13,7 +13,7 @@ from torch import Tensor
 from eyrie.models.experts import load_experts
 from eyrie.models.families import llama
 from eyrie.models.mlp import DenseSpec
-from eyrie.models.multimodal import MultimodalModel
+from eyrie.models.multimodal import ImageSettings, MultimodalModel
 from eyrie.models.spec import DecoderSpec, Mlp, QueryGrowth, Reach, RotarySpec, TensorNames
 from eyrie.models.weights import Weights
 
@@ -81,9 +81,17 @@ class Mixture:
 class Llama4(MultimodalModel):
     encoder_modules = ("vision_model", "multi_modal_projector")
 
-    @property
-    def low_detail_changes(self) -> dict[str, Any]:
-        return {"max_patches": 1}
+    def in_low_detail(self, settings: ImageSettings) -> ImageSettings:
+        return settings | {"max_patches": 1}
+
+    def within_rows(
+        self, settings: ImageSettings, num_rows: int, aspect_ratio: float
+    ) -> ImageSettings:
+        tower = self.config.vision_config
+        tile_rows = (tower.image_size // tower.patch_size) ** 2 // self.processor.downsample_ratio
+        num_tiles = max(1, num_rows // tile_rows - 1)  # one more shows the whole image
+        most = settings.get("max_patches") or self.processor.image_processor.max_patches
+        return settings | {"max_patches": min(num_tiles, most)}
 
     def encode(self, inputs: Any) -> Tensor:
         # One tile at a time keeps the memory of a large image to that of a small one.

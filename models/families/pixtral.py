@@ -1,5 +1,6 @@
 """Mistral3, and Pixtral in LLaVA's wrapper: a grid of rows, with a break token after each line."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import mistral
-from eyrie.models.multimodal import LOW_DETAIL_GRID, MultimodalModel
+from eyrie.models.multimodal import LOW_DETAIL_GRID, ImageSettings, MultimodalModel
 from eyrie.models.pictures import Pixels
 from eyrie.models.spec import DecoderSpec, TensorNames
 
@@ -33,20 +34,25 @@ def describe(config: Any) -> DecoderSpec:
 class Pixtral(MultimodalModel):
     encoder_modules = ("model.vision_tower", "model.multi_modal_projector")
 
-    @property
-    def low_detail_changes(self) -> dict[str, Any]:
-        row_side = self.processor.patch_size * self.processor.spatial_merge_size
-        return {"size": self.size_within(LOW_DETAIL_GRID * row_side)}
+    def in_low_detail(self, settings: ImageSettings) -> ImageSettings:
+        return self.within_rows(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
 
-    def preprocess(self, pixels: Pixels, is_low_detail: bool = False) -> Any:
+    def within_rows(
+        self, settings: ImageSettings, num_rows: int, aspect_ratio: float
+    ) -> ImageSettings:
+        row_side = self.processor.patch_size * self.processor.spatial_merge_size
+        along = max(n for n in range(num_rows + 1) if n * math.ceil(n / aspect_ratio) <= num_rows)
+        return self.with_size_at_most(settings, along * row_side)
+
+    def preprocess(self, pixels: Pixels, settings: ImageSettings) -> Any:
         """The processor fails on a picture so thin that shrinking leaves it less than a pixel."""
-        size = self.settings_for(is_low_detail).get("size") or self.processor.image_processor.size
+        size = settings.get("size") or self.processor.image_processor.size
         edge = size if isinstance(size, int) else size.get("longest_edge")
         _, height, width = pixels.shape
         if edge and max(height, width) > edge * min(height, width):
             line = (edge, 1) if width > height else (1, edge)
             pixels = np.stack([np.asarray(Image.fromarray(plane).resize(line)) for plane in pixels])
-        return super().preprocess(pixels, is_low_detail)
+        return super().preprocess(pixels, settings)
 
     def encode(self, inputs: Any) -> Tensor:
         features = self.network.model.get_image_features(

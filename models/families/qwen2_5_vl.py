@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import qwen2
-from eyrie.models.multimodal import LOW_DETAIL_GRID, ImageLayout, MultimodalModel
+from eyrie.models.multimodal import LOW_DETAIL_GRID, ImageLayout, ImageSettings, MultimodalModel
 from eyrie.models.positions import Axis
 from eyrie.models.spec import DecoderSpec, TensorNames
 
@@ -42,7 +42,7 @@ class QwenVL(MultimodalModel):
     encoder_modules = ("model.visual",)
 
     @property
-    def usual_settings(self) -> dict[str, Any]:
+    def usual_settings(self) -> ImageSettings:
         """Qwen's model cards and vLLM use names that transformers is retiring."""
         settings = super().usual_settings
         areas = {new: area for old, new in _SIZE_NAMES.items() if (area := settings.pop(old, None))}
@@ -51,11 +51,25 @@ class QwenVL(MultimodalModel):
             settings["size"] |= areas
         return settings
 
-    @property
-    def low_detail_changes(self) -> dict[str, Any]:
+    def in_low_detail(self, settings: ImageSettings) -> ImageSettings:
+        return self.within_rows(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
+
+    def within_rows(
+        self, settings: ImageSettings, num_rows: int, aspect_ratio: float
+    ) -> ImageSettings:
         tower = self.config.vision_config
-        row_side = tower.patch_size * tower.spatial_merge_size
-        return {"size": self.size_within((LOW_DETAIL_GRID * row_side) ** 2)}
+        row_area = (tower.patch_size * tower.spatial_merge_size) ** 2
+        return self.with_size_at_most(settings, num_rows * row_area)
+
+    def within_areas(self, settings: ImageSettings, **areas: int) -> ImageSettings:
+        """A request cannot raise the server's own maximum, which bounds the encoder's memory."""
+        if "max_pixels" in areas:
+            settings = self.with_size_at_most(settings, areas["max_pixels"])
+        size = self.size_in(settings)
+        least, most = areas.get("min_pixels", size["shortest_edge"]), size["longest_edge"]
+        if least > most:
+            raise ValueError(f"min_pixels is {least}, but it may have at most {most} pixels")
+        return settings | {"size": size | {"shortest_edge": least}}
 
     def lay_out(self, inputs: Any) -> ImageLayout:
         tower = self.config.vision_config

@@ -51,7 +51,7 @@ def test_values_may_be_text_and_keys_spelt_as_flags():
         ({"chat_template": 3}, "chat_template: .*string"),
         ({"port": 70000}, "port: .* 65535"),
         ({"pipeline_parallel_size": 0}, "pipeline_parallel_size: .* greater than 0"),
-        ({"mm_processor_kwargs": "{size"}, "mm_processor_kwargs: Expecting property name"),
+        ({"mm_processor_kwargs": "{size"}, "mm_processor_kwargs: this is not JSON"),
         ({"stage_layers": "3,0"}, "stage_layers.*greater than 0"),
         ({"stage_layers": "3;4"}, "stage_layers.*integer"),
         ({"stage_layers": 30, "pipeline_parallel_size": 2}, "is 2, but stage_layers names 1"),

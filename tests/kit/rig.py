@@ -174,7 +174,7 @@ async def running_engine(*arguments, admission=None, runner=LocalPipeline, **cha
 
 
 async def reply_to(engine, body):
-    job = await engine.admit(lambda: asyncio.sleep(0, ChatBody.parse(body)))
+    job = await engine.admit(lambda _: asyncio.sleep(0, ChatBody.parse(body)))
     return join([piece async for piece in engine.stream(job)])
 
 
