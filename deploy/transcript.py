@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 
+from eyrie.deploy.dialects.reader import ReasoningSplitter
+
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _MAX_CONTEXT_TOKENS = 16
 _MAX_OPEN_TOKENS, _NUM_KEPT_OPEN = 32, 8
@@ -18,15 +20,17 @@ class Transcript:
         preceding_ids: Sequence[int] = (),
         markers: Collection[int] = (),
         min_tokens: int = 0,
+        splitter: ReasoningSplitter | None = None,
     ) -> None:
         """`preceding_ids` is text that this continues, which decides on a leading space.
 
         Of the special tokens, only `markers` are spelt out. None of the first `min_tokens` tokens
-        completes a stop string.
+        completes a stop string, and neither does what the `splitter` finds to be reasoning.
         """
         self.is_stopped = False
         self._tokenizer, self._stop, self._silent_ids = tokenizer, stop, silent_ids
         self._markers, self._num_spared = markers, min_tokens
+        self._splitter = splitter if stop else None
         # A token's text depends on those before it, so new ones are decoded behind a few old ones.
         endings = (list(preceding_ids[-count:]) for count in range(1, _MAX_CONTEXT_TOKENS))
         self._old_ids = next(filter(self._is_whole_text, endings), [])
@@ -37,17 +41,22 @@ class Transcript:
     def extend(self, token_ids: list[int], is_last: bool) -> tuple[str, list[str]]:
         """The text that is now certain, and what each token added, up to one that met a stop."""
         spellings: list[str] = []
+        reasoning = ""
         for count, token_id in enumerate(token_ids, 1):
-            spellings.append(self._spell(token_id, is_last and count == len(token_ids)))
+            is_end = is_last and count == len(token_ids)
+            spellings.append(answer := self._spell(token_id, is_end))
+            if self._splitter:
+                before, answer = self._splitter.split(answer, is_end)
+                reasoning += before
             num_old = len(self._held)
-            self._held += spellings[-1]
+            self._held += answer
             self._num_spared -= 1
             if self._num_spared < 0 and (end := self._find_stop(num_old)) is not None:
                 self.is_stopped = True
-                return self._held[:end], spellings
+                return reasoning + self._held[:end], spellings
         certain = len(self._held) if is_last else self._first_doubt()
         text, self._held = self._held[:certain], self._held[certain:]
-        return text, spellings
+        return reasoning + text, spellings
 
     def _spell(self, token_id: int, is_last: bool) -> str:
         if token_id in self._silent_ids:

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from eyrie.cluster.errors import RequestError
+from eyrie.deploy.dialects.lark import GRAMMAR_LIMITS
 from eyrie.models.errors import first_line
 
-# The default limits keep one mask to some milliseconds, which the coordinator's loop can spare.
-_LIMITS = LLParserLimits(verbose_errors=False)
 _WALK_S = 0.002  # after which a request's other drafts are not worth the wait of everyone else
 
 
@@ -42,7 +41,7 @@ class Vocabulary:
         """Call it in a thread. `param` is the field that asked for the grammar."""
         if not self._eos_ids:
             raise RequestError(f"{param} needs a model that has an end token", param=param)
-        make = partial(LLMatcher, self.require(param), grammar, log_level=0, limits=_LIMITS)
+        make = partial(LLMatcher, self.require(param), grammar, log_level=0, limits=GRAMMAR_LIMITS)
         matcher = make()
         matcher.compute_bitmask()  # some faults show only now
         guide = GrammarGuide(matcher, make, self._eos_ids, param)

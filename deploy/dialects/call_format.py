@@ -10,10 +10,11 @@ import secrets
 from dataclasses import dataclass
 
 from eyrie.cluster.errors import RequestError
-from eyrie.deploy.chat_schema import JsonObject
 from eyrie.deploy.dialects.cursor import Cursor, Reading, Write
+from eyrie.deploy.dialects.json_grammar import write_json
 from eyrie.deploy.dialects.lark import Lark
 from eyrie.deploy.dialects.phrases import Phrase, words_of
+from eyrie.deploy.dialects.shapes import Shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +48,8 @@ class CallFormat:
     def make_id(self) -> str:
         return f"call_{secrets.token_hex(12)}"
 
-    def write_arguments(self, schema: JsonObject, lark: Lark) -> str:
-        """Raises UnenforceableError if the format cannot express the schema."""
-        return lark.json(schema)
+    def write_arguments(self, shape: Shape, lark: Lark) -> str:
+        return write_json(shape, lark)
 
     def read_arguments(self, cursor: Cursor, write: Write) -> Reading[None]:
         """Writes them as a JSON object."""

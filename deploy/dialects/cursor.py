@@ -33,6 +33,16 @@ class Cursor:
         held, self._held = self._held, []
         return "".join(held)
 
+    def put_back(self) -> None:
+        """Takes back all that was taken since the last release."""
+        self._text, self._at = self.release() + self._text[self._at :], 0
+
+    def take_arrived(self) -> Reading[str]:
+        """Some more text, or nothing at the end."""
+        yield from self.peek()
+        self._held.append(self._advance(len(self._text)))
+        return self._held[-1]
+
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end."""
         while self._at == len(self._text) and not self._is_complete:

@@ -1,6 +1,5 @@
 """Decides the form of each request's answer, in the way that the served model writes."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,14 +8,23 @@ from tokenizers import Tokenizer
 from eyrie.cluster.errors import RequestError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.chat_schema import Function, JsonObject, NamedTool
-from eyrie.deploy.dialects.call_format import CallFormat
+from eyrie.deploy.dialects.answer_check import AnswerCheck, StrictSchemas
+from eyrie.deploy.dialects.byte_matcher import ByteMatcher
 from eyrie.deploy.dialects.detection import find_call_format, find_reasoning_tags
 from eyrie.deploy.dialects.grammar import write_grammar
-from eyrie.deploy.dialects.lark import Lark
 from eyrie.deploy.dialects.plan import Calls, Plan, Reasoning
-from eyrie.deploy.dialects.reader import PlainReader, Reader, SortingReader
-from eyrie.deploy.dialects.schema_limits import UnenforceableError, check_size, check_time
-from eyrie.deploy.dialects.schemas import check_grammar, prepare
+from eyrie.deploy.dialects.reader import (
+    PlainReader,
+    Reader,
+    ReasoningSplitter,
+    Rivals,
+    SortingReader,
+)
+from eyrie.deploy.dialects.schema_limits import Budget, Deadline, SchemaError, check_size
+from eyrie.deploy.dialects.schemas import normalise
+from eyrie.deploy.dialects.shape_builder import build_arguments, build_content
+from eyrie.deploy.dialects.shapes import Shape
+from eyrie.deploy.dialects.validator import check_schema
 from eyrie.deploy.schema import ChatBody, CompletionBody
 
 _NUM_ENDING_TOKENS = 32  # enough for a tag and its blank lines, even at a token for each byte
@@ -28,10 +36,20 @@ class AnswerForm:
     grammar: str | None  # Lark for the whole answer but its end token; None if it is free
     markers: frozenset[int]  # the special tokens that the reader must be given spelt out
     plan: Plan
+    schemas: StrictSchemas
+    rivals: Rivals | None
+
+    # Each choice has one of each of these.
 
     def reader(self) -> Reader:
-        """One for each choice."""
-        return SortingReader(self.plan) if self.plan.reasoning or self.plan.calls else PlainReader()
+        is_plain = not (self.plan.reasoning or self.plan.calls)
+        return PlainReader() if is_plain else SortingReader(self.plan, self.rivals)
+
+    def splitter(self) -> ReasoningSplitter | None:
+        return ReasoningSplitter(self.plan.reasoning) if self.plan.reasoning else None
+
+    def check(self) -> AnswerCheck | None:
+        return AnswerCheck(self.schemas, self.plan) if self.schemas else None
 
 
 class Dialect:
@@ -51,12 +69,14 @@ class Dialect:
 
     def form(self, body: ChatBody | CompletionBody, prompt_ids: Sequence[int]) -> AnswerForm:
         """Raises RequestError for what cannot be honoured."""
-        plan = Plan(schema=_prepare_content(body.response_format.wanted))
+        content, schema = _compile_content(body.response_format.wanted)
+        plan, parameters = Plan(content=content), dict[str, JsonObject]()
         if isinstance(body, ChatBody):
-            plan = self._with_calls(plan, body)
+            plan, parameters = self._with_calls(plan, body)
             plan = replace(plan, reasoning=self._plan_reasoning(plan, prompt_ids))
         markers = frozenset(self._special_ids[w] for w in plan.words if w in self._special_ids)
-        return AnswerForm(write_grammar(plan, self._grammar_ids), markers, plan)
+        grammar, schemas = write_grammar(plan, self._grammar_ids), StrictSchemas(schema, parameters)
+        return AnswerForm(grammar, markers, plan, schemas, _compile_rivals(plan))
 
     def _plan_reasoning(self, plan: Plan, prompt_ids: Sequence[int]) -> Reasoning | None:
         # A model that never reasons may share its vocabulary with one that does. Where a grammar
@@ -67,17 +87,18 @@ class Dialect:
         ending_ids = list(prompt_ids[-_NUM_ENDING_TOKENS:])
         ending = self._tokenizer.decode(ending_ids, skip_special_tokens=False).rstrip()
         has_begun = ending.endswith(tags.start)
-        would_spoil_json = plan.schema is not None and not self._keeps_reasoning_apart
+        would_spoil_json = plan.content is not None and not self._keeps_reasoning_apart
         if ending.endswith(tags.end) or (would_spoil_json and not has_begun):
             return None
         return Reasoning(tags, has_begun, self._keeps_reasoning_apart)
 
-    def _with_calls(self, plan: Plan, body: ChatBody) -> Plan:
+    def _with_calls(self, plan: Plan, body: ChatBody) -> tuple[Plan, dict[str, JsonObject]]:
+        """It also returns the schemas of the strict tools."""
         choice, functions = body.tool_choice, [tool.function for tool in body.tools]
         check_size([function.parameters for function in functions], "tools")
         form = self._call_format
         if not functions or (choice == "none" and form is None):
-            return plan
+            return plan, {}
         if form is None:
             raise RequestError(
                 "tools is not supported for this model, whose chat template writes calls in an "
@@ -85,43 +106,52 @@ class Dialect:
                 param="tools",
             )
         if choice == "none":
-            return replace(plan, banned_calls=Calls(form, {each.name: {} for each in functions}))
+            banned = Calls(form, {each.name: Shape() for each in functions})
+            return replace(plan, banned_calls=banned), {}
         if isinstance(choice, NamedTool):
             functions = [each for each in functions if each.name == choice.function.name]
-        start_s, parameters = time.thread_time(), {}
-        for function in functions:
-            check_time(start_s, "tools")
-            parameters[function.name] = _prepare_parameters(function, form)
+        deadline = Deadline("tools")
+        compiled = {each.name: _compile_parameters(each, deadline) for each in functions}
+        shapes = {name: shape for name, (shape, _) in compiled.items()}
+        schemas = {name: schema for name, (_, schema) in compiled.items() if schema is not None}
         is_parallel = body.parallel_tool_calls and not isinstance(choice, NamedTool)
-        return replace(plan, calls=Calls(form, parameters, choice != "auto", is_parallel))
+        return replace(plan, calls=Calls(form, shapes, choice != "auto", is_parallel)), schemas
 
 
-def _prepare_content(given: JsonObject | None) -> JsonObject | None:
+def _compile_content(given: JsonObject | None) -> tuple[Shape | None, JsonObject | None]:
+    """The shape for the grammar, and the schema for the check."""
     if given is None:
-        return None
+        return None, None
     check_size([given], "response_format")
+    budget = Budget(Deadline("response_format"))
     try:
-        schema, lark = prepare(given), Lark({})
-        check_grammar(lark.finish(lark.json(schema)))
-    except UnenforceableError as error:
-        message = f"the schema in response_format cannot be enforced: {error}"
+        schema = normalise(given, budget, is_strict=True)
+        shape = build_content(schema, budget)
+        check_schema(schema, budget.deadline)
+    except SchemaError as error:
+        message = f"the schema in response_format cannot be compiled: {error}"
         raise RequestError(message, param="response_format") from None
-    return schema
+    return shape, schema
 
 
-def _prepare_parameters(function: Function, form: CallFormat) -> JsonObject:
+def _compile_parameters(function: Function, deadline: Deadline) -> tuple[Shape, JsonObject | None]:
+    """The shape for the grammar, and the schema for the check if the tool is strict."""
     given = _NO_PARAMETERS if function.parameters is None else function.parameters
+    budget, is_strict = Budget(deadline), function.strict
     try:
-        if given.get("type", "object") != "object":
-            raise UnenforceableError("their type is not 'object'")
-        schema, lark = prepare(given | {"type": "object"}), Lark({})
-        check_grammar(lark.finish(form.write_arguments(schema, lark)))
-    except UnenforceableError as error:
-        if not function.strict:
-            return {"type": "object"}
-        raise RequestError(
-            f"the parameters of {function.name[:64]!r} cannot be enforced: {error}; "
-            "change them, or leave out strict",
-            param="tools",
-        ) from None
-    return schema
+        schema = normalise(given if is_strict else given | {"type": "object"}, budget, is_strict)
+        shape = build_arguments(schema, budget, is_strict)
+        if is_strict:
+            check_schema(schema, deadline)
+    except SchemaError as error:
+        message = f"the parameters of {function.name[:64]!r} cannot be compiled: {error}"
+        raise RequestError(message, param="tools") from None
+    return shape, schema if is_strict else None
+
+
+def _compile_rivals(plan: Plan) -> Rivals | None:
+    calls = plan.calls
+    if plan.content is None or calls is None or calls.format.needs_opener:
+        return None
+    plans = Plan(content=plan.content), Plan(calls=replace(calls, is_required=True))
+    return Rivals(*(ByteMatcher.of_grammar(write_grammar(each, {}) or "") for each in plans))

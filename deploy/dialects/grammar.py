@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from eyrie.deploy.dialects.call_format import CallFormat
+from eyrie.deploy.dialects.json_grammar import write_json
 from eyrie.deploy.dialects.lark import Lark, either, literal
 from eyrie.deploy.dialects.phrases import Phrase, spell_phrase, write_phrase
 from eyrie.deploy.dialects.plan import Calls, Plan, Reasoning
@@ -10,7 +11,7 @@ from eyrie.deploy.dialects.plan import Calls, Plan, Reasoning
 
 def write_grammar(plan: Plan, token_ids: Mapping[str, int]) -> str | None:
     lark = Lark(token_ids)
-    answers = [] if plan.schema is None else [lark.json(plan.schema)]
+    answers = [] if plan.content is None else [write_json(plan.content, lark)]
     if plan.calls:
         rules = _CallRules(plan.calls, lark)
         answers += ["TEXT?", *rules.after_text()] if plan.allows_free_text else rules.at_once()

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from eyrie.deploy.chat_schema import JsonObject
 from eyrie.deploy.dialects.call_format import CallFormat
+from eyrie.deploy.dialects.shapes import Shape
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Reasoning:
 @dataclass(frozen=True)
 class Calls:
     format: CallFormat
-    parameters: Mapping[str, JsonObject]  # of each tool that may be called, ready for llguidance
+    parameters: Mapping[str, Shape]  # of each tool that may be called
     is_required: bool = False
     is_parallel: bool = False
 
@@ -38,12 +38,12 @@ class Calls:
 class Plan:
     reasoning: Reasoning | None = None
     calls: Calls | None = None
-    schema: JsonObject | None = None  # of the content, ready for llguidance
+    content: Shape | None = None  # if it is JSON
     banned_calls: Calls | None = None  # to tools that the prompt lists all the same
 
     @property
     def allows_free_text(self) -> bool:
-        return self.schema is None and not (self.calls and self.calls.is_required)
+        return self.content is None and not (self.calls and self.calls.is_required)
 
     @property
     def words(self) -> list[str]:

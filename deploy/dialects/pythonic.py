@@ -2,46 +2,33 @@
 
 import re
 
-from eyrie.deploy.chat_schema import JsonObject
+from eyrie.cluster.errors import RequestError
+from eyrie.deploy.dialects.byte_matcher import ByteMatcher
 from eyrie.deploy.dialects.call_format import CallFormat
 from eyrie.deploy.dialects.cursor import Cursor, Reading, Write
+from eyrie.deploy.dialects.json_grammar import JsonWriter
 from eyrie.deploy.dialects.lark import Lark, either, literal
 from eyrie.deploy.dialects.llama import LLAMA
 from eyrie.deploy.dialects.phrases import Maybe
-from eyrie.deploy.dialects.schema_limits import UnenforceableError
-from eyrie.deploy.dialects.schemas import parts_of
+from eyrie.deploy.dialects.shapes import ObjectShape, Shape
 
-_LETTER = "[A-Za-z0-9_$.-]"
-_KEYWORD = re.compile(f"{_LETTER}*")
-_COMMA = '"," GAP?'
-_EXPRESSIBLE = {"$defs", "additionalProperties", "properties", "required", "type"}
+_KEYWORD = re.compile(r'[^=)"\\\x00-\x1f]*')  # all that the reader can copy into a JSON name
+_MADE_UP_KEYWORD = "/[A-Za-z0-9_$.-]+/"
 
 
 class _Pythonic(CallFormat):
-    def write_arguments(self, schema: JsonObject, lark: Lark) -> str:
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        if others := sorted(schema.keys() - _EXPRESSIBLE):
-            raise UnenforceableError(f"{others[0]!r} cannot be enforced on keyword arguments")
-        if not isinstance(properties, dict) or not isinstance(required, list):
-            raise UnenforceableError("properties must be an object, and required an array")
-        if not all(isinstance(name, str) for name in [*properties, *required]):
-            raise UnenforceableError("the name of a property is not a string")
-        if not properties and not required:
-            return _write_any_keywords(schema, lark)
+    def write_arguments(self, shape: Shape, lark: Lark) -> str:
+        def write_name(name: str) -> str:
+            return literal(f"{name}=") if _is_keyword(name) else ""
 
-        other = schema.get("additionalProperties", True)
-        values = properties | {name: other for name in required if name not in properties}
-        values = {name: v for name, v in values.items() if v is not False or name in required}
-        some = ""  # one or more of the arguments so far, among them all the required ones
-        may_be_none = True
-        for name, value in zip(values, parts_of(schema, values.values()), strict=True):
-            if not name or not _KEYWORD.fullmatch(name):
-                raise UnenforceableError(f"the property {name[:64]!r} cannot be a keyword argument")
-            argument = f"{literal(name + '=')} {lark.json(value)}"
-            later = [f"{some} ({_COMMA} {argument}){'' if name in required else '?'}"]
-            some = lark.rule(either((later if some else []) + ([argument] if may_be_none else [])))
-            may_be_none &= name not in required
-        return f"{some}?" if some and may_be_none else some
+        def write_other(terminal: str) -> str:
+            keyword = f'({terminal} & {_MADE_UP_KEYWORD}) "="'
+            return "" if ByteMatcher.of_lexeme(keyword).error else lark.lexeme(keyword)
+
+        objects = [_check_keywords(each) for each in shape.objects if each.is_possible]
+        with JsonWriter(lark) as writer:
+            ways = [writer.members(each, write_name, write_other, "") for each in objects]
+        return lark.rule(either(way or '""' for way in ways))
 
     def read_arguments(self, cursor: Cursor, write: Write) -> Reading[None]:
         write("{")
@@ -61,11 +48,16 @@ class _Pythonic(CallFormat):
             write("}")
 
 
-def _write_any_keywords(schema: JsonObject, lark: Lark) -> str:
-    if (value := schema.get("additionalProperties", True)) is False:
-        return ""
-    argument = lark.rule(f"/{_LETTER}+=/ {lark.json(parts_of(schema, [value])[0])}")
-    return f"({argument} ({_COMMA} {argument})*)?"
+def _is_keyword(name: str) -> bool:
+    return bool(name[:1].strip() and _KEYWORD.fullmatch(name))
+
+
+def _check_keywords(shape: ObjectShape) -> ObjectShape:
+    for name in sorted(shape.required):
+        if not _is_keyword(name):
+            message = f"this model cannot write {name[:64]!r} as a keyword argument; rename it"
+            raise RequestError(message, param="tools")
+    return shape
 
 
 PYTHONIC = _Pythonic(

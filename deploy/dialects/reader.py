@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from eyrie.deploy.dialects.byte_matcher import ByteMatcher
 from eyrie.deploy.dialects.cursor import BLANKS, Cursor, Reading, Write
 from eyrie.deploy.dialects.phrases import Phrase, read_phrase
 from eyrie.deploy.dialects.plan import Calls, Plan, Reasoning
@@ -16,6 +17,14 @@ class Parts:
     tool_calls: list[ToolCall] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Rivals:
+    """The grammars of JSON content and of calls, where no marker tells them apart."""
+
+    content: ByteMatcher
+    calls: ByteMatcher
+
+
 class Reader(Protocol):
     def feed(self, text: str, is_last: bool) -> Parts:
         """What is now certain. Joined, the parts are the same wherever the text was split."""
@@ -27,8 +36,8 @@ class PlainReader:
 
 
 class SortingReader:
-    def __init__(self, plan: Plan) -> None:
-        self._cursor = Cursor()
+    def __init__(self, plan: Plan, rivals: Rivals | None) -> None:
+        self._cursor, self._rivals = Cursor(), rivals
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._pieces: list[tuple[ToolCall, list[str]]] = []  # each with its text of arguments
@@ -55,8 +64,7 @@ class SortingReader:
 
     def _read_reasoning(self, reasoning: Reasoning) -> Reading[None]:
         cursor, tags = self._cursor, reasoning.tags
-        yield from cursor.take_blanks()
-        if not (yield from cursor.take(tags.start)) and not reasoning.has_begun:
+        if not (yield from _open_reasoning(reasoning, cursor)):
             return
         if not reasoning.is_apart:
             self._content.append(cursor.release())
@@ -72,7 +80,7 @@ class SortingReader:
         cursor, form = self._cursor, calls.format
         yield from cursor.take_blanks()
         is_opened = bool((yield from cursor.take(*form.openers)))
-        if is_opened or not form.needs_opener:
+        if is_opened or (not form.needs_opener and (yield from self._may_be_calls())):
             yield from self._read_calls(calls)
         if not (is_opened or self._num_calls or calls.is_required):
             content = _Trimmed(self._content.append)
@@ -85,6 +93,22 @@ class SortingReader:
                 content.keep_blanks()
         # The grammar allows only syntax here: the calls' closing, or the stump of one more.
         yield from cursor.copy_rest(lambda _: None)
+
+    def _may_be_calls(self) -> Reading[bool]:
+        """JSON that only the content's grammar has bound must not be read as a call."""
+        if self._rivals is None:
+            return True
+        cursor, content, calls = (
+            self._cursor,
+            self._rivals.content.copy(),
+            self._rivals.calls.copy(),
+        )
+        cursor.release()
+        fits_content = fits_calls = True
+        while fits_content and fits_calls and (text := (yield from cursor.take_arrived())):
+            fits_content, fits_calls = content.advance(text), calls.advance(text)
+        cursor.put_back()
+        return fits_calls or not fits_content
 
     def _read_calls(self, calls: Calls) -> Reading[None]:
         lead = calls.format.opening
@@ -111,6 +135,40 @@ class SortingReader:
         if not self._pieces:
             self._pieces.append((ToolCall(self._num_calls - 1), []))
         self._pieces[-1][1].append(text)
+
+
+class ReasoningSplitter:
+    """Finds where the answer begins, and drops nothing. Stop strings apply only from there."""
+
+    def __init__(self, reasoning: Reasoning) -> None:
+        self._cursor = Cursor()
+        self._before: list[str] = []
+        self._answer: list[str] = []
+        self._reading = self._read(reasoning)
+
+    def split(self, text: str, is_last: bool) -> tuple[str, str]:
+        """What is now certain to be reasoning, with its tags and blanks, and to be the answer."""
+        self._cursor.add(text, is_last)
+        next(self._reading, None)
+        parts = "".join(self._before), "".join(self._answer)
+        self._before.clear()
+        self._answer.clear()
+        return parts
+
+    def _read(self, reasoning: Reasoning) -> Reading[None]:
+        cursor = self._cursor
+        if (yield from _open_reasoning(reasoning, cursor)):
+            self._before.append(cursor.release())
+            yield from cursor.copy_until([reasoning.tags.end], self._before.append)
+            yield from cursor.take_blanks()
+            self._before.append(cursor.release())
+        self._answer.append(cursor.release())
+        yield from cursor.copy_rest(self._answer.append)
+
+
+def _open_reasoning(reasoning: Reasoning, cursor: Cursor) -> Reading[bool]:
+    yield from cursor.take_blanks()
+    return bool((yield from cursor.take(reasoning.tags.start))) or reasoning.has_begun
 
 
 class _Trimmed:

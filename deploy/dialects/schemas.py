@@ -1,220 +1,196 @@
-"""Rewrites a JSON schema so that llguidance enforces all of it, or says what it cannot enforce."""
+"""Rewrites a schema of any draft, or of OpenAPI, as JSON Schema 2020-12.
 
+The grammar and the validator both work from the result, so they cannot read a schema differently.
+"""
+
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
-from urllib.parse import unquote
-
-from llguidance import LLMatcher, LLParserLimits
 
 from eyrie.deploy.chat_schema import JsonObject
 from eyrie.deploy.dialects import schema_limits as limits
-from eyrie.deploy.dialects.combinations import spend_on_combinations
-from eyrie.deploy.dialects.schema_limits import Budget, UnenforceableError
+from eyrie.deploy.dialects.references import References
+from eyrie.deploy.dialects.regex_syntax import make_portable
+from eyrie.deploy.dialects.schema_limits import Budget, SchemaError
 
-_MAX_EXACT = 2**53  # llguidance keeps every number as a double
-_PARSER_LIMITS = LLParserLimits(max_grammar_size=limits.MAX_SYMBOLS)
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
-_COMBINE_SCHEMAS = {"allOf", "anyOf", "oneOf"}
-_HOLD_SCHEMAS = {"additionalItems", "additionalProperties", "items", "prefixItems"}
-_MAP_TO_SCHEMAS = {"patternProperties", "properties"}
-_HOLD_DATA = {
-    *("const", "enum", "type", "required", "format", "pattern", "multipleOf"),
-    *("exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum"),
-    *("maxItems", "maxLength", "maxProperties", "minItems", "minLength", "minProperties"),
+
+def _is_number(value: object) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _is_list_of(value: object, is_item: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list | tuple) and all(map(is_item, value))
+
+
+def _is_names(value: object) -> bool:
+    return _is_list_of(value, lambda name: isinstance(name, str))
+
+
+# Any keyword that is not listed here is an annotation.
+_HOLD_A_SCHEMA = {
+    *("additionalProperties", "propertyNames", "unevaluatedProperties"),
+    *("contains", "items", "unevaluatedItems", "not", "if", "then", "else"),
 }
-# Any keyword in none of these sets is an annotation. That covers `$schema` and `x-guidance`, with
-# which llguidance would skip keywords or lift the bound on blanks.
-_UNENFORCEABLE = {
-    *("$dynamicRef", "$recursiveRef", "if", "then", "else", "not", "propertyNames"),
-    *("contains", "maxContains", "minContains", "uniqueItems"),
-    *("dependencies", "dependentRequired", "dependentSchemas"),
-    *("unevaluatedItems", "unevaluatedProperties"),
-}
-_UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
-# What pydantic and zod write and llguidance would refuse, with an equivalent that it takes.
-_EQUIVALENTS: list[tuple[str, object, JsonObject]] = [
-    ("uniqueItems", False, {}),
-    ("propertyNames", {"type": "string"}, {}),
-    *(("format", name, {}) for name in ("binary", "password", "path")),
-    *(("format", f"uuid{n}", {"pattern": _UUID.format(n)}) for n in range(1, 9)),
-    ("pattern", r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", {"pattern": r"^[+-]?(\d+\.?\d*|\.\d+)$"}),
+_LIST_SCHEMAS = {"allOf", "anyOf", "oneOf", "prefixItems"}
+_MAP_TO_SCHEMAS = {"dependentSchemas", "patternProperties", "properties"}
+_APPLY_IN_PLACE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas"}
+_COUNTS = [
+    end + of for end in ("min", "max") for of in ("Contains", "Items", "Length", "Properties")
 ]
+_HOLD_DATA: dict[str, Callable[[Any], bool]] = {
+    "const": lambda _: True,
+    "enum": lambda value: isinstance(value, list | tuple),
+    "type": lambda value: bool(value) and _is_list_of(value, TYPES.__contains__),
+    "required": _is_names,
+    "dependentRequired": lambda v: isinstance(v, dict) and all(map(_is_names, v.values())),
+    "uniqueItems": lambda value: isinstance(value, bool),
+    "multipleOf": lambda value: _is_number(value) and value > 0,
+    **dict.fromkeys(("format", "pattern"), lambda value: isinstance(value, str)),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), _is_number),
+    **dict.fromkeys(_COUNTS, lambda value: _is_number(value) and value >= 0 and value % 1 == 0),
+}
+_KEYWORDS = {"$ref", *_HOLD_A_SCHEMA, *_LIST_SCHEMAS, *_MAP_TO_SCHEMAS, *_HOLD_DATA}
+_UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
+_PYDANTIC_FORMATS = {f"uuid{n}": _UUID.format(n) for n in range(1, 9)}
+# Beside one of these, zod's pattern says what it takes, which RFC 3339 may forbid.
+_TIME_FORMATS = ("date-time", "duration", "time")
 
 
-def prepare(schema: JsonObject) -> JsonObject:
-    """The result has only constraints, and each `$ref` in it points into its own `$defs`."""
-    return _Rewriter(schema, Budget()).rewrite(schema)
+class _MalformedError(SchemaError):
+    """One keyword has no meaning."""
 
 
-def parts_of(schema: JsonObject, parts: Iterable[JsonObject | bool]) -> list[JsonObject]:
-    """Each is made to stand alone, with its own copy of the definitions that it needs."""
-    budget = Budget()
-    wrapped = (part if isinstance(part, dict) else {"allOf": [part]} for part in parts)
-    return [_Rewriter(schema, budget).rewrite(part) for part in wrapped]
+def normalise(schema: JsonObject, budget: Budget, is_strict: bool) -> JsonObject:
+    """The result has no annotations, and each `$ref` in it points into its own `$defs`.
 
-
-def check_grammar(grammar: str) -> None:
-    if not (fault := LLMatcher.validate_grammar(grammar, limits=_PARSER_LIMITS)):
-        return
-    if "coerce_one_of" in fault:
-        raise UnenforceableError("the alternatives of 'oneOf' may overlap; use 'anyOf'")
-    # The rest is an excerpt of the grammar, which the user never saw.
-    reason = re.split(r"\n +\d+ \|", fault)[0].rpartition("JSON schema: ")[2]
-    reason = " ".join(reason.split())
-    raise UnenforceableError(reason if len(reason) < 300 else f"{reason[:150]} ... {reason[-150:]}")
+    Unless `is_strict`, a malformed keyword is left out.
+    """
+    return _Rewriter(schema, budget, is_strict).rewrite()
 
 
 class _Rewriter:
-    def __init__(self, root: JsonObject, budget: Budget) -> None:
-        self._root, self._budget = root, budget
+    def __init__(self, root: JsonObject, budget: Budget, is_strict: bool) -> None:
+        self._root, self._budget, self._is_strict = root, budget, is_strict
+        self._references = References(root)
         self._targets: list[Any] = []
         self._numbers: dict[int, int] = {}  # by identity, as many a $ref may spell one target
-        # Of the target at hand: its deepest $ref, and those that no object or array is around.
-        self._ref_level = 0
-        self._bare_refs: set[int] = set()
+        self._bare_refs: set[int] = set()  # of the target at hand, within no object or array
 
-    def rewrite(self, schema: JsonObject) -> JsonObject:
-        result: JsonObject = self._rewrite(schema, level=1, is_bare=False)
+    def rewrite(self) -> JsonObject:
+        result: JsonObject = self._rewrite(self._root, is_bare=False)
         defs, bare_refs = {}, {}
         for number, target in enumerate(self._targets):  # which grow meanwhile
-            self._ref_level, self._bare_refs = 0, set()
-            defs[str(number)] = self._rewrite(target, level=1, is_bare=True)
-            bare_refs[number] = self._bare_refs
-            self._budget.spend(limits.REF_LEVELS, self._ref_level)
+            self._bare_refs = bare_refs[number] = set()
+            defs[str(number)] = self._rewrite(target, is_bare=True)
         try:
             TopologicalSorter(bare_refs).prepare()
         except CycleError:
-            raise UnenforceableError("a $ref leads to itself, within no object or array") from None
-        result["$defs"] = defs
-        spend_on_combinations(result, self._budget)
-        return result
+            if self._is_strict:
+                raise SchemaError("a $ref leads to itself, within no object or array") from None
+        return result | {"$defs": defs}
 
-    def _rewrite(self, schema: Any, level: int, is_bare: bool) -> Any:
-        if isinstance(schema, list | tuple):
-            limits.MEMBERS.check(len(schema))
-            return [self._rewrite(item, level, is_bare) for item in schema]
-        if not isinstance(schema, dict):
-            return self._copy_data("a schema", schema)
+    def _rewrite(self, schema: object, is_bare: bool) -> Any:
         self._budget.spend(limits.CONSTRAINTS)
+        if isinstance(schema, bool):
+            return schema
+        if not isinstance(schema, dict):
+            if self._is_strict:
+                raise SchemaError("a subschema is neither an object nor a boolean")
+            return True
         result: JsonObject = {}
-        for keyword, value in _with_equivalents(schema):
-            if keyword in _UNENFORCEABLE:
-                raise UnenforceableError(f"the keyword {keyword!r} is not supported")
-            if keyword == "$ref":
-                result[keyword] = self._refer(value, level, is_bare)
-            elif keyword in _COMBINE_SCHEMAS:
-                # llguidance does not look behind a $ref to see that alternatives are apart.
-                is_plain = keyword == "oneOf" and "anyOf" not in schema and self._is_tagged(value)
-                result["anyOf" if is_plain else keyword] = self._rewrite(value, level + 1, is_bare)
-            elif keyword in _HOLD_SCHEMAS:
-                result[keyword] = self._rewrite(value, level + 1, is_bare=False)
-            elif keyword in _MAP_TO_SCHEMAS and isinstance(value, dict):
-                result[keyword] = {
-                    self._copy_data(keyword, name): self._rewrite(part, level + 1, is_bare=False)
-                    for name, part in value.items()
-                }
-            elif keyword in _HOLD_DATA or keyword in _MAP_TO_SCHEMAS:
-                result[keyword] = self._copy_data(keyword, value)
-            self._weigh(keyword, value, schema)
-        return result
+        for keyword, value in _modernise(schema).items():
+            try:
+                if keyword == "$ref":
+                    result[keyword] = self._refer(value, schema, is_bare)
+                else:
+                    result[keyword] = self._rewrite_value(keyword, value, is_bare)
+            except _MalformedError:
+                if self._is_strict:
+                    raise
+        return {"anyOf": [result, {"type": ["null"]}]} if schema.get("nullable") is True else result
 
-    def _weigh(self, keyword: str, value: object, schema: JsonObject) -> None:
-        match keyword, value:
-            case "pattern", str(pattern):
-                self._budget.spend_on_pattern(pattern)
-            case "patternProperties", dict(patterns):
-                self._budget.spend(limits.PATTERN_PROPERTIES, len(patterns))
-                for pattern in patterns:
-                    self._budget.spend_on_pattern(str(pattern))
-            case "properties", dict(names):
-                self._budget.spend(limits.PROPERTIES, len(names))
-                limits.MEMBERS.check(len(names))
-            case "required", list(names):
-                listed = own if isinstance(own := schema.get("properties"), dict) else {}
-                for name in names:
-                    if isinstance(name, str) and name not in listed:
-                        self._budget.spend(limits.PROPERTIES)
-                        self._budget.spend_on_text(name)
-            case "enum", list(members):
-                limits.MEMBERS.check(sum(not isinstance(member, str) for member in members))
-            case "minLength", int(length) | float(length):
-                limits.FIXED_TEXT.check(length)
+    def _rewrite_value(self, keyword: str, value: Any, is_bare: bool) -> Any:
+        is_bare &= keyword in _APPLY_IN_PLACE
+        if keyword in _HOLD_A_SCHEMA and isinstance(value, dict | bool):
+            return self._rewrite(value, is_bare)
+        if keyword in _LIST_SCHEMAS and isinstance(value, list | tuple) and value:
+            limits.MEMBERS.check(len(value))
+            return [self._rewrite(part, is_bare) for part in value]
+        if keyword in _MAP_TO_SCHEMAS and isinstance(value, dict):
+            limits.MEMBERS.check(len(value))
+            self._budget.spend(limits.PROPERTIES, len(value))
+            names = self._copy_data(keyword, list(value))
+            if keyword == "patternProperties":
+                names = map(make_portable, names)
+            parts = [self._rewrite(part, is_bare) for part in value.values()]
+            return dict(zip(names, parts, strict=True))
+        if keyword not in _HOLD_DATA or not _HOLD_DATA[keyword](value):
+            raise _MalformedError(f"the keyword {keyword!r} cannot be {value!a:.64}")
+        value = self._copy_data(keyword, value)
+        if keyword in ("required", "type"):
+            return list(dict.fromkeys(value))
+        return make_portable(value) if keyword == "pattern" else value
 
     def _copy_data(self, keyword: str, value: object) -> Any:
-        if isinstance(value, list | tuple | dict):
+        if isinstance(value, list | tuple | dict) and keyword not in ("type", *_MAP_TO_SCHEMAS):
             self._budget.spend(limits.CONSTRAINTS, len(value))
         match value:
-            case dict():
-                limits.MEMBERS.check(len(value))
+            case dict() if _is_names(list(value)):
                 pairs = value.items()
                 return {self._copy_data(keyword, k): self._copy_data(keyword, v) for k, v in pairs}
             case list() | tuple():
-                if keyword != "enum":
-                    limits.MEMBERS.check(len(value))
                 return [self._copy_data(keyword, item) for item in value]
             case str() if re.search("[\ud800-\udfff]", value):
-                raise UnenforceableError(f"{keyword} has half of a surrogate pair")
-            case str() if keyword not in ("type", "format", "pattern", "required"):
+                raise _MalformedError(f"{keyword} has half of a surrogate pair")
+            case str() if keyword in ("const", "enum", "properties"):
                 self._budget.spend_on_text(value)
-            case int() | float() if not abs(value) <= _MAX_EXACT:
-                raise UnenforceableError(f"{keyword} has a number that is not within ±2**53")
-            case str() | int() | float() | None:
-                pass
-            case _:
-                raise UnenforceableError(f"{keyword} has a value that is not JSON")
+            case _ if not (_is_number(value) or isinstance(value, str | bool | None)):
+                raise _MalformedError(f"{keyword} has a value that is not JSON")
         return value
 
-    def _is_tagged(self, alternatives: object) -> bool:
-        """Whether all are objects that require some property, each with a constant of its own."""
-        if not isinstance(alternatives, list) or not alternatives:
-            return False
-        tags = [self._tags_of(alternative) for alternative in alternatives]
-        return any(len({own.get(name) for own in tags} - {None}) == len(tags) for name in tags[0])
-
-    def _tags_of(self, schema: Any) -> dict[str, str]:
-        if isinstance(schema, dict) and "$ref" in schema:
-            schema = self._resolve(schema["$ref"])
-        tags = {}
-        match schema:
-            case {"type": "object", "properties": dict(properties), "required": list(required)}:
-                self._budget.spend(limits.CONSTRAINTS, len(required))
-                for name in required:
-                    match isinstance(name, str) and properties.get(name):
-                        case {"const": str(tag)} | {"enum": [str(tag)]}:
-                            tags[name] = tag
-        return tags
-
-    def _refer(self, ref: object, level: int, is_bare: bool) -> str:
-        target = self._resolve(ref)
+    def _refer(self, ref: object, holder: JsonObject, is_bare: bool) -> str:
+        if not isinstance(ref, str):
+            raise _MalformedError("a $ref is not a string")
+        try:
+            target = self._references.resolve(ref, holder)
+        except LookupError:
+            message = f"the $ref {ref[:80]!a} points at nothing in the schema; put it in $defs"
+            raise _MalformedError(message) from None
         number = self._numbers.setdefault(id(target), len(self._targets))
         if number == len(self._targets):
             self._targets.append(target)
-        self._ref_level = max(self._ref_level, level)
         if is_bare:
             self._bare_refs.add(number)
         return f"#/$defs/{number}"
 
-    def _resolve(self, ref: object) -> Any:
-        if not isinstance(ref, str):
-            raise UnenforceableError("a $ref is not a string")
-        if ref != "#" and not ref.startswith("#/"):
-            raise UnenforceableError(f"the $ref {ref[:80]!r} does not begin with '#/'")
-        found: Any = self._root
-        for step in unquote(ref).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            try:
-                found = found[int(key) if isinstance(found, list) else key]
-            except (LookupError, TypeError, ValueError):
-                raise UnenforceableError(f"the $ref {ref[:80]!r} points at nothing") from None
-        return found
 
-
-def _with_equivalents(schema: JsonObject) -> Iterable[tuple[str, Any]]:
-    for keyword, value in schema.items():
-        found = next((e for k, v, e in _EQUIVALENTS if k == keyword and v == value), None)
-        if found is None or any(other != keyword and other in schema for other in found):
-            yield keyword, value
-        else:
-            yield from found.items()
+def _modernise(given: JsonObject) -> JsonObject:
+    """The keywords of one schema, as 2020-12 spells them. Some SDKs write null for "not set"."""
+    schema = {key: value for key, value in given.items() if value is not None or key == "const"}
+    if isinstance(kind := schema.get("type"), str):
+        schema["type"] = [kind.lower()]
+    for keyword in "$dynamicRef", "$recursiveRef":
+        if keyword in schema:
+            schema.setdefault("$ref", schema[keyword])
+    if isinstance(schema.get("items"), list | tuple):
+        schema["prefixItems"] = schema["items"]
+        schema["items"] = schema.get("additionalItems", True)
+    if schema.get("prefixItems") in ([], ()):
+        del schema["prefixItems"]
+    for bound, exclusive in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
+            schema[exclusive] = schema.pop(bound)
+    if isinstance(dependencies := schema.get("dependencies"), dict):
+        names = {key: value for key, value in dependencies.items() if _is_names(value)}
+        schema["dependentRequired"] = names
+        schema["dependentSchemas"] = {k: v for k, v in dependencies.items() if k not in names}
+    if isinstance(name := schema.get("format"), str):
+        if name in _PYDANTIC_FORMATS:
+            schema.setdefault("pattern", _PYDANTIC_FORMATS[name])
+        elif name in _TIME_FORMATS and "pattern" in schema:
+            del schema["format"]
+    return {keyword: value for keyword, value in schema.items() if keyword in _KEYWORDS}

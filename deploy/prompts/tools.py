@@ -15,7 +15,7 @@ You can call these tools:
 
 To call one, write its name and its arguments as JSON, in this form:
 <tool_call>
-{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
+{{"name": <function-name>, "arguments": <args-json-object>}}
 </tool_call>
 Write one such block for each call. Each result comes back in a <tool_response> block."""
 

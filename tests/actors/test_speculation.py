@@ -14,7 +14,7 @@ from tests.kit.rig import Rig, Scripted, output
 from tests.kit.tiny import TALL, WIDE
 
 PARTS = (WIDE, "What?")
-SAMPLINGS = [{}, {"temperature": 0.9, "seed": 5}, {"temperature": 1.2, "top_p": 0.8, "seed": -1}]
+SAMPLINGS = [{}, {"temperature": 0.9, "seed": 5}, {"temperature": 1.2, "top_p": 0.8, "seed": -2}]
 
 
 def plain_run(model, *parts, **options):

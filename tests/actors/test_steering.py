@@ -195,7 +195,7 @@ def test_steering_survives_the_loss_of_a_batch_in_flight(vision_model, plain, dr
 
 
 def test_a_grammar_that_gives_out_fails_only_its_own_request(vision_model, drafter, monkeypatch):
-    monkeypatch.setattr(vocabulary, "_LIMITS", LLParserLimits(max_lexer_states=60))
+    monkeypatch.setattr(vocabulary, "GRAMMAR_LIMITS", LLParserLimits(max_lexer_states=60))
     rig = Rig(vision_model, drafter)
     schema = {"type": "string", "minLength": 200}
     doomed = rig.add(
@@ -214,7 +214,7 @@ def test_drafts_do_not_use_up_a_grammar(vision_model, plain, monkeypatch):
     options = {"response_format": {"type": "json_object", "schema": schema}, "max_tokens": 200}
     expected, starts = plain.answer("Hi", **options), []
     start_over = vocabulary.GrammarGuide._start_over
-    monkeypatch.setattr(vocabulary, "_LIMITS", LLParserLimits(max_lexer_states=400))
+    monkeypatch.setattr(vocabulary, "GRAMMAR_LIMITS", LLParserLimits(max_lexer_states=400))
     monkeypatch.setattr(
         vocabulary.GrammarGuide, "_start_over", lambda guide: starts.append(start_over(guide))
     )

@@ -1,4 +1,4 @@
-"""A schema is enforced in full or refused by name, and none can harm the server."""
+"""The grammar of a schema allows its valid JSON, and no schema can harm the server."""
 
 import datetime
 import enum
@@ -8,6 +8,7 @@ import random
 import resource
 import uuid
 from decimal import Decimal
+from itertools import permutations, product
 from typing import Annotated, Literal
 
 import jsonschema
@@ -28,6 +29,14 @@ from tests.kit.schemas import (
     costly_requests,
     many,
     nested,
+)
+
+# As pydantic 2.12 writes a Decimal, and one with max_digits=5 and decimal_places=2.
+ANY_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
+SHORT_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
+ZOD_EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
+    r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 )
 
 
@@ -77,7 +86,12 @@ class Formats(BaseModel):
     price: Decimal
 
 
-@pytest.mark.parametrize("model", [Nest, Tree, Formats])
+class Order(BaseModel):
+    colours: set[Colour]
+    total: Decimal = Field(max_digits=5, decimal_places=2)
+
+
+@pytest.mark.parametrize("model", [Nest, Tree, Formats, Order])
 @pytest.mark.parametrize("is_strict", [False, True])
 def test_whatever_a_pydantic_schema_allows_is_valid(model, is_strict):
     strict = pydantic_function_tool(model)["function"]["parameters"]
@@ -86,7 +100,7 @@ def test_whatever_a_pydantic_schema_allows_is_valid(model, is_strict):
     for _ in range(10):
         text = answer.walk(rng)
         jsonschema.validate(json.loads(text), schema)
-        if model is not Formats:  # where pydantic asks for more than its schema says
+        if model in (Nest, Tree):  # where pydantic asks for more than its schema says
             model.model_validate_json(text)
     answer.check_drafts_leave_no_trace(SAMPLES[model])
 
@@ -97,7 +111,138 @@ SAMPLES = {
     Tree: '{\n  "ring": "AB-123",\n  "branches": [{"ring":"CD-456","branches":[]}]\n}',
     Formats: '{"day": "2024-02-29", "moment": "2024-01-01T10:00:00Z", '
     f'"any_id": "{uuid.UUID(int=1)}", "id4": "{uuid.UUID(int=1, version=4)}", "price": "1.50"}}',
+    Order: '{"colours": ["red"], "total": "123.45"}',
 }
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (STRING | {"nullable": True}, [None, "j"], [1]),
+        ({"enum": ["a"], "nullable": True}, [None, "a"], ["b"]),
+        ({"type": "OBJECT", "properties": {"a": {"type": "INTEGER"}}}, [{"a": 1}], [{"a": ""}]),
+        ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, [0.5, 1e-9], [0, -1]),
+        ({"items": [STRING, {"const": 1}], "additionalItems": False}, [["", 1]], [["", 1, 2]]),
+        ({"type": "integer", "maximum": 2**64}, [2**64], [2**64 + 1]),
+        ({"const": 2**53 + 1}, [2**53 + 1], [2**53]),
+        ({"items": {"enum": ["a", "b"]}, "uniqueItems": True}, [["b", "a"]], [["a", "a"]]),
+        ({"propertyNames": {"enum": ["a", "b"]}}, [{"b": 1, "a": 2}], [{"c": 1}]),
+        ({"propertyNames": {"pattern": "^x"}}, [{"xa": 1}], [{"a": 1}]),
+        (many(3) | {"maxProperties": 1}, [{"p2": ""}], [{"p2": "", "p0": ""}]),
+        (many(3) | {"minProperties": 2}, [{"p2": "", "p0": ""}], [{"p2": ""}]),
+        (STRING | {"pattern": SHORT_DECIMAL}, ["-123.45", "7"], [".", "1.234", "1234", "7 kg"]),
+        (STRING | {"pattern": r"^(?!ab)\w+$"}, ["ba", "a"], ["abc", "a b"]),
+        (
+            STRING | {"pattern": ZOD_EMAIL, "format": "email"},
+            ["a.b@c.de"],
+            [".a@c.de", "a..b@c.de"],
+        ),
+    ],
+)
+def test_the_grammar_enforces_what_generators_write(schema, valid, invalid):
+    answer = answer_to(schema)
+    for text in map(json.dumps, valid):
+        assert answer.allows(text) and not answer.fault(text), text
+    assert not any(answer.allows(json.dumps(value)) for value in invalid)
+
+
+def test_optional_properties_may_come_in_any_order_but_only_once():
+    integer = {"type": "integer"}
+    schema = closed(end=integer, unit=STRING, start=integer) | {"required": ["unit"]}
+    answer, members = answer_to(schema), ['"start": 10', '"end": 20', '"unit": "s"']
+    for order in permutations(members):
+        assert answer.allows(f"{{{', '.join(order)}}}")
+    answer.check_drafts_leave_no_trace(f"{{{', '.join(members)}}}")
+    assert not answer.allows('{"start": 10, "end": 20}')
+    assert not answer.allows('{"start": 10, "unit": "s", "start": 10}')
+
+
+def test_more_optional_properties_than_a_rule_has_bits_may_come_in_any_order():
+    backwards = {f"p{n}": "" for n in reversed(range(100))}
+    assert answer_to(many(100) | {"additionalProperties": False}).allows(json.dumps(backwards))
+
+
+@pytest.mark.parametrize(
+    ("schema", "start"),
+    [
+        ({"type": "number", "minimum": 0, "maximum": 1}, "0."),
+        ({"type": "number"}, "1e"),
+        ({"type": "integer"}, ""),
+        ({"type": "number", "multipleOf": 0.01}, "0."),
+        (STRING | {"pattern": ANY_DECIMAL}, '"0.'),
+        (STRING | {"format": "date-time"}, '"2024-01-01T10:00:00.'),
+        ({"type": "array"}, "[0."),
+    ],
+)
+def test_a_model_that_repeats_a_digit_is_made_to_stop(schema, start):
+    answer = answer_to(schema)
+    token_ids = answer.tokenizer.encode(start + "3" * 70).ids
+    assert len(start) < answer.matcher().try_consume_tokens(token_ids) < len(token_ids)
+
+
+BOUNDS = st.integers(-1200, 1200) | st.integers(-12_000, 12_000).map(lambda n: n / 1000)
+BOUND_KEYWORDS = st.sampled_from(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"])
+
+
+@given(
+    st.sampled_from(["integer", "number"]),
+    st.dictionaries(BOUND_KEYWORDS, BOUNDS, max_size=2),
+    st.lists(BOUNDS, max_size=5),
+)
+def test_a_number_is_allowed_exactly_if_it_is_within_its_bounds(kind, bounds, numbers):
+    schema = {"type": [kind, "null"]} | bounds
+    answer, oracle = answer_to(schema), jsonschema.Draft202012Validator(schema)
+    near = [
+        round(bound + step, 3) for bound in bounds.values() for step in (-1, -0.001, 0, 0.001, 1)
+    ]
+    for number in [*numbers, *near]:
+        number = int(number) if number == int(number) else number
+        assert answer.allows(json.dumps(number)) == oracle.is_valid(number), number
+
+
+NAMES = st.sampled_from("abc")
+SCALARS = st.sampled_from([None, True, 0, 1, 7, 1.5, "", "a", "ab", "ba"])
+VALUES = st.recursive(
+    SCALARS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=4,
+)
+
+
+def schemas_of(inner):
+    keywords = {
+        "type": st.sampled_from(["object", "array", "string", "number", ["integer", "null"]]),
+        "enum": st.lists(SCALARS, min_size=1, max_size=3),
+        "pattern": st.sampled_from(["^a", "b$", "^(?!a)"]),
+        "required": st.lists(NAMES, max_size=1),
+        "properties": st.dictionaries(NAMES, inner, max_size=2),
+        **dict.fromkeys(["minimum", "maxLength", "minItems", "maxItems"], st.integers(0, 2)),
+        **dict.fromkeys(["minProperties", "maxProperties"], st.integers(0, 2)),
+        **dict.fromkeys(["items", "additionalProperties"], inner),
+        **dict.fromkeys(["anyOf", "allOf", "prefixItems"], st.lists(inner, min_size=1, max_size=2)),
+    }
+    pairs = st.one_of(st.tuples(st.just(key), values) for key, values in keywords.items())
+    return st.lists(pairs, min_size=1, max_size=3).map(dict)
+
+
+def spellings_of(value):
+    """With the members of its objects in every order."""
+    if isinstance(value, dict):
+        orders = permutations(value.items())
+        ways = ([[f'"{k}": {s}' for s in spellings_of(v)] for k, v in order] for order in orders)
+        return [f"{{{', '.join(parts)}}}" for way in ways for parts in product(*way)]
+    if isinstance(value, list):
+        return [f"[{', '.join(parts)}]" for parts in product(*map(spellings_of, value))]
+    return [json.dumps(value)]
+
+
+@settings(max_examples=150)
+@given(st.recursive(st.booleans(), schemas_of, max_leaves=6), st.lists(VALUES, min_size=8))
+def test_a_grammar_agrees_with_a_validator(inner, values):
+    schema = {"anyOf": [inner, {"const": "so that some value fits"}]}
+    answer, oracle = answer_to(schema), jsonschema.Draft202012Validator(schema)
+    for value in values:
+        assert any(map(answer.allows, spellings_of(value))) == oracle.is_valid(value), value
 
 
 def test_json_object_allows_any_object_and_nothing_else():
@@ -131,26 +276,19 @@ def test_a_ref_may_point_anywhere_in_the_schema():
 @pytest.mark.parametrize(
     ("schema", "named"),
     [
-        *(({key: {}}, repr(key)) for key in ("not", "if", "contains", "dependentRequired")),
-        ({"uniqueItems": True, "x-guidance": {"lenient": True}}, "'uniqueItems'"),
-        (closed(a={"items": {"propertyNames": {"enum": ["a"]}}}), "'propertyNames'"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "'oneOf' may overlap"),
-        ({"oneOf": [closed(k={"const": "a"})] * 2}, "'oneOf' may overlap"),
-        (STRING | {"format": "isbn"}, "isbn"),
-        (STRING | {"pattern": "^a", "format": "uuid4"}, "uuid4"),
-        (STRING | {"pattern": "(?=a)" + "b" * 500}, "look-around"),
+        ({"not": {}}, "no value satisfies it"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "no value satisfies it"),
         ({"$ref": "other.json"}, "'other.json'"),
         ({"$ref": "#/$defs/gone"}, "points at nothing"),
         (closed(a={"allOf": [{"$ref": "#/properties/a"}]}), "leads to itself"),
-        ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
-        ({"const": 2**53 + 1}, "const has a number"),
-        ({"maximum": 2**64}, "maximum has a number"),
-        ({"enum": [float("nan")]}, "enum has a number"),
-        ({"const": "\ud800"}, "surrogate"),
+        (closed(a={"maxLength": "3"}), "'maxLength'"),
+        (closed(a={"type": "text"}), "'type'"),
+        (STRING | {"pattern": "(a"}, "regex"),
+        ({"enum": [float("nan")]}, "not JSON"),
         ({"const": b"bytes"}, "not JSON"),
     ],
 )
-def test_what_cannot_be_enforced_is_refused_by_name(schema, named):
+def test_what_cannot_be_compiled_is_refused_with_its_cause(schema, named):
     assert named in refusal_of(schema)
 
 

@@ -6,6 +6,7 @@ import random
 import jsonschema
 import pytest
 
+from eyrie.deploy.transcript import Transcript
 from tests.kit.dialects import (
     MARKER_KINDS,
     TEMPLATES,
@@ -40,6 +41,20 @@ def test_reasoning_is_kept_apart_at_every_split(kind, prompt, start):
 @either_beginning
 def test_reasoning_that_is_cut_off_is_still_reasoning(prompt, start):
     assert Answer(TAGS, prompt=prompt).read_every_way(f"{start}Let me") == ("", "Let me", [])
+
+
+@each_marker_kind
+@either_beginning
+@pytest.mark.parametrize("stop", ["\n", "."])
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning(kind, prompt, start, stop):
+    answer = Answer(TAGS, kind, prompt)
+    form, text = answer.form, f"{start}Hm.\nSo.\n</think>\n\nYes{stop}No"
+    transcript = Transcript(
+        answer.tokenizer, [stop], markers=form.markers, splitter=form.splitter()
+    )
+    kept, _ = transcript.extend(answer.tokenizer.encode(text).ids, is_last=False)
+    assert transcript.is_stopped
+    assert answer.read(kept) == ("Yes", "Hm.\nSo.", [])
 
 
 def test_a_tag_that_the_model_repeats_after_the_prompt_is_dropped():

@@ -229,13 +229,45 @@ def test_blanks_between_the_words_of_a_call_are_bounded(form):
 
 
 @each_format
-def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(form):
+def test_only_a_strict_tool_is_checked_for_what_its_grammar_leaves_out(form):
     schema = closed(tags={"type": "array", "uniqueItems": True})
-    with pytest.raises(RequestError, match=r"'tag'.*'uniqueItems'.*strict") as refused:
-        answer_in(form, tools=[tool("tag", schema, strict=True)])
-    assert refused.value.param == "tools"
-    answer = answer_in(form, tools=[tool("tag", schema)], tool_choice="required")
-    assert answer.allows(spell_calls(form, [("tag", {"tags": [1, 1]})]))
+    right, wrong = (spell_calls(form, [("tag", {"tags": [1, n]})]) for n in (2, 1))
+    strict = answer_in(form, tools=[tool("tag", schema, strict=True)])
+    assert strict.allows(right) and not strict.fault(right)
+    assert re.search("'tag'.*'uniqueItems' at /tags", strict.fault(wrong))
+    assert not answer_in(form, tools=[tool("tag", schema)]).fault(wrong)
+
+
+@each_format
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"anyOf": [{"not": {}}, {"type": "string"}]},
+        {"type": "string", "pattern": "(", "maxLength": "3"},
+        {"$ref": "#/$defs/gone"},
+    ],
+)
+def test_an_odd_argument_leaves_the_others_enforced(form, odd):
+    schema = closed(unit={"enum": ["C", "F"]}, note=odd) | {"required": ["unit"]}
+    answer = answer_in(form, tools=[tool("f", schema)])
+    assert answer.allows(spell_calls(form, [("f", {"unit": "C", "note": "x"})]))
+    for wrong in {"unit": "K"}, {"note": "x"}:
+        assert not answer.allows(spell_calls(form, [("f", wrong)]))
+
+
+@each_format
+def test_a_tool_that_lists_no_parameters_is_called_with_none(form):
+    answer = answer_in(form, tools=[tool("f", {"type": "object", "properties": {}})])
+    assert answer.allows(spell_calls(form, [("f", {})]))
+    assert not answer.allows(spell_calls(form, [("f", {"a": "its value"})]))
+
+
+def test_json_that_begins_like_a_call_is_content_unless_it_fits_the_tool():
+    answer = answer_in("llama", response_format={"type": "json_object"})
+    unfit = spell_calls("llama", [("get", {"city": 1})])
+    assert answer.allows(unfit)
+    assert answer.read_every_way(unfit) == (unfit, "", [])
+    assert parsed(answer.read_every_way(spell_calls("llama", [GET]))[2]) == [GET]
 
 
 def test_keyword_arguments_keep_their_definitions_and_may_be_left_out():

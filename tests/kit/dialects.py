@@ -6,8 +6,10 @@ from functools import cache, cached_property
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from eyrie.cluster.errors import RequestError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.dialects.dialect import Dialect
+from eyrie.deploy.dialects.lark import GRAMMAR_LIMITS
 from eyrie.deploy.dialects.reader import Parts
 from eyrie.deploy.replies import join_calls
 from eyrie.deploy.schema import ChatBody
@@ -120,12 +122,22 @@ class Answer:
             assert self.read(text[:at], text[at:]) == whole, at
         return whole
 
+    def fault(self, text, is_out_of_tokens=False):
+        """What the check of a finished answer says of it, if anything."""
+        if check := self.form.check():
+            check.add(self.read_whole(text))
+            try:
+                check.run(is_out_of_tokens)
+            except RequestError as error:
+                return str(error)
+        return None
+
     def matcher(self):
         return self._first_matcher.deep_copy()
 
     @cached_property
     def _first_matcher(self):
-        matcher = LLMatcher(self._guide, self.form.grammar, log_level=0)
+        matcher = LLMatcher(self._guide, self.form.grammar, log_level=0, limits=GRAMMAR_LIMITS)
         assert not matcher.is_error(), matcher.get_error()
         return matcher
 

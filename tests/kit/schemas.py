@@ -38,25 +38,28 @@ OVER_A_LIMIT = {
     "120,000 characters": {"enum": [f"{n:1000}" for n in range(121)]},
     "5,000 properties": many(6, many(1000)),
     "1,000 properties": many(1001),
-    "1,000 properties, alternatives": {"enum": [{"n": n} for n in range(1001)]},
-    "1,000 combinations": {"allOf": [{"required": list(many(999)["properties"])}, *forks(13)]},
-    "500 levels": chain(5000, lambda ref: ref),
-    "10,000 characters in patterns": many(2, {"pattern": "a?" * 2501}),
-    "10,000 characters that": {"pattern": "^((a{100}){100}b){100}$"},
-    "10,000 characters that one": {"pattern": "^a*$", "minLength": 10**9},
-    "10,000 characters that one name": {"const": "a" * 10_001},
-    "32 Unicode": {"pattern": r"\p{L}" * 33},
-    "32 patternProperties": {"patternProperties": {f"^{n}x": {} for n in range(33)}},
-    "100000": closed(
-        **{f"p{n}": {"minItems": 2**50 + n, "maxItems": 2**52 + n} for n in range(1000)}
-    ),
+    "1,000 properties, items or alternatives": {"enum": [{"n": n} for n in range(1001)]},
+    "500 different objects": chain(600, lambda ref: closed(a=ref)),
+    "10,000 characters in one name": {"const": "a" * 10_001},
 }
+# The grammar leaves out what would cost too much, and the finished JSON is checked instead.
+TOO_COSTLY_TO_ENFORCE = [
+    {"allOf": [{"required": list(many(900)["properties"])}, *forks(13)]},
+    many(2, {"pattern": "a?" * 2501}),
+    {"pattern": "^((a{100}){100}b){100}$"},
+    {"pattern": "^a*$", "minLength": 10**9},
+    {"pattern": r"\p{L}" * 33},
+    {"patternProperties": {f"^{n}x": {} for n in range(33)}},
+    closed(**{f"p{n}": {"minItems": 2**50 + n, "maxItems": 2**52 + n} for n in range(400)}),
+]
 
 
 def costly_requests():
     aliases = {ref: {"$ref": f"#/$defs/{ref}"} for ref in spelt_many_ways("abcdefg")}
     schemas = [
         *OVER_A_LIMIT.values(),
+        *TOO_COSTLY_TO_ENFORCE,
+        chain(5000, lambda ref: ref),
         chain(40, lambda ref: closed(a=ref, b=ref)),
         chain(40, lambda ref: {"allOf": [ref, ref]}),
         chain(40, lambda ref: {"allOf": [closed(a=ref, b=ref)] * 2}),
