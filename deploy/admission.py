@@ -2,30 +2,31 @@
 
 import asyncio
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
-
-from transformers import AutoTokenizer
 
 from eyrie.actors.blueprint import Blueprint
 from eyrie.cluster.errors import RequestError, StartupError
 from eyrie.cluster.request import PromptImage, Request
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.chat_schema import ChatMessage
 from eyrie.deploy.dialects.dialect import AnswerForm, Dialect
 from eyrie.deploy.generation import Generation, check_token_ids, read_defaults
-from eyrie.deploy.image_schema import ImagePart
+from eyrie.deploy.image_loading import ImageLoader
+from eyrie.deploy.image_schema import ImageFile
 from eyrie.deploy.prompt_images import ImagePlacer
 from eyrie.deploy.prompts.writer import PromptWriter
 from eyrie.deploy.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from eyrie.deploy.vocabulary import GrammarGuide, Vocabulary
-from eyrie.models.checkpoint import LOAD_OPTIONS, Checkpoint
+from eyrie.models.checkpoint import Checkpoint
+from eyrie.models.configs import load_tokenizer
 from eyrie.models.errors import first_line
 from eyrie.models.multimodal import MultimodalModel
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_TOO_LONG = "context_length_exceeded"
+_ANSWER_TOKENS = 512  # pictures are scaled down to leave this room, or an eighth of the context
+
+Reserve = Callable[[int], None]  # counts bytes that a request fetches, and may refuse them
 
 
 class _Prompt(NamedTuple):
@@ -51,8 +52,8 @@ class Admission:
         )
         if not self.prompts.tokenizer.encode("Hello", add_special_tokens=False).ids:
             raise StartupError(f"{checkpoint.name} has no tokenizer.json")
-        itemsize = blueprint.placement.dtype.itemsize
-        self._images = ImagePlacer(settings, vision, itemsize) if vision else None
+        self._loader = ImageLoader(settings, takes_images=vision is not None)
+        self._placer = ImagePlacer(blueprint, vision) if vision else None
         self._dialect = Dialect(self.prompts.tokenizer, self.prompts.chat_template, settings)
         self._defaults = read_defaults(checkpoint, settings.override_generation_config)
 
@@ -61,21 +62,23 @@ class Admission:
         target = self._target
         return Vocabulary(self.prompts.tokenizer, target.spec.vocab_size, target.eos_token_ids)
 
-    async def admit(self, body: ChatBody | CompletionBody) -> Admitted:
+    async def admit(
+        self, body: ChatBody | CompletionBody, reserve: Reserve = lambda num_bytes: None
+    ) -> Admitted:
         self.check_model(body.model)
         generation = Generation(body, self._defaults, self._target)
         if body.num_top_logprobs is not None:
             self.vocabulary.require("logprobs")
         if isinstance(body, ChatBody):
-            prompts = [await self._chat_prompt(body.messages, body)]
+            prompts = [await self._chat_prompt(body, reserve, body.max_tokens)]
         else:
             prompts = [await self._raw_prompt(prompt) for prompt in body.prompts]
         return await asyncio.to_thread(self._make_requests, body, generation, prompts)
 
-    async def tokenize(self, body: TokenizeBody) -> list[int]:
+    async def tokenize(self, body: TokenizeBody, reserve: Reserve) -> list[int]:
         self.check_model(body.model)
         if body.messages:
-            return (await self._chat_prompt(body.messages, body)).token_ids
+            return (await self._chat_prompt(body, reserve)).token_ids
         text = body.prompt or ""
         return await asyncio.to_thread(self.prompts.encode_text, text, body.add_special_tokens)
 
@@ -97,30 +100,30 @@ class Admission:
         return _Prompt(prompt)
 
     async def _chat_prompt(
-        self, messages: Sequence[ChatMessage], body: ChatBody | TokenizeBody
+        self, body: ChatBody | TokenizeBody, reserve: Reserve, max_tokens: int | None = None
     ) -> _Prompt:
-        parts = (part for message in messages for part in message.content)
-        urls = [part.image_url for part in parts if isinstance(part, ImagePart)]
-        if urls and self._images is None:
-            raise RequestError(f"{self.settings.api_name} is a text model and takes no images")
-        if len(urls) > (limit := self.settings.limit_mm_per_prompt.image):
-            raise RequestError(
-                f"the request has {len(urls)} images; --limit-mm-per-prompt allows {limit}"
-            )
+        # Replacing the messages frees their data URLs, before the wait for a decoding thread.
+        body.messages = messages = await self._loader.load(body.messages or [], reserve)
         token_ids = await asyncio.to_thread(
             self.prompts.encode_chat, messages, body.tools, body.chat_template_kwargs
         )
-        if urls and self._images:
-            return _Prompt(*await self._images.place(token_ids, urls, self._find_room))
-        return _Prompt(token_ids)
+        files = [part for turn in messages for part in turn.content if isinstance(part, ImageFile)]
+        if not (files and self._placer):
+            return _Prompt(token_ids)
+        self._find_room(len(token_ids), has_images=True)  # so that a hopeless one is not decoded
+        room = min(max_tokens or _ANSWER_TOKENS, _ANSWER_TOKENS, max(1, self.max_model_len // 8))
+        token_ids, images = await self._placer.place(
+            token_ids, files, self.max_model_len - room, body.cache_salt or ""
+        )
+        self._find_room(len(token_ids), has_images=True)
+        return _Prompt(token_ids, images)
 
     def _make_requests(
         self, body: ChatBody | CompletionBody, generation: Generation, prompts: list[_Prompt]
     ) -> Admitted:
         limits = []
         for token_ids, _ in prompts:
-            room = self._find_room(len(token_ids), body.max_tokens, body.name_of_limit)
-            limits.append(generation.max_tokens(room))
+            limits.append(generation.max_tokens(self._find_room(len(token_ids))))
             check_token_ids(token_ids, self._target, "prompt")
             if not token_ids:
                 raise RequestError("the prompt is empty", param="prompt")
@@ -136,6 +139,7 @@ class Admission:
                 generation.stop_token_ids,
                 images,
                 generation.helm(token_ids, guide.copy() if guide else None),
+                body.cache_salt or "",
             )
             for (token_ids, images), max_tokens in zip(prompts, limits, strict=True)
             for choice in range(body.n)
@@ -149,32 +153,21 @@ class Admission:
             raise RequestError(message, param="ignore_eos")
         return self.vocabulary.compile(grammar, param)
 
-    def _find_room(
-        self, num_prompt_tokens: int, max_tokens: int | None = None, param: str = "max_tokens"
-    ) -> int:
-        """For an answer. If that is none, or less than `max_tokens`, the request is refused."""
-        limit = self.max_model_len
-        room = limit - num_prompt_tokens
-        if room >= (max_tokens or 1):
+    def _find_room(self, num_prompt_tokens: int, has_images: bool = False) -> int:
+        """For an answer. Clients recognise the refusal by its first words, which are OpenAI's."""
+        if (room := self.max_model_len - num_prompt_tokens) > 0:
             return room
-        advice = ""
-        if self.settings.max_model_len is None and limit < self._target.spec.max_positions:
-            flag = (
-                "--gpu-memory-utilization" if self._blueprint.cards else "--kv-cache-memory-bytes"
-            )
-            advice = f", which {flag} sets"
-        if room < 1:
-            advice += "; --mm-processor-kwargs can shrink images" if self._images else ""
-            raise RequestError(
-                f"the prompt has at least {num_prompt_tokens} tokens, which leaves no room for an "
-                f"answer in the maximum context length of {limit}{advice}",
-                code=_TOO_LONG,
-            )
+        advice = "shorten it, or send fewer images" if has_images else "shorten it"
+        is_cut = self.max_model_len < self._target.spec.max_positions
+        if is_cut and self.settings.max_model_len is None:
+            on_cards = bool(self._blueprint.cards)
+            flag = "--gpu-memory-utilization" if on_cards else "--kv-cache-memory-bytes"
+            advice += f". The KV cache sets this length, and {flag} sets its size"
         raise RequestError(
-            f"{param} is {max_tokens}, but the prompt's {num_prompt_tokens} tokens leave "
-            f"{room} of the maximum context length of {limit}{advice}",
-            param=param,
-            code=_TOO_LONG,
+            f"This model's maximum context length is {self.max_model_len} tokens, and the prompt "
+            f"has {'at least ' * has_images}{num_prompt_tokens}, which leaves no room for an "
+            f"answer; {advice}",
+            code="context_length_exceeded",
         )
 
 
@@ -188,7 +181,7 @@ def _load_tokenizer(checkpoint: Checkpoint, vision: MultimodalModel | None) -> t
     try:
         if vision:
             return vision.processor.tokenizer, vision.processor
-        return AutoTokenizer.from_pretrained(checkpoint.folder, **LOAD_OPTIONS), None
+        return load_tokenizer(checkpoint), None
     except Exception as error:  # transformers validates with errors of many kinds
         raise StartupError(
             f"cannot load the tokenizer or processor of {checkpoint.name}: {first_line(error)}"

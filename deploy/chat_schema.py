@@ -1,11 +1,22 @@
 """What a chat request is made of: messages, tools, and the format of the answer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import InitErrorDetails
 
 from eyrie.cluster.errors import suggest
+from eyrie.deploy import sdk_parts
 from eyrie.deploy.image_schema import ImagePart
 from eyrie.deploy.lenient import Lenient
 
@@ -33,6 +44,21 @@ class TextPart(BaseModel):
     text: str
 
 
+class Placeholder(TextPart):
+    """Stands where reasoning or a call was sent, so that later parts keep their index."""
+
+    type: Literal["text"] = "text"
+    text: str = ""
+
+
+class ResultPart(TextPart):
+    """A tool's result that was sent as a part. The next `num_parts` parts belong to it too."""
+
+    type: Literal["text"] = "text"
+    call_id: str
+    num_parts: int = 0
+
+
 Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 
 
@@ -50,56 +76,107 @@ class PastCall(Lenient):
 
 
 def _as_parts(content: object) -> object:
-    if isinstance(content, str) or content == []:
-        return [{"type": "text", "text": content or ""}]
-    return list(map(_refusal_as_text, content)) if isinstance(content, list) else content
-
-
-def _refusal_as_text(part: object) -> object:
-    if isinstance(part, dict) and part.get("type") == "refusal":
-        return {"type": "text", "text": part.get("refusal")}
-    return part
+    return [TextPart(type="text", text=content)] if isinstance(content, str) else content
 
 
 class ChatMessage(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[Part],
-        FAIL_FAST,
         BeforeValidator(_as_parts, json_schema_input_type=str | list[Part]),
         Field(validate_default=True, default=""),
     ]
     name: str | None = None
-    tool_calls: Annotated[list[PastCall], FAIL_FAST] = []
+    tool_calls: Annotated[list[PastCall], FAIL_FAST] = Field([])
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None  # another spelling of it
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unsupported(cls, fields: object) -> object:
+    def _standardise(cls, given: object) -> object:
         """Clients send back whatever they were given, so most unknown keys must pass."""
-        if not isinstance(fields, dict):
-            return fields
-        for name in "audio", "function_call", "images", "partial", "prefix":
-            if fields.get(name):
+        if not isinstance(given, dict):
+            return given
+        for name in "audio", "images", "partial", "prefix":
+            if given.get(name):
                 raise ValueError(describe_unsupported(name))
-        if fields.get("content") is None and fields.get("role") != "assistant":
-            _refuse_unknown(fields, *cls.model_fields)
-        refusal = fields.get("refusal")
-        return fields | {"content": refusal} if refusal and not fields.get("content") else fields
+        if given.get("content") is None and given.get("role") != "assistant":
+            _refuse_unknown(given, *cls.model_fields)
+        fields = sdk_parts.read_message(given)
+        return fields if isinstance(fields["content"], str) else _sort_parts(fields)
+
+
+def _sort_parts(message: JsonObject) -> JsonObject:
+    """Moves reasoning and calls from the content to their own fields, unless they are there too."""
+    parts: list[Part] = []
+    thoughts, calls = [], []
+    for index, given in enumerate(message["content"]):
+        try:
+            is_ours = isinstance(given, TextPart | ImagePart)
+            match part := given if is_ours else sdk_parts.read_part(given, message.get("role")):
+                case sdk_parts.Thinking(text):
+                    thoughts.append(text)
+                case sdk_parts.ToolUse():
+                    calls.append(part.as_tool_call())
+            parts += _as_own_parts(part)
+        except ValueError as error:
+            raise _part_error(index, error) from None
+    return message | {
+        "content": parts,
+        "reasoning_content": message["reasoning_content"] or "".join(thoughts) or None,
+        "tool_calls": sdk_parts.join_calls(message["tool_calls"], calls),
+    }
+
+
+def _as_own_parts(part: object) -> list[Part]:
+    """One part, except for a tool's result that holds images."""
+    match part:
+        case TextPart() | ImagePart():
+            return [part]
+        case str():
+            return [TextPart(type="text", text=part)]
+        case sdk_parts.Image(fields):
+            return [_validate_image(fields)]
+        case sdk_parts.ToolResult(call_id, [str(text)]):
+            return [ResultPart(call_id=call_id, text=text)]
+        case sdk_parts.ToolResult(call_id, parts):
+            own = [each for part in parts for each in _as_own_parts(part)]
+            return [ResultPart(call_id=call_id, text="", num_parts=len(own)), *own]
+    return [Placeholder()]
+
+
+def _validate_image(fields: JsonObject) -> ImagePart:
+    try:
+        return ImagePart.model_validate(fields)
+    except ValidationError as error:
+        fault = error.errors(include_input=False)[0]
+        if fault["type"] == "value_error":
+            raise fault["ctx"]["error"] from None
+        raise ValueError(
+            f"the image's {fault['loc'][-1]!r} has a value that it cannot take"
+        ) from None
+
+
+def _part_error(index: int, error: ValueError) -> ValidationError:
+    """pydantic puts the message's own place in front of this one."""
+    fault = InitErrorDetails(
+        type="value_error", loc=("content", index), input=None, ctx={"error": error}
+    )
+    return ValidationError.from_exception_data("part", [fault])
 
 
 def _limit_parts(messages: object) -> object:
     """Validation holds the interpreter's lock, so its work must be bounded."""
-    if isinstance(messages, list) and sum(map(_count_parts, messages[: MAX_PARTS + 1])) > MAX_PARTS:
+    parts = chain.from_iterable(map(_find_parts, messages)) if isinstance(messages, list) else ()
+    if any(True for _ in islice(parts, MAX_PARTS, None)):
         raise ValueError(f"the conversation has more than {MAX_PARTS:,} parts")
     return messages
 
 
-def _count_parts(message: object) -> int:
-    lists = map(message.get, ("content", "tool_calls")) if isinstance(message, dict) else ()
-    return max(1, sum(len(parts) for parts in lists if isinstance(parts, list)))
+def _find_parts(value: object) -> Iterator[object]:
+    """Those within a message or a part, or else the message or part itself."""
+    inner = sdk_parts.inner_parts(value)
+    return chain.from_iterable(map(_find_parts, inner)) if inner else iter([value])
 
 
 Messages = Annotated[

@@ -47,6 +47,7 @@ class Options(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any]
     parallel_tool_calls: bool
     chat_template_kwargs: Mapping[str, Any]
+    cache_salt: str
 
 
 class Client:
@@ -123,9 +124,14 @@ class Client:
         images: Sequence[Picture] = (),
         tools: Sequence[Mapping[str, Any]] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
     ) -> list[int]:
         """The tokens that `chat` would give the model."""
-        options = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+        options = {
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+            "cache_salt": cache_salt,
+        }
         with self._call("tokenize", chat_body(prompt, images, options)) as response:
             return list(_unwrap(next(response)))
 

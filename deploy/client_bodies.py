@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.data_urls import to_data_url
 from eyrie.deploy.picture_files import Picture, file_of
+from eyrie.deploy.surrogates import replace_lone_surrogates
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -35,14 +36,14 @@ def chat_body(
 def as_plain_data(body: dict[str, Any]) -> dict[str, Any]:
     """A copy without the caller's own classes, which the server could not unpickle."""
     try:
-        return dict(to_jsonable_python(body, fallback=_simplify))
-    except ValueError as error:
+        return dict(to_jsonable_python(replace_lone_surrogates(body), fallback=_simplify))
+    except (ValueError, RecursionError) as error:
         raise RequestError(f"the request is not JSON: {error}") from None
 
 
 def _simplify(value: Any) -> object:
     if isinstance(value, Mapping):
-        return dict(value)
+        return replace_lone_surrogates(dict(value))
     if hasattr(value, "tolist"):  # numpy's and torch's numbers and arrays
         return value.tolist()
     if isinstance(value, Iterable):

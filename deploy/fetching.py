@@ -3,7 +3,7 @@
 import asyncio
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -56,15 +56,20 @@ class LinkFetcher:
     limits: LinkLimits = field(default_factory=LinkLimits)
     resolver: AbstractResolver | None = None
 
-    async def fetch(self, links: Iterable[str]) -> dict[str, bytes]:
-        """The file at each link. The first failure stops the rest, as cancelling does."""
+    async def fetch(
+        self, links: Iterable[str], reserve: Callable[[int], None] = lambda num_bytes: None
+    ) -> dict[str, bytes]:
+        """The file at each link. The first failure stops the rest, as cancelling does.
+
+        `reserve` is called with the size of each piece that arrives, and may refuse it by raising.
+        """
         if not (distinct := list(dict.fromkeys(links))):
             return {}
         if self.policy == "off":
             raise LinkError(distinct[0], "links are not fetched (--image-links is off)")
         try:
             async with self._open_session() as session, asyncio.TaskGroup() as group:
-                downloads = _Downloads(session, self.limits)
+                downloads = _Downloads(session, self.limits, reserve)
                 tasks = {link: group.create_task(downloads.get(link)) for link in distinct}
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
@@ -108,8 +113,10 @@ def _as_written(link: str) -> URL:
 class _Downloads:
     """Those of one request, which share a deadline and an allowance of bytes."""
 
-    def __init__(self, session: aiohttp.ClientSession, limits: LinkLimits) -> None:
-        self._session, self._limits = session, limits
+    def __init__(
+        self, session: aiohttp.ClientSession, limits: LinkLimits, reserve: Callable[[int], None]
+    ) -> None:
+        self._session, self._limits, self._reserve = session, limits, reserve
         self._deadline = asyncio.get_running_loop().time() + limits.request_seconds
         self._num_bytes = 0
 
@@ -147,6 +154,7 @@ class _Downloads:
             size += len(piece)
             self._num_bytes += len(piece)
             self._check_size(link, size)
+            self._reserve(len(piece))
         return await asyncio.to_thread(b"".join, pieces)
 
     def _check_size(self, link: str, size: int) -> None:

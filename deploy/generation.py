@@ -47,9 +47,10 @@ class Generation:
         self.stop_token_ids = frozenset([*eos_ids, *body.stop_token_ids])
 
     def max_tokens(self, room: int) -> int:
+        """`room` is what the context has left. An answer that fills it ends with "length"."""
         body = self._body
-        default = max(self._values.max_new_tokens or room, body.min_tokens)
-        if body.min_tokens > (limit := body.max_tokens or min(default, room)):
+        wanted = body.max_tokens or max(self._values.max_new_tokens or room, body.min_tokens)
+        if body.min_tokens > (limit := min(wanted, room)):
             message = f"min_tokens is {body.min_tokens}, but the answer may have only {limit}"
             raise RequestError(message, param="min_tokens")
         return limit

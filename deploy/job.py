@@ -1,5 +1,7 @@
 """A request that has passed every check, and the pieces of reply that its tokens become."""
 
+import asyncio
+
 from eyrie.cluster.request import Request, TokenNote
 from eyrie.cluster.scheduler import Update
 from eyrie.deploy.admission import Admission, Admitted
@@ -13,7 +15,7 @@ from eyrie.deploy.visits import Visit
 class Choice:
     def __init__(self, index: int, request: Request, transcript: Transcript, form: AnswerForm):
         self.index, self.request, self.transcript = index, request, transcript
-        self.reader = form.reader()
+        self.reader, self.check = form.reader(), form.check()
         self.has_text = self.has_calls = False
 
 
@@ -50,6 +52,8 @@ class Job:
         text, spellings = choice.transcript.extend(update.token_ids, bool(update.finish_reason))
         reason = "stop" if choice.transcript.is_stopped else update.finish_reason
         parts = choice.reader.feed(text, is_last=reason is not None)
+        if choice.check:
+            choice.check.add(parts)
         choice.has_text |= bool(parts.content or parts.reasoning or parts.tool_calls)
         choice.has_calls |= bool(parts.tool_calls)
         has_ended = reason == "stop" and update.token_ids[len(spellings) - 1] in self._eos_ids
@@ -71,6 +75,11 @@ class Job:
             list(map(self._token, token_ids, spellings, notes)) if wants_tokens else [],
         )
 
+    async def check(self, choice: Choice, last: Reply) -> None:
+        """Raises RequestError if the choice's finished JSON breaks its schema."""
+        if choice.check:
+            await asyncio.to_thread(choice.check.run, last.finish_reason == "length")
+
     def _transcript(self, request: Request, form: AnswerForm) -> Transcript:
         return Transcript(
             self._admission.prompts.tokenizer,
@@ -79,6 +88,7 @@ class Job:
             preceding_ids=() if self.body.is_chat else request.token_ids,
             markers=form.markers,
             min_tokens=self.body.min_tokens,
+            splitter=form.splitter(),
         )
 
     def _token(self, token_id: int, text: str, note: TokenNote) -> Token:

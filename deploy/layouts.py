@@ -6,13 +6,39 @@ import json
 import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from eyrie.cluster.errors import StartupError
+from eyrie.deploy.image_loading import refuse_image
+from eyrie.deploy.image_schema import ImageFile
 from eyrie.models.errors import ImageError, first_line
-from eyrie.models.multimodal import ImageLayout, MultimodalModel
+from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
 from eyrie.models.pictures import blank_picture, decode_picture
 
 _CAPACITY = 1024
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One page of a file, with the settings that the processor is to get it with."""
+
+    file: ImageFile
+    page: int
+    settings: ImageSettings
+    cache_salt: str
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Of the whole file, so that its shape, palette and orientation all count."""
+        rest = json.dumps([self.page, self.settings, self.cache_salt], sort_keys=True)
+        return hashlib.sha256(self.file.file_hash + rest.encode()).digest()
+
+
+class Measured(NamedTuple):
+    layout: ImageLayout
+    aspect_ratio: float  # the longer side over the shorter
 
 
 class LayoutCache:
@@ -20,51 +46,50 @@ class LayoutCache:
 
     def __init__(self, model: MultimodalModel) -> None:
         self.model = model
-        self._layouts: OrderedDict[bytes, ImageLayout] = OrderedDict()
+        self._known: OrderedDict[bytes, Measured] = OrderedDict()
         self._lock = threading.Lock()
         # Few, as a large picture takes much memory; apart, so that no other request waits for one.
         self._threads = ThreadPoolExecutor(2, "eyrie-pictures")
         try:
-            for is_low_detail in False, True:
-                model.lay_out(model.preprocess(blank_picture(64, 64), is_low_detail))
+            for settings in model.usual_settings, model.in_low_detail(model.usual_settings):
+                model.lay_out(model.preprocess(blank_picture(64, 64), settings))
         except Exception as error:  # transformers validates with errors of many kinds
             raise StartupError(
                 f"the image processor of {model.checkpoint.name} fails with "
                 f"--mm-processor-kwargs {json.dumps(model.image_settings)}: {first_line(error)}"
             ) from None
 
-    async def look_up(self, data: bytes, is_low_detail: bool) -> tuple[bytes, ImageLayout]:
-        digest = await asyncio.to_thread(self._digest, data, is_low_detail)
-        if layout := self._recall(digest):
-            return digest, layout
-        # A job that is still queued is dropped when its request is cancelled.
-        job = self._threads.submit(self._learn, digest, data, is_low_detail)
-        return digest, await asyncio.wrap_future(job)
+    async def look_up(self, picture: Picture) -> Measured:
+        if known := self._recall(picture.digest):
+            return known
+        try:  # a job that is still queued is dropped when its request is cancelled
+            return await asyncio.wrap_future(self._threads.submit(self._learn, picture))
+        except ImageError as error:
+            file = picture.file
+            where = f" (page {picture.page + 1})" if file.num_pages > 1 else ""
+            raise refuse_image(file.number, file.param, f"{error}{where}") from None
 
-    def _recall(self, digest: bytes) -> ImageLayout | None:
+    def _recall(self, digest: bytes) -> Measured | None:
         with self._lock:
-            if digest in self._layouts:
-                self._layouts.move_to_end(digest)
-            return self._layouts.get(digest)
+            if digest in self._known:
+                self._known.move_to_end(digest)
+            return self._known.get(digest)
 
-    def _learn(self, digest: bytes, data: bytes, is_low_detail: bool) -> ImageLayout:
+    def _learn(self, picture: Picture) -> Measured:
         # An earlier job may have had the same picture.
-        layout = self._recall(digest) or self._lay_out(data, is_low_detail)
+        measured = self._recall(picture.digest) or self._measure(picture)
         with self._lock:
-            self._layouts[digest] = layout
-            if len(self._layouts) > _CAPACITY:
-                self._layouts.popitem(last=False)
-        return layout
+            self._known[picture.digest] = measured
+            if len(self._known) > _CAPACITY:
+                self._known.popitem(last=False)
+        return measured
 
-    def _digest(self, data: bytes, is_low_detail: bool) -> bytes:
-        """Of the whole file, so that its shape, palette and orientation all count."""
-        settings = json.dumps(self.model.settings_for(is_low_detail), sort_keys=True)
-        return hashlib.sha256(hashlib.sha256(data).digest() + settings.encode()).digest()
-
-    def _lay_out(self, data: bytes, is_low_detail: bool) -> ImageLayout:
-        pixels = decode_picture(data)
+    def _measure(self, picture: Picture) -> Measured:
+        pixels = decode_picture(picture.file.data, picture.page)
+        _, height, width = pixels.shape
         try:
-            return self.model.lay_out(self.model.preprocess(pixels, is_low_detail))
+            layout = self.model.lay_out(self.model.preprocess(pixels, picture.settings))
         except (ValueError, RuntimeError, ArithmeticError) as error:
-            size = f"{pixels.shape[2]}x{pixels.shape[1]}"
-            raise ImageError(f"the model cannot take {size} pixels: {first_line(error)}") from None
+            reason = first_line(error)
+            raise ImageError(f"the model cannot take {width}x{height} pixels: {reason}") from None
+        return Measured(layout, max(height, width) / min(height, width))

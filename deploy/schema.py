@@ -1,8 +1,11 @@
 """Request bodies. HTTP and the handle both come through here, so both get the same checks."""
 
-from typing import Annotated, Any, ClassVar, Self
+import json
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Discriminator,
@@ -25,50 +28,46 @@ from eyrie.deploy.chat_schema import (
     describe_unsupported,
 )
 from eyrie.deploy.lenient import Lenient
+from eyrie.deploy.neutral_fields import NEUTRAL_VALUES, is_neutral
+from eyrie.deploy.surrogates import replace_lone_surrogates
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_JSON_VALUES = 1 << 20
 MAX_UNSTREAMED_LOGPROBS = 1 << 22
 
-# Fields that cannot change an answer.
-_IGNORED = {
-    "metadata",
-    "parallel_tool_calls",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
-# Fields that are not supported, and the values at which they ask for nothing.
-_NEUTRAL: dict[str, list[object]] = {
-    "add_generation_prompt": [True],
-    "best_of": [1],
-    "continue_final_message": [False],
-    "echo": [False],
-    "functions": [[]],
-    "include_stop_str_in_output": [False],
-    "modalities": [["text"]],
-    "skip_special_tokens": [True],
-    "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "verbosity": ["medium"],
-}
+_MIN_BIAS = -100
+_PENALTIES_OFF = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 
 TokenIds = Annotated[list[StrictInt], FAIL_FAST]
-_Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+_Stop = Annotated[str, Field(max_length=1024)]
+_Bias = Annotated[
+    float,
+    Field(ge=_MIN_BIAS, le=100),
+    BeforeValidator(lambda bias: _MIN_BIAS if bias is False else bias),  # llama.cpp's ban
+]
+_TokenLimit = Annotated[
+    Annotated[int, Field(ge=1)] | None,
+    BeforeValidator(lambda limit: None if limit == -1 else limit, int | None),  # -1 is no limit
+]
 _Prompt = Annotated[
     Annotated[str, Tag("<text>")] | Annotated[TokenIds, Tag("<ids>")],
     Discriminator(lambda prompt: "<text>" if isinstance(prompt, str) else "<ids>"),
 ]
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+def _as_stop_strings(stop: object) -> object:
+    """An empty string asks for no stop."""
+    strings = [stop] if isinstance(stop, str) else stop
+    return [each for each in strings if each != ""] if isinstance(strings, list) else strings
+
+
+def _as_biases(biases: object) -> object:
+    """llama.cpp also takes a list of pairs."""
+    if isinstance(biases, list) and all(isinstance(pair, list) for pair in biases):
+        with suppress(TypeError, ValueError):
+            return dict(biases)
+    return biases
 
 
 def _as_prompts(prompt: object) -> object:
@@ -87,21 +86,40 @@ class Body(Lenient):
     @classmethod
     def parse(cls, body: bytes | dict[str, Any]) -> Self:
         try:
-            if not isinstance(body, bytes):
-                return cls.model_validate(body)
-            _limit_values(body)
-            return cls.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
+            if isinstance(body, dict):
+                return cls.model_validate(replace_lone_surrogates(body))
+            return cls._parse_json(body.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
             raise RequestError(describe_invalid(error), param=locate_invalid(error)) from None
+        except RecursionError:
+            raise RequestError("the body is nested too deeply") from None
+
+    @classmethod
+    def _parse_json(cls, body: bytes) -> Self:
+        """pydantic's parser copies the least, but only Python's reads a lone surrogate."""
+        _limit_values(body)
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            if error.errors(include_input=False)[0]["type"] != "json_invalid":
+                raise
+            try:
+                fields = json.loads(body)
+            except ValueError:
+                raise error from None
+        return cls.model_validate(replace_lone_surrogates(fields))
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if name not in _IGNORED and value not in _NEUTRAL.get(name, []):
+            if not is_neutral(name, value):
                 known = (field.alias or own for own, field in type(self).model_fields.items())
-                message = describe_unsupported(name, () if name in _NEUTRAL else known)
+                message = describe_unsupported(name, () if name in NEUTRAL_VALUES else known)
                 raise RequestError(message, param=name[:64])
         return self
+
+
+BodyT = TypeVar("BodyT", bound=Body)
 
 
 def _limit_values(body: bytes) -> None:
@@ -125,29 +143,50 @@ class GenerationBody(Body):
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: Annotated[
+        Annotated[int, Field(ge=-(2**63), lt=2**64)] | None,
+        AfterValidator(lambda seed: None if seed == -1 else seed),
+    ] = None
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     presence_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=4096, fail_fast=True
-    )
+    logit_bias: Annotated[
+        dict[int, _Bias], Field(max_length=4096, fail_fast=True), BeforeValidator(_as_biases)
+    ] = Field({})
     stop: Annotated[
-        list[_Stop], FAIL_FAST, BeforeValidator(_listed, json_schema_input_type=_Stop | list[_Stop])
+        list[_Stop], FAIL_FAST, BeforeValidator(_as_stop_strings, _Stop | list[_Stop])
     ] = Field([], max_length=64)
     stop_token_ids: TokenIds = Field([], max_length=1024)
     min_tokens: int = Field(0, ge=0)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: _TokenLimit = None
+    max_completion_tokens: _TokenLimit = None
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat()
     return_tokens: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _translate_llama_cpp_names(cls, given: object) -> object:
+        """Its penalties count only the latest tokens, so they equal ours only when they are off."""
+        if not isinstance(given, dict):
+            return given
+        fields = {name: value for name, value in given.items() if value is not None}
+        if "n_predict" in fields:
+            fields["max_tokens"] = fields.pop("n_predict")
+        if fields.get("repeat_last_n") == 0:
+            fields |= _PENALTIES_OFF | {"repeat_penalty": 1}
+        if fields.get("repeat_penalty") == 1:
+            fields.setdefault("repetition_penalty", fields.pop("repeat_penalty"))
+        if all(fields.get(name, off) == off for name, off in _PENALTIES_OFF.items()):
+            fields.pop("repeat_last_n", None)
+        return fields
+
     @model_validator(mode="after")
     def _prefer_the_newer_limit(self) -> Self:
-        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        if "max_completion_tokens" in self.model_fields_set:
+            self.max_tokens = self.max_completion_tokens
         return self
 
     @property
@@ -155,9 +194,12 @@ class GenerationBody(Body):
         """None if no log-probabilities are wanted; 0 for those of the chosen tokens alone."""
         raise NotImplementedError
 
-    @property
-    def name_of_limit(self) -> str:
-        return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+    def drop_prompt(self) -> None:
+        """Free what is large and has become tokens or a grammar, since a request may wait long."""
+        for name in type(self).model_fields.keys() & {"messages", "tools", "prompts"}:
+            setattr(self, name, [])
+        self.response_format = ResponseFormat()
+        (self.model_extra or {}).clear()
 
     def check_size_of_reply(self, limits: list[int]) -> None:
         """`limits` is the most tokens for each prompt. One choice is bounded by the context."""
@@ -209,7 +251,7 @@ class CompletionBody(GenerationBody):
         BeforeValidator(_as_prompts, json_schema_input_type=_Prompt | list[_Prompt]),
         Field(alias="prompt", max_length=MAX_CHOICES),
     ]
-    max_tokens: int | None = Field(16, ge=1)
+    max_tokens: _TokenLimit = 16
     logprobs: Annotated[
         Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None,
         BeforeValidator(lambda count: None if count is False else count),

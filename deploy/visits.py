@@ -52,8 +52,10 @@ class Visit:
         if not self._choices:
             return {}
         first = self._choices[0]
+        num_scaled = sum(image.is_scaled_down for image in first.images)
         return {
             "images": len(first.images),
+            **({"images_scaled_down": num_scaled} if num_scaled else {}),
             "prompt_tokens": first.num_prompt_tokens,
             "cached_tokens": first.num_cached_tokens,
             "completion_tokens": self._num_tokens,

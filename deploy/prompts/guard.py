@@ -31,6 +31,13 @@ class SpecialTokenGuard:
         steps = [normalizers.Replace(self.mark, ""), *filter(None, [plain.normalizer])]
         self.tokenizer.normalizer = normalizers.Sequence(steps)
 
+        # No token spans a boundary. It is a special token, whose id the caller leaves out.
+        # Some SentencePiece tokenizers put a space after each of those. They just delete it.
+        self.boundary = self.mark * 2
+        if not _adds_space_after_special_tokens(plain, special):
+            self.tokenizer.add_special_tokens([AddedToken(self.boundary, normalized=False)])
+        self.boundary_id: int | None = self.tokenizer.token_to_id(self.boundary)
+
         whole = sorted(token.content for token in special)
         self._whole = re.compile(_any_of(whole) if whole else "(?!)")
         self._beginnings = {token[:length] for token in whole for length in range(1, len(token))}
@@ -52,6 +59,12 @@ class SpecialTokenGuard:
     def defuse(self, text: str, starts: Iterable[int]) -> str:
         cuts = [0, *(start + 1 for start in sorted(set(starts))), len(text)]
         return self.mark.join(text[first:stop] for first, stop in pairwise(cuts))
+
+
+def _adds_space_after_special_tokens(tokenizer: Tokenizer, special: list[AddedToken]) -> bool:
+    between = special[0].content if special else ""
+    token_ids = tokenizer.encode(f"a{between}a", add_special_tokens=False).ids
+    return " " in tokenizer.decode(token_ids, skip_special_tokens=True).strip()
 
 
 def _any_of(sorted_words: list[str]) -> str:

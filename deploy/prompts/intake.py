@@ -1,14 +1,27 @@
 """Reads what a caller sent into values that are safe to hand to a chat template."""
 
 import json
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from eyrie.cluster.errors import RequestError
-from eyrie.deploy.chat_schema import ChatMessage, JsonObject, PastCall, TextPart, Tool
+from eyrie.deploy.chat_schema import (
+    ChatMessage,
+    JsonObject,
+    Part,
+    PastCall,
+    Placeholder,
+    ResultPart,
+    TextPart,
+    Tool,
+)
+from eyrie.deploy.image_schema import ImageFile
 from eyrie.deploy.prompts.guard import SpecialTokenGuard
-from eyrie.deploy.prompts.length import LengthLimit, check_unicode
+from eyrie.deploy.prompts.length import LengthLimit
 from eyrie.deploy.prompts.turns import Call, Turn
+from eyrie.deploy.surrogates import replace_lone_surrogates
 
 MAX_DEPTH = 128
 
@@ -28,21 +41,29 @@ class Intake:
         self._characters_left = max(limit.max_characters, _MIN_CHARACTERS)
         self._items_left = max(2 * limit.max_tokens, _MIN_ITEMS)
 
-    def turn(self, message: ChatMessage) -> Turn:
-        texts = [part.text if isinstance(part, TextPart) else None for part in message.content]
+    def turns(self, message: ChatMessage) -> list[Turn]:
+        """A tool's result that was sent as a part gets a turn of its own."""
         if message.tool_calls and message.role != "assistant":
             raise RequestError(
                 f"a {message.role} message has tool_calls, which only an assistant's may have",
                 param="messages",
             )
-        return Turn(
+        own = Turn(
             message.role,
-            tuple(self.value(texts, "messages")),
-            tuple(map(self._call, message.tool_calls)),
+            calls=tuple(map(self._call, message.tool_calls)),
             call_id=self.value(message.tool_call_id, "messages"),
             name=self.value(message.name, "messages"),
-            reasoning=self.value(message.reasoning_content or message.reasoning, "messages"),
+            reasoning=self.value(message.reasoning_content, "messages"),
         )
+        turns = []
+        for call_id, parts in _split_at_results(message.content):
+            texts = tuple(self.value(parts, "messages")) or ("",)
+            if call_id is None:
+                turns.append(replace(own, parts=texts))
+                own = Turn(message.role)
+            else:
+                turns.append(Turn("tool", texts, call_id=self.value(call_id, "messages")))
+        return turns
 
     def tool(self, tool: Tool) -> JsonObject:
         given = {key: getattr(tool.function, key) for key in ("name", "description", "parameters")}
@@ -77,7 +98,7 @@ class Intake:
         is_small = sum(map(arguments.count, ",[{")) <= self._items_left
         try:
             parsed = json.loads(arguments.strip() or "{}") if is_small else None
-            json.dumps(parsed, ensure_ascii=False).encode()  # a model can escape half of a pair
+            parsed = replace_lone_surrogates(parsed)
         except ValueError:
             parsed = None
         except RecursionError:
@@ -86,7 +107,6 @@ class Intake:
 
     def _text(self, text: str, param: str) -> str:
         self._spend(num_characters=len(text))
-        check_unicode(text, param)
         starts = list(islice(self._guard.find(text), self._items_left + 1))
         self._spend(num_items=len(starts))
         return self._guard.defuse(text, starts) if starts else text
@@ -96,6 +116,26 @@ class Intake:
         self._characters_left -= num_characters
         if self._items_left < 0 or self._characters_left < 0:
             raise self._limit.refusal()
+
+
+def _split_at_results(content: Sequence[Part]) -> list[tuple[str | None, list[str | None]]]:
+    """Runs of parts, each with the id of the call that it answers, if it is a result."""
+    runs: list[tuple[str | None, list[str | None]]] = [(None, [])]
+    parts = (part for part in content if not isinstance(part, Placeholder))
+    for part in parts:
+        if isinstance(part, ResultPart):
+            texts = [text for own in islice(parts, part.num_parts) for text in _texts_of(own)]
+            runs += (part.call_id, texts or [part.text]), (None, [])
+        else:
+            runs[-1][1].extend(_texts_of(part))
+    return [run for run in runs if run[1]] or runs
+
+
+def _texts_of(part: Part) -> list[str | None]:
+    """None stands for an image, and each page of a file is one."""
+    if isinstance(part, TextPart):
+        return [part.text]
+    return [None] * (part.num_pages if isinstance(part, ImageFile) else 1)
 
 
 def _too_deep(param: str) -> RequestError:

@@ -29,7 +29,8 @@ class LengthLimit:
 
     def refusal(self) -> RequestError:
         return RequestError(
-            f"the prompt is far longer than the {self.max_tokens} tokens allowed",
+            f"This model's maximum context length is {self.max_tokens} tokens, and the prompt is "
+            "far longer; shorten it",
             code="context_length_exceeded",
         )
 
@@ -51,17 +52,7 @@ class LengthLimit:
         return False
 
 
-def check_unicode(text: str, param: str | None = None) -> None:
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError:
-        raise RequestError(
-            f"{param or 'the prompt'} holds half of a surrogate pair", param=param
-        ) from None
-
-
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Encoding:
-    check_unicode(text)
     # The batch form releases the GIL, so other streams go on meanwhile.
     (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     return encoding

@@ -1,6 +1,7 @@
 """Renders a chat template as transformers does, but piece by piece, so that it can be stopped."""
 
 import inspect
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.chat_schema import JsonObject
-from eyrie.deploy.prompts.turns import Call, Parts, Turn
+from eyrie.deploy.prompts.turns import Call, Turn
 
 _RESERVED = {
     "messages",
@@ -18,6 +19,7 @@ _RESERVED = {
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
     *inspect.signature(ProcessorMixin.apply_chat_template).parameters,
 }
+_PRINTED_THINKING = re.compile("thinking[\"']: [\"']Probe")
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
 _TOOL = {
     "type": "function",
@@ -42,9 +44,13 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self.variables = meta.find_undeclared_variables(self._compiled.environment.parse(text))
         # Some templates take only strings in system and assistant turns. Others drop them.
-        self._takes_strings = True
+        self._takes_strings, self._takes_thinking_parts = True, False
         if takes_parts:
             self._takes_strings = "Probe" in (self.attempt([Turn("user", ("Probe",))]) or "")
+        # Mistral's templates read reasoning only from a part, so that form is tried second.
+        if not self._writes_reasoning():
+            self._takes_thinking_parts = True
+            self._takes_thinking_parts &= self._writes_reasoning()
 
     def check_variables(self, names: Iterable[str]) -> None:
         for name in names:
@@ -88,16 +94,25 @@ class ChatTemplate:
             **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning),
         }
         given = {key: value for key, value in optional.items() if value}
-        return {"role": turn.role, "content": self._content(turn.parts), **given}
+        return {"role": turn.role, "content": self._content(turn), **given}
 
-    def _content(self, parts: Parts) -> str | list[dict[str, str]]:
-        if self._takes_strings and None not in parts:
-            return "".join(filter(None, parts))
-        # Some of Pixtral's templates look for a part's text under "content".
-        return [
-            {"type": "image"} if text is None else {"type": "text", "text": text, "content": text}
-            for text in parts
-        ]
+    def _content(self, turn: Turn) -> str | list[dict[str, str]]:
+        if turn.reasoning and self._takes_thinking_parts:
+            return [{"type": "thinking", "thinking": turn.reasoning}, *map(_part, turn.parts)]
+        if self._takes_strings and not turn.has_image:
+            return "".join(filter(None, turn.parts))
+        return list(map(_part, turn.parts))
+
+    def _writes_reasoning(self) -> bool:
+        """A template that expects a string prints the whole list of parts, which does not count."""
+        answer = Turn("assistant", ("Hi",), reasoning="Probe")
+        text = self.attempt([Turn("user", ("Hi",)), answer]) or ""
+        return "Probe" in text and not _PRINTED_THINKING.search(text)
+
+
+def _part(text: str | None) -> dict[str, str]:
+    # Some of Pixtral's templates look for a part's text under "content".
+    return {"type": "image"} if text is None else {"type": "text", "text": text, "content": text}
 
 
 def _tool_call(call: Call) -> JsonObject:

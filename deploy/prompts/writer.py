@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from eyrie.cluster.errors import RequestError, StartupError
 from eyrie.deploy.chat_schema import ChatMessage, Tool
+from eyrie.deploy.prompts.answers import PastAnswers
 from eyrie.deploy.prompts.fitting import Fitting
 from eyrie.deploy.prompts.guard import SpecialTokenGuard
 from eyrie.deploy.prompts.intake import Intake
@@ -32,7 +33,7 @@ class PromptWriter:
         texts = chat_template or (processor or tokenizer).chat_template or {}
         texts = {"default": texts} if isinstance(texts, str) else texts
         self.chat_template: str | None = texts.get("tool_use", texts.get("default"))
-        self._fittings: dict[str, Fitting] = {}
+        self._templates: dict[str, tuple[Fitting, PastAnswers]] = {}
         for name in texts.keys() & {"default", "tool_use"}:
             try:
                 template = ChatTemplate(
@@ -44,7 +45,7 @@ class PromptWriter:
                         f"--chat-template has an error in line {error.lineno}: {error.message}"
                     ) from None
                 continue  # a model whose own template is broken can still complete prompts
-            self._fittings[name] = Fitting(template)
+            self._templates[name] = Fitting(template), PastAnswers(template, self._guard)
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt is the caller's own template, so its special tokens are special."""
@@ -57,28 +58,31 @@ class PromptWriter:
         template_kwargs: Mapping[str, Any] = {},
     ) -> list[int]:
         """Each image is one marker token."""
-        fitting = self._fitting_for(tools)
+        fitting, answers = self._template_for(tools)
         fitting.template.check_variables(template_kwargs)
         intake = Intake(self._guard, self._limit)
         variables = intake.value(dict(template_kwargs), "chat_template_kwargs")
         schemas = [intake.tool(tool) for tool in tools]
-        turns = [intake.turn(message) for message in messages]
+        turns = [turn for message in messages for turn in intake.turns(message)]
         if not self._takes_parts:
             turns = [replace(t, parts=("\n".join(p or "" for p in t.parts),)) for t in turns]
-        text = self._join(fitting.template.render(fitting.fit(turns, schemas), schemas, variables))
+        turns = list(map(answers.protect, fitting.fit(turns, schemas)))
+        text = answers.unpad(self._join(fitting.template.render(turns, schemas, variables)))
         # As transformers does: a processor adds what its template left out, a tokenizer does not.
         add_special_tokens = self._takes_parts and not (self._bos and text.startswith(self._bos))
-        tokenizer = self._guard.tokenizer if self._guard.mark in text else self.tokenizer
-        return self._limit.encode(tokenizer, text, add_special_tokens)
+        if self._guard.mark not in text:
+            return self._limit.encode(self.tokenizer, text, add_special_tokens)
+        token_ids = self._limit.encode(self._guard.tokenizer, text, add_special_tokens)
+        return [token_id for token_id in token_ids if token_id != self._guard.boundary_id]
 
-    def _fitting_for(self, tools: Sequence[Tool]) -> Fitting:
-        name = "tool_use" if tools and "tool_use" in self._fittings else "default"
-        if name not in self._fittings:
+    def _template_for(self, tools: Sequence[Tool]) -> tuple[Fitting, PastAnswers]:
+        name = "tool_use" if tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
             raise RequestError(
                 "this model has no chat template that compiles; "
                 "use /v1/completions, or start the server with --chat-template"
             )
-        return self._fittings[name]
+        return self._templates[name]
 
     def _join(self, pieces: Iterable[str]) -> str:
         """A template can write far more than it is given: some repeat the tools in many turns."""

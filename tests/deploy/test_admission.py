@@ -16,7 +16,7 @@ from eyrie.deploy.admission import Admission
 from eyrie.deploy.schema import ChatBody, CompletionBody
 from tests.kit import tiny
 from tests.kit.oracle import oracle_for
-from tests.kit.rig import admit, chat, message, plan
+from tests.kit.rig import admit, chat, message, plan, replies
 from tests.kit.tiny import TALL, WIDE
 
 BYTES = tiny.tokenizer().backend_tokenizer
@@ -76,7 +76,7 @@ def test_a_raw_prompts_special_tokens_are_special(admission):
 
 def test_a_known_image_is_not_decoded_again(vision_model, monkeypatch):
     fresh, decoded, decode = admission_for(vision_model), [], layouts.decode_picture
-    monkeypatch.setattr(layouts, "decode_picture", lambda d: decoded.append(d) or decode(d))
+    monkeypatch.setattr(layouts, "decode_picture", lambda d, _: decoded.append(d) or decode(d))
     for parts in (WIDE,), ("Again", WIDE, TALL), (TALL,):
         admit(fresh, *parts)
     assert decoded == [WIDE, TALL]
@@ -87,7 +87,7 @@ def test_slow_pictures_block_nobody_and_are_dropped_on_cancel(vision_model, monk
     asyncio.run(fresh.admit(ChatBody.parse(chat(WIDE))))
     may_finish = threading.Event()
 
-    def slowly(data):
+    def slowly(data, page):
         decoded.append(data)
         assert may_finish.wait(60)
         return decode(data)
@@ -169,10 +169,23 @@ def test_qwens_pixel_limits_are_spelt_as_in_vllm(model_of):
         admission_for(model_of("qwen3_vl"), mm_processor_kwargs={"patch_size": 8})
 
 
-def test_a_prompt_too_long_for_the_kv_cache_is_told_the_flags(vision_model):
+def test_a_prompt_past_the_context_gets_openais_words_and_advice_that_applies(vision_model):
     small = admission_for(vision_model, kv_cache_memory_bytes=30_000)
-    with pytest.raises(RequestError, match=r"--kv-cache-memory-bytes.*--mm-processor-kwargs"):
-        admit(small, WIDE)
+    words = f"This model's maximum context length is {small.max_model_len} tokens"
+    for parts, mentions_images in (["a" * 20], False), ([WIDE, "a" * 5], True):
+        with pytest.raises(RequestError, match=f"{words}.*--kv-cache-memory-bytes") as refusal:
+            admit(small, *parts)
+        assert refusal.value.code == "context_length_exceeded"
+        assert ("image" in str(refusal.value)) == mentions_images
+
+
+def test_max_tokens_past_the_context_ends_there_with_length(text_model):
+    short = admission_for(text_model, max_model_len=24)
+    (reply,) = replies(
+        [chat("Hi", max_tokens=32_000, ignore_eos=True)], text_model, admission=short
+    )
+    assert reply.finish_reason == "length"
+    assert reply.usage.prompt_tokens + len(reply.token_ids) == 24
 
 
 def test_a_template_that_leaves_nothing_between_two_images_gives_a_400(model_of, tmp_path):
@@ -219,8 +232,3 @@ def test_the_image_limit_counts_all_turns(vision_model):
 def test_a_text_model_refuses_images(text_model):
     with pytest.raises(RequestError, match="takes no images"):
         admit(plan(text_model)[1], WIDE)
-
-
-def test_half_a_surrogate_pair_is_refused(admission):
-    with pytest.raises(RequestError):
-        admit(admission, "\ud83e")

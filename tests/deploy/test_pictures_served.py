@@ -7,11 +7,8 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
-from anyio.from_thread import start_blocking_portal
-from fastapi.testclient import TestClient
 from PIL import Image
 
 from eyrie.cluster.settings import Settings
@@ -19,16 +16,15 @@ from eyrie.deploy import layouts
 from eyrie.deploy.admission import Admission
 from eyrie.deploy.data_urls import to_data_url
 from eyrie.deploy.picture_files import file_of
-from eyrie.deploy.routes import build_routes
 from eyrie.models.pictures import blank_picture, decode_picture
 from tests.kit.families import VISION
 from tests.kit.oracle import Oracle, assert_same
 from tests.kit.pictures import STORED_AS, oriented, patchwork, save
-from tests.kit.rig import Rig, chat, output, plan, running_engine
+from tests.kit.rig import Rig, chat, output, plan
+from tests.kit.routed import CHAT, routed
 from tests.kit.sites import response, serving
 from tests.kit.tiny import WIDE, picture
 
-CHAT = "/v1/chat/completions"
 CLEAN = patchwork()
 
 # For each family: a server's settings, under which a picture is costly, and low detail's.
@@ -46,20 +42,9 @@ DETAIL = {
 }
 
 
-@contextmanager
-def served(model, **changes):
-    settings = Settings(model=str(model), **changes)
-    admission = Admission(settings, plan(model)[0]) if changes else None
-    running = running_engine(model, admission=admission)
-    with start_blocking_portal() as portal, portal.wrap_async_context_manager(running) as engine:
-        client = TestClient(build_routes(engine, settings, "r1"))
-        client.portal = portal  # so that every request runs on the coordinator's loop
-        yield client
-
-
 @pytest.fixture(scope="module")
 def http(vision_model):
-    with served(vision_model) as client:
+    with routed(vision_model) as client:
         yield client
 
 
@@ -118,8 +103,31 @@ def test_the_bytes_decide_the_format_and_not_the_label(http, kind):
 )
 def test_a_refusal_says_which_image_and_why(http, bad, code, cause):
     error = refusal(http, WIDE, bad)
-    assert error["code"] == code
+    assert (error["code"], error["param"]) == (code, "messages.0.content.1")
     assert error["message"].startswith("image 2 cannot be used") and cause in error["message"]
+
+
+def test_a_refusal_points_at_the_part_as_it_was_sent(http):
+    good, bad = about(WIDE, b"text")["messages"][0]["content"]
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [good, good]}
+    messages = [{"role": "user", "content": parts} for parts in ([good], [result, "And", bad])]
+    assert http.post(CHAT, json=chat(messages=messages)).json()["error"]["param"] == (
+        "messages.1.content.2"
+    )
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "HEIC"])
+def test_the_pages_of_a_file_are_answered_as_so_many_pictures(http, kind):
+    first, second = save(CLEAN, kind), save(patchwork(seed=1), kind)
+    both = answer(http, save(CLEAN, kind, patchwork(seed=1)), WIDE)
+    assert both == like(answer(http, first, second, WIDE))
+    assert both != like(answer(http, first, first, WIDE))
+
+
+def test_pages_count_towards_the_image_limit(http):
+    error = refusal(http, WIDE, save(CLEAN, "TIFF", *[CLEAN] * 63))
+    assert error["code"] == "too_many_images"
+    assert "65 images, counting each page" in error["message"]
 
 
 def test_the_servers_own_files_are_not_read(http, tmp_path):
@@ -131,7 +139,7 @@ def test_the_servers_own_files_are_not_read(http, tmp_path):
 @pytest.mark.parametrize(("policy", "cause"), [("off", "is off"), ("public", "is not public")])
 def test_the_flag_decides_whether_a_link_is_fetched(vision_model, policy, cause):
     with (
-        served(vision_model, image_links=policy) as http,
+        routed(vision_model, image_links=policy) as http,
         http.portal.wrap_async_context_manager(serving({"/": response(WIDE)})) as site,
     ):
         assert cause in refusal(http, site.link())["message"]
@@ -141,7 +149,7 @@ def test_the_flag_decides_whether_a_link_is_fetched(vision_model, policy, cause)
 def test_a_link_is_answered_as_its_file_is_at_the_time(vision_model):
     pages = {"/page": response(b"<html>", Content_Type="image/png")}
     with (
-        served(vision_model, image_links="all") as http,
+        routed(vision_model, image_links="all") as http,
         http.portal.wrap_async_context_manager(serving(pages)) as site,
     ):
         for file in picture(4), picture(5):
@@ -153,10 +161,19 @@ def test_a_link_is_answered_as_its_file_is_at_the_time(vision_model):
         assert "it is an HTML page" in refusal(http, site.link("/page"))["message"]
 
 
+def test_linked_files_count_towards_the_memory_of_requests(vision_model):
+    with (
+        routed(vision_model, image_links="all", request_memory_bytes=50_000) as http,
+        http.portal.wrap_async_context_manager(serving({"/": response(bytes(60_000))})) as site,
+    ):
+        reply = http.post(CHAT, json=about(site.link()))
+        assert (reply.status_code, "--request-memory-bytes" in reply.text) == (413, True)
+
+
 def test_streams_go_on_while_a_picture_is_being_decoded(http, monkeypatch):
     has_begun, may_finish = threading.Event(), threading.Event()
 
-    def slowly(data):
+    def slowly(data, page):
         with pytest.raises(RuntimeError, match="no running event loop"):
             asyncio.get_running_loop()
         has_begun.set()
@@ -180,7 +197,7 @@ def test_streams_go_on_while_a_picture_is_being_decoded(http, monkeypatch):
 @pytest.mark.parametrize("family", VISION)
 def test_odd_shapes_are_answered_or_refused_beside_a_healthy_request(model_of, family):
     sizes = [(1, 1), (3, 3), (26, 28), (200, 1), (1, 200), (201, 1), (1093, 5)]
-    with served(model_of(family)) as http, ThreadPoolExecutor(len(sizes)) as threads:
+    with routed(model_of(family)) as http, ThreadPoolExecutor(len(sizes)) as threads:
         alone = answer(http, WIDE)
 
         def ask(size):
@@ -220,7 +237,8 @@ def test_low_detail_is_cheaper_cached_apart_and_as_transformers_has_it(model_of,
 
 
 def count_rows(model, size, is_low_detail):
-    return len(model.lay_out(model.preprocess(blank_picture(*size), is_low_detail)).row_offsets)
+    settings = model.in_low_detail(model.usual_settings) if is_low_detail else model.usual_settings
+    return len(model.lay_out(model.preprocess(blank_picture(*size), settings)).row_offsets)
 
 
 @pytest.mark.parametrize("family", VISION)

@@ -94,7 +94,7 @@ def test_reasoning_is_taken_under_either_name():
 
 @pytest.mark.parametrize(
     ("arguments", "shown"),
-    [(" ", {}), *((text, {"arguments": text}) for text in ('{"a": "b', "[1]", r'{"a": "\ud83d"}'))],
+    [(" ", {}), *((text, {"arguments": text}) for text in ('{"a": "b', "[1]"))],
 )
 def test_a_past_call_that_is_not_a_json_object_does_not_end_the_conversation(arguments, shown):
     text = prompter().text(user("Q"), assistant(tool_calls=[call("a", arguments)]))
@@ -180,8 +180,6 @@ FIELDS = {
     "tool's key": lambda text: with_tool(parameters={"properties": {text: {}}}),
     "variable": lambda text: {"variables": {"note": text}},
     "variable's key": lambda text: {"variables": {"note": [{text: None}]}},
-}
-MORE_FIELDS = {  # which a surrogate cannot reach
     "tool's name": lambda text: with_tool(name=text),
     "escaped argument": lambda text: with_call(
         arguments=json.dumps({"a": text}).replace("<", "\\u003c")
@@ -197,9 +195,9 @@ def special(token_ids):
     return [token for token in token_ids if token >= tiny.BOS]
 
 
-@pytest.mark.parametrize("field", FIELDS | MORE_FIELDS)
+@pytest.mark.parametrize("field", FIELDS)
 def test_a_typed_special_token_stays_text(field):
-    typed, fill = "<s><<image>><end_of_utterance>", (FIELDS | MORE_FIELDS)[field]
+    typed, fill = "<s><<image>><end_of_utterance>", FIELDS[field]
     for ours in prompter(), prompter(PLAIN):
         token_ids, harmless = (send(ours, fill(text)) for text in (typed, "harmless"))
         assert special(token_ids) == special(harmless)
@@ -238,15 +236,9 @@ def test_a_special_token_in_a_raw_prompt_is_special():
 
 
 @pytest.mark.parametrize("field", FIELDS)
-def test_half_of_a_surrogate_pair_is_refused(field):
-    with pytest.raises(RequestError, match="half of a surrogate pair") as caught:
-        send(prompter(), FIELDS[field]("a\ud83d"))
-    assert caught.value.param in str(caught.value)
-
-
-def test_half_of_a_surrogate_pair_is_refused_in_a_raw_prompt():
-    with pytest.raises(RequestError, match="half of a surrogate pair"):
-        prompter().writer.encode_text("a\ud83d")
+def test_half_of_a_surrogate_pair_is_read_as_the_replacement_character(field):
+    token_ids = send(prompter(), FIELDS[field]("\ude00a\ud83d"))
+    assert "\ufffda\ufffd" in prompter().tokenizer.decode(token_ids)
 
 
 @pytest.mark.parametrize("depth", [MAX_DEPTH + 1, 50_000])
@@ -282,7 +274,8 @@ def encoded(monkeypatch):
 def test_a_far_too_long_prompt_is_refused_with_little_of_it_read(encoded, num_characters, is_chat):
     ours = Prompter(BARE, tokenizer_of_runs(7), max_tokens=32_768)
     text = "".join(random.Random(0).choices("ab", k=100_000)) * (num_characters // 100_000)
-    with pytest.raises(RequestError, match="far longer than the 32768 tokens") as caught:
+    wording = "This model's maximum context length is 32768 tokens"
+    with pytest.raises(RequestError, match=wording) as caught:
         ours.ids(user(text)) if is_chat else ours.writer.encode_text(text)
     assert caught.value.code == "context_length_exceeded"
     assert sum(encoded) < 100_000

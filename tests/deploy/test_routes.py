@@ -161,6 +161,18 @@ def test_only_an_allowed_origin_may_read_replies(http, origin, is_allowed):
         assert headers.get("access-control-allow-origin") == (origin if is_allowed else None)
 
 
+def test_json_that_breaks_its_schema_is_never_a_success(http):
+    schema = {"enum": [1, 2], "not": {"type": "integer"}}
+    body = chat("x", response_format=JSON | {"schema": schema})
+    whole = http.post(CHAT, json=body)
+    error = whole.json()["error"]
+    assert (whole.status_code, error["code"]) == (400, "json_validate_failed")
+    assert "'not'" in error["message"]
+    stream = http.post(CHAT, json=body | {"stream": True}).text
+    assert json.loads(stream.split("data: ")[-1]) == {"error": error}
+    assert '"finish_reason":"stop"' not in stream.replace(" ", "")
+
+
 def linked(url):
     content = [{"type": "image_url", "image_url": {"url": url}}]
     return {"messages": [{"role": "user", "content": content}]}
@@ -178,11 +190,9 @@ def linked(url):
         (CHAT, chat("x", temperature=-1), 400, "temperature"),
         (CHAT, chat("x", top_p=1.1), 400, "top_p"),
         (CHAT, chat("x", seed=2**64), 400, "seed"),
-        (CHAT, chat("x", stop=[""]), 400, "stop"),
         (CHAT, chat("x", max_tokens=0), 400, "max_tokens"),
-        (CHAT, chat("x", max_tokens=506), 400, "max_tokens is 506, but the prompt's 7 tokens"),
-        (CHAT, chat("x" * 506), 400, "512 tokens, which leaves no room"),
-        (CHAT, chat("x" * 100_000), 400, "far longer than the 512"),
+        (CHAT, chat("x" * 506), 400, "has 512, which leaves no room"),
+        (CHAT, chat("x" * 100_000), 400, "512 tokens, and the prompt is far longer"),
         (CHAT, chat("x", n=129), 400, "n: Input should be less than or equal to 128"),
         (CHAT, chat("x", best_of=2), 400, "'best_of' is not supported"),
         (CHAT, chat("x", temprature=2), 400, "did you mean 'temperature'?"),
@@ -207,7 +217,6 @@ def linked(url):
         (CHAT, {"messages": [{"role": "user", "contents": "x"}]}, 400, "mean 'content'?"),
         (CHAT, {"messages": [{"role": "user", "content": "x", "images": [1]}]}, 400, "'images'"),
         (CHAT, {"messages": [{"role": "assistant", "prefix": True}]}, 400, "'prefix' is not"),
-        (CHAT, chat("x", max_completion_tokens=506), 400, "max_completion_tokens is 506"),
         (CHAT, chat(WIDE, prompt_embeds="AAAA"), 400, "'prompt_embeds' is not supported"),
         (CHAT, chat(WIDE, b"text"), 400, "image 2 cannot be used: it is not a picture"),
         (CHAT, linked("/etc/passwd"), 400, "own files are not read"),

@@ -2,8 +2,8 @@
 
 import json
 
-from eyrie.deploy.chat_schema import ChatMessage, Tool
 from eyrie.deploy.prompts.writer import PromptWriter
+from eyrie.deploy.schema import TokenizeBody
 from tests.kit import tiny
 
 _CONTENT = (
@@ -72,6 +72,24 @@ STRICT = _CONTENT + (
     "#{{ id }}{% endfor %}]{% endfor %}"
 )
 
+# As SmolVLM's: a space precedes a past answer, but is not in the generation prompt.
+PADDED = _CONTENT + (
+    "{% for m in messages %}{{ m.role }}: {{ content(m) }}{{ eos_token }}{% endfor %}assistant:"
+)
+
+# As Llama's: every message is trimmed.
+TRIMMING = (
+    "{% for m in messages %}{{ m.role }}\n{{ m.content | trim }}{{ eos_token }}{% endfor %}"
+    "assistant{{ '\n' }}"
+)
+
+# As Mistral's reasoning ones: reasoning is read from a part, and not from a field.
+THINKING_PARTS = (
+    "{% for m in messages %}[{{ m.role }}|{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{% if part.type == 'thinking' %}[THINK]{{ part.thinking }}[/THINK]"
+    "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}]{% endfor %}"
+)
+
 IMAGE = {"type": "image_url", "image_url": "a picture"}
 TOOL = {
     "type": "function",
@@ -119,11 +137,9 @@ class Prompter:
         self.writer = PromptWriter(self.tokenizer, processor, max_tokens)
 
     def ids(self, *messages, tools=(), variables=None):
-        return self.writer.encode_chat(
-            [ChatMessage(**each) for each in messages],
-            [Tool(**each) for each in tools],
-            variables or {},
-        )
+        fields = {"messages": messages, "tools": tools, "chat_template_kwargs": variables}
+        body = TokenizeBody.parse(fields)
+        return self.writer.encode_chat(body.messages, body.tools, body.chat_template_kwargs)
 
     def text(self, *messages, **options):
         return self.tokenizer.decode(self.ids(*messages, **options))

@@ -1,0 +1,25 @@
+"""The real routes and workers in this process, behind a test client."""
+
+from contextlib import contextmanager
+
+from anyio.from_thread import start_blocking_portal
+from fastapi.testclient import TestClient
+
+from eyrie.cluster.settings import Settings
+from eyrie.deploy.admission import Admission
+from eyrie.deploy.routes import build_routes
+from tests.kit.rig import plan, running_engine
+
+CHAT = "/v1/chat/completions"
+
+
+@contextmanager
+def routed(model, **changes):
+    """`changes` are to the settings."""
+    settings = Settings(model=str(model), **changes)
+    admission = Admission(settings, plan(model)[0]) if changes else None
+    running = running_engine(model, admission=admission)
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(running) as engine:
+        client = TestClient(build_routes(engine, settings, "r1"))
+        client.portal = portal  # so that every request runs on the coordinator's loop
+        yield client
