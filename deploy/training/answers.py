@@ -114,10 +114,12 @@ class _Answerer:
             raise RequestError(str(error)) from None
         history: list[ChatMessage] = []
         for number, turn in enumerate(turns):
+            if history and turn[0].tool_calls:
+                history.pop()  # the results that follow belong to the data's calls
             history += turn
             path = self._workspace.answer_path(conversation, number)
             if not path.exists():
-                await self._answer(history, conversation.is_held_out, path, deadline)
+                await self._answer(history, conversation, path, deadline)
             if time.monotonic() >= deadline or not path.exists():
                 return
             text = self._admission.prompts.tokenizer.decode(Example.load(path).answer_ids.tolist())
@@ -125,10 +127,14 @@ class _Answerer:
             history.append(ChatMessage(role="assistant", content=[part]))
 
     async def _answer(
-        self, messages: list[ChatMessage], is_greedy: bool, path: Path, deadline: float
+        self, messages: list[ChatMessage], conversation: Conversation, path: Path, deadline: float
     ) -> None:
-        temperature, seed = 0 if is_greedy else _TEMPERATURE, int(path.stem[:15], 16)
-        body = ChatBody(messages=messages, temperature=temperature, seed=seed)
+        body = ChatBody(
+            messages=messages,
+            tools=list(conversation.tools),
+            temperature=0 if conversation.is_held_out else _TEMPERATURE,
+            seed=int(path.stem[:15], 16),
+        )
         request, is_whole = None, False
         seconds = None if deadline == math.inf else deadline - time.monotonic()
         with suppress(TimeoutError):
@@ -162,11 +168,19 @@ def _without_image_warning() -> Iterator[None]:
 
 
 def _split_turns(messages: Sequence[ChatMessage]) -> list[list[ChatMessage]]:
-    """The runs of messages that each call for an answer. The data's own answers are dropped."""
+    """The runs of messages that each ask for an answer.
+
+    The data's own answers are dropped, but for its tool calls, which begin the following run.
+    """
+
+    def asks(turn: Sequence[ChatMessage]) -> bool:
+        roles = {message.role for message in turn}
+        return "user" in roles or roles >= {"assistant", "tool"}
+
     turns: list[list[ChatMessage]] = [[]]
     for message in messages:
-        if message.role != "assistant":
-            turns[-1].append(message)
-        elif any(earlier.role == "user" for earlier in turns[-1]):
+        if message.role == "assistant" and asks(turns[-1]):
             turns.append([])
-    return [turn for turn in turns if any(message.role == "user" for message in turn)]
+        if message.role != "assistant" or message.tool_calls:
+            turns[-1].append(message)
+    return list(filter(asks, turns))

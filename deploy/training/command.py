@@ -65,10 +65,12 @@ def train_drafter(settings: Settings, job: Job) -> None:
     blueprint = Blueprint.sketch(settings)
     target = blueprint.target
     if target.vision is None and job.data and job.data.is_dir():
-        raise StartupError(f"{target.checkpoint.name} takes no images; give --data as JSON Lines")
+        raise StartupError(f"{target.checkpoint.name} takes no images; give --data as a JSON file")
     origin = _continue_from(job.init_from, target) if job.init_from else None
     view = _view_of(origin, target)
     target.fetch_weights()
+    if target.adapter_notice:
+        print(f"{target.adapter_notice}.")
     workspace = Workspace(job.out, settings, target, view, job.max_tokens)
     recipe = Recipe(epochs=job.epochs)
 
@@ -104,14 +106,12 @@ def train_drafter(settings: Settings, job: Job) -> None:
             skip(place, reason)
     name = name_training()
 
-    def save(**more: bool) -> None:
-        workspace.save_state(name, {"trainer": trainer.state(), "skipped": skipped, **more})
+    def save() -> None:
+        workspace.save_state(name, {"trainer": trainer.state(), "skipped": skipped})
 
-    if not (state and state.get("has_made_room")):  # else the drafter there may be this run's own
-        _train(trainer, save, job.deadline(_TRAINED_BY))
-        workspace.set_aside_drafter()
-        save(has_made_room=True)
-    student.save(job.out)
+    _train(trainer, save, job.deadline(_TRAINED_BY))
+    save()  # so that after a kill, a rerun writes this very drafter and not a second one
+    workspace.write_drafter(student.checkpoint_files())
 
     student.round_as_saved()
     acceptance, alone = _judge(student, gather(is_held_out=True), job.deadline(_JUDGED_BY))

@@ -1,31 +1,28 @@
-"""What the target is asked: about a folder of pictures, from JSON Lines, or built in."""
+"""What the target is asked: about a folder of pictures, from a data file, or built in."""
 
 import hashlib
 import json
 import random
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from eyrie.cluster.errors import RequestError, StartupError, suggest
-from eyrie.deploy.chat_schema import ChatMessage, TextPart
-from eyrie.deploy.image_schema import ImagePart, ImageUrl
+from eyrie.cluster.errors import RequestError, StartupError
+from eyrie.deploy.chat_schema import ChatMessage, TextPart, Tool
 from eyrie.deploy.data_urls import to_data_url
+from eyrie.deploy.image_schema import ImagePart, ImageUrl
 from eyrie.deploy.schema import ChatBody
 from eyrie.deploy.training.chats import built_in_chats
+from eyrie.deploy.training.formats import as_chat_request
+from eyrie.deploy.training.pictures import as_url
 from eyrie.deploy.training.questions import QUESTIONS
+from eyrie.deploy.training.records import Record, find_records
 from eyrie.models.errors import first_line
 from eyrie.models.pictures import SUFFIXES
 
 _HOLD_OUT_ONE_IN = 25
-
-# What is read of a line. A key that is not in a conversation's identity must not sway its answers.
-_PART = {"type": None, "text": None, "image_url": {"url": None}}
-_MESSAGE = {"role": None, "content": _PART}
-_RECORD = {"messages": _MESSAGE, "mm_processor_kwargs": None}
 
 Skip = Callable[[str, str], None]  # is told what cannot be used, and why
 
@@ -39,6 +36,7 @@ class Conversation:
     identity: tuple[str, ...]  # changes if its content does
     read: Callable[[], list[ChatMessage]]
     image_settings: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence[Tool] = ()
     is_held_out: bool = False  # answered greedily, and used only to judge the drafter
 
 
@@ -49,7 +47,7 @@ def find_conversations(data: Path | None, per_picture: int, skip: Skip) -> list[
     elif data.is_dir():
         found = _about_pictures(data, per_picture, skip)
     elif data.is_file():
-        found = _from_lines(data, skip)
+        found = _from_file(data, skip)
     else:
         raise StartupError(f"--data {data} is neither a folder nor a file")
     distinct: dict[object, Conversation] = {}
@@ -110,82 +108,41 @@ def _about_pictures(folder: Path, per_picture: int, skip: Skip) -> Iterator[Conv
             )
 
 
-def _from_lines(path: Path, skip: Skip) -> Iterator[Conversation]:
-    def read(offset: int) -> list[ChatMessage]:
-        with _open_text(path) as file:
-            file.seek(offset)
-            return _parse_line(file.readline(), path.parent)[0]
+def _from_file(path: Path, skip: Skip) -> Iterator[Conversation]:
+    def read(record: Record) -> list[ChatMessage]:
+        return _parse(record, path.parent)[0].messages
 
-    with _open_text(path) as file:
-        end = 0
-        for number, line in enumerate(iter(file.readline, ""), 1):
-            offset, end = end, file.tell()
-            if not line.removeprefix("\ufeff").strip():
-                continue
-            origin = f"line {number} of {str(path)!r}"
-            try:
-                messages, image_settings = _parse_line(line, path.parent)
-                identity = _identify(messages)
-                subject = next((_digest(i.url.encode()) for i in _images(messages)), identity)
-            except (RequestError, OSError, ValueError, RecursionError) as error:
-                skip(origin, first_line(error))
-                continue
-            yield Conversation(origin, subject, (identity,), partial(read, offset), image_settings)
+    for record in find_records(path):
+        try:
+            body, image_settings = _parse(record, path.parent)
+            identity = _identify(body)
+            urls = (image.url for image in _images(body.messages))
+            subject = next((_digest(url.encode()) for url in urls), identity)
+        except (RequestError, OSError, ValueError, RecursionError) as error:
+            skip(record.origin, first_line(error))
+            continue
+        yield Conversation(
+            record.origin, subject, (identity,), partial(read, record), image_settings, body.tools
+        )
 
 
-def _open_text(path: Path) -> TextIO:
-    """Bytes that are no text spoil only their own line."""
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (BOM_UTF16_LE, BOM_UTF16_BE)  # as PowerShell writes
-    if is_utf16:
-        return path.open(encoding="utf-16", errors="backslashreplace", newline="\n")
-    return path.open(encoding="utf-8", errors="surrogateescape", newline="\n")
-
-
-def _parse_line(line: str, folder: Path) -> tuple[list[ChatMessage], dict[str, Any]]:
-    """Its messages, with their pictures as data URLs, and its image settings."""
-    try:
-        record = json.loads(line.encode(errors="surrogateescape").decode("utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"it is not JSON in UTF-8: {error}") from None
-    record = _pick(record, _RECORD)
-    if not isinstance(record, dict) or "messages" not in record:
+def _parse(record: Record, folder: Path) -> tuple[ChatBody, dict[str, Any]]:
+    """Its request, with the files that it names as data URLs, and its image settings."""
+    fields = record.load()
+    if not isinstance(fields, dict):
         raise ValueError('it is not an object with "messages"')
-    messages = ChatBody.parse({"messages": record["messages"]}).messages
-    if not any(message.role == "user" for message in messages):
+    body = ChatBody.parse(as_chat_request(fields))
+    if not any(message.role == "user" for message in body.messages):
         raise ValueError("it has no user message")
-    image_settings = record.get("mm_processor_kwargs") or {}
+    image_settings = fields.get("mm_processor_kwargs") or {}
     if not isinstance(image_settings, dict):
         raise ValueError("mm_processor_kwargs is not an object")
-    for image in _images(messages):
-        if image.url.lower().startswith(("http://", "https://")):
-            raise ValueError("links are not fetched; give a picture's path or a data URL")
-        if not image.url.lower().startswith("data:"):
-            picture = folder / image.url.removeprefix("file://")
-            if not picture.is_file():
-                raise ValueError(f"there is no file {str(picture)[:300]!r}")
-            image.url = to_data_url(picture.read_bytes())
-    return messages, image_settings
+    for image in _images(body.messages):
+        image.url = as_url(image.url, folder)
+    return body, image_settings
 
 
-def _pick(value: Any, keys: Mapping[str, Any] | None) -> Any:
-    """Only these keys, at every depth. Another is passed over, unless it misspells one of them."""
-    if keys and isinstance(value, list):
-        return [_pick(item, keys) for item in value]
-    if not (keys and isinstance(value, dict)):
-        return value
-    if keys is _MESSAGE and value.get("tool_calls"):
-        raise ValueError("tool calls are not supported in training data")
-    absent = keys.keys() - value.keys()
-    if keys is _PART and value.keys() & {"text", "image_url"}:
-        absent &= {"type"}  # a part needs only one of the other two
-    for key in value:
-        if key not in keys and (hint := suggest(key, absent)):
-            raise ValueError(f"{key[:64]!r} is not a known key{hint}")
-    return {key: _pick(value[key], inner) for key, inner in keys.items() if key in value}
-
-
-def _identify(messages: Sequence[ChatMessage]) -> str:
+def _identify(body: ChatBody) -> str:
     """Stored answers are named for this, so not a byte of it may change, the null included."""
 
     def spell(part: TextPart | ImagePart) -> dict[str, Any]:
@@ -193,12 +150,18 @@ def _identify(messages: Sequence[ChatMessage]) -> str:
             return {"type": "text", "text": part.text}
         return {"type": "image_url", "image_url": {"url": part.image_url.url}}
 
-    asked = (
-        {"role": message.role, "content": list(map(spell, message.content)), "tool_calls": None}
-        for message in messages
-        if message.role != "assistant"
-    )
-    texts = (json.dumps(each, ensure_ascii=False, separators=(",", ":")) for each in asked)
+    asked = [
+        {
+            "role": message.role,
+            "content": list(map(spell, message.content)),
+            "tool_calls": [[c.function.name, c.function.arguments] for c in message.tool_calls]
+            or None,
+        }
+        for message in body.messages
+        if message.role != "assistant" or message.tool_calls
+    ]
+    tools = [[t.function.name, t.function.description, t.function.parameters] for t in body.tools]
+    texts = (json.dumps(x, ensure_ascii=False, separators=(",", ":")) for x in (*asked, *tools))
     return _digest("".join(texts).encode())
 
 

@@ -5,6 +5,7 @@ import subprocess
 import time
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from eyrie.models.drafters.chain import EagleDrafter
 from eyrie.models.training.trainer import Trainer
 from tests.kit import tiny
 from tests.kit.eagle import PlainEagle
+from tests.kit.edits import edit_json
 from tests.kit.families import VISION, WRITERS
 from tests.kit.rig import Rig, message
 from tests.kit.server import EYRIE, wait_until
@@ -263,6 +265,57 @@ def test_answers_from_a_folders_earlier_weights_are_not_trusted(tmp_path, capsys
     assert "answers from other weights" in capsys.readouterr().err
     shutil.rmtree(tmp_path / "out" / "features")
     assert train(retuned, tmp_path / "out", data, *QUICK) == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["tokenizer_config.json", "generation_config.json", "additional_chat_templates/a.jinja"]
+)
+def test_answers_from_before_an_edit_of_the_models_files_are_not_trusted(
+    model, tmp_path, capsys, name
+):
+    model, out = shutil.copytree(model, tmp_path / "model"), tmp_path / "out"
+    template = (model / "chat_template.jinja").read_text()
+    (model / "chat_template.jinja").unlink()
+    edit_json(model / "tokenizer_config.json", chat_template=template)
+    data = write_lines(tmp_path / "few.jsonl", *PROMPTS[:2])
+    assert train(model, out, data, *QUICK) == 0
+    if name.endswith(".json"):
+        edit = {"chat_template": f"!{template}"} if "tokenizer" in name else {"eos_token_id": 3}
+        edit_json(model / name, **edit)
+    else:
+        (model / name).parent.mkdir()
+        (model / name).write_text(template)
+    assert train(model, out, data, *QUICK) == 1
+    assert f"holds answers from another {name.split('/')[0]}" in capsys.readouterr().err
+
+
+def test_no_run_deletes_a_drafter(model, tmp_path):
+    def files(folder):
+        return [
+            (folder / n).read_bytes() for n in ("config.json", "model.safetensors", "README.md")
+        ]
+
+    out, written = tmp_path / "out", []
+    for count in 2, 3, 4:
+        assert train(model, out, write_lines(tmp_path / "few", *PROMPTS[:count]), *QUICK) == 0
+        written.append(files(out))
+    assert [files(out / name) for name in ("previous", "previous-2", ".")] == written
+    assert len({weights for _, weights, _ in written}) == 3
+
+
+def test_another_job_in_the_folder_spares_an_unfinished_training(
+    model, tmp_path, monkeypatch, capsys
+):
+    out = tmp_path / "out"
+    first, second = (write_lines(tmp_path / str(count), *PROMPTS[:count]) for count in (2, 3))
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "_judge", Mock(side_effect=KeyboardInterrupt))
+        assert train(model, out, first, *QUICK) == 130
+    assert train(model, out, second, *QUICK, "--max-tokens", 4) == 0
+    assert "Resuming" not in capsys.readouterr().out
+    assert train(model, out, first, *QUICK) == 0
+    assert "Resuming" in capsys.readouterr().out
+    assert not any(out.glob("training-state*"))
 
 
 @pytest.mark.parametrize("text", ["20", "m", "0s", "1d", "1.2.3m"])

@@ -61,11 +61,9 @@ def test_bad_lines_are_named_skipped_and_counted(vision_model, tmp_path, capsys)
         json.dumps({"messages": [message("Text alone")]}): None,
         '{"messages": [': "it is not JSON",
         "[" * 100_000: "recursion",
-        json.dumps({"messages": [message("cut \ud83d")]}): "surrogate",
+        json.dumps({"messages": [message("cut \ud83d")]}): None,
         '["messages"]': 'not an object with "messages"',
-        json.dumps({"messages": [message("x"), image("data:\ud800")[0] | {"role": "assistant"}]}): (
-            "surrogate"
-        ),
+        json.dumps({"messages": image("data:\ud800")}): "image 1 cannot be used",
         json.dumps(
             {"messages": [message(WIDE)], "mm_processor_kwargs": {"rescale_factor": 1e38}}
         ): ("overflowed"),
@@ -78,7 +76,9 @@ def test_bad_lines_are_named_skipped_and_counted(vision_model, tmp_path, capsys)
         json.dumps({"messages": image("wide.png"), "mm_processor_kwargs": {"size": 0}}): "size",
     }
     (tmp_path / "d").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    assert train(vision_model, tmp_path / "out", tmp_path / "d", *QUICK) == 0
+    assert (
+        train(vision_model, tmp_path / "out", tmp_path / "d", *QUICK, "--image-links", "off") == 0
+    )
     *skips, summary = capsys.readouterr().out.splitlines()
     reasons = {int(line.split()[2]): line for line in skips}
     causes = {number: cause for number, cause in enumerate(lines.values(), 1) if cause}
@@ -86,7 +86,7 @@ def test_bad_lines_are_named_skipped_and_counted(vision_model, tmp_path, capsys)
     for number, cause in causes.items():
         assert cause in reasons[number]
     assert summary.endswith(f"Skipped: {len(causes)}.")
-    assert len(examples(tmp_path / "out")) == 3
+    assert len(examples(tmp_path / "out")) == 4
 
 
 def test_a_line_may_have_its_own_image_settings(vision_model, tmp_path):

@@ -6,6 +6,13 @@ import re
 from eyrie.deploy.cli import main
 from eyrie.models.training.features import Example
 
+CALLING_TEMPLATE = (
+    "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{% for call in m.tool_calls or [] %}"
+    '<tool_call>{"name": "{{ call.function.name }}", '
+    '"arguments": {{ call.function.arguments | tojson }}}</tool_call>{% endfor %}{% endfor %}a:'
+)
+
 
 def arguments(model, out, data, *more):
     return ["train-drafter", *map(str, [model, "--out", out, "--data", data, *more])]
