@@ -6,6 +6,14 @@ const PATIENCE_MS = 10_000; // Serve holds a request for as long as no replica i
 
 export class KeyError extends Error {}
 
+/** An error in OpenAI's shape. One that ends a stream has no status. */
+export class ServerError extends Error {
+  constructor({ message, code, param }, status) {
+    super(message);
+    Object.assign(this, { code, param, status });
+  }
+}
+
 /** Without the right key, this waits until one is entered. */
 export async function getJson(path) {
   for (;;) {
@@ -32,7 +40,7 @@ export async function* streamChat(fields, signal) {
   for await (const data of readEvents(response.body)) {
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);
-    if (chunk.error) throw new Error(chunk.error.message);
+    if (chunk.error) throw new ServerError(chunk.error);
     yield chunk;
   }
   throw new Error("the connection broke");
@@ -45,7 +53,8 @@ async function request(path, options) {
   if (response.ok) return response;
   if (response.status === 401) throw new KeyError();
   const refusal = await response.json().catch(() => null); // a proxy's need not be JSON
-  throw new Error(refusal?.error?.message ?? `the server answered with status ${response.status}`);
+  const message = `the server answered with status ${response.status}`;
+  throw new ServerError({ message, ...refusal?.error }, response.status);
 }
 
 /** The data of each server-sent event, until the stream ends or breaks. */

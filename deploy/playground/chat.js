@@ -1,116 +1,149 @@
 // The conversation: sends each question with all that came before, and shows what comes back.
 
-import { Answer } from "./answer.js";
 import { KeyError, streamChat } from "./api.js";
-import { Composer } from "./composer.js";
 import { byId, element } from "./dom.js";
+import { explain, findRefusedPart } from "./explain.js";
 import { askForKey } from "./key.js";
-import { readSettings } from "./settings.js";
+import { PictureError } from "./picture.js";
+import { Scroller } from "./scroller.js";
+import { Turn } from "./turn.js";
 
-const NEAR_THE_END_PX = 48;
-
-export class Chat {
-  #turns = []; // of { question, answer, node }
+/** Emits "send" as a request begins, and "change" for all but an answer's later tokens. */
+export class Chat extends EventTarget {
+  #turns = [];
+  #cleared = []; // the turns that Undo brings back, until the new chat has an answer
   #running = null; // the AbortController of the request under way
-  #composer = new Composer({ onSend: () => this.#send(), onStop: () => this.#running?.abort() });
-  #onSend;
+  #scroller = new Scroller(byId("scroller"), byId("turns"));
+  #composer;
+  #settings;
 
-  constructor({ onSend }) {
-    this.#onSend = onSend;
+  constructor(composer, settings) {
+    super();
+    this.#composer = composer;
+    this.#settings = settings;
+    composer.addEventListener("send", () => this.#send());
+    composer.addEventListener("stop", () => this.#stop());
+    composer.addEventListener("remove", () => byId("error").replaceChildren());
   }
 
   get isAnswering() {
     return this.#running !== null;
   }
 
+  get pictures() {
+    return [...this.#turns, ...this.#cleared].flatMap(({ question }) => question.pictures);
+  }
+
+  toJSON() {
+    return { turns: this.#turns, cleared: this.#cleared };
+  }
+
+  restore({ turns, cleared }) {
+    this.#cleared = cleared.map(Turn.fromJSON);
+    this.#show(turns.map(Turn.fromJSON));
+    if (this.#turns.at(-1)?.answer.isOpen) this.#breakOff("Stopped when the page was left.");
+  }
+
   clear() {
-    this.#running?.abort();
-    this.#turns = [];
-    byId("turns").replaceChildren();
-    byId("error").replaceChildren();
+    this.#stop();
+    if (this.#turns.length) this.#cleared = this.#turns;
+    this.#show([]);
+    this.#composer.focus();
+  }
+
+  undoClear() {
+    this.#show(this.#cleared.splice(0));
     this.#composer.focus();
   }
 
   async #send() {
-    const settings = readSettings();
+    const settings = this.#settings.read();
     if (!settings) return;
-    const turn = this.#begin(this.#composer.take());
+    const turn = new Turn(this.#composer.take());
     const { signal } = (this.#running = new AbortController());
     this.#composer.isAnswering = true;
-    this.#onSend();
+    this.#show([...this.#turns, turn]);
+    this.dispatchEvent(new Event("send"));
     try {
       const messages = await toMessages(this.#turns, settings);
       for await (const chunk of streamChat({ messages, ...settings.sampling }, signal)) {
-        keepingTheEndInView(() => turn.answer.add(chunk));
+        signal.throwIfAborted(); // chunks that had already arrived are still yielded
+        turn.answer.add(chunk, settings.sampling.max_completion_tokens);
       }
-      turn.answer.end();
+      signal.throwIfAborted();
+      this.#finish();
       byId("announcer").textContent = turn.answer.content;
     } catch (error) {
-      keepingTheEndInView(() => this.#breakOff(turn, signal.aborted ? null : error));
-    } finally {
-      this.#running = null;
-      this.#composer.isAnswering = false;
+      if (!signal.aborted) this.#fail(blamePicture(error, this.#turns, settings));
     }
   }
 
-  #begin(question) {
-    const answer = new Answer();
-    const turn = { question, answer, node: element("article", asked(question), answer.node) };
-    this.#turns.push(turn);
+  #stop() {
+    if (!this.isAnswering) return;
+    this.#running.abort();
+    this.#breakOff("Stopped.");
+    byId("announcer").textContent = "Stopped.";
+  }
+
+  #fail(error) {
+    const { question, answer } = this.#turns.at(-1);
+    this.#breakOff("Broken off.");
+    if (error instanceof KeyError) return askForKey();
+    let reason = explain(error);
+    if (error instanceof PictureError) {
+      error.picture.markUnusable();
+      const isRemovable = question.pictures.includes(error.picture);
+      reason += isRemovable ? ". Remove it to go on" : ". Start a New chat to go on without it";
+    }
+    const outcome = answer.hasBegun ? "The answer broke off" : "No answer";
+    byId("error").replaceChildren(element("strong", `${outcome}: `), `${reason}.`);
+  }
+
+  /** An answer that has begun stays, with the note. Else its question goes back to the composer. */
+  #breakOff(note) {
+    const { question, answer } = this.#turns.at(-1);
+    if (answer.hasBegun) return this.#finish(note);
+    this.#setIdle();
+    this.#composer.putBack(question);
+    this.#show(this.#turns.slice(0, -1));
+  }
+
+  #finish(note) {
+    this.#setIdle();
+    this.#turns.at(-1).answer.end(note);
+    this.#cleared = [];
+    this.dispatchEvent(new Event("change"));
+  }
+
+  #setIdle() {
+    this.#running = null;
+    this.#composer.isAnswering = false;
+  }
+
+  #show(turns) {
+    for (const turn of this.#turns) if (!turns.includes(turn)) turn.node.remove();
+    for (const turn of turns) if (!turn.node.isConnected) byId("turns").append(turn.node);
+    this.#turns = turns;
+    byId("cleared").hidden = turns.length > 0 || !this.#cleared.length;
     byId("error").replaceChildren();
-    byId("turns").append(turn.node);
-    scrollToTheEnd();
-    return turn;
-  }
-
-  /** An answer that has begun stays. Else its question goes back to the composer. */
-  #breakOff(turn, error) {
-    const { answer, question, node } = turn;
-    if (!this.#turns.includes(turn)) return; // the chat was cleared
-    if (answer.hasBegun) {
-      answer.end(error ? "Broken off." : "Stopped.");
-    } else {
-      this.#turns.pop();
-      node.remove();
-      this.#composer.restore(question);
-    }
-    if (error instanceof KeyError) askForKey();
-    else if (error) report(answer.hasBegun ? "The answer broke off" : "No answer", error);
-    else byId("announcer").textContent = "Stopped.";
+    this.#scroller.follow();
+    this.dispatchEvent(new Event("change"));
   }
 }
 
 async function toMessages(turns, { system, detail }) {
   const messages = system ? [{ role: "system", content: system }] : [];
   for (const { question, answer } of turns) {
-    const content = await Promise.all(question.pictures.map((picture) => picture.toPart(detail)));
-    if (question.text) content.push({ type: "text", text: question.text });
-    messages.push({ role: "user", content });
-    if (answer.hasBegun) messages.push({ role: "assistant", content: answer.content });
+    messages.push(await question.toMessage(detail));
+    if (!answer.isOpen) messages.push({ role: "assistant", content: answer.content });
   }
   return messages;
 }
 
-function asked({ text, pictures }) {
-  return element(
-    "div.question",
-    element("h2.unseen", "Question"),
-    element("ul.pictures", ...pictures.map((picture) => element("li", picture.preview()))),
-    text && Object.assign(element("p.prose", text), { dir: "auto" }),
-  );
-}
-
-function report(outcome, error) {
-  byId("error").replaceChildren(element("strong", `${outcome}: `), error.message);
-}
-
-/** Unless the reader has scrolled away from it. */
-function keepingTheEndInView(change) {
-  const { scrollHeight, scrollTop, clientHeight } = byId("scroller");
-  change();
-  if (scrollHeight - scrollTop - clientHeight < NEAR_THE_END_PX) scrollToTheEnd();
-}
-
-function scrollToTheEnd() {
-  byId("scroller").scrollTop = byId("scroller").scrollHeight;
+/** A `PictureError` if the server refused one of the messages' pictures, else the error as it is. */
+function blamePicture(error, turns, { system }) {
+  const refused = findRefusedPart(error);
+  if (!refused) return error;
+  const turn = turns[(refused.messageIndex - (system ? 1 : 0)) / 2];
+  return new PictureError(turn.question.pictures[refused.partIndex], refused.cause);
 }

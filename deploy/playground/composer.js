@@ -1,72 +1,97 @@
-// The question being written: its text, and pictures that are dropped, pasted or picked.
+// The question being written: its text and pictures, and the controls that send and stop it.
 
 import { button, byId, element } from "./dom.js";
+import { onDrop, onPaste, onPick } from "./file-sources.js";
 import { Picture } from "./picture.js";
+import { Question } from "./question.js";
 
-export class Composer {
+/** Emits "send", "stop", "change", and "remove" when the user removes a picture. */
+export class Composer extends EventTarget {
+  pictures = [];
   #text = byId("text");
-  #pictures = [];
   #isAnswering = false;
 
-  constructor({ onSend, onStop }) {
+  constructor() {
+    super();
     byId("composer").addEventListener("submit", (event) => {
       event.preventDefault();
-      if (this.#isAnswering) onStop();
-      else if (this.#text.value.trim() || this.#pictures.length) onSend();
+      const isEmpty = !this.#text.value.trim() && !this.pictures.length;
+      this.focus();
+      if (!this.#isAnswering && !isEmpty) this.#emit("send");
     });
+    byId("stop").addEventListener("click", () => this.#emit("stop"));
     this.#text.addEventListener("keydown", (event) => {
-      if (event.key === "Escape" && !event.isComposing) onStop();
       if (!meansSend(event)) return;
       event.preventDefault();
-      if (!this.#isAnswering) byId("composer").requestSubmit();
+      byId("composer").requestSubmit();
     });
-    this.#text.addEventListener("input", () => this.#fitText());
-    const add = (files) => this.#show([...this.#pictures, ...[...files].map((f) => new Picture(f))]);
-    for (const listen of [onPick, onPaste, onDrop]) listen(add);
+    this.#text.addEventListener("input", () => this.#emit("change"));
+    document.addEventListener("keydown", (event) => {
+      if (meansStop(event)) this.#emit("stop");
+      else if (isStrayTyping(event)) this.#text.focus();
+    });
+    for (const listen of [onPick, onPaste, onDrop]) listen((files) => this.#add(files));
   }
 
+  /** Stop is a button of its own, so that a second click on Send cannot reach it. */
   set isAnswering(value) {
+    if (document.activeElement === byId("stop")) this.focus();
     this.#isAnswering = value;
-    byId("send").textContent = value ? "Stop" : "Send";
+    byId("send").ariaDisabled = String(value);
+    byId("stop").hidden = !value;
+  }
+
+  toJSON() {
+    return new Question(this.#text.value, this.pictures);
+  }
+
+  restore(saved) {
+    this.putBack(Question.fromJSON(saved));
   }
 
   /** Empties the composer, and returns the question that it held. */
   take() {
-    const question = { text: this.#text.value.trim(), pictures: this.#pictures };
+    const question = new Question(this.#text.value.trim(), this.pictures);
     this.#text.value = "";
-    this.#fitText();
     this.#show([]);
     return question;
   }
 
-  /** Puts a question back, ahead of whatever has been written since. */
-  restore({ text, pictures }) {
+  /** The question goes ahead of whatever has been written since. */
+  putBack({ text, pictures }) {
     this.#text.value = [text, this.#text.value].filter(Boolean).join("\n");
-    this.#fitText();
-    this.#show([...pictures, ...this.#pictures]);
+    this.#show([...pictures, ...this.pictures]);
   }
 
+  /** Not on a touch screen, where the keyboard would open over the conversation. */
   focus() {
+    if (!matchMedia("(pointer: coarse)").matches) this.#text.focus();
+  }
+
+  #add(files) {
+    this.#show([...this.pictures, ...[...files].map(Picture.fromFile)]);
     this.#text.focus();
   }
 
   #show(pictures) {
-    this.#pictures = pictures;
-    byId("tray").replaceChildren(...pictures.map((picture) => this.#thumbnail(picture)));
+    this.pictures = pictures;
+    byId("tray").replaceChildren(...pictures.map((picture) => this.#removable(picture)));
+    this.#emit("change");
   }
 
-  #thumbnail(picture) {
-    const remove = button("button.remove", "×", () => {
-      this.#show(this.#pictures.filter((other) => other !== picture));
+  #removable(picture) {
+    const remove = button("button.remove", "×", ({ detail: numClicks }) => {
+      if (numClicks > 1) return; // the first click moved the next picture under the pointer
+      this.#show(this.pictures.filter((other) => other !== picture));
+      this.#emit("remove");
       this.focus();
     });
     remove.ariaLabel = `Remove ${picture.name}`;
-    return element("li", picture.preview(), remove);
+    return element("li", picture.thumbnail, remove);
   }
 
-  #fitText() {
-    this.#text.style.height = "auto";
-    this.#text.style.height = `${this.#text.scrollHeight}px`;
+  #emit(type) {
+    this.dispatchEvent(new Event(type));
   }
 }
 
@@ -75,40 +100,13 @@ function meansSend({ key, shiftKey, isComposing, keyCode }) {
   return key === "Enter" && !shiftKey && !isComposing && keyCode !== 229;
 }
 
-function onPick(add) {
-  const picker = byId("picker");
-  byId("pick").addEventListener("click", () => picker.click());
-  picker.addEventListener("change", () => {
-    add(picker.files);
-    picker.value = ""; // or the same file could not be picked again
-  });
+/** While Settings is open, Escape only closes it. */
+function meansStop({ key, isComposing }) {
+  return key === "Escape" && !isComposing && !document.querySelector(":popover-open");
 }
 
-function onPaste(add) {
-  document.addEventListener("paste", (event) => {
-    const { files, types } = event.clipboardData;
-    // Office programs add a picture of the text that was copied.
-    const isRichText = types.includes("text/plain") && types.includes("text/html");
-    if (!files.length || isRichText) return;
-    event.preventDefault();
-    add(files);
-  });
-}
-
-function onDrop(add) {
-  let depth = 0; // the pointer enters an element before it leaves the last
-  const listen = (type, handle) =>
-    document.addEventListener(type, (event) => {
-      if (!event.dataTransfer.types.includes("Files")) return;
-      event.preventDefault();
-      handle(event.dataTransfer);
-      document.body.classList.toggle("dropping", depth > 0);
-    });
-  listen("dragenter", () => depth++);
-  listen("dragleave", () => depth--);
-  listen("dragover", (transfer) => (transfer.dropEffect = "copy"));
-  listen("drop", ({ files }) => {
-    depth = 0;
-    add(files);
-  });
+/** A character typed outside any field. A space is not one, since it presses and scrolls. */
+function isStrayTyping({ key, ctrlKey, metaKey, target }) {
+  const isField = target.matches("textarea, select, input:not([type=checkbox])");
+  return /^\S$/u.test(key) && !ctrlKey && !metaKey && !isField;
 }

@@ -7,6 +7,11 @@ import { isAtWork } from "./monitor.js";
 const NUM_BARS = 20;
 const MOST_OPEN_REPLICAS = 2;
 const TITLES = { encoder: "Vision encoder", drafter: "Drafter" };
+const DUTIES = {
+  coordinator: "Queues requests, and plans each step.",
+  encoder: "Turns pictures into input for the model.",
+  drafter: "Guesses the next tokens, for the model to check.",
+};
 const CARGO = { encoder: "embeddings", stage: "hidden states" };
 
 export class Diagram {
@@ -60,7 +65,12 @@ class Ring {
     });
     const ring = element(
       "div.ring",
-      element("div.actor.coordinator", element("h3", "Coordinator"), this.#figures.node),
+      element(
+        "div.actor.coordinator",
+        element("h3", "Coordinator"),
+        element("p.duty", DUTIES.coordinator),
+        this.#figures.node,
+      ),
       element(
         "div.fork",
         wire("batches"),
@@ -102,6 +112,7 @@ class Actor {
       "div.actor",
       element("h3", titleOf(worker, workers)),
       element("p.share", this.#share, " busy"),
+      element("p.duty", dutyOf(worker, workers)),
       element("p.facts", facts.join(" · ")),
       this.#bars,
     );
@@ -125,6 +136,14 @@ function titleOf(worker, workers) {
   const alike = workers.filter(({ role }) => role === worker.role);
   if (worker.role === "stage") return `Stage ${alike.indexOf(worker)}`;
   return alike.length > 1 ? `Encoder ${alike.indexOf(worker)}` : TITLES[worker.role];
+}
+
+function dutyOf(worker, workers) {
+  if (worker.role !== "stage") return DUTIES[worker.role];
+  const stages = workers.filter(({ role }) => role === "stage");
+  if (stages.length === 1) return "Runs the model, and picks each token.";
+  if (worker === stages.at(-1)) return "Runs the last layers, and picks each token.";
+  return `Runs the model’s ${worker === stages[0] ? "first" : "next"} layers.`;
 }
 
 function layersOf({ layers }) {

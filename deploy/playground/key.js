@@ -1,18 +1,22 @@
 // Asks for the API key, and keeps it for as long as the tab is open.
 
 import { byId } from "./dom.js";
+import { readItem, writeItem } from "./tab-storage.js";
 
-const ITEM = "eyrie-api-key";
 const form = byId("key-form");
 const field = byId("key");
 
-let key = withStorage((storage) => storage.getItem(ITEM));
+let key = readItem("key");
 let entry = null; // a promise, while the form is up
 
 export function authorization() {
   if (!key) return {};
   // A header holds bytes, and the server compares them with its key's UTF-8.
   return { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` };
+}
+
+export function forgetKey() {
+  writeItem("key", null);
 }
 
 /** Resolves once another key has been entered. */
@@ -30,17 +34,9 @@ export function askForKey() {
 form.addEventListener("submit", (event) => {
   event.preventDefault();
   key = field.value.trim();
-  withStorage((storage) => storage.setItem(ITEM, key));
+  writeItem("key", key);
   entry = null;
   form.reset();
   form.hidden = true;
   byId("text").focus();
 });
-
-function withStorage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null; // the browser blocks site data, so the key lasts until a reload
-  }
-}

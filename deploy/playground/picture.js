@@ -1,44 +1,92 @@
 // A picture that the user brought. The server decides what it can read, so any file is sent as it is.
 
 import { element } from "./dom.js";
+import { loadFile, randomId } from "./picture-store.js";
 
 const MOST_MEGABYTES = 256; // far above the server's limit, and below what would crash a tab
 
-export class Picture {
-  #file;
-  #dataUrl;
+export class PictureError extends Error {
+  constructor(picture, cause) {
+    super(`${picture.name} cannot be used: ${cause}`);
+    this.picture = picture;
+  }
+}
 
-  constructor(file) {
-    this.#file = file;
-    this.name = file.name || "picture";
+export class Picture {
+  #fault = null; // why `file` is null
+  #mark = element("span.mark");
+  #dataUrl;
+  thumbnail = element("div.thumbnail", element("img"), this.#mark);
+
+  /** `file` is a promise of a Blob, or of null if there is none to send. */
+  constructor({ id, name }, file) {
+    Object.assign(this, { id, name, file });
+    this.#showPreview();
   }
 
-  /** A new thumbnail: the file's name, if the browser cannot show its format. */
-  preview() {
-    const image = element("img");
-    const url = URL.createObjectURL(this.#file);
-    image.addEventListener("load", () => URL.revokeObjectURL(url));
-    image.addEventListener("error", () => {
-      URL.revokeObjectURL(url);
-      image.replaceWith(element("span.nameplate", this.name));
-    });
-    return Object.assign(image, { src: url, alt: this.name, title: this.name });
+  static fromFile(file) {
+    const isTooLarge = file.size > MOST_MEGABYTES * 1e6;
+    const identity = { id: randomId(), name: file.name || "picture" };
+    const picture = new Picture(identity, isTooLarge ? Promise.resolve(null) : copyOf(file));
+    picture.#fault = isTooLarge
+      ? `it is larger than ${MOST_MEGABYTES} MB`
+      : "the browser cannot read it";
+    return picture;
+  }
+
+  static fromJSON(identity) {
+    const picture = new Picture(identity, loadFile(identity.id));
+    picture.#fault = "the browser no longer has its file";
+    return picture;
+  }
+
+  toJSON() {
+    return { id: this.id, name: this.name };
+  }
+
+  markUnusable() {
+    this.#mark.textContent = "Unusable";
   }
 
   async toPart(detail) {
-    this.#dataUrl ??= await this.#read();
+    const file = await this.file;
+    if (!file) throw new PictureError(this, this.#fault);
+    if (!file.size) throw new PictureError(this, "it is empty");
+    this.#dataUrl ??= await toDataUrl(file);
     return { type: "image_url", image_url: { url: this.#dataUrl, detail } };
   }
 
-  async #read() {
-    if (this.#file.size > MOST_MEGABYTES * 1e6) {
-      throw new Error(`${this.name} is larger than ${MOST_MEGABYTES} MB`);
+  /** The file's name stands in for a format that the browser cannot show. */
+  async #showPreview() {
+    const image = this.thumbnail.firstChild;
+    const showName = () => image.replaceWith(element("span.nameplate", this.name));
+    const file = await this.file;
+    this.thumbnail.title = this.name;
+    if (!file) {
+      showName();
+      this.markUnusable();
+      return;
     }
-    return new Promise((resolve, reject) => {
-      const reader = new FileReader();
-      reader.onload = () => resolve(reader.result);
-      reader.onerror = () => reject(new Error(`the file ${this.name} cannot be read`));
-      reader.readAsDataURL(this.#file);
-    });
+    const url = URL.createObjectURL(file);
+    for (const type of ["load", "error"]) image.addEventListener(type, () => URL.revokeObjectURL(url));
+    image.addEventListener("error", showName);
+    Object.assign(image, { src: url, alt: this.name });
   }
+}
+
+/** A `File` can no longer be read once it is changed or deleted on disk. */
+function copyOf(file) {
+  return file.arrayBuffer().then(
+    (bytes) => new Blob([bytes], { type: file.type }),
+    () => null,
+  );
+}
+
+function toDataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
 }
