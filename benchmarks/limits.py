@@ -1,21 +1,26 @@
-"""What a request past each limit costs `eyrie serve`, and what a huge photo costs another stream.
+"""What `eyrie serve` pays for a request past each limit, a huge photo, and a burst of photos.
 
 python benchmarks/limits.py
 """
 
+import asyncio
+import base64
 import io
 import json
 import struct
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request
 
+import aiohttp
 import pillow_heif
+import psutil
 from client import Server, data_url, fetch
 from PIL import Image
 from prompts import CHATS, PHOTOS
@@ -23,6 +28,7 @@ from servers import run_eyrie
 
 PHONE_SIZE = 8160, 6144  # 50 megapixels
 CHUNK_BYTES = 1 << 16
+BURST_SIZE, BURST_PHOTO_BYTES = 1000, 3_750_000
 
 
 def chat(*pictures: bytes, text: str = "Hi", **fields: object) -> dict[str, Any]:
@@ -64,21 +70,21 @@ def post(server: Server, body: bytes | Iterator[bytes]) -> str:
     return "200"
 
 
+def resident_mb(family: list[psutil.Process]) -> float:
+    return sum(process.memory_info().rss for process in family) / 1e6
+
+
 def watch(server: Server, body: dict[str, Any], is_chunked: bool = False) -> str:
     """Memory is the peak of all the server's processes, above where it began."""
     family, content = server.family(), json.dumps(body).encode()
-
-    def resident() -> int:
-        return sum(process.memory_info().rss for process in family)
-
     chunks = (content[at : at + CHUNK_BYTES] for at in range(0, len(content), CHUNK_BYTES))
-    sizes, started = [resident()], time.perf_counter()
+    sizes, started = [resident_mb(family)], time.perf_counter()
     with ThreadPoolExecutor() as threads:
         outcome = threads.submit(post, server, chunks if is_chunked else content)
         while not outcome.done():
             time.sleep(0.01)
-            sizes.append(resident())
-    seconds, added_mb = time.perf_counter() - started, (max(sizes) - sizes[0]) / 1e6
+            sizes.append(resident_mb(family))
+    seconds, added_mb = time.perf_counter() - started, max(sizes) - sizes[0]
     return f"{seconds:5.2f} s {added_mb:5.0f} MB  {outcome.result()}"
 
 
@@ -100,8 +106,56 @@ def phone_photo(photo: int, kind: str) -> bytes:
     return file.getvalue()
 
 
+def burst_photo() -> bytes:
+    """Of 12 megapixels. A decoder ignores the bytes after its end, which bring it to its size."""
+    file = io.BytesIO()
+    Image.open(PHOTOS[0]).convert("RGB").resize((4032, 3024)).save(file, "JPEG", quality=95)
+    return file.getvalue().ljust(BURST_PHOTO_BYTES - 3, b"\0")
+
+
+async def send_burst(server: Server) -> Counter[int]:
+    """Each photo ends in its own number, so the caches know none. The bodies share the rest."""
+    head, tail = (
+        json.dumps(chat(burst_photo() + b"end")).encode().rsplit(base64.b64encode(b"end"), 1)
+    )
+    headers = {"Content-Length": str(len(head) + 4 + len(tail))}
+
+    async def body(number: int) -> AsyncIterator[bytes]:
+        for at in range(0, len(head), CHUNK_BYTES):
+            yield head[at : at + CHUNK_BYTES]
+        yield base64.b64encode(number.to_bytes(3)) + tail
+
+    async def send(number: int) -> int:
+        url = f"{server.url}/v1/chat/completions"
+        async with session.post(url, data=body(number), headers=headers) as response:
+            await response.read()
+            return response.status
+
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=1800)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+        return Counter(await asyncio.gather(*map(send, range(BURST_SIZE))))
+
+
+def watch_burst(server: Server) -> str:
+    family = server.family()
+    sizes, started = [resident_mb(family)], time.perf_counter()
+    with ThreadPoolExecutor() as threads:
+        statuses = threads.submit(asyncio.run, send_burst(server))
+        while not statuses.done():
+            time.sleep(0.05)
+            sizes.append(resident_mb(family))
+    seconds = time.perf_counter() - started
+    time.sleep(5)
+    added_mb, kept_mb = max(sizes) - sizes[0], resident_mb(family) - sizes[0]
+    counts = ", ".join(f"{n} x {status}" for status, n in sorted(statuses.result().items()))
+    return f"{seconds:5.0f} s {added_mb:5.0f} MB  {counts}; {kept_mb:.0f} MB stay after 5 s"
+
+
 def main() -> None:
     pillow_heif.register_heif_opener()
+    with run_eyrie() as server:  # one of its own, whose memory nothing else has grown
+        post(server, json.dumps(chat(PHOTOS[0].read_bytes())).encode())  # to warm up
+        print(f"{f'{BURST_SIZE} photos at once':26}{watch_burst(server)}", flush=True)
     with run_eyrie() as server:
         post(server, json.dumps(chat(PHOTOS[0].read_bytes())).encode())  # to warm up
         # First, or it would fit into memory that the other large bodies have freed.

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import pickle
 import sys
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 from ray import serve
@@ -16,19 +17,20 @@ from starlette.types import ASGIApp
 from eyrie.cluster import heap
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, StartupError, describe_invalid
+from eyrie.cluster.memory_budget import Reservation
 from eyrie.cluster.settings import NO_DRAFTER, Settings
 from eyrie.cluster.topology import WorkerInfo
 from eyrie.deploy.banner import Summary, describe_exposure
 from eyrie.deploy.peers import ask_peers, find_peers
 from eyrie.deploy.replies import Reply
-from eyrie.deploy.schema import ChatBody, DetokenizeBody, TokenizeBody
+from eyrie.deploy.schema import BodyT, ChatBody, DetokenizeBody, TokenizeBody
+from eyrie.deploy.serve_patches import patch_replica
 
 if TYPE_CHECKING:
+    from eyrie.deploy.engine import Read
     from eyrie.deploy.status import Status
 
 logger = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 # Serve is to let in more than our own queue holds, so that a 429 and /health get through.
 _SPARE_PLACES = 256
@@ -43,6 +45,9 @@ class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         heap.begin_loading()
         _log_to_stdout()
+        patch_replica()
+        host, port = await asyncio.to_thread(find_http_address)
+        settings = settings.model_copy(update={"host": host or "127.0.0.1", "port": port})
         # Imported here, so that a program which only builds the application needs no torch.
         from eyrie.actors.ray_launch import launch
         from eyrie.deploy.admission import Admission
@@ -60,8 +65,8 @@ class Replica:
         self._engine = Engine(admission, self._coordinator)
         plan = blueprint.drafter
         drafter = (plan.name, plan.boundaries) if plan else None
-        host, _ = await asyncio.to_thread(find_http_address)
-        notices = [text for text in (notice, describe_exposure(host, settings)) if text]
+        remarks = notice, blueprint.target.adapter_notice, describe_exposure(settings)
+        notices = [text for text in remarks if text]
         for notice in notices:
             logger.warning("%s", notice)
         self._summary = Summary(
@@ -76,12 +81,9 @@ class Replica:
 
     async def chat(self, body: dict[str, Any]) -> AsyncGenerator[Reply | EyrieError, None]:
         """What `eyrie.Client` calls. An error is yielded: raised, Ray would bury it in a trace."""
-
-        async def read() -> ChatBody:
-            return ChatBody.parse(body | {"stream": True})
-
+        body["stream"] = True
         try:
-            job = await self._engine.admit(read)
+            job = await self._engine.admit(_body_of(body, ChatBody))
             async with aclosing(self._engine.stream(job)) as pieces:
                 async for piece in pieces:
                     yield piece
@@ -89,18 +91,20 @@ class Replica:
             yield error
 
     async def tokenize(self, body: dict[str, Any]) -> AsyncGenerator[list[int] | EyrieError, None]:
-        yield await self._attempt(lambda: self._engine.admission.tokenize(TokenizeBody.parse(body)))
+        try:
+            async with self._engine.receiving(_body_of(body, TokenizeBody)) as (parsed, held):
+                token_ids = await self._engine.admission.tokenize(parsed, held.grow)
+            yield token_ids
+        except EyrieError as error:
+            yield error
 
     async def detokenize(self, body: dict[str, Any]) -> AsyncGenerator[str | EyrieError, None]:
-        admission = self._engine.admission
-        yield await self._attempt(lambda: admission.detokenize(DetokenizeBody.parse(body)))
-
-    async def _attempt(self, work: Callable[[], Awaitable[Result]]) -> Result | EyrieError:
         try:
-            async with self._engine.taking_a_place():
-                return await work()
+            async with self._engine.receiving(_body_of(body, DetokenizeBody)) as (parsed, _):
+                text = await self._engine.admission.detokenize(parsed)
+            yield text
         except EyrieError as error:
-            return error
+            yield error
 
     async def workers(self) -> Sequence[WorkerInfo]:
         return self._coordinator.pipeline.workers
@@ -120,6 +124,17 @@ class Replica:
     async def __del__(self) -> None:
         if hasattr(self, "_coordinator"):
             self._coordinator.close()
+
+
+def _body_of(fields: dict[str, Any], kind: type[BodyT]) -> "Read[BodyT]":
+    async def read(reservation: Reservation) -> BodyT:
+        try:
+            reservation.grow(len(pickle.dumps(fields)))
+            return kind.parse(fields)
+        finally:
+            fields.clear()  # Serve keeps a call's arguments until it ends
+
+    return read
 
 
 def build_app(config: Mapping[str, Any] | None = None) -> serve.Application:

@@ -3,9 +3,7 @@
 import json
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from ipaddress import ip_address
 
 from eyrie.cluster.cores import describe_cores
 from eyrie.cluster.scheduler import Limits
@@ -57,14 +55,12 @@ def ready(settings: Settings, summary: Summary, seconds: float, stays: bool = Tr
     return "\n".join(lines)
 
 
-def describe_exposure(host: str | None, settings: Settings) -> str | None:
+def describe_exposure(settings: Settings) -> str | None:
     """A warning, if the server listens beyond loopback without a key."""
-    if settings.api_key or host in (None, "localhost"):
+    if settings.api_key or settings.listens_on_loopback:
         return None
-    with suppress(ValueError):
-        if ip_address(str(host)).is_loopback:
-            return None
-    return f"Anyone who can reach {host} may use this server; set --api-key or {KEY_VARIABLE}"
+    remedy = f"set --api-key or {KEY_VARIABLE}"
+    return f"Anyone who can reach {settings.host} may use this server; {remedy}"
 
 
 def _duty(worker: WorkerInfo, settings: Settings, summary: Summary) -> str:

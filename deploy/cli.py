@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from setproctitle import setproctitle
 
 from eyrie.cluster.errors import EyrieError, StartupError, suggest
 from eyrie.cluster.settings import (
@@ -25,6 +26,8 @@ from eyrie.models.training.recipe import Recipe
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
+    if key := options.get("api_key"):  # every user of the machine can read a command line
+        setproctitle(" ".join(["eyrie", *sys.argv[1:]]).replace(key, "..."))
     try:
         return options.pop("run")(options) or 0
     except (EyrieError, CheckpointError, OSError) as error:
@@ -61,7 +64,7 @@ def _gather_settings(options: dict[str, Any]) -> Settings:
 def _train_drafter(options: dict[str, Any]) -> None:
     started = time.monotonic()
     shared = {name: options.pop(name) for name in Settings.model_fields if name in options}
-    settings = Settings.parse(shared | {"drafter": NO_DRAFTER, "image_links": "off"})
+    settings = Settings.parse(shared | {"drafter": NO_DRAFTER})
 
     from eyrie.deploy.training.command import Job, train_drafter
 
@@ -151,7 +154,7 @@ def _add_training_flags(train: argparse.ArgumentParser) -> None:
     train.add_argument(
         "--data",
         type=Path,
-        help="a folder of pictures, or JSON Lines of conversations (default: built-in text chats)",
+        help="a folder of pictures, or a JSON file of conversations (default: built-in text chats)",
     )
     train.add_argument("--out", type=Path, required=True, help="a folder for the drafter")
     train.add_argument(
@@ -168,6 +171,7 @@ def _add_training_flags(train: argparse.ArgumentParser) -> None:
         summary += f" (default: {default})"
         train.add_argument(flag, dest=name, type=count, default=default, metavar="N", help=summary)
     _add_setting(train, "mm_processor_kwargs")
+    _add_setting(train, "image_links")
 
 
 def _add_every_setting(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,6 @@
 """How `Client.connect()` finds a running `eyrie serve`: a file that only its user can read."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import msgspec
 import psutil
 
 from eyrie.cluster.errors import EyrieError
-from eyrie.cluster.scratch import list_scratch_folders, make_scratch_folder
+from eyrie.cluster.scratch import ScratchFolder, list_scratch_folders
 from eyrie.deploy.embedded import RayAccess
 
 APP_NAME = "eyrie"
@@ -29,13 +28,10 @@ class _Notice:
 @contextmanager
 def announce(access: RayAccess, port: int) -> Iterator[None]:
     notice = _Notice(access, port, os.getpid(), psutil.Process().create_time())
-    folder = make_scratch_folder()
-    try:
+    with ScratchFolder() as folder:
         (folder / _FILENAME).touch(0o600)
         (folder / _FILENAME).write_bytes(msgspec.json.encode(notice))
         yield
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def find_server(port: int | None) -> RayAccess:
@@ -51,8 +47,7 @@ def find_server(port: int | None) -> RayAccess:
 
 def _read(folder: Path) -> _Notice | None:
     with suppress(OSError, msgspec.DecodeError, psutil.Error):
-        if folder.lstat().st_uid == os.getuid():
-            notice = msgspec.json.decode((folder / _FILENAME).read_bytes(), type=_Notice)
-            if abs(psutil.Process(notice.pid).create_time() - notice.started) < 2:
-                return notice
+        notice = msgspec.json.decode((folder / _FILENAME).read_bytes(), type=_Notice)
+        if abs(psutil.Process(notice.pid).create_time() - notice.started) < 2:
+            return notice
     return None

@@ -4,7 +4,6 @@ import atexit
 import logging
 import os
 import secrets
-import shutil
 import site
 import socket
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from typing import Any
 import psutil
 
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.scratch import make_scratch_folder
+from eyrie.cluster.scratch import ScratchFolder
 from eyrie.deploy import proxy
 
 _QUIET = {
@@ -25,7 +24,7 @@ _QUIET = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",  # else the opt-out itself is reported
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: the node's address is loopback
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # else workers rebuild the environment from an index
-    "RAY_AUTH_MODE": "token",  # each Serve replica opens one port on every interface
+    "RAY_AUTH_MODE": "token",  # any user of the machine can reach Ray's ports
 }
 # Ray's housekeeping shares cores with the model, and each interruption stalls a whole step.
 _LIGHT = {
@@ -61,9 +60,10 @@ def init() -> None:
 @contextmanager
 def private_ray() -> Iterator[RayAccess]:
     """On leaving, every process of the cluster has ended and its files are gone."""
-    folder, others = make_scratch_folder(), set(psutil.Process().children())
-    try:
+    others = set(psutil.Process().children())
+    with ScratchFolder() as folder:
         token_path = folder / "token"
+        token_path.touch(0o600)
         token_path.write_text(secrets.token_hex(32))
         os.environ.update(_LIGHT | proxy.ENVIRONMENT | dict(os.environ))
         os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # it would take two stages' lines for one
@@ -79,7 +79,7 @@ def private_ray() -> Iterator[RayAccess]:
                     runtime_env={
                         "env_vars": {"HOME": real_home, "PYTHONWARNINGS": _NO_DEPRECATIONS}
                     },
-                    _temp_dir=str(folder),
+                    _temp_dir=str(folder / "ray"),  # not `folder`: Ray opens this to all users
                 )
         except Exception as error:
             raise StartupError(f"Ray did not start: {error}") from error
@@ -88,8 +88,6 @@ def private_ray() -> Iterator[RayAccess]:
             yield RayAccess(context.address_info["gcs_address"], str(token_path))
         finally:
             _end(ray, set(psutil.Process().children()) - others if ours is None else ours)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def join_ray(access: RayAccess) -> None:

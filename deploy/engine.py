@@ -7,48 +7,55 @@ from dataclasses import replace
 
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import BusyError, EyrieError, RequestError
+from eyrie.cluster.memory_budget import MemoryBudget, Reservation, count_bytes
 from eyrie.deploy.admission import Admission
 from eyrie.deploy.interleaving import interleave
 from eyrie.deploy.job import Choice, Job
 from eyrie.deploy.replies import Reply
-from eyrie.deploy.schema import ChatBody, CompletionBody
+from eyrie.deploy.schema import BodyT, ChatBody, CompletionBody
 from eyrie.deploy.visits import Visit, VisitBook
 
 _QUEUE_FLAGS = "--max-num-seqs and --max-waiting-requests"
 _PROMISE_S = 2
+
+Read = Callable[[Reservation], Awaitable[BodyT]]  # it adds what it reads to the reservation
 
 
 class Engine:
     def __init__(self, admission: Admission, coordinator: Coordinator) -> None:
         self.admission, self.coordinator, self.visits = admission, coordinator, VisitBook()
         self._settings = admission.settings
+        self.memory = MemoryBudget(self._settings.request_memory_bytes)
         self._num_admitting = 0
         self._promised: set[str] = set()  # choices that are admitted, and not yet in the queue
 
-    async def admit(self, read: Callable[[], Awaitable[ChatBody | CompletionBody]]) -> Job:
-        """Every refusal is raised here, so that it is known before a response begins.
-
-        A request that there is no room for is refused before its body is `read`.
-        """
+    async def admit(self, read: Read[ChatBody | CompletionBody]) -> Job:
+        """Every refusal is raised here, so that it is known before a response begins."""
         visit = Visit()
         with self.visits.noting_failure(visit):
-            async with self.taking_a_place():
-                self.coordinator.check_health()
-                body = await read()
-                admitted = await self.admission.admit(body)
+            self.coordinator.check_health()
+            async with self.receiving(read) as (body, reservation):
+                admitted = await self.admission.admit(body, reservation.grow)
+                reservation.resize(count_bytes(admitted.requests))
             if len(admitted.requests) > 1:
                 self._check_room(len(admitted.requests))
             for index, request in enumerate(admitted.requests):
                 request.id = f"{visit.id}-{index}"
                 self.coordinator.scheduler.check(request)
             self._promise_places([request.id for request in admitted.requests])
-            return Job(body, admitted, self.admission, visit)
+            job = Job(body, admitted, self.admission, visit)
+            body.drop_prompt()
+            return job
 
     async def stream(self, job: Job) -> AsyncGenerator[Reply, None]:
         """The pieces of all its choices, as they come. Closing or cancelling this aborts them."""
         visit, num_open = job.visit, len(job.choices)
-        visit.enqueue([choice.request for choice in job.choices])
-        with self.visits.noting_failure(visit), self._timing_out(job):
+        visit.enqueue(requests := [choice.request for choice in job.choices])
+        with (
+            self.visits.noting_failure(visit),
+            self.memory.reserve(count_bytes(requests)),
+            self._timing_out(job),
+        ):
             async with aclosing(interleave([self._follow(job, c) for c in job.choices])) as pieces:
                 async for arrival in pieces:
                     piece = replace(arrival, usage=job.usage)  # others may have overtaken it
@@ -61,15 +68,28 @@ class Engine:
         yield piece
 
     @asynccontextmanager
-    async def taking_a_place(self) -> AsyncIterator[None]:
-        """For reading and tokenising a body, which count against the queue and the time limit."""
+    async def receiving(self, read: Read[BodyT]) -> AsyncIterator[tuple[BodyT, Reservation]]:
+        """Read a body, and hold a place in the queue while the caller tokenises it.
+
+        A request that there is no room for is refused before it is read. It takes its place only
+        afterwards, so that a slow upload keeps nobody out.
+        """
+        self._check_room(1)
+        try:
+            with self.memory.reserve() as reservation:
+                async with asyncio.timeout(self._settings.request_timeout):
+                    body = await read(reservation)
+                    with self._taking_a_place():
+                        yield body, reservation
+        except TimeoutError:
+            raise self._timeout_error() from None
+
+    @contextmanager
+    def _taking_a_place(self) -> Iterator[None]:
         self._check_room(1)
         self._num_admitting += 1
         try:
-            async with asyncio.timeout(self._settings.request_timeout):
-                yield
-        except TimeoutError:
-            raise self._timeout_error() from None
+            yield
         finally:
             self._num_admitting -= 1
 
@@ -81,6 +101,7 @@ class Engine:
                 if (piece := job.read(choice, update)).finish_reason:
                     break
                 yield piece
+        await job.check(choice, piece)
         yield piece
 
     def _promise_places(self, request_ids: list[str]) -> None:

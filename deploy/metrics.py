@@ -13,8 +13,11 @@ from eyrie.deploy.engine import Engine
 
 def collect(engine: Engine) -> list[Metric]:
     """One replica's."""
-    coordinator = engine.coordinator
-    return [*_totals(coordinator), *_breakdowns(coordinator), *engine.visits.registry.collect()]
+    coordinator, visits = engine.coordinator, engine.visits.registry.collect()
+    memory = GaugeMetricFamily(
+        "eyrie:request_memory_bytes", "Bytes that open requests hold", engine.memory.used_bytes
+    )
+    return [*_totals(coordinator), *_breakdowns(coordinator), memory, *visits]
 
 
 def expose(by_replica: Mapping[str, Sequence[Metric]]) -> bytes:

@@ -1,111 +1,107 @@
 """Runs in Serve's HTTP proxies, and answers what no replica can answer in time.
 
 Left alone, a proxy holds a request until a replica is up, gives a 404 for an application that is
-not deployed, and takes a body of any size into memory, whether or not a replica reads it. It loads
-this if `ray start` has the variables in `ENVIRONMENT`.
+not deployed, drops a request whose replica dies, and takes any number of bodies of any size into
+memory. It loads this if `ray start` has the variables in `ENVIRONMENT`.
 """
 
-import asyncio
-import json
-from collections import deque
-
+import uvicorn.config
+from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, RequestError
-from eyrie.deploy.openai_format import error_body
-from eyrie.deploy.wire import check_declared_size, refuse, stream_body
+from eyrie.cluster.errors import BusyError, EyrieError, WorkerLostError
+from eyrie.deploy.openai_format import encode, error_body
+from eyrie.deploy.uploads import UploadBuffer
+from eyrie.deploy.wire import BUFFERED_BYTES, check_size, declared_size, refusal, refuse
 
 ENVIRONMENT = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.middlewares"}
 _HEALTH_TIMEOUT = (b"x-request-timeout-seconds", b"3")  # Serve's own header
-_STALL_S = 60
 _TAKE_A_BODY = {"/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"}
+_OUR_PATHS = _TAKE_A_BODY | {"/health", "/metrics", "/cluster", "/version", "/openapi.json"}
+_PROXY_STATUSES = (404, 408, 429, 503)  # those that Serve answers with by itself
 
 
 def middlewares() -> list[Middleware]:
-    return [Middleware(SizeCheck), Middleware(StandIn)]
+    """Serve calls this before it starts its HTTP server."""
+    # httptools skips the body of a request with `Upgrade: h2c`, which curl --http2 and Java send.
+    uvicorn.config.HTTP_PROTOCOLS["auto"] = uvicorn.config.HTTP_PROTOCOLS["h11"]
+    return [Middleware(BufferBodies), Middleware(ReplicaErrors)]
 
 
-class SizeCheck:
-    """A body of no declared length is held back until it is known to fit.
+class BufferBodies:
+    """A request goes on to a replica only once its body is whole, and known to fit.
 
     Other applications on the cluster keep their own limits.
     """
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+        self._app, self.buffer = app, UploadBuffer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and scope["path"] in _TAKE_A_BODY:
-            request = Request(scope, receive)
-            try:
-                check_declared_size(request)
-                if "transfer-encoding" in request.headers:
-                    receive = _replay(await _read_chunks(request), receive)
-            except ClientDisconnect:
-                return
-            except EyrieError as error:
-                app = await refuse(request, error)
-        await app(scope, receive, send)
+        if scope["type"] != "http" or scope["path"] not in _TAKE_A_BODY:
+            return await self._app(scope, receive, send)
+        request = Request(scope, receive)
+        try:
+            check_size(declared_size(request))
+            with self.buffer.open() as upload:
+                replay = await self.buffer.read(upload, receive)
+                return await self._app({**scope, BUFFERED_BYTES: upload.num_bytes}, replay, send)
+        except ClientDisconnect:
+            return None
+        except EyrieError as error:
+            response = await refuse(request, error.with_traceback(None))  # which holds the chunks
+        return await response(scope, receive, send)
 
 
-async def _read_chunks(request: Request) -> deque[bytes]:
-    """No replica knows of the request yet, so none of their timeouts would end it."""
-    chunks, stream = deque[bytes](), stream_body(request)
-    try:
-        while (chunk := await asyncio.wait_for(anext(stream, None), _STALL_S)) is not None:
-            chunks.append(chunk)
-    except TimeoutError:
-        raise RequestError(f"no more of the body came for {_STALL_S} s", 408) from None
-    return chunks
-
-
-def _replay(chunks: deque[bytes], receive: Receive) -> Receive:
-    async def replay() -> Message:
-        if not chunks:
-            return await receive()
-        return {"type": "http.request", "body": chunks.popleft(), "more_body": bool(chunks)}
-
-    return replay
-
-
-class StandIn:
-    """Eyrie's own errors are JSON, so an error that is not is the proxy's."""
+class ReplicaErrors:
+    """Gives a request that no replica has answered in full an error in OpenAI's shape."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "")
+        if scope["type"] != "http" or not (path in _OUR_PATHS or path.startswith("/v1/models")):
+            return await self._app(scope, receive, send)
         if path == "/health":
             scope = {**scope, "headers": [*scope["headers"], _HEALTH_TIMEOUT]}
-        elif not path.startswith("/v1/"):
-            return await self._app(scope, receive, send)
-        is_replaced = False
+        response = _WatchedResponse(send)
+        await self._app(scope, receive, response.forward)
 
-        async def forward(message: Message) -> None:
-            nonlocal is_replaced
-            if message["type"] == "http.response.start" and _is_the_proxys_error(message):
-                is_replaced = True
-                await _refuse(send, is_full=message["status"] == 429 and path != "/health")
-            if not is_replaced:
-                await send(message)
+        error: EyrieError
+        if response.is_open_stream:
+            error = WorkerLostError("the replica was lost in mid-answer; send the request again")
+            event = b"data: %b\n\n" % encode(error_body(error))
+            await send({"type": "http.response.body", "body": event})
+        elif not response.has_started:
+            if response.proxy_status == 429 and path != "/health":
+                error = BusyError("too many requests are waiting for a replica; try again shortly")
+            else:
+                error = WorkerLostError(
+                    "no replica answered: it is starting, stopping or has failed"
+                )
+            await refusal(error)(scope, receive, send)
+        return None
 
-        return await self._app(scope, receive, forward)
 
+class _WatchedResponse:
+    """Passes a replica's response on, and holds back Serve's own errors, which are not JSON."""
 
-def _is_the_proxys_error(start: Message) -> bool:
-    kinds = (value for name, value in start["headers"] if name.lower() == b"content-type")
-    return start["status"] >= 400 and b"json" not in next(kinds, b"")
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.proxy_status: int | None = None
+        self.has_started = self.is_open_stream = False
 
-
-async def _refuse(send: Send, is_full: bool) -> None:
-    if is_full:
-        error = EyrieError("too many requests are waiting for a replica; try again shortly", 429)
-    else:
-        error = EyrieError("no replica answered: it is starting, stopping or has failed", 503)
-    headers = [(b"content-type", b"application/json"), (b"retry-after", b"%d" % RETRY_AFTER_S)]
-    await send({"type": "http.response.start", "status": error.status, "headers": headers})
-    await send({"type": "http.response.body", "body": json.dumps(error_body(error)).encode()})
+    async def forward(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            media_type = Headers(raw=list(message["headers"])).get("content-type", "")
+            if message["status"] in _PROXY_STATUSES and "json" not in media_type:
+                self.proxy_status = message["status"]
+            self.has_started = self.proxy_status is None
+            self.is_open_stream = media_type.startswith("text/event-stream")
+        elif not message.get("more_body"):
+            self.is_open_stream = False
+        if self.has_started:
+            await self._send(message)

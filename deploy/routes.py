@@ -15,14 +15,16 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from eyrie.cluster.errors import WorkerLostError
+from eyrie.cluster.memory_budget import Reservation
 from eyrie.cluster.settings import Settings
 from eyrie.deploy import openapi, pages
-from eyrie.deploy.engine import Engine
+from eyrie.deploy.browser_guard import BrowserGuard
+from eyrie.deploy.engine import Engine, Read
 from eyrie.deploy.metrics import expose
 from eyrie.deploy.openai_format import ChatFormatter, Formatter, Json, TextFormatter
-from eyrie.deploy.schema import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from eyrie.deploy.schema import Body, BodyT, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from eyrie.deploy.status import Status
-from eyrie.deploy.wire import EventStream, JsonReply, check_key, read_body, report_errors
+from eyrie.deploy.wire import BodyReader, EventStream, JsonReply, check_key, report_errors
 
 _BODIES: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
@@ -52,8 +54,9 @@ def build_routes(
     # FastAPI's own documentation pages would load scripts from outside.
     app = FastAPI(title="Eyrie", version=metadata.version("eyrie-serve"), openapi_url=None)
     guarded = APIRouter(dependencies=[Depends(require_key)])
-    _add_generation(guarded, engine, settings.api_name)
-    _add_model(guarded, engine, settings.api_name)
+    reader = BodyReader()
+    _add_generation(guarded, engine, reader, settings.api_name)
+    _add_model(guarded, engine, reader, settings.api_name)
 
     @guarded.get("/version")
     async def version() -> Json:
@@ -81,19 +84,26 @@ def build_routes(
     app.include_router(guarded)
     app.include_router(pages.router)
     report_errors(app)
-    if origins := settings.allowed_origins:
-        app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], allow_headers=["*"])
+    app.add_middleware(
+        CORSMiddleware, settings.allowed_origins, ["GET", "POST"], allow_headers=["*"]
+    )
+    if not settings.api_key:
+        app.add_middleware(BrowserGuard, settings)
     return app
 
 
-def _add_generation(router: APIRouter, engine: Engine, model: str) -> None:
+def _body_of(request: Request, kind: type[BodyT], reader: BodyReader) -> Read[BodyT]:
+    async def read(reservation: Reservation) -> BodyT:
+        return kind.parse(await reader.read(request, reservation))
+
+    return read
+
+
+def _add_generation(router: APIRouter, engine: Engine, reader: BodyReader, model: str) -> None:
     async def respond(
         request: Request, kind: type[ChatBody | CompletionBody], formatter_kind: type[Formatter]
     ) -> Response:
-        async def read() -> ChatBody | CompletionBody:
-            return kind.parse(await read_body(request))
-
-        job = await engine.admit(read)
+        job = await engine.admit(_body_of(request, kind, reader))
         formatter = formatter_kind(job.visit.id, model, job.body)
         if job.body.stream:
             return EventStream(formatter.events(engine.stream(job)))
@@ -110,7 +120,7 @@ def _add_generation(router: APIRouter, engine: Engine, model: str) -> None:
         return await respond(request, CompletionBody, TextFormatter)
 
 
-def _add_model(router: APIRouter, engine: Engine, model: str) -> None:
+def _add_model(router: APIRouter, engine: Engine, reader: BodyReader, model: str) -> None:
     admission = engine.admission
     context = {"max_model_len": admission.max_model_len}
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "eyrie"}
@@ -126,15 +136,13 @@ def _add_model(router: APIRouter, engine: Engine, model: str) -> None:
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        async with engine.taking_a_place():
-            body = TokenizeBody.parse(await read_body(request))
-            tokens = await admission.tokenize(body)
+        async with engine.receiving(_body_of(request, TokenizeBody, reader)) as (body, held):
+            tokens = await admission.tokenize(body, held.grow)
         spell = admission.prompts.tokenizer.id_to_token
         strings = list(map(spell, tokens)) if body.return_token_strs else None
         return JsonReply({"count": len(tokens), "tokens": tokens, "token_strs": strings} | context)
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        async with engine.taking_a_place():
-            body = DetokenizeBody.parse(await read_body(request))
+        async with engine.receiving(_body_of(request, DetokenizeBody, reader)) as (body, _):
             return JsonReply({"prompt": await admission.detokenize(body)})

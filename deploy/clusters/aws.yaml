@@ -70,11 +70,11 @@ worker_setup_commands:
 head_start_ray_commands:
   - ~/.eyrie/venv/bin/ray stop
   - >-
-    source ~/.eyrie/checkout/deploy/clusters/environment.sh &&
+    source ~/.eyrie/checkout/deploy/clusters/environment.sh && close_ray_folder &&
     ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
   - bash ~/.eyrie/checkout/deploy/clusters/deploy.sh
 worker_start_ray_commands:
   - ~/.eyrie/venv/bin/ray stop
   - >-
-    source ~/.eyrie/checkout/deploy/clusters/environment.sh &&
+    source ~/.eyrie/checkout/deploy/clusters/environment.sh && close_ray_folder &&
     ray start --address="$RAY_HEAD_IP:6379"

@@ -29,3 +29,13 @@ export RAY_USAGE_STATS_REPORT_URL=disabled  # else the opt-out itself is reporte
 export RAY_AUTH_MODE=token
 # While no replica runs, this answers 503 for Eyrie. Without it, /health would wait for one.
 export RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=eyrie.deploy.proxy.middlewares
+
+# Ray opens /tmp/ray, with its sockets and logs, to all users. So that path becomes a link into a
+# folder that only this user can enter. Another user's /tmp/ray stops the start.
+close_ray_folder() (
+    cd /tmp || exit
+    if [[ -L ray && -O ray ]]; then exit; fi
+    closed=$(mktemp -d ray.XXXXXX) || exit
+    if [[ -e ray ]]; then mv ray "$closed"; else rm -f ray && mkdir "$closed/ray"; fi &&
+        ln -sT "$closed/ray" ray
+)

@@ -45,7 +45,7 @@ head_start_ray_commands:
   # The default autoscaler, v2, leaves one of these workers unstarted, so the head runs v1.
   # RAY_CLOUD_INSTANCE_ID is head_ip. Left to itself, Ray takes the address of the default route.
   - >-
-    source ~/.eyrie/checkout/deploy/clusters/environment.sh &&
+    source ~/.eyrie/checkout/deploy/clusters/environment.sh && close_ray_folder &&
     RAY_enable_autoscaler_v2=0 ray start --head --port=6379
     --autoscaling-config=~/ray_bootstrap_config.yaml --node-ip-address="$RAY_CLOUD_INSTANCE_ID"
   - bash ~/.eyrie/checkout/deploy/clusters/deploy.sh
@@ -53,5 +53,5 @@ worker_start_ray_commands:
   - ~/.eyrie/venv/bin/ray stop
   # `ray down` stops only the head. A worker's processes then end, but a log monitor never would.
   - >-
-    source ~/.eyrie/checkout/deploy/clusters/environment.sh &&
+    source ~/.eyrie/checkout/deploy/clusters/environment.sh && close_ray_folder &&
     ray start --address="$RAY_HEAD_IP:6379" --include-log-monitor=false

@@ -240,6 +240,16 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
     assert [settings.api_key.get_secret_value() for settings in served] == ["outer", "inner"]
 
 
+@pytest.mark.parametrize("limit", ["image=4", "image=4,video=0", '{"image": 4}'])
+def test_the_image_limit_is_taken_in_each_of_vllms_spellings(settings_from, limit):
+    assert settings_from("", "--limit-mm-per-prompt", limit).limit_mm_per_prompt.image == 4
+
+
+def test_prefix_caching_is_on_unless_a_flag_turns_it_off(settings_from):
+    assert settings_from("").enable_prefix_caching
+    assert not settings_from("", "--no-enable-prefix-caching").enable_prefix_caching
+
+
 def test_a_switch_takes_no_value(monkeypatch):
     served = []
     monkeypatch.setattr(server, "run_server", served.append)

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -23,6 +24,7 @@ import pytest
 from PIL import Image
 
 import eyrie
+from eyrie.actors.blueprint import PAGE_SIZE
 from eyrie.cluster.settings import DEFAULT_MODEL
 from eyrie.deploy.data_urls import to_data_url
 from tests.kit import sdk, tiny
@@ -31,6 +33,8 @@ from tests.kit.rig import chat, message
 from tests.kit.server import EYRIE, KEY, PHOTOS, Server, is_alive, wait_until
 
 pytestmark = [pytest.mark.real, pytest.mark.ray]
+CHAT, FLAGS = "/v1/chat/completions", ["--max-num-seqs", "2", "--max-waiting-requests", "16"]
+DIRECTLY = {"trust_env": False, "timeout": 120}
 ENDLESS = {"max_tokens": 5000, "ignore_eos": True}
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HELD = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "encoder_cache_pins"]
@@ -38,7 +42,7 @@ HELD = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("server"), "--max-num-seqs", "2") as server:
+    with Server(tmp_path_factory.mktemp("server"), *FLAGS) as server:
         server.wait_until_ready()
         yield server
 
@@ -51,6 +55,11 @@ def client(server):
 
 def wait_until_idle(server):
     wait_until(lambda: not any(map(server.metrics().get, HELD)), seconds=60)
+
+
+def post_chat(server, body):
+    headers = {"Authorization": f"Bearer {KEY}"}
+    return httpx2.post(server.url + CHAT, json=body, headers=headers, **DIRECTLY)
 
 
 def test_four_actors_run_in_four_processes(server):
@@ -244,7 +253,7 @@ def test_closing_or_cancelling_a_handle_call_frees_everything(server, client):
     assert server.metrics()["generation_tokens_total"] - before < 1000
 
 
-def test_only_the_replicas_token_checked_port_is_open_beyond_loopback(server):
+def test_nothing_listens_beyond_loopback(server):
     def is_loopback(ip):
         address = ipaddress.ip_address(ip)
         return (getattr(address, "ipv4_mapped", None) or address).is_loopback
@@ -255,7 +264,58 @@ def test_only_the_replicas_token_checked_port_is_open_beyond_loopback(server):
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN and not is_loopback(connection.laddr.ip)
     ]
-    assert [name.split(":")[2] for name in exposed] == ["ServeReplica"]
+    assert exposed == []
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can act as a second user")
+def test_a_second_user_can_reach_no_secret_socket_or_log(server):
+    def as_nobody(*command):
+        ids = {"user": 65534, "group": 65534, "extra_groups": []}
+        return subprocess.run(command, **ids, cwd="/", capture_output=True, text=True).stdout
+
+    family = server.family()
+    paths = {file.path for p in family for file in p.open_files() if "/eyrie-" in file.path}
+    paths |= {c.laddr for p in family for c in p.net_connections("unix") if c.laddr.startswith("/")}
+    paths |= {p.environ().get("RAY_AUTH_TOKEN_PATH", "") for p in family} - {""}
+    assert {"token", "raylet", "raylet.out"} <= {Path(path).name for path in paths}
+    assert as_nobody("ls", "-d", "/etc/passwd", *paths).split() == ["/etc/passwd"]
+
+    token = Path(next(path for path in paths if path.endswith("/token"))).read_text()
+    command_lines = as_nobody("cat", *(f"/proc/{process.pid}/cmdline" for process in family))
+    assert "raylet" in command_lines
+    assert KEY not in command_lines and token not in command_lines
+
+
+def test_a_request_that_offers_http2_is_answered_over_http1(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMA"}
+    headers = offer | {"Authorization": f"Bearer {KEY}"}
+    reply = httpx2.post(server.url + CHAT, json=chat("Hi"), headers=headers, **DIRECTLY)
+    assert (reply.status_code, reply.http_version) == (200, "HTTP/1.1")
+
+
+def test_a_refused_preflight_gets_its_400(server):
+    headers = {"Origin": "https://other.example", "Access-Control-Request-Method": "POST"}
+    assert httpx2.options(server.url + CHAT, headers=headers, **DIRECTLY).status_code == 400
+
+
+def test_stalled_uploads_take_no_place_in_the_queue(server):
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
+    with ExitStack() as stalled:
+        for _ in range(40):
+            upload = stalled.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            upload.sendall(f"{head}Content-Length: 60000000\r\n\r\n{{".encode())
+        for _ in range(3):
+            assert post_chat(server, chat("Hi", max_tokens=1)).status_code == 200
+
+
+def test_an_answer_that_is_sent_back_is_cached_whole(server):
+    question = message(CAT, "Describe the cat's fur at length.")
+    first = post_chat(server, chat(messages=[question], max_tokens=80)).json()
+    history = [question, first["choices"][0]["message"], message("And its eyes?")]
+    usage = post_chat(server, chat(messages=history, max_tokens=1)).json()["usage"]
+    assert first["usage"]["completion_tokens"] > 48
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    assert cached >= first["usage"]["total_tokens"] - PAGE_SIZE - 1
 
 
 def test_the_dashboard_asks_only_for_metrics_that_exist(server, client):
@@ -341,8 +401,13 @@ def test_a_dead_coordinator_is_an_error_and_is_replaced_with_no_worker_left_over
     chunks, pieces = open_stream(server, **ENDLESS), client.stream("Hi", **ENDLESS)
     next(pieces)
     (replica,) = (p for p in server.family() if is_alive(p) and "ServeRepli" in p.name())
-    replica.kill()
-    with pytest.raises((httpx2.RemoteProtocolError, openai.APIError)):
+    with ThreadPoolExecutor() as threads:
+        unstreamed = threads.submit(post_chat, server, chat("Hi", **ENDLESS))
+        wait_until(lambda: server.metrics()["num_requests_waiting"] == 1)
+        replica.kill()
+    assert unstreamed.result().status_code == 503
+    assert "no replica answered" in unstreamed.result().json()["error"]["message"]
+    with pytest.raises(openai.APIError, match="the replica was lost"):
         list(chunks)
     with pytest.raises(eyrie.EyrieError, match="did not answer"):
         list(pieces)

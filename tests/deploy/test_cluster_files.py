@@ -89,8 +89,13 @@ def test_only_our_script_installs_and_ray_starts_in_our_environment(config, role
     assert setup[-1].startswith(f"bash {ON_NODE}/install.sh {role}")
     assert not any("pip" in command for command in setup)  # Ray's defaults take a nightly build
     (start,) = [c for c in config[f"{role}_start_ray_commands"] if "ray start" in c]
-    assert start.startswith(f"source {ON_NODE}/environment.sh && ")
+    assert start.startswith(f"source {ON_NODE}/environment.sh && close_ray_folder && ")
     assert "--dashboard-host" not in start
+
+
+def test_a_torch_whose_loader_can_run_code_is_not_accepted():
+    (torch,) = [r for r in map(Requirement, PROJECT["dependencies"]) if r.name == "torch"]
+    assert "2.9.1" not in torch.specifier
 
 
 def test_every_file_pins_the_ray_of_pyproject(service):

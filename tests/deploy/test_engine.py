@@ -145,7 +145,7 @@ def test_an_admitted_request_keeps_its_places_until_it_starts_or_they_lapse(
 
     async def run():
         async with running_engine(text_model, admission=admission) as engine:
-            await engine.admit(lambda: asyncio.sleep(0, ChatBody.parse(chat("Hi", n=3))))
+            await engine.admit(lambda _: asyncio.sleep(0, ChatBody.parse(chat("Hi", n=3))))
             with pytest.raises(BusyError):
                 await reply_to(engine, chat("Hi"))
             await asyncio.sleep(0.6)

@@ -6,18 +6,19 @@ import pytest
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.testclient import TestClient
 
-from eyrie.deploy import proxy, routes, wire
-from eyrie.deploy.proxy import SizeCheck, StandIn
+from eyrie.deploy import routes, uploads, wire
+from eyrie.deploy.proxy import BufferBodies, ReplicaErrors
 
+CHAT = "/v1/chat/completions"
 HANG_UP = {"type": "http.disconnect"}
 
 
 @pytest.mark.parametrize(
     ("path", "status", "expected"),
-    [("/health", 408, 503), ("/health", 404, 503), ("/v1/x", 500, 503), ("/v1/x", 429, 429)],
+    [("/health", 408, 503), ("/health", 404, 503), (CHAT, 503, 503), (CHAT, 429, 429)],
 )
 def test_the_proxys_own_errors_get_openais_shape(path, status, expected):
-    response = TestClient(StandIn(PlainTextResponse("Serve's words", status))).get(path)
+    response = TestClient(ReplicaErrors(PlainTextResponse("Serve's words", status))).get(path)
     assert (response.status_code, response.headers["retry-after"]) == (expected, "1")
     assert "replica" in response.json()["error"]["message"]
 
@@ -25,13 +26,14 @@ def test_the_proxys_own_errors_get_openais_shape(path, status, expected):
 @pytest.mark.parametrize(
     ("path", "original"),
     [
-        ("/v1/x", JSONResponse({"error": "ours"}, 404)),
+        (CHAT, JSONResponse({"error": "ours"}, 404)),
+        (CHAT, PlainTextResponse("Disallowed CORS origin", 400)),
         ("/health", PlainTextResponse("")),
         ("/another-app", PlainTextResponse("theirs", 404)),
     ],
 )
 def test_other_responses_pass_unchanged(path, original):
-    response = TestClient(StandIn(original)).get(path)
+    response = TestClient(ReplicaErrors(original)).get(path)
     assert (response.status_code, response.content) == (original.status_code, original.body)
 
 
@@ -39,7 +41,7 @@ def test_other_responses_pass_unchanged(path, original):
 @pytest.mark.parametrize("path", routes._BODIES)
 def test_an_oversized_body_never_reaches_the_proxy(path, connection, monkeypatch):
     monkeypatch.setattr(wire, "MAX_BODY_BYTES", 1 << 20)
-    http = TestClient(SizeCheck(PlainTextResponse("taken")), headers={"connection": connection})
+    http = TestClient(BufferBodies(PlainTextResponse("taken")), headers={"connection": connection})
     largest = bytes(1 << 20)
     refusal = http.post(path, content=largest + b" ")
     assert (refusal.status_code, "1 MiB" in refusal.json()["error"]["message"]) == (413, True)
@@ -62,7 +64,7 @@ def upload(messages):
         statuses.extend([message["status"]] if "status" in message else [])
 
     scope = {"type": "http", "path": "/tokenize", "headers": [(b"transfer-encoding", b"chunked")]}
-    asyncio.run(SizeCheck(serve)(scope, receive, send))
+    asyncio.run(BufferBodies(serve)(scope, receive, send))
     return received, statuses
 
 
@@ -75,7 +77,7 @@ def test_a_chunked_body_that_fits_arrives_whole_and_then_the_hang_up(pieces, mon
     monkeypatch.setattr(wire, "MAX_BODY_BYTES", 4)
     received, statuses = upload([*map(chunk, pieces[:-1]), chunk(pieces[-1], False), HANG_UP])
     assert b"".join(message["body"] for message in received) == b"".join(pieces)
-    assert [message["more_body"] for message in received] == [True] * (len(received) - 1) + [False]
+    assert [bool(message.get("more_body")) for message in received] == [True, False]
     assert statuses == []
 
 
@@ -84,10 +86,63 @@ def test_a_chunked_body_is_refused_as_soon_as_it_is_too_large(monkeypatch):
     assert upload([chunk(b"abcd"), chunk(b"e")]) == ([], [413])
 
 
-def test_a_chunked_body_that_stalls_is_given_up(monkeypatch):
-    monkeypatch.setattr(proxy, "_STALL_S", 0.05)
+def test_a_body_that_stalls_is_given_up(monkeypatch):
+    monkeypatch.setattr(wire, "STALL_S", 0.05)
+    monkeypatch.setattr(uploads, "_TICK_S", 0.01)
     assert upload([chunk(b"a")]) == ([], [408])
 
 
 def test_a_chunked_body_that_is_broken_off_goes_nowhere():
     assert upload([chunk(b"a"), HANG_UP]) == ([], [])
+
+
+def test_a_replica_that_dies_gives_a_503_or_an_error_event():
+    async def dies_at_once(scope, receive, send):
+        pass
+
+    async def dies_in_mid_stream(scope, receive, send):
+        headers = [(b"content-type", b"text/event-stream")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": b"data: {}\n\n", "more_body": True})
+
+    assert TestClient(ReplicaErrors(dies_at_once)).post(CHAT).status_code == 503
+    _, last, _ = TestClient(ReplicaErrors(dies_in_mid_stream)).post(CHAT).text.split("\n\n")
+    assert last.startswith('data: {"error":') and "the replica was lost" in last
+
+
+class Uploader:
+    """One client of a proxy. It sends what is put into its queue."""
+
+    def __init__(self, app, *messages):
+        self.queue, self.statuses = asyncio.Queue(), []
+        for message in messages:
+            self.queue.put_nowait(message)
+        scope = {"type": "http", "path": CHAT, "headers": []}
+        self.task = asyncio.create_task(app(scope, self.queue.get, self._send))
+
+    async def _send(self, message):
+        self.statuses.extend([message["status"]] if "status" in message else [])
+
+
+def test_a_full_buffer_pauses_quick_uploads_and_ends_a_slow_one(monkeypatch):
+    for name, value in {"BUFFER_BYTES": 10, "SLOW_S": 0.05, "_TICK_S": 0.01}.items():
+        monkeypatch.setattr(uploads, name, value)
+    sizes = []
+
+    async def replica(scope, receive, send):
+        sizes.append(app.buffer.num_bytes)
+        await PlainTextResponse((await receive())["body"])(scope, receive, send)
+
+    async def run():
+        slow = Uploader(app, chunk(bytes(10)))
+        await asyncio.sleep(0.2)
+        assert slow.statuses == []  # it harms nobody yet
+        pieces = chunk(b"a"), chunk(bytes(8)), chunk(b"z", False)
+        quick = [Uploader(app, *pieces) for _ in range(5)]
+        await asyncio.wait_for(asyncio.gather(*(each.task for each in [slow, *quick])), 30)
+        return [each.statuses for each in [slow, *quick]]
+
+    app = BufferBodies(replica)
+    assert asyncio.run(run()) == [[429]] + [[200]] * 5
+    assert max(sizes) < 25  # of 60
+    assert app.buffer.num_bytes == 0

@@ -136,8 +136,7 @@ def test_an_autoscaling_config_is_checked_when_the_app_is_built(config, cause):
         ("0.0.0.0", "key", False),
         ("::1", None, False),
         ("localhost", None, False),
-        (None, None, False),
     ],
 )
 def test_listening_beyond_loopback_without_a_key_warns(host, key, warns):
-    assert bool(describe_exposure(host, Settings(api_key=key))) == warns
+    assert bool(describe_exposure(Settings(host=host, api_key=key))) == warns

@@ -85,6 +85,12 @@ def check_nodes_keep_to_themselves(cluster):
     for node in cluster.nodes:
         assert not (contacts := cluster.outside_contacts(node)), f"{node.name} tried {contacts}"
     say("No Python process on a node tried an outside address")
+    for node in cluster.nodes:
+        secrets = "~/.ray/auth_token /tmp/ray/session_latest/logs/raylet.out"
+        stranger = "setpriv --reuid 65534 --regid 65534 --clear-groups"
+        readable = node.shell(f"ls {secrets} >&2 && ({stranger} head -c 9 -q {secrets} || true)")
+        assert not readable, f"another user of {node.name} can read the token or the logs"
+    say("Another user can read neither Ray's token nor its logs")
 
 
 def check_a_stream_outlives_a_node(cluster, undisturbed):
