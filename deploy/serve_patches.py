@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import ray
+from ray._common.network_utils import build_address  # type: ignore[attr-defined]
 from ray._common.tls_utils import add_port_to_grpc_server
-from ray._raylet import build_address
 from ray.serve._private import replica
 from starlette.types import Message, Scope
 

@@ -30,8 +30,9 @@ class _InexpressibleError(Exception):
 
 def write_pattern(pattern: str, is_exact: bool = False) -> str | None:
     """Unless `is_exact`, it leaves out what it cannot express, and so matches more."""
+    root = parse(pattern)
     try:
-        return (root := parse(pattern)) and _write([root], ANY_TEXT, is_exact, is_search=True)
+        return _write([root], ANY_TEXT, is_exact, is_search=True) if root else None
     except _InexpressibleError:
         return None
 

@@ -82,7 +82,7 @@ class _Rewriter:
 
     def rewrite(self) -> JsonObject:
         result: JsonObject = self._rewrite(self._root, is_bare=False)
-        defs, bare_refs = {}, {}
+        defs, bare_refs = {}, dict[int, set[int]]()
         for number, target in enumerate(self._targets):  # which grow meanwhile
             self._bare_refs = bare_refs[number] = set()
             defs[str(number)] = self._rewrite(target, is_bare=True)

@@ -20,7 +20,7 @@ class _Process:
     """It ends by itself when its input closes, and so with the server."""
 
     def __init__(self) -> None:
-        command, pipe = [sys.executable, "-P", _PROGRAM], subprocess.PIPE
+        command, pipe = [sys.executable, "-P", str(_PROGRAM)], subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
 
     @property

@@ -309,7 +309,7 @@ def test_stalled_uploads_take_no_place_in_the_queue(server):
 
 
 def test_an_answer_that_is_sent_back_is_cached_whole(server):
-    question = message(CAT, "Describe the cat's fur at length.")
+    question = message(CAT, "Describe this image in detail, please.")
     first = post_chat(server, chat(messages=[question], max_tokens=80)).json()
     history = [question, first["choices"][0]["message"], message("And its eyes?")]
     usage = post_chat(server, chat(messages=history, max_tokens=1)).json()["usage"]
