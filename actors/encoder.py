@@ -10,6 +10,7 @@ from torch import Tensor
 
 from eyrie.actors.blueprint import Blueprint
 from eyrie.actors.worker import Send, Tensors
+from eyrie.cluster import heap
 from eyrie.cluster.messages import Encode, Encoded, Evict, Fetch, ImageSlice, Message
 from eyrie.cluster.topology import COORDINATOR, FIRST_STAGE
 from eyrie.models.errors import first_line
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 Defer = Callable[[Callable[[], None]], object]
 _LARGE_PICTURE = (4096, 4096)  # processors scale it down to the most that they allow
+_LARGE_FILE_BYTES = 1 << 20  # decoding one leaves the allocator with hundreds of free megabytes
 _SLACK_BYTES = 512 << 20  # for other shapes of picture, and for rows on their way out
 
 
@@ -71,6 +73,8 @@ class EncoderWorker:
         else:
             self.cache[order.digest] = rows
             self._send(COORDINATOR, Encoded(order.digest), {})
+        if len(order.data) > _LARGE_FILE_BYTES:
+            heap.trim()
 
     @torch.inference_mode()
     def _compute_rows(self, inputs: Any) -> Tensor:
