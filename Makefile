@@ -9,6 +9,8 @@ install: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Eyrie needs Python 3.11 or newer: try make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --editable '.[dev]'
+	@# On every core, where pip would use one. A few packages ship files for other Pythons.
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
 # make serve ARGS='--port 8001'
