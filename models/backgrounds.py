@@ -1,35 +1,43 @@
 """Chooses the colour that a picture with transparency is laid on."""
 
 from collections.abc import Iterable
-from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL.Image import Image
 
+WHITE, GREY, BLACK = "#ffffff", "#a0a0a0", "#000000"
+
 _DARK, _MIDDLING, _LIGHT = range(3)
-_TONE_OF_LUMA = np.digitize(np.arange(256), (56, 200)).astype(np.uint8)
+_TONE_OF_LUMA = np.digitize(np.arange(256), (100, 200)).astype(np.uint8)
 
 
-def choose_background(bands: Iterable[Image]) -> Literal["white", "black"]:
-    """Black for light writing or drawing on a transparent ground, which white would hide.
+def choose_background(bands: Iterable[Image]) -> str:
+    """White, unless that would hide light writing: then black, or grey if some is dark too.
 
-    A shape is seen by its outline, so the tones along the outlines decide. But a light card with
-    round corners has a light outline too. It fills its picture, and has other tones inside.
+    The tones at the corners of what is opaque decide. Writing has many, and the light rules of a
+    table or a chart have few. A light card with round corners has light corners too, but it fills
+    its picture, and has other tones inside.
     """
-    outline, area, num_pixels = np.zeros(3), np.zeros(3), 0
+    corners, area, num_pixels = np.zeros(3), np.zeros(3), 0
     last_row = None
     for band in bands:
         num_pixels += band.width * band.height
         pixels = np.asarray(band.convert("LA"))
         area += np.bincount(_TONE_OF_LUMA[pixels[..., 0]].ravel(), pixels[..., 1].ravel(), 3) / 255
-        column = pixels if last_row is None else np.concatenate([last_row, pixels])
+        corners += _weigh_corners(pixels if last_row is None else np.vstack([last_row, pixels]))
         last_row = pixels[-1:]
-        for one, other in (pixels[:, :-1], pixels[:, 1:]), (column[:-1], column[1:]):
-            at_edge = one[..., 1] != other[..., 1]
-            one, other = one[at_edge], other[at_edge]
-            step = one[:, 1].astype(np.int16) - other[:, 1]
-            inner_luma = np.where(step > 0, one[:, 0], other[:, 0])
-            outline += np.bincount(_TONE_OF_LUMA[inner_luma], np.abs(step), 3)
-    would_vanish = outline[_LIGHT] > max(outline[_DARK], outline.sum() / 3)
+    would_vanish = corners[_LIGHT] > max(corners[_DARK], corners.sum() / 3)
     is_card = area.sum() > num_pixels / 2 and area[_DARK] + area[_MIDDLING] > 0
-    return "black" if would_vanish and not is_card else "white"
+    if is_card or not would_vanish:
+        return WHITE
+    return GREY if corners[_DARK] > corners[_LIGHT] / 100 else BLACK
+
+
+def _weigh_corners(pixels: NDArray[np.uint8]) -> NDArray[np.intp]:
+    """By tone. `pixels` is [height, width, luma and alpha]; a level or upright edge counts 0."""
+    twist = np.abs(np.diff(np.diff(pixels[..., 1].astype(np.int16), axis=0), axis=1))
+    rows, columns = np.nonzero(twist)
+    squares = pixels[np.add.outer(rows, [0, 0, 1, 1]), np.add.outer(columns, [0, 1, 0, 1])]
+    most_opaque = squares[np.arange(len(rows)), squares[..., 1].argmax(1)]
+    return np.bincount(_TONE_OF_LUMA[most_opaque[:, 0]], twist[rows, columns], 3)

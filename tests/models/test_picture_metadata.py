@@ -10,6 +10,7 @@ import pytest
 from PIL import Image, ImageCms, ImageDraw, TiffImagePlugin
 
 from eyrie.deploy.picture_files import file_of
+from eyrie.models import backgrounds
 from eyrie.models.errors import ImageError
 from eyrie.models.pictures import count_pages, decode_picture
 from tests.kit.pictures import (
@@ -128,6 +129,22 @@ def laid_on(colour, image):
 )
 def test_writing_on_a_transparent_ground_is_laid_where_it_shows(ink, ground):
     assert_shows(save(writing(ink), "PNG"), laid_on(ground, writing(ink)))
+
+
+def test_dark_writing_among_light_rules_stays_on_white():
+    table = Image.new("RGBA", (800, 300))
+    draw = ImageDraw.Draw(table)
+    for top in range(0, 300, 30):
+        draw.line((0, top, 800, top), "#ddd")
+        draw.text((10, top + 10), "Tea", "#555")
+    assert_shows(save(table, "PNG"), laid_on("white", table))
+
+
+def test_light_writing_beside_some_dark_is_laid_on_grey():
+    both = Image.new("RGBA", (200, 60))
+    ImageDraw.Draw(both).text((5, 5), "The total is forty-two", "white")
+    ImageDraw.Draw(both).text((5, 35), "Tax", "black")
+    assert_shows(save(both, "PNG"), laid_on(backgrounds.GREY, both))
 
 
 def test_a_white_card_with_round_corners_stays_on_white():
