@@ -4,7 +4,9 @@ Its digits are bounded too. A model that has begun to repeat a digit would other
 """
 
 import math
+import sys
 from collections.abc import Sequence
+from decimal import Decimal
 from fractions import Fraction
 
 from eyrie.deploy.chat_schema import JsonObject
@@ -28,20 +30,17 @@ def write_number(schemas: Sequence[JsonObject], is_integer: bool) -> str | None:
     lower, upper = _bounds(schemas, "Minimum", 1), _bounds(schemas, "Maximum", -1)
     low = max([-largest, *(math.ceil(bound * scale) for bound in lower)])
     high = min([largest, *(math.floor(bound * scale) for bound in upper)])
-    if low > high:
-        return None
-    if steps := [{"multipleOf": each["multipleOf"]} for each in schemas if "multipleOf" in each]:
-        ends = max(low, -_MAX_EXACT * scale) / scale, min(high, _MAX_EXACT * scale) / scale
-        kind = "integer" if is_integer else "number"
-        lexeme = json_lexeme({"type": kind, "minimum": ends[0], "maximum": ends[1], "allOf": steps})
-        if not ByteMatcher.of_lexeme(lexeme).error:
-            return lexeme
-    signs = []
-    if high >= 0:
-        signs.append(_write_magnitude(max(low, 0), high, largest, scale))
-    if low < 0:
-        signs.append(f'"-" {_write_magnitude(max(-high, 0), -low, largest, scale)}')
-    return either(signs)
+    if low <= high and (multiple := _write_multiple(schemas, low, high, scale)):
+        return multiple
+    ways = []
+    if high >= max(low, 0):
+        ways.append(_write_magnitude(max(low, 0), high, largest, scale))
+    if low <= min(high, -1):
+        ways.append(f'"-" {_write_magnitude(max(-high, 0), -low, largest, scale)}')
+    if not is_integer:
+        ways += _write_scientific(lower, upper)
+        ways += [f'"-" {w}' for w in _write_scientific([-b for b in upper], [-b for b in lower])]
+    return either(ways) if ways else None
 
 
 def is_within_bounds(number: float, schemas: Sequence[JsonObject]) -> bool:
@@ -62,6 +61,43 @@ def _bounds(schemas: Sequence[JsonObject], name: str, inwards: int) -> list[Frac
 
 def _as_written(number: float) -> Fraction:
     return Fraction(repr(number) if isinstance(number, float) else number)
+
+
+def _write_multiple(schemas: Sequence[JsonObject], low: int, high: int, scale: int) -> str | None:
+    """None without a `multipleOf` that llguidance can enforce."""
+    if not (steps := [{"multipleOf": s["multipleOf"]} for s in schemas if "multipleOf" in s]):
+        return None
+    ends = max(low, -_MAX_EXACT * scale) / scale, min(high, _MAX_EXACT * scale) / scale
+    kind = "integer" if scale == 1 else "number"
+    lexeme = json_lexeme({"type": kind, "minimum": ends[0], "maximum": ends[1], "allOf": steps})
+    return None if ByteMatcher.of_lexeme(lexeme).error else lexeme
+
+
+def _write_scientific(lower: list[Fraction], upper: list[Fraction]) -> list[str]:
+    """Positive numbers such as 6.02e23. Only the first and last exponents restrict the digits."""
+    low = max([_as_written(sys.float_info.min), *lower])
+    high = min([_as_written(sys.float_info.max), *upper])
+    if low > high:
+        return []
+    first, last = (Decimal(repr(float(end))).adjusted() for end in (low, high))
+    scale, ways = 10**MAX_FRACTION_DIGITS, []
+    for start, end in dict.fromkeys([(first, first), (first + 1, last - 1), (last, last)]):
+        least = max(scale, math.ceil(low / Fraction(10) ** start * scale))
+        most = min(10 * scale - 1, math.floor(high / Fraction(10) ** end * scale))
+        if start <= end and least <= most:
+            digits = _write_magnitude(least, most, 10 * scale, scale)
+            ways.append(f"{digits} /[eE]/ {_write_exponents(start, end)}")
+    return ways
+
+
+def _write_exponents(start: int, end: int) -> str:
+    """Python and C write them with two digits or more, and other languages with as few as fit."""
+    ways = []
+    if end >= 0:
+        ways.append(f'"+"? "0"? {_write_magnitude(max(start, 0), end, end + 1, 1)}')
+    if start < 0:
+        ways.append(f'"-" "0"? {_write_magnitude(max(-end, 1), -start, 1 - start, 1)}')
+    return either(ways)
 
 
 def _write_magnitude(low: int, high: int, largest: int, scale: int) -> str:

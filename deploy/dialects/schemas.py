@@ -184,6 +184,12 @@ def _modernise(given: JsonObject) -> JsonObject:
     for bound, exclusive in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
             schema[exclusive] = schema.pop(bound)
+    if isinstance(schema.get("required"), bool):  # draft 3 has it on each property
+        del schema["required"]
+    if isinstance(parts := schema.get("properties"), dict):
+        marked = [k for k, v in parts.items() if isinstance(v, dict) and v.get("required") is True]
+        if marked and _is_names(listed := schema.get("required", [])):
+            schema["required"] = [*listed, *marked]
     if isinstance(dependencies := schema.get("dependencies"), dict):
         names = {key: value for key, value in dependencies.items() if _is_names(value)}
         schema["dependentRequired"] = names

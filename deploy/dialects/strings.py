@@ -18,6 +18,15 @@ ANY_STRING = json_lexeme({"type": "string"})
 
 _FORMATS_WITH_DIGITS = {"date-time", "duration", "time"}
 _FORMATS = {"date", "email", "hostname", "ipv4", "ipv6", "uri", "uuid", *_FORMATS_WITH_DIGITS}
+_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+# llguidance has formats only for values. These are the usual keys of a map.
+_NAME_FORMATS = {
+    "date": f"^{_DATE}$",
+    "date-time": f"^{_DATE}T{_TIME}$",
+    "time": f"^{_TIME}$",
+    "uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
+}
 _PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"
 _MAX_NUMERAL_LENGTH = 64  # of a time or a Decimal, whose digits could otherwise go on for ever
 _MAX_LENGTH = 10**9
@@ -62,7 +71,11 @@ class Strings:
         free = ANY_TEXT
         if taken:
             free += f" & ~{either(literal(json.dumps(n, ensure_ascii=False)[1:-1]) for n in taken)}"
-        terms = [self.write_name_pattern(each["pattern"]) for each in schemas if "pattern" in each]
+        patterns = [each["pattern"] for each in schemas if "pattern" in each]
+        patterns += [
+            _NAME_FORMATS[s["format"]] for s in schemas if s.get("format") in _NAME_FORMATS
+        ]
+        terms = list(map(self.write_name_pattern, patterns))
         terms += [f"~({t})" for each in unlike if (t := self.write_name_pattern(each, True))]
         if (lengths := _lengths(schemas)) != (0, None):
             terms.append(_write_lengths(*lengths))

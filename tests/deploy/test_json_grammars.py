@@ -124,6 +124,11 @@ SAMPLES = {
         ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, [0.5, 1e-9], [0, -1]),
         ({"items": [STRING, {"const": 1}], "additionalItems": False}, [["", 1]], [["", 1, 2]]),
         ({"type": "integer", "maximum": 2**64}, [2**64], [2**64 + 1]),
+        ({"type": "number", "minimum": 0, "maximum": 1}, [1e-8, 2.5e-300], [1e16, -1e-8]),
+        ({"type": "number", "minimum": 1}, [6.02e23, 1e300], [1e-8]),
+        ({"type": "number", "minimum": -3e-30, "maximum": -2e-30}, [-2.5e-30], [-3.1e-30, 0]),
+        ({"properties": {"a": STRING | {"required": True}}}, [{"a": ""}], [{}]),
+        ({"propertyNames": {"format": "date"}}, [{"2024-02-29": 1}], [{"day": 1}]),
         ({"const": 2**53 + 1}, [2**53 + 1], [2**53]),
         ({"items": {"enum": ["a", "b"]}, "uniqueItems": True}, [["b", "a"]], [["a", "a"]]),
         ({"propertyNames": {"enum": ["a", "b"]}}, [{"b": 1, "a": 2}], [{"c": 1}]),
@@ -198,6 +203,8 @@ def test_a_number_is_allowed_exactly_if_it_is_within_its_bounds(kind, bounds, nu
     for number in [*numbers, *near]:
         number = int(number) if number == int(number) else number
         assert answer.allows(json.dumps(number)) == oracle.is_valid(number), number
+        if kind == "number" and number:
+            assert answer.allows(f"{number:.7e}") == oracle.is_valid(number), number
 
 
 NAMES = st.sampled_from("abc")
