@@ -1,8 +1,9 @@
 // Keeps pictures' files in IndexedDB, since a tab's own storage is too small for one phone photo.
 //
 // All tabs share IndexedDB, and it outlives them. So each tab holds a lease on the pictures that it
-// uses, and any tab deletes those that are under no lease.
+// uses, and any tab deletes those that are under no lease. They are encrypted with the tab's key.
 
+import { decrypt, encrypt } from "./tab-cipher.js";
 import { readItem, writeItem } from "./tab-storage.js";
 
 const STORE = "pictures";
@@ -27,7 +28,8 @@ export function randomId() {
 /** Null if it is not in the store. */
 export async function loadFile(id) {
   const record = await transact((store) => store.get(id)).catch(() => null);
-  return record ? new Blob([record.bytes], { type: record.type }) : null;
+  const bytes = record && (await decrypt(record).catch(() => null));
+  return bytes ? new Blob([bytes], { type: record.type }) : null;
 }
 
 /** Renews this tab's lease, on just these pictures. Rejects if the storage is full or blocked. */
@@ -42,7 +44,7 @@ export async function storePictures(pictures) {
       const blob = await file;
       if (!blob) continue;
       // As bytes, since Safari's private windows do not store a Blob.
-      const record = { type: blob.type, bytes: await blob.arrayBuffer() };
+      const record = { type: blob.type, ...(await encrypt(await blob.arrayBuffer())) };
       await transact((store) => store.put(record, id));
     }
   });

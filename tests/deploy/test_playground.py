@@ -44,6 +44,7 @@ from tests.kit.playground import (
     script_answer,
     script_refusal,
     send,
+    stored_pictures,
     wait_for_frames,
 )
 from tests.kit.rig import Rig, Scripted, running_engine
@@ -402,10 +403,11 @@ def test_a_duplicated_tab_and_its_original_keep_their_own_chats(page):
     expect(other.locator(".answer > .prose")).to_have_text(["Another"])
 
 
-def test_a_closed_tab_leaves_only_its_pictures_and_only_for_a_day(page):
+def test_a_closed_tab_leaves_only_encrypted_pictures_and_only_for_a_day(page):
     drop(page, "private.png", WIDE)
     exchange(page, "A private question", "A private answer")
     wait_until(lambda: count_stored_pictures(page) == 1)
+    assert WIDE[:16] not in stored_pictures(page)[0]
     later = page.context.new_page()
     page.close()
 

@@ -24,9 +24,10 @@ _HOLD = """() => {
 _WRITE = "async (event) => (await heldStream).enqueue(new TextEncoder().encode(event))"
 _STORED_PICTURES = """async () => {
     const result = (asked) => new Promise((done) => asked.onsuccess = () => done(asked.result));
-    if (!(await indexedDB.databases()).length) return 0;
+    if (!(await indexedDB.databases()).length) return [];
     const database = await result(indexedDB.open("eyrie"));
-    return result(database.transaction("pictures").objectStore("pictures").count());
+    return result(database.transaction("pictures").objectStore("pictures").getAll())
+        .then((records) => records.map(({bytes}) => [...new Uint8Array(bytes)]));
 }"""
 
 
@@ -72,8 +73,12 @@ def pictures_in(message):
     return [from_data_url(part["image_url"]["url"]) for part in parts]
 
 
+def stored_pictures(page):
+    return list(map(bytes, page.evaluate(_STORED_PICTURES)))
+
+
 def count_stored_pictures(page):
-    return page.evaluate(_STORED_PICTURES)
+    return len(stored_pictures(page))
 
 
 def script_answer(page, *pieces):
