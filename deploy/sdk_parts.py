@@ -10,6 +10,8 @@ from typing import Any
 
 _TEXT_TYPES = "text", "input_text", "output_text", "text-plain"
 _IMAGE_TYPES = "image_url", "image", "input_image"
+_MEDIA_TYPES = "file", "input_file", "media", "document", "audio", "input_audio", "video_url"
+_MEDIA_KEYS = "image_url", "url", "source", "data", "base64", "file_data", "file_id"
 _THINKING_TYPES = "thinking", "reasoning", "reasoning_content"
 _CALL_TYPES = "tool_use", "tool_call", "tool-call", "function_call", "invalid_tool_call"
 _RESULT_TYPES = "tool_result", "tool-result"
@@ -132,7 +134,15 @@ def _as_parts(content: object, is_result: bool) -> list[object]:
 
 
 def _is_part(value: object) -> bool:
-    return isinstance(value, str) or (isinstance(value, dict) and "type" in value)
+    """A tool's own JSON may have a `type` too, but none of the keys that hold a part's content."""
+    if not isinstance(value, dict):
+        return isinstance(value, str)
+    kind = value.get("type")
+    if kind in _TEXT_TYPES:
+        return "text" in value
+    if kind in _IMAGE_TYPES + _MEDIA_TYPES:
+        return bool(value.keys() & {kind, *_MEDIA_KEYS})
+    return kind in _RESULT_TYPES
 
 
 def _is_flat_call(call: object) -> bool:

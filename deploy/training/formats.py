@@ -34,7 +34,8 @@ def as_chat_request(record: JsonObject) -> JsonObject:
         messages.insert(0, _message("system", system))
     _fill_in_objects(messages, record.get("objects"))
     place_pictures(messages, record)
-    tools = [{"function": _function(tool)} for tool in _as_list(_decode(record.get("tools") or []))]
+    listed = _as_list(_decode(record.get("tools") or []))  # bare names describe no tool
+    tools = [{"function": _function(tool)} for tool in listed if not isinstance(tool, str)]
     return {"messages": messages, "tools": tools}
 
 
@@ -44,7 +45,8 @@ def _turns(record: JsonObject) -> list[Any]:
         return turns
     # Alpaca's form, and those like it: one question, after a history of questions and answers.
     lead = _first(record, "instruction", "query", "prompt", "question", "problem")
-    if texts := [text for text in (lead, record.get("input")) if text and isinstance(text, str)]:
+    given = lead, record.get("input"), record.get("context")
+    if texts := [text for text in given if text and isinstance(text, str)]:
         history = _as_list(record.get("history") or [])
         pairs = [dict(zip(("human", "gpt"), _as_list(pair), strict=False)) for pair in history]
         return [*pairs, {"human": "\n".join(texts)}]

@@ -28,14 +28,15 @@ def place_pictures(messages: list[JsonObject], record: JsonObject) -> None:
 
     As in ms-swift and TRL, those without a place go before the first question.
     """
-    listed = record.get("images") or record.get("image") or []
-    sources = listed if isinstance(listed, list) else [listed]
+    sources = _list_sources(record)
     parts = [part for message in messages for part in message["content"]]
     if PLACEHOLDER not in parts:
         if any(isinstance(part, dict) and part.get("type") == "image_url" for part in parts):
             return  # the messages hold their own pictures
         if not sources:
             _refuse_pictures_under_other_keys(record)
+            if not any(map(_has_tag_at_an_end, parts)):
+                return  # within a sentence, it is a word: SVG has such an element
         for message in messages:
             if sources or message["role"] == "user":
                 message["content"] = [p for part in message["content"] for p in _split(part)]
@@ -64,6 +65,22 @@ def as_url(source: str, folder: Path) -> str:
     raise ValueError(f"there is no file {' or '.join(repr(str(path)[:300]) for path in paths)}")
 
 
+def _list_sources(record: JsonObject) -> list[object]:
+    listed = record.get("images") or record.get("image") or record.get("image_url") or []
+    if not listed and _names_a_picture(name := record.get("file_name")):  # an imagefolder's key
+        return [name]
+    return listed if isinstance(listed, list) else [listed]
+
+
+def _names_a_picture(name: object) -> bool:
+    return isinstance(name, str) and name.lower().endswith(tuple(SUFFIXES))
+
+
+def _has_tag_at_an_end(part: object) -> bool:
+    text = str(part.get("text")).strip() if isinstance(part, dict) else ""
+    return text.startswith("<image>") or text.endswith("<image>")
+
+
 def _split(part: object) -> list[object]:
     """With a placeholder for each tag in its text."""
     match part:
@@ -78,6 +95,5 @@ def _refuse_pictures_under_other_keys(record: JsonObject) -> None:
     """LLaMA-Factory lets a data set name its own columns, in a file that is not read here."""
     for key, value in record.items():
         name = value[0] if isinstance(value, list) and value else value
-        is_picture = isinstance(name, str) and name.lower().endswith(tuple(SUFFIXES))
-        if is_picture and re.search("ima?g|pic|photo", key.lower()):
+        if _names_a_picture(name) and re.search("ima?g|pic|photo|file|path", key.lower()):
             raise ValueError(f'pictures are read from "images", not from {key[:64]!r}')

@@ -103,6 +103,19 @@ def test_a_result_is_read_as_a_tool_message(sent, parts):
     assert prompter().text(*asked, sent) == expected
 
 
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"type": "Feature", "id": 1},
+        [{"type": "file", "name": "a.txt"}],
+        [{"type": "resource", "resource": {"uri": "notes:1", "text": "A"}}],
+    ],
+)
+def test_a_tools_own_json_is_text_even_if_it_has_a_type(result):
+    sent = {"role": "tool", "tool_call_id": "c1", "content": result}
+    assert parse(sent).messages == parse(sent | {"content": json.dumps(result)}).messages
+
+
 def test_a_question_may_follow_a_result_in_one_message():
     text = prompter().text(Q, said(TOOL_USE), said(anthropic_result([IMAGE]), "U", role="user"))
     assert "[tool|c1<image>]<end_of_utterance>[user|U]" in text
@@ -148,7 +161,10 @@ def test_an_image_keeps_its_index_and_its_detail():
         ({"type": "image_url", "image_url": {"url": LINK, "detail": []}}, "the image's 'detail'"),
         ({"type": "thinking"}, "only an assistant's message may have a part of type 'thinking'"),
         ({"type": "tool_result"}, "a part of type 'tool_result' needs a string in 'tool_use_id'"),
-        (anthropic_result([{"type": "document"}]), "a part of type 'document' is not supported"),
+        (
+            anthropic_result([{"type": "document", "source": {}}]),
+            "a part of type 'document' is not supported",
+        ),
         ({"words": "A"}, "a part needs a type"),
         (5, "a part must be an object"),
     ],

@@ -53,6 +53,13 @@ def asked(conversation):
 
 
 FORMS = {
+    "an imagefolder": ({"question": "Why?", "file_name": "wide.png"}, [message(WIDE, "Why?")]),
+    "an image_url": ({"question": "Why?", "image_url": "wide.png"}, [message(WIDE, "Why?")]),
+    "Dolly": ({"instruction": "Add.", "context": "1, 2"}, [message("Add.\n1, 2")]),
+    "a tag as a word, and tools as labels": (
+        {"messages": said("user", "Is <image> in SVG?"), "tools": ["python"]},
+        [message("Is <image> in SVG?")],
+    ),
     "LLaMA-Factory": (
         {
             "messages": said("user", "<image>One?", "assistant", "1", "user", "Two?<image>"),
