@@ -141,9 +141,13 @@ class Client:
 
     @contextmanager
     def _call(self, method: str, body: dict[str, Any]) -> Iterator[Any]:
+        import ray
         from ray.exceptions import RayError
         from ray.serve.exceptions import BackPressureError, RayServeException
 
+        # After `ray.shutdown()`, any call would start a default Ray, which contacts other hosts.
+        if not ray.is_initialized():
+            raise EyrieError("this process has left its Ray cluster; connect again", 503)
         response = self._methods[method].remote(body)
         try:
             yield response
@@ -153,7 +157,8 @@ class Client:
             reason = first_line(getattr(error, "cause", None) or error)
             raise EyrieError(f"the server did not answer: {reason}", 503) from error
         finally:
-            response.cancel()
+            if ray.is_initialized():
+                response.cancel()
 
 
 def _unwrap(piece: Result | EyrieError) -> Result:
