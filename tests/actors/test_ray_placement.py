@@ -16,6 +16,7 @@ from tests.kit.tiny import WIDE
 
 pytestmark = [
     pytest.mark.ray,
+    pytest.mark.slow,
     pytest.mark.skipif(torch.cuda.is_available(), reason="Ray would find real GPUs too"),
 ]
 ROOT = Path(__file__).parents[2]

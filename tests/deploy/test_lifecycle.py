@@ -84,6 +84,7 @@ def test_a_short_soak_leaves_nothing_wrong_lost_or_held(environment):
     subprocess.run(command, env=os.environ | environment, check=True, timeout=1200)
 
 
+@pytest.mark.slow
 def test_the_example_composes_eyrie_into_another_application_with_two_encoders(
     tmp_path, vision_model, drafter, oracle, environment
 ):

@@ -80,6 +80,7 @@ def test_serving_gains_what_the_card_says(model, serve, trained):
     assert shares == sorted(shares, reverse=True)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes(model, data, trained, tmp_path, monkeypatch):
     """It is killed while answering, and again while training."""
     given = arguments(model, tmp_path, data, "--max-tokens", 40, "--epochs", 12)
