@@ -1,13 +1,10 @@
 """The one model behind the command's flags, the YAML file and `build_app`."""
 
-import json
 import os
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping
 from contextlib import suppress
 from ipaddress import ip_address
 from itertools import pairwise
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -25,6 +22,14 @@ from pydantic import (
 
 from eyrie.cluster.cores import parse_core_sets
 from eyrie.cluster.errors import StartupError, describe_invalid, suggest
+from eyrie.cluster.setting_values import (
+    off_is,
+    read_json,
+    read_names,
+    read_pairs,
+    read_template,
+    split_commas,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -38,73 +43,11 @@ ReasoningFormat = Literal["auto", "none"]
 LinkPolicy = Literal["off", "public", "all"]
 
 
-def _read_json(value: object) -> object:
-    """Flags and Serve's `key=value` arguments arrive as text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"this is not JSON ({error}); in a shell, put it in single quotes"
-        ) from None
-
-
-_FromJson = BeforeValidator(_read_json)
+_FromJson = BeforeValidator(read_json)
 _Name = Annotated[str, Field(min_length=1)]
 _CoreSets = Annotated[list[frozenset[int]], BeforeValidator(parse_core_sets), Field(min_length=1)]
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _DraftLength = Annotated[int, Field(ge=0, le=16)]
-
-
-def _split_commas(value: object) -> object:
-    return str(value).strip("[] ").split(",") if isinstance(value, str | int) else value
-
-
-def _read_pairs(value: object) -> object:
-    """JSON, or vLLM's older spelling: image=4,video=0."""
-    if not isinstance(value, str) or "=" not in value:
-        return _read_json(value)
-    pairs = (pair.partition("=") for pair in value.split(",") if pair.strip())
-    return {name.strip(): number.strip() for name, _, number in pairs}
-
-
-def _read_names(value: object) -> object:
-    """A JSON list, or names with commas between them."""
-    if isinstance(value, str) and not value.lstrip().startswith("["):
-        return [name.strip() for name in value.split(",")]
-    return _read_json(value)
-
-
-def _off_is(choice: str) -> BeforeValidator:
-    """People have several words for it, and YAML reads a bare `off` or `no` as False."""
-    words = "off", "no", "none", "false"
-    return BeforeValidator(
-        lambda value: choice if value is not None and str(value).lower() in words else value
-    )
-
-
-def is_jinja(text: str) -> bool:
-    return "{{" in text or "{%" in text
-
-
-def _read_template(source: object) -> object:
-    """A file is read here, since a replica may run on a node that lacks it."""
-    if not isinstance(source, str | Path):
-        return source
-    if isinstance(source, str) and is_jinja(source):
-        return source.lstrip("\ufeff")
-    name = repr(str(source)[:300])
-    try:
-        content = Path(source).expanduser().read_bytes()
-        is_utf16 = content.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
-    except (OSError, RuntimeError, UnicodeError) as error:
-        reason = getattr(error, "strerror", error)
-        raise ValueError(f"cannot read {name}: {reason}; give a Jinja file, or its text") from None
-    with suppress(ValueError, LookupError, TypeError):
-        text = json.loads(text)["chat_template"]  # as a checkpoint's own files hold it
-    if not (isinstance(text, str) and is_jinja(text)):
-        raise ValueError(f"{name} holds no Jinja template")
-    return text
 
 
 def with_field_names(values: Mapping[Any, Any]) -> dict[str, Any]:
@@ -153,7 +96,7 @@ class Settings(_Strict):
     pipeline_parallel_size: PositiveInt | None = Field(
         None, description="the number of stages (default: 2 without MODEL, else 1)"
     )
-    stage_layers: Annotated[list[PositiveInt] | None, BeforeValidator(_split_commas)] = Field(
+    stage_layers: Annotated[list[PositiveInt] | None, BeforeValidator(split_commas)] = Field(
         None, min_length=1, description="the layers of each stage, as in 19,11 (default: by cost)"
     )
     stage_cores: _CoreSets | None = Field(
@@ -232,7 +175,7 @@ class Settings(_Strict):
     mm_processor_kwargs: Annotated[dict[str, Any], _FromJson] = Field(
         {}, description="JSON settings for the model's image processor"
     )
-    limit_mm_per_prompt: Annotated[MultimodalLimits, BeforeValidator(_read_pairs)] = Field(
+    limit_mm_per_prompt: Annotated[MultimodalLimits, BeforeValidator(read_pairs)] = Field(
         MultimodalLimits(), description="the most images in a request (default: image=64)"
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
@@ -256,7 +199,7 @@ class Settings(_Strict):
     served_model_name: _Name | None = Field(
         None, description="the model's name in the API (default: MODEL)"
     )
-    chat_template: Annotated[str | None, BeforeValidator(_read_template)] = Field(
+    chat_template: Annotated[str | None, BeforeValidator(read_template)] = Field(
         None, description="a Jinja file, or its text, in place of the model's chat template"
     )
     override_generation_config: Annotated[GenerationDefaults, _FromJson] = Field(
@@ -268,11 +211,11 @@ class Settings(_Strict):
         description="how the model writes tool calls: hermes (Qwen), llama3_json, pythonic or "
         "mistral; auto goes by the chat template",
     )
-    reasoning_parser: Annotated[ReasoningFormat, _off_is("none")] = Field(
+    reasoning_parser: Annotated[ReasoningFormat, off_is("none")] = Field(
         "auto",
         description="auto keeps reasoning apart from the answer; none leaves it in",
     )
-    image_links: Annotated[LinkPolicy, _off_is("off")] = Field(
+    image_links: Annotated[LinkPolicy, off_is("off")] = Field(
         "public",
         description="which links to images are fetched: off, public, or all, which includes "
         "private, loopback and link-local addresses",
@@ -283,11 +226,11 @@ class Settings(_Strict):
         description="a bearer token that every route but / and /health requires "
         f"(default: ${KEY_VARIABLE})",
     )
-    allowed_origins: Annotated[list[_Name], BeforeValidator(_read_names)] = Field(
+    allowed_origins: Annotated[list[_Name], BeforeValidator(read_names)] = Field(
         [],
         description='sites whose pages may call the API, as JSON: ["https://app.example"] or ["*"]',
     )
-    allowed_hosts: Annotated[list[_Name], BeforeValidator(_read_names)] = Field(
+    allowed_hosts: Annotated[list[_Name], BeforeValidator(read_names)] = Field(
         [], description="domain names by which a server without a key may be reached, or *"
     )
     ray_address: _Name | None = Field(

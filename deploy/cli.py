@@ -12,12 +12,12 @@ import yaml
 from setproctitle import setproctitle
 
 from eyrie.cluster.errors import EyrieError, StartupError, suggest
+from eyrie.cluster.setting_values import is_jinja
 from eyrie.cluster.settings import (
     DEFAULT_URL,
     KEY_VARIABLE,
     NO_DRAFTER,
     Settings,
-    is_jinja,
     with_field_names,
 )
 from eyrie.models.errors import CheckpointError

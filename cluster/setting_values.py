@@ -1,0 +1,70 @@
+"""Reads a setting's value from the text that a flag or a YAML file gives."""
+
+import json
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BeforeValidator
+
+
+def read_json(value: object) -> object:
+    """Flags and Serve's `key=value` arguments arrive as text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"this is not JSON ({error}); in a shell, put it in single quotes"
+        ) from None
+
+
+def split_commas(value: object) -> object:
+    return str(value).strip("[] ").split(",") if isinstance(value, str | int) else value
+
+
+def read_pairs(value: object) -> object:
+    """JSON, or vLLM's older spelling: image=4,video=0."""
+    if not isinstance(value, str) or "=" not in value:
+        return read_json(value)
+    pairs = (pair.partition("=") for pair in value.split(",") if pair.strip())
+    return {name.strip(): number.strip() for name, _, number in pairs}
+
+
+def read_names(value: object) -> object:
+    """A JSON list, or names with commas between them."""
+    if isinstance(value, str) and not value.lstrip().startswith("["):
+        return [name.strip() for name in value.split(",")]
+    return read_json(value)
+
+
+def off_is(choice: str) -> BeforeValidator:
+    """People have several words for it, and YAML reads a bare `off` or `no` as False."""
+    words = "off", "no", "none", "false"
+    return BeforeValidator(
+        lambda value: choice if value is not None and str(value).lower() in words else value
+    )
+
+
+def is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def read_template(source: object) -> object:
+    """A file is read here, since a replica may run on a node that lacks it."""
+    if not isinstance(source, str | Path):
+        return source
+    if isinstance(source, str) and is_jinja(source):
+        return source.lstrip("\ufeff")
+    name = repr(str(source)[:300])
+    try:
+        content = Path(source).expanduser().read_bytes()
+        is_utf16 = content.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
+    except (OSError, RuntimeError, UnicodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ValueError(f"cannot read {name}: {reason}; give a Jinja file, or its text") from None
+    with suppress(ValueError, LookupError, TypeError):
+        text = json.loads(text)["chat_template"]  # as a checkpoint's own files hold it
+    if not (isinstance(text, str) and is_jinja(text)):
+        raise ValueError(f"{name} holds no Jinja template")
+    return text
