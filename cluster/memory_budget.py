@@ -1,6 +1,6 @@
 """A bound on the memory that open requests hold: their bodies, image files and tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from eyrie.cluster import heap
@@ -8,6 +8,8 @@ from eyrie.cluster.errors import BusyError, RequestError
 from eyrie.cluster.request import Request
 
 _TOKEN_BYTES = 40  # a Python integer, and its place in a list
+
+Reserve = Callable[[int], None]  # counts bytes that a request fetches, and may refuse them
 
 
 def count_bytes(requests: Sequence[Request]) -> int:

@@ -105,7 +105,7 @@ class Encode(_Message, frozen=True):
     data: bytes
     num_rows: int
     encoder: int = 0
-    page: int = 0
+    page: int = 0  # of the image file, not of the KV cache
     settings: dict[str, Any] = {}  # for the image processor
 
 

@@ -25,7 +25,7 @@ class PromptImage:
     positions: Sequence[int]  # the prompt position of each encoder row, ascending
     num_bytes: int  # of its rows in the encoder's cache
     grid: tuple[int, int] | None = None  # height and width, if its rotary positions follow them
-    page: int = 0
+    page: int = 0  # of the image file, not of the KV cache
     settings: dict[str, Any] = field(default_factory=dict)  # for the image processor
     is_scaled_down: bool = False  # to fit the context or the encoder's cache
 

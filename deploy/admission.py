@@ -2,12 +2,13 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from eyrie.actors.blueprint import Blueprint
 from eyrie.cluster.errors import RequestError, StartupError
+from eyrie.cluster.memory_budget import Reserve
 from eyrie.cluster.request import PromptImage, Request
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.dialects.dialect import AnswerForm, Dialect
@@ -15,6 +16,7 @@ from eyrie.deploy.generation import Generation, check_token_ids, read_defaults
 from eyrie.deploy.image_loading import ImageLoader
 from eyrie.deploy.image_schema import ImageFile
 from eyrie.deploy.prompt_images import ImagePlacer
+from eyrie.deploy.prompts.length import context_exceeded
 from eyrie.deploy.prompts.writer import PromptWriter
 from eyrie.deploy.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from eyrie.deploy.vocabulary import GrammarGuide, Vocabulary
@@ -25,8 +27,6 @@ from eyrie.models.multimodal import MultimodalModel
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _ANSWER_TOKENS = 512  # pictures are scaled down to leave this room, or an eighth of the context
-
-Reserve = Callable[[int], None]  # counts bytes that a request fetches, and may refuse them
 
 
 class _Prompt(NamedTuple):
@@ -154,7 +154,7 @@ class Admission:
         return self.vocabulary.compile(grammar, param)
 
     def _find_room(self, num_prompt_tokens: int, has_images: bool = False) -> int:
-        """For an answer. Clients recognise the refusal by its first words, which are OpenAI's."""
+        """The tokens left for an answer. A prompt that leaves none is refused."""
         if (room := self.max_model_len - num_prompt_tokens) > 0:
             return room
         advice = "shorten it, or send fewer images" if has_images else "shorten it"
@@ -163,11 +163,9 @@ class Admission:
             on_cards = bool(self._blueprint.cards)
             flag = "--gpu-memory-utilization" if on_cards else "--kv-cache-memory-bytes"
             advice += f". The KV cache sets this length, and {flag} sets its size"
-        raise RequestError(
-            f"This model's maximum context length is {self.max_model_len} tokens, and the prompt "
-            f"has {'at least ' * has_images}{num_prompt_tokens}, which leaves no room for an "
-            f"answer; {advice}",
-            code="context_length_exceeded",
+        length = f"at least {num_prompt_tokens}" if has_images else num_prompt_tokens
+        raise context_exceeded(
+            self.max_model_len, f"has {length}, which leaves no room for an answer; {advice}"
         )
 
 

@@ -44,7 +44,7 @@ class TextPart(BaseModel):
     text: str
 
 
-class Placeholder(TextPart):
+class MovedPart(TextPart):
     """Stands where reasoning or a call was sent, so that later parts keep their index."""
 
     type: Literal["text"] = "text"
@@ -142,7 +142,7 @@ def _as_own_parts(part: object) -> list[Part]:
         case sdk_parts.ToolResult(call_id, parts):
             own = [each for part in parts for each in _as_own_parts(part)]
             return [ResultPart(call_id=call_id, text="", num_parts=len(own)), *own]
-    return [Placeholder()]
+    return [MovedPart()]
 
 
 def _validate_image(fields: JsonObject) -> ImagePart:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -11,6 +11,7 @@ import aiohttp
 from aiohttp.abc import AbstractResolver
 from yarl import URL
 
+from eyrie.cluster.memory_budget import Reserve
 from eyrie.cluster.settings import LinkPolicy
 from eyrie.deploy.addresses import is_public
 
@@ -57,7 +58,7 @@ class LinkFetcher:
     resolver: AbstractResolver | None = None
 
     async def fetch(
-        self, links: Iterable[str], reserve: Callable[[int], None] = lambda num_bytes: None
+        self, links: Iterable[str], reserve: Reserve = lambda num_bytes: None
     ) -> dict[str, bytes]:
         """The file at each link. The first failure stops the rest, as cancelling does.
 
@@ -114,7 +115,7 @@ class _Downloads:
     """Those of one request, which share a deadline and an allowance of bytes."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, limits: LinkLimits, reserve: Callable[[int], None]
+        self, session: aiohttp.ClientSession, limits: LinkLimits, reserve: Reserve
     ) -> None:
         self._session, self._limits, self._reserve = session, limits, reserve
         self._deadline = asyncio.get_running_loop().time() + limits.request_seconds

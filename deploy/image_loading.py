@@ -2,10 +2,11 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from eyrie.cluster.errors import RequestError
+from eyrie.cluster.memory_budget import Reserve
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.chat_schema import ChatMessage, ResultPart
 from eyrie.deploy.data_urls import from_data_url
@@ -15,7 +16,7 @@ from eyrie.models.errors import ImageError
 from eyrie.models.pictures import count_pages
 
 
-class _Slot(NamedTuple):
+class _Occurrence(NamedTuple):
     turn: int
     part: int
     param: str
@@ -27,27 +28,25 @@ class ImageLoader:
         self._settings, self._takes_images = settings, takes_images
         self._fetcher = LinkFetcher(settings.image_links)
 
-    async def load(
-        self, messages: Sequence[ChatMessage], reserve: Callable[[int], None]
-    ) -> list[ChatMessage]:
+    async def load(self, messages: Sequence[ChatMessage], reserve: Reserve) -> list[ChatMessage]:
         """A copy with an `ImageFile` for each image. `reserve` is told of each byte fetched."""
-        slots = list(_find_images(messages))
-        if slots and not self._takes_images:
+        found = list(_find_images(messages))
+        if found and not self._takes_images:
             name = self._settings.api_name
-            raise RequestError(f"{name} is a text model and takes no images", param=slots[0].param)
-        self._check_count(len(slots))
-        urls = [slot.source.url for slot in slots]
+            raise RequestError(f"{name} is a text model and takes no images", param=found[0].param)
+        self._check_count(len(found))
+        urls = [image.source.url for image in found]
         try:
             fetched = await self._fetcher.fetch(filter(is_link, urls), reserve)
         except LinkError as error:
             at = urls.index(error.link)
-            raise refuse_image(at + 1, slots[at].param, error, "invalid_image_url") from None
+            raise refuse_image(at + 1, found[at].param, error, "invalid_image_url") from None
 
         copies = [turn.model_copy(update={"content": list(turn.content)}) for turn in messages]
         num_pages = 0
-        for number, slot in enumerate(slots, 1):
-            file = await asyncio.to_thread(_read_file, number, slot, fetched)
-            copies[slot.turn].content[slot.part] = file
+        for number, image in enumerate(found, 1):
+            file = await asyncio.to_thread(_read_file, number, image, fetched)
+            copies[image.turn].content[image.part] = file
             num_pages += file.num_pages
         self._check_count(num_pages, ", counting each page of a file")
         return copies
@@ -67,7 +66,7 @@ def refuse_image(
     return RequestError(f"image {number} cannot be used: {cause}", param=param, code=code)
 
 
-def _find_images(messages: Sequence[ChatMessage]) -> Iterator[_Slot]:
+def _find_images(messages: Sequence[ChatMessage]) -> Iterator[_Occurrence]:
     for turn, message in enumerate(messages):
         as_sent, num_nested = -1, 0  # a tool's result was one part, with its own parts inside it
         for index, part in enumerate(message.content):
@@ -77,24 +76,24 @@ def _find_images(messages: Sequence[ChatMessage]) -> Iterator[_Slot]:
                 as_sent += 1
                 num_nested = part.num_parts if isinstance(part, ResultPart) else 0
             if isinstance(part, ImagePart):
-                yield _Slot(turn, index, f"messages.{turn}.content.{as_sent}", part.image_url)
+                yield _Occurrence(turn, index, f"messages.{turn}.content.{as_sent}", part.image_url)
 
 
-def _read_file(number: int, slot: _Slot, fetched: dict[str, bytes]) -> ImageFile:
-    url = slot.source.url
+def _read_file(number: int, image: _Occurrence, fetched: dict[str, bytes]) -> ImageFile:
+    url = image.source.url
     try:
         data = fetched[url] if is_link(url) else from_data_url(url)
         num_pages = count_pages(data)
     except RequestError as error:
-        raise refuse_image(number, slot.param, error, "invalid_image_url") from None
+        raise refuse_image(number, image.param, error, "invalid_image_url") from None
     except ImageError as error:
-        raise refuse_image(number, slot.param, error) from None
+        raise refuse_image(number, image.param, error) from None
     return ImageFile(
         type="image_url",
-        image_url=slot.source.model_copy(update={"url": ""}),
+        image_url=image.source.model_copy(update={"url": ""}),
         data=data,
         file_hash=hashlib.sha256(data).digest(),
         num_pages=num_pages,
         number=number,
-        param=slot.param,
+        param=image.param,
     )

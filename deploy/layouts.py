@@ -21,7 +21,7 @@ _CAPACITY = 1024
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageInput:
     """One page of a file, with the settings that the processor is to get it with."""
 
     file: ImageFile
@@ -59,7 +59,7 @@ class LayoutCache:
                 f"--mm-processor-kwargs {json.dumps(model.image_settings)}: {first_line(error)}"
             ) from None
 
-    async def look_up(self, picture: Picture) -> Measured:
+    async def look_up(self, picture: ImageInput) -> Measured:
         if known := self._recall(picture.digest):
             return known
         try:  # a job that is still queued is dropped when its request is cancelled
@@ -75,7 +75,7 @@ class LayoutCache:
                 self._known.move_to_end(digest)
             return self._known.get(digest)
 
-    def _learn(self, picture: Picture) -> Measured:
+    def _learn(self, picture: ImageInput) -> Measured:
         # An earlier job may have had the same picture.
         measured = self._recall(picture.digest) or self._measure(picture)
         with self._lock:
@@ -84,7 +84,7 @@ class LayoutCache:
                 self._known.popitem(last=False)
         return measured
 
-    def _measure(self, picture: Picture) -> Measured:
+    def _measure(self, picture: ImageInput) -> Measured:
         pixels = decode_picture(picture.file.data, picture.page)
         _, height, width = pixels.shape
         try:

@@ -9,7 +9,7 @@ from eyrie.cluster.errors import RequestError
 from eyrie.cluster.request import PromptImage
 from eyrie.deploy.image_loading import refuse_image
 from eyrie.deploy.image_schema import ImageFile
-from eyrie.deploy.layouts import LayoutCache, Picture
+from eyrie.deploy.layouts import ImageInput, LayoutCache
 from eyrie.models.multimodal import ImageLayout, MultimodalModel
 
 _FEWEST_ROWS = 64  # a smaller picture shows too little, and the client had better get an error
@@ -18,7 +18,7 @@ _STEP = 0.8
 
 
 class _Sized(NamedTuple):
-    picture: Picture
+    picture: ImageInput
     layout: ImageLayout
     aspect_ratio: float
     is_scaled_down: bool = False
@@ -73,7 +73,7 @@ class ImagePlacer:
             done = marker + 1
         return prompt + token_ids[done:], images
 
-    def _pages_of(self, file: ImageFile, cache_salt: str) -> list[Picture]:
+    def _pages_of(self, file: ImageFile, cache_salt: str) -> list[ImageInput]:
         model, options = self._model, file.image_url
         settings = model.usual_settings
         if options.areas:
@@ -83,7 +83,7 @@ class ImagePlacer:
                 raise refuse_image(file.number, file.param, error, "invalid_value") from None
         if options.detail == "low":
             settings = model.in_low_detail(settings)
-        return [Picture(file, page, settings, cache_salt) for page in range(file.num_pages)]
+        return [ImageInput(file, page, settings, cache_salt) for page in range(file.num_pages)]
 
     async def _fit(self, whole: list[_Sized], max_tokens: int) -> list[_Sized]:
         """The largest pictures give way first: all share one limit, which falls until they fit."""

@@ -24,6 +24,12 @@ LOW_DETAIL_GRID = 16  # rows a side, in the families that have no tiles
 ImageSettings = dict[str, Any]  # keyword arguments for transformers' image processor
 
 
+def longest_grid_side(num_cells: int, aspect_ratio: float) -> int:
+    """Of the largest grid that covers an image of this shape with at most `num_cells` cells."""
+    sides = range(1, num_cells + 1)
+    return max((n for n in sides if n * math.ceil(n / aspect_ratio) <= num_cells), default=0)
+
+
 class ImageRows(NamedTuple):
     rows: Tensor  # [n, width]
     indices: Tensor  # [n], the packed token that each row belongs to

@@ -14,10 +14,10 @@ from eyrie.deploy.dialects.detection import find_call_format, find_reasoning_tag
 from eyrie.deploy.dialects.grammar import write_grammar
 from eyrie.deploy.dialects.plan import Calls, Plan, Reasoning
 from eyrie.deploy.dialects.reader import (
+    ContentAndCallMatchers,
     PlainReader,
     Reader,
     ReasoningSplitter,
-    Rivals,
     SortingReader,
 )
 from eyrie.deploy.dialects.schema_limits import Budget, Deadline, SchemaError, check_size
@@ -37,13 +37,13 @@ class AnswerForm:
     markers: frozenset[int]  # the special tokens that the reader must be given spelt out
     plan: Plan
     schemas: StrictSchemas
-    rivals: Rivals | None
+    matchers: ContentAndCallMatchers | None
 
     # Each choice has one of each of these.
 
     def reader(self) -> Reader:
         is_plain = not (self.plan.reasoning or self.plan.calls)
-        return PlainReader() if is_plain else SortingReader(self.plan, self.rivals)
+        return PlainReader() if is_plain else SortingReader(self.plan, self.matchers)
 
     def splitter(self) -> ReasoningSplitter | None:
         return ReasoningSplitter(self.plan.reasoning) if self.plan.reasoning else None
@@ -76,7 +76,7 @@ class Dialect:
             plan = replace(plan, reasoning=self._plan_reasoning(plan, prompt_ids))
         markers = frozenset(self._special_ids[w] for w in plan.words if w in self._special_ids)
         grammar, schemas = write_grammar(plan, self._grammar_ids), StrictSchemas(schema, parameters)
-        return AnswerForm(grammar, markers, plan, schemas, _compile_rivals(plan))
+        return AnswerForm(grammar, markers, plan, schemas, _compile_matchers(plan))
 
     def _plan_reasoning(self, plan: Plan, prompt_ids: Sequence[int]) -> Reasoning | None:
         # A model that never reasons may share its vocabulary with one that does. Where a grammar
@@ -149,9 +149,11 @@ def _compile_parameters(function: Function, deadline: Deadline) -> tuple[Shape, 
     return shape, schema if is_strict else None
 
 
-def _compile_rivals(plan: Plan) -> Rivals | None:
+def _compile_matchers(plan: Plan) -> ContentAndCallMatchers | None:
     calls = plan.calls
     if plan.content is None or calls is None or calls.format.needs_opener:
         return None
     plans = Plan(content=plan.content), Plan(calls=replace(calls, is_required=True))
-    return Rivals(*(ByteMatcher.of_grammar(write_grammar(each, {}) or "") for each in plans))
+    return ContentAndCallMatchers(
+        *(ByteMatcher.of_grammar(write_grammar(each, {}) or "") for each in plans)
+    )

@@ -18,7 +18,7 @@ class Parts:
 
 
 @dataclass(frozen=True)
-class Rivals:
+class ContentAndCallMatchers:
     """The grammars of JSON content and of calls, where no marker tells them apart."""
 
     content: ByteMatcher
@@ -36,8 +36,8 @@ class PlainReader:
 
 
 class SortingReader:
-    def __init__(self, plan: Plan, rivals: Rivals | None) -> None:
-        self._cursor, self._rivals = Cursor(), rivals
+    def __init__(self, plan: Plan, matchers: ContentAndCallMatchers | None) -> None:
+        self._cursor, self._matchers = Cursor(), matchers
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._pieces: list[tuple[ToolCall, list[str]]] = []  # each with its text of arguments
@@ -96,13 +96,10 @@ class SortingReader:
 
     def _may_be_calls(self) -> Reading[bool]:
         """JSON that only the content's grammar has bound must not be read as a call."""
-        if self._rivals is None:
+        if self._matchers is None:
             return True
-        cursor, content, calls = (
-            self._cursor,
-            self._rivals.content.copy(),
-            self._rivals.calls.copy(),
-        )
+        cursor = self._cursor
+        content, calls = self._matchers.content.copy(), self._matchers.calls.copy()
         cursor.release()
         fits_content = fits_calls = True
         while fits_content and fits_calls and (text := (yield from cursor.take_arrived())):

@@ -10,9 +10,9 @@ from eyrie.cluster.errors import RequestError
 from eyrie.deploy.chat_schema import (
     ChatMessage,
     JsonObject,
+    MovedPart,
     Part,
     PastCall,
-    Placeholder,
     ResultPart,
     TextPart,
     Tool,
@@ -121,7 +121,7 @@ class Intake:
 def _split_at_results(content: Sequence[Part]) -> list[tuple[str | None, list[str | None]]]:
     """Runs of parts, each with the id of the call that it answers, if it is a result."""
     runs: list[tuple[str | None, list[str | None]]] = [(None, [])]
-    parts = (part for part in content if not isinstance(part, Placeholder))
+    parts = (part for part in content if not isinstance(part, MovedPart))
     for part in parts:
         if isinstance(part, ResultPart):
             texts = [text for own in islice(parts, part.num_parts) for text in _texts_of(own)]

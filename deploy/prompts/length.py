@@ -13,6 +13,15 @@ _MAX_TOKENS_PER_CHARACTER = 4
 _AMPLE_CHARACTERS_PER_TOKEN = 8
 
 
+def context_exceeded(max_tokens: int, about_prompt: str) -> RequestError:
+    """Clients recognise this refusal by its first words, which are OpenAI's."""
+    return RequestError(
+        f"This model's maximum context length is {max_tokens} tokens, "
+        f"and the prompt {about_prompt}",
+        code="context_length_exceeded",
+    )
+
+
 class LengthLimit:
     """Lets through every prompt that fits, and ordinary ones of up to twice the context."""
 
@@ -28,11 +37,7 @@ class LengthLimit:
         return list(_encode(tokenizer, text, add_special_tokens).ids)
 
     def refusal(self) -> RequestError:
-        return RequestError(
-            f"This model's maximum context length is {self.max_tokens} tokens, and the prompt is "
-            "far longer; shorten it",
-            code="context_length_exceeded",
-        )
+        return context_exceeded(self.max_tokens, "is far longer; shorten it")
 
     def _is_hopeless(self, tokenizer: Tokenizer, text: str) -> bool:
         """Encoding takes a hundred times a text's size in memory, so this counts in pieces."""

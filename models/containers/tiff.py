@@ -72,9 +72,8 @@ class _Tiff:
         start = at + self.count.size
         if start <= len(self._data):
             (count,) = self.count.unpack_from(self._data, at)
-            if count <= _MAX_ENTRIES and (end := start + count * self.entry.size) <= len(
-                self._data
-            ):
+            end = start + count * self.entry.size
+            if count <= _MAX_ENTRIES and end <= len(self._data):
                 return list(self.entry.iter_unpack(self._data[start:end]))
         raise ValueError("it ends before the directory of one of its pages")
 

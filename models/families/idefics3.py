@@ -1,6 +1,5 @@
 """Idefics3 and SmolVLM: an image becomes square tiles, each a fixed run of rows, on a Llama."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eyrie.models.families import llama
-from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
+from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel, longest_grid_side
 from eyrie.models.spec import DecoderSpec, TensorNames
 
 
@@ -27,9 +26,8 @@ class Idefics3(MultimodalModel):
         self, settings: ImageSettings, num_rows: int, aspect_ratio: float
     ) -> ImageSettings:
         num_tiles = num_rows // self.processor.image_seq_len - 1  # one more shows the whole image
-        along = (n for n in range(2, num_tiles + 1) if n * math.ceil(n / aspect_ratio) <= num_tiles)
-        if longer_side := max(along, default=0) * self.config.vision_config.image_size:
-            return self.with_size_at_most(settings, longer_side)
+        if (side := longest_grid_side(num_tiles, aspect_ratio)) > 1:
+            return self.with_size_at_most(settings, side * self.config.vision_config.image_size)
         return self.in_low_detail(settings)
 
     def lay_out(self, inputs: Any) -> ImageLayout:

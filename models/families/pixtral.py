@@ -1,6 +1,5 @@
 """Mistral3, and Pixtral in LLaVA's wrapper: a grid of rows, with a break token after each line."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,12 @@ from torch import Tensor
 
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import mistral
-from eyrie.models.multimodal import LOW_DETAIL_GRID, ImageSettings, MultimodalModel
+from eyrie.models.multimodal import (
+    LOW_DETAIL_GRID,
+    ImageSettings,
+    MultimodalModel,
+    longest_grid_side,
+)
 from eyrie.models.pictures import Pixels
 from eyrie.models.spec import DecoderSpec, TensorNames
 
@@ -41,8 +45,9 @@ class Pixtral(MultimodalModel):
         self, settings: ImageSettings, num_rows: int, aspect_ratio: float
     ) -> ImageSettings:
         row_side = self.processor.patch_size * self.processor.spatial_merge_size
-        along = max(n for n in range(num_rows + 1) if n * math.ceil(n / aspect_ratio) <= num_rows)
-        return self.with_size_at_most(settings, along * row_side)
+        return self.with_size_at_most(
+            settings, longest_grid_side(num_rows, aspect_ratio) * row_side
+        )
 
     def preprocess(self, pixels: Pixels, settings: ImageSettings) -> Any:
         """The processor fails on a picture so thin that shrinking leaves it less than a pixel."""
