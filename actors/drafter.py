@@ -2,7 +2,7 @@
 
 import torch
 
-from eyrie.actors.blueprint import Blueprint
+from eyrie.actors.plan import Blueprint
 from eyrie.actors.worker import Send, Tensors, place_rows, spans_of
 from eyrie.cluster.messages import Message, Proposal, Verified
 from eyrie.cluster.topology import COORDINATOR

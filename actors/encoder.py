@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eyrie.actors.blueprint import Blueprint
+from eyrie.actors import process
+from eyrie.actors.plan import Blueprint
 from eyrie.actors.worker import Send, Tensors
-from eyrie.cluster import heap
 from eyrie.cluster.messages import Encode, Encoded, Evict, Fetch, ImageSlice, Message
 from eyrie.cluster.topology import COORDINATOR, FIRST_STAGE
+from eyrie.models.device import SideLane
 from eyrie.models.errors import first_line
-from eyrie.models.pictures import blank_picture, decode_picture
-from eyrie.models.placement import SideLane
+from eyrie.models.media.decode import blank_picture, decode_picture
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class EncoderWorker:
             self.cache[order.digest] = rows
             self._send(COORDINATOR, Encoded(order.digest), {})
         if len(order.data) > _LARGE_FILE_BYTES:
-            heap.trim()
+            process.trim()
 
     @torch.inference_mode()
     def _compute_rows(self, inputs: Any) -> Tensor:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
-from eyrie.actors.blueprint import Blueprint
-from eyrie.actors.roles import load_worker
+from eyrie.actors.factory import load_worker
+from eyrie.actors.plan import Blueprint
 from eyrie.actors.worker import Tensors, Worker
 from eyrie.cluster.errors import StartupError, WorkerLostError
 from eyrie.cluster.messages import Message, Order, Report

@@ -9,13 +9,13 @@ from collections import defaultdict, deque
 import torch
 from torch import Tensor
 
-from eyrie.actors.blueprint import Blueprint
-from eyrie.actors.verifier import verify
+from eyrie.actors.plan import Blueprint
+from eyrie.actors.sampler import verify
 from eyrie.actors.worker import Send, Tensors, place_rows, spans_of
 from eyrie.cluster.messages import Batch, Fetch, Message, Verified
 from eyrie.cluster.topology import COORDINATOR, DRAFTER, Address
 from eyrie.models.decoder import DecoderSlice
-from eyrie.models.layers import Embedding
+from eyrie.models.layers.decoder_layer import Embedding
 
 
 class StageWorker:

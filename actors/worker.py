@@ -7,9 +7,9 @@ from torch import Tensor
 
 from eyrie.cluster.messages import Batch, ImageSlice, Message
 from eyrie.cluster.topology import Address
-from eyrie.models.attention import Span
+from eyrie.models.device import Placement
+from eyrie.models.kv_cache import Span
 from eyrie.models.multimodal import ImageRows
-from eyrie.models.placement import Placement
 
 Tensors = Mapping[str, Tensor]
 

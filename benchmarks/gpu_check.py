@@ -21,14 +21,15 @@ import torch
 from gpu_handover import check_hand_over
 from torch import Tensor
 
-from eyrie.actors.blueprint import PAGE_SIZE, Blueprint
+from eyrie.actors.plan import PAGE_SIZE, Blueprint
 from eyrie.actors.stage import StageWorker
 from eyrie.cluster.messages import Batch, Row, Sampling
 from eyrie.cluster.settings import Settings
-from eyrie.models import kernels, sampling
-from eyrie.models.attention import Span
-from eyrie.models.placement import Placement
-from eyrie.models.weights import Weights
+from eyrie.models import sampling
+from eyrie.models.backends import triton as kernels
+from eyrie.models.device import Placement
+from eyrie.models.kv_cache import Span
+from eyrie.models.loading.weights import Weights
 
 QWEN3_8B = {
     "vocab_size": 151936,

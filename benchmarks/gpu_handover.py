@@ -22,11 +22,11 @@ from multiprocessing.process import BaseProcess
 import torch
 from torch import Tensor
 
-from eyrie.actors.links import Links
+from eyrie.actors.transport.links import Links
 from eyrie.actors.worker import Tensors
+from eyrie.cluster.endpoints import Site
 from eyrie.cluster.messages import Evict, Halt
 from eyrie.cluster.topology import Address, Link, Transport
-from eyrie.cluster.wiring import Site
 
 TIMEOUT_S = 120
 WIDTH = 4096

@@ -27,8 +27,8 @@ from safetensors.torch import load_file, save_file
 from servers import run_eyrie
 
 from eyrie.cluster.messages import Batch, Proposal, Verdict
-from eyrie.cluster.request import Request
-from eyrie.cluster.scheduler import Limits, Scheduler
+from eyrie.cluster.scheduler.request import Request
+from eyrie.cluster.scheduler.scheduler import Limits, Scheduler
 from eyrie.models.drafters.plan import BUNDLED
 
 URLS = [data_url(photo.read_bytes()) for photo in PHOTOS]

@@ -12,7 +12,7 @@ from typing import Any
 
 sys.path.append(str(Path(__file__).parents[1]))  # for the tests' schemas
 
-from eyrie.cluster import heap
+from eyrie.actors import process
 from tests.kit.schemas import compile_or_refuse, costly_requests
 
 
@@ -32,7 +32,7 @@ def measure(fields: dict[str, Any]) -> tuple[float, float]:
 def main() -> None:
     compile_or_refuse({"response_format": {"type": "json_object"}})  # to warm up
     requests = list(costly_requests())
-    heap.end_loading()  # as a replica does, or a full collection would be the longest wait
+    process.end_loading()  # as a replica does, or a full collection would be the longest wait
     totals, stalls = zip(*map(measure, requests), strict=True)
     print(f"Of {len(totals)} requests, the slowest took {max(totals):.2f} s")
     print(f"The longest wait of another thread was {max(stalls):.2f} s")

@@ -16,16 +16,16 @@ from prompts import MAX_TOKENS, MODEL, PHOTOS, QUESTIONS
 from servers import run_eyrie
 from workloads import square
 
-from eyrie.actors.blueprint import Blueprint
 from eyrie.actors.local import LocalPipeline
+from eyrie.actors.plan import Blueprint
 from eyrie.actors.worker import Tensors, Worker
 from eyrie.cluster.messages import Batch, Message, Verified
-from eyrie.cluster.scheduler import Scheduler
+from eyrie.cluster.scheduler.scheduler import Scheduler
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import DRAFTER, Address
-from eyrie.deploy.admission import Admission
-from eyrie.deploy.schema import ChatBody
-from eyrie.models.native.memory import allocate
+from eyrie.deploy.api.protocol.bodies import ChatBody
+from eyrie.deploy.engine.inputs import Admission
+from eyrie.models.backends.cpu.memory import allocate
 
 NUM_DRAFTS = 3
 FLAGS = {

@@ -7,11 +7,11 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import NoReturn
 
-from eyrie.cluster.deadlines import Deadlines, Pace
 from eyrie.cluster.errors import EyrieError, WorkerLostError
-from eyrie.cluster.request import Request
-from eyrie.cluster.scheduler import Limits, Scheduler, Update
+from eyrie.cluster.scheduler.request import Request
+from eyrie.cluster.scheduler.scheduler import Limits, Scheduler, Update
 from eyrie.cluster.topology import DRAFTER, Pipeline, count_ring_devices
+from eyrie.cluster.watchdog import Deadlines, Pace
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from eyrie.cluster.errors import BusyError, EyrieError, WorkerLostError
-from eyrie.deploy.openai_format import encode, error_body
-from eyrie.deploy.uploads import UploadBuffer
-from eyrie.deploy.wire import BUFFERED_BYTES, check_size, declared_size, refusal, refuse
+from eyrie.deploy.api.http import BUFFERED_BYTES, check_size, declared_size, refusal, refuse
+from eyrie.deploy.api.protocol.responses import encode, error_body
+from eyrie.deploy.api.uploads import UploadBuffer
 
 ENVIRONMENT = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.middlewares"}
 _HEALTH_TIMEOUT = (b"x-request-timeout-seconds", b"3")  # Serve's own header

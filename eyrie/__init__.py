@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from eyrie.cluster.errors import EyrieError
-    from eyrie.deploy.app import build_app
-    from eyrie.deploy.client import Client
-    from eyrie.deploy.embedded import init
-    from eyrie.deploy.replies import Reply, Usage
+    from eyrie.deploy.client.client import Client
+    from eyrie.deploy.engine.replies import Reply, Usage
+    from eyrie.deploy.serve.app import build_app
+    from eyrie.deploy.serve.embedded import init
 
 __all__ = ["Client", "EyrieError", "Reply", "Usage", "build_app", "init"]
 
 # Imported on first use: `import eyrie` must not load torch, nor Ray before `init` has prepared it.
 _HOMES = {
-    "Client": "eyrie.deploy.client",
+    "Client": "eyrie.deploy.client.client",
     "EyrieError": "eyrie.cluster.errors",
-    "Reply": "eyrie.deploy.replies",
-    "Usage": "eyrie.deploy.replies",
-    "build_app": "eyrie.deploy.app",
-    "init": "eyrie.deploy.embedded",
+    "Reply": "eyrie.deploy.engine.replies",
+    "Usage": "eyrie.deploy.engine.replies",
+    "build_app": "eyrie.deploy.serve.app",
+    "init": "eyrie.deploy.serve.embedded",
 }
 
 

@@ -6,14 +6,14 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from eyrie.models.attention import Packing, PagedKV, Span
-from eyrie.models.layers import DecoderLayer, Embedding, RMSNorm
+from eyrie.models.backends.cpu.fused_layers import WholeLayers
+from eyrie.models.backends.reference.rope import Rotary, Rotation
+from eyrie.models.backends.runner import Runner, make_runner
+from eyrie.models.kv_cache import Packing, PagedKV, Span
+from eyrie.models.layers.decoder_layer import DecoderLayer, Embedding, RMSNorm
+from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import ImageRows
-from eyrie.models.native.layer import WholeLayers
-from eyrie.models.rotary import Rotary, Rotation
-from eyrie.models.runner import Runner, make_runner
 from eyrie.models.spec import DecoderSpec
-from eyrie.models.weights import Weights
 
 Layers = Callable[[Tensor, Rotation, Packing], Tensor]
 

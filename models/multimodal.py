@@ -11,11 +11,11 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeGuard
 import torch
 from torch import Tensor
 
-from eyrie.models.checkpoint import Checkpoint
-from eyrie.models.configs import load_config, load_processor
-from eyrie.models.pictures import Pixels
+from eyrie.models.loading.checkpoint import Checkpoint
+from eyrie.models.loading.configs import load_config, load_processor
+from eyrie.models.loading.weights import Weights
+from eyrie.models.media.decode import Pixels
 from eyrie.models.spec import DecoderSpec
-from eyrie.models.weights import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -158,7 +158,7 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
         """Sets `network` to transformers' model, in which only `encoder_modules` have weights."""
         from transformers import AutoModelForImageTextToText
 
-        from eyrie.models.native.tower import accelerate
+        from eyrie.models.backends.cpu.vision_tower import accelerate
 
         with torch.device("meta"):
             self.network: Any = AutoModelForImageTextToText.from_config(self.config)

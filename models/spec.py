@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 from torch import Tensor
 
 from eyrie.models.errors import CheckpointError
-from eyrie.models.tensor_files import Renames
-from eyrie.models.weights import Weights
+from eyrie.models.loading.tensor_files import Renames
+from eyrie.models.loading.weights import Weights
 
 Mlp = Callable[[Tensor], Tensor]
 

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from eyrie.models.checkpoint import ADAPTER_ADVICE, Checkpoint, refuse_quantised
-from eyrie.models.configs import load_config
 from eyrie.models.decoder import DecoderSlice
+from eyrie.models.device import NOWHERE
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.families import (
     idefics3,
@@ -19,11 +18,12 @@ from eyrie.models.families import (
     qwen3,
     qwen3_vl,
 )
+from eyrie.models.loading.checkpoint import ADAPTER_ADVICE, Checkpoint, refuse_quantised
+from eyrie.models.loading.configs import load_config
+from eyrie.models.loading.tensor_files import TensorFiles
+from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import MultimodalModel
-from eyrie.models.placement import NOWHERE
 from eyrie.models.spec import DecoderSpec
-from eyrie.models.tensor_files import TensorFiles
-from eyrie.models.weights import Weights
 
 _IS_A_DRAFTER = "it is a drafter; name its target, and pass this as --drafter"
 

@@ -4,10 +4,10 @@ import json
 import random
 from dataclasses import dataclass
 
-from base_pictures import Label
-from picture_questions import FOLLOW_UPS, HELD_OUT, LONG, OPEN, PAIRS, SPECIFIC, ask
+from base_images import Label
+from image_questions import FOLLOW_UPS, HELD_OUT, LONG, OPEN, PAIRS, SPECIFIC, ask
 
-from eyrie.deploy.training.chats import built_in_chats
+from eyrie.deploy.cli.train.built_in_chats import built_in_chats
 
 CHATS_PER_PICTURE = 11  # encoding a picture costs as much as six answers
 CHATS_PER_HELD_OUT_PICTURE = 6

@@ -16,13 +16,13 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-import base_pictures
-import debian_pictures
+import base_images
+import debian_images
 import held_out_texts
 from drafter_chats import Chat, training_chats, validation_chats
-from drawn_pictures import draw_all
-from picture_questions import HELD_OUT, split
-from picture_variants import write_variants
+from drawn_images import draw_all
+from image_questions import HELD_OUT, split
+from image_variants import write_variants
 
 BENCHMARK = Path(__file__).parents[1] / "benchmarks" / "prompts.py"
 
@@ -30,16 +30,16 @@ BENCHMARK = Path(__file__).parents[1] / "benchmarks" / "prompts.py"
 def collect_pictures(folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
-        debian_pictures.unpack(root)
-        pictures = debian_pictures.collect(root, random.Random(0))
-        typefaces = debian_pictures.fonts(root, debian_pictures.TYPEFACES)
-        hands = debian_pictures.fonts(root, debian_pictures.HANDS)
+        debian_images.unpack(root)
+        pictures = debian_images.collect(root, random.Random(0))
+        typefaces = debian_images.fonts(root, debian_images.TYPEFACES)
+        hands = debian_images.fonts(root, debian_images.HANDS)
         pictures += draw_all(typefaces, hands, random.Random(1))
-    base_pictures.save(folder, pictures)
+    base_images.save(folder, pictures)
 
 
 def write_prompts(folder: Path) -> None:
-    labels = base_pictures.load(folder)
+    labels = base_images.load(folder)
     held_out = [url for url, label in labels.items() if label.is_held_out]
     training = {url: label for url, label in labels.items() if not label.is_held_out}
     training |= write_variants(folder, training)
@@ -80,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    if not (folder / base_pictures.MANIFEST).exists():
+    if not (folder / base_images.MANIFEST).exists():
         collect_pictures(folder)
     write_prompts(folder)
 

@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 
 pytest.register_assert_rewrite("tests.kit")
 
-from eyrie.deploy import vocabulary  # noqa: E402
+from eyrie.deploy.structured import matcher
 from tests.kit import tiny  # noqa: E402
 from tests.kit.families import WRITERS  # noqa: E402
 from tests.kit.oracle import oracle_for  # noqa: E402
@@ -45,7 +45,7 @@ def one_thread_for_tiny_models(request):
 @pytest.fixture(autouse=True)
 def no_hurry_for_grammars(monkeypatch):
     """Else how many drafts a grammar keeps would hang on the machine's speed."""
-    monkeypatch.setattr(vocabulary, "_WALK_S", math.inf)
+    monkeypatch.setattr(matcher, "_WALK_S", math.inf)
 
 
 @pytest.fixture(scope="session")

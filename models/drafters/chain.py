@@ -8,14 +8,14 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from eyrie.models.attention import Packing, PagedKV, Span
+from eyrie.models.backends.reference.rope import Rotary
+from eyrie.models.backends.runner import make_runner
 from eyrie.models.drafters.interface import DraftBlock
-from eyrie.models.layers import DecoderLayer, Embedding, Norm, RMSNorm
+from eyrie.models.kv_cache import Packing, PagedKV, Span
+from eyrie.models.layers.decoder_layer import DecoderLayer, Embedding, Norm, RMSNorm
+from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import SupportsMultiModalEmbeddings
-from eyrie.models.rotary import Rotary
-from eyrie.models.runner import make_runner
 from eyrie.models.spec import DecoderSpec
-from eyrie.models.weights import Weights
 
 TARGET_NORM = "target_norm"  # the name under which the target's final norm is lent
 

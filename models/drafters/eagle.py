@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from eyrie.models.drafters.chain import ChainSpec
-from eyrie.models.layers import DecoderLayer, Norm, RMSNorm, unchanged
-from eyrie.models.weights import Weights
+from eyrie.models.layers.decoder_layer import DecoderLayer, Norm, RMSNorm, unchanged
+from eyrie.models.loading.weights import Weights
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from eyrie.models.drafters.chain import ChainSpec
 from eyrie.models.errors import CheckpointError
-from eyrie.models.layers import DecoderLayer, Norm, RMSNorm, unchanged
+from eyrie.models.layers.decoder_layer import DecoderLayer, Norm, RMSNorm, unchanged
+from eyrie.models.loading.weights import Weights
 from eyrie.models.spec import DecoderSpec
-from eyrie.models.weights import Weights
 
 # Trainers store these norms only if they used them, whether or not the config says so.
 INPUT_NORM, FC_NORM = "input_norm.weight", "fc_norm.0.weight"

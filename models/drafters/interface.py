@@ -6,9 +6,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from eyrie.models.attention import Span
+from eyrie.models.device import Placement
+from eyrie.models.kv_cache import Span
 from eyrie.models.multimodal import ImageRows
-from eyrie.models.placement import Placement
 
 
 @dataclass(frozen=True)

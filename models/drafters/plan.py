@@ -11,9 +11,8 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from eyrie.models.checkpoint import Checkpoint, refuse_quantised
+from eyrie.models.device import Placement
 from eyrie.models.drafters.chain import TARGET_NORM, EagleDrafter, target_ids
-from eyrie.models.drafters.fit import check_dimensions, check_tensors
 from eyrie.models.drafters.formats import (
     flat_eagle,
     flat_eagle3,
@@ -21,12 +20,13 @@ from eyrie.models.drafters.formats import (
     specforge,
     speculators,
 )
-from eyrie.models.drafters.formats.reading import Reading
+from eyrie.models.drafters.formats.drafter_config import Reading
+from eyrie.models.drafters.validate import check_dimensions, check_tensors
 from eyrie.models.errors import CheckpointError, first_line
-from eyrie.models.placement import Placement
+from eyrie.models.loading.checkpoint import Checkpoint, refuse_quantised
+from eyrie.models.loading.weights import Weights
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.target import Target
-from eyrie.models.weights import Weights
 
 BUNDLED = Path(__file__).parent / "bundled"
 _RENAMES = ((r"^model\.", ""), (r"^midlayer\.", "layers.0."), *mistral_eagle.RENAMES)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eyrie.models.errors import CheckpointError
-from eyrie.models.mlp import DenseSpec
+from eyrie.models.layers.mlp import DenseSpec
 from eyrie.models.spec import DecoderSpec, LayerSpec, Reach, RotarySpec, TensorNames
 
 # Dynamic kinds depend on the longest position in a call, so chunking would change the answer.

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eyrie.models.experts import load_experts
 from eyrie.models.families import llama
-from eyrie.models.mlp import DenseSpec
+from eyrie.models.layers.mlp import DenseSpec
+from eyrie.models.layers.moe import load_experts
+from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import ImageSettings, MultimodalModel
 from eyrie.models.spec import DecoderSpec, Mlp, QueryGrowth, Reach, RotarySpec, TensorNames
-from eyrie.models.weights import Weights
 
 
 def describe(config: Any) -> DecoderSpec:

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import mistral
+from eyrie.models.media.decode import Pixels
 from eyrie.models.multimodal import (
     LOW_DETAIL_GRID,
     ImageSettings,
     MultimodalModel,
     longest_grid_side,
 )
-from eyrie.models.pictures import Pixels
 from eyrie.models.spec import DecoderSpec, TensorNames
 
 _RENAMES = (

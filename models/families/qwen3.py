@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eyrie.models.experts import load_experts
 from eyrie.models.families import llama
+from eyrie.models.layers.moe import load_experts
+from eyrie.models.loading.weights import Weights
 from eyrie.models.spec import DecoderSpec, Mlp, Reach
-from eyrie.models.weights import Weights
 
 
 def describe(config: Any) -> DecoderSpec:

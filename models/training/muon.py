@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from eyrie.models.placement import has_fast_bfloat16
+from eyrie.models.device import has_fast_bfloat16
 
 _MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # an odd quintic that lifts singular values to about 1

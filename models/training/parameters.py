@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eyrie.models.linear import Linear
-from eyrie.models.weights import Weights
+from eyrie.models.backends.reference.linear import Linear
+from eyrie.models.loading.weights import Weights
 
 _FROZEN = "lm_head"
 

@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 import torch
 
-from eyrie.models.attention import Span
+from eyrie.models.device import Placement
 from eyrie.models.drafters.interface import DraftBlock
-from eyrie.models.placement import Placement
+from eyrie.models.kv_cache import Span
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.training.features import Example
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from eyrie.models.device import has_fast_bfloat16
 from eyrie.models.errors import CheckpointError
-from eyrie.models.placement import has_fast_bfloat16
+from eyrie.models.training.dataset import Lessons
 from eyrie.models.training.features import Example
-from eyrie.models.training.lessons import Lessons
+from eyrie.models.training.model import Student
 from eyrie.models.training.muon import Muon
 from eyrie.models.training.recipe import Recipe
-from eyrie.models.training.student import Student
 from eyrie.models.training.unroll import Sequences
 
 _WARM_UP = 0.03

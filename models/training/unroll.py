@@ -11,12 +11,12 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from eyrie.models.backends.reference.rope import Rotary
+from eyrie.models.device import Placement
 from eyrie.models.drafters.eagle3 import Eagle3Network
-from eyrie.models.layers import Embedding
-from eyrie.models.placement import Placement
-from eyrie.models.rotary import Rotary
+from eyrie.models.layers.decoder_layer import Embedding
+from eyrie.models.training.attention import Windows
 from eyrie.models.training.features import Example
-from eyrie.models.training.windows import Windows
 
 
 class Sequences(NamedTuple):

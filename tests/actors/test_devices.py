@@ -9,17 +9,18 @@ import torch
 from eyrie.actors.encoder import EncoderWorker
 from eyrie.cluster.messages import Batch, Encode, Fetch, Verified
 from eyrie.cluster.topology import DRAFTER, Address
-from eyrie.deploy.vocabulary import GrammarGuide
-from eyrie.models import kernels, replay
+from eyrie.deploy.structured.matcher import GrammarGuide
+from eyrie.models.backends import triton as kernels
+from eyrie.models.backends.triton import cuda_graphs as replay
 from eyrie.models.decoder import Head
+from eyrie.models.device import Placement
 from eyrie.models.drafters.chain import EagleDrafter
 from eyrie.models.families.idefics3 import Idefics3
-from eyrie.models.layers import DecoderLayer, Embedding
-from eyrie.models.placement import Placement
+from eyrie.models.layers.decoder_layer import DecoderLayer, Embedding
 from tests.kit import tiny
 from tests.kit.eagle import PlainEagle
+from tests.kit.fake_gpu import CARD, PretendCard, RefusedError, is_on_card
 from tests.kit.families import VISION, WRITERS
-from tests.kit.pretend_card import CARD, PretendCard, RefusedError, is_on_card
 from tests.kit.rig import Rig
 from tests.kit.tiny import WIDE
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from eyrie.actors.stage import StageWorker
-from eyrie.models.tensor_files import TensorFiles
+from eyrie.models.loading.tensor_files import TensorFiles
 from tests.kit import tiny
 from tests.kit.oracle import PlainEagle3, assert_same
 from tests.kit.rig import Rig, output, plan

@@ -5,7 +5,7 @@ import pytest
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import WorkerLostError
 from eyrie.cluster.messages import Verdict
-from eyrie.cluster.scheduler import Limits
+from eyrie.cluster.scheduler.scheduler import Limits
 from eyrie.cluster.topology import DRAFTER, ENCODER, Address, WorkerInfo, count_ring_devices
 from tests.kit.simulation import make_request
 

@@ -17,7 +17,7 @@ from ray.serve.schema import ServeDeploySchema
 
 import eyrie
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.discovery import APP_NAME
+from eyrie.deploy.serve.discovery import APP_NAME
 
 CHECKOUT = Path(__file__).parents[2]
 FOLDER = CHECKOUT / "deploy" / "clusters"

@@ -6,7 +6,7 @@ import pytest
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.testclient import TestClient
 
-from eyrie.deploy import routes, uploads, wire
+from eyrie.deploy.api import routes, uploads
 from eyrie.deploy.proxy import BufferBodies, ReplicaErrors
 
 CHAT = "/v1/chat/completions"
@@ -40,7 +40,7 @@ def test_other_responses_pass_unchanged(path, original):
 @pytest.mark.parametrize("connection", ["keep-alive", "close"])
 @pytest.mark.parametrize("path", routes._BODIES)
 def test_an_oversized_body_never_reaches_the_proxy(path, connection, monkeypatch):
-    monkeypatch.setattr(wire, "MAX_BODY_BYTES", 1 << 20)
+    monkeypatch.setattr("eyrie.deploy.api.http.MAX_BODY_BYTES", 1 << 20)
     http = TestClient(BufferBodies(PlainTextResponse("taken")), headers={"connection": connection})
     largest = bytes(1 << 20)
     refusal = http.post(path, content=largest + b" ")
@@ -74,7 +74,7 @@ def chunk(body, more_body=True):
 
 @pytest.mark.parametrize("pieces", [[b""], [b"abcd"], [b"a", b"", b"bcd", b""]])
 def test_a_chunked_body_that_fits_arrives_whole_and_then_the_hang_up(pieces, monkeypatch):
-    monkeypatch.setattr(wire, "MAX_BODY_BYTES", 4)
+    monkeypatch.setattr("eyrie.deploy.api.http.MAX_BODY_BYTES", 4)
     received, statuses = upload([*map(chunk, pieces[:-1]), chunk(pieces[-1], False), HANG_UP])
     assert b"".join(message["body"] for message in received) == b"".join(pieces)
     assert [bool(message.get("more_body")) for message in received] == [True, False]
@@ -82,12 +82,12 @@ def test_a_chunked_body_that_fits_arrives_whole_and_then_the_hang_up(pieces, mon
 
 
 def test_a_chunked_body_is_refused_as_soon_as_it_is_too_large(monkeypatch):
-    monkeypatch.setattr(wire, "MAX_BODY_BYTES", 4)
+    monkeypatch.setattr("eyrie.deploy.api.http.MAX_BODY_BYTES", 4)
     assert upload([chunk(b"abcd"), chunk(b"e")]) == ([], [413])
 
 
 def test_a_body_that_stalls_is_given_up(monkeypatch):
-    monkeypatch.setattr(wire, "STALL_S", 0.05)
+    monkeypatch.setattr("eyrie.deploy.api.http.STALL_S", 0.05)
     monkeypatch.setattr(uploads, "_TICK_S", 0.01)
     assert upload([chunk(b"a")]) == ([], [408])
 

@@ -12,11 +12,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from eyrie.models import kernels
+from eyrie.models.backends import triton as kernels
 from eyrie.models.sampling import Draw
 from eyrie.models.spec import Reach
-from tests.kit.fused import FUSED
-from tests.models.test_kernels import DECODING, PREFILL, attend, noise
+from tests.kit.triton_device import FUSED
+from tests.models.backends.test_triton import DECODING, PREFILL, attend, noise
 
 shared_memory = {}
 

@@ -12,14 +12,15 @@ from dataclasses import replace
 
 import torch
 
-from eyrie.actors.blueprint import Blueprint
+from eyrie.actors.plan import Blueprint
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.seats import seat_on_cards
+from eyrie.cluster.placement import seat_on_cards
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import Address
-from eyrie.deploy.embedded import private_ray
-from eyrie.models.placement import Memory, Placement
+from eyrie.deploy.serve.embedded import private_ray
+from eyrie.models.device import Placement
+from eyrie.models.host_memory import Memory
 
 FREE_BYTES = 3_000_000  # of each stand-in card's budget
 THREE_CARDS = [(Address("stage", rank),) for rank in range(3)]
@@ -33,9 +34,9 @@ class StandIn(Placement):
 
 
 async def serve_on_stand_ins(model, drafter, body):
-    from eyrie.actors.ray_launch import start_pipeline
-    from eyrie.deploy.admission import Admission
-    from eyrie.deploy.engine import Engine
+    from eyrie.actors.ray.launch import start_pipeline
+    from eyrie.deploy.engine.engine import Engine
+    from eyrie.deploy.engine.inputs import Admission
     from tests.kit.declared_gpus import StandIn  # by a name that the workers can import
     from tests.kit.rig import reply_to
 
@@ -64,7 +65,7 @@ async def serve_on_stand_ins(model, drafter, body):
 
 
 async def reserve(cards):
-    from eyrie.actors.ray_placement import Seating
+    from eyrie.actors.ray.placement import Seating
 
     seating = Seating(seat_on_cards(cards, {}), patience_s=60)
     await seating.wait()
@@ -74,7 +75,7 @@ async def reserve(cards):
 async def seat_on_one_card():
     import ray
 
-    from eyrie.actors.ray_worker import find_site
+    from eyrie.actors.ray.worker import find_site
     from eyrie.cluster.topology import DRAFTER, ENCODER, FIRST_STAGE
 
     @ray.remote
@@ -107,7 +108,7 @@ async def kill_the_holder_of_every_card():
 
 
 async def launch_without_cuda(model, **values):
-    from eyrie.actors.ray_launch import launch
+    from eyrie.actors.ray.launch import launch
 
     try:
         pipeline, _, notice = await launch(Settings(model=model, **values))

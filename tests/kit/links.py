@@ -5,10 +5,10 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
-from eyrie.actors.links import Links
-from eyrie.actors.sockets import make_key
+from eyrie.actors.transport.links import Links
+from eyrie.actors.transport.sockets import make_key
+from eyrie.cluster.endpoints import Site
 from eyrie.cluster.topology import ENCODER, FIRST_STAGE, Link
-from eyrie.cluster.wiring import Site
 
 HERE, THERE = Site("here"), Site("there")  # two nodes, both at the loopback address
 

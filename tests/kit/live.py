@@ -7,8 +7,8 @@ import uvicorn
 from anyio.from_thread import start_blocking_portal
 
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.admission import Admission
-from eyrie.deploy.routes import build_routes
+from eyrie.deploy.api.routes import build_routes
+from eyrie.deploy.engine.inputs import Admission
 from tests.kit.rig import plan, running_engine
 from tests.kit.server import wait_until
 

@@ -4,7 +4,7 @@ import json
 
 from playwright.sync_api import expect
 
-from eyrie.deploy.data_urls import from_data_url
+from eyrie.deploy.media.urls import from_data_url
 
 CHAT = "**/v1/chat/completions"
 _HOLD = """() => {

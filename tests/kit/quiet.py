@@ -4,7 +4,7 @@ import site
 from contextlib import contextmanager
 from pathlib import Path
 
-from eyrie.cluster.scratch import list_scratch_folders
+from eyrie.cluster.tempdirs import list_scratch_folders
 
 # Python runs this in every process of the cluster. It stops an outside contact, and notes it.
 NETWORK_GUARD = """

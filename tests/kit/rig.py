@@ -7,17 +7,17 @@ from functools import cache
 
 import torch
 
-from eyrie.actors.blueprint import Blueprint
 from eyrie.actors.local import LocalPipeline
+from eyrie.actors.plan import Blueprint
 from eyrie.cluster.coordinator import Coordinator
-from eyrie.cluster.scheduler import Limits, Scheduler
+from eyrie.cluster.scheduler.scheduler import Limits, Scheduler
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import DRAFTER, Address
-from eyrie.deploy.admission import Admission
-from eyrie.deploy.data_urls import to_data_url
-from eyrie.deploy.engine import Engine
-from eyrie.deploy.replies import join
-from eyrie.deploy.schema import ChatBody
+from eyrie.deploy.api.protocol.bodies import ChatBody
+from eyrie.deploy.engine.engine import Engine
+from eyrie.deploy.engine.inputs import Admission
+from eyrie.deploy.engine.replies import join
+from eyrie.deploy.media.urls import to_data_url
 from eyrie.models.drafters.chain import EagleDrafter
 from tests.kit.tiny import VOCAB_SIZE
 

@@ -6,8 +6,8 @@ from anyio.from_thread import start_blocking_portal
 from fastapi.testclient import TestClient
 
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.admission import Admission
-from eyrie.deploy.routes import build_routes
+from eyrie.deploy.api.routes import build_routes
+from eyrie.deploy.engine.inputs import Admission
 from tests.kit.rig import plan, running_engine
 
 CHAT = "/v1/chat/completions"

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from eyrie.cluster.errors import RequestError
-from tests.kit.dialects import TEMPLATES, Answer, closed, json_format, tool
+from tests.kit.output_formats import TEMPLATES, Answer, closed, json_format, tool
 
 STRING = {"type": "string"}
 

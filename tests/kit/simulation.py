@@ -9,8 +9,8 @@ from collections import defaultdict, deque
 from itertools import accumulate, count
 
 from eyrie.cluster.messages import Batch, Encode, Encoded, Evict, Fetch, Proposal, Verdict
-from eyrie.cluster.request import PromptImage, Request
-from eyrie.cluster.scheduler import Limits, Scheduler
+from eyrie.cluster.scheduler.request import PromptImage, Request
+from eyrie.cluster.scheduler.scheduler import Limits, Scheduler
 
 PLACEHOLDER, WRAPPER, VOCAB_SIZE = 7, 8, 3
 IMAGE_ROWS, IMAGE_BYTES = 4, 100

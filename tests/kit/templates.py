@@ -2,8 +2,8 @@
 
 import json
 
-from eyrie.deploy.prompts.writer import PromptWriter
-from eyrie.deploy.schema import TokenizeBody
+from eyrie.deploy.api.protocol.bodies import TokenizeBody
+from eyrie.deploy.chat.prompt_encoder import PromptWriter
 from tests.kit import tiny
 
 _CONTENT = (

@@ -3,7 +3,7 @@
 import json
 import re
 
-from eyrie.deploy.cli import main
+from eyrie.deploy.cli.main import main
 from eyrie.models.training.features import Example
 
 CALLING_TEMPLATE = (

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from eyrie.models.attention import Span
-from eyrie.models.checkpoint import Checkpoint
 from eyrie.models.decoder import DecoderSlice
-from eyrie.models.placement import Placement
+from eyrie.models.device import Placement
+from eyrie.models.kv_cache import Span
+from eyrie.models.loading.checkpoint import Checkpoint
+from eyrie.models.loading.weights import Weights
 from eyrie.models.target import Target
-from eyrie.models.weights import Weights
 from tests.kit.oracle import assert_same
 
 SPANS = [Span(0, 5, [3, 1]), Span(0, 2, [0]), Span(0, 2, [2])]

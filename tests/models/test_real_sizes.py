@@ -8,13 +8,13 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from eyrie.actors.blueprint import Blueprint
+from eyrie.actors.plan import Blueprint
 from eyrie.cluster.settings import Settings
-from eyrie.models import tensor_files
 from eyrie.models.decoder import DecoderSlice
+from eyrie.models.device import NOWHERE
 from eyrie.models.errors import CheckpointError
-from eyrie.models.placement import NOWHERE
-from eyrie.models.weights import Weights
+from eyrie.models.loading import tensor_files
+from eyrie.models.loading.weights import Weights
 from tests.kit import published
 
 

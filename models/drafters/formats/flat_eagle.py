@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from eyrie.models.drafters.chain import EagleDrafter, MultimodalEagleDrafter
 from eyrie.models.drafters.eagle import EagleSpec
-from eyrie.models.drafters.formats.reading import Reading, parse_layers
+from eyrie.models.drafters.formats.drafter_config import Reading, parse_layers
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import llama, llama4, mistral, qwen2
 from eyrie.models.spec import DecoderSpec

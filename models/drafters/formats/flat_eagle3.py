@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, PositiveInt
 
 from eyrie.models.drafters.eagle3 import FC_NORM, INPUT_NORM, Eagle3Spec, default_boundaries
-from eyrie.models.drafters.formats.reading import Reading, eagle3_decoder, layer_type_of
+from eyrie.models.drafters.formats.drafter_config import Reading, eagle3_decoder, layer_type_of
 from eyrie.models.families.qwen2_5_vl import with_axes_in_blocks
 from eyrie.models.families.qwen3_vl import with_axes_in_turn
 from eyrie.models.spec import DecoderSpec

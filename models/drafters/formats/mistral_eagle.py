@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from eyrie.models.checkpoint import Checkpoint
 from eyrie.models.drafters.formats import flat_eagle
-from eyrie.models.drafters.formats.reading import Reading
+from eyrie.models.drafters.formats.drafter_config import Reading
 from eyrie.models.errors import CheckpointError
+from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.spec import DecoderSpec, QueryGrowth
 
 CONFIG = "params.json"

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field, PositiveInt
 
 from eyrie.models.drafters.eagle3 import FC_NORM, INPUT_NORM, Eagle3Spec, default_boundaries
-from eyrie.models.drafters.formats.reading import Reading, eagle3_decoder, layer_type_of
+from eyrie.models.drafters.formats.drafter_config import Reading, eagle3_decoder, layer_type_of
 from eyrie.models.errors import CheckpointError
 from eyrie.models.spec import DecoderSpec
 

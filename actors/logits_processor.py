@@ -1,0 +1,91 @@
+"""Applies the rows' steering to a batch's logits. Each position sees the drafts before it.
+
+The host lays out the few entries that change, so a batch takes the same few device calls whatever
+its size.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from eyrie.cluster.messages import Row, Steering
+from eyrie.models.device import Placement
+from eyrie.models.logits import confine, penalise, shift
+
+# Finite, so that a grammar which allows nothing but a barred token still has its way.
+_BAR = -1e9
+
+_Columns = tuple[NDArray[Any], ...]
+
+
+class _Block(NamedTuple):
+    """One row's share of the logits."""
+
+    steering: Steering
+    row: Row
+    lines: NDArray[np.int64]  # [positions], which lines of the logits are its own
+    vocab_size: int
+
+    def places(self, token_ids: NDArray[Any]) -> NDArray[np.int64]:
+        return self.lines[:, None] * self.vocab_size + token_ids.astype(np.int64)
+
+
+def steer(logits: Tensor, rows: Sequence[Row], placement: Placement) -> Tensor:
+    """`logits` has a line for each draw of each of `rows`, and is left as it is."""
+    blocks, stop = [], 0
+    for row in rows:
+        start, stop = stop, stop + row.num_drafts + 1
+        if row.steering:
+            blocks.append(_Block(row.steering, row, np.arange(start, stop), logits.shape[1]))
+    if not blocks:
+        return logits
+    logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    for change, columns in (
+        (shift, [_biases(b) for b in blocks if b.steering.bias or b.steering.barred_ids]),
+        (penalise, [_penalties(b) for b in blocks if b.steering.has_penalties]),
+        (confine, [_masks(b) for b in blocks if b.steering.masks]),
+    ):
+        if columns:
+            change(logits, *_send(columns, placement))
+    return logits
+
+
+def _biases(block: _Block) -> _Columns:
+    steering = block.steering
+    token_ids = np.array([*steering.bias, *steering.barred_ids])
+    amounts = np.zeros((len(block.lines), len(token_ids)), np.float32)
+    amounts[:, : len(steering.bias)] = list(steering.bias.values())
+    is_early = np.array(block.row.drawn_positions) < steering.barred_until
+    amounts[is_early, len(steering.bias) :] = _BAR
+    return block.places(token_ids).ravel(), amounts.ravel()
+
+
+def _penalties(block: _Block) -> _Columns:
+    steering, drafts = block.steering, np.array(block.row.drafts, np.int32)
+    seen_ids = np.frombuffer(steering.seen_ids, np.int32)
+    token_ids = np.append(seen_ids, np.setdiff1d(drafts, seen_ids))
+    counts = np.zeros((len(block.lines), len(token_ids)), np.float32)
+    counts[1:] = np.cumsum(drafts[:, None] == token_ids, 0)
+    counts[:, : len(seen_ids)] += np.frombuffer(steering.counts, np.int32)
+    is_answered = counts > 0
+    is_seen = is_answered | (np.arange(len(token_ids)) < len(seen_ids))
+    factors = np.where(is_seen, np.float32(steering.repetition_penalty), np.float32(1))
+    fines = counts * steering.frequency_penalty + is_answered * np.float32(
+        steering.presence_penalty
+    )
+    return block.places(token_ids).ravel(), factors.ravel(), fines.ravel()
+
+
+def _masks(block: _Block) -> _Columns:
+    width = -(-block.vocab_size // 8)
+    packed = b"".join(mask[:width].ljust(width, b"\0") for mask in block.steering.masks)
+    return block.lines, np.frombuffer(packed, np.uint8).reshape(-1, width)
+
+
+def _send(blocks: Iterable[_Columns], placement: Placement) -> list[Tensor]:
+    columns = map(np.concatenate, zip(*blocks, strict=True))
+    return [placement.send(torch.from_numpy(column)) for column in columns]

@@ -1,0 +1,236 @@
+"""Works out, from the settings and the checkpoints' small files, what every worker will hold."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from eyrie.cluster.cores import describe_cores
+from eyrie.cluster.errors import StartupError
+from eyrie.cluster.gpu_memory import CardMemory, count_pages
+from eyrie.cluster.placement import Party, check_pins, share_devices
+from eyrie.cluster.scheduler.scheduler import Limits
+from eyrie.cluster.settings import NO_DRAFTER, Settings, TransportChoice
+from eyrie.cluster.topology import DRAFTER, Address, balance_stages, split_layers
+from eyrie.cluster.watchdog import Pace
+from eyrie.models.device import Placement
+from eyrie.models.drafters.interface import DrafterPlan
+from eyrie.models.drafters.plan import EaglePlan, bundled_for, verifier_of
+from eyrie.models.errors import CheckpointError
+from eyrie.models.loading.checkpoint import Checkpoint
+from eyrie.models.loading.weights import Weights
+from eyrie.models.multimodal import MultimodalModel
+from eyrie.models.target import Target
+
+PAGE_SIZE = 16
+CPU_KV_BYTES, CPU_IMAGE_CACHE_BYTES = 1 << 30, 256 << 20
+_SLOWEST_CPU, _SLOWEST_CARD = 2e9, 2e11  # multiply-adds a second
+_MOST_PATCHES_A_ROW = 16
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Plain data: each worker builds itself from a copy."""
+
+    target: Target
+    drafter: DrafterPlan | None
+    stages: tuple[range, ...]
+    placement: Placement
+    limits: Limits
+    max_model_len: int
+    image_settings: Mapping[str, Any]
+    stage_cores: tuple[frozenset[int], ...] = ()
+    cards: tuple[Party, ...] = ()
+    transport: TransportChoice = "auto"
+
+    @classmethod
+    def draw(cls, settings: Settings, num_gpus: int = 0) -> Self:
+        """Refuse what cannot work, and only then download the target's weights."""
+        check_cores(settings)
+        blueprint = cls.sketch(settings, num_gpus)
+        blueprint.target.fetch_weights()
+        return blueprint
+
+    @classmethod
+    def sketch(cls, settings: Settings, num_gpus: int = 0) -> Self:
+        """The same, short of the target's weights.
+
+        Its caches are provisional, until the workers have loaded and their memory is measured.
+        """
+        target, own_drafter = _find_target(settings.target_name)
+        spec = target.spec
+        sizes = settings.stage_layers or balance_stages(spec.layer_costs, settings.num_stages)
+        stages = split_layers(spec.num_layers, sizes)
+        drafter = _choose_drafter(settings, target, own_drafter)
+        if (wanted := settings.max_model_len or spec.max_positions) > spec.max_positions:
+            raise StartupError(
+                f"--max-model-len is {wanted}, but the model's limit is {spec.max_positions}"
+            )
+        self = cls(
+            target,
+            drafter,
+            stages,
+            Placement.on_cpu(settings.dtype),
+            _choose_limits(settings, drafter, on_cards=num_gpus > 0),
+            wanted,
+            settings.image_settings,
+            tuple(settings.stage_cores or ()),
+            transport=settings.tensor_transport,
+        )
+        check_pins(self.addresses, settings.worker_resources)
+        if num_gpus:
+            placement = Placement.on_card(settings.dtype, replay=not settings.enforce_eager)
+            return replace(self, placement=placement, cards=share_devices(self.addresses, num_gpus))
+        return self._with_cpu_pages(settings)
+
+    def fitted_to(self, cards: Sequence[CardMemory], settings: Settings) -> Self:
+        """A page has one number on every worker, so the fullest card sets how many there are."""
+        least_tokens = (settings.max_model_len or 2) + self.limits.num_speculative_tokens
+        cache_bytes = self.limits.image_cache_bytes
+        num_pages = min(
+            count_pages(
+                card,
+                self.page_bytes(card.workers),
+                reserved_bytes=sum(cache_bytes for a in card.workers if a.role == "encoder"),
+                least_pages=-(-least_tokens // self.limits.page_size),
+                settings=settings,
+            )
+            for card in cards
+        )
+        return self._with_pages(num_pages)._checked_against(settings)
+
+    def fetch_here(self) -> Self:
+        """For a worker on another node, whose downloads may go to another folder."""
+        target = replace(self.target, checkpoint=self.target.checkpoint.fetch_here())
+        if isinstance(drafter := self.drafter, EaglePlan):
+            drafter = replace(drafter, checkpoint=drafter.checkpoint.fetch_here(), target=target)
+        return replace(self, target=target, drafter=drafter)
+
+    @property
+    def addresses(self) -> list[Address]:
+        ranks = range(self.limits.num_encoders if self.target.vision else 0)
+        stages = [Address("stage", rank) for rank in range(len(self.stages))]
+        encoders = [Address("encoder", rank) for rank in ranks]
+        return encoders + stages + ([DRAFTER] if self.drafter else [])
+
+    def cores_of(self, address: Address) -> frozenset[int] | None:
+        """The drafter takes turns with the last stage. The encoder goes wherever there is room."""
+        if address.role == "encoder" or not self.stage_cores:
+            return None
+        return self.stage_cores[-1 if address == DRAFTER else address.rank]
+
+    def page_bytes(self, addresses: Collection[Address]) -> int:
+        """Of one KV page, on all these workers together."""
+        spec = self.target.spec
+        num_layers = sum(len(self.stages[a.rank]) for a in addresses if a.role == "stage")
+        width = spec.kv_width // spec.num_layers * num_layers
+        if self.drafter and DRAFTER in addresses:
+            width += self.drafter.kv_width
+        return self.limits.page_size * width * self.placement.dtype.itemsize
+
+    def weight_bytes(self, address: Address) -> int:
+        """Of the target's weights. A drafter's are few beside them, and show once it has loaded."""
+        if address == DRAFTER:
+            return 0
+        layers = None if address.role == "encoder" else self.stages[address.rank]
+        return self.target.count_weights(layers) * self.placement.dtype.itemsize
+
+    def pace(self, grace_s: float) -> Pace:
+        spec, rate = self.target.spec, _SLOWEST_CARD if self.cards else _SLOWEST_CPU
+        return Pace(
+            grace_s,
+            a_token=sum(spec.layer_costs) / rate,
+            a_pair_of_tokens=2 * spec.num_layers * spec.num_heads * spec.head_dim / rate,
+            an_image_row=_MOST_PATCHES_A_ROW * self.target.count_weights(None) / rate,
+        )
+
+    def target_weights(self) -> Weights:
+        return Weights(self.target.tensors(), self.placement)
+
+    def vision_model(self) -> MultimodalModel | None:
+        if self.target.vision is None:
+            return None
+        return self.target.vision(self.target.checkpoint, self.target.spec, self.image_settings)
+
+    def _with_cpu_pages(self, settings: Settings) -> Self:
+        """A page's bytes on all the workers come from one budget."""
+        page_bytes, memory = self.page_bytes(self.addresses), self.placement.memory().total_bytes
+        if (budget := settings.kv_cache_memory_bytes) is None:
+            return self._with_pages(CPU_KV_BYTES // page_bytes)
+        if budget > memory:
+            raise StartupError(
+                f"--kv-cache-memory-bytes is {budget}, but the machine has {memory} bytes"
+            )
+        return self._with_pages(budget // page_bytes)._checked_against(settings)
+
+    def _with_pages(self, num_pages: int) -> Self:
+        limits = replace(self.limits, num_pages=num_pages)
+        room = max(0, limits.max_request_tokens)
+        return replace(self, limits=limits, max_model_len=min(self.max_model_len, room))
+
+    def _checked_against(self, settings: Settings) -> Self:
+        if self.max_model_len < (settings.max_model_len or 2):
+            raise StartupError(
+                f"--kv-cache-memory-bytes {settings.kv_cache_memory_bytes} holds "
+                f"{self.max_model_len} tokens, but {settings.max_model_len or 'at least 2'} are "
+                "needed; raise it or lower --max-model-len"
+            )
+        return self
+
+
+def _find_target(name: str) -> tuple[Target, Checkpoint | None]:
+    """The target, and any drafter that comes with it. `name` may be that of the drafter."""
+    checkpoint = Checkpoint.find(name)
+    if verifier := verifier_of(checkpoint):
+        try:
+            return Target.read(Checkpoint.find(verifier)), checkpoint
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{name} is a drafter for another model: {error}. "
+                "Name that model's copy as MODEL, and pass this as --drafter"
+            ) from None
+    target = Target.read(checkpoint)
+    return target, bundled_for(target)
+
+
+def _choose_drafter(
+    settings: Settings, target: Target, default: Checkpoint | None
+) -> DrafterPlan | None:
+    name = settings.drafter_name
+    if name == NO_DRAFTER or settings.draft_length == 0:
+        return None
+    if checkpoint := Checkpoint.find(name) if name else default:
+        taps = settings.speculative_config.eagle_aux_hidden_state_layer_ids
+        return EaglePlan.read(checkpoint, target, taps)
+    if settings.draft_length:
+        raise StartupError(
+            f"--num-speculative-tokens is {settings.draft_length}, but no drafter is bundled for "
+            f"{settings.target_name}; name one with --drafter"
+        )
+    return None
+
+
+def check_cores(settings: Settings) -> None:
+    """Call it on the machine that the stages will run on."""
+    for cores in settings.stage_cores or ():
+        if absent := cores - (usable := frozenset(os.sched_getaffinity(0))):
+            raise StartupError(
+                f"--stage-cores names core {min(absent)}, "
+                f"but this process may use only {describe_cores(usable)}"
+            )
+
+
+def _choose_limits(settings: Settings, drafter: DrafterPlan | None, on_cards: bool) -> Limits:
+    num_tokens, image_cache_bytes = (2048, 1 << 30) if on_cards else (256, CPU_IMAGE_CACHE_BYTES)
+    draft_length = (settings.draft_length or drafter.num_speculative_tokens) if drafter else 0
+    return Limits(
+        num_pages=1,
+        page_size=PAGE_SIZE,
+        image_cache_bytes=settings.encoder_cache_memory_bytes or image_cache_bytes,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens or num_tokens,
+        num_encoders=settings.num_encoders,
+        num_speculative_tokens=draft_length,
+        adapt_drafts=draft_length > 0 and settings.draft_length is None,
+        share_prefixes=settings.enable_prefix_caching,
+    )

@@ -1,0 +1,1 @@
+"""Runs the workers as Ray actors. No other code below `deploy` imports Ray."""

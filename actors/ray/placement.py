@@ -1,0 +1,116 @@
+"""Finds each worker its seat in the Ray cluster: on the caller's node, or in a placement group."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+from itertools import starmap
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from eyrie.cluster.errors import StartupError
+from eyrie.cluster.placement import Party, Seat, seat_on_cards, seat_on_nodes
+from eyrie.cluster.settings import Settings
+from eyrie.cluster.topology import Address
+
+_POLL_S = 0.1
+
+
+def count_gpus() -> int:
+    return int(ray.cluster_resources().get("GPU", 0))
+
+
+def find_cpu_nodes() -> set[str]:
+    return {n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")}
+
+
+def choose_seats(
+    addresses: Sequence[Address], cards: Sequence[Party], settings: Settings
+) -> list[Seat]:
+    """No seats, if the workers are to stay on the caller's node and reserve nothing."""
+    pins = settings.worker_resources
+    if cards:
+        return seat_on_cards(cards, pins)
+    with_cpus = find_cpu_nodes()
+    count = settings.nodes_among(len(with_cpus))
+    can_stay = _here() in with_cpus or not with_cpus
+    return [] if count == 1 and can_stay and not pins else seat_on_nodes(addresses, count, pins)
+
+
+class Seating:
+    """Its placement group ends with `release`, or with the actor or program that made it.
+
+    When a node is lost, Ray moves its seats to others that have room.
+    """
+
+    def __init__(self, seats: Sequence[Seat], patience_s: float) -> None:
+        self._seats, self._patience_s = seats, patience_s
+        self._bundles: dict[Party, int] = {}
+        self._group = None
+        if seats:  # cards talk fastest within a node; CPUs gain only from more nodes
+            strategy = "PACK" if "GPU" in seats[0].resources else "SPREAD"
+            self._group = ray.util.placement_group([seat.resources for seat in seats], strategy)
+
+    async def wait(self, at_most_s: float = math.inf) -> None:
+        """Nodes may still be joining, or an earlier replica letting go of its seats."""
+        if self._group is None:
+            return
+        patience_s = min(self._patience_s, at_most_s)
+        deadline = time.monotonic() + patience_s
+        while (table := await self._look_up())["state"] != "CREATED":
+            if time.monotonic() > deadline:
+                raise StartupError(f"after {patience_s:g} s, {self._describe_shortage()}")
+            await asyncio.sleep(_POLL_S)
+        self._bundles = self._bundles or self._assign(table["bundles_to_node_id"])
+
+    def options(self, address: Address) -> dict[str, Any]:
+        """For the worker's actor. Workers take turns on a node's cores, so none holds any."""
+        if self._group is None:
+            strategy = NodeAffinitySchedulingStrategy(_here(), soft=False)
+            return {"num_cpus": 0, "scheduling_strategy": strategy}
+        ((party, resources),) = (seat for seat in self._seats if address in seat.workers)
+        share = math.floor(1000 * resources.get("GPU", 0) / len(party)) / 1000  # only bookkeeping
+        bundle = PlacementGroupSchedulingStrategy(self._group, self._bundles[party])
+        return {"num_cpus": 0, "num_gpus": share, "scheduling_strategy": bundle}
+
+    def release(self) -> None:
+        if self._group:
+            ray.util.remove_placement_group(self._group)
+
+    async def _look_up(self) -> dict[str, Any]:
+        return dict(await asyncio.to_thread(ray.util.placement_group_table, self._group))
+
+    def _assign(self, nodes: dict[int, str]) -> dict[Party, int]:
+        """Ray orders like bundles anyhow. Sorted, a batch enters each node once, and ours first."""
+        free = sorted(nodes, key=lambda bundle: (nodes[bundle] != _here(), nodes[bundle]))
+        bundles = {}
+        for party, resources in self._seats:
+            bundles[party] = next(n for n in free if self._seats[n].resources == resources)
+            free.remove(bundles[party])
+        return bundles
+
+    def _describe_shortage(self) -> str:
+        needs = Counter(name for seat in self._seats for name in seat.resources)
+        parts = starmap(_describe_need, needs.items())
+        return (
+            f"Ray has no room for the pipeline, which needs {' and '.join(parts)}; add nodes, "
+            "raise --placement-timeout, or ask for less with --num-gpus, --num-nodes or "
+            "--worker-resources"
+        )
+
+
+def _describe_need(name: str, count: int) -> str:
+    total, free = ray.cluster_resources().get(name, 0), ray.available_resources().get(name, 0)
+    if name in ("CPU", "GPU"):
+        return f"{count} {name}{'s' * (count > 1)} (the cluster has {total:g}, {free:g} free)"
+    return f"the resource {name!r} ({'on a node with room' if total else 'no node has it'})"
+
+
+def _here() -> str:
+    return ray.get_runtime_context().get_node_id()

@@ -1,0 +1,178 @@
+"""The body of a worker's Ray actor. It imports torch only once it is running."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ContextDecorator, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import psutil
+import ray
+
+from eyrie.actors import process
+from eyrie.cluster.endpoints import Contact, Site, remove_folders
+from eyrie.cluster.errors import StartupError, UnusableCardError, WorkerLostError
+from eyrie.cluster.gpu_memory import gib
+from eyrie.cluster.messages import Halt, Message
+from eyrie.cluster.topology import Address, Link, WorkerInfo
+
+if TYPE_CHECKING:
+    from eyrie.actors.plan import Blueprint
+    from eyrie.actors.worker import Tensors
+    from eyrie.models.host_memory import Memory
+
+# Encoding shares its cores with decoding, and yields to it without being starved.
+_ENCODING_NICENESS = 5
+_THREADS_BESIDE_A_CARD = 4  # for loading weights and preprocessing pictures
+
+
+def find_site() -> Site:
+    node, cards = ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
+    return Site(node, ray.util.get_node_ip_address(), str(cards[0]) if cards else None)
+
+
+class Stopwatch(ContextDecorator):
+    """Runs while any thread is inside it. A reading includes the work that is under way."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._lock = clock, threading.Lock()
+        self._seconds, self._since, self._num_inside = 0.0, 0.0, 0
+
+    def __enter__(self) -> None:
+        self._advance(+1)
+
+    def __exit__(self, *error: object) -> None:
+        self._advance(-1)
+
+    def read(self) -> float:
+        return self._advance(0)
+
+    def _advance(self, num_entering: int) -> float:
+        with self._lock:
+            now = self._clock()
+            if self._num_inside:
+                self._seconds += now - self._since
+            self._since = now
+            self._num_inside += num_entering
+            return self._seconds
+
+
+class EyrieWorker:
+    """It is told to `settle` and `load`; then in each epoch to `listen`, `connect` and `serve`."""
+
+    def __init__(self, address: Address, num_threads: int | None) -> None:
+        self._address, self._site = address, find_site()
+        self._at_work = Stopwatch()
+        # Before torch reads it. Under `ray up`, a worker inherits a 1.
+        os.environ["OMP_NUM_THREADS"] = str(num_threads or _count_threads(self._site))
+        process.begin_loading()
+
+    def __repr__(self) -> str:
+        return str(self._address)  # Ray labels the actor's log lines with this
+
+    def beat(self) -> float:
+        """Answered on a thread of its own, with the seconds of work done so far."""
+        return self._at_work.read()
+
+    def settle(self, blueprint: "Blueprint") -> Site:
+        self._blueprint = blueprint
+        if cores := blueprint.cores_of(self._address):
+            os.sched_setaffinity(0, cores)  # of this thread, and those that it starts
+        if obstacle := blueprint.placement.obstacle():
+            raise UnusableCardError(f"the GPU at {self._site.host} cannot be used: {obstacle}")
+        return self._site
+
+    def load(self, coordinators_node: str) -> WorkerInfo:
+        from eyrie.actors.factory import load_worker
+
+        blueprint, (node, host, card) = self._blueprint, self._site
+        if node != coordinators_node:
+            blueprint = blueprint.fetch_here()
+        self._background = ThreadPoolExecutor(
+            1, initializer=os.nice, initargs=(_ENCODING_NICENESS,)
+        )
+        with self._explaining_lack_of_memory():
+            self._worker, info = load_worker(
+                blueprint, self._address, node, self._send, self._defer
+            )
+        process.end_loading()
+        arithmetic = blueprint.placement.describe_arithmetic()
+        print(f"Loaded; {arithmetic}", flush=True)  # Ray shows this where the app was deployed from
+        # Ray shows each worker only its own card, so torch knows them all by one number.
+        device = info.device if card is None else f"cuda:{card}"
+        cores = blueprint.cores_of(self._address)
+        return replace(info, device=device, cores=cores, arithmetic=arithmetic, host=host)
+
+    def listen(self, key: bytes | None, earlier: Sequence[Contact]) -> Contact:
+        from eyrie.actors.transport.links import Links
+
+        remove_folders(earlier, self._site)
+        device, inside = self._blueprint.placement.device, ray.get_runtime_context().get_temp_dir()
+        self._links = Links(self._address, self._site, device, key, inside)
+        return self._links.contact
+
+    def connect(self, contacts: Mapping[Address, Contact], links: Sequence[Link]) -> None:
+        self._links.connect(contacts, links)
+
+    def serve(self) -> str | None:
+        """Until `Halt`, which lets Ray's calls in again. Returns what broke, if a link did."""
+        try:
+            with self._explaining_lack_of_memory():
+                while not isinstance((mail := self._links.receive())[0], Halt):
+                    with self._at_work:
+                        self._worker.handle(*mail)
+                    del mail  # or its tensors would stay on the card while the next ones arrive
+        except WorkerLostError as error:
+            return str(error)
+        return None
+
+    def unlink(self) -> None:
+        """Ends the epoch. It returns only if all the work that was begun does."""
+        self._background.submit(int).result()
+        self._worker.forget()
+        if hasattr(self, "_links"):
+            self._links.close()
+        self._blueprint.placement.synchronize()
+
+    def measure(self) -> "Memory":
+        return self._blueprint.placement.memory()
+
+    def count_own_bytes(self) -> int:
+        """Without the libraries, which every process on the node shares."""
+        memory = psutil.Process().memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
+
+    def resize_kv(self, num_pages: int) -> None:
+        with self._explaining_lack_of_memory():
+            self._worker.resize_kv(num_pages)
+        self._blueprint.placement.release_cached_memory()
+
+    def _send(self, to: Address, message: Message, tensors: "Tensors") -> None:
+        self._links.send(to, message, tensors)
+
+    def _defer(self, job: Callable[[], None]) -> None:
+        self._background.submit(self._at_work(job))
+
+    @contextmanager
+    def _explaining_lack_of_memory(self) -> Iterator[None]:
+        import torch
+
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            total, used = self.measure()
+            raise StartupError(
+                f"its card ran out of memory, with {gib(used)} of {gib(total)} in use; lower "
+                "--max-num-batched-tokens or the size of images (--mm-processor-kwargs), or use "
+                "more GPUs with --pipeline-parallel-size"
+            ) from None
+
+
+def _count_threads(site: Site) -> int:
+    (node,) = (node for node in ray.nodes() if node["NodeID"] == site.node)
+    cores = _THREADS_BESIDE_A_CARD if site.card else psutil.cpu_count(logical=False) or 1
+    cores = min(cores, int(node["Resources"].get("CPU", cores)), len(os.sched_getaffinity(0)))
+    return max(1, cores)

@@ -1,0 +1,1 @@
+"""Carries messages and tensors between the processes of a pipeline, without Ray."""

@@ -1,0 +1,82 @@
+"""One process's inbox, and its connections to the others'. Each connection keeps its order.
+
+On a node they are files in folders that only their user can enter. Between nodes they are TCP,
+encrypted by CurveZMQ. Its handshake needs the listener's public key and never reveals it, so the
+pipeline's one pair of keys, handed out through Ray, also keeps strangers out.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import zmq
+import zmq.asyncio
+
+from eyrie.cluster.endpoints import Contact, Site
+from eyrie.cluster.topology import Address
+
+
+def make_key() -> bytes:
+    return zmq.curve_keypair()[1]
+
+
+class Sockets:
+    """With a key, it listens on the node's address too."""
+
+    def __init__(self, site: Site, folder: Path, key: bytes | None) -> None:
+        self._site, self._key = site, key
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        # Sending never blocks. The scheduler's bound on batches in flight bounds the queues.
+        self._context.setsockopt(zmq.SNDHWM, 0)
+        self._context.setsockopt(zmq.IPV6, ":" in site.host)
+        # Or a firewall may forget a connection that is idle.
+        self._context.setsockopt(zmq.TCP_KEEPALIVE, 1)
+        self._context.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 60)
+        self._inbox = self._context.socket(zmq.PULL)
+        self._inbox.bind(_local_endpoint(folder))
+        self.port: int | None = None
+        if key:  # a socket's options apply to the binds that follow them
+            self._inbox.curve_server, self._inbox.curve_secretkey = True, key
+            self.port = self._inbox.bind_to_random_port(_network_endpoint(site))
+        self._async_inbox: zmq.asyncio.Socket | None = None
+        self._outboxes: dict[Address, zmq.Socket[bytes]] = {}
+        self.contacts: Mapping[Address, Contact] = {}
+
+    def send(self, to: Address, frames: Sequence[bytes | memoryview]) -> None:
+        if to not in self._outboxes:
+            self._outboxes[to] = self._connect(self.contacts[to])
+        self._outboxes[to].send_multipart(frames)
+
+    def has_mail(self, within_s: float) -> bool:
+        return bool(self._inbox.poll(round(within_s * 1000)))
+
+    def receive(self) -> list[bytes]:
+        return self._inbox.recv_multipart()
+
+    async def receive_async(self) -> list[bytes]:
+        self._async_inbox = self._async_inbox or zmq.asyncio.Socket.from_socket(self._inbox)
+        return await self._async_inbox.recv_multipart()
+
+    def close(self) -> None:
+        """Messages that have not been received may be lost."""
+        if self._async_inbox:
+            self._async_inbox.close(linger=0)
+        self._context.destroy(linger=0)
+
+    def _connect(self, peer: Contact) -> zmq.Socket[bytes]:
+        outbox = self._context.socket(zmq.PUSH)
+        if peer.site.node == self._site.node:
+            outbox.connect(_local_endpoint(peer.folder))
+            return outbox
+        assert self._key is not None
+        outbox.curve_secretkey = self._key
+        outbox.curve_publickey = outbox.curve_serverkey = zmq.curve_public(self._key)
+        outbox.connect(f"{_network_endpoint(peer.site)}:{peer.port}")
+        return outbox
+
+
+def _local_endpoint(folder: Path) -> str:
+    return f"ipc://{folder}/inbox"
+
+
+def _network_endpoint(site: Site) -> str:
+    return f"tcp://[{site.host}]" if ":" in site.host else f"tcp://{site.host}"

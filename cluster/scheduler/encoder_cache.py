@@ -1,0 +1,142 @@
+"""The ledger of the encoders' caches: byte-bounded LRUs, whose rows the encoders only store."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from eyrie.cluster.messages import Encode, Encoded, Evict, Order
+from eyrie.cluster.scheduler.request import PromptImage
+
+
+@dataclass
+class _Entry:
+    num_bytes: int
+    num_pins: int = 0
+    is_ready: bool = False
+
+
+class ImageLedger:
+    """An image lives on one encoder. A new one goes to the least busy that has room for it."""
+
+    def __init__(self, capacity_bytes: int, num_encoders: int = 1) -> None:
+        self.capacity_bytes = capacity_bytes  # of each
+        self._caches = [_Cache(rank, capacity_bytes) for rank in range(num_encoders)]
+
+    def __contains__(self, image: PromptImage) -> bool:
+        return any(image.digest in cache.entries for cache in self._caches)
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(cache.num_bytes for cache in self._caches)
+
+    @property
+    def num_pins(self) -> int:
+        return sum(entry.num_pins for cache in self._caches for entry in cache.entries.values())
+
+    @property
+    def is_busy(self) -> bool:
+        return any(cache.encoding for cache in self._caches)
+
+    def encoder_of(self, image: PromptImage) -> int:
+        return self._home(image.digest).rank
+
+    def is_ready(self, image: PromptImage) -> bool:
+        return self._home(image.digest).entries[image.digest].is_ready
+
+    def is_encoding(self, image: PromptImage) -> bool:
+        return any(cache.encoding == image.digest for cache in self._caches)
+
+    def pin(self, image: PromptImage) -> bool:
+        """Hold the image's rows, queueing it if it is new. False if pinned images leave no room."""
+        if image not in self:
+            idlest_first = sorted(self._caches, key=lambda cache: (cache.backlog, cache.num_bytes))
+            if not any(cache.take_on(image) for cache in idlest_first):
+                return False
+        self._home(image.digest).entries[image.digest].num_pins += 1
+        return True
+
+    def unpin(self, image: PromptImage) -> None:
+        self._home(image.digest).unpin(image.digest)
+
+    def take_orders(self) -> list[Order]:
+        return [order for cache in self._caches for order in cache.take_orders()]
+
+    def settle(self, report: Encoded) -> None:
+        self._home(report.digest).settle(report)
+
+    def _home(self, digest: bytes) -> "_Cache":
+        return next(cache for cache in self._caches if digest in cache.entries)
+
+
+class _Cache:
+    """An image is queued, then encoding, then ready. It takes up its room from the first pin.
+
+    The encoder gets one image at a time, so one whose requests have all left is never started.
+    An image being encoded is never evicted, so an `Evict` cannot overtake the rows it means.
+    """
+
+    def __init__(self, rank: int, capacity_bytes: int) -> None:
+        self.rank, self._capacity_bytes = rank, capacity_bytes
+        self.num_bytes = 0
+        self.entries: OrderedDict[bytes, _Entry] = OrderedDict()  # least recently used first
+        self.encoding: bytes | None = None
+        self._queued: dict[bytes, Encode] = {}
+        self._evictions: list[Order] = []
+
+    @property
+    def backlog(self) -> int:
+        return len(self._queued) + (self.encoding is not None)
+
+    def take_on(self, image: PromptImage) -> bool:
+        if not self._make_room(image.num_bytes):
+            return False
+        digest = image.digest
+        self.entries[digest] = _Entry(image.num_bytes)
+        self._queued[digest] = Encode(
+            digest, image.data, len(image.positions), self.rank, image.page, image.settings
+        )
+        self.num_bytes += image.num_bytes
+        return True
+
+    def unpin(self, digest: bytes) -> None:
+        entry = self.entries[digest]
+        assert entry.num_pins > 0, "an image was unpinned twice"
+        entry.num_pins -= 1
+        self.entries.move_to_end(digest)
+        if entry.num_pins == 0 and digest in self._queued:
+            del self._queued[digest]
+            self._forget(digest)
+
+    def take_orders(self) -> list[Order]:
+        """What the encoder must do to match the ledger. Evictions come first: they make room."""
+        orders, self._evictions = self._evictions, []
+        if self.encoding is None and self._queued:
+            self.encoding = next(iter(self._queued))
+            orders.append(self._queued.pop(self.encoding))
+        return orders
+
+    def settle(self, report: Encoded) -> None:
+        """Take note of a finished encoding. A failed image is forgotten, with its pins."""
+        self.encoding = None
+        if report.error is None:
+            self.entries[report.digest].is_ready = True
+        else:
+            self._forget(report.digest)
+
+    def _make_room(self, num_bytes: int) -> bool:
+        shortfall = self.num_bytes + num_bytes - self._capacity_bytes
+        victims = []
+        for digest, entry in self.entries.items():
+            if shortfall <= 0:
+                break
+            if entry.is_ready and entry.num_pins == 0:
+                victims.append(digest)
+                shortfall -= entry.num_bytes
+        if shortfall > 0:
+            return False
+        for digest in victims:
+            self._forget(digest)
+            self._evictions.append(Evict(digest, self.rank))
+        return True
+
+    def _forget(self, digest: bytes) -> None:
+        self.num_bytes -= self.entries.pop(digest).num_bytes

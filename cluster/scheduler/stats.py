@@ -1,0 +1,34 @@
+"""Running totals of what the scheduler has done."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from eyrie.cluster.scheduler.request import Request
+
+
+@dataclass
+class Counters:
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    decode_steps: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_by_position: Counter[int] = field(default_factory=Counter)
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    encoder_cache_hits: int = 0
+    encoder_cache_misses: int = 0
+    preemptions: int = 0
+
+    def count_step(self, request: Request, num_drafts: int, num_kept: int) -> None:
+        """Call it once the step's tokens are committed."""
+        if request.num_output_tokens == num_kept:
+            self.prompt_tokens += request.num_prompt_tokens
+        else:
+            self.decode_steps += 1
+        self.generation_tokens += num_kept
+        self.drafts += num_drafts > 0
+        self.draft_tokens += num_drafts
+        self.accepted_tokens += num_kept - 1
+        self.accepted_by_position.update(range(num_kept - 1))

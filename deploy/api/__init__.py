@@ -1,0 +1,1 @@
+"""The HTTP server: routes, authentication, uploads and the playground."""

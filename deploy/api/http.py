@@ -1,0 +1,134 @@
+"""HTTP's side of every route: the key, the body, a stream of events, and errors."""
+
+import asyncio
+import io
+import secrets
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, nullcontext, suppress
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import SecretStr
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, RequestError
+from eyrie.deploy.api.protocol.responses import encode, error_body
+from eyrie.deploy.engine.memory_budget import Reservation
+
+MAX_BODY_BYTES = 64 << 20
+STALL_S = 60.0
+BUFFERED_BYTES = "eyrie.buffered_bytes"  # a key of the ASGI scope, if the proxy has the whole body
+_LARGE_BODY_BYTES = 1 << 20
+_LINGER_S = 5
+_RETRY = {"Retry-After": str(RETRY_AFTER_S)}
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: _RETRY,
+    503: _RETRY,
+}
+
+
+class JsonReply(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return encode(content)
+
+
+class EventStream(StreamingResponse):
+    """Closes its events however the response ends; Starlette leaves that to the collector."""
+
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+        super().__init__(events, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._events):
+            await super().__call__(scope, receive, send)
+
+
+def check_key(request: Request, expected: SecretStr | None) -> None:
+    if expected is None:
+        return
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    is_right = secrets.compare_digest(key.encode("latin1"), expected.get_secret_value().encode())
+    if scheme.lower() != "bearer" or not is_right:
+        message = "send the server's API key as 'Authorization: Bearer KEY'"
+        raise RequestError(message, 401, code="invalid_api_key")
+
+
+class BodyReader:
+    def __init__(self) -> None:
+        # Serve copies a body several times on its way from the proxy, so large ones take turns.
+        self._transfers = asyncio.Semaphore(2)
+
+    async def read(self, request: Request, reservation: Reservation) -> bytes:
+        """Only the bytes that have arrived are reserved, so a slow client holds no more."""
+        check_size(size := declared_size(request))
+        is_large = request.scope.get(BUFFERED_BYTES, 0) > _LARGE_BODY_BYTES
+        async with self._transfers if is_large else nullcontext():
+            reservation.check(size)
+            return await _read_chunks(request, reservation)
+
+
+async def _read_chunks(request: Request, reservation: Reservation) -> bytes:
+    chunks = request.stream()
+    with io.BytesIO() as body:  # joining the chunks would hold the body twice
+        try:
+            while chunk := await asyncio.wait_for(anext(chunks, b""), STALL_S):
+                check_size(body.tell() + len(chunk))
+                reservation.grow(body.write(chunk))
+        except TimeoutError:
+            raise stalled() from None
+        return body.getvalue()
+
+
+def declared_size(request: Request) -> int:
+    declared = request.headers.get("content-length", "")
+    return int(declared[:20] if declared.isdecimal() else request.scope.get(BUFFERED_BYTES, 0))
+
+
+def check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise RequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", 413)
+
+
+def stalled() -> RequestError:
+    return RequestError(f"no more of the body came for {STALL_S:g} s", 408)
+
+
+async def refuse(request: Request, error: EyrieError) -> Response:
+    if error.status != 408:
+        await _let_the_client_finish(request)
+    return refusal(error)
+
+
+def refusal(error: EyrieError, headers: Mapping[str, str] | None = None) -> Response:
+    return JsonReply(error_body(error), error.status, headers or _ERROR_HEADERS.get(error.status))
+
+
+def report_errors(app: FastAPI) -> None:
+    """Every kind of them, in OpenAI's shape."""
+    app.exception_handler(EyrieError)(refuse)
+
+    @app.exception_handler(HTTPException)
+    async def report_route(request: Request, error: HTTPException) -> Response:
+        await _let_the_client_finish(request)
+        return refusal(RequestError(error.detail, error.status_code), error.headers)
+
+    @app.exception_handler(Exception)
+    async def report_fault(request: Request, error: Exception) -> Response:
+        return refusal(EyrieError(f"the server failed: {type(error).__name__}"))
+
+
+async def _let_the_client_finish(request: Request) -> None:
+    """Closing a connection in mid-upload resets it, and the client would never see the refusal."""
+    will_close = request.headers.get("connection", "").lower() == "close"
+    if will_close and BUFFERED_BYTES not in request.scope:
+        chunks = request.stream()
+        with suppress(TimeoutError, ClientDisconnect, RuntimeError):  # the last if all was read
+            async with asyncio.timeout(STALL_S):
+                while await asyncio.wait_for(anext(chunks, b""), _LINGER_S):
+                    pass

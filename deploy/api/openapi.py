@@ -1,0 +1,49 @@
+"""The OpenAPI document. Routes read their own bodies, so FastAPI cannot see what those are."""
+
+from collections.abc import Mapping
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from eyrie.deploy.api.protocol.bodies import Body
+from eyrie.deploy.api.protocol.responses import Json
+
+_SCHEMAS = "#/components/schemas/{model}"
+
+
+class Fault(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(BaseModel):
+    error: Fault
+
+
+def describe(app: FastAPI, bodies: Mapping[str, type[Body]], has_key: bool) -> Json:
+    """`bodies` is by the path that they are posted to."""
+    document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    kinds: list[type[BaseModel]] = [*bodies.values(), Error]
+    _, schemas = models_json_schema([(kind, "validation") for kind in kinds], ref_template=_SCHEMAS)
+    document["components"] = {"schemas": schemas["$defs"]}
+    for path, kind in bodies.items():
+        document["paths"][path]["post"]["requestBody"] = {"required": True} | _content(kind)
+        schemas["$defs"][kind.__name__]["additionalProperties"] = False
+    for operations in document["paths"].values():
+        for operation in operations.values():
+            failure = {"description": "A refusal or a failure"} | _content(Error)
+            operation["responses"] = {"200": operation["responses"]["200"], "default": failure}
+    if has_key:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}]
+        document["paths"]["/health"]["get"]["security"] = []
+    return document
+
+
+def _content(kind: type[BaseModel]) -> Json:
+    schema = {"$ref": _SCHEMAS.format(model=kind.__name__)}
+    return {"content": {"application/json": {"schema": schema}}}

@@ -1,0 +1,1 @@
+"""OpenAI's request and response bodies, and their conversion to and from the engine's types."""

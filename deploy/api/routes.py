@@ -1,0 +1,156 @@
+"""The HTTP routes.
+
+Serve cancels a route when its client disconnects, which aborts the request. Middleware that runs
+the route in a task of its own, as Starlette's `BaseHTTPMiddleware` does, would hide that.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from importlib import metadata
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from eyrie.cluster.errors import WorkerLostError
+from eyrie.cluster.settings import Settings
+from eyrie.deploy.api import openapi
+from eyrie.deploy.api.browser_guard import BrowserGuard
+from eyrie.deploy.api.http import BodyReader, EventStream, JsonReply, check_key, report_errors
+from eyrie.deploy.api.playground.routes import router as playground
+from eyrie.deploy.api.protocol.bodies import (
+    Body,
+    BodyT,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from eyrie.deploy.api.protocol.responses import ChatFormatter, Formatter, Json, TextFormatter
+from eyrie.deploy.engine.engine import Engine, Read
+from eyrie.deploy.engine.memory_budget import Reservation
+from eyrie.deploy.engine.metrics import expose
+from eyrie.deploy.engine.status import Status
+
+_BODIES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
+
+
+async def _no_peers() -> list[Status]:
+    return []
+
+
+def build_routes(
+    engine: Engine,
+    settings: Settings,
+    replica: str,
+    ask_peers: Callable[[], Awaitable[list[Status]]] = _no_peers,
+) -> FastAPI:
+    async def survey() -> list[Status]:
+        statuses = [*await ask_peers(), Status.of(engine, replica)]
+        return sorted(statuses, key=lambda status: status.replica)
+
+    async def require_key(request: Request) -> None:
+        check_key(request, settings.api_key)
+
+    # FastAPI's own documentation pages would load scripts from outside.
+    app = FastAPI(title="Eyrie", version=metadata.version("eyrie-serve"), openapi_url=None)
+    guarded = APIRouter(dependencies=[Depends(require_key)])
+    reader = BodyReader()
+    _add_generation(guarded, engine, reader, settings.api_name)
+    _add_model(guarded, engine, reader, settings.api_name)
+
+    @guarded.get("/version")
+    async def version() -> Json:
+        return {"version": app.version}
+
+    @guarded.get("/openapi.json", include_in_schema=False)
+    async def document() -> Json:
+        return await asyncio.to_thread(openapi.describe, app, _BODIES, bool(settings.api_key))
+
+    @guarded.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        text = expose({status.replica: status.metrics for status in await survey()})
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    @guarded.get("/cluster")
+    async def cluster() -> Json:
+        return {"replicas": [status.describe() for status in await survey()]}
+
+    @app.get("/health", response_class=Response)
+    async def health() -> Response:
+        if engine.coordinator.trouble and all(status.trouble for status in await survey()):
+            raise WorkerLostError("no replica is ready")  # why is not for those without the key
+        return Response()
+
+    app.include_router(guarded)
+    app.include_router(playground)
+    report_errors(app)
+    app.add_middleware(
+        CORSMiddleware, settings.allowed_origins, ["GET", "POST"], allow_headers=["*"]
+    )
+    if not settings.api_key:
+        app.add_middleware(BrowserGuard, settings)
+    return app
+
+
+def _body_of(request: Request, kind: type[BodyT], reader: BodyReader) -> Read[BodyT]:
+    async def read(reservation: Reservation) -> BodyT:
+        return kind.parse(await reader.read(request, reservation))
+
+    return read
+
+
+def _add_generation(router: APIRouter, engine: Engine, reader: BodyReader, model: str) -> None:
+    async def respond(
+        request: Request, kind: type[ChatBody | CompletionBody], formatter_kind: type[Formatter]
+    ) -> Response:
+        job = await engine.admit(_body_of(request, kind, reader))
+        formatter = formatter_kind(job.visit.id, model, job.body)
+        if job.body.stream:
+            return EventStream(formatter.events(engine.stream(job)))
+        return Response(await formatter.whole(engine.stream(job)), media_type="application/json")
+
+    may_stream: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}
+
+    @router.post("/v1/chat/completions", responses=may_stream)
+    async def chat_completions(request: Request) -> Response:
+        return await respond(request, ChatBody, ChatFormatter)
+
+    @router.post("/v1/completions", responses=may_stream)
+    async def completions(request: Request) -> Response:
+        return await respond(request, CompletionBody, TextFormatter)
+
+
+def _add_model(router: APIRouter, engine: Engine, reader: BodyReader, model: str) -> None:
+    admission = engine.admission
+    context = {"max_model_len": admission.max_model_len}
+    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "eyrie"}
+
+    @router.get("/v1/models")
+    async def list_models() -> Json:
+        return {"object": "list", "data": [card | context]}
+
+    @router.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Json:
+        admission.check_model(name)
+        return card | context
+
+    @router.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        async with engine.receiving(_body_of(request, TokenizeBody, reader)) as (body, held):
+            tokens = await admission.tokenize(body, held.grow)
+        spell = admission.prompts.tokenizer.id_to_token
+        strings = list(map(spell, tokens)) if body.return_token_strs else None
+        return JsonReply({"count": len(tokens), "tokens": tokens, "token_strs": strings} | context)
+
+    @router.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        async with engine.receiving(_body_of(request, DetokenizeBody, reader)) as (body, _):
+            return JsonReply({"prompt": await admission.detokenize(body)})

@@ -1,0 +1,63 @@
+"""Refuses a prompt that is far too long, at a cost that its length does not set."""
+
+from functools import cache
+
+from tokenizers import Encoding, Tokenizer
+
+from eyrie.cluster.errors import RequestError
+from eyrie.deploy.chat.special_tokens import MARK_CHARACTERS
+
+_PIECE_CHARACTERS = 1 << 15
+_TOKENS_PER_CUT = 32  # more than a cut adds, even one through a special token
+_MAX_TOKENS_PER_CHARACTER = 4
+_AMPLE_CHARACTERS_PER_TOKEN = 8
+
+
+def context_exceeded(max_tokens: int, about_prompt: str) -> RequestError:
+    """Clients recognise this refusal by its first words, which are OpenAI's."""
+    return RequestError(
+        f"This model's maximum context length is {max_tokens} tokens, "
+        f"and the prompt {about_prompt}",
+        code="context_length_exceeded",
+    )
+
+
+class LengthLimit:
+    """Lets through every prompt that fits, and ordinary ones of up to twice the context."""
+
+    def __init__(self, tokenizer: Tokenizer, max_tokens: int) -> None:
+        self.max_tokens = max_tokens
+        longest = max(map(len, tokenizer.get_vocab()), default=1)
+        # The guard's mark takes no token, and may follow a token of one character.
+        self.max_characters = max_tokens * max(longest, 1 + MARK_CHARACTERS)
+
+    def encode(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > self.max_characters or self._is_hopeless(tokenizer, text):
+            raise self.refusal()
+        return list(_encode(tokenizer, text, add_special_tokens).ids)
+
+    def refusal(self) -> RequestError:
+        return context_exceeded(self.max_tokens, "is far longer; shorten it")
+
+    def _is_hopeless(self, tokenizer: Tokenizer, text: str) -> bool:
+        """Encoding takes a hundred times a text's size in memory, so this counts in pieces."""
+        tolerated = 2 * self.max_tokens
+        if len(text) <= max(_PIECE_CHARACTERS, tolerated // _MAX_TOKENS_PER_CHARACTER):
+            return False
+        is_bulky = len(text) > tolerated * _AMPLE_CHARACTERS_PER_TOKEN
+        # Repeats make the longest tokens, and so the most pieces before the count is reached.
+        count = cache(lambda piece: len(_encode(tokenizer, piece, add_special_tokens=False)))
+        at_least = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            stop = min(start + _PIECE_CHARACTERS, len(text))
+            at_least += count(text[start:stop]) - _TOKENS_PER_CUT
+            expected = at_least * len(text) / stop
+            if at_least > self.max_tokens and (is_bulky or expected > tolerated):
+                return True
+        return False
+
+
+def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Encoding:
+    # The batch form releases the GIL, so other streams go on meanwhile.
+    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    return encoding

@@ -1,0 +1,49 @@
+"""Shows the model its past answers as it wrote them, so that the prefix cache holds them too.
+
+An answer followed the generation prompt directly, and began with a new token. Written back by a
+template, it may instead be trimmed, follow one more space, or share a token with what precedes it.
+Only the answer's text decides what is done, so every replica writes the same prompt.
+"""
+
+from dataclasses import replace
+
+from eyrie.deploy.chat.special_tokens import SpecialTokenGuard
+from eyrie.deploy.chat.template import ChatTemplate
+from eyrie.deploy.chat.template_message import Turn
+
+# A grammar allows no space before these, so the model wrote none.
+_CONSTRAINED_OPENINGS = "{", "[", "<tool_call>"
+
+
+class PastAnswers:
+    def __init__(self, template: ChatTemplate, guard: SpecialTokenGuard) -> None:
+        self._mark, self._boundary = guard.mark, guard.boundary
+        self._padding = _find_padding(template)
+
+    def protect(self, turn: Turn) -> Turn:
+        """Marks an answer's ends, where a template could change them.
+
+        One that begins with a word may have been trimmed or written by hand, and then needs the
+        template's padding.
+        """
+        if turn.role != "assistant" or not any(part and part.strip() for part in turn.parts):
+            return turn
+        parts = list(turn.parts)
+        if (first := parts[0]) and (first[0].isspace() or first.startswith(_CONSTRAINED_OPENINGS)):
+            parts[0] = self._boundary + first
+        if (last := parts[-1]) and last[-1].isspace():
+            parts[-1] = last + self._mark
+        return replace(turn, parts=tuple(parts))
+
+    def unpad(self, text: str) -> str:
+        """`text` is what the template wrote for the protected turns."""
+        return text.replace(self._padding + self._boundary, self._boundary)
+
+
+def _find_padding(template: ChatTemplate) -> str:
+    """The whitespace that precedes a past answer, but is not in the generation prompt."""
+    question = Turn("user", ("Hi",))
+    prompt = template.attempt([question]) or ""
+    history = template.attempt([question, Turn("assistant", ("Probe",)), question]) or ""
+    padding = history.partition("Probe")[0].removeprefix(prompt)
+    return padding if padding.isspace() else ""

@@ -1,0 +1,119 @@
+"""Renders a chat template as transformers does, but piece by piece, so that it can be stopped."""
+
+import inspect
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jinja2 import meta
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from eyrie.cluster.errors import RequestError
+from eyrie.deploy.api.protocol.messages import JsonObject
+from eyrie.deploy.chat.template_message import Call, Turn
+
+_RESERVED = {
+    "messages",
+    *PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES,
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    *inspect.signature(ProcessorMixin.apply_chat_template).parameters,
+}
+_PRINTED_THINKING = re.compile("thinking[\"']: [\"']Probe")
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "F", "parameters": _PARAMETERS},
+}
+
+
+class ChatTemplate:
+    def __init__(
+        self,
+        text: str,
+        special_tokens: Mapping[str, str],
+        takes_parts: bool,
+        is_for_tools: bool = False,
+    ) -> None:
+        """Raises jinja's TemplateSyntaxError. Only a processor's template takes parts.
+
+        A model may keep a second template for tools, which need not work without any.
+        """
+        self.text, self._is_for_tools = text, is_for_tools
+        self._compiled = _compile_jinja_template(text)
+        self._special_tokens = special_tokens
+        self.variables = meta.find_undeclared_variables(self._compiled.environment.parse(text))
+        # Some templates take only strings in system and assistant turns. Others drop them.
+        self._takes_strings, self._takes_thinking_parts = True, False
+        if takes_parts:
+            self._takes_strings = "Probe" in (self.attempt([Turn("user", ("Probe",))]) or "")
+        # Mistral's templates read reasoning only from a part, so that form is tried second.
+        if not self._writes_reasoning():
+            self._takes_thinking_parts = True
+            self._takes_thinking_parts &= self._writes_reasoning()
+
+    def check_variables(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in _RESERVED or name in self._special_tokens or name in self._compiled.globals:
+                raise RequestError(
+                    f"chat_template_kwargs cannot set {name!r}, which is the server's to set",
+                    param="chat_template_kwargs",
+                )
+
+    def render(
+        self, turns: Sequence[Turn], tools: Sequence[JsonObject], variables: Mapping[str, Any]
+    ) -> Iterator[str]:
+        ours = {
+            "messages": [self._message(turn) for turn in turns],
+            "tools": list(tools) or None,
+            "documents": None,
+            "add_generation_prompt": True,
+        }
+        try:
+            yield from self._compiled.generate({**variables, **self._special_tokens, **ours})
+        except Exception as error:  # a template is a program, and can fail like one
+            reason = str(error)[:500]
+            raise RequestError(
+                f"the model's chat template refused the messages: {reason}", param="messages"
+            ) from None
+
+    def attempt(self, turns: Sequence[Turn], has_tools: bool = False) -> str | None:
+        """What the template writes, or None if it refuses."""
+        tools = [_TOOL] if has_tools or self._is_for_tools else []
+        try:
+            return "".join(self.render(turns, tools, {}))
+        except RequestError:
+            return None
+
+    def _message(self, turn: Turn) -> JsonObject:
+        """What was not given is absent, as templates test `'tool_calls' in message`."""
+        optional = {
+            "name": turn.name,
+            "tool_calls": [_tool_call(call) for call in turn.calls],
+            "tool_call_id": turn.call_id,
+            **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning),
+        }
+        given = {key: value for key, value in optional.items() if value}
+        return {"role": turn.role, "content": self._content(turn), **given}
+
+    def _content(self, turn: Turn) -> str | list[dict[str, str]]:
+        if turn.reasoning and self._takes_thinking_parts:
+            return [{"type": "thinking", "thinking": turn.reasoning}, *map(_part, turn.parts)]
+        if self._takes_strings and not turn.has_image:
+            return "".join(filter(None, turn.parts))
+        return list(map(_part, turn.parts))
+
+    def _writes_reasoning(self) -> bool:
+        """A template that expects a string prints the whole list of parts, which does not count."""
+        answer = Turn("assistant", ("Hi",), reasoning="Probe")
+        text = self.attempt([Turn("user", ("Hi",)), answer]) or ""
+        return "Probe" in text and not _PRINTED_THINKING.search(text)
+
+
+def _part(text: str | None) -> dict[str, str]:
+    # Some of Pixtral's templates look for a part's text under "content".
+    return {"type": "image"} if text is None else {"type": "text", "text": text, "content": text}
+
+
+def _tool_call(call: Call) -> JsonObject:
+    return ({"id": call.id} if call.id else {}) | {"type": "function", "function": call.function}

@@ -1,0 +1,56 @@
+"""A conversation on its way to a chat template."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from eyrie.deploy.api.protocol.messages import JsonObject
+
+Parts = tuple[str | None, ...]  # None stands for an image
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: JsonObject
+
+    @property
+    def function(self) -> JsonObject:
+        return {"name": self.name, "arguments": self.arguments}
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    parts: Parts = ("",)
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None
+    name: str | None = None
+    reasoning: str | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return all(part == "" for part in self.parts)
+
+    @property
+    def has_image(self) -> bool:
+        return None in self.parts
+
+    @property
+    def is_tool_use(self) -> bool:
+        return self.role == "tool" or bool(self.calls)
+
+    @property
+    def is_answer(self) -> bool:
+        return self.role == "assistant" and not self.calls
+
+
+def merged(turns: Sequence[Turn], separator: str = "\n\n") -> Turn:
+    """The first turn, with the content of them all. Neighbouring texts become one part."""
+    spaced = [part for turn in turns if not turn.is_empty for part in (separator, *turn.parts)]
+    parts: list[str | None] = []
+    for is_image, group in groupby(spaced[1:], key=lambda part: part is None):
+        run = list(group)
+        parts += run if is_image else ["".join(filter(None, run))]
+    return replace(turns[0], parts=tuple(parts) or ("",))

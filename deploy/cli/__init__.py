@@ -1,0 +1,1 @@
+"""The `eyrie` command and its subcommands."""

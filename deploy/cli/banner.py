@@ -1,0 +1,94 @@
+"""What `eyrie serve` tells the person who started it."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from eyrie.cluster.cores import describe_cores
+from eyrie.cluster.scheduler.scheduler import Limits
+from eyrie.cluster.settings import DEFAULT_URL, KEY_VARIABLE, ONE_TILE, Settings
+from eyrie.cluster.topology import DRAFTER, WorkerInfo
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a replica has to tell of itself, in terms that need no torch."""
+
+    workers: Sequence[WorkerInfo]
+    limits: Limits
+    max_model_len: int
+    drafter: tuple[str, tuple[int, ...]] | None  # its name and taps
+    notices: Sequence[str]
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def ready(settings: Settings, summary: Summary, seconds: float, stays: bool = True) -> str:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    url = f"http://{host}:{settings.port}"
+    limits, workers = summary.limits, summary.workers
+    lines = [
+        "",
+        f"Eyrie is serving {settings.api_name} at {url} (ready in {seconds:.0f} s)",
+        "",
+        *(
+            f"  {worker.address!s:<9} pid {worker.pid:<8} {worker.device:<6} "
+            f"{_duty(worker, settings, summary)}"
+            for worker in workers
+        ),
+        "",
+        *(f"  {notice}." for notice in summary.notices),
+        *sorted({f"  Arithmetic: {worker.arithmetic}." for worker in workers}),
+        f"  A request may have {summary.max_model_len} tokens; "
+        f"the KV cache holds {limits.num_pages * limits.page_size}.",
+        "",
+        "Try it, and stop it with Ctrl-C:" if stays else "Try it:",
+        "",
+        f"  In a browser:   {url}/",
+        f"  In a terminal:  {_chat(settings, url)}",
+        "",
+        f"  {_curl(settings, url)}",
+    ]
+    return "\n".join(lines)
+
+
+def describe_exposure(settings: Settings) -> str | None:
+    """A warning, if the server listens beyond loopback without a key."""
+    if settings.api_key or settings.listens_on_loopback:
+        return None
+    remedy = f"set --api-key or {KEY_VARIABLE}"
+    return f"Anyone who can reach {settings.host} may use this server; {remedy}"
+
+
+def _duty(worker: WorkerInfo, settings: Settings, summary: Summary) -> str:
+    if worker.address.role == "encoder":
+        if settings.model is None and settings.image_settings == ONE_TILE:
+            return "one 512-pixel tile an image; --mm-processor-kwargs gives more detail"
+        return f"image settings: {json.dumps(settings.image_settings or 'from the checkpoint')}"
+    if worker.address == DRAFTER and summary.drafter:
+        name, boundaries = summary.drafter
+        taps = ", ".join(map(str, boundaries))
+        limits = summary.limits
+        length = f"{'up to ' * limits.adapt_drafts}{limits.num_speculative_tokens}"
+        return f"{name}, {length} drafts a step from layer boundaries {taps}"
+    assert worker.layers is not None
+    cores = f", on cores {describe_cores(worker.cores)}" if worker.cores else ""
+    return f"layers {worker.layers[0]} to {worker.layers[-1]}{cores}"
+
+
+def _chat(settings: Settings, url: str) -> str:
+    where = "" if url == DEFAULT_URL else f" --url {shlex.quote(url)}"
+    key = f"  # with the key in ${KEY_VARIABLE}" if settings.api_key else ""
+    return f"eyrie chat{where}{key}"
+
+
+def _curl(settings: Settings, url: str) -> str:
+    body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64}
+    key = ' -H "Authorization: Bearer $EYRIE_API_KEY"' if settings.api_key else ""
+    return (
+        f"curl {shlex.quote(f'{url}/v1/chat/completions')}{key} "
+        f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+    )

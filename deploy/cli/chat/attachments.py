@@ -1,0 +1,41 @@
+"""From a picture's path or link, as a person types it or drops it, to a part of a message."""
+
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from eyrie.cluster.errors import EyrieError
+from eyrie.deploy.media.urls import to_data_url
+
+_MAX_BYTES = 256 << 20  # beyond what the server takes; this only keeps a film out of memory
+
+
+def picture_part(source: str) -> dict[str, Any]:
+    """A link is the server's to fetch."""
+    is_link = source.lower().startswith(("http://", "https://", "data:"))
+    url = source if is_link else to_data_url(_read(source))
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def unquoted(typed: str) -> str:
+    """A terminal quotes or escapes the path of a file that is dropped on it."""
+    with suppress(ValueError):
+        (word,) = shlex.split(typed)
+        return word
+    return typed
+
+
+def _read(source: str) -> bytes:
+    try:
+        path = unquote(urlsplit(source).path) if source.startswith("file://") else source
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except (OSError, RuntimeError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise EyrieError(f"cannot read the picture {source!r}: {reason}") from None
+    if not 0 < len(content) <= _MAX_BYTES:
+        size = f"over {_MAX_BYTES >> 20} MiB" if content else "empty"
+        raise EyrieError(f"the picture {source!r} is {size}")
+    return content

@@ -1,0 +1,129 @@
+"""The conversation, and the loop that feeds it."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from typing import Any
+
+from eyrie.cluster.errors import EyrieError, suggest
+from eyrie.cluster.settings import KEY_VARIABLE
+from eyrie.deploy.cli.chat.attachments import picture_part, unquoted
+from eyrie.deploy.cli.chat.connection import Connection, Message
+from eyrie.deploy.cli.chat.keyboard import ATTACH, CLEAR, piped_lines, typed_lines
+from eyrie.deploy.cli.chat.screen import Screen
+from eyrie.deploy.cli.chat.speed import Pace
+
+_HELP = (
+    f"{ATTACH} PATH or LINK attaches a picture, and {CLEAR} starts afresh.\n"
+    "Ctrl-C stops an answer, and Ctrl-D leaves.\n"
+)
+_REFUSED_AS_IT_STANDS = (400, 413)
+
+
+def run_chat(
+    url: str,
+    api_key: str | None = None,
+    system_prompt: str | None = None,
+    images: Sequence[str] = (),
+    quick: str | None = None,
+) -> int:
+    """Returns the exit status."""
+    screen = Screen()
+    try:
+        server = Connection(url, api_key or os.environ.get(KEY_VARIABLE))
+        chat = Chat(server, screen, system_prompt, images)
+        if quick is not None:
+            chat.say(quick)
+        elif sys.stdin.isatty():
+            screen.note(f"Chatting with {chat.model} at {server}\n{_HELP}")
+            _converse(chat, screen, typed_lines())
+        else:
+            return _follow_script(chat, screen, piped_lines())
+    except EyrieError as error:
+        screen.error(str(error))
+        return 1
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes on leaving
+    return 0
+
+
+class Chat:
+    def __init__(
+        self, server: Connection, screen: Screen, system_prompt: str | None, images: Sequence[str]
+    ) -> None:
+        self._server, self._screen = server, screen
+        self._opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self._history: list[Message] = []
+        self._pictures = list(map(picture_part, images))  # for the next message
+        self.model = server.find_model()
+
+    def obey(self, line: str) -> None:
+        """A line that only resembles a command, as a path does, is a message."""
+        if not (line := line.strip()):
+            return
+        word, _, rest = line.partition(" ")
+        if word == ATTACH:
+            self._attach(rest.strip())
+        elif line == CLEAR:
+            self._history, self._pictures = [], []
+            self._screen.note("The conversation starts afresh.\n")
+        elif word.rfind("/") == 0 and (hint := suggest(word, {ATTACH, CLEAR} - {word})):
+            raise EyrieError(f"{word} is not a command{hint}")
+        else:
+            self.say(line)
+
+    def say(self, text: str) -> None:
+        """A turn joins the history once some of its answer has been seen, however it ends."""
+        parts = [*self._pictures, {"type": "text", "text": text}]
+        question: dict[str, Any] = {"role": "user", "content": parts if self._pictures else text}
+        messages, answer, pace = [*self._opening, *self._history, question], "", Pace()
+        is_whole = False
+        try:
+            with closing(self._server.ask(self.model, messages)) as pieces:
+                for piece in pieces:
+                    answer += piece.text
+                    pace.observe(piece)
+                    self._screen.reasoning(piece.reasoning)
+                    self._screen.answer(piece.text)
+            is_whole = True
+        except EyrieError as error:
+            if self._pictures and error.status in _REFUSED_AS_IT_STANDS:
+                self._pictures = []  # they may be the cause, and would spoil every later turn
+                raise EyrieError(f"{error} (this message's pictures are dropped)") from None
+            if self._history and error.status in _REFUSED_AS_IT_STANDS:
+                raise EyrieError(f"{error} ({CLEAR} starts afresh)") from None
+            raise
+        finally:
+            if answer or is_whole:
+                self._history += question, {"role": "assistant", "content": answer.strip()}
+                self._pictures = []
+            self._screen.end_passage()
+        self._screen.note(f"{pace}\n")
+
+    def _attach(self, typed: str) -> None:
+        if not typed:
+            raise EyrieError(f"{ATTACH} needs a picture's path or link")
+        self._pictures.append(picture_part(unquoted(typed)))
+        self._screen.note(f"Pictures for your next message: {len(self._pictures)}\n")
+
+
+def _converse(chat: Chat, screen: Screen, lines: Iterable[str]) -> None:
+    for line in lines:
+        try:
+            chat.obey(line)
+        except EyrieError as error:
+            screen.error(str(error))
+        except KeyboardInterrupt:
+            screen.note("Stopped.\n")
+
+
+def _follow_script(chat: Chat, screen: Screen, lines: Iterable[str]) -> int:
+    status = 0
+    for line in lines:
+        try:
+            chat.obey(line)
+        except EyrieError as error:
+            screen.error(str(error))
+            status = 1
+    return status

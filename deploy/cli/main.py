@@ -1,0 +1,212 @@
+"""The `eyrie` command. Heavy libraries are imported only once the arguments have passed."""
+
+import argparse
+import re
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from setproctitle import setproctitle
+
+from eyrie.cluster.errors import EyrieError, StartupError, suggest
+from eyrie.cluster.setting_values import is_jinja
+from eyrie.cluster.settings import (
+    DEFAULT_URL,
+    KEY_VARIABLE,
+    NO_DRAFTER,
+    Settings,
+    with_field_names,
+)
+from eyrie.models.errors import CheckpointError
+from eyrie.models.training.recipe import Recipe
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    if key := options.get("api_key"):  # every user of the machine can read a command line
+        setproctitle(" ".join(["eyrie", *sys.argv[1:]]).replace(key, "..."))
+    try:
+        return options.pop("run")(options) or 0
+    except (EyrieError, CheckpointError, OSError) as error:
+        print("eyrie: error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _serve(options: dict[str, Any]) -> None:
+    from eyrie.deploy.cli.serve import run_server
+
+    run_server(_gather_settings(options))
+
+
+def _deploy(options: dict[str, Any]) -> None:
+    from eyrie.deploy.cli.serve import run_deploy
+
+    num_nodes = options.pop("wait_for_nodes", 1)
+    run_deploy(_gather_settings(options), num_nodes)
+
+
+def _chat(options: dict[str, Any]) -> int:
+    from eyrie.deploy.cli.chat.session import run_chat
+
+    return run_chat(**options)
+
+
+def _gather_settings(options: dict[str, Any]) -> Settings:
+    from_file = _read_config(options.pop("config")) if "config" in options else {}
+    return Settings.parse(from_file | options)
+
+
+def _train_drafter(options: dict[str, Any]) -> None:
+    started = time.monotonic()
+    shared = {name: options.pop(name) for name in Settings.model_fields if name in options}
+    settings = Settings.parse(shared | {"drafter": NO_DRAFTER})
+
+    from eyrie.deploy.cli.train.command import Job, train_drafter
+
+    train_drafter(settings, Job(started=started, **options))
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise StartupError(f"cannot read --config {path}: {error}") from None
+    if not isinstance(values, dict):
+        raise StartupError(f"--config {path} must map the names of settings to their values")
+    values = with_field_names(values)
+    template = values.get("chat_template")
+    if isinstance(template, str) and not is_jinja(template) and (path.parent / template).is_file():
+        values["chat_template"] = path.parent / template
+    return values
+
+
+class _Command(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Names a misspelt flag alone: the usage is long, and the flag's value may be a key."""
+        options, unknown = super().parse_known_args(args, namespace)
+        for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
+            names = (known.lstrip("-") for known in self._option_string_actions)
+            hint = suggest(flag.lstrip("-"), names).replace(" '", " '--")
+            self.exit(2, f"eyrie: error: {flag} is not a flag of `{self.prog}`{hint}\n")
+        return options, unknown
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="eyrie", description="Serve vision-language models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # No abbreviations: a script that used one would break when a similar flag is added.
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+
+    serve = command("serve", "Serve a model behind an OpenAI-compatible endpoint.")
+    serve.set_defaults(run=_serve)
+    _add_every_setting(serve)
+
+    deploy = command(
+        "deploy", "Deploy on a running Ray cluster, or redeploy, and leave it serving."
+    )
+    deploy.set_defaults(run=_deploy)
+    deploy.add_argument(
+        "--wait-for-nodes", type=count, metavar="N", help="first wait until the cluster has so many"
+    )
+    _add_every_setting(deploy)
+
+    chat = command("chat", "Chat with a running server, in the terminal.")
+    chat.set_defaults(run=_chat)
+    _add_chat_flags(chat)
+
+    train = command("train-drafter", "Train an Eagle-3 drafter on a model's own answers.")
+    train.set_defaults(run=_train_drafter)
+    _add_training_flags(train)
+    return parser
+
+
+def _add_chat_flags(chat: argparse.ArgumentParser) -> None:
+    chat.add_argument("--url", default=DEFAULT_URL, help=f"the server (default: {DEFAULT_URL})")
+    chat.add_argument("--api-key", metavar="KEY", help=f"its key (default: ${KEY_VARIABLE})")
+    chat.add_argument("--system-prompt", metavar="TEXT", help="instructions for the model")
+    chat.add_argument(
+        "--image",
+        dest="images",
+        action="append",
+        metavar="PICTURE",
+        help="a path or a link, sent with the first message; may be repeated",
+    )
+    chat.add_argument(
+        "-q", "--quick", metavar="MESSAGE", help="print the answer to this, and leave"
+    )
+
+
+def _add_training_flags(train: argparse.ArgumentParser) -> None:
+    train.add_argument("model", metavar="MODEL", help="the target, by hub name or folder")
+    train.add_argument(
+        "--data",
+        type=Path,
+        help="a folder of pictures, or a JSON file of conversations (default: built-in text chats)",
+    )
+    train.add_argument("--out", type=Path, required=True, help="a folder for the drafter")
+    train.add_argument(
+        "--time-budget", type=duration, metavar="TIME", help="end within this: 90s, 20m, 1h30m"
+    )
+    train.add_argument(
+        "--init-from", metavar="DRAFTER", help="an Eagle-3 drafter to continue, or 'bundled'"
+    )
+    for flag, name, default, summary in (
+        ("--questions", "per_picture", 6, "questions for each picture"),
+        ("--max-tokens", "max_tokens", 160, "the longest answer"),
+        ("--epochs", "epochs", Recipe.epochs, "the most passes over the answers"),
+    ):
+        summary += f" (default: {default})"
+        train.add_argument(flag, dest=name, type=count, default=default, metavar="N", help=summary)
+    _add_setting(train, "mm_processor_kwargs")
+    _add_setting(train, "image_links")
+
+
+def _add_every_setting(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=_help("model"))
+    for name in Settings.model_fields:
+        if name != "model":
+            _add_setting(parser, name)
+    parser.add_argument("--config", type=Path, metavar="FILE", help="YAML; flags override it")
+
+
+def _add_setting(parser: argparse.ArgumentParser, name: str) -> None:
+    flag = f"--{name.replace('_', '-')}"
+    if Settings.model_fields[name].annotation is bool:
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=_help(name))
+    else:
+        parser.add_argument(flag, metavar="VALUE", help=_help(name))
+
+
+def _help(name: str) -> str:
+    field = Settings.model_fields[name]
+    default = f" (default: {field.default})" if type(field.default) in (int, float, str) else ""
+    return f"{field.description}{default}"
+
+
+def duration(text: str) -> float:
+    """In seconds. A bare number is refused, since people mean different units by one."""
+    parts = re.fullmatch(r"(?:([\d.]+)h)?(?:([\d.]+)m)?(?:([\d.]+)s)?", text)
+    units = zip(parts.groups("0"), (3600, 60, 1), strict=True) if parts else ()
+    if (seconds := sum(float(number) * unit for number, unit in units)) <= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90s, 20m or 1h30m")
+    return seconds
+
+
+def count(text: str) -> int:
+    """argparse names this function in its complaint: "invalid count value"."""
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)

@@ -1,0 +1,39 @@
+"""What serving would gain from a drafter, found by replaying greedy answers step by step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from eyrie.cluster.scheduler.ngram import Echo
+from eyrie.models.sampling import accept
+
+NUM_DRAFTS = 3
+
+
+@dataclass
+class Acceptance:
+    copy_repeats: bool
+    num_answers: int = 0
+    num_steps: int = 0
+    num_tokens: int = 0  # after each answer's first, as `/metrics` counts tokens a step
+    num_accepted: list[int] = field(default_factory=lambda: [0] * NUM_DRAFTS)  # by position
+
+    def replay(
+        self, token_ids: list[int], num_prompt_tokens: int, guesses: Sequence[list[int]]
+    ) -> None:
+        """`guesses[n]` are the drafts after token n of the answer."""
+        self.num_answers += 1
+        known, echo = num_prompt_tokens + 1, Echo()
+        while known < len(token_ids):
+            following = token_ids[known : known + NUM_DRAFTS + 1]
+            copied = echo.drafts(token_ids[:known], NUM_DRAFTS) if self.copy_repeats else []
+            drafts = copied or guesses[known - num_prompt_tokens - 1]
+            run = accept(drafts[: len(following) - 1], following)
+            for position in range(len(run) - 1):
+                self.num_accepted[position] += 1
+            self.num_steps += 1
+            self.num_tokens += len(run)
+            known += len(run)
+
+    @property
+    def tokens_a_step(self) -> float:
+        return self.num_tokens / self.num_steps

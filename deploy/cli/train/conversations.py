@@ -1,0 +1,174 @@
+"""What the target is asked: about a folder of pictures, from a data file, or built in."""
+
+import hashlib
+import json
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from eyrie.cluster.errors import RequestError, StartupError
+from eyrie.deploy.api.protocol.bodies import ChatBody
+from eyrie.deploy.api.protocol.image_parts import ImagePart, ImageUrl
+from eyrie.deploy.api.protocol.messages import ChatMessage, TextPart, Tool
+from eyrie.deploy.cli.train.built_in_chats import built_in_chats
+from eyrie.deploy.cli.train.formats import as_chat_request
+from eyrie.deploy.cli.train.questions import QUESTIONS
+from eyrie.deploy.cli.train.record_images import as_url
+from eyrie.deploy.cli.train.records import Record, find_records
+from eyrie.deploy.media.urls import to_data_url
+from eyrie.models.errors import first_line
+from eyrie.models.media.decode import SUFFIXES
+
+_HOLD_OUT_ONE_IN = 25
+
+Skip = Callable[[str, str], None]  # is told what cannot be used, and why
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """Small, however large its text and pictures: they are read when its turn comes."""
+
+    origin: str  # where to find it, for a message
+    subject: str  # those about one picture are answered together, and held out together
+    identity: tuple[str, ...]  # changes if its content does
+    read: Callable[[], list[ChatMessage]]
+    image_settings: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence[Tool] = ()
+    is_held_out: bool = False  # answered greedily, and used only to judge the drafter
+
+
+def find_conversations(data: Path | None, per_picture: int, skip: Skip) -> list[Conversation]:
+    """Shuffled by subject, so that a run which is cut short has seen a fair sample."""
+    if data is None:
+        found = _built_in()
+    elif data.is_dir():
+        found = _about_pictures(data, per_picture, skip)
+    elif data.is_file():
+        found = _from_file(data, skip)
+    else:
+        raise StartupError(f"--data {data} is neither a folder nor a file")
+    distinct: dict[object, Conversation] = {}
+    for conversation in found:
+        key = (conversation.identity, json.dumps(conversation.image_settings))
+        distinct.setdefault(key, conversation)
+    conversations = list(distinct.values())
+    subjects = {conversation.subject for conversation in conversations}
+    if len(subjects) < 2:
+        raise StartupError(
+            f"--data {data} holds {len(subjects)} usable pictures or conversations; "
+            "at least 2 are needed"
+        )
+    # By content, so that what is held out stays so when the data grows.
+    held_out = {subject for subject in subjects if int(subject, 16) % _HOLD_OUT_ONE_IN == 0}
+    held_out = held_out - {max(subjects)} or {min(subjects)}
+    first = min(held_out)  # so that even the shortest run can be judged
+    conversations.sort(key=lambda c: (c.subject != first, c.subject))
+    return [replace(c, is_held_out=c.subject in held_out) for c in conversations]
+
+
+def _built_in() -> Iterator[Conversation]:
+    def read(turns: Sequence[str]) -> list[ChatMessage]:
+        pairs = (("user", turn) for turn in turns)
+        messages = [
+            {"role": r, "content": c} for pair in pairs for r, c in (pair, ("assistant", ""))
+        ]
+        return ChatBody.parse({"messages": messages}).messages
+
+    for turns in built_in_chats():
+        subject = _digest(turns[0].encode())
+        yield Conversation(repr(turns[0]), subject, tuple(turns), partial(read, turns))
+
+
+def _about_pictures(folder: Path, per_picture: int, skip: Skip) -> Iterator[Conversation]:
+    def read(picture: Path, question: str) -> list[ChatMessage]:
+        image = ImagePart(
+            type="image_url", image_url=ImageUrl(url=to_data_url(picture.read_bytes()))
+        )
+        return [ChatMessage(role="user", content=[image, TextPart(type="text", text=question)])]
+
+    if per_picture > len(QUESTIONS):
+        raise StartupError(f"--questions is {per_picture}, but only {len(QUESTIONS)} are built in")
+    for picture in sorted(folder.rglob("*")):
+        if picture.suffix.lower() not in SUFFIXES or picture.is_dir():
+            continue
+        origin = repr(str(picture))
+        try:
+            if not (picture.is_file() and picture.stat().st_size):
+                raise OSError("it is empty, or leads to no file")
+            content = _digest(picture.read_bytes())
+        except OSError as error:
+            skip(origin, str(error))
+            continue
+        for question in random.Random(content).sample(QUESTIONS, per_picture):
+            yield Conversation(
+                origin, content, (content, question), partial(read, picture, question)
+            )
+
+
+def _from_file(path: Path, skip: Skip) -> Iterator[Conversation]:
+    def read(record: Record) -> list[ChatMessage]:
+        return _parse(record, path.parent)[0].messages
+
+    for record in find_records(path):
+        try:
+            body, image_settings = _parse(record, path.parent)
+            identity = _identify(body)
+            urls = (image.url for image in _images(body.messages))
+            subject = next((_digest(url.encode()) for url in urls), identity)
+        except (RequestError, OSError, ValueError, RecursionError) as error:
+            skip(record.origin, first_line(error))
+            continue
+        yield Conversation(
+            record.origin, subject, (identity,), partial(read, record), image_settings, body.tools
+        )
+
+
+def _parse(record: Record, folder: Path) -> tuple[ChatBody, dict[str, Any]]:
+    """Its request, with the files that it names as data URLs, and its image settings."""
+    fields = record.load()
+    if not isinstance(fields, dict):
+        raise ValueError('it is not an object with "messages"')
+    body = ChatBody.parse(as_chat_request(fields))
+    if not any(message.role == "user" for message in body.messages):
+        raise ValueError("it has no user message")
+    image_settings = fields.get("mm_processor_kwargs") or {}
+    if not isinstance(image_settings, dict):
+        raise ValueError("mm_processor_kwargs is not an object")
+    for image in _images(body.messages):
+        image.url = as_url(image.url, folder)
+    return body, image_settings
+
+
+def _identify(body: ChatBody) -> str:
+    """Stored answers are named for this, so not a byte of it may change, the null included."""
+
+    def spell(part: TextPart | ImagePart) -> dict[str, Any]:
+        if isinstance(part, TextPart):
+            return {"type": "text", "text": part.text}
+        return {"type": "image_url", "image_url": {"url": part.image_url.url}}
+
+    asked = [
+        {
+            "role": message.role,
+            "content": list(map(spell, message.content)),
+            "tool_calls": [[c.function.name, c.function.arguments] for c in message.tool_calls]
+            or None,
+        }
+        for message in body.messages
+        if message.role != "assistant" or message.tool_calls
+    ]
+    tools = [[t.function.name, t.function.description, t.function.parameters] for t in body.tools]
+    texts = (json.dumps(x, ensure_ascii=False, separators=(",", ":")) for x in (*asked, *tools))
+    return _digest("".join(texts).encode())
+
+
+def _images(messages: Sequence[ChatMessage]) -> list[ImageUrl]:
+    parts = (part for message in messages for part in message.content)
+    return [part.image_url for part in parts if isinstance(part, ImagePart)]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,1 @@
+"""`eyrie.Client`, which calls a deployment through its Serve handle."""

@@ -1,0 +1,167 @@
+"""Calls a deployment through its Serve handle, with the checks and the answers of HTTP."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
+
+from eyrie.cluster.errors import BusyError, EyrieError
+from eyrie.deploy.client.bodies import Prompt, as_plain_data, chat_body
+from eyrie.deploy.client.image_files import Picture
+from eyrie.deploy.engine.replies import Reply, join
+from eyrie.deploy.serve.discovery import APP_NAME, find_server
+from eyrie.deploy.serve.embedded import RayAccess, join_ray
+from eyrie.models.errors import first_line
+
+if TYPE_CHECKING:
+    from ray.serve.handle import DeploymentHandle
+
+Result = TypeVar("Result")
+
+
+class Options(TypedDict, total=False):
+    """The fields of the same names in /v1/chat/completions."""
+
+    n: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    seed: int
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    min_tokens: int
+    max_tokens: int
+    max_completion_tokens: int
+    ignore_eos: bool
+    logprobs: bool
+    top_logprobs: int
+    return_tokens: bool
+    response_format: Mapping[str, Any]
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any]
+    cache_salt: str
+
+
+class Client:
+    """A prompt is one user message, or a conversation in OpenAI's format.
+
+    `images` are put at the start of its last message. A refusal or a failure raises `EyrieError`.
+    """
+
+    def __init__(self, handle: "DeploymentHandle[Any]") -> None:
+        """Wrap the handle that `serve.run(eyrie.build_app(...))` returns."""
+        self._methods: dict[str, Any] = {
+            name: handle.options(method_name=name, stream=True)
+            for name in ("chat", "tokenize", "detokenize")
+        }
+
+    @classmethod
+    def connect(
+        cls, address: str | None = None, *, port: int | None = None, app_name: str = APP_NAME
+    ) -> Self:
+        """Find this user's newest `eyrie serve`, the one on `port`, or the app at a Ray `address`.
+
+        A process belongs to one Ray cluster at a time. If it already has one, the app is sought
+        there, and naming another is an error.
+        """
+        import ray
+        from ray import serve
+
+        if not ray.is_initialized():
+            join_ray(RayAccess(address) if address else find_server(port))
+            logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        elif wanted := address or (port and find_server(port).address):
+            current = ray.get_runtime_context().gcs_address
+            # One host has many names, so only the ports of two plain addresses are compared.
+            host, _, wanted_port = str(wanted).rpartition(":")
+            if host and "://" not in host and not current.endswith(f":{wanted_port}"):
+                raise EyrieError(
+                    f"this process has joined the Ray cluster at {current}, not {wanted}; "
+                    "call ray.shutdown() first"
+                )
+        try:
+            return cls(serve.get_app_handle(app_name))
+        except serve.exceptions.RayServeException as error:
+            raise EyrieError(f"the Ray cluster serves no app named {app_name!r}: {error}") from None
+
+    def chat(
+        self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
+    ) -> Reply:
+        return join(list(self.stream(prompt, images=images, **options)))
+
+    def stream(
+        self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
+    ) -> Generator[Reply, None, None]:
+        """The answer in pieces. Closing the generator aborts the request."""
+        with self._call("chat", chat_body(prompt, images, options)) as response:
+            yield from map(_unwrap, response)
+
+    async def achat(
+        self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
+    ) -> Reply:
+        return join([piece async for piece in self.astream(prompt, images=images, **options)])
+
+    async def astream(
+        self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
+    ) -> AsyncGenerator[Reply, None]:
+        body = await asyncio.to_thread(chat_body, prompt, images, options)
+        with self._call("chat", body) as response:
+            async for piece in response:
+                yield _unwrap(piece)
+
+    def tokenize(
+        self,
+        prompt: Prompt,
+        *,
+        images: Sequence[Picture] = (),
+        tools: Sequence[Mapping[str, Any]] = (),
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> list[int]:
+        """The tokens that `chat` would give the model."""
+        options = {
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+            "cache_salt": cache_salt,
+        }
+        with self._call("tokenize", chat_body(prompt, images, options)) as response:
+            return list(_unwrap(next(response)))
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        with self._call("detokenize", as_plain_data({"tokens": token_ids})) as response:
+            return str(_unwrap(next(response)))
+
+    @contextmanager
+    def _call(self, method: str, body: dict[str, Any]) -> Iterator[Any]:
+        import ray
+        from ray.exceptions import RayError
+        from ray.serve.exceptions import BackPressureError, RayServeException
+
+        # After `ray.shutdown()`, any call would start a default Ray, which contacts other hosts.
+        if not ray.is_initialized():
+            raise EyrieError("this process has left its Ray cluster; connect again", 503)
+        response = self._methods[method].remote(body)
+        try:
+            yield response
+        except BackPressureError:
+            raise BusyError("too many requests are waiting for a replica") from None
+        except (RayError, RayServeException) as error:
+            reason = first_line(getattr(error, "cause", None) or error)
+            raise EyrieError(f"the server did not answer: {reason}", 503) from error
+        finally:
+            if ray.is_initialized():
+                response.cancel()
+
+
+def _unwrap(piece: Result | EyrieError) -> Result:
+    if isinstance(piece, EyrieError):
+        raise piece
+    return piece

@@ -1,0 +1,65 @@
+"""The file of a picture that a Python caller gives as pixels, a path or bytes."""
+
+import io
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from PIL.ImageFile import ImageFile
+from PIL.TiffImagePlugin import TiffImageFile
+from pillow_heif import HeifImageFile
+
+from eyrie.models.errors import ImageError
+from eyrie.models.media.decode import count_pages, decode_picture, pixels_of
+
+Picture = Image.Image | bytes | bytearray | str | os.PathLike[str]
+
+
+def file_of(picture: Picture) -> bytes:
+    """A PIL image is read as the server reads a file, since PNG cannot hold all that it may."""
+    if isinstance(picture, bytes | bytearray):
+        return bytes(picture)
+    if not isinstance(picture, Image.Image):
+        return Path(picture).read_bytes()
+    if isinstance(picture, ImageFile) and (original := _unchanged_file(picture)):
+        return original
+    if isinstance(picture, TiffImageFile):
+        _load_without_mapping(picture)
+    file, planes = io.BytesIO(), [Image.fromarray(plane) for plane in pixels_of(picture)]
+    Image.merge("RGB", planes).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _unchanged_file(image: ImageFile) -> bytes | None:
+    """The file of an image that is still as it was opened, in which the server may find more.
+
+    Pillow shows one page at a time, and cannot load all that the server can.
+    """
+    is_first = image.info["primary"] if isinstance(image, HeifImageFile) else image.tell() == 0
+    is_loaded = image._im is not None  # Pillow has no public way to ask
+    is_draft = bool(image.decoderconfig) and not is_loaded
+    source = image.fp or getattr(image, "_fp", None)  # the second outlives loading
+    if not is_first or is_draft or not isinstance(source, io.IOBase) or source.closed:
+        return None
+    position = source.tell()
+    source.seek(0)
+    data: bytes = source.read()
+    source.seek(position)
+    try:
+        num_pages = count_pages(data)
+        if not is_loaded:
+            return data
+        is_unchanged = num_pages > 1 and np.array_equal(pixels_of(image), decode_picture(data))
+    except ImageError:  # a format that only Pillow reads
+        return None
+    return data if is_unchanged else None
+
+
+def _load_without_mapping(image: TiffImageFile) -> None:
+    """Pillow maps a file whose name it knows into memory, and scrambles one that is sideways."""
+    filename, image.filename = image.filename, ""
+    try:
+        image.load()
+    finally:
+        image.filename = filename

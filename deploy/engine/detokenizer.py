@@ -1,0 +1,109 @@
+"""Turns tokens into text as they come, without splitting a character or leaking a stop string."""
+
+from collections.abc import Collection, Sequence
+
+from tokenizers import Tokenizer
+
+from eyrie.deploy.parsers.output_parser import ReasoningSplitter
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_MAX_CONTEXT_TOKENS = 16
+_MAX_OPEN_TOKENS, _NUM_KEPT_OPEN = 32, 8
+
+
+class Transcript:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str],
+        silent_ids: Collection[int] = (),
+        preceding_ids: Sequence[int] = (),
+        markers: Collection[int] = (),
+        min_tokens: int = 0,
+        splitter: ReasoningSplitter | None = None,
+    ) -> None:
+        """`preceding_ids` is text that this continues, which decides on a leading space.
+
+        Of the special tokens, only `markers` are spelt out. None of the first `min_tokens` tokens
+        completes a stop string, and neither does what the `splitter` finds to be reasoning.
+        """
+        self.is_stopped = False
+        self._tokenizer, self._stop, self._silent_ids = tokenizer, stop, silent_ids
+        self._markers, self._num_spared = markers, min_tokens
+        self._splitter = splitter if stop else None
+        # A token's text depends on those before it, so new ones are decoded behind a few old ones.
+        endings = (list(preceding_ids[-count:]) for count in range(1, _MAX_CONTEXT_TOKENS))
+        self._old_ids = next(filter(self._is_whole_text, endings), [])
+        self._new_ids: list[int] = []
+        self._num_read = 0  # characters of the new ids' text that are already accounted for
+        self._held = ""  # text that may yet turn out to begin a stop string
+
+    def extend(self, token_ids: list[int], is_last: bool) -> tuple[str, list[str]]:
+        """The text that is now certain, and what each token added, up to one that met a stop."""
+        spellings: list[str] = []
+        reasoning = ""
+        for count, token_id in enumerate(token_ids, 1):
+            is_end = is_last and count == len(token_ids)
+            spellings.append(answer := self._spell(token_id, is_end))
+            if self._splitter:
+                before, answer = self._splitter.split(answer, is_end)
+                reasoning += before
+            num_old = len(self._held)
+            self._held += answer
+            self._num_spared -= 1
+            if self._num_spared < 0 and (end := self._find_stop(num_old)) is not None:
+                self.is_stopped = True
+                return reasoning + self._held[:end], spellings
+        certain = len(self._held) if is_last else self._first_doubt()
+        text, self._held = self._held[:certain], self._held[certain:]
+        return reasoning + text, spellings
+
+    def _spell(self, token_id: int, is_last: bool) -> str:
+        if token_id in self._silent_ids:
+            return self._read(is_last)
+        if token_id in self._markers:
+            text = self._read(is_last=True) + str(self._tokenizer.id_to_token(token_id))
+            self._old_ids, self._new_ids, self._num_read = [], [], 0
+            return text
+        self._new_ids.append(token_id)
+        return self._read(is_last)
+
+    def _find_stop(self, num_old: int) -> int | None:
+        """Where the first stop string begins, of those that end after `num_old` characters."""
+        found = (self._held.find(stop, max(0, num_old - len(stop) + 1)) for stop in self._stop)
+        return min((at for at in found if at >= 0), default=None)
+
+    def _read(self, is_last: bool) -> str:
+        text = self._decode(self._old_ids + self._new_ids)[len(self._decode(self._old_ids)) :]
+        whole = text if is_last else text.rstrip(_UNFINISHED)
+        fresh = whole[self._num_read :]
+        self._num_read += len(fresh)
+        if text and whole == text:
+            self._old_ids, self._new_ids, self._num_read = self._new_ids, [], 0
+        elif len(self._new_ids) > _MAX_OPEN_TOKENS:
+            fresh += self._shorten(text)
+        return fresh
+
+    def _shorten(self, text: str) -> str:
+        """Tokens that never end on a whole character must not all be decoded again each time."""
+        if not text:
+            self._new_ids = []
+            return ""
+        self._old_ids, self._new_ids = [], self._new_ids[-_NUM_KEPT_OPEN:]
+        tail, unread = self._decode(self._new_ids), text[self._num_read :]
+        num_open = min(len(unread), len(tail) - len(tail.rstrip(_UNFINISHED)))
+        self._num_read = len(tail) - num_open
+        return unread[: len(unread) - num_open]
+
+    def _first_doubt(self) -> int:
+        for at in range(len(self._held)):
+            if any(stop.startswith(self._held[at:]) for stop in self._stop):
+                return at
+        return len(self._held)
+
+    def _is_whole_text(self, token_ids: list[int]) -> bool:
+        text = self._decode(token_ids)
+        return bool(text) and _UNFINISHED not in text
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))

@@ -1,0 +1,66 @@
+"""A bound on the memory that open requests hold: their bodies, image files and tokens."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from eyrie.actors import process
+from eyrie.cluster.errors import BusyError, RequestError
+from eyrie.cluster.scheduler.request import Request
+
+_TOKEN_BYTES = 40  # a Python integer, and its place in a list
+
+Reserve = Callable[[int], None]  # counts bytes that a request fetches, and may refuse them
+
+
+def count_bytes(requests: Sequence[Request]) -> int:
+    """What requests hold while they wait. The choices of one prompt share its image files."""
+    files = {id(image.data): len(image.data) for request in requests for image in request.images}
+    return sum(files.values()) + _TOKEN_BYTES * sum(len(r.token_ids) for r in requests)
+
+
+class MemoryBudget:
+    def __init__(self, capacity_bytes: int) -> None:
+        self.capacity_bytes, self.used_bytes = capacity_bytes, 0
+        self._trimmer = process.Trimmer()
+
+    @contextmanager
+    def reserve(self, num_bytes: int = 0) -> Iterator["Reservation"]:
+        """`num_bytes` are in memory already and were checked before, so they are never refused."""
+        reservation = Reservation(self, num_bytes)
+        self.used_bytes += num_bytes
+        try:
+            yield reservation
+        finally:
+            self.used_bytes -= reservation.num_bytes
+            self._trimmer.note_freed(reservation.num_bytes)
+
+
+class Reservation:
+    """One request's part of the budget."""
+
+    def __init__(self, budget: MemoryBudget, num_bytes: int) -> None:
+        self._budget, self.num_bytes = budget, num_bytes
+
+    def check(self, num_bytes: int) -> None:
+        """Refuse the request unless it could hold so many bytes in all."""
+        capacity, others = self._budget.capacity_bytes, self._budget.used_bytes - self.num_bytes
+        if num_bytes > capacity:
+            raise RequestError(
+                f"the request takes {num_bytes:,} bytes of memory, but --request-memory-bytes "
+                f"allows {capacity:,} for all requests together",
+                413,
+            )
+        if others + num_bytes > capacity:
+            raise BusyError(
+                f"open requests hold {others:,} of the {capacity:,} bytes that "
+                "--request-memory-bytes allows; try again shortly"
+            )
+
+    def resize(self, num_bytes: int) -> None:
+        if num_bytes > self.num_bytes:
+            self.check(num_bytes)
+        self._budget.used_bytes += num_bytes - self.num_bytes
+        self.num_bytes = num_bytes
+
+    def grow(self, num_bytes: int) -> None:
+        self.resize(self.num_bytes + num_bytes)

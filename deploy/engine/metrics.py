@@ -1,0 +1,89 @@
+"""The figures for Prometheus, under vLLM's names where it has them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from eyrie.cluster.coordinator import Coordinator
+from eyrie.deploy.engine.engine import Engine
+
+
+def collect(engine: Engine) -> list[Metric]:
+    """One replica's."""
+    coordinator, visits = engine.coordinator, engine.visits.registry.collect()
+    memory = GaugeMetricFamily(
+        "eyrie:request_memory_bytes", "Bytes that open requests hold", engine.memory.used_bytes
+    )
+    return [*_totals(coordinator), *_breakdowns(coordinator), memory, *visits]
+
+
+def expose(by_replica: Mapping[str, Sequence[Metric]]) -> bytes:
+    return generate_latest(_Merged(by_replica))
+
+
+class _Merged(Collector):
+    def __init__(self, by_replica: Mapping[str, Sequence[Metric]]) -> None:
+        self._by_replica = by_replica
+
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for replica, families in self._by_replica.items():
+            for own in families:
+                family = merged.setdefault(own.name, Metric(own.name, own.documentation, own.type))
+                for name, labels, value, *_ in own.samples:
+                    if not name.endswith("_created"):
+                        family.add_sample(name, {"replica": replica} | labels, value)
+        yield from merged.values()
+
+
+def _totals(coordinator: Coordinator) -> Iterator[Metric]:
+    scheduler = coordinator.scheduler
+    total, pages, images = scheduler.counters, scheduler.pages, scheduler.images
+    counters = [
+        ("prompt_tokens", total.prompt_tokens, "Tokens in prompts"),
+        ("generation_tokens", total.generation_tokens, "Tokens generated"),
+        ("decode_steps", total.decode_steps, "Steps of requests after their first token"),
+        ("spec_decode_num_drafts", total.drafts, "Such steps that verified drafts"),
+        ("spec_decode_num_draft_tokens", total.draft_tokens, "Draft tokens verified"),
+        ("spec_decode_num_accepted_tokens", total.accepted_tokens, "Draft tokens accepted"),
+        ("prefix_cache_queries", total.prefix_cache_queries, "Prompt tokens looked up"),
+        ("prefix_cache_hits", total.prefix_cache_hits, "Prompt tokens found"),
+        ("encoder_cache_hits", total.encoder_cache_hits, "Images that needed no encoding"),
+        ("encoder_cache_misses", total.encoder_cache_misses, "Images queued for encoding"),
+        ("num_preemptions", total.preemptions, "Requests sent back to wait for KV pages"),
+        ("recoveries", coordinator.epoch, "Recoveries from a lost or stalled worker"),
+    ]
+    gauges = [
+        ("ready", coordinator.trouble is None, "1 while it is serving"),
+        ("num_requests_running", len(scheduler.running), "Requests that hold KV pages"),
+        ("num_requests_waiting", len(scheduler.waiting), "Requests in the queue"),
+        ("kv_cache_usage_perc", pages.num_held / pages.num_pages, "KV pages held, 0 to 1"),
+        ("encoder_cache_bytes", images.num_bytes, "Bytes of image embeddings"),
+        ("encoder_cache_pins", images.num_pins, "Cached images that requests hold"),
+    ]
+    for kind, figures in ((CounterMetricFamily, counters), (GaugeMetricFamily, gauges)):
+        for name, value, meaning in figures:
+            yield kind(f"eyrie:{name}", meaning, value=value)
+
+
+def _breakdowns(coordinator: Coordinator) -> Iterator[Metric]:
+    scheduler, vitals = coordinator.scheduler, coordinator.pipeline.vitals.items()
+    positions = range(scheduler.limits.num_speculative_tokens)
+    accepted = {at: scheduler.counters.accepted_by_position[at] for at in positions}
+    yield _counter("spec_decode_num_accepted_tokens_per_pos", "Drafts kept", "position", accepted)
+    yield _counter(
+        "worker_busy_seconds", "Time at work", "worker", {a: v.busy_s for a, v in vitals}
+    )
+    yield _counter(
+        "worker_restarts", "Replacements", "worker", {a: v.num_restarts for a, v in vitals}
+    )
+
+
+def _counter(name: str, meaning: str, label: str, values: Mapping[Any, float]) -> Metric:
+    family = CounterMetricFamily(f"eyrie:{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([str(key)], value)
+    return family

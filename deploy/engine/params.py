@@ -1,0 +1,95 @@
+"""How a request's tokens are to be drawn: by its own fields, or by the checkpoint's defaults."""
+
+import hashlib
+import logging
+import secrets
+from collections.abc import Iterable, Sequence
+
+from pydantic import ValidationError
+
+from eyrie.cluster.errors import RequestError, describe_invalid
+from eyrie.cluster.messages import Sampling, Steering
+from eyrie.cluster.scheduler.logits_state import Guide, Helm
+from eyrie.cluster.settings import GenerationDefaults
+from eyrie.deploy.api.protocol.bodies import GenerationBody
+from eyrie.models.loading.checkpoint import Checkpoint
+from eyrie.models.target import Target
+
+logger = logging.getLogger(__name__)
+
+_CONFIG = "generation_config.json"
+
+
+def read_defaults(checkpoint: Checkpoint, override: GenerationDefaults) -> GenerationDefaults:
+    config = checkpoint.read_json(_CONFIG) if checkpoint.has(_CONFIG) else {}
+    if config.get("do_sample") is False:
+        config = config | {"temperature": 0}
+    values = {}
+    for name in GenerationDefaults.model_fields:
+        if config.get(name) is None:
+            continue
+        try:
+            values[name] = getattr(GenerationDefaults.model_validate({name: config[name]}), name)
+        except ValidationError as error:
+            logger.warning("Not using %s's %s", _CONFIG, describe_invalid(error))
+    return GenerationDefaults(**values | override.model_dump(exclude_unset=True))
+
+
+class Generation:
+    """What all of one request's choices have in common."""
+
+    def __init__(self, body: GenerationBody, defaults: GenerationDefaults, target: Target) -> None:
+        check_token_ids(body.logit_bias, target, "logit_bias")
+        check_token_ids(body.stop_token_ids, target, "stop_token_ids")
+        given = body.model_dump(include=set(GenerationDefaults.model_fields), exclude_none=True)
+        self._body, self._values = body, defaults.model_copy(update=given)
+        eos_ids = () if body.ignore_eos else target.eos_token_ids
+        self.stop_token_ids = frozenset([*eos_ids, *body.stop_token_ids])
+
+    def max_tokens(self, room: int) -> int:
+        """`room` is what the context has left. An answer that fills it ends with "length"."""
+        body = self._body
+        wanted = body.max_tokens or max(self._values.max_new_tokens or room, body.min_tokens)
+        if body.min_tokens > (limit := min(wanted, room)):
+            message = f"min_tokens is {body.min_tokens}, but the answer may have only {limit}"
+            raise RequestError(message, param="min_tokens")
+        return limit
+
+    def sampling(self, choice: int) -> Sampling:
+        values = self._values
+        return Sampling(
+            values.temperature,
+            values.top_p or 1,
+            max(values.top_k, 0) if values.top_p else 1,  # the likeliest token is always kept
+            _seed_of(self._body.seed, choice),
+            values.min_p,
+            self._body.num_top_logprobs,
+        )
+
+    def helm(self, prompt: Sequence[int], guide: Guide | None) -> Helm | None:
+        body = self._body
+        course = Steering(
+            bias=body.logit_bias,
+            barred_ids=sorted(self.stop_token_ids) if body.min_tokens else [],
+            barred_until=len(prompt) + body.min_tokens if body.min_tokens else 0,
+            repetition_penalty=self._values.repetition_penalty,
+            frequency_penalty=body.frequency_penalty,
+            presence_penalty=body.presence_penalty,
+        )
+        return Helm(course, prompt, guide) if guide or course != Steering() else None
+
+
+def check_token_ids(token_ids: Iterable[int], target: Target, param: str) -> None:
+    """An id that the model lacks would fail a whole batch, and the stage with it."""
+    size = target.spec.vocab_size
+    if not 0 <= min(token_ids, default=0) <= max(token_ids, default=0) < size:
+        raise RequestError(f"{param} has a token id outside 0 to {size - 1}", param=param)
+
+
+def _seed_of(seed: int | None, choice: int) -> int:
+    """Hashed, since with a sum the second choice of one seed would be the first of the next."""
+    if seed is None:
+        return secrets.randbits(64)
+    if choice == 0:
+        return seed
+    return int.from_bytes(hashlib.sha256(b"%d %d" % (seed % 2**64, choice)).digest()[:8])

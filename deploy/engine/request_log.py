@@ -1,0 +1,106 @@
+"""What each request leaves behind: its timings in histograms, and one line in the log.
+
+The line holds numbers and our own words only. An error's message may quote the request, so it is
+left out.
+"""
+
+import logging
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from eyrie.cluster.errors import EyrieError
+from eyrie.cluster.scheduler.request import Request
+
+logger = logging.getLogger("eyrie.requests")
+
+_BUCKETS_S = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
+_TIMINGS = {
+    "queue": ("request_queue_time_seconds", "From admission until it got KV pages"),
+    "first_token": ("time_to_first_token_seconds", "From arrival to the first token"),
+    "each_token": ("request_time_per_output_token_seconds", "A request's mean after its first"),
+    "total": ("e2e_request_latency_seconds", "From arrival to the end, if it finished"),
+}
+
+
+class Visit:
+    """One request, from its arrival."""
+
+    def __init__(self) -> None:
+        self.id = uuid.uuid4().hex
+        self._choices: Sequence[Request] = ()
+        self._arrived_at = self._queued_at = self._first_at = self._last_at = time.monotonic()
+        self._num_tokens = self._num_first_tokens = 0
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._arrived_at
+
+    def enqueue(self, choices: Sequence[Request]) -> None:
+        self._choices, self._queued_at = choices, time.monotonic()
+
+    def deliver(self, num_tokens_so_far: int) -> None:
+        self._num_tokens, self._last_at = num_tokens_so_far, time.monotonic()
+        if not self._num_first_tokens:
+            self._num_first_tokens, self._first_at = self._num_tokens, self._last_at
+
+    def counts(self) -> dict[str, int]:
+        """Of its first prompt, and of all its answers."""
+        if not self._choices:
+            return {}
+        first = self._choices[0]
+        num_scaled = sum(image.is_scaled_down for image in first.images)
+        return {
+            "images": len(first.images),
+            **({"images_scaled_down": num_scaled} if num_scaled else {}),
+            "prompt_tokens": first.num_prompt_tokens,
+            "cached_tokens": first.num_cached_tokens,
+            "completion_tokens": self._num_tokens,
+        }
+
+    def seconds(self) -> dict[str, float]:
+        """Those of the timings that it got as far as."""
+        seconds = {}
+        if self._choices and (started_at := self._choices[0].started_at):
+            seconds["queue"] = started_at - self._queued_at
+        if self._num_first_tokens:
+            seconds["first_token"] = self._first_at - self._arrived_at
+        if num_later := (self._num_tokens - self._num_first_tokens) / (len(self._choices) or 1):
+            seconds["each_token"] = (self._last_at - self._first_at) / num_later
+        return seconds | {"total": self.age}
+
+
+class VisitBook:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        buckets = [round(edge, 4) for edge in _BUCKETS_S]
+        self._timings = {
+            key: Histogram(f"eyrie:{name}", meaning, registry=registry, buckets=buckets)
+            for key, (name, meaning) in _TIMINGS.items()
+        }
+        self._outcomes = Counter("eyrie:requests", "Requests ended", ["outcome"], registry=registry)
+
+    def close(self, visit: Visit, outcome: str) -> None:
+        """`outcome` is a finish reason, "abort", or the HTTP status of an error."""
+        self._outcomes.labels(outcome).inc()
+        timings = visit.seconds()
+        for key, seconds in timings.items():
+            if key != "total" or outcome in ("stop", "length"):
+                self._timings[key].observe(seconds)
+        fields = [f"{name}={count}" for name, count in visit.counts().items()]
+        fields += [f"{name}_s={seconds:.3f}" for name, seconds in timings.items()]
+        logger.info("request=%s outcome=%s %s", visit.id, outcome, " ".join(fields))
+
+    @contextmanager
+    def noting_failure(self, visit: Visit) -> Iterator[None]:
+        try:
+            yield
+        except EyrieError as error:
+            self.close(visit, str(error.status))
+            raise
+        except BaseException as error:  # what is no `Exception` is a cancellation
+            self.close(visit, "500" if isinstance(error, Exception) else "abort")
+            raise

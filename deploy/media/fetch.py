@@ -1,0 +1,185 @@
+"""Fetches the pictures that a request links to, within limits and from allowed addresses only."""
+
+import asyncio
+import re
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from urllib.parse import quote, urljoin, urlsplit
+
+import aiohttp
+from aiohttp.abc import AbstractResolver
+from yarl import URL
+
+from eyrie.cluster.settings import LinkPolicy
+from eyrie.deploy.engine.memory_budget import Reserve
+from eyrie.deploy.media.addresses import is_public
+
+_LINK = re.compile(r"\s{0,256}https?://", re.IGNORECASE)
+_MAX_LINK_LENGTH = 16_384
+_REDIRECTS = (301, 302, 303, 307, 308)
+_LEFT_AS_WRITTEN = "%!$&'()*+,/:;=?@[]"
+_HEADERS = {
+    "User-Agent": "Eyrie (image fetcher)",  # some sites turn away a library's own
+    "Accept": "image/*, */*;q=0.5",
+    "Accept-Encoding": "identity",
+}
+
+
+@dataclass(frozen=True)
+class LinkLimits:
+    file_bytes: int = 64 << 20
+    request_bytes: int = 128 << 20
+    request_seconds: float = 30
+    num_redirects: int = 5
+    num_at_once: int = 8
+
+
+class LinkError(Exception):
+    """The message quotes nothing that a server sent, which may not be the caller's to read."""
+
+    def __init__(self, link: str, cause: str) -> None:
+        super().__init__(cause)
+        self.link = link
+
+
+class _NotPublicError(OSError):
+    """An `OSError`, so that the host's other addresses are still tried."""
+
+
+def is_link(url: str) -> bool:
+    return _LINK.match(url) is not None
+
+
+@dataclass(frozen=True)
+class LinkFetcher:
+    policy: LinkPolicy
+    limits: LinkLimits = field(default_factory=LinkLimits)
+    resolver: AbstractResolver | None = None
+
+    async def fetch(
+        self, links: Iterable[str], reserve: Reserve = lambda num_bytes: None
+    ) -> dict[str, bytes]:
+        """The file at each link. The first failure stops the rest, as cancelling does.
+
+        `reserve` is called with the size of each piece that arrives, and may refuse it by raising.
+        """
+        if not (distinct := list(dict.fromkeys(links))):
+            return {}
+        if self.policy == "off":
+            raise LinkError(distinct[0], "links are not fetched (--image-links is off)")
+        try:
+            async with self._open_session() as session, asyncio.TaskGroup() as group:
+                downloads = _Downloads(session, self.limits, reserve)
+                tasks = {link: group.create_task(downloads.get(link)) for link in distinct}
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return {link: task.result() for link, task in tasks.items()}
+
+    def _open_session(self) -> aiohttp.ClientSession:
+        """One for each request, so that callers share no connection and no answer from DNS."""
+        connector = aiohttp.TCPConnector(
+            limit=self.limits.num_at_once,
+            resolver=self.resolver,
+            socket_factory=None if self.policy == "all" else _public_socket,
+        )
+        return aiohttp.ClientSession(
+            connector=connector,
+            headers=_HEADERS,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+            trust_env=False,  # a proxy would hide the address, and .netrc lend out passwords
+        )
+
+
+def _public_socket(target: aiohttp.AddrInfoType) -> socket.socket:
+    """Every connection starts here, so no spelling, redirect or second DNS answer gets past."""
+    family, kind, protocol, _, (host, *_) = target
+    if not is_public(str(host)):
+        raise _NotPublicError
+    return socket.socket(family, kind, protocol)
+
+
+def _as_written(link: str) -> URL:
+    """aiohttp would respell escapes such as %2F, which voids a signed link."""
+    parts = urlsplit(link)
+    path, query = (
+        quote(part, _LEFT_AS_WRITTEN, errors="surrogateescape")
+        for part in (parts.path, parts.query)
+    )
+    site = URL(f"{parts.scheme}://{parts.netloc}")
+    return URL(f"{site}{path}?{query}" if query else f"{site}{path}", encoded=True)
+
+
+class _Downloads:
+    """Those of one request, which share a deadline and an allowance of bytes."""
+
+    def __init__(
+        self, session: aiohttp.ClientSession, limits: LinkLimits, reserve: Reserve
+    ) -> None:
+        self._session, self._limits, self._reserve = session, limits, reserve
+        self._deadline = asyncio.get_running_loop().time() + limits.request_seconds
+        self._num_bytes = 0
+
+    async def get(self, link: str) -> bytes:
+        if len(link) > _MAX_LINK_LENGTH:
+            raise LinkError(link, f"its link is longer than {_MAX_LINK_LENGTH:,} characters")
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                return await self._follow(link)
+        except (
+            aiohttp.ClientError,
+            aiohttp.http.HttpProcessingError,
+            OSError,
+            ValueError,
+        ) as error:
+            raise LinkError(link, self._explain(error)) from None
+
+    async def _follow(self, link: str) -> bytes:
+        place = link.strip()
+        for _ in range(self._limits.num_redirects + 1):
+            async with self._session.get(_as_written(place), allow_redirects=False) as response:
+                if response.status not in _REDIRECTS or "Location" not in response.headers:
+                    return await self._read(link, response)
+            if not is_link(place := urljoin(place, response.headers["Location"])):
+                raise LinkError(link, "its link redirects to something that is not an http(s) link")
+        raise LinkError(link, f"its link redirects more than {self._limits.num_redirects} times")
+
+    async def _read(self, link: str, response: aiohttp.ClientResponse) -> bytes:
+        if response.status != 200:
+            raise LinkError(link, f"its link was answered with HTTP status {response.status}")
+        self._check_size(link, response.content_length or 0)
+        pieces, size = list[bytes](), 0
+        async for piece in response.content.iter_any():  # already decompressed
+            pieces.append(piece)
+            size += len(piece)
+            self._num_bytes += len(piece)
+            self._check_size(link, size)
+            self._reserve(len(piece))
+        return await asyncio.to_thread(b"".join, pieces)
+
+    def _check_size(self, link: str, size: int) -> None:
+        if size > (limit := self._limits.file_bytes):
+            raise LinkError(link, f"the file is larger than {limit / 2**20:g} MiB; scale it down")
+        if self._num_bytes > (limit := self._limits.request_bytes):
+            raise LinkError(link, f"the request's links bring more than {limit / 2**20:g} MiB")
+
+    def _explain(self, error: Exception) -> str:
+        match error:
+            case aiohttp.ClientConnectorError(os_error=_NotPublicError()):
+                return (
+                    "its link leads to an address that is not public; --image-links all allows it"
+                )
+            case TimeoutError():
+                seconds = self._limits.request_seconds
+                return f"it did not arrive in the {seconds:g} seconds that a request's links get"
+            case aiohttp.ClientConnectorDNSError():
+                return "its link's host was not found"
+            case aiohttp.ClientSSLError():
+                return "its link's host failed the TLS handshake, or its certificate is not trusted"
+            case aiohttp.ClientConnectorError():
+                return "its link's host could not be reached"
+            case ValueError():
+                return "its link is not a valid URL"
+            case _:
+                return "its link's host broke off, or did not answer in HTTP"

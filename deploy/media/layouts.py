@@ -1,0 +1,95 @@
+"""Identifies pictures, and remembers which prompt tokens each one becomes."""
+
+import asyncio
+import hashlib
+import json
+import threading
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from eyrie.cluster.errors import StartupError
+from eyrie.deploy.api.protocol.image_parts import ImageFile
+from eyrie.deploy.media.loader import refuse_image
+from eyrie.models.errors import ImageError, first_line
+from eyrie.models.media.decode import blank_picture, decode_picture
+from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
+
+_CAPACITY = 1024
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """One page of a file, with the settings that the processor is to get it with."""
+
+    file: ImageFile
+    page: int
+    settings: ImageSettings
+    cache_salt: str
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Of the whole file, so that its shape, palette and orientation all count."""
+        rest = json.dumps([self.page, self.settings, self.cache_salt], sort_keys=True)
+        return hashlib.sha256(self.file.file_hash + rest.encode()).digest()
+
+
+class Measured(NamedTuple):
+    layout: ImageLayout
+    aspect_ratio: float  # the longer side over the shorter
+
+
+class LayoutCache:
+    """A known picture is neither decoded nor preprocessed again."""
+
+    def __init__(self, model: MultimodalModel) -> None:
+        self.model = model
+        self._known: OrderedDict[bytes, Measured] = OrderedDict()
+        self._lock = threading.Lock()
+        # Few, as a large picture takes much memory; apart, so that no other request waits for one.
+        self._threads = ThreadPoolExecutor(2, "eyrie-pictures")
+        try:
+            for settings in model.usual_settings, model.in_low_detail(model.usual_settings):
+                model.lay_out(model.preprocess(blank_picture(64, 64), settings))
+        except Exception as error:  # transformers validates with errors of many kinds
+            raise StartupError(
+                f"the image processor of {model.checkpoint.name} fails with "
+                f"--mm-processor-kwargs {json.dumps(model.image_settings)}: {first_line(error)}"
+            ) from None
+
+    async def look_up(self, picture: ImageInput) -> Measured:
+        if known := self._recall(picture.digest):
+            return known
+        try:  # a job that is still queued is dropped when its request is cancelled
+            return await asyncio.wrap_future(self._threads.submit(self._learn, picture))
+        except ImageError as error:
+            file = picture.file
+            where = f" (page {picture.page + 1})" if file.num_pages > 1 else ""
+            raise refuse_image(file.number, file.param, f"{error}{where}") from None
+
+    def _recall(self, digest: bytes) -> Measured | None:
+        with self._lock:
+            if digest in self._known:
+                self._known.move_to_end(digest)
+            return self._known.get(digest)
+
+    def _learn(self, picture: ImageInput) -> Measured:
+        # An earlier job may have had the same picture.
+        measured = self._recall(picture.digest) or self._measure(picture)
+        with self._lock:
+            self._known[picture.digest] = measured
+            if len(self._known) > _CAPACITY:
+                self._known.popitem(last=False)
+        return measured
+
+    def _measure(self, picture: ImageInput) -> Measured:
+        pixels = decode_picture(picture.file.data, picture.page)
+        _, height, width = pixels.shape
+        try:
+            layout = self.model.lay_out(self.model.preprocess(pixels, picture.settings))
+        except (ValueError, RuntimeError, ArithmeticError) as error:
+            reason = first_line(error)
+            raise ImageError(f"the model cannot take {width}x{height} pixels: {reason}") from None
+        return Measured(layout, max(height, width) / min(height, width))

@@ -1,0 +1,95 @@
+"""The grammar of a whole answer: perhaps reasoning, and then text, JSON or tool calls."""
+
+from collections.abc import Mapping
+
+from eyrie.deploy.parsers.output_spec import Calls, Plan, Reasoning
+from eyrie.deploy.parsers.phrases import Phrase, spell_phrase, write_phrase
+from eyrie.deploy.parsers.tool_formats.base import CallFormat
+from eyrie.deploy.structured.json_schema.grammar import write_json
+from eyrie.deploy.structured.lark import Lark, either, literal
+
+
+def write_grammar(plan: Plan, token_ids: Mapping[str, int]) -> str | None:
+    lark = Lark(token_ids)
+    answers = [] if plan.content is None else [write_json(plan.content, lark)]
+    if plan.calls:
+        rules = _CallRules(plan.calls, lark)
+        answers += ["TEXT?", *rules.after_text()] if plan.allows_free_text else rules.at_once()
+    elif plan.banned_calls and plan.allows_free_text:
+        answers.append(_write_text_without(plan.banned_calls, lark))
+    if not answers:
+        return None
+    reasoning = _write_reasoning(plan.reasoning, plan, lark) if plan.reasoning else ""
+    return lark.finish(f"{reasoning} {either(answers)}")
+
+
+def _write_reasoning(reasoning: Reasoning, plan: Plan, lark: Lark) -> str:
+    start, end = reasoning.tags.start, reasoning.tags.end
+    thoughts = lark.leading_to(end)
+    if plan.calls and (mentions := lark.any_token_of(plan.calls.format.words)):
+        thoughts = f"(TEXT? {either(mentions)})* {thoughts}"
+    if plan.allows_free_text:
+        opening, gap = lark.leading_to(start, lead="BLANKS"), ""
+    else:
+        opening, gap = lark.word(start), "GAP?"
+    return f"{thoughts} {gap}" if reasoning.has_begun else f"({opening} {thoughts} {gap})?"
+
+
+def _write_text_without(calls: Calls, lark: Lark) -> str:
+    form = calls.format
+    beginnings = [f"TEXT? {literal(opener)}" for opener in form.openers]
+    if not form.needs_opener:
+        beginnings.append(_spell_head(form, either(map(literal, calls.names))))
+    return f"{lark.text_without(beginnings)}?"
+
+
+def _spell_head(form: CallFormat, name: str) -> str:
+    """Without an opener, it is text until a tool is named and the arguments are about to begin."""
+    after = spell_phrase(form.after_name).removesuffix("BLANKS?")
+    return f"BLANKS? {spell_phrase(form.opening + form.before_name)} {name} BLANKS? {after}"
+
+
+class _CallRules:
+    def __init__(self, calls: Calls, lark: Lark) -> None:
+        self._lark = lark
+        self._format = form = calls.format
+        self._gap = "GAP?" if form.has_gaps else ""
+        self._arguments = {
+            spelt: f"{form.write_arguments(calls.parameters[name], lark)} {self._gap}"
+            for spelt, name in calls.names.items()
+        }
+        named = either(
+            f"{literal(name)} {self._gap} {self._write(form.after_name)} {arguments}"
+            for name, arguments in self._arguments.items()
+        )
+        call = lark.rule(f"{self._write(form.before_name)} {named}")
+        end_of_call = self._write(form.after_arguments)
+        others = f"({self._write(form.separator)} {call} {end_of_call})*"
+        self._rest = (
+            f"{end_of_call} {others if calls.is_parallel else ''} {self._write(form.closing)}"
+        )
+        self._rest = self._rest.strip() and lark.rule(self._rest)
+        self._calls = lark.rule(f"{self._write(form.opening)} {call} {self._rest}")
+
+    def at_once(self) -> list[str]:
+        form, lark = self._format, self._lark
+        if form.needs_opener:
+            return [f"{either(map(lark.word, form.openers))} {self._gap} {self._calls}"]
+        # An opener that is not a token of this model's is better left out than spelt.
+        openers = lark.any_token_of(form.openers)
+        return [self._calls, *(f"{opener} {self._gap} {self._calls}" for opener in openers)]
+
+    def after_text(self) -> list[str]:
+        form = self._format
+        opened = f"{either(map(self._lark.leading_to, form.openers))} {self._gap} {self._calls}"
+        return [opened] if form.needs_opener else [opened, self._without_opener()]
+
+    def _without_opener(self) -> str:
+        firsts = (
+            f"{self._lark.trigger(_spell_head(self._format, literal(name)))} {self._gap} {rest}"
+            for name, rest in self._arguments.items()
+        )
+        return f"{either(firsts)} {self._rest}"
+
+    def _write(self, phrase: Phrase) -> str:
+        return write_phrase(phrase, self._lark, self._gap)

@@ -1,0 +1,52 @@
+"""What one answer may consist of. Its grammar and its reader are both made from this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from eyrie.deploy.parsers.tool_formats.base import CallFormat
+from eyrie.deploy.structured.json_schema.shapes import Shape
+
+
+@dataclass(frozen=True)
+class ReasoningTags:
+    start: str
+    end: str
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    tags: ReasoningTags
+    has_begun: bool  # in the prompt
+    is_apart: bool  # from the content
+
+
+@dataclass(frozen=True)
+class Calls:
+    format: CallFormat
+    parameters: Mapping[str, Shape]  # of each tool that may be called
+    is_required: bool = False
+    is_parallel: bool = False
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """The tools' names, by how the model spells them."""
+        return {self.format.spell_name(name): name for name in self.parameters}
+
+
+@dataclass(frozen=True)
+class Plan:
+    reasoning: Reasoning | None = None
+    calls: Calls | None = None
+    content: Shape | None = None  # if it is JSON
+    banned_calls: Calls | None = None  # to tools that the prompt lists all the same
+
+    @property
+    def allows_free_text(self) -> bool:
+        return self.content is None and not (self.calls and self.calls.is_required)
+
+    @property
+    def words(self) -> list[str]:
+        """All that the reader looks for."""
+        tags = [self.reasoning.tags.start, self.reasoning.tags.end] if self.reasoning else []
+        return tags + (self.calls.format.words if self.calls else [])

@@ -1,0 +1,76 @@
+"""The fixed words around a call's name and arguments, written to a grammar and read from text."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from eyrie.deploy.parsers.cursor import Cursor, Reading
+from eyrie.deploy.structured.lark import Lark, literal
+
+
+@dataclass(frozen=True)
+class Maybe:
+    """The first word decides whether the others follow."""
+
+    first: str
+    others: "Phrase" = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    """Characters that mean nothing to us, such as an id that the model makes up."""
+
+    characters: str  # a regular expression's class
+    count: int
+    quote: str = ""
+
+
+Phrase: TypeAlias = tuple[str | Maybe | Run, ...]
+
+
+def write_phrase(phrase: Phrase, lark: Lark, gap: str) -> str:
+    """Each word may have a `gap` after it."""
+    return _write(phrase, lark.word, gap)
+
+
+def spell_phrase(phrase: Phrase) -> str:
+    """As part of a terminal: exactly the text that `read_phrase` takes."""
+    return _write(phrase, literal, "BLANKS?")
+
+
+def _write(phrase: Phrase, write_word: Callable[[str], str], gap: str) -> str:
+    def write(word: str | Maybe | Run) -> str:
+        match word:
+            case Maybe(first, others):
+                return f"({_write((first, *others), write_word, gap)})?"
+            case Run(characters, count, quote):
+                return f"/{quote}[{characters}]{{{count}}}{quote}/ {gap}"
+        return f"{write_word(word)} {gap}"
+
+    return " ".join(map(write, phrase))
+
+
+def read_phrase(phrase: Phrase, cursor: Cursor) -> Reading[bool]:
+    """Takes as much as fits, and says whether that was all of it."""
+    for word in phrase:
+        yield from cursor.take_blanks()
+        match word:
+            case Maybe(first, others):
+                if (yield from cursor.take(first)) and not (yield from read_phrase(others, cursor)):
+                    return False
+            case Run(characters, _, quote):
+                yield from cursor.take_run(re.compile(f"[{quote}{characters}]*"))
+            case _ if not (yield from cursor.take(word)):
+                return False
+    return True
+
+
+def words_of(phrase: Phrase) -> list[str]:
+    words: list[str] = []
+    for word in phrase:
+        if isinstance(word, Maybe):
+            words += [word.first, *words_of(word.others)]
+        elif isinstance(word, str):
+            words.append(word)
+    return words

@@ -1,0 +1,209 @@
+"""The Ray Serve application. One replica is a front end, a coordinator and their own workers."""
+
+import asyncio
+import logging
+import pickle
+import sys
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+from ray import serve
+from ray.serve.config import AutoscalingConfig, BackpressureConfig
+from starlette.types import ASGIApp
+
+from eyrie.actors import process
+from eyrie.cluster.coordinator import Coordinator
+from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, StartupError, describe_invalid
+from eyrie.cluster.settings import NO_DRAFTER, Settings
+from eyrie.cluster.topology import WorkerInfo
+from eyrie.deploy.api.protocol.bodies import BodyT, ChatBody, DetokenizeBody, TokenizeBody
+from eyrie.deploy.cli.banner import Summary, describe_exposure
+from eyrie.deploy.engine.memory_budget import Reservation
+from eyrie.deploy.engine.replies import Reply
+from eyrie.deploy.serve.patches import patch_replica
+from eyrie.deploy.serve.peers import ask_peers, find_peers
+
+if TYPE_CHECKING:
+    from eyrie.deploy.engine.engine import Read
+    from eyrie.deploy.engine.status import Status
+
+logger = logging.getLogger(__name__)
+
+# Serve is to let in more than our own queue holds, so that a 429 and /health get through.
+_SPARE_PLACES = 256
+_ENVIRONMENT = {
+    # Nothing here blocks the loop, and a second thread would cost every token a hop.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",  # a log is no terminal
+}
+
+
+class Replica:
+    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+        process.begin_loading()
+        _log_to_stdout()
+        patch_replica()
+        host, port = await asyncio.to_thread(find_http_address)
+        settings = settings.model_copy(update={"host": host or "127.0.0.1", "port": port})
+        # Imported here, so that a program which only builds the application needs no torch.
+        from eyrie.actors.ray.launch import launch
+        from eyrie.deploy.api.routes import build_routes
+        from eyrie.deploy.engine.engine import Engine
+        from eyrie.deploy.engine.inputs import Admission
+
+        if await asyncio.to_thread(find_peers):  # one may be draining, in the seats that we need
+            patience_s = settings.placement_timeout + settings.drain_timeout
+            settings = settings.model_copy(update={"placement_timeout": patience_s})
+        pipeline, blueprint, notice = await launch(settings)
+        pace = blueprint.pace(settings.stall_timeout)
+        self._coordinator = Coordinator(pipeline, blueprint.limits, pace)
+        admission = await asyncio.to_thread(Admission, settings, blueprint)
+        await asyncio.to_thread(lambda: admission.vocabulary)  # now, while no stream can stall
+        self._engine = Engine(admission, self._coordinator)
+        plan = blueprint.drafter
+        drafter = (plan.name, plan.boundaries) if plan else None
+        remarks = notice, blueprint.target.adapter_notice, describe_exposure(settings)
+        notices = [text for text in remarks if text]
+        for notice in notices:
+            logger.warning("%s", notice)
+        self._summary = Summary(
+            pipeline.workers, blueprint.limits, blueprint.max_model_len, drafter, notices
+        )
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._routes = build_routes(self._engine, settings, self._id, ask_peers)
+        process.end_loading()
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._routes
+
+    async def chat(self, body: dict[str, Any]) -> AsyncGenerator[Reply | EyrieError, None]:
+        """What `eyrie.Client` calls. An error is yielded: raised, Ray would bury it in a trace."""
+        body["stream"] = True
+        try:
+            job = await self._engine.admit(_body_of(body, ChatBody))
+            async with aclosing(self._engine.stream(job)) as pieces:
+                async for piece in pieces:
+                    yield piece
+        except EyrieError as error:
+            yield error
+
+    async def tokenize(self, body: dict[str, Any]) -> AsyncGenerator[list[int] | EyrieError, None]:
+        try:
+            async with self._engine.receiving(_body_of(body, TokenizeBody)) as (parsed, held):
+                token_ids = await self._engine.admission.tokenize(parsed, held.grow)
+            yield token_ids
+        except EyrieError as error:
+            yield error
+
+    async def detokenize(self, body: dict[str, Any]) -> AsyncGenerator[str | EyrieError, None]:
+        try:
+            async with self._engine.receiving(_body_of(body, DetokenizeBody)) as (parsed, _):
+                text = await self._engine.admission.detokenize(parsed)
+            yield text
+        except EyrieError as error:
+            yield error
+
+    async def workers(self) -> Sequence[WorkerInfo]:
+        return self._coordinator.pipeline.workers
+
+    async def summarise(self) -> Summary:
+        return self._summary
+
+    def status(self) -> "Status":
+        from eyrie.deploy.engine.status import Status
+
+        return Status.of(self._engine, self._id)
+
+    async def check_health(self) -> None:
+        """Serve replaces the replica once this keeps failing: when recovery has given up."""
+        self._coordinator.check_health()
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_coordinator"):
+            self._coordinator.close()
+
+
+def _body_of(fields: dict[str, Any], kind: type[BodyT]) -> "Read[BodyT]":
+    async def read(reservation: Reservation) -> BodyT:
+        try:
+            reservation.grow(len(pickle.dumps(fields)))
+            return kind.parse(fields)
+        finally:
+            fields.clear()  # Serve keeps a call's arguments until it ends
+
+    return read
+
+
+def build_app(config: Mapping[str, Any] | None = None) -> serve.Application:
+    """The application for `serve.run`, or for the `import_path` of a Serve config.
+
+    `config` takes the flags of `eyrie serve` as keys, such as `model` and `max_num_seqs`. Where
+    to listen is Serve's business here, so `host`, `port` and `ray_address` have no effect.
+    """
+    return bind_replica(Settings.parse(config or {}))
+
+
+def bind_replica(settings: Settings) -> serve.Application:
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name="Eyrie",
+        **_scaling(settings),
+        max_ongoing_requests=settings.max_open_requests + _SPARE_PLACES,
+        max_queued_requests=settings.max_open_requests + _SPARE_PLACES,  # while no replica is up
+        backpressure_config=BackpressureConfig(status_code=429, retry_after_s=RETRY_AFTER_S),
+        graceful_shutdown_wait_loop_s=0.5,
+        graceful_shutdown_timeout_s=settings.drain_timeout,
+        health_check_timeout_s=10,
+        max_constructor_retry_count=1,
+        health_check_period_s=2,
+        ray_actor_options={
+            "num_cpus": 0,
+            "runtime_env": {"env_vars": _ENVIRONMENT},
+        },
+    )
+    application: serve.Application = deployment.bind(_with_absolute_paths(settings))
+    return application
+
+
+def _scaling(settings: Settings) -> dict[str, Any]:
+    if (wanted := settings.autoscaling_config) is None:
+        return {"num_replicas": settings.num_replicas or 1}
+    if unknown := wanted.keys() - AutoscalingConfig.model_fields.keys():
+        raise StartupError(f"invalid setting: autoscaling_config.{min(unknown)}: not a known name")
+    # Serve's own target of 2 requests would leave batches nearly empty.
+    config = {"target_ongoing_requests": max(1, settings.max_num_seqs // 2)} | wanted
+    try:
+        return {"autoscaling_config": AutoscalingConfig(**config)}
+    except ValidationError as error:
+        reason = describe_invalid(error)
+        raise StartupError(f"invalid setting: autoscaling_config: {reason}") from None
+
+
+def find_http_address() -> tuple[str | None, int]:
+    """Where Serve's proxies really listen: whoever started Serve first decided that."""
+    client = serve.context._get_global_client()
+    assert client is not None
+    return client.http_config.host, client.http_config.port
+
+
+def _log_to_stdout() -> None:
+    """Ray keeps it in the replica's log file, and shows it where the app was deployed from."""
+    handler, ours = logging.StreamHandler(sys.stdout), logging.getLogger("eyrie")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    ours.addHandler(handler)
+    ours.setLevel(logging.INFO)
+    ours.propagate = False
+
+
+def _with_absolute_paths(settings: Settings) -> Settings:
+    """A replica may start in another working folder."""
+    names = {"model": settings.model, "drafter": settings.drafter_name}
+    folders = {
+        field: str(Path(name).resolve())
+        for field, name in names.items()
+        if name and name != NO_DRAFTER and Path(name).is_dir()
+    }
+    return settings.model_copy(update=folders | {"served_model_name": settings.api_name})

@@ -1,0 +1,1 @@
+"""Structured output: grammars that constrain decoding, and validation of the finished JSON."""

@@ -1,0 +1,1 @@
+"""Compiles a JSON Schema in three passes: `normalize`, `shape_builder` and `grammar`."""

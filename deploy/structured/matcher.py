@@ -1,0 +1,105 @@
+"""The tokens as bytes, and grammars over them. Both are llguidance's work."""
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Self
+
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
+
+from eyrie.cluster.errors import RequestError
+from eyrie.deploy.structured.lark import GRAMMAR_LIMITS
+from eyrie.models.errors import first_line
+
+_WALK_S = 0.002  # after which a request's other drafts are not worth the wait of everyone else
+
+
+class Vocabulary:
+    """Building it holds the interpreter's lock for up to a second, so do that before serving."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: Collection[int]) -> None:
+        self._eos_ids = frozenset(eos_ids)
+        self._tokens: LLTokenizer | None = None
+        try:
+            size = max(size, tokenizer.get_vocab_size())
+            self._tokens = LLTokenizer(tokenizer.to_str(), size, sorted(eos_ids) or None)
+        except ValueError as error:  # plain text can still be served
+            self._fault = first_line(error)
+
+    def require(self, param: str) -> LLTokenizer:
+        if self._tokens is None:
+            message = f"{param} is not supported with this model's tokenizer: {self._fault}"
+            raise RequestError(message, param=param)
+        return self._tokens
+
+    def bytes_of(self, token_id: int) -> bytes:
+        return self.require("logprobs").decode_bytes([token_id])
+
+    def compile(self, grammar: str, param: str) -> "GrammarGuide":
+        """Call it in a thread. `param` is the field that asked for the grammar."""
+        if not self._eos_ids:
+            raise RequestError(f"{param} needs a model that has an end token", param=param)
+        make = partial(LLMatcher, self.require(param), grammar, log_level=0, limits=GRAMMAR_LIMITS)
+        matcher = make()
+        matcher.compute_bitmask()  # some faults show only now
+        guide = GrammarGuide(matcher, make, self._eos_ids, param)
+        guide.advance([])
+        return guide
+
+
+@dataclass
+class GrammarGuide:
+    """A matcher and its copies share a budget of states, which even a rejected draft draws on.
+
+    So one that gives out is made anew. Only if that one fails too is the grammar at fault.
+    """
+
+    _matcher: LLMatcher
+    _make_matcher: Callable[[], LLMatcher]
+    _eos_ids: frozenset[int]
+    _param: str
+    _answer: list[int] = field(default_factory=list)
+
+    def copy(self) -> Self:
+        return replace(self, _matcher=self._matcher.deep_copy(), _answer=self._answer[:])
+
+    def look_ahead(self, drafts: Sequence[int]) -> tuple[list[int], list[bytes]]:
+        found = self._walk(drafts)
+        if not self._matcher.is_error():
+            return found
+        self._start_over()
+        return self._walk([])
+
+    def advance(self, token_ids: list[int]) -> None:
+        """A matcher that has failed stays so. A fault in `look_ahead` is thus raised here."""
+        # One that has reached its grammar's end takes nothing more, not even an end token.
+        token_ids = [each for each in token_ids if each not in self._eos_ids]
+        self._answer += token_ids
+        if not self._matcher.is_error() and not self._matcher.consume_tokens(token_ids):
+            self._start_over()
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().strip().partition("\n")[0][:300]
+            raise RequestError(f"{self._param} cannot be enforced: {reason}", param=self._param)
+
+    def _start_over(self) -> None:
+        self._matcher = self._make_matcher()
+        self._matcher.consume_tokens(self._answer)
+
+    def _walk(self, drafts: Sequence[int]) -> tuple[list[int], list[bytes]]:
+        """Where the grammar leaves only one token, that replaces the draft."""
+        deadline = time.thread_time() + _WALK_S
+        kept, masks = list[int](), [self._matcher.compute_bitmask()]
+        for draft in drafts:
+            allowed = int.from_bytes(masks[-1], "little")
+            token_id = allowed.bit_length() - 1 if allowed.bit_count() == 1 else draft
+            is_legal = token_id not in self._eos_ids and allowed >> token_id & 1
+            if not is_legal or time.thread_time() > deadline:
+                break
+            self._matcher.consume_token(token_id)
+            kept.append(token_id)
+            masks.append(self._matcher.compute_bitmask())
+        if kept:
+            self._matcher.rollback(len(kept))
+        return kept, masks

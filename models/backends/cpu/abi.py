@@ -1,0 +1,156 @@
+"""The C library as Python sees it. The structures are documented where `c/` defines them."""
+
+import ctypes
+from ctypes import POINTER, Structure, c_double, c_int64, c_uint64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eyrie.models.backends.cpu.build import BuildError, build, processor_flags
+
+
+def _fields(**kinds: Any) -> list[tuple[str, Any]]:
+    return list(kinds.items())
+
+
+class Matrix(Structure):
+    _fields_ = _fields(
+        panels=c_void_p, bias=c_void_p, format=c_int64, in_width=c_int64, out_width=c_int64
+    )
+
+
+class Cache(Structure):
+    _fields_ = _fields(
+        pool=c_void_p,
+        page_size=c_int64,
+        num_heads=c_int64,
+        num_kv_heads=c_int64,
+        head_dim=c_int64,
+        window=c_int64,
+        block=c_int64,
+        is_causal=c_int64,
+        scale=c_double,
+    )
+
+
+class Batch(Structure):
+    _fields_ = _fields(
+        spans=c_void_p,
+        tiles=c_void_p,
+        pages=c_void_p,
+        num_spans=c_int64,
+        num_tiles=c_int64,
+        num_tokens=c_int64,
+    )
+
+
+class Rotary(Structure):
+    _fields_ = _fields(
+        frequencies=c_void_p,
+        axes=c_void_p,
+        num_heads=c_int64,
+        num_kv_heads=c_int64,
+        head_dim=c_int64,
+        scale=c_double,
+        growth_rate=c_double,
+        growth_period=c_int64,
+        growth_offset=c_int64,
+    )
+
+
+class Rotation(Structure):
+    _fields_ = _fields(cos=c_void_p, sin=c_void_p)
+
+
+class HeadNorms(Structure):
+    _fields_ = _fields(query_scale=c_void_p, key_scale=c_void_p, eps=c_double)
+
+
+class Layer(Structure):
+    _fields_ = _fields(
+        qkv=Matrix,
+        out=Matrix,
+        gate_up=Matrix,
+        down=Matrix,
+        input_scale=c_void_p,
+        mlp_scale=c_void_p,
+        eps=c_double,
+        head_norms=HeadNorms,
+        cache=Cache,
+    )
+
+
+class Draw(Structure):
+    _fields_ = _fields(seed=c_uint64, position=c_int64, temperature=c_double)
+
+
+_ATTENDING = POINTER(Cache), POINTER(Batch)
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "hire": (c_int64,),
+    "multiply": (POINTER(Matrix), c_void_p, c_int64, c_void_p, c_void_p),
+    "rms_norm": (c_void_p, c_void_p, c_double, c_int64, c_int64, c_void_p),
+    "layer_norm": (c_void_p, c_void_p, c_void_p, c_double, c_int64, c_int64, c_void_p),
+    "gate": (c_void_p, c_int64, c_int64, c_void_p),
+    "gelu": (c_void_p, c_int64, c_int64, c_void_p),
+    "store_and_attend": (*_ATTENDING, c_void_p, c_void_p, c_void_p, c_void_p),
+    "find_rotation": (POINTER(Rotary), c_void_p, c_int64, POINTER(Rotation)),
+    "turn_and_attend": (*_ATTENDING, POINTER(HeadNorms), POINTER(Rotation), c_void_p, c_void_p),
+    "run_layers": (POINTER(Layer), c_int64, POINTER(Batch), POINTER(Rotation), *[c_void_p] * 3),
+    "draw": (c_void_p, POINTER(Draw), c_int64, c_int64, c_void_p),
+}
+
+
+class Library(ctypes.CDLL):
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
+        self.panel_width = c_int64.in_dll(self, "panel_width").value
+        self.tile_queries = c_int64.in_dll(self, "tile_queries").value
+        for name, arguments in _FUNCTIONS.items():
+            function = getattr(self, name)
+            function.argtypes, function.restype = arguments, None
+
+
+@cache
+def obstacle() -> str | None:
+    """Why the kernels cannot run here, if they cannot."""
+    try:
+        _load()
+    except (BuildError, OSError) as error:
+        return str(error)
+    return None
+
+
+def panel_width() -> int:
+    """The outputs that are computed side by side."""
+    return _load().panel_width
+
+
+def tile_queries() -> int:
+    """The queries that share one reading of their keys."""
+    return _load().tile_queries
+
+
+@cache
+def library() -> Library:
+    """With as many threads as torch has. They inherit the priority of the first kernel's caller."""
+    _load().hire(torch.get_num_threads())
+    return _load()
+
+
+@cache
+def _load() -> Library:
+    return Library(build(processor_flags()))
+
+
+def address(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:
+    """Of a tensor that C may take to have this shape and type."""
+    is_plain = tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous()
+    if is_plain and tensor.shape == shape:
+        return tensor.data_ptr()
+    raise ValueError(
+        f"a kernel needs contiguous {dtype} {list(shape)} on the CPU, "
+        f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+    )

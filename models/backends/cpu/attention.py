@@ -1,0 +1,73 @@
+"""A batch laid out for `attention.h`, which reads each context where it lies."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from eyrie.models.backends.cpu import abi
+from eyrie.models.backends.cpu.abi import Batch, Cache, HeadNorms, address, library, tile_queries
+from eyrie.models.backends.reference.rope import Rotation
+from eyrie.models.kv_cache import PagedKV, Span
+from eyrie.models.layers.decoder_layer import Heads, RMSNorm
+from eyrie.models.positions import locate
+
+
+def lay_out(spans: Sequence[Span], group: int, num_pages: int, page_size: int) -> Batch:
+    """`group` is the number of query heads for each key head."""
+    table, tiles, pages, num_tokens = array("i"), array("i"), array("i"), 0
+    for number, span in enumerate(spans):
+        if not 0 <= span.start < span.end <= len(span.pages) * page_size:
+            raise ValueError(f"tokens {span.start} to {span.end} are outside their pages")
+        table.extend((num_tokens, span.length, span.start, len(pages), span.window_lag))
+        for first_query in range(0, span.length * group, tile_queries()):
+            tiles.extend((number, first_query))
+        pages.extend(span.pages)
+        num_tokens += span.length
+    if pages and not 0 <= min(pages) <= max(pages) < num_pages:
+        raise ValueError(f"a page is outside the pool of {num_pages}")
+    arrays = table, tiles, pages
+    batch = Batch(*(a.buffer_info()[0] for a in arrays), len(spans), len(tiles) // 2, num_tokens)
+    batch.arrays = arrays  # they must live as long as it does
+    return batch
+
+
+def describe_cache(kv: PagedKV, layer: int) -> Cache:
+    spec, pool = kv.spec, kv.pools[layer]
+    window, block = spec.layers[layer].reach
+    shape = kv.page_size, spec.num_heads, spec.num_kv_heads, spec.head_dim
+    return Cache(
+        address(pool, *pool.shape), *shape, window or 0, block or 0, 1, spec.head_dim**-0.5
+    )
+
+
+def describe_norms(norms: tuple[RMSNorm, RMSNorm] | None, head_dim: int) -> HeadNorms:
+    if not norms:
+        return HeadNorms()
+    return HeadNorms(*(address(norm.scale, head_dim) for norm in norms), norms[0].eps)
+
+
+def describe_rotation(rotation: Rotation, *shape: int) -> abi.Rotation:
+    return abi.Rotation(address(rotation[0], *shape), address(rotation[1], *shape))
+
+
+class Paging:
+    """A `Packing`. It orders each page by head, so it cannot share a pool with another kind."""
+
+    def __init__(self, kv: PagedKV, spans: Sequence[Span]) -> None:
+        spec, self.kv = kv.spec, kv
+        self.batch = lay_out(spans, spec.num_heads // spec.num_kv_heads, kv.num_pages, kv.page_size)
+        self.shape = self.batch.num_tokens, spec.num_heads + 2 * spec.num_kv_heads, spec.head_dim
+        positions = [locate(span.start, span.end, span.grids) for span in spans]
+        self.positions = kv.placement.indices(np.concatenate(positions))
+
+    def attend(self, layer: int, heads: Heads) -> Tensor:
+        """The heads' rows are overwritten."""
+        spec, rows = self.kv.spec, address(heads.rows, *self.shape)
+        cache = describe_cache(self.kv, layer)
+        norms = describe_norms(heads.norms, spec.head_dim)
+        rotation = describe_rotation(heads.rotation, *self.shape)
+        out = heads.rows.new_empty(self.batch.num_tokens, spec.num_heads * spec.head_dim)
+        library().turn_and_attend(cache, self.batch, norms, rotation, rows, out.data_ptr())
+        return out

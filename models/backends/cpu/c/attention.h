@@ -1,0 +1,217 @@
+// Attention straight from the pages, as two small products whose cost follows the queries' number.
+//
+// A vector's lanes are keys while scoring, and dimensions while blending values. Keys are taken in
+// blocks at fixed positions, so a query's result does not depend on its neighbours.
+#pragma once
+
+#include "elementwise.h"
+
+#define TILE (8 * STRIP)    // queries that share one reading of the keys and values
+#define RUNS (128 / LANES)  // vectors of keys in a block
+#define WIDE (LANES / 4)    // vectors of sums for each query of a strip
+
+// One layer's keys and values.
+typedef struct {
+    // [pages, kv heads, 2, ...]: keys as [head_dim, page_size], then values as [page_size,
+    // head_dim]. Whole vectors are read, so one more must fit after the pool's end.
+    float *pool;
+    int64_t page_size, num_heads, num_kv_heads, head_dim;
+    int64_t window, block;  // a `Reach`; zero for none
+    int64_t is_causal;
+    double scale;
+} Cache;
+
+// Consecutive tokens of one sequence.
+typedef struct {
+    int32_t first_token, length, start, first_page, window_lag;
+} Span;
+
+// Up to TILE of the queries that a span has for each key head, which go token by token.
+typedef struct {
+    int32_t span, first_query;
+} Tile;
+
+typedef struct {
+    const Span *spans;
+    const Tile *tiles;
+    const int32_t *pages;
+    int64_t num_spans, num_tiles, num_tokens;
+} Batch;
+
+typedef struct {
+    Cache cache;
+    const Batch *batch;
+    const float *queries;  // [tokens, query_stride], which begin with [heads, head_dim]
+    int64_t query_stride;
+    float *out;  // [tokens, heads, head_dim]
+} Attending;
+
+// Up to a vector of consecutive keys, within one page.
+typedef struct {
+    float *keys, *values;
+    int32_t position, count;
+} Run;
+
+// The softmax so far of one query.
+typedef struct {
+    vec mass, weights[RUNS];
+    float peak, fade;
+    int32_t earliest, latest;
+} Softmax;
+
+static Run run_from(const Cache *c, const int32_t *pages, int64_t head, uint32_t position) {
+    uint32_t size = c->page_size, slot = position % size;
+    int64_t dim = c->head_dim, shelf = pages[position / size] * c->num_kv_heads + head;
+    float *keys = c->pool + shelf * 2 * size * dim;
+    return (Run){keys + slot, keys + (size + slot) * dim, position, min(LANES, size - slot)};
+}
+
+static int32_t earliest_key(const Cache *c, const Span *span, int32_t position) {
+    if (c->window) return max(0, position - span->window_lag - c->window + 1);
+    return c->block ? position - position % c->block : 0;
+}
+
+// If it `leads`, it fetches the same runs' values from memory meanwhile.
+INLINE void score(const Cache *c, const Run *runs, int first, const float *queries, int height,
+                  int leads, Softmax *softmax) {
+    vec sums[STRIP][WIDE] = {};
+    int64_t dim = c->head_dim, size = c->page_size;
+    for (int64_t d = 0; d < dim; d++)
+        UNROLL for (int w = 0; w < WIDE; w++) {
+            if (leads) __builtin_prefetch(runs[first + w].keys + (dim + d) * size, 0, 2);
+            vec keys = load(runs[first + w].keys + d * size, LANES);
+            UNROLL for (int q = 0; q < height; q++) sums[q][w] += queries[d * STRIP + q] * keys;
+        }
+    UNROLL for (int q = 0; q < height; q++)
+        UNROLL for (int w = 0; w < WIDE; w++) softmax[q].weights[first + w] = sums[q][w];
+}
+
+// Turns scores into weights. Those of hidden lanes are dropped: an unwritten slot may hold a NaN.
+static void weigh(Softmax *s, const Run *runs, int num_runs) {
+    ivec lanes;
+    UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    vec peaks = s->peak;
+    for (int r = 0; r < num_runs; r++) {
+        int32_t from = s->earliest - runs[r].position;
+        int32_t stop = min(runs[r].count, s->latest + 1 - runs[r].position);
+        if (from > 0 || stop < LANES)
+            s->weights[r] = choose((lanes < from) | (lanes >= stop), -INFINITY, s->weights[r]);
+        peaks = larger(peaks, s->weights[r]);
+    }
+    float peak = __builtin_reduce_or(peaks > s->peak) ? __builtin_reduce_max(peaks) : s->peak;
+    s->fade = peak > s->peak ? power_of_two(s->peak - peak)[0] : 1;
+    s->peak = peak;
+    vec mass = s->mass * s->fade;
+    for (int r = 0; r < num_runs; r++) {
+        s->weights[r] = power_of_two(s->weights[r] - peak);
+        mass += s->weights[r];
+    }
+    s->mass = mass;
+}
+
+// Adds weighted values to `width` vectors of each result, from vector `first` on, which fade
+// first. If it `leads`, it fetches the keys of the runs that follow meanwhile.
+INLINE void blend(const Cache *c, const Run *runs, int num_runs, const Softmax *softmax, int height,
+                  int leads, int64_t first, int width, vec *results) {
+    int64_t dim = c->head_dim, stride = divide_up(dim, LANES);
+    vec sums[STRIP][WIDE];
+    UNROLL for (int q = 0; q < height; q++)
+        UNROLL for (int w = 0; w < width; w++)
+            sums[q][w] = results[q * stride + first + w] * softmax[q].fade;
+    for (int r = 0; r < num_runs; r++) {
+        const float *upcoming = runs[num_runs + r].values - c->page_size * dim;
+        for (int64_t k = 0, at = first * LANES; k < runs[r].count; k++, at += dim)
+            UNROLL for (int w = 0; w < width; w++) {
+                if (leads) __builtin_prefetch(upcoming + at + w * LANES, 0, 2);
+                vec values = load(runs[r].values + at + w * LANES, LANES);
+                UNROLL for (int q = 0; q < height; q++)
+                    sums[q][w] += ((const float *)softmax[q].weights)[r * LANES + k] * values;
+            }
+    }
+    UNROLL for (int q = 0; q < height; q++)
+        UNROLL for (int w = 0; w < width; w++) results[q * stride + first + w] = sums[q][w];
+}
+
+INLINE void attend_strip(const Cache *c, const Run *runs, int num_runs, const float *queries,
+                         int height, int leads, Softmax *softmax, vec *results) {
+    for (int r = 0; r < num_runs; r += WIDE) score(c, runs, r, queries, height, leads, softmax);
+    for (int q = 0; q < height; q++) weigh(softmax + q, runs, num_runs);
+    int64_t at = 0, end = divide_up(c->head_dim, LANES);
+    for (; at + WIDE <= end; at += WIDE)
+        blend(c, runs, num_runs, softmax, height, leads, at, WIDE, results);
+    for (; at < end; at++) blend(c, runs, num_runs, softmax, height, leads, at, 1, results);
+}
+
+// Lists the runs from the one that holds `position` to the end of its block, and returns their
+// number. The list goes on into the next block, and past `last` repeats its final run.
+static int list_runs(const Cache *c, const int32_t *pages, int64_t head, uint32_t position,
+                     int32_t last, Run runs[2 * RUNS]) {
+    uint32_t size = c->page_size, slot = position % size;
+    int64_t first_run = position / size * divide_up(size, LANES) + slot / LANES;
+    int count = 0;
+    for (position -= slot % LANES; count < 2 * RUNS && position <= last; count++) {
+        runs[count] = run_from(c, pages, head, position);
+        runs[count].count = min(runs[count].count, last + 1 - position);
+        position += runs[count].count;
+    }
+    for (int r = count; r < 2 * RUNS; r++) runs[r] = runs[count - 1];
+    return min(count, RUNS - first_run % RUNS);
+}
+
+static void attend_item(const void *job, int64_t item) {
+    const Attending *a = job;
+    const Cache *c = &a->cache;
+    Tile tile = a->batch->tiles[item % a->batch->num_tiles];
+    const Span *span = &a->batch->spans[tile.span];
+    const int32_t *pages = a->batch->pages + span->first_page;
+    int64_t head = item / a->batch->num_tiles, group = c->num_heads / c->num_kv_heads;
+    int64_t dim = c->head_dim, stride = divide_up(dim, LANES);
+    int count = min(TILE, span->length * group - tile.first_query);
+    // The first strip brings each block from memory, and is as short as makes the others full.
+    int first_height = (count - 1) % STRIP + 1;
+
+    Softmax softmax[TILE];
+    float queries[TILE * dim];  // [strips, head_dim, STRIP]
+    float *outs[TILE], scale = c->scale * M_LOG2E;
+    vec results[count * stride];
+    memset(results, 0, sizeof results);
+    for (int q = 0; q < count; q++) {
+        int64_t query = tile.first_query + q, token = span->first_token + query / group;
+        int64_t at = (head * group + query % group) * dim;
+        int32_t position = span->start + query / group;
+        softmax[q].mass = 0, softmax[q].peak = -1e30f;
+        softmax[q].earliest = earliest_key(c, span, position);
+        softmax[q].latest = c->is_causal ? position : span->start + span->length - 1;
+        outs[q] = a->out + token * c->num_heads * dim + at;
+        const float *given = a->queries + token * a->query_stride + at;
+        int place = q < first_height ? q : q - first_height + STRIP;
+        float *own = queries + place / STRIP * STRIP * dim + place % STRIP;
+        for (int64_t d = 0; d < dim; d++) own[d * STRIP] = given[d] * scale;
+    }
+
+    Run runs[2 * RUNS];
+    int32_t position = softmax[0].earliest, last = softmax[count - 1].latest;
+    while (position <= last) {
+        int num_runs = list_runs(c, pages, head, position, last, runs);
+        int q = first_height;
+        UNROLL for (int height = 1; height <= STRIP; height++)  // a template for each
+            if (height == q) attend_strip(c, runs, num_runs, queries, height, 1, softmax, results);
+        for (; q < count; q += STRIP)
+            attend_strip(c, runs, num_runs, queries + divide_up(q, STRIP) * STRIP * dim, STRIP, 0,
+                         softmax + q, results + q * stride);
+        position = runs[num_runs - 1].position + runs[num_runs - 1].count;
+    }
+
+    for (int q = 0; q < count; q++) {
+        float mass = total(softmax[q].mass);
+        for (int64_t d = 0; d < dim; d += LANES)
+            store(outs[q] + d, results[q * stride + d / LANES] / mass, dim - d);
+    }
+}
+
+// The batch's own keys and values must be in the cache.
+static void attend(const Cache *cache, const Batch *batch, const float *queries,
+                   int64_t query_stride, float *out) {
+    share_out(attend_item, &(Attending){*cache, batch, queries, query_stride, out},
+              batch->num_tiles * cache->num_kv_heads);
+}

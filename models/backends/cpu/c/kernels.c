@@ -1,0 +1,5 @@
+// The library is this one translation unit. `abi.py` declares what it exports.
+#include "sampling.h"
+#include "layer.h"
+
+EXPORT const int64_t panel_width = PANEL, tile_queries = TILE;

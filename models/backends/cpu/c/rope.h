@@ -1,0 +1,102 @@
+// Norms and rotates a projection's heads, and writes its keys and values to their pages.
+#pragma once
+
+#include "attention.h"
+#include "cos_sin.h"
+
+#define ITEM_TOKENS 16  // neighbours' keys share cache lines, so one thread should write them
+
+typedef struct {
+    const float *query_scale, *key_scale;  // null in a model that has none
+    double eps;
+} HeadNorms;
+
+typedef struct {
+    const Cache *cache;
+    const Batch *batch;
+    const HeadNorms *norms;
+    const Rotation *rotation;
+    float *heads;
+} Turning;
+
+static void turn_head(float *head, const float *cos, const float *sin, int64_t dim) {
+    for (int64_t low = 0, high = dim / 2; high < dim; low += LANES, high += LANES) {
+        int64_t left = dim - high;
+        vec a = load(head + low, left), b = load(head + high, left);
+        store(head + low, a * load(cos + low, left) + b * load(sin + low, left), left);
+        store(head + high, b * load(cos + high, left) + a * load(sin + high, left), left);
+    }
+}
+
+static const Span *span_of(const Batch *batch, int64_t token) {
+    const Span *span = batch->spans;
+    for (int64_t count = batch->num_spans; count > 1; count -= count / 2)
+        if (span[count / 2].first_token <= token) span += count / 2;
+    return span;
+}
+
+static void put(const Cache *c, const Batch *batch, int64_t token, int64_t head, const float *key,
+                const float *value) {
+    const Span *span = span_of(batch, token);
+    int64_t position = span->start + token - span->first_token;
+    Run run = run_from(c, batch->pages + span->first_page, head, position);
+    for (int64_t d = 0; d < c->head_dim; d++) run.keys[d * c->page_size] = key[d];
+    memcpy(run.values, value, c->head_dim * sizeof *value);
+}
+
+// Norms and turns the head that begins at this offset among all the batch's.
+static void turn_at(const Turning *t, int64_t at, const float *scale) {
+    int64_t dim = t->cache->head_dim;
+    if (scale) norm_row(t->heads + at, scale, t->norms->eps, dim, t->heads + at);
+    turn_head(t->heads + at, t->rotation->cos + at, t->rotation->sin + at, dim);
+}
+
+static void turn_token(const Turning *t, int64_t token) {
+    const Cache *c = t->cache;
+    int64_t dim = c->head_dim, at = token * (c->num_heads + 2 * c->num_kv_heads) * dim;
+    for (int64_t head = 0; head < c->num_heads; head++, at += dim)
+        turn_at(t, at, t->norms->query_scale);
+    for (int64_t head = 0; head < c->num_kv_heads; head++, at += dim) {
+        turn_at(t, at, t->norms->key_scale);
+        put(c, t->batch, token, head, t->heads + at, t->heads + at + c->num_kv_heads * dim);
+    }
+}
+
+static void turn_item(const void *job, int64_t item) {
+    const Turning *t = job;
+    int64_t end = min((item + 1) * ITEM_TOKENS, t->batch->num_tokens);
+    for (int64_t token = item * ITEM_TOKENS; token < end; token++) turn_token(t, token);
+}
+
+// `heads` is [tokens, query, key and value heads, head_dim], and is turned in place.
+EXPORT void turn_and_attend(const Cache *cache, const Batch *batch, const HeadNorms *norms,
+                            const Rotation *rotation, float *heads, float *out) {
+    share_out(turn_item, &(Turning){cache, batch, norms, rotation, heads},
+              divide_up(batch->num_tokens, ITEM_TOKENS));
+    int64_t num_heads = cache->num_heads + 2 * cache->num_kv_heads;
+    attend(cache, batch, heads, num_heads * cache->head_dim, out);
+}
+
+typedef struct {
+    const Cache *cache;
+    const Batch *batch;
+    const float *keys, *values;
+} Storing;
+
+static void store_item(const void *job, int64_t item) {
+    const Storing *s = job;
+    int64_t end = min((item + 1) * ITEM_TOKENS, s->batch->num_tokens);
+    for (int64_t head = 0; head < s->cache->num_kv_heads; head++)
+        for (int64_t token = item * ITEM_TOKENS; token < end; token++) {
+            int64_t at = (token * s->cache->num_kv_heads + head) * s->cache->head_dim;
+            put(s->cache, s->batch, token, head, s->keys + at, s->values + at);
+        }
+}
+
+// For heads that need no turning. Each input is [tokens, heads, head_dim].
+EXPORT void store_and_attend(const Cache *cache, const Batch *batch, const float *queries,
+                             const float *keys, const float *values, float *out) {
+    share_out(store_item, &(Storing){cache, batch, keys, values},
+              divide_up(batch->num_tokens, ITEM_TOKENS));
+    attend(cache, batch, queries, cache->num_heads * cache->head_dim, out);
+}

@@ -1,0 +1,42 @@
+"""Products with weights that stay as narrow as they are stored. Four rows cost what one does."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eyrie.models.backends.cpu.abi import Matrix, address, library, panel_width
+from eyrie.models.backends.cpu.memory import allocate
+
+FORMATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class PackedLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.out_width, self.in_width = weight.shape
+        self._panels = _pack(weight, panel_width())
+        self._bias = None if bias is None else bias.float().contiguous()
+        self.matrix = Matrix(
+            self._panels.data_ptr(),
+            None if self._bias is None else address(self._bias, self.out_width),
+            FORMATS.index(weight.dtype),
+            self.in_width,
+            self.out_width,
+        )
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        rows, leading = rows.contiguous(), rows.shape[:-1]
+        given, out = (
+            address(rows, *leading, self.in_width),
+            rows.new_empty(*leading, self.out_width),
+        )
+        library().multiply(self.matrix, given, leading.numel(), None, out.data_ptr())
+        return out
+
+
+def _pack(weight: Tensor, width: int) -> Tensor:
+    """In the order that `linear.h` reads."""
+    if short := -len(weight) % width:
+        weight = F.pad(weight, (0, 0, 0, short))
+    halves = weight.unflatten(0, (-1, 2, width // 2))  # [panels, 2, lanes, inputs]
+    ordered = halves.permute((0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2))
+    return allocate(ordered.shape, weight.dtype).copy_(ordered)

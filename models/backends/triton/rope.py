@@ -1,0 +1,86 @@
+"""One kernel for a projection's head norms, its rotation and the write of its keys and values."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eyrie.models.layers.decoder_layer import Heads
+
+_HEADS_A_PROGRAM = 8
+
+
+def turn_and_store(heads: Heads, pool: Tensor, slots: Tensor) -> Tensor:
+    """Returns the queries. A token whose slot is negative is padding, and is not stored."""
+    count, num_heads, head_dim = heads.rows.shape
+    queries = heads.rows.new_empty(count, heads.num_queries, head_dim)
+    query_scale, key_scale = (norm.scale for norm in heads.norms) if heads.norms else (None, None)
+    _turn_and_store[count, triton.cdiv(num_heads, _HEADS_A_PROGRAM)](
+        heads.rows.contiguous(),
+        *(factors.contiguous() for factors in heads.rotation),
+        query_scale,
+        key_scale,
+        slots,
+        queries,
+        pool,
+        heads.norms[0].eps if heads.norms else 0.0,
+        QUERY_HEADS=heads.num_queries,
+        KV_HEADS=pool.shape[1] // 2,
+        DIM=head_dim,
+        HEAD_BLOCK=_HEADS_A_PROGRAM,
+        HALF_BLOCK=triton.next_power_of_2(head_dim // 2),
+    )
+    return queries
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots"])
+def _turn_and_store(
+    rows,
+    cosines,
+    sines,
+    query_scale,
+    key_scale,
+    slots,
+    queries,
+    pool,
+    eps,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+):
+    HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
+    HALF: tl.constexpr = DIM // 2
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
+    column = tl.arange(0, HALF_BLOCK)[None, :]
+    inside, is_query = (head < HEADS) & (column < HALF), head < QUERY_HEADS
+    places = (token * HEADS + head) * DIM + column
+    front, back = _halves(rows + places, inside, HALF)
+
+    if query_scale is not None:
+        inverse = tl.rsqrt(tl.sum(front * front + back * back, 1, keep_dims=True) / DIM + eps)
+        query_front, query_back = _halves(query_scale + column, column < HALF, HALF)
+        key_front, key_back = _halves(key_scale + column, column < HALF, HALF)
+        is_value = head >= QUERY_HEADS + KV_HEADS
+        front *= tl.where(is_value, 1.0, inverse * tl.where(is_query, query_front, key_front))
+        back *= tl.where(is_value, 1.0, inverse * tl.where(is_query, query_back, key_back))
+
+    cos_front, cos_back = _halves(cosines + places, inside, HALF)
+    sin_front, sin_back = _halves(sines + places, inside, HALF)
+    front, back = front * cos_front + back * sin_front, back * cos_back + front * sin_back
+
+    as_query = queries + (token * QUERY_HEADS + head) * DIM + column
+    tl.store(as_query, front, inside & is_query)
+    tl.store(as_query + HALF, back, inside & is_query)
+    slot = tl.load(slots + token).to(tl.int64)
+    in_pool = pool + (slot * 2 * KV_HEADS + head - QUERY_HEADS) * DIM + column
+    is_kept = inside & (head >= QUERY_HEADS) & (slot >= 0)
+    tl.store(in_pool, front, is_kept)
+    tl.store(in_pool + HALF, back, is_kept)
+
+
+@triton.jit
+def _halves(fronts, inside, HALF: tl.constexpr):
+    front = tl.load(fronts, inside, 0.0).to(tl.float32)
+    return front, tl.load(fronts + HALF, inside, 0.0).to(tl.float32)

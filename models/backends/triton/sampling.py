@@ -1,0 +1,97 @@
+"""`sampling.sample` for a whole batch at once, with the same noise and one wait for the card."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eyrie.models.device import Placement
+from eyrie.models.sampling import Draw, signed
+
+_BLOCK = 2048
+
+
+def sample(logits: Tensor, draws: Sequence[Draw], placement: Placement) -> list[list[int]]:
+    count, vocab_size = logits.shape
+    rows = [draw for draw in draws for _ in draw.positions]
+    streams = placement.indices([(signed(d.seed), at) for d in draws for at in d.positions])
+    temperatures = placement.send(
+        torch.tensor([0.0 if draw.is_greedy else float(draw.temperature) for draw in rows])
+    )
+    floors = None
+    if cut := [n for n, draw in enumerate(rows) if _is_cut(draw, vocab_size)]:
+        where = placement.indices(cut)
+        least = _floors(logits[where], [rows[n] for n in cut], temperatures[where], placement)
+        floors = torch.full_like(temperatures, -torch.inf).index_copy_(0, where, least)
+
+    scores = temperatures.new_empty(count, triton.cdiv(vocab_size, _BLOCK))
+    winners = torch.empty_like(scores, dtype=torch.int32)
+    _best_of_each_block[tuple(scores.shape)](
+        logits.contiguous(),
+        streams,
+        temperatures,
+        floors,
+        scores,
+        winners,
+        VOCAB=vocab_size,
+        BLOCK=_BLOCK,
+    )
+    drawn = iter(winners.gather(1, scores.argmax(1, keepdim=True)).flatten().tolist())
+    return [[next(drawn) for _ in draw.positions] for draw in draws]
+
+
+def _is_cut(draw: Draw, vocab_size: int) -> bool:
+    return not draw.is_greedy and (draw.top_p < 1 or 0 < draw.top_k < vocab_size or draw.min_p > 0)
+
+
+def _floors(logits: Tensor, rows: list[Draw], temperatures: Tensor, placement: Placement) -> Tensor:
+    """The least logit in each row that `top_k`, then `top_p` and then `min_p` keep."""
+    vocab_size = logits.shape[1]
+    ranked = logits.sort(descending=True).values.float()
+    last = placement.indices([[min(draw.top_k or vocab_size, vocab_size) - 1] for draw in rows])
+    kth = ranked.gather(1, last)
+    mass = (ranked / temperatures[:, None]).masked_fill(ranked < kth, -torch.inf).softmax(1)
+    # Rounding could make a sum reach 1 early, and a top_p of 1 must cut nothing.
+    top_p = placement.send(torch.tensor([[d.top_p if d.top_p < 1 else 2.0] for d in rows]))
+    least = ranked.gather(1, (mass.cumsum(1) < top_p).sum(1, keepdim=True).minimum(last))[:, 0]
+    reach = placement.send(torch.tensor([draw.reach * draw.temperature for draw in rows]))
+    return least.maximum(ranked[:, 0] - reach)
+
+
+@triton.jit
+def _best_of_each_block(
+    logits, streams, temperatures, floors, scores, winners, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+):
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = block * BLOCK + tl.arange(0, BLOCK)
+    score = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf")).to(tl.float32)
+    if floors is not None:
+        score = tl.where(score < tl.load(floors + row), -float("inf"), score)
+    temperature = tl.load(temperatures + row)
+    if temperature > 0:
+        seed, position = tl.load(streams + 2 * row), tl.load(streams + 2 * row + 1)
+        stream = _split_mix(_split_mix(seed.to(tl.uint64, bitcast=True), position * 0), position)
+        score = score / temperature + _gumbel(_split_mix(stream, token))
+    best, winner = tl.max(score, 0, return_indices=True)
+    place = row * tl.num_programs(1) + block
+    tl.store(scores + place, best)
+    tl.store(winners + place, tl.minimum(block * BLOCK + winner, VOCAB - 1))  # even among NaNs
+
+
+@triton.jit
+def _split_mix(state, counter):
+    bits = state + (counter + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    return bits ^ (bits >> 31)
+
+
+@triton.jit
+def _gumbel(bits):
+    uniform = (bits >> 1).to(tl.float32) * 2.0**-63
+    uniform = tl.minimum(tl.maximum(uniform, 2.0**-64), 1 - 2.0**-24)
+    # -log(1 - u), by its series where the difference would round u away. Triton has no log1p.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return -tl.log(tl.where(uniform < 2.0**-5, series, -tl.log(1 - uniform)))

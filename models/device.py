@@ -1,0 +1,149 @@
+"""Where a worker computes, and in which precision."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Self
+
+import torch
+
+from eyrie.models.backends.cpu import abi
+from eyrie.models.errors import first_line
+from eyrie.models.host_memory import Memory, measure_host
+
+PADDED_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)  # in tokens
+_OLDEST_CARD = (8, 0)  # earlier ones have no bfloat16, and too little shared memory for the kernels
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype  # of activations and KV
+    prefer_native: bool = False  # use the C kernels, on a machine where they can run
+    fuse: bool = False  # use the Triton kernels, which on a CPU only the interpreter can run
+    replay: bool = False  # run fused steps at a few padded sizes: on a card, as CUDA graphs
+
+    @classmethod
+    def on_cpu(cls, dtype: str = "auto") -> Self:
+        if dtype == "auto":
+            return cls(torch.device("cpu"), torch.float32, prefer_native=True)
+        return cls(torch.device("cpu"), getattr(torch, dtype))
+
+    @classmethod
+    def on_card(cls, dtype: str = "auto", replay: bool = True) -> Self:
+        """On the first card that the process sees."""
+        precision = torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
+        has_triton = find_spec("triton") is not None
+        return cls(torch.device("cuda", 0), precision, fuse=has_triton, replay=replay)
+
+    @classmethod
+    def for_serving(cls, device: torch.device) -> Self:
+        return cls.on_cpu() if device.type == "cpu" else cls.on_card()
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def is_native(self) -> bool:
+        return self.prefer_native and abi.obstacle() is None
+
+    def obstacle(self) -> str | None:
+        """Why this process cannot compute here, if it cannot."""
+        if not self.is_cuda:
+            return None
+        try:
+            card = torch.cuda.get_device_properties(self.device)
+        except (AssertionError, RuntimeError) as error:  # no CUDA in torch; no driver, or no card
+            return first_line(error)
+        if (card.major, card.minor) < _OLDEST_CARD:
+            return f"{card.name} has compute capability {card.major}.{card.minor}, not 8.0 or more"
+        return _find_tritons_obstacle() if self.fuse else None
+
+    def describe_arithmetic(self) -> str:
+        if self.is_native:
+            return "C kernels, with float32 sums and the weights as narrow as they are stored"
+        means = "Triton kernels" if self.fuse else "plain torch"
+        if self.fuse and self.replay:
+            means += ", replayed from CUDA graphs"
+        if self.prefer_native:
+            means += f". The faster C kernels cannot run here: {abi.obstacle()}"
+        return f"{str(self.dtype).removeprefix('torch.')} in {means}"
+
+    def memory(self) -> Memory:
+        """On a card, what torch has freed and keeps for reuse counts as used."""
+        if not self.is_cuda:
+            return measure_host()
+        self.synchronize()
+        free, total = torch.cuda.mem_get_info(self.device)
+        return Memory(total, total - free)
+
+    def synchronize(self) -> None:
+        if self.is_cuda:
+            torch.cuda.synchronize(self.device)
+
+    def limit_growth(self, num_bytes: int) -> None:
+        """Beyond it, this process runs out of memory, and not another on the card."""
+        if self.is_cuda:
+            most = torch.cuda.memory_reserved(self.device) + num_bytes
+            share = min(1.0, most / self.memory().total_bytes)
+            torch.cuda.set_per_process_memory_fraction(share, self.device)
+
+    def release_cached_memory(self) -> None:
+        if self.is_cuda:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def put(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self.dtype)
+
+    def indices(self, values: object) -> torch.Tensor:
+        return self.send(torch.as_tensor(values, dtype=torch.int64))
+
+    def send(self, tensor: torch.Tensor) -> torch.Tensor:
+        """To the device, without waiting for the work that is queued there."""
+        return self.stage(tensor).to(self.device, non_blocking=tensor.is_cpu)
+
+    def stage(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Into pinned memory, which torch does not reuse until a card has read it."""
+        return tensor.pin_memory() if self.is_cuda and tensor.is_cpu else tensor
+
+
+class SideLane:
+    """For long work that must not hold up what another thread queues on the same card."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._stream = torch.cuda.Stream(placement.device) if placement.is_cuda else None
+        if self._stream:  # it will read the weights
+            self._stream.wait_stream(torch.cuda.current_stream(placement.device))
+
+    @contextmanager
+    def use(self) -> Iterator[None]:
+        """Ends once the work has run, so that any stream may read its results."""
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            yield
+        if self._stream:
+            self._stream.synchronize()
+
+
+def _find_tritons_obstacle() -> str | None:
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:  # it builds a module of its own, with errors of many kinds
+        return f"Triton needs a C compiler and Python's headers: {first_line(error)}"
+    return None
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """A CPU without instructions for it multiplies bfloat16 several times slower than float32."""
+    return device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+NOWHERE = Placement(torch.device("meta"), torch.float32)  # for checking shapes

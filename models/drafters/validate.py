@@ -1,0 +1,99 @@
+"""Checks that a drafter fits its target. One that does not would run, and never be right."""
+
+import logging
+from collections import UserDict
+
+import torch
+from torch import Tensor
+
+from eyrie.models.device import NOWHERE
+from eyrie.models.drafters.chain import TARGET_NORM, ChainSpec, EagleDrafter, target_ids
+from eyrie.models.errors import CheckpointError
+from eyrie.models.loading.tensor_files import TensorFiles
+from eyrie.models.loading.weights import Weights
+from eyrie.models.spec import DecoderSpec
+
+logger = logging.getLogger(__name__)
+
+_LEFT_FROM_TRAINING = ("t2d", "verifier_", ".inv_freq")
+
+
+def check_dimensions(spec: ChainSpec, target: DecoderSpec) -> None:
+    faults = []
+    if spec.target_width != target.width:
+        faults.append(
+            f"it reads hidden states of width {spec.target_width}, the target's are {target.width}"
+        )
+    if spec.decoder.vocab_size != target.vocab_size:
+        faults.append(
+            f"its vocabulary has {spec.decoder.vocab_size} tokens, the target's {target.vocab_size}"
+        )
+    if len(set(spec.boundaries) & set(range(target.num_layers + 1))) != len(spec.boundaries):
+        faults.append(
+            f"it taps the layer boundaries {list(spec.boundaries)}, which must be distinct and "
+            f"within the target's {target.num_layers} (eagle_aux_hidden_state_layer_ids in "
+            "--speculative-config replaces them)"
+        )
+    if spec.target_norm_eps is not None and spec.boundaries != (target.num_layers,):
+        faults.append(f"it can tap only layer {target.num_layers}, not {list(spec.boundaries)}")
+    if faults:
+        raise CheckpointError("; ".join(faults))
+
+
+def check_tensors(spec: ChainSpec, tensors: TensorFiles) -> None:
+    width, vocab_size = spec.decoder.width, spec.decoder.vocab_size
+    if "mask_hidden" in tensors:
+        raise CheckpointError("it is a parallel drafter (P-EAGLE), which is not supported")
+    _check_vocabulary(spec, tensors)
+    for name in ("embed_tokens.weight", "lm_head.weight"):
+        if name not in tensors and width != spec.target_width:
+            raise CheckpointError(
+                f"it has no {name}, and at width {width} cannot borrow one of {spec.target_width}"
+            )
+    lent = {
+        "d2t": (spec.draft_vocab_size,),
+        "embed_tokens.weight": (vocab_size, width),
+        "lm_head.weight": (spec.draft_vocab_size, width),
+        f"{TARGET_NORM}.weight": (spec.target_width,),
+    }
+    outline = _Watched({name: torch.empty(shape, device="meta") for name, shape in lent.items()})
+    outline.update(tensors.outline())
+    EagleDrafter(Weights(outline, NOWHERE), spec, num_pages=1, page_size=1)
+    unread = (name for name in tensors if name not in outline.read)
+    if unused := [name for name in unread if not any(m in name for m in _LEFT_FROM_TRAINING)]:
+        logger.warning(
+            "The drafter's config has no use for its tensors %s, so it may draft badly", unused
+        )
+
+
+def _check_vocabulary(spec: ChainSpec, tensors: TensorFiles) -> None:
+    size, vocab_size = spec.draft_vocab_size, spec.decoder.vocab_size
+    if "d2t" not in tensors:
+        if size != vocab_size:
+            raise CheckpointError(
+                f"it drafts {size} of {vocab_size} tokens, but has no d2t to say which"
+            )
+        return
+    offsets = tensors["d2t"]
+    if offsets.shape != (size,):
+        raise CheckpointError(
+            f"its d2t has shape {list(offsets.shape)}, but it drafts {size} tokens"
+        )
+    ids = target_ids(offsets)
+    if size < vocab_size and not offsets.any():
+        logger.warning("The drafter's d2t is all zeros, as it is when a trainer never filled it")
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        raise CheckpointError(
+            f"its d2t reaches from token {int(ids.min())} to {int(ids.max())}, "
+            f"but the vocabulary has {vocab_size}"
+        )
+
+
+class _Watched(UserDict[str, Tensor]):
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        super().__init__(tensors)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Tensor:
+        self.read.add(name)
+        return self.data[name]

@@ -1,0 +1,77 @@
+"""Loads transformers' config, tokenizer and processor, whichever release wrote their files.
+
+transformers 5 refuses a config value of another type than its field's. Earlier releases took any,
+so published configs have `"attn_temperature_tuning": 4` for true, and 0 for 0.0.
+"""
+
+from dataclasses import fields
+from typing import Any, get_args
+
+from huggingface_hub.errors import StrictDataclassError
+
+from eyrie.models.loading.checkpoint import LOAD_OPTIONS, Checkpoint
+
+
+def load_config(checkpoint: Checkpoint) -> Any:
+    from transformers import PreTrainedConfig
+
+    raw, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
+    if raw["model_type"] == "mistral" and "layer_types" in raw:  # as `AutoConfig` has it
+        raw["model_type"] = "ministral"
+    return parse_config(raw)
+
+
+def parse_config(raw: dict[str, Any]) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    config_class = CONFIG_MAPPING[raw["model_type"]]
+    return config_class.from_dict(_with_declared_types(raw, config_class))
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    from transformers import AutoTokenizer
+
+    config = load_config(checkpoint)
+    return AutoTokenizer.from_pretrained(checkpoint.folder, config=config, **LOAD_OPTIONS)
+
+
+def load_processor(checkpoint: Checkpoint) -> Any:
+    from transformers import AutoProcessor
+
+    options = LOAD_OPTIONS | {"config": load_config(checkpoint)}
+    try:
+        return AutoProcessor.from_pretrained(checkpoint.folder, **options)
+    except StrictDataclassError:
+        # Most processors read config.json again to choose a tokenizer. Those that do not, such as
+        # Pixtral's, choose better than `AutoTokenizer` does, so they must not be handed one.
+        options["tokenizer"] = load_tokenizer(checkpoint)
+        return AutoProcessor.from_pretrained(checkpoint.folder, **options)
+
+
+def _with_declared_types(raw: dict[str, Any], config_class: Any) -> dict[str, Any]:
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    declared = {field.name: field.type for field in fields(config_class)}
+    typed = {name: _convert(value, declared.get(name)) for name, value in raw.items()}
+    for name, section_class in config_class.sub_configs.items():
+        if not isinstance(section := raw.get(name), dict):
+            continue
+        if section_class is not AutoConfig:
+            typed[name] = _with_declared_types(section, section_class)
+        elif section.get("model_type") in CONFIG_MAPPING:
+            typed[name] = _with_declared_types(section, CONFIG_MAPPING[section["model_type"]])
+    return typed
+
+
+def _convert(value: Any, declared: Any) -> Any:
+    """To the declared type, if the model's code would have done the same with either."""
+    types = get_args(declared) or (declared,)
+    if type(value) in types:
+        return value
+    if bool in types and isinstance(value, int | None):
+        return bool(value)
+    if float in types and type(value) is int:
+        return float(value)
+    if int in types and isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value

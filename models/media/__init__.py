@@ -1,0 +1,1 @@
+"""Decodes image files into RGB pixels."""

@@ -1,0 +1,83 @@
+"""Tells a picture's format from its first bytes, and opens it without decoding any pixels."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from PIL.Image import Image
+
+from eyrie.models.errors import ImageError
+from eyrie.models.media.containers import bmp, gif, heif, jpeg, png, tiff, webp
+
+_HEAD_BYTES = 2048
+
+
+class Pages(NamedTuple):
+    """How a format holds several pictures. The frames of an animation are not pages."""
+
+    find: Callable[[bytes], list[int]] = lambda data: [0]
+    extract: Callable[[bytes, int], bytes] = lambda data, page: data  # as a file of its own
+
+
+class Format(NamedTuple):
+    name: str
+    suffixes: tuple[str, ...]
+    signature: bytes  # a pattern for the start of the file
+    reader: Callable[[bytes], Image]
+    pages: Pages = Pages()
+
+    def open(self, data: bytes, page: int = 0) -> Image:
+        return self.reader(self.pages.extract(data, self.pages.find(data)[page]))
+
+
+_HEIF = Pages(heif.find_pages, heif.extract_page)
+_TIFF = Pages(tiff.find_pages, tiff.extract_page)
+
+# Not `Image.open`: some of its readers start outside programs, and it takes a damaged file for one
+# of an unknown format. AVIF and HEIC share a container, whose general brands are mif1 and msf1.
+FORMATS = (
+    Format("JPEG", (".jpg", ".jpeg"), rb"\xff\xd8\xff", jpeg.open_jpeg),
+    Format("PNG", (".png",), rb"\x89PNG", png.open_png),
+    Format("WebP", (".webp",), rb"RIFF....WEBP", webp.open_webp),
+    Format("AVIF", (".avif",), rb"....ftyp(m[is]f1(....){1,8})?avi[fs]", heif.open_avif, _HEIF),
+    Format("HEIC", (".heic", ".heif"), rb"....ftyp(he[iv][cxms]|m[is]f1)", heif.open_heic, _HEIF),
+    Format("GIF", (".gif",), rb"GIF8[79]a", gif.open_gif),
+    Format("BMP", (".bmp",), rb"BM.{13}\0\0\0", bmp.open_bmp),
+    Format("TIFF", (".tif", ".tiff"), rb"II[*+]\0|MM\0[*+]", tiff.open_tiff, _TIFF),
+)
+
+_TEXT_START = rb"(?i)(\xef\xbb\xbf)?\s*"
+_OTHER_FILES = {
+    "empty": rb"\Z",
+    "an HTML page": _TEXT_START + rb"(<[?!].*)?<(!doctype html|html|head|body)\b",
+    "an SVG drawing": _TEXT_START + rb"(<[?!].*)?<svg\b",
+    "an XML document": _TEXT_START + rb"<\?xml",
+    "a JSON document": _TEXT_START + rb'\{\s*"',
+    "a PDF document": rb"%PDF-",
+    "a PostScript document": rb"%!PS|\xc5\xd0\xd3\xc6",
+    "a Photoshop document": rb"8BPS",
+    "a JPEG XL picture": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "a JPEG 2000 picture": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
+    "a Netpbm picture": rb"P[1-7]\s",
+    "an OpenEXR picture": rb"v/1\x01",
+    "a Canon raw photo": rb"....ftypcrx ",
+    "a DICOM scan": rb".{128}DICM",
+    "a video": rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI ",
+    "a Windows icon": rb"\0\0\x01\0",
+    "a ZIP archive": rb"PK\x03\x04",
+    "still in base64": rb"data:|/9j/|iVBORw0K",
+}
+
+
+def identify(data: bytes) -> Format:
+    def starts_with(signature: bytes) -> bool:
+        return re.match(signature, data[:_HEAD_BYTES], re.DOTALL) is not None
+
+    for known in FORMATS:
+        if starts_with(known.signature):
+            return known
+    others = (name for name, signature in _OTHER_FILES.items() if starts_with(signature))
+    names = ", ".join(known.name for known in FORMATS)
+    raise ImageError(
+        f"it is {next(others, 'not a picture in a known format')}; send one of {names}"
+    )

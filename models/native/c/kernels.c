@@ -1,5 +1,0 @@
-// The library is this one translation unit. `abi.py` declares what it exports.
-#include "draw.h"
-#include "layer.h"
-
-EXPORT const int64_t panel_width = PANEL, tile_queries = TILE;

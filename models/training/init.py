@@ -1,0 +1,96 @@
+"""Where a drafter's training starts: from nothing, or from an existing Eagle-3 checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+from torch import Tensor
+
+from eyrie.models.device import NOWHERE
+from eyrie.models.drafters.chain import target_ids
+from eyrie.models.drafters.eagle3 import Eagle3Spec, default_boundaries
+from eyrie.models.drafters.formats import speculators
+from eyrie.models.drafters.formats.drafter_config import layer_type_of
+from eyrie.models.drafters.formats.flat_eagle3 import stored_layers
+from eyrie.models.drafters.formats.speculators import Eagle3Config, SpeculatorsConfig, Verifier
+from eyrie.models.drafters.plan import EaglePlan
+from eyrie.models.errors import CheckpointError
+from eyrie.models.target import Target
+from eyrie.models.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Origin:
+    config: Eagle3Config
+    vocabulary: Tensor  # the target ids that it drafts
+    tensors: Mapping[str, Tensor]  # starting values, with embeddings and a head
+
+    @classmethod
+    def fresh(cls, target: Target, recipe: Recipe, vocabulary: Tensor) -> Self:
+        """One layer of the target's shape, between the target's embeddings and its head."""
+        spec, names, theirs = target.spec, target.spec.names, target.tensors()
+        config = Eagle3Config(
+            speculators_config=_naming(target),
+            transformer_layer_config={
+                "model_type": "llama",
+                "vocab_size": spec.vocab_size,
+                "hidden_size": spec.width,
+                "intermediate_size": spec.layers[-1].mlp.active_width,
+                "hidden_act": "silu",
+                "num_hidden_layers": 1,
+                "num_attention_heads": spec.num_heads,
+                "num_key_value_heads": spec.num_kv_heads,
+                "head_dim": spec.head_dim,
+                "rms_norm_eps": spec.norm_eps,
+                "max_position_embeddings": spec.max_positions,
+                "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+                "layer_types": ["sliding_attention"],
+                "sliding_window": recipe.window,
+            },
+            draft_vocab_size=len(vocabulary),
+            eagle_aux_hidden_state_layer_ids=default_boundaries(spec),
+            fc_norm=True,
+            norm_output=True,
+        )
+        tensors = {
+            "embed_tokens.weight": theirs[f"{names.embeddings}.weight"],
+            "norm.weight": theirs[f"{names.final_norm}.weight"],
+            "lm_head.weight": theirs[f"{names.head}.weight"][vocabulary],
+        }
+        return cls(config, vocabulary, tensors)
+
+    @classmethod
+    def continuing(cls, plan: EaglePlan) -> Self:
+        """It keeps its shape and taps, and is stored in the speculators format."""
+        spec, tensors = plan.reading.spec, plan.weights(NOWHERE).tensors
+        if not isinstance(spec, Eagle3Spec) or spec.decoder.num_layers != 1:
+            raise CheckpointError(f"cannot continue {plan.name}: only a one-layer Eagle-3 can be")
+        raw = plan.checkpoint.read_json()
+        is_flat = not speculators.recognises(raw)
+        layers = stored_layers(raw, list(tensors)) if is_flat else raw["transformer_layer_config"]
+        shared = {f.name: getattr(spec, f.name) for f in fields(spec)}
+        config = Eagle3Config(
+            speculators_config=_naming(plan.target),
+            transformer_layer_config=layers | {"model_type": layer_type_of(tensors)},
+            eagle_aux_hidden_state_layer_ids=list(spec.boundaries),
+            **{name: value for name, value in shared.items() if name in Eagle3Config.model_fields},
+        )
+        if config.describe(plan.target.spec) != spec:
+            raise CheckpointError(
+                f"cannot continue {plan.name}: the speculators format has no room for three-axis "
+                "positions, a bias in fc, a width other than the target's or a drafter without taps"
+            )
+        return cls(config, target_ids(tensors["d2t"]), tensors)
+
+    def drafting(self, vocabulary: Tensor, target: Target) -> Self:
+        """With other tokens, if its head is rows of the target's. One of its own cannot change."""
+        theirs = target.tensors()[f"{target.spec.names.head}.weight"]
+        if not theirs[self.vocabulary].bfloat16().equal(self.tensors["lm_head.weight"].bfloat16()):
+            return self
+        tensors = {**self.tensors, "lm_head.weight": theirs[vocabulary]}
+        return replace(self, vocabulary=vocabulary, tensors=tensors)
+
+
+def _naming(target: Target) -> SpeculatorsConfig:
+    verifier = Verifier(name_or_path=target.checkpoint.name, architectures=[target.architecture])
+    return SpeculatorsConfig(verifier=verifier)

@@ -1,0 +1,84 @@
+"""The sizes of the caches on CPUs, for published configurations."""
+
+import json
+
+import pytest
+
+from eyrie.actors.cpu_memory import HostMemory, fit_caches
+from eyrie.actors.plan import Blueprint
+from eyrie.cluster.errors import StartupError
+from eyrie.cluster.settings import Settings
+from tests.kit import published
+
+GB, GIB = 10**9, 1 << 30
+TOKEN_BYTES, ROW_BYTES = 294_912, 65_536  # of Qwen3-VL-8B, in float32
+PHOTO_ROWS = 4000 * 3000 // 32**2
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen")
+    (folder / "config.json").write_text(json.dumps(published.QWEN3_VL_8B))
+    return folder
+
+
+def fit(model, total, free, own=GB, num_replicas=1, **values):
+    settings = Settings(model=str(model), **values)
+    blueprint = Blueprint.sketch(settings)
+    host = HostMemory(tuple(blueprint.addresses), total, free, own, num_replicas)
+    return fit_caches(blueprint, [host], settings)
+
+
+def cache_bytes(blueprint):
+    limits = blueprint.limits
+    return limits.num_pages * blueprint.page_bytes(blueprint.addresses) + limits.image_cache_bytes
+
+
+def test_qwen3_vls_caches_hold_a_long_request_and_a_phone_photo_in_24_gb(qwen):
+    fitted = fit(qwen, 24 * GB, 21 * GB)
+    assert fitted.page_bytes(fitted.addresses) == TOKEN_BYTES * fitted.limits.page_size
+    assert fitted.max_model_len >= 32_768
+    assert fitted.limits.image_cache_bytes >= PHOTO_ROWS * ROW_BYTES
+    assert cache_bytes(fitted) < 15 * GB
+
+
+def test_the_caches_stop_growing_at_one_whole_request(qwen):
+    roomy = fit(qwen, 500 * GB, 480 * GB)
+    assert roomy.limits.max_request_tokens == roomy.target.spec.max_positions
+    assert fit(qwen, 500 * GB, 480 * GB, max_model_len=20_000).limits.max_request_tokens == 20_000
+
+
+def test_a_small_model_stays_small(vision_model):
+    fitted = fit(vision_model, 500 * GB, 480 * GB)
+    assert fitted.max_model_len == fitted.target.spec.max_positions
+    assert cache_bytes(fitted) == pytest.approx(1.25 * GIB, rel=0.01)
+
+
+@pytest.mark.parametrize("free", [GB // 2, 2 * GB, 5 * GB, 12 * GB])
+def test_little_memory_gives_smaller_caches_that_leave_some_of_it(qwen, free):
+    fitted = fit(qwen, 24 * GB, free)
+    assert free / 4 < cache_bytes(fitted) < free * 2 / 3
+    assert fitted.max_model_len > 500
+
+
+def test_replicas_share_a_node_even_if_the_others_have_not_loaded(qwen):
+    fitted = fit(qwen, 100 * GB, 80 * GB, own=18 * GB, num_replicas=3)
+    assert 3 * (18 * GB + cache_bytes(fitted)) < 100 * GB
+
+
+def test_the_fullest_node_decides(qwen):
+    settings = Settings(model=str(qwen), pipeline_parallel_size=2)
+    blueprint = Blueprint.sketch(settings)
+    *first, last = blueprint.addresses
+    roomy = HostMemory(tuple(first), 500 * GB, 480 * GB, GB)
+    fitted = fit_caches(blueprint, [roomy, HostMemory((last,), 16 * GB, 8 * GB, GB)], settings)
+    assert 4 * GB < fitted.limits.num_pages * blueprint.page_bytes([last]) < 8 * GB
+
+
+def test_flags_override_the_sizes_and_a_context_that_cannot_fit_is_refused(qwen):
+    flags = {"kv_cache_memory_bytes": 1600 * TOKEN_BYTES, "encoder_cache_memory_bytes": 123}
+    fitted = fit(qwen, 24 * GB, 21 * GB, **flags)
+    assert (fitted.max_model_len, fitted.limits.image_cache_bytes) == (1600, 123)
+    assert fit(qwen, 24 * GB, 21 * GB, max_model_len=65_536).max_model_len == 65_536
+    with pytest.raises(StartupError, match=r"--max-model-len 98304 needs 27\.00 GiB"):
+        fit(qwen, 24 * GB, 21 * GB, max_model_len=98_304)

@@ -1,0 +1,54 @@
+"""The workers on the kernels and on the padded steps that graphs record, against transformers."""
+
+import pytest
+import torch
+
+from tests.kit import tiny
+from tests.kit.families import VISION, WRITERS
+from tests.kit.oracle import PlainEagle3, assert_same, oracle_for
+from tests.kit.rig import Rig, Scripted, output
+from tests.kit.tiny import WIDE
+from tests.kit.triton_device import FUSED, REPLAYED
+
+# Between them these have head norms of both kinds, blocks, experts, three axes and extra rows.
+IN_CI = ["llama4_text", "qwen3_vl"]
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions():
+    """cuDNN would round float32 to TF32."""
+    with torch.backends.cudnn.flags(enabled=False):
+        yield
+
+
+@pytest.mark.parametrize(
+    "family", [f if f in IN_CI else pytest.param(f, marks=pytest.mark.gpu) for f in WRITERS]
+)
+def test_logits_and_taps(model_of, family):
+    model, parts = model_of(family), (WIDE,) if family in VISION else ("Hello",)
+    rig = Rig(model, Scripted([]), [3], placement=REPLAYED)
+    answer = rig.answer(*parts, max_tokens=2, ignore_eos=True)
+    logits, boundaries = oracle_for(model).forward(parts, answer[:-1])
+    assert_same(torch.cat(rig.logits).cpu(), logits[-2:])
+    assert_same(rig.valid_taps().cpu(), torch.cat([boundaries[tap] for tap in (2, 4, 5)], -1))
+
+
+@pytest.mark.parametrize(
+    "placement", [pytest.param(FUSED, marks=pytest.mark.gpu), REPLAYED], ids=["eager", "replayed"]
+)
+def test_drafts_and_text_of_a_batch(tmp_path, placement):
+    model = tiny.write_llama(tmp_path / "target", num_hidden_layers=2)
+    window = {"layer_types": ["sliding_attention"], "sliding_window": 3}
+    drafter = tiny.write_drafter(tmp_path / "drafter", taps=(0, 1, 2), layer=window)
+    rig, oracle = Rig(model, drafter, placement=placement), oracle_for(model)
+    plain, prompts = PlainEagle3(drafter, oracle), ["A", "Hi", "Yes"]
+    requests = [rig.add(prompt, max_tokens=7) for prompt in prompts]
+    for _ in range(2):  # the second step replays what the first recorded
+        rig.step()
+        for prompt, request in zip(prompts, requests, strict=True):
+            boundaries = oracle.forward((prompt,), output(request))[1]
+            logits = plain.draft(boundaries, request.token_ids, 3)
+            assert request.drafts == plain.target_ids[logits.argmax(-1)].tolist()
+    rig.step()
+    for prompt, request in zip(prompts, requests, strict=True):
+        oracle.assert_greedy((prompt,), 3, output(request)[:3])

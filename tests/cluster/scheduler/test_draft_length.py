@@ -1,0 +1,148 @@
+"""The pacer in the real scheduler, on a machine whose costs and whose drafter's skill are known."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from eyrie.cluster.messages import Proposal, Verdict
+from eyrie.cluster.scheduler.draft_length import Pacer
+from eyrie.cluster.scheduler.scheduler import Limits, Scheduler
+from tests.kit.simulation import make_request
+
+LONGEST = 4
+
+
+def seconds_to_verify(num_rows):
+    """Eight rows cost what one does."""
+    return 0.002 + 0.001 * max(8, num_rows)
+
+
+def seconds_to_draft(length):
+    return 0.0005 * (length + 1) if length else 0
+
+
+def best_speed(num_requests, skill):
+    return max(
+        num_requests
+        * sum(skill**place for place in range(length + 1))
+        / (seconds_to_verify(num_requests * (length + 1)) + seconds_to_draft(length))
+        for length in range(LONGEST + 1)
+    )
+
+
+class Machine:
+    """Its stages are queues. Each client asks again as soon as it has its answer."""
+
+    def __init__(
+        self, num_clients, longest=LONGEST, num_stages=1, budget=512, prompt=1, answer=9000
+    ):
+        self.chance, self.now, self.lengths = random.Random(0), 0.0, Counter()
+        self._longest, self._prompt, self._answer = longest, prompt, answer
+        self._free_at, self._reports = [0.0] * num_stages, []
+        limits = Limits(
+            256, 10**4, 0, 128, budget, longest, share_prefixes=False, copy_repeats=False
+        )
+        self.scheduler = Scheduler(limits, num_devices=num_stages, has_drafter=longest > 0)
+        self.scheduler.pacer = Pacer(longest, num_stages, clock=lambda: self.now)
+        for _ in range(num_clients):
+            self._ask()
+
+    def speed(self, num_steps, skill, slowdown=1):
+        """Tokens a second. Each step's time is off by up to a fifth."""
+        started, tokens = self.now, 0
+        while num_steps:
+            for batch in self.scheduler.schedule():
+                self._run(batch, skill, slowdown * self.chance.uniform(0.8, 1.2))
+            self._reports.sort(key=lambda timed: timed[0])
+            self.now, report = self._reports.pop(0)
+            num_steps -= isinstance(report, Verdict)
+            for update in self.scheduler.apply(report):
+                tokens += len(update.token_ids)
+                if update.finish_reason:
+                    self._ask()
+        return tokens / (self.now - started) * slowdown
+
+    def _ask(self):
+        length = self.chance.randint(self._answer // 2, self._answer)
+        self.scheduler.add(make_request(*[0] * self._prompt, max_tokens=length))
+
+    def _run(self, batch, skill, noise):
+        at, rows = self.now, batch.rows
+        seconds = noise * seconds_to_verify(sum(len(row.token_ids) for row in rows))
+        for stage, free_at in enumerate(self._free_at):
+            at = self._free_at[stage] = max(at, free_at) + seconds / len(self._free_at)
+        runs = [[0] * (1 + self._num_right(row, skill)) if row.sampling else [] for row in rows]
+        self._reports.append((at, Verdict(batch.id, runs)))
+        if self._longest:
+            length = max(row.num_proposals for row in rows)
+            self.lengths[length] += 1
+            self._free_at[-1] += noise * seconds_to_draft(length)
+            drafts = [[0] * row.num_proposals for row in rows]
+            self._reports.append((self._free_at[-1], Proposal(batch.id, drafts)))
+
+    def _num_right(self, row, skill):
+        wrong = (n for n in range(row.num_drafts) if self.chance.random() >= skill)
+        return next(wrong, row.num_drafts)
+
+
+@pytest.mark.parametrize("num_requests", [1, 4, 8, 48])
+@pytest.mark.parametrize("skill", [0, 0.3, 0.65, 0.95])
+def test_it_comes_close_to_the_best_fixed_length(num_requests, skill):
+    assert Machine(num_requests).speed(600, skill) > 0.9 * best_speed(num_requests, skill)
+
+
+@pytest.mark.parametrize(("num_requests", "skill"), [(1, 0), (48, 0.5)])
+def test_a_useless_drafter_or_a_full_batch_ends_drafting(num_requests, skill):
+    machine = Machine(num_requests)
+    machine.speed(400, skill)
+    assert machine.lengths[0] > 300
+
+
+@pytest.mark.parametrize("skill", [0, 0.6])
+@pytest.mark.parametrize(
+    "load",
+    [
+        {"num_clients": 48, "num_stages": 2},
+        {"num_clients": 64, "num_stages": 4},
+        {"num_clients": 64, "budget": 128},
+        {"num_clients": 64, "budget": 256, "prompt": 90, "answer": 128},
+        {"num_clients": 16, "budget": 256, "prompt": 350, "answer": 128},
+    ],
+    ids=str,
+)
+def test_drafting_costs_little_with_several_flights_a_full_budget_or_arrivals(load, skill):
+    without = Machine(**load, longest=0).speed(1000, skill)
+    assert Machine(**load).speed(1000, skill) > 0.9 * without
+
+
+def test_one_stalled_step_does_not_end_drafting():
+    for stalled_at in range(8):
+        machine = Machine(1)
+        machine.speed(stalled_at + 1, skill=0.8)
+        machine.speed(1, skill=0.8, slowdown=100)
+        assert machine.speed(400, skill=0.8) > 0.9 * best_speed(1, 0.8)
+
+
+def test_it_drafts_again_when_the_drafter_turns_useful():
+    machine = Machine(1)
+    machine.speed(500, skill=0)
+    machine.speed(400, skill=0.8)
+    assert machine.speed(400, skill=0.8) > 0.9 * best_speed(1, 0.8)
+
+
+def test_a_machine_that_slows_down_does_not_mislead_it():
+    machine = Machine(1)
+    machine.speed(100, skill=0.8)
+    assert machine.speed(300, skill=0.8, slowdown=3) > 0.9 * best_speed(1, 0.8)
+
+
+def test_without_drafts_a_step_does_not_wait_for_the_drafter_but_its_pages_do():
+    scheduler = Scheduler(Limits(8, 2, 0, 8, 16), has_drafter=True)
+    scheduler.add(request := make_request(0, 1, 0, max_tokens=8))
+    for batch_id in 0, 1:
+        assert [batch.id for batch in scheduler.schedule()] == [batch_id]
+        scheduler.apply(Verdict(batch_id, [[1]]))
+    assert (scheduler.schedule(), request.num_published_pages) == ([], 0)
+    scheduler.apply(Proposal(0, [[]]))
+    assert (len(scheduler.schedule()), request.num_published_pages) == (1, 1)

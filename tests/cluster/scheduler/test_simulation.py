@@ -1,0 +1,73 @@
+"""The scheduler under random arrivals, aborts, losses and message orders, and short of memory."""
+
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+from eyrie.cluster.scheduler.draft_length import Pacer
+from tests.kit.rig import assert_idle
+from tests.kit.simulation import BROKEN, Simulation, expected_output, make_request
+
+
+def random_request(chance):
+    parts = chance.choices([0, 1, b"A", b"B", b"C", BROKEN], [20, 8, 4, 2, 2, 0.3], k=7)
+    stop = [2] if chance.random() < 0.3 else []
+    return make_request(*parts[: chance.randint(1, 7)], max_tokens=chance.randint(1, 16), stop=stop)
+
+
+def simulate(seed):
+    chance = random.Random(seed)
+    requests = [random_request(chance) for _ in range(12)]
+    page_size = chance.choice([1, 2, 3])
+    longest = max(request.num_prompt_tokens + request.max_tokens for request in requests) + 3
+    simulation = Simulation(
+        chance,
+        page_size=page_size,
+        num_pages=-(-longest // page_size) + chance.choice([0, 2, 20]),
+        max_num_batched_tokens=chance.choice([1, 3, 8, 32]),
+        max_num_seqs=chance.choice([2, 8]),
+        num_devices=chance.randint(1, 4),
+        drafter=chance.choice([None, "text", "images"]),
+        num_encoders=chance.choice([1, 1, 2, 3]),
+    )
+    if simulation.drafter and chance.random() < 0.5:
+        simulation.scheduler.pacer = SimpleNamespace(
+            choose=lambda _, most: chance.choice([0, 0, 1, 3]), observe=Pacer(3).observe
+        )
+    aborted, loss_rate = set(), chance.choice([0, 0.1, 0.7])
+    for number, request in enumerate(requests, 1):
+        simulation.add(request)
+        for _ in range(chance.choice([0, 0, 3, 30])):
+            simulation.step()
+        if chance.random() < 0.25:
+            victim = chance.choice(requests[:number])
+            aborted.add(victim)
+            simulation.scheduler.finish(victim)
+        if chance.random() < loss_rate:
+            simulation.lose_workers()
+    simulation.run()
+
+    assert_idle(simulation.scheduler)
+    for request in requests:
+        actual, expected = simulation.outputs[request.id], expected_output(request)
+        is_blamed = "worker was lost" in str(simulation.errors.get(request.id))
+        if request in aborted or is_blamed:
+            assert actual == expected[: len(actual)]
+        elif any(image.digest == BROKEN for image in request.images):
+            assert (actual, request.id in simulation.errors) == ([], True)
+        else:
+            assert actual == expected
+    counts = {k: v for k, v in vars(simulation.scheduler.counters).items() if isinstance(v, int)}
+    return counts | {"errors": len(simulation.errors)}
+
+
+def test_every_run_finishes_with_the_right_text_and_leaks_nothing():
+    totals = Counter()
+    for seed in range(600):
+        try:
+            totals.update(simulate(seed))
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    # The runs must reach the hard paths, or they show nothing about them.
+    assert all(total > 50 for total in totals.values()), totals

@@ -1,0 +1,54 @@
+import pytest
+
+from eyrie.cluster.endpoints import Site, lay_links
+from eyrie.cluster.errors import StartupError
+from eyrie.cluster.placement import check_pins, seat_on_cards, seat_on_nodes, share_devices
+from eyrie.cluster.settings import Settings
+from eyrie.cluster.topology import DRAFTER, Address
+
+
+def pipeline(num_encoders, num_stages):
+    encoders = [Address("encoder", rank) for rank in range(num_encoders)]
+    return [*encoders, *(Address("stage", rank) for rank in range(num_stages)), DRAFTER]
+
+
+def describe(seats):
+    return " | ".join(" ".join(map(str, [*workers, *resources])) for workers, resources in seats)
+
+
+@pytest.mark.parametrize(
+    ("num_encoders", "num_nodes", "pins", "expected"),
+    [
+        (1, 2, {}, "encoder stage-0 CPU | stage-1 drafter CPU"),
+        (1, 9, {}, "encoder CPU | stage-0 CPU | stage-1 drafter CPU"),
+        (2, 2, {}, "encoder stage-0 CPU | encoder-1 stage-1 drafter CPU"),
+        (2, 3, {}, "stage-0 CPU | stage-1 drafter CPU | encoder encoder-1 CPU"),
+        (1, 1, {"encoder": "eye"}, "encoder CPU eye | stage-0 stage-1 drafter CPU"),
+        (0, 1, {"stage": "a", "stage-1": "b"}, "stage-0 CPU a | stage-1 drafter CPU b"),
+        (0, 2, {"drafter": "d"}, "stage-0 CPU | stage-1 CPU | drafter CPU d"),
+    ],
+)
+def test_roles_spread_over_nodes_and_follow_their_pins(num_encoders, num_nodes, pins, expected):
+    assert describe(seat_on_nodes(pipeline(num_encoders, 2), num_nodes, pins)) == expected
+
+
+def test_a_card_carries_the_pins_of_its_workers():
+    seats = seat_on_cards(share_devices(pipeline(2, 1), 3), {"encoder-0": "eye"})
+    assert describe(seats) == "stage-0 GPU | encoder drafter GPU eye | encoder-1 GPU"
+
+
+def test_a_pin_must_name_a_worker():
+    with pytest.raises(StartupError, match="'stage-2', but the pipeline has only drafter, stage,"):
+        check_pins(pipeline(0, 2), {"stage-2": "big"})
+
+
+def test_every_encoder_is_linked_to_the_first_stage():
+    links = lay_links(dict.fromkeys(pipeline(2, 1), Site("")), "auto")
+    expected = ["encoder to stage-0", "encoder-1 to stage-0", "stage-0 to drafter"]
+    assert list(map(str, links)) == expected
+
+
+def test_replicas_divide_the_cluster():
+    assert (Settings().gpus_among(8), Settings().gpus_among(0)) == (8, 0)
+    assert Settings(num_replicas=3).gpus_among(8) == 2
+    assert Settings(autoscaling_config={"max_replicas": 4}).nodes_among(3) == 1

@@ -1,0 +1,44 @@
+"""What `eyrie.Client` sends through a handle."""
+
+import pickle
+from enum import StrEnum
+from types import MappingProxyType
+
+import numpy as np
+import pytest
+from openai.types.chat import ChatCompletionMessage
+
+from eyrie import EyrieError
+from eyrie.deploy.api.protocol.bodies import ChatBody
+from eyrie.deploy.client.bodies import chat_body
+from tests.kit import sdk
+
+
+class Role(StrEnum):
+    USER = "user"
+
+
+def test_none_of_the_callers_classes_is_sent():
+    answer = ChatCompletionMessage(role="assistant", content="Hi")
+    messages = [answer, MappingProxyType({"role": Role.USER, "content": "?"})]
+    options = {"tools": (sdk.SIGHTING,), "seed": np.int64(3), "stop_token_ids": range(2)}
+    body = chat_body(messages, [], options | {"logit_bias": {np.int64(7): np.float32(1)}})
+    assert not any(name in pickle.dumps(body) for name in (b"tests.", b"openai", b"numpy"))
+    parsed = ChatBody.parse(body)
+    assert [message.role for message in parsed.messages] == ["assistant", "user"]
+    assert (parsed.seed, parsed.stop_token_ids, parsed.logit_bias) == (3, [0, 1], {7: 1})
+    assert parsed.tools[0].function.parameters == sdk.SIGHTING["function"]["parameters"]
+
+
+@pytest.mark.parametrize("value", [object(), sdk.Sighting], ids=["object", "class"])
+def test_what_is_not_data_is_refused_by_name(value):
+    with pytest.raises(EyrieError, match=r"object|Sighting") as refusal:
+        chat_body("?", [], {"response_format": value})
+    assert refusal.value.status == 400
+
+
+def test_pictures_lead_the_last_message_and_leave_the_callers_list_alone():
+    messages, urls = [{"role": "user", "content": "?"}], ["https://a.example/b", "data:,c"]
+    *pictures, text = chat_body(messages, urls, {})["messages"][0]["content"]
+    assert ([part["image_url"]["url"] for part in pictures], text["text"]) == (urls, "?")
+    assert messages == [{"role": "user", "content": "?"}]

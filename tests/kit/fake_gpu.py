@@ -1,0 +1,233 @@
+"""A CUDA card made of host memory, which refuses what a real one would and notes every wait.
+
+A tensor is on the card if its storage is marked, so views follow their base and data-dependent
+shapes still work. Kernels are checked but not run: what they would write stays zero.
+"""
+
+from contextlib import ExitStack, nullcontext
+from traceback import extract_stack
+from unittest.mock import Mock, patch
+
+import pytest
+import torch
+from torch import Tag, Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+triton = pytest.importorskip("triton")
+
+CARD = torch.device("cuda", 0)
+
+_PROPERTIES = {"device": CARD, "is_cuda": True, "is_cpu": False}
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_TAKE_ONLY_A_SHAPE = {"view_as", "expand_as", "reshape_as"}
+_UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+
+class RefusedError(RuntimeError):
+    """A real card would fail here."""
+
+
+def is_on_card(tensor):
+    return getattr(tensor.untyped_storage(), "is_on_card", False)
+
+
+class PretendCard:
+    """While it is entered, `CARD` can be used as a device."""
+
+    def __init__(self):
+        self.waits = []  # what made the host wait for the card, and where
+        self.launches = []  # the kernels' names
+        self.num_recordings = 0
+        self._is_recording = False
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            kernel = triton.runtime.KernelInterface
+            stack.enter_context(patch.object(kernel, "__getitem__", lambda k, _: self._launcher(k)))
+            stack.enter_context(
+                patch("eyrie.models.backends.triton.cuda_graphs._Camera", lambda device: self)
+            )
+            stack.enter_context(patch.multiple(torch.cuda, **self._streams()))
+            stack.enter_context(_Operations(self))
+            stack.enter_context(_Moves(self))
+            self._close = stack.pop_all().close
+        return self
+
+    def __exit__(self, *error):
+        self._close()
+
+    def wait(self, why):
+        if self._is_recording:
+            raise RefusedError(f"a graph cannot hold {why}")
+        frames = (f for f in reversed(extract_stack()) if f.filename != __file__)
+        caller = next(frame for frame in frames if "/torch/" not in frame.filename)
+        self.waits.append(f"{why} at {caller.filename}:{caller.lineno}")
+
+    def upload(self, tensor, non_blocking=False):
+        """Only a copy from pinned memory can be left to follow the work that is queued."""
+        if self._is_recording:
+            raise RefusedError("a graph would repeat this copy from host memory that is long gone")
+        if not (non_blocking and getattr(tensor.untyped_storage(), "was_pinned", False)):
+            self.wait("a blocking copy to the card")
+
+    def record(self, run):
+        """Stands for the recording of a CUDA graph."""
+        self.num_recordings += 1
+        with patch.object(self, "_is_recording", True):
+            outputs = run()
+        return lambda: outputs
+
+    def _streams(self):
+        """Work is done as it is queued, so all that matters of a stream is who waits for it."""
+        stream = Mock(["wait_stream"], synchronize=lambda *_: self.wait("synchronize"))
+        return {
+            "Stream": lambda *_: stream,
+            "current_stream": lambda *_: stream,
+            "stream": nullcontext,
+            "synchronize": stream.synchronize,
+        }
+
+    def _launcher(self, kernel):
+        def launch(*args, **kwargs):
+            name = kernel.fn.__name__
+            if not all(map(is_on_card, _tensors(args, kwargs))):
+                raise RefusedError(f"the kernel {name} was given a host tensor")
+            self.launches.append(name)
+
+        return launch
+
+
+class _Moves(TorchFunctionMode):
+    """The calls that name a device or ask for one. Below this, torch sees only the host."""
+
+    def __init__(self, card):
+        super().__init__()
+        self._card = card
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, kwargs = func.__name__, dict(kwargs or {})
+        is_from_card = bool(args) and isinstance(args[0], Tensor) and is_on_card(args[0])
+        match name:
+            case "__get__" if is_from_card and getattr(func.__self__, "__name__", 0) in _PROPERTIES:
+                return _PROPERTIES[func.__self__.__name__]
+            case "to":
+                return self._to(*args, **kwargs)
+            case "cpu" | "cuda":
+                return self._to(args[0], name, non_blocking=kwargs.get("non_blocking", False))
+            case "type_as":
+                return self._to(*args)
+            case "numpy" | "__array__" | "pin_memory" if is_from_card:
+                raise RefusedError(f"{name} needs a host tensor")
+            case "pin_memory":
+                pinned = args[0].clone()
+                pinned.untyped_storage().was_pinned = True
+                return pinned
+            case "tolist" if is_from_card:
+                self._card.wait(name)
+            case _ if name in _FROM_DATA:
+                return self._from_data(func, args, kwargs, is_from_card)
+            case _ if kwargs.get("device") is not None and name != "_parse_to":
+                if goes_to_card := _is_card(kwargs["device"]):
+                    kwargs["device"] = "cpu"
+                return _place(func(*args, **kwargs), goes_to_card, name)
+        return func(*args, **kwargs)
+
+    def _to(self, tensor, *args, copy=False, **kwargs):
+        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+        if args and isinstance(args[0], Tensor) and is_on_card(args[0]):
+            device = CARD
+        if device is None or _is_card(device) == is_on_card(tensor):
+            return tensor.to(None if is_on_card(tensor) else device, dtype, copy=copy)
+        if _is_card(device):
+            self._card.upload(tensor, non_blocking)
+        else:
+            self._card.wait("a copy to the host")
+        return _place(tensor.to("cpu", dtype, copy=True), _is_card(device))
+
+    def _from_data(self, func, args, kwargs, is_from_card):
+        device = kwargs.pop("device", None) or (CARD if is_from_card else None)
+        if isinstance(args[-1], list | tuple) and any(map(is_on_card, _tensors(args[-1]))):
+            self._card.wait("reading a list of tensors")
+        return self._to(func(*args, **kwargs), device)
+
+
+class _Operations(TorchDispatchMode):
+    """CUDA's rules for an operation that has an operand on the card."""
+
+    def __init__(self, card):
+        super().__init__()
+        self._card = card
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        tensors = _tensors(args, kwargs)
+        if name in _TAKE_ONLY_A_SHAPE or not any(map(is_on_card, tensors)):
+            return func(*args, **kwargs)
+        strays = [tensor for tensor in tensors if not is_on_card(tensor)]
+        if name == "copy_":
+            if not is_on_card(args[0]):
+                self._card.wait("a copy to the host")
+            elif strays:
+                self._card.upload(*args[1:], **kwargs)
+            return func(*args, **kwargs)
+        for stray in strays:
+            self._admit(stray, func, args)
+        with _Reads() as reads:
+            result = func(*args, **kwargs)
+        for read in reads.names:
+            self._card.wait(read)
+        return _place(result, True, name)
+
+    def _admit(self, stray, func, args):
+        name = func.overloadpacket.__name__
+        is_index = name in _INDEXING and any(stray is index for index in args[1])
+        if is_index and is_on_card(args[0]):
+            self._card.upload(stray)
+            return
+        if name in _INDEXING and stray.ndim == 0:  # the number in `rows[indices] = 0`
+            self._card.upload(stray)
+            return
+        takes_numbers = Tag.pointwise in func.tags or name in ("fill_", "where")
+        is_written = func._schema.is_mutable and stray is args[0]
+        if stray.ndim or stray.is_meta or is_written or not takes_numbers:
+            raise RefusedError(f"{func} mixes the card with {list(stray.shape)} on {stray.device}")
+
+
+class _Reads(TorchDispatchMode):
+    """Finds the parts of an operation whose result, or its shape, the host must read."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if name in _INDEXING:
+            if any(index.dtype == torch.bool for index in _tensors(args[1])):
+                self.names.append("a boolean index")
+        elif Tag.data_dependent_output in func.tags or Tag.dynamic_output_shape in func.tags:
+            if kwargs.get("output_size") is None:  # which spares `repeat_interleave` its count
+                self.names.append(name)
+        elif func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            with self:
+                return func.decompose(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _tensors(*trees):
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+
+
+def _is_card(device):
+    return torch.device(device).type == CARD.type
+
+
+def _place(result, goes_to_card, maker=None):
+    for tensor in _tensors(result):
+        tensor.untyped_storage().is_on_card = goes_to_card
+        if maker in _UNWRITTEN:
+            tensor.untyped_storage().fill_(0)
+    return result

@@ -1,0 +1,193 @@
+"""Made-up models that write each format of tool calls, and a walk through their grammars."""
+
+import json
+from functools import cache, cached_property
+
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from eyrie.cluster.errors import RequestError
+from eyrie.cluster.settings import Settings
+from eyrie.deploy.api.protocol.bodies import ChatBody
+from eyrie.deploy.engine.replies import join_calls
+from eyrie.deploy.parsers.output_format import Dialect
+from eyrie.deploy.parsers.output_parser import Parts
+from eyrie.deploy.structured.lark import GRAMMAR_LIMITS
+from eyrie.deploy.structured.matcher import Vocabulary
+
+MARKERS = [
+    *("<tool_call>", "</tool_call>", "<think>", "</think>"),
+    *("<|python_tag|>", "<|python_start|>", "<|python_end|>"),
+    *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
+]
+MARKER_KINDS = ["special", "added", "text"]
+_MERGES = [tuple(pair) for pair in ['{"', '":', '"}', "}}", ">Ċ", "ĊĊ", ":Ġ", "][", ")]", "]{"]]
+END = 256 + len(_MERGES)
+
+# Only what gives each format away.
+TEMPLATES = {
+    "hermes": '{{ tools }}<tool_call>{"name": "f", "arguments": {}}</tool_call>',
+    "llama": '{{ tools }}<|start_header_id|>{"name": "f", "parameters": {}}',
+    "pythonic": "{{ tools }}<|header_start|>[func_name1(a=1)]",
+    "mistral_list": "{{ tools }}[TOOL_CALLS][]",
+    "mistral_args": "{{ tools }}[TOOL_CALLS]f[ARGS]{}",
+}
+
+
+def spell_calls(format_name, calls):
+    """As the published templates write `calls`, which are pairs of a name and arguments."""
+
+    def dump(value):
+        return json.dumps(value, ensure_ascii=False)
+
+    def objects(key, **more):
+        return [dump({"name": name, key: arguments} | more) for name, arguments in calls]
+
+    def keywords(arguments):
+        return ", ".join(f"{key}={dump(value)}" for key, value in arguments.items())
+
+    return {
+        "hermes": "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in objects("arguments")),
+        "llama": "; ".join(objects("parameters")),
+        "pythonic": f"[{', '.join(f'{name}({keywords(given)})' for name, given in calls)}]",
+        "mistral_list": f"[TOOL_CALLS][{', '.join(objects('arguments', id='a1B2c3D4e'))}]",
+        "mistral_args": "".join(f"[TOOL_CALLS]{name}[ARGS]{dump(given)}" for name, given in calls),
+    }[format_name]
+
+
+@cache
+def tokenizers_with(marker_kind):
+    """Ours and llguidance's: a token for each byte, and a few that straddle a grammar's words."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES)]
+    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, _MERGES))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>", *(MARKERS if marker_kind == "special" else [])])
+    tokenizer.add_tokens(MARKERS if marker_kind == "added" else [])
+    return tokenizer, LLTokenizer(tokenizer.to_str(), eos_token=[END])
+
+
+@cache
+def _dialect(template, marker_kind, **settings):
+    return Dialect(tokenizers_with(marker_kind)[0], template, Settings(**settings))
+
+
+@cache
+def _vocabulary(marker_kind):
+    return Vocabulary(tokenizers_with(marker_kind)[0], 0, [END])
+
+
+def json_format(schema):
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def closed(**properties):
+    """An object with just these properties."""
+    required = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties} | required
+
+
+def tool(name, parameters=None, strict=False):
+    return {"function": {"name": name, "parameters": parameters, "strict": strict}}
+
+
+class Answer:
+    """The form of one request's answer, used as the engine uses it."""
+
+    def __init__(self, template="", marker_kind="special", prompt="", settings=None, **fields):
+        self.tokenizer, self._guide = tokenizers_with(marker_kind)
+        body = ChatBody.parse({"messages": [{"role": "user", "content": "?"}], **fields})
+        dialect = _dialect(template, marker_kind, **settings or {})
+        self._vocabulary = _vocabulary(marker_kind)
+        self.form = dialect.form(body, self.tokenizer.encode(prompt).ids)
+
+    def read(self, *pieces):
+        """The content, the reasoning, and each call's name and text of arguments."""
+        parts = self.read_whole(*pieces)
+        return parts.content, parts.reasoning, [(c.name, c.arguments) for c in parts.tool_calls]
+
+    def read_whole(self, *pieces):
+        reader = self.form.reader()
+        parts = [reader.feed(piece, at == len(pieces)) for at, piece in enumerate(pieces, 1)]
+        return Parts(
+            "".join(part.content for part in parts),
+            "".join(part.reasoning for part in parts),
+            join_calls(call for part in parts for call in part.tool_calls),
+        )
+
+    def read_every_way(self, text):
+        whole = self.read(text)
+        assert self.read(*text, "") == whole
+        for at in range(len(text)):
+            assert self.read(text[:at], text[at:]) == whole, at
+        return whole
+
+    def fault(self, text, is_out_of_tokens=False):
+        """What the check of a finished answer says of it, if anything."""
+        if check := self.form.check():
+            check.add(self.read_whole(text))
+            try:
+                check.run(is_out_of_tokens)
+            except RequestError as error:
+                return str(error)
+        return None
+
+    def matcher(self):
+        return self._first_matcher.deep_copy()
+
+    @cached_property
+    def _first_matcher(self):
+        matcher = LLMatcher(self._guide, self.form.grammar, log_level=0, limits=GRAMMAR_LIMITS)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher
+
+    def guide(self):
+        return self._vocabulary.compile(self.form.grammar, "grammar")
+
+    def allows(self, text, spelt=False):
+        """With `spelt`, markers too are given byte by byte."""
+        if self.form.grammar is None:
+            return True
+        pieces = text if spelt else [text]
+        token_ids = [i for piece in pieces for i in self.tokenizer.encode(piece).ids]
+        matcher = self.matcher()
+        return matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting()
+
+    def check_drafts_leave_no_trace(self, text):
+        """At every position, right drafts and ones that go wrong at each offset are taken back."""
+        token_ids = self.tokenizer.encode(text).ids
+        guide, plain, masks = self.guide(), self.matcher(), []
+        for token_id in [*token_ids, END]:
+            masks.append(plain.compute_bitmask())
+            assert masks[-1][token_id // 8] >> token_id % 8 & 1, len(masks)
+            plain.consume_token(token_id)
+        wrong = self.tokenizer.encode("\x01").ids
+        for at, token_id in enumerate([*token_ids, END]):
+            for count in range(4):
+                right = token_ids[at : at + count]
+                kept, ahead = guide.look_ahead(right + wrong)
+                assert kept[: len(right)] == right
+                assert ahead[: len(right) + 1] == masks[at : at + len(right) + 1], at
+            guide.advance([token_id])
+
+    def walk(self, rng, start=""):
+        """A random answer that the grammar allows, as the text that the reader would be given."""
+        matcher, token_ids = self.matcher(), self.tokenizer.encode(start).ids
+        assert matcher.consume_tokens(token_ids)
+        closers = {self.tokenizer.token_to_id(mark) for mark in '"}]),'}
+        while len(token_ids) < 5000:
+            allowed = [at for at, bias in enumerate(matcher.compute_logit_bias()) if bias]
+            assert not matcher.is_error(), matcher.get_error()
+            favoured = [at for at in allowed if at in closers or at >= END]
+            token_id = rng.choice(favoured if favoured and rng.random() < 0.4 else allowed)
+            if token_id == END:
+                return self._text_of(token_ids)
+            assert matcher.consume_token(token_id)
+            token_ids.append(token_id)
+        raise AssertionError(f"no end to {self._text_of(token_ids)[:300]!r}")
+
+    def _text_of(self, token_ids):
+        added = self.tokenizer.get_added_tokens_decoder()
+        dropped = {at for at, token in added.items() if token.special} - self.form.markers
+        kept = [at for at in token_ids if at not in dropped]
+        return self.tokenizer.decode(kept, skip_special_tokens=False)

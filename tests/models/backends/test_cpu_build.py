@@ -1,0 +1,84 @@
+"""The C kernels are built where they can be. Elsewhere torch stands in, and Eyrie says why."""
+
+import os
+import sys
+
+import psutil
+import pytest
+import torch
+
+from eyrie.models.backends.cpu import abi, build
+from eyrie.models.backends.reference.linear import PlainLinear, make_linear
+from eyrie.models.device import Placement
+from tests.models.backends.test_cpu import forget_the_library
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    forget_the_library()
+    yield
+    forget_the_library()
+
+
+def assert_torch_stands_in(reason):
+    assert reason in Placement.on_cpu().describe_arithmetic()
+    assert isinstance(make_linear(torch.ones(3, 2).half(), None, Placement.on_cpu()), PlainLinear)
+
+
+def test_they_are_built_once_and_need_no_compiler_on_the_path(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert abi.obstacle() is None
+    forget_the_library()
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    assert Placement.on_cpu().describe_arithmetic().startswith("C kernels")
+    assert Placement.on_cpu("float32").describe_arithmetic() == "float32 in plain torch"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags", [["--target=x86_64-linux-gnu", "-mcpu=x86_64_v4"], ["--target=aarch64-linux-gnu"]]
+)
+def test_they_compile_for_other_processors_without_a_warning(flags):
+    assert build.build([*flags, "-Werror"]).stat().st_size
+
+
+def test_an_old_processor(monkeypatch):
+    monkeypatch.setattr(build.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    assert_torch_stands_in("neither AVX2 nor NEON")
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "eyrie").touch()
+    assert_torch_stands_in("set XDG_CACHE_HOME")
+
+
+def test_a_user_without_a_home(monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
+    assert_torch_stands_in("set XDG_CACHE_HOME")
+
+
+def test_a_damaged_library_is_built_again():
+    path = build.build(build.processor_flags())
+    size = path.stat().st_size
+    os.truncate(path, 4096)
+    assert abi.obstacle() is None
+    assert path.stat().st_size == size
+
+
+def test_loading_weights_starts_no_thread(monkeypatch):
+    """The encoder's must come from its encoding thread, to have that one's lower priority."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert abi.obstacle() is None
+    before = psutil.Process().num_threads()
+    product = make_linear(torch.ones(3, 2).half(), None, Placement.on_cpu())
+    assert psutil.Process().num_threads() == before
+    product(torch.ones(1, 2))
+    assert psutil.Process().num_threads() == before + 2
+
+
+def test_a_compiler_that_fails(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    assert_torch_stands_in("did not compile")

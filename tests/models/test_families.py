@@ -1,0 +1,156 @@
+"""The one checker that every family must pass against transformers."""
+
+import pytest
+import torch
+
+from eyrie.models.device import Placement
+from eyrie.models.target import FAMILIES
+from tests.kit import tiny
+from tests.kit.families import VISION, WRITERS
+from tests.kit.oracle import PlainEagle3, assert_same, oracle_for
+from tests.kit.rig import Rig, Scripted, output
+from tests.kit.tiny import OTHER_WIDE, TALL, WIDE
+
+# One to three stages. Those that begin at layers 1 and 2 come between the deepstack additions.
+CUTS = [[], [1], [2, 5]]
+TAPS = (2, 4, 5)  # the first lies among those additions too
+TEXT_PROMPTS = [("Hello there",), ("Once upon a time, far away",), ("Hi",)]
+IMAGE_PROMPTS = [("Hello there",), ("A", WIDE, TALL, "?"), (OTHER_WIDE, "What?")]
+
+
+@pytest.fixture(params=WRITERS)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def model(model_of, family):
+    return model_of(family)
+
+
+@pytest.fixture
+def prompts(family):
+    """The longest is the second. In a vision family it has two images, a wide and a tall one."""
+    return IMAGE_PROMPTS if family in VISION else TEXT_PROMPTS
+
+
+def test_every_family_is_checked():
+    assert set(WRITERS) == set(FAMILIES)
+
+
+def test_prompts_are_the_processors(model, prompts):
+    rig, oracle = Rig(model), oracle_for(model)
+    for parts in prompts:
+        assert rig.add(*parts).token_ids == oracle.inputs(*parts).input_ids[0].tolist()
+        assert len(set(oracle.greedy(parts, 16)[0])) >= 6, "too dull a text to show a fault"
+
+
+@pytest.mark.parametrize("cuts", CUTS, ids=str)
+def test_logits_and_taps_while_prefilling_and_decoding(model, prompts, cuts):
+    for parts in prompts:
+        rig = Rig(model, Scripted([]), cuts)
+        answer = rig.answer(*parts, ignore_eos=True)
+        logits, boundaries = oracle_for(model).forward(parts, answer[:-1])
+        assert_same(torch.cat(rig.logits), logits[-len(answer) :])
+        assert_same(rig.valid_taps(), torch.cat([boundaries[tap] for tap in TAPS], -1))
+
+
+def test_every_chunk_size_gives_the_same_logits_taps_and_draft_logits(model, prompts, drafter):
+    """So chunks end before, at both ends of, inside and after each image."""
+    oracle, parts = oracle_for(model), prompts[1]
+    tokens = oracle.inputs(*parts).input_ids[0].tolist() + oracle.greedy(parts, 1)[0]
+    logits, boundaries = oracle.forward(parts)
+    draft_logits = PlainEagle3(drafter, oracle).draft(boundaries, tokens, 3)
+    for size in range(1, len(tokens)):
+        rig = Rig(model, drafter, CUTS[size % 3], max_num_batched_tokens=size, num_devices=2)
+        rig.add(*parts)
+        while not rig.logits:
+            rig.step()
+        assert_same(rig.logits[0], logits[-1:])
+        assert_same(rig.valid_taps(), torch.cat([boundaries[tap] for tap in TAPS], -1))
+        assert_same(torch.cat(rig.draft_logits), draft_logits)
+
+
+@pytest.mark.parametrize("cuts", CUTS, ids=str)
+def test_greedy_text_with_a_text_only_drafter_cold_and_cached(model, prompts, drafter, cuts):
+    rig = Rig(model, drafter, cuts)
+    for is_cached in False, True:
+        for parts in prompts:
+            request = rig.add(*parts, max_tokens=16)
+            rig.run()
+            oracle_for(model).assert_greedy(parts, 16, output(request))
+            assert (request.num_prompt_tokens - request.num_cached_tokens <= 4) == is_cached
+    assert rig.counters.draft_tokens > 0
+
+
+def test_accepted_and_rejected_drafts_leave_the_targets_logits(model, prompts):
+    oracle, parts = oracle_for(model), prompts[1]
+    prompt, answer = oracle.inputs(*parts).input_ids[0].tolist(), oracle.greedy(parts, 16)[0]
+    rig = Rig(model, Scripted(prompt + answer, wrong_at=2), [3])
+    assert rig.answer(*parts, max_tokens=16) == answer
+    assert rig.counters.decode_steps == 5
+    verified = torch.cat([logits[:3] for logits in rig.logits])
+    assert_same(verified, oracle.forward(parts, answer[:-1])[0][-16:])
+
+
+def test_a_mixed_batch_gives_each_request_its_own_text(model, prompts, drafter):
+    rig = Rig(model, drafter, [2], max_num_batched_tokens=13, num_devices=2)
+    requests = [rig.add(*parts, max_tokens=16) for parts in prompts * 2]
+    rig.run()
+    prefills_while_verifying = (
+        0 in block.num_proposals and 3 in block.num_proposals for block in rig.blocks
+    )
+    assert any(prefills_while_verifying)
+    for parts, request in zip(prompts * 2, requests, strict=True):
+        oracle_for(model).assert_greedy(parts, 16, output(request))
+
+
+@pytest.mark.parametrize("family", VISION)
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_prefix_hit_that_ends_inside_an_image(model, prompts, drafter, number):
+    oracle, parts = oracle_for(model), prompts[1]
+    rig = Rig(model, drafter, [1, 2], max_num_batched_tokens=4)
+    first = rig.add(*parts)
+    rows = first.images[number].positions
+    while first.num_scheduled < rows[2]:
+        rig.step()
+    rig.scheduler.finish(first)
+    rig.blocks.clear()
+    second = rig.add(*parts, max_tokens=16)
+    rig.run()
+
+    assert rows[0] < second.num_cached_tokens <= rows[-1]
+    assert rig.counters.encoder_cache_misses == 2
+    oracle.assert_greedy(parts, 16, output(second))
+    logits, boundaries = oracle.forward(parts, output(second)[:-1])
+    assert_same(rig.logits[0], logits[-16:-15])
+    taps = torch.cat([boundaries[tap] for tap in TAPS], -1)
+    assert_same(rig.valid_taps(), taps[second.num_cached_tokens :])
+
+
+@pytest.mark.parametrize("family", VISION)
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (36, 1), (2, 70)], ids=str)
+def test_a_tiny_or_thin_picture(model, size):
+    parts = (tiny.picture(0, size), WIDE)
+    rig = Rig(model)
+    rig.answer(*parts, max_tokens=1)
+    assert_same(rig.logits[0], oracle_for(model).forward(parts)[0][-1:])
+
+
+@pytest.mark.parametrize("family", VISION)
+def test_typed_image_tokens_stay_text(model):
+    rig = Rig(model)
+    typed = oracle_for(model).processor.decode(rig.add(WIDE).token_ids)
+    plain, request = rig.add("", WIDE), rig.add(typed, WIDE)
+    assert request.num_prompt_tokens == plain.num_prompt_tokens + len(typed)
+    assert request.images[0].positions == [at + len(typed) for at in plain.images[0].positions]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_worker_computes_in_its_placements_dtype(model, prompts, drafter, dtype):
+    rig = Rig(model, drafter, [4], placement=Placement.on_cpu(dtype))
+    rig.answer(*prompts[1], max_tokens=3)
+    computed = [rig.logits[0], rig.blocks[0].taps, rig.draft_logits[0]]
+    assert {tensor.dtype for tensor in computed} == {getattr(torch, dtype)}
+    expected = oracle_for(model).forward(prompts[1])[0][-1:]
+    assert torch.cosine_similarity(rig.logits[0].float(), expected) > 0.99
