@@ -4,10 +4,10 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from eyrie.actors.plan import CPU_IMAGE_CACHE_BYTES, CPU_KV_BYTES, Blueprint
+from eyrie.actors.plan import CPU_ENCODER_CACHE_BYTES, CPU_KV_BYTES, PipelinePlan
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.gpu_memory import gib
-from eyrie.cluster.placement import Party
+from eyrie.cluster.placement import WorkerGroup
 from eyrie.cluster.settings import Settings
 
 _UTILIZATION = 0.9
@@ -20,7 +20,7 @@ _ENCODING_FACTOR = 4  # an encoder's working memory, over the bytes of the rows 
 class HostMemory:
     """One node, once this replica's workers on it have loaded their weights."""
 
-    workers: Party
+    workers: WorkerGroup
     total_bytes: int
     free_bytes: int
     own_bytes: int  # of those workers
@@ -34,19 +34,21 @@ class HostMemory:
         return int(_UTILIZATION * room) - _FRONT_END_BYTES
 
 
-def fit_caches(blueprint: Blueprint, hosts: Sequence[HostMemory], settings: Settings) -> Blueprint:
+def fit_caches(plan: PipelinePlan, hosts: Sequence[HostMemory], settings: Settings) -> PipelinePlan:
     """Both get room for the longest request that every node can hold. A flag overrides either.
 
     A small model's caches are rounded up to the usual sizes, to hold many requests.
     """
-    vision, limits = blueprint.vision_model(), blueprint.limits
-    row_bytes = vision.row_width * blueprint.placement.dtype.itemsize if vision else 0
+    vision, scheduler_config = plan.vision_model(), plan.scheduler_config
+    row_bytes = vision.embedding_size * plan.device_config.dtype.itemsize if vision else 0
 
     def pages_for(num_tokens: int) -> int:
         if settings.kv_cache_memory_bytes:
-            return limits.num_pages
+            return scheduler_config.num_pages
         num_tokens = settings.max_model_len or num_tokens
-        return -(-(num_tokens + limits.num_speculative_tokens) // limits.page_size)
+        return -(
+            -(num_tokens + scheduler_config.num_speculative_tokens) // scheduler_config.page_size
+        )
 
     def image_bytes(num_tokens: int) -> int:
         return min(num_tokens, _LARGEST_IMAGE_ROWS) * row_bytes
@@ -55,29 +57,35 @@ def fit_caches(blueprint: Blueprint, hosts: Sequence[HostMemory], settings: Sett
         cache_bytes = settings.encoder_cache_memory_bytes or image_bytes(num_tokens)
         encoder_bytes = cache_bytes + _ENCODING_FACTOR * image_bytes(num_tokens)
         return any(
-            pages_for(num_tokens) * blueprint.page_bytes(host.workers)
+            pages_for(num_tokens) * plan.page_bytes(host.workers)
             + encoder_bytes * sum(worker.role == "encoder" for worker in host.workers)
             > host.room
             for host in hosts
         )
 
-    longest = settings.max_model_len or blueprint.target.spec.max_positions
+    longest = settings.max_model_len or plan.target.spec.max_positions
     num_tokens = bisect_right(range(1, longest + 1), False, key=is_too_long)
     num_pages = pages_for(num_tokens)
     if settings.max_model_len and not settings.kv_cache_memory_bytes:
         for host in hosts:
-            _check_fits(host, num_pages * blueprint.page_bytes(host.workers), longest)
+            _check_fits(host, num_pages * plan.page_bytes(host.workers), longest)
 
     # The usual sizes need no margin, so they hold on a machine that is too small for one.
     spare_bytes = min(host.free_bytes // host.num_replicas for host in hosts)
     if not settings.kv_cache_memory_bytes:
         usual_bytes = min(CPU_KV_BYTES, spare_bytes // 3)
-        num_pages = max(num_pages, usual_bytes // blueprint.page_bytes(blueprint.addresses))
+        num_pages = max(num_pages, usual_bytes // plan.page_bytes(plan.addresses))
     cache_bytes = settings.encoder_cache_memory_bytes or max(
-        image_bytes(num_tokens), min(CPU_IMAGE_CACHE_BYTES, spare_bytes // 12)
+        image_bytes(num_tokens), min(CPU_ENCODER_CACHE_BYTES, spare_bytes // 12)
     )
-    limits = replace(limits, num_pages=num_pages, image_cache_bytes=cache_bytes)
-    return replace(blueprint, limits=limits, max_model_len=min(longest, limits.max_request_tokens))
+    scheduler_config = replace(
+        scheduler_config, num_pages=num_pages, encoder_cache_bytes=cache_bytes
+    )
+    return replace(
+        plan,
+        scheduler_config=scheduler_config,
+        max_model_len=min(longest, scheduler_config.max_request_tokens),
+    )
 
 
 def _check_fits(host: HostMemory, kv_bytes: int, max_model_len: int) -> None:

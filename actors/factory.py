@@ -4,20 +4,20 @@ import os
 
 from eyrie.actors.drafter import DrafterWorker
 from eyrie.actors.encoder import Defer, EncoderWorker
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.stage import StageWorker
 from eyrie.actors.worker import Send, Worker
 from eyrie.cluster.topology import DRAFTER, Address, WorkerInfo
 
 
 def load_worker(
-    blueprint: Blueprint, address: Address, node: str, send: Send, defer: Defer
+    plan: PipelinePlan, address: Address, node: str, send: Send, defer: Defer
 ) -> tuple[Worker, WorkerInfo]:
-    where = (address, node, os.getpid(), str(blueprint.placement.device))
+    where = (address, node, os.getpid(), str(plan.device_config.device))
     if address.role == "encoder":
-        return EncoderWorker(blueprint, send, defer), WorkerInfo(*where)
+        return EncoderWorker(plan, send, defer), WorkerInfo(*where)
     if address == DRAFTER:
-        drafter = DrafterWorker(blueprint, send)
-        return drafter, WorkerInfo(*where, takes_image_rows=drafter.takes_image_rows)
-    stage = StageWorker(blueprint, address.rank, send)
+        drafter = DrafterWorker(plan, send)
+        return drafter, WorkerInfo(*where, takes_image_embeddings=drafter.takes_image_embeddings)
+    stage = StageWorker(plan, address.rank, send)
     return stage, WorkerInfo(*where, layers=stage.layers)

@@ -7,60 +7,60 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 from eyrie.actors.factory import load_worker
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.worker import Tensors, Worker
 from eyrie.cluster.errors import StartupError, WorkerLostError
-from eyrie.cluster.messages import Message, Order, Report
-from eyrie.cluster.topology import COORDINATOR, Address, Vitals, WorkerInfo, destination
+from eyrie.cluster.messages import Command, Message, Result
+from eyrie.cluster.topology import COORDINATOR, Address, WorkerInfo, WorkerStats, destination
 
 
 class LocalPipeline:
     """A `Pipeline` whose workers take turns on one thread."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._mail: deque[tuple[Address, Message, Tensors]] = deque()
+    def __init__(self, plan: PipelinePlan) -> None:
+        self._queue: deque[tuple[Address, Message, Tensors]] = deque()
         self._thread = ThreadPoolExecutor(1, "eyrie-workers")
-        self._results: asyncio.Queue[asyncio.Future[list[Report]]] = asyncio.Queue()
-        self._reports: deque[Report] = deque()
+        self._futures: asyncio.Queue[asyncio.Future[list[Result]]] = asyncio.Queue()
+        self._results: deque[Result] = deque()
         loaded = [
-            load_worker(blueprint, address, "local", self._post, defer=lambda job: job())
-            for address in blueprint.addresses
+            load_worker(plan, address, "local", self._post, defer=lambda job: job())
+            for address in plan.addresses
         ]
         self.workers: Sequence[WorkerInfo] = [info for _, info in loaded]
         self.by_address: dict[Address, Worker] = {info.address: worker for worker, info in loaded}
 
     @property
-    def vitals(self) -> Mapping[Address, Vitals]:
+    def worker_stats(self) -> Mapping[Address, WorkerStats]:
         return {}
 
-    def run(self, order: Order) -> list[Report]:
+    def run(self, command: Command) -> list[Result]:
         """Carry out an order and all that follows from it, on the calling thread."""
-        self._post(destination(order), order, {})
-        reports = []
-        while self._mail:
-            address, message, tensors = self._mail.popleft()
+        self._post(destination(command), command, {})
+        results = []
+        while self._queue:
+            address, message, tensors = self._queue.popleft()
             if address == COORDINATOR:
-                reports.append(cast(Report, message))
+                results.append(cast(Result, message))
             else:
                 self.by_address[address].handle(message, tensors)
-        return reports
+        return results
 
-    def send(self, order: Order) -> None:
-        self._results.put_nowait(asyncio.wrap_future(self._thread.submit(self.run, order)))
+    def send(self, command: Command) -> None:
+        self._futures.put_nowait(asyncio.wrap_future(self._thread.submit(self.run, command)))
 
-    async def receive(self) -> Report:
-        while not self._reports:
+    async def receive(self) -> Result:
+        while not self._results:
             try:
-                self._reports += await (await self._results.get())
+                self._results += await (await self._futures.get())
             except Exception as error:
                 raise WorkerLostError(f"a worker failed: {error!r}") from error
-        return self._reports.popleft()
+        return self._results.popleft()
 
-    async def recover(self, patience_s: Mapping[Address, float]) -> None:
+    async def recover(self, timeout_s: Mapping[Address, float]) -> None:
         raise StartupError("workers in one process cannot be replaced")
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
     def _post(self, to: Address, message: Message, tensors: Tensors) -> None:
-        self._mail.append((to, message, tensors))
+        self._queue.append((to, message, tensors))

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from eyrie.cluster.messages import Row, Steering
-from eyrie.models.device import Placement
+from eyrie.cluster.messages import LogitsParams, ScheduledSeq
+from eyrie.models.device import DeviceConfig
 from eyrie.models.logits import confine, penalise, shift
 
 # Finite, so that a grammar which allows nothing but a barred token still has its way.
@@ -25,8 +25,8 @@ _Columns = tuple[NDArray[Any], ...]
 class _Block(NamedTuple):
     """One row's share of the logits."""
 
-    steering: Steering
-    row: Row
+    logits_params: LogitsParams
+    seq: ScheduledSeq
     lines: NDArray[np.int64]  # [positions], which lines of the logits are its own
     vocab_size: int
 
@@ -34,58 +34,65 @@ class _Block(NamedTuple):
         return self.lines[:, None] * self.vocab_size + token_ids.astype(np.int64)
 
 
-def steer(logits: Tensor, rows: Sequence[Row], placement: Placement) -> Tensor:
-    """`logits` has a line for each draw of each of `rows`, and is left as it is."""
+def steer(logits: Tensor, seqs: Sequence[ScheduledSeq], device_config: DeviceConfig) -> Tensor:
+    """`logits` has a line for each draw of each of `seqs`, and is left as it is."""
     blocks, stop = [], 0
-    for row in rows:
-        start, stop = stop, stop + row.num_drafts + 1
-        if row.steering:
-            blocks.append(_Block(row.steering, row, np.arange(start, stop), logits.shape[1]))
+    for seq in seqs:
+        start, stop = stop, stop + seq.num_drafts + 1
+        if seq.logits_params:
+            blocks.append(_Block(seq.logits_params, seq, np.arange(start, stop), logits.shape[1]))
     if not blocks:
         return logits
     logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     for change, columns in (
-        (shift, [_biases(b) for b in blocks if b.steering.bias or b.steering.barred_ids]),
-        (penalise, [_penalties(b) for b in blocks if b.steering.has_penalties]),
-        (confine, [_masks(b) for b in blocks if b.steering.masks]),
+        (
+            shift,
+            [
+                _biases(b)
+                for b in blocks
+                if b.logits_params.bias or b.logits_params.banned_token_ids
+            ],
+        ),
+        (penalise, [_penalties(b) for b in blocks if b.logits_params.has_penalties]),
+        (confine, [_masks(b) for b in blocks if b.logits_params.masks]),
     ):
         if columns:
-            change(logits, *_send(columns, placement))
+            change(logits, *_send(columns, device_config))
     return logits
 
 
 def _biases(block: _Block) -> _Columns:
-    steering = block.steering
-    token_ids = np.array([*steering.bias, *steering.barred_ids])
+    logits_params = block.logits_params
+    token_ids = np.array([*logits_params.bias, *logits_params.banned_token_ids])
     amounts = np.zeros((len(block.lines), len(token_ids)), np.float32)
-    amounts[:, : len(steering.bias)] = list(steering.bias.values())
-    is_early = np.array(block.row.drawn_positions) < steering.barred_until
-    amounts[is_early, len(steering.bias) :] = _BAR
+    amounts[:, : len(logits_params.bias)] = list(logits_params.bias.values())
+    is_early = np.array(block.seq.sampled_positions) < logits_params.banned_until
+    amounts[is_early, len(logits_params.bias) :] = _BAR
     return block.places(token_ids).ravel(), amounts.ravel()
 
 
 def _penalties(block: _Block) -> _Columns:
-    steering, drafts = block.steering, np.array(block.row.drafts, np.int32)
-    seen_ids = np.frombuffer(steering.seen_ids, np.int32)
+    logits_params, drafts = block.logits_params, np.array(block.seq.drafts, np.int32)
+    seen_ids = np.frombuffer(logits_params.seen_ids, np.int32)
     token_ids = np.append(seen_ids, np.setdiff1d(drafts, seen_ids))
     counts = np.zeros((len(block.lines), len(token_ids)), np.float32)
     counts[1:] = np.cumsum(drafts[:, None] == token_ids, 0)
-    counts[:, : len(seen_ids)] += np.frombuffer(steering.counts, np.int32)
+    counts[:, : len(seen_ids)] += np.frombuffer(logits_params.counts, np.int32)
     is_answered = counts > 0
     is_seen = is_answered | (np.arange(len(token_ids)) < len(seen_ids))
-    factors = np.where(is_seen, np.float32(steering.repetition_penalty), np.float32(1))
-    fines = counts * steering.frequency_penalty + is_answered * np.float32(
-        steering.presence_penalty
+    factors = np.where(is_seen, np.float32(logits_params.repetition_penalty), np.float32(1))
+    fines = counts * logits_params.frequency_penalty + is_answered * np.float32(
+        logits_params.presence_penalty
     )
     return block.places(token_ids).ravel(), factors.ravel(), fines.ravel()
 
 
 def _masks(block: _Block) -> _Columns:
     width = -(-block.vocab_size // 8)
-    packed = b"".join(mask[:width].ljust(width, b"\0") for mask in block.steering.masks)
+    packed = b"".join(mask[:width].ljust(width, b"\0") for mask in block.logits_params.masks)
     return block.lines, np.frombuffer(packed, np.uint8).reshape(-1, width)
 
 
-def _send(blocks: Iterable[_Columns], placement: Placement) -> list[Tensor]:
+def _send(blocks: Iterable[_Columns], device_config: DeviceConfig) -> list[Tensor]:
     columns = map(np.concatenate, zip(*blocks, strict=True))
-    return [placement.send(torch.from_numpy(column)) for column in columns]
+    return [device_config.send(torch.from_numpy(column)) for column in columns]

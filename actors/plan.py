@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from eyrie.cluster.cores import describe_cores
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.gpu_memory import CardMemory, count_pages
-from eyrie.cluster.placement import Party, check_pins, share_devices
-from eyrie.cluster.scheduler.scheduler import Limits
+from eyrie.cluster.gpu_memory import GpuMemory, count_pages
+from eyrie.cluster.placement import WorkerGroup, assign_devices, check_worker_resources
+from eyrie.cluster.scheduler.scheduler import SchedulerConfig
 from eyrie.cluster.settings import NO_DRAFTER, Settings, TransportChoice
 from eyrie.cluster.topology import DRAFTER, Address, balance_stages, split_layers
-from eyrie.cluster.watchdog import Pace
-from eyrie.models.device import Placement
+from eyrie.cluster.watchdog import TimeBudget
+from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.interface import DrafterPlan
 from eyrie.models.drafters.plan import EaglePlan, bundled_for, verifier_of
 from eyrie.models.errors import CheckpointError
@@ -23,36 +23,36 @@ from eyrie.models.multimodal import MultimodalModel
 from eyrie.models.target import Target
 
 PAGE_SIZE = 16
-CPU_KV_BYTES, CPU_IMAGE_CACHE_BYTES = 1 << 30, 256 << 20
-_SLOWEST_CPU, _SLOWEST_CARD = 2e9, 2e11  # multiply-adds a second
-_MOST_PATCHES_A_ROW = 16
+CPU_KV_BYTES, CPU_ENCODER_CACHE_BYTES = 1 << 30, 256 << 20
+_SLOWEST_CPU, _SLOWEST_GPU = 2e9, 2e11  # multiply-adds a second
+_MAX_PATCHES_PER_EMBEDDING = 16
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class PipelinePlan:
     """Plain data: each worker builds itself from a copy."""
 
     target: Target
     drafter: DrafterPlan | None
     stages: tuple[range, ...]
-    placement: Placement
-    limits: Limits
+    device_config: DeviceConfig
+    scheduler_config: SchedulerConfig
     max_model_len: int
     image_settings: Mapping[str, Any]
     stage_cores: tuple[frozenset[int], ...] = ()
-    cards: tuple[Party, ...] = ()
+    gpus: tuple[WorkerGroup, ...] = ()
     transport: TransportChoice = "auto"
 
     @classmethod
-    def draw(cls, settings: Settings, num_gpus: int = 0) -> Self:
+    def build(cls, settings: Settings, num_gpus: int = 0) -> Self:
         """Refuse what cannot work, and only then download the target's weights."""
         check_cores(settings)
-        blueprint = cls.sketch(settings, num_gpus)
-        blueprint.target.fetch_weights()
-        return blueprint
+        plan = cls.validate(settings, num_gpus)
+        plan.target.fetch_weights()
+        return plan
 
     @classmethod
-    def sketch(cls, settings: Settings, num_gpus: int = 0) -> Self:
+    def validate(cls, settings: Settings, num_gpus: int = 0) -> Self:
         """The same, short of the target's weights.
 
         Its caches are provisional, until the workers have loaded and their memory is measured.
@@ -70,32 +70,34 @@ class Blueprint:
             target,
             drafter,
             stages,
-            Placement.on_cpu(settings.dtype),
-            _choose_limits(settings, drafter, on_cards=num_gpus > 0),
+            DeviceConfig.on_cpu(settings.dtype),
+            _scheduler_config_for(settings, drafter, on_gpus=num_gpus > 0),
             wanted,
             settings.image_settings,
             tuple(settings.stage_cores or ()),
             transport=settings.tensor_transport,
         )
-        check_pins(self.addresses, settings.worker_resources)
+        check_worker_resources(self.addresses, settings.worker_resources)
         if num_gpus:
-            placement = Placement.on_card(settings.dtype, replay=not settings.enforce_eager)
-            return replace(self, placement=placement, cards=share_devices(self.addresses, num_gpus))
+            device_config = DeviceConfig.on_gpu(settings.dtype, replay=not settings.enforce_eager)
+            return replace(
+                self, device_config=device_config, gpus=assign_devices(self.addresses, num_gpus)
+            )
         return self._with_cpu_pages(settings)
 
-    def fitted_to(self, cards: Sequence[CardMemory], settings: Settings) -> Self:
+    def fit_to_gpus(self, gpus: Sequence[GpuMemory], settings: Settings) -> Self:
         """A page has one number on every worker, so the fullest card sets how many there are."""
-        least_tokens = (settings.max_model_len or 2) + self.limits.num_speculative_tokens
-        cache_bytes = self.limits.image_cache_bytes
+        least_tokens = (settings.max_model_len or 2) + self.scheduler_config.num_speculative_tokens
+        cache_bytes = self.scheduler_config.encoder_cache_bytes
         num_pages = min(
             count_pages(
-                card,
-                self.page_bytes(card.workers),
-                reserved_bytes=sum(cache_bytes for a in card.workers if a.role == "encoder"),
-                least_pages=-(-least_tokens // self.limits.page_size),
+                gpu,
+                self.page_bytes(gpu.workers),
+                reserved_bytes=sum(cache_bytes for a in gpu.workers if a.role == "encoder"),
+                least_pages=-(-least_tokens // self.scheduler_config.page_size),
                 settings=settings,
             )
-            for card in cards
+            for gpu in gpus
         )
         return self._with_pages(num_pages)._checked_against(settings)
 
@@ -108,7 +110,7 @@ class Blueprint:
 
     @property
     def addresses(self) -> list[Address]:
-        ranks = range(self.limits.num_encoders if self.target.vision else 0)
+        ranks = range(self.scheduler_config.num_encoders if self.target.vision else 0)
         stages = [Address("stage", rank) for rank in range(len(self.stages))]
         encoders = [Address("encoder", rank) for rank in ranks]
         return encoders + stages + ([DRAFTER] if self.drafter else [])
@@ -126,26 +128,26 @@ class Blueprint:
         width = spec.kv_width // spec.num_layers * num_layers
         if self.drafter and DRAFTER in addresses:
             width += self.drafter.kv_width
-        return self.limits.page_size * width * self.placement.dtype.itemsize
+        return self.scheduler_config.page_size * width * self.device_config.dtype.itemsize
 
     def weight_bytes(self, address: Address) -> int:
         """Of the target's weights. A drafter's are few beside them, and show once it has loaded."""
         if address == DRAFTER:
             return 0
         layers = None if address.role == "encoder" else self.stages[address.rank]
-        return self.target.count_weights(layers) * self.placement.dtype.itemsize
+        return self.target.count_weights(layers) * self.device_config.dtype.itemsize
 
-    def pace(self, grace_s: float) -> Pace:
-        spec, rate = self.target.spec, _SLOWEST_CARD if self.cards else _SLOWEST_CPU
-        return Pace(
+    def time_budget(self, grace_s: float) -> TimeBudget:
+        spec, rate = self.target.spec, _SLOWEST_GPU if self.gpus else _SLOWEST_CPU
+        return TimeBudget(
             grace_s,
-            a_token=sum(spec.layer_costs) / rate,
-            a_pair_of_tokens=2 * spec.num_layers * spec.num_heads * spec.head_dim / rate,
-            an_image_row=_MOST_PATCHES_A_ROW * self.target.count_weights(None) / rate,
+            per_token=sum(spec.layer_costs) / rate,
+            per_token_pair=2 * spec.num_layers * spec.num_heads * spec.head_dim / rate,
+            per_image_embedding=_MAX_PATCHES_PER_EMBEDDING * self.target.count_weights(None) / rate,
         )
 
     def target_weights(self) -> Weights:
-        return Weights(self.target.tensors(), self.placement)
+        return Weights(self.target.tensors(), self.device_config)
 
     def vision_model(self) -> MultimodalModel | None:
         if self.target.vision is None:
@@ -154,7 +156,10 @@ class Blueprint:
 
     def _with_cpu_pages(self, settings: Settings) -> Self:
         """A page's bytes on all the workers come from one budget."""
-        page_bytes, memory = self.page_bytes(self.addresses), self.placement.memory().total_bytes
+        page_bytes, memory = (
+            self.page_bytes(self.addresses),
+            self.device_config.memory().total_bytes,
+        )
         if (budget := settings.kv_cache_memory_bytes) is None:
             return self._with_pages(CPU_KV_BYTES // page_bytes)
         if budget > memory:
@@ -164,9 +169,11 @@ class Blueprint:
         return self._with_pages(budget // page_bytes)._checked_against(settings)
 
     def _with_pages(self, num_pages: int) -> Self:
-        limits = replace(self.limits, num_pages=num_pages)
-        room = max(0, limits.max_request_tokens)
-        return replace(self, limits=limits, max_model_len=min(self.max_model_len, room))
+        scheduler_config = replace(self.scheduler_config, num_pages=num_pages)
+        room = max(0, scheduler_config.max_request_tokens)
+        return replace(
+            self, scheduler_config=scheduler_config, max_model_len=min(self.max_model_len, room)
+        )
 
     def _checked_against(self, settings: Settings) -> Self:
         if self.max_model_len < (settings.max_model_len or 2):
@@ -200,8 +207,8 @@ def _choose_drafter(
     if name == NO_DRAFTER or settings.draft_length == 0:
         return None
     if checkpoint := Checkpoint.find(name) if name else default:
-        taps = settings.speculative_config.eagle_aux_hidden_state_layer_ids
-        return EaglePlan.read(checkpoint, target, taps)
+        aux_layer_ids = settings.speculative_config.eagle_aux_hidden_state_layer_ids
+        return EaglePlan.read(checkpoint, target, aux_layer_ids)
     if settings.draft_length:
         raise StartupError(
             f"--num-speculative-tokens is {settings.draft_length}, but no drafter is bundled for "
@@ -220,17 +227,19 @@ def check_cores(settings: Settings) -> None:
             )
 
 
-def _choose_limits(settings: Settings, drafter: DrafterPlan | None, on_cards: bool) -> Limits:
-    num_tokens, image_cache_bytes = (2048, 1 << 30) if on_cards else (256, CPU_IMAGE_CACHE_BYTES)
+def _scheduler_config_for(
+    settings: Settings, drafter: DrafterPlan | None, on_gpus: bool
+) -> SchedulerConfig:
+    num_tokens, encoder_cache_bytes = (2048, 1 << 30) if on_gpus else (256, CPU_ENCODER_CACHE_BYTES)
     draft_length = (settings.draft_length or drafter.num_speculative_tokens) if drafter else 0
-    return Limits(
+    return SchedulerConfig(
         num_pages=1,
         page_size=PAGE_SIZE,
-        image_cache_bytes=settings.encoder_cache_memory_bytes or image_cache_bytes,
+        encoder_cache_bytes=settings.encoder_cache_memory_bytes or encoder_cache_bytes,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens or num_tokens,
         num_encoders=settings.num_encoders,
         num_speculative_tokens=draft_length,
-        adapt_drafts=draft_length > 0 and settings.draft_length is None,
-        share_prefixes=settings.enable_prefix_caching,
+        adaptive_draft_length=draft_length > 0 and settings.draft_length is None,
+        enable_prefix_caching=settings.enable_prefix_caching,
     )

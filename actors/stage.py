@@ -1,6 +1,6 @@
 """A pipeline stage. The first also embeds and fuses images; the last also samples and verifies.
 
-Tensors that pass between stages: `hidden`, the `taps` so far, `extra.M` for image rows that are
+Tensors that pass between stages: `hidden`, the `aux_hidden_states` so far, `extra.M` for image rows that are
 due after a later layer M, and `draft_images` for a drafter that takes them.
 """
 
@@ -9,25 +9,29 @@ from collections import defaultdict, deque
 import torch
 from torch import Tensor
 
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.sampler import verify
-from eyrie.actors.worker import Send, Tensors, place_rows, spans_of
-from eyrie.cluster.messages import Batch, Fetch, Message, Verified
+from eyrie.actors.worker import Send, Tensors, place_embeddings, spans_of
+from eyrie.cluster.messages import Batch, DraftInput, FetchEmbeddings, Message
 from eyrie.cluster.topology import COORDINATOR, DRAFTER, Address
 from eyrie.models.decoder import DecoderSlice
 from eyrie.models.layers.decoder_layer import Embedding
 
 
 class StageWorker:
-    def __init__(self, blueprint: Blueprint, rank: int, send: Send) -> None:
-        self.layers = blueprint.stages[rank]
-        limits, spec = blueprint.limits, blueprint.target.spec
+    def __init__(self, plan: PipelinePlan, rank: int, send: Send) -> None:
+        self.layers = plan.stages[rank]
+        scheduler_config, spec = plan.scheduler_config, plan.target.spec
         self.decoder = DecoderSlice(
-            blueprint.target_weights(), spec, self.layers, limits.num_pages, limits.page_size
+            plan.target_weights(),
+            spec,
+            self.layers,
+            scheduler_config.num_pages,
+            scheduler_config.page_size,
         )
-        self._vision = blueprint.vision_model()
-        self._drafter = blueprint.drafter
-        self._placement = blueprint.placement
+        self._vision = plan.vision_model()
+        self._drafter = plan.drafter
+        self._device_config = plan.device_config
         self._next_stage = Address("stage", rank + 1)
         self._send = send
         self._batches: deque[Batch] = deque()
@@ -43,7 +47,7 @@ class StageWorker:
         match message:
             case Batch():
                 self._batches.append(message)
-            case Fetch():
+            case FetchEmbeddings():
                 self._image_rows[message.batch_id][message.encoder] = tensors
         while self._batches and self._has_its_rows(self._batches[0]):
             batch = self._batches.popleft()
@@ -68,10 +72,12 @@ class StageWorker:
 
     def _embed(self, embedding: Embedding, batch: Batch) -> dict[str, Tensor]:
         tensors = self._take_rows(batch)
-        hidden = embedding(self._placement.indices([t for r in batch.rows for t in r.token_ids]))
+        hidden = embedding(
+            self._device_config.indices([t for r in batch.seqs for t in r.token_ids])
+        )
         if self._vision and batch.images:
             rows, extras = self._vision.after_active_embeddings(tensors.pop("images"))
-            images = place_rows(rows, batch.images, self._placement)
+            images = place_embeddings(rows, batch.images, self._device_config)
             hidden = self._vision.fuse_embeddings(hidden, images)
             tensors |= {f"extra.{layer}": extra for layer, extra in extras.items()}
         if self._vision and batch.draft_images:
@@ -81,22 +87,24 @@ class StageWorker:
 
     def _run(self, batch: Batch, tensors: dict[str, Tensor]) -> None:
         extras = {
-            layer: place_rows(tensors.pop(f"extra.{layer}"), batch.images, self._placement)
+            layer: place_embeddings(
+                tensors.pop(f"extra.{layer}"), batch.images, self._device_config
+            )
             for layer in self.layers
             if f"extra.{layer}" in tensors
         }
-        boundaries = self._drafter.boundaries if self._drafter else ()
-        hidden, taps = self.decoder.forward(
-            tensors.pop("hidden"), spans_of(batch), boundaries, extras
+        aux_layer_ids = self._drafter.aux_layer_ids if self._drafter else ()
+        hidden, aux_hidden_states = self.decoder.forward(
+            tensors.pop("hidden"), spans_of(batch), aux_layer_ids, extras
         )
-        if taps:
-            upstream = [tensors["taps"]] if "taps" in tensors else []
-            tensors["taps"] = torch.cat(upstream + taps, -1)
+        if aux_hidden_states:
+            upstream = [tensors["aux_hidden_states"]] if "aux_hidden_states" in tensors else []
+            tensors["aux_hidden_states"] = torch.cat(upstream + aux_hidden_states, -1)
 
         if self.decoder.head is None:
             self._send(self._next_stage, batch, tensors | {"hidden": hidden})
             return
-        verdict = verify(batch, hidden, self.decoder.head, self._placement)
+        sampler_output = verify(batch, hidden, self.decoder.head, self._device_config)
         if self._drafter:
-            self._send(DRAFTER, Verified(batch, verdict.token_ids), tensors)
-        self._send(COORDINATOR, verdict, {})
+            self._send(DRAFTER, DraftInput(batch, sampler_output.token_ids), tensors)
+        self._send(COORDINATOR, sampler_output, {})

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from eyrie.cluster.messages import Batch, ImageSlice, Message
 from eyrie.cluster.topology import Address
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import Span
-from eyrie.models.multimodal import ImageRows
+from eyrie.models.multimodal import ImageEmbeddings
 
 Tensors = Mapping[str, Tensor]
 
@@ -28,8 +28,10 @@ class Worker(Protocol):
 
 
 def spans_of(batch: Batch) -> list[Span]:
-    return [Span(row.start, len(row.token_ids), row.pages, row.grids) for row in batch.rows]
+    return [Span(seq.start, len(seq.token_ids), seq.pages, seq.grids) for seq in batch.seqs]
 
 
-def place_rows(rows: Tensor, slices: list[ImageSlice], placement: Placement) -> ImageRows:
-    return ImageRows(rows, placement.indices([i for cut in slices for i in cut.indices]))
+def place_embeddings(
+    seqs: Tensor, slices: list[ImageSlice], device_config: DeviceConfig
+) -> ImageEmbeddings:
+    return ImageEmbeddings(seqs, device_config.indices([i for cut in slices for i in cut.indices]))

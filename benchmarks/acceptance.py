@@ -18,7 +18,7 @@ from servers import run_eyrie
 NUM_STREAMS = 12  # few enough that no step lacks room for its drafts
 
 
-def tokens_a_step(
+def mean_acceptance_length(
     eyrie: Server, prompts: list[tuple[str, str | None]], temperature: float
 ) -> dict[str, float]:
     def count_tokens(seed: int) -> int:
@@ -39,7 +39,7 @@ def main() -> None:
         flags = "--mm-processor-kwargs", size, "--num-speculative-tokens", "3"
         with run_eyrie(*flags, *sys.argv[1:]) as eyrie:
             for (kind, prompts), temperature in product(kinds.items(), (0, 0.7)):
-                figures = tokens_a_step(eyrie, prompts, temperature)
+                figures = mean_acceptance_length(eyrie, prompts, temperature)
                 print(json.dumps({"kind": kind, "temperature": temperature} | figures), flush=True)
 
 

@@ -21,13 +21,13 @@ import torch
 from gpu_handover import check_hand_over
 from torch import Tensor
 
-from eyrie.actors.plan import PAGE_SIZE, Blueprint
+from eyrie.actors.plan import PAGE_SIZE, PipelinePlan
 from eyrie.actors.stage import StageWorker
-from eyrie.cluster.messages import Batch, Row, Sampling
+from eyrie.cluster.messages import Batch, SamplingParams, ScheduledSeq
 from eyrie.cluster.settings import Settings
 from eyrie.models import sampling
 from eyrie.models.backends import triton as kernels
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import Span
 from eyrie.models.loading.weights import Weights
 
@@ -45,34 +45,36 @@ CONTEXT, LONG_CONTEXT, PROMPT, NUM_STREAMS = 512, 8192, 2048, 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class InMemory(Blueprint):
+class InMemory(PipelinePlan):
     tensors: Mapping[str, Tensor]
 
     def target_weights(self) -> Weights:
-        return Weights(self.tensors, self.placement)
+        return Weights(self.tensors, self.device_config)
 
 
-def random_model(sizes: dict[str, int], placement: Placement) -> torch.nn.Module:
+def random_model(sizes: dict[str, int], device_config: DeviceConfig) -> torch.nn.Module:
     import transformers  # only now, as it may import Triton, which reads TRITON_INTERPRET once
 
     torch.manual_seed(0)
     config = transformers.Qwen3Config(**sizes, architectures=["Qwen3ForCausalLM"])
-    if placement.is_cuda:  # at the usual scale, 36 random layers magnify rounding to a tenth
+    if device_config.is_cuda:  # at the usual scale, 36 random layers magnify rounding to a tenth
         config.initializer_range = 0.005
-    with placement.device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=placement.dtype)
+    with device_config.device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=device_config.dtype)
     for parameter in model.parameters():
         if parameter.ndim == 1:  # fresh norms are ones, which would hide one that is misplaced
             parameter += 0.1 * torch.randn_like(parameter)
     return model.eval()
 
 
-def load_stage(model: torch.nn.Module, placement: Placement) -> StageWorker:
+def load_stage(model: torch.nn.Module, device_config: DeviceConfig) -> StageWorker:
     with tempfile.TemporaryDirectory() as folder:
         model.config.save_pretrained(folder)
-        sketch = Blueprint.sketch(Settings(model=folder, pipeline_parallel_size=1))
-    limits = replace(sketch.limits, num_pages=NUM_STREAMS * (CONTEXT // PAGE_SIZE + 1))
-    parts = vars(sketch) | {"placement": placement, "limits": limits}
+        plan = PipelinePlan.validate(Settings(model=folder, pipeline_parallel_size=1))
+    scheduler_config = replace(
+        plan.scheduler_config, num_pages=NUM_STREAMS * (CONTEXT // PAGE_SIZE + 1)
+    )
+    parts = vars(plan) | {"device_config": device_config, "scheduler_config": scheduler_config}
     return StageWorker(InMemory(**parts, tensors=model.state_dict()), 0, lambda *message: None)
 
 
@@ -89,10 +91,12 @@ def error_in_logits(stage: StageWorker, token_ids: Tensor, expected: Tensor) -> 
     return float(((torch.cat(logits) - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
-def draws_agree(logits: Tensor, placement: Placement) -> bool:
+def draws_agree(logits: Tensor, device_config: DeviceConfig) -> bool:
     settings = [(0, 1, 0), (1, 1, 0), (0.7, 0.9, 0), (0.7, 1, 40)]
-    draws = [sampling.Draw(range(5, 9), *how, seed) for seed, how in enumerate(settings)]
-    return kernels.sample(logits, draws, placement) == sampling.sample(logits.cpu(), draws)
+    draws = [
+        sampling.SamplingMetadata(range(5, 9), *how, seed) for seed, how in enumerate(settings)
+    ]
+    return kernels.sample(logits, draws, device_config) == sampling.sample(logits.cpu(), draws)
 
 
 def milliseconds(work: Callable[[], object], repeats: int = 20) -> float:
@@ -124,9 +128,11 @@ def time_stage(stage: StageWorker, streams: int, context: int, length: int) -> f
         token_ids = torch.randint(QWEN3_8B["vocab_size"], (context + length,)).tolist()
         for start in range(0, context, PROMPT):
             chunk = token_ids[start : min(start + PROMPT, context)]
-            stage.handle(Batch(0, [Row("", chunk, start, pages, 0)], [], []), {})
+            stage.handle(Batch(0, [ScheduledSeq("", chunk, start, pages, 0)], [], []), {})
         drafts = length - 1 if context else 0
-        rows.append(Row("", token_ids[context:], context, pages, None, Sampling(), drafts))
+        rows.append(
+            ScheduledSeq("", token_ids[context:], context, pages, None, SamplingParams(), drafts)
+        )
     return milliseconds(lambda: stage.handle(Batch(0, rows, [], []), {}))
 
 
@@ -157,7 +163,7 @@ def share_of_bandwidth(model: torch.nn.Module, decode_ms: float) -> dict[str, fl
 def check(device: torch.device) -> tuple[dict[str, object], list[str]]:
     """The figures, and the checks that failed."""
     is_real = device.type == "cuda"
-    plain = Placement(device, torch.bfloat16 if is_real else torch.float32)
+    plain = DeviceConfig(device, torch.bfloat16 if is_real else torch.float32)
     ways = {"plain": plain, "kernels": replace(plain, fuse=True)}
     ways["graphs"] = replace(ways["kernels"], replay=True)
     model = random_model(QWEN3_8B if is_real else TOY, plain)
@@ -165,8 +171,8 @@ def check(device: torch.device) -> tuple[dict[str, object], list[str]]:
     expected = model(token_ids[None]).logits[0].float()
 
     errors, times = {}, {}
-    for way, placement in ways.items():
-        stage = load_stage(model, placement)
+    for way, device_config in ways.items():
+        stage = load_stage(model, device_config)
         errors[way] = error_in_logits(stage, token_ids, expected)
         if is_real:
             times[way] = {name: time_stage(stage, *sizes) for name, sizes in WORKLOADS.items()}
@@ -181,7 +187,7 @@ def check(device: torch.device) -> tuple[dict[str, object], list[str]]:
     figures: dict[str, object] = {"error_in_logits": errors}
     if is_real:
         times["transformers"] = {n: time_transformers(model, *s) for n, s in WORKLOADS.items()}
-        figures |= {"card": torch.cuda.get_device_name(), "milliseconds_a_step": times}
+        figures |= {"gpu": torch.cuda.get_device_name(), "milliseconds_a_step": times}
         figures |= share_of_bandwidth(model, times["graphs"]["decode"])
     return figures, failed
 
@@ -198,7 +204,7 @@ def main() -> None:
         sys.exit("torch finds no CUDA card; --device cpu checks what can be checked without one")
     figures, failed = check(device)
     print(json.dumps(figures, indent=2), flush=True)
-    Placement.for_serving(device).release_cached_memory()
+    DeviceConfig.for_serving(device).release_cached_memory()
     print(json.dumps(check_hand_over(device), indent=2))
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")

@@ -24,8 +24,8 @@ from torch import Tensor
 
 from eyrie.actors.transport.links import Links
 from eyrie.actors.worker import Tensors
-from eyrie.cluster.endpoints import Site
-from eyrie.cluster.messages import Evict, Halt
+from eyrie.cluster.endpoints import Location
+from eyrie.cluster.messages import EvictImage, Halt
 from eyrie.cluster.topology import Address, Link, Transport
 
 TIMEOUT_S = 120
@@ -33,7 +33,7 @@ WIDTH = 4096
 NUM_TRIPS = {4: 200, 2048: 12}  # by the number of rows
 NUM_WARM_UPS = 3
 NEAR, FAR = Address("stage", 0), Address("stage", 1)
-ECHO, STALL = Evict(b"echo"), Evict(b"stall")
+ECHO, STALL = EvictImage(b"echo"), EvictImage(b"stall")
 
 
 def check_hand_over(device: torch.device) -> dict[str, float]:
@@ -81,10 +81,10 @@ def far_devices(near: torch.device) -> dict[Transport, torch.device]:
 def open_end(
     pipe: Connection, address: Address, transport: Transport, device: torch.device
 ) -> Iterator[Links]:
-    with closing(Links(address, Site("here"), device)) as links:
-        pipe.send({address: links.contact})
-        contacts = pipe.recv() | {address: links.contact}
-        links.connect(contacts, [Link(NEAR, FAR, transport), Link(FAR, NEAR, transport)])
+    with closing(Links(address, Location("here"), device)) as links:
+        pipe.send({address: links.endpoint})
+        endpoints = pipe.recv() | {address: links.endpoint}
+        links.connect(endpoints, [Link(NEAR, FAR, transport), Link(FAR, NEAR, transport)])
         yield links
 
 

@@ -31,8 +31,8 @@ CHUNK_BYTES = 1 << 16
 BURST_SIZE, BURST_PHOTO_BYTES = 1000, 3_750_000
 
 
-def chat(*pictures: bytes, text: str = "Hi", **fields: object) -> dict[str, Any]:
-    parts = [{"type": "image_url", "image_url": {"url": data_url(data)}} for data in pictures]
+def chat(*images: bytes, text: str = "Hi", **fields: object) -> dict[str, Any]:
+    parts = [{"type": "image_url", "image_url": {"url": data_url(data)}} for data in images]
     content = [*parts, {"type": "text", "text": text}]
     return {"messages": [{"role": "user", "content": content}], "max_tokens": 1, **fields}
 

@@ -26,9 +26,9 @@ from prompts import MAX_TOKENS, PHOTOS, QUESTIONS
 from safetensors.torch import load_file, save_file
 from servers import run_eyrie
 
-from eyrie.cluster.messages import Batch, Proposal, Verdict
+from eyrie.cluster.messages import Batch, DraftOutput, SamplerOutput
 from eyrie.cluster.scheduler.request import Request
-from eyrie.cluster.scheduler.scheduler import Limits, Scheduler
+from eyrie.cluster.scheduler.scheduler import Scheduler, SchedulerConfig
 from eyrie.models.drafters.plan import BUNDLED
 
 URLS = [data_url(photo.read_bytes()) for photo in PHOTOS]
@@ -133,16 +133,18 @@ def peak_growth_mb(server: Server, length: int) -> tuple[int, float]:
 
 def scheduling_seconds(length: int) -> tuple[float, float]:
     """The scheduler's own time for a prompt, and for each later step. The workers take none."""
-    scheduler = Scheduler(Limits(1024, 16, 0, 64, 256, 3, adapt_drafts=True), has_drafter=True)
+    scheduler = Scheduler(
+        SchedulerConfig(1024, 16, 0, 64, 256, 3, adaptive_draft_length=True), has_drafter=True
+    )
     request = Request("", random.sample(range(49_000), length), MAX_TOKENS)
     started, sampled_at = time.perf_counter(), []
     scheduler.add(request)
     while orders := scheduler.schedule():
         (batch,) = orders
         assert isinstance(batch, Batch)
-        (row,) = batch.rows
-        scheduler.apply(Verdict(batch.id, [[row.end] if row.sampling else []]))
-        scheduler.apply(Proposal(batch.id, [[0] * row.num_proposals]))
+        (row,) = batch.seqs
+        scheduler.apply(SamplerOutput(batch.id, [[row.end] if row.sampling else []]))
+        scheduler.apply(DraftOutput(batch.id, [[0] * row.num_proposals]))
         if row.sampling:
             sampled_at.append(time.perf_counter())
     return sampled_at[0] - started, (sampled_at[-1] - sampled_at[0]) / (len(sampled_at) - 1)

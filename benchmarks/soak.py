@@ -42,7 +42,7 @@ Body = dict[str, Any]
 
 def make_bodies(count: int) -> list[Body]:
     chance = random.Random(0)
-    images = [tiny.picture(seed) for seed in range(NUM_IMAGES)]
+    images = [tiny.image(seed) for seed in range(NUM_IMAGES)]
     bodies = []
     for number, image in zip(range(count), cycle(images), strict=False):
         parts = [image, f"Question {number}", *chance.sample(images, chance.choice([0, 0, 1]))]

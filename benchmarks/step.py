@@ -17,14 +17,14 @@ from servers import run_eyrie
 from workloads import square
 
 from eyrie.actors.local import LocalPipeline
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.worker import Tensors, Worker
-from eyrie.cluster.messages import Batch, Message, Verified
+from eyrie.cluster.messages import Batch, DraftInput, Message
 from eyrie.cluster.scheduler.scheduler import Scheduler
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import DRAFTER, Address
 from eyrie.deploy.api.protocol.bodies import ChatBody
-from eyrie.deploy.engine.inputs import Admission
+from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.models.backends.cpu.memory import allocate
 
 NUM_DRAFTS = 3
@@ -43,17 +43,17 @@ class Timed:
     def handle(self, message: Message, tensors: Tensors) -> None:
         started = time.perf_counter()
         self._worker.handle(message, tensors)
-        batch = message.batch if isinstance(message, Verified) else message
-        if isinstance(batch, Batch) and batch.rows[0].num_drafts:
+        batch = message.batch if isinstance(message, DraftInput) else message
+        if isinstance(batch, Batch) and batch.seqs[0].num_drafts:
             self._seconds.append(time.perf_counter() - started)
 
 
-def time_workers(settings: Settings, blueprint: Blueprint) -> tuple[dict[Address, float], float]:
+def time_workers(settings: Settings, plan: PipelinePlan) -> tuple[dict[Address, float], float]:
     """Each one's mean step of verification, and the mean length of the context."""
-    pipeline, admission = LocalPipeline(blueprint), Admission(settings, blueprint)
+    pipeline, input_processor = LocalPipeline(plan), InputProcessor(settings, plan)
     seconds, lengths = defaultdict[Address, list[float]](list), []
     pipeline.by_address = {a: Timed(w, seconds[a]) for a, w in pipeline.by_address.items()}
-    scheduler = Scheduler(blueprint.limits, has_drafter=True)
+    scheduler = Scheduler(plan.scheduler_config, has_drafter=True)
     for question, photo in PROMPTS:
         parts = [
             {"type": "image_url", "image_url": {"url": photo}},
@@ -61,7 +61,7 @@ def time_workers(settings: Settings, blueprint: Blueprint) -> tuple[dict[Address
         ]
         body = {"messages": [{"role": "user", "content": parts}], "temperature": 0}
         limited = ChatBody.parse(body | {"max_tokens": MAX_TOKENS})
-        (request,), _ = asyncio.run(admission.admit(limited))
+        (request,), _ = asyncio.run(input_processor.admit(limited))
         scheduler.add(request)
         while orders := scheduler.schedule():
             for report in [report for order in orders for report in pipeline.run(order)]:
@@ -79,14 +79,14 @@ def time_served_step() -> float:
     return sum(each[-1] - each[0] for each in arrivals) / num_steps
 
 
-def bytes_read(blueprint: Blueprint, address: Address, context: float) -> float:
+def bytes_read(plan: PipelinePlan, address: Address, context: float) -> float:
     """A step's 16-bit weights and float32 KV. The drafter reads its layer once for each draft."""
-    spec = blueprint.target.spec
+    spec = plan.target.spec
     if address == DRAFTER:
-        tensors = blueprint.drafter.weights(blueprint.placement).tensors
+        tensors = plan.drafter.weights(plan.device_config).tensors
         readings = {"fc": 1, "layers": NUM_DRAFTS, "lm_head": NUM_DRAFTS}
         return 2 * sum(readings.get(n.split(".")[0], 0) * t.numel() for n, t in tensors.items())
-    layers = blueprint.stages[address.rank]
+    layers = plan.stages[address.rank]
     weights = sum(spec.layer_costs[layer] for layer in layers)
     return 2 * weights + 4 * context * spec.kv_width * len(layers) / spec.num_layers
 
@@ -104,10 +104,10 @@ def bytes_a_second() -> float:
 def main() -> None:
     served, bandwidth = time_served_step(), bytes_a_second()
     settings = Settings.parse({"model": MODEL, **FLAGS})
-    blueprint = Blueprint.draw(settings)
-    workers, context = time_workers(settings, blueprint)
+    plan = PipelinePlan.build(settings)
+    workers, context = time_workers(settings, plan)
     print(f"| | Takes, ms | Reads, MB | At {bandwidth / 1e9:.0f} GB/s, ms |\n|---|---|---|---|")
-    sizes = {address: bytes_read(blueprint, address, context) for address in workers}
+    sizes = {address: bytes_read(plan, address, context) for address in workers}
     rows = [(str(address), workers[address], sizes[address]) for address in workers]
     rows.append(("links, coordinator and Serve", served - sum(workers.values()), 0))
     for name, seconds, size in [*rows, ("a step over HTTP", served, sum(sizes.values()))]:

@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from eyrie.cluster.errors import EyrieError, WorkerLostError
 from eyrie.cluster.scheduler.request import Request
-from eyrie.cluster.scheduler.scheduler import Limits, Scheduler, Update
-from eyrie.cluster.topology import DRAFTER, Pipeline, count_ring_devices
-from eyrie.cluster.watchdog import Deadlines, Pace
+from eyrie.cluster.scheduler.scheduler import Scheduler, SchedulerConfig, Update
+from eyrie.cluster.topology import DRAFTER, Pipeline, count_stage_devices
+from eyrie.cluster.watchdog import TimeBudget, Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _SHORTEST_REST_S, _REST_FOR_EACH_STREAM_S, _LONGEST_REST_S = 0.05, 0.004, 0.25
 _RECOVERY_ATTEMPTS = 3
 _LEAST_PATIENCE_S = 10.0  # with a worker that is to finish what it has, and let go of its links
 _LONGEST_LOAD_S = 900.0
-_NO_HURRY = Pace(grace=math.inf)
+_NO_HURRY = TimeBudget(grace=math.inf)
 
 
 class _Reader:
@@ -56,26 +56,31 @@ class _Reader:
 class Coordinator:
     """Create it on the running event loop. It owns the pipeline from then on."""
 
-    def __init__(self, pipeline: Pipeline, limits: Limits, pace: Pace = _NO_HURRY) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        scheduler_config: SchedulerConfig,
+        time_budget: TimeBudget = _NO_HURRY,
+    ) -> None:
         self.pipeline, workers = pipeline, pipeline.workers
         has_drafter = any(worker.address == DRAFTER for worker in workers)
         self.scheduler = Scheduler(
-            limits,
-            num_devices=count_ring_devices(workers),
+            scheduler_config,
+            num_devices=count_stage_devices(workers),
             has_drafter=has_drafter,
-            drafter_takes_images=any(worker.takes_image_rows for worker in workers),
+            drafter_takes_images=any(worker.takes_image_embeddings for worker in workers),
         )
         self.epoch = 0
-        self.trouble: str | None = None  # why it is not serving at the moment
+        self.unready_reason: str | None = None  # why it is not serving at the moment
         self._has_given_up = False
-        self._deadlines = Deadlines(pace, has_drafter)
+        self._watchdog = Watchdog(time_budget, has_drafter)
         self._readers: dict[str, _Reader] = {}
         self._supervisor = asyncio.create_task(self._supervise())
 
     def check_health(self) -> None:
         """It passes during a recovery, when requests only have to wait."""
         if self._has_given_up:
-            raise WorkerLostError(str(self.trouble))
+            raise WorkerLostError(str(self.unready_reason))
 
     async def generate(
         self, request: Request, has_text: Callable[[], bool] = lambda: True
@@ -124,12 +129,12 @@ class Coordinator:
                 await self._recover(await self._serve_until_loss())
         except EyrieError as error:
             logger.error("Giving up: %s", error)
-            self._give_up(f"{self.trouble}, and {error}")
+            self._give_up(f"{self.unready_reason}, and {error}")
         except Exception as error:
             self._crash(error)
 
     async def _serve_until_loss(self) -> WorkerLostError:
-        duties = [asyncio.create_task(duty) for duty in (self._listen(), self._deadlines.watch())]
+        duties = [asyncio.create_task(duty) for duty in (self._listen(), self._watchdog.watch())]
         try:
             ended, _ = await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
             ended.pop().result()
@@ -141,23 +146,23 @@ class Coordinator:
 
     async def _listen(self) -> NoReturn:
         while True:
-            report = await self.pipeline.receive()
-            self._deadlines.end(report)
-            self._tell(self.scheduler.apply(report))
+            result = await self.pipeline.receive()
+            self._watchdog.end(result)
+            self._tell(self.scheduler.apply(result))
             self._dispatch()
 
     async def _recover(self, loss: WorkerLostError) -> None:
         """Recovery is preemption: every request runs again from its prompt and its tokens."""
         logger.warning("Recovering, since %s", loss)
-        self.trouble, started = str(loss), time.monotonic()
+        self.unready_reason, started = str(loss), time.monotonic()
         self._tell(self.scheduler.reset())
         addresses = [worker.address for worker in self.pipeline.workers]
-        patience_s = {a: max(_LEAST_PATIENCE_S, self._deadlines.time_left(a)) for a in addresses}
-        self._deadlines.clear()
+        timeout_s = {a: max(_LEAST_PATIENCE_S, self._watchdog.time_left(a)) for a in addresses}
+        self._watchdog.clear()
         for attempts_left in reversed(range(_RECOVERY_ATTEMPTS)):
             try:
-                async with asyncio.timeout(max(patience_s.values()) + _LONGEST_LOAD_S):
-                    await self.pipeline.recover(patience_s)
+                async with asyncio.timeout(max(timeout_s.values()) + _LONGEST_LOAD_S):
+                    await self.pipeline.recover(timeout_s)
                 break
             except TimeoutError:
                 raise WorkerLostError("its replacement did not load in time") from None
@@ -165,18 +170,18 @@ class Coordinator:
                 if not attempts_left:
                     raise
                 logger.warning("Recovering anew, since %s", error)
-        self.epoch, self.trouble = self.epoch + 1, None
-        self.scheduler.num_devices = count_ring_devices(self.pipeline.workers)
+        self.epoch, self.unready_reason = self.epoch + 1, None
+        self.scheduler.num_devices = count_stage_devices(self.pipeline.workers)
         logger.warning("Serving again after %.0f s", time.monotonic() - started)
         self._dispatch()
 
     def _dispatch(self) -> None:
-        if self.trouble is not None:
+        if self.unready_reason is not None:
             return
         try:
-            for order in self.scheduler.schedule():
-                self._deadlines.start(order)
-                self.pipeline.send(order)
+            for command in self.scheduler.schedule():
+                self._watchdog.start(command)
+                self.pipeline.send(command)
         except Exception as error:  # a batch that was scheduled and not sent would never land
             self._crash(error)
 
@@ -190,6 +195,6 @@ class Coordinator:
         self._give_up(f"the coordinator failed: {error!r}")
 
     def _give_up(self, reason: str) -> None:
-        self.trouble, self._has_given_up = reason, True
+        self.unready_reason, self._has_given_up = reason, True
         self._supervisor.cancel()
         self._tell(Update(key, [], error=WorkerLostError(reason)) for key in self._readers)

@@ -13,41 +13,41 @@ from eyrie.cluster.topology import FIRST_STAGE, Address, Link, Transport
 LOOPBACK = "127.0.0.1"
 
 
-class Site(NamedTuple):
+class Location(NamedTuple):
     node: str
     host: str = LOOPBACK  # the node's address in the cluster
-    card: str | None = None  # Ray's name for it on that node
+    gpu: str | None = None  # Ray's name for it on that node
 
 
 @dataclass(frozen=True)
-class Contact:
+class LinkEndpoint:
     """How to reach one process. It has ports only in a pipeline that spans nodes."""
 
-    site: Site
+    location: Location
     folder: Path
     port: int | None = None
     store_port: int | None = None  # where the receiver of its channel finds it
 
 
-def remove_folders(contacts: Iterable[Contact], here: Site) -> None:
+def remove_folders(endpoints: Iterable[LinkEndpoint], here: Location) -> None:
     """A process that was killed leaves its own, and only another on its node can remove it."""
-    for contact in contacts:
-        if contact.site.node == here.node:
-            shutil.rmtree(contact.folder, ignore_errors=True)
+    for endpoint in endpoints:
+        if endpoint.location.node == here.node:
+            shutil.rmtree(endpoint.folder, ignore_errors=True)
 
 
-def lay_links(sites: Mapping[Address, Site], choice: TransportChoice) -> list[Link]:
-    """`sites` are the workers', in the order in which tensors flow."""
-    pairs = [(a, FIRST_STAGE if a.role == "encoder" else after) for a, after in pairwise(sites)]
+def plan_links(locations: Mapping[Address, Location], choice: TransportChoice) -> list[Link]:
+    """`locations` are the workers', in the order in which tensors flow."""
+    pairs = [(a, FIRST_STAGE if a.role == "encoder" else after) for a, after in pairwise(locations)]
     return [
-        Link(sender, receiver, _choose_transport(sites[sender], sites[receiver], choice))
+        Link(sender, receiver, _choose_transport(locations[sender], locations[receiver], choice))
         for sender, receiver in pairs
     ]
 
 
-def _choose_transport(sender: Site, receiver: Site, choice: TransportChoice) -> Transport:
+def _choose_transport(sender: Location, receiver: Location, choice: TransportChoice) -> Transport:
     if choice == "socket":
         return "socket"
-    if sender.card is None or receiver.card is None:
+    if sender.gpu is None or receiver.gpu is None:
         return "gloo" if choice == "distributed" else "socket"
     return "cuda-ipc" if sender == receiver else "nccl"  # NCCL refuses two ranks on one card

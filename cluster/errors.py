@@ -40,7 +40,7 @@ class StartupError(EyrieError):
     """The settings cannot be served."""
 
 
-class UnusableCardError(StartupError):
+class UnusableGpuError(StartupError):
     """Ray knows of a GPU that Eyrie cannot compute on."""
 
 

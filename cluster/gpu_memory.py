@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.placement import Party
+from eyrie.cluster.placement import WorkerGroup
 from eyrie.cluster.settings import Settings
 
 _MOST_PAGES = 2**20  # a small model on a large card could have more than is worth keeping books on
 
 
 @dataclass(frozen=True)
-class CardMemory:
+class GpuMemory:
     """One card at one moment. What is in use counts every process on it, ours or not."""
 
-    workers: Party
+    workers: WorkerGroup
     total_bytes: int
     used_bytes: int
 
@@ -24,41 +24,41 @@ class CardMemory:
         return f"the {gib(self.total_bytes)} card of {', '.join(map(str, self.workers))}"
 
 
-def check_weights_fit(card: CardMemory, weight_bytes: int, settings: Settings) -> None:
+def check_weights_fit(gpu: GpuMemory, weight_bytes: int, settings: Settings) -> None:
     """Before any are loaded, which can take minutes."""
     share = 1.0 if settings.kv_cache_memory_bytes else settings.gpu_memory_utilization
-    if weight_bytes > card.room(share):
+    if weight_bytes > gpu.room(share):
         raise StartupError(
-            f"{card} cannot hold their {gib(weight_bytes)} of weights: "
-            f"{gib(share * card.total_bytes)} may be used, and {gib(card.used_bytes)} already is; "
+            f"{gpu} cannot hold their {gib(weight_bytes)} of weights: "
+            f"{gib(share * gpu.total_bytes)} may be used, and {gib(gpu.used_bytes)} already is; "
             "spread the model over more GPUs with --pipeline-parallel-size"
         )
 
 
 def count_pages(
-    card: CardMemory,
+    gpu: GpuMemory,
     page_bytes: int,
     reserved_bytes: int,
     least_pages: int,
     settings: Settings,
 ) -> int:
-    """`card` was measured after the largest steps. `reserved_bytes` are yet to be allocated."""
+    """`gpu` was measured after the largest steps. `reserved_bytes` are yet to be allocated."""
     asked, utilization = settings.kv_cache_memory_bytes, settings.gpu_memory_utilization
-    taken = f"weights, working memory and other programs take {gib(card.used_bytes)}"
+    taken = f"weights, working memory and other programs take {gib(gpu.used_bytes)}"
     if reserved_bytes:
         taken += f", and the encoder cache {gib(reserved_bytes)}"
-    room = card.room(1.0 if asked else utilization) - reserved_bytes
+    room = gpu.room(1.0 if asked else utilization) - reserved_bytes
     if asked and page_bytes:
         if asked > room:
             raise StartupError(
-                f"--kv-cache-memory-bytes is {asked}, but {card} has room for {max(room, 0)}: "
+                f"--kv-cache-memory-bytes is {asked}, but {gpu} has room for {max(room, 0)}: "
                 f"{taken}"
             )
         return asked // page_bytes
     if room < least_pages * page_bytes:
         raise StartupError(
-            f"{card} is too small: --gpu-memory-utilization {utilization} allows "
-            f"{gib(utilization * card.total_bytes)}; {taken}; and one request's KV needs "
+            f"{gpu} is too small: --gpu-memory-utilization {utilization} allows "
+            f"{gib(utilization * gpu.total_bytes)}; {taken}; and one request's KV needs "
             f"{gib(least_pages * page_bytes)}. Raise it, lower --max-model-len or "
             "--max-num-batched-tokens, or use more GPUs with --pipeline-parallel-size"
         )

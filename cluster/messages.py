@@ -5,7 +5,9 @@ from typing import Any
 from msgspec import Struct
 
 Grid = tuple[int, int, int]  # the position of an image's first row, its height and its width
-Ranking = list[tuple[int, float]]  # ids and log-probabilities: the chosen token, then the likeliest
+TopLogprobs = list[
+    tuple[int, float]
+]  # ids and log-probabilities: the chosen token, then the likeliest
 
 
 class _Record(Struct, frozen=True, array_like=True):
@@ -16,7 +18,7 @@ class _Message(_Record, frozen=True, tag=True):
     pass
 
 
-class Sampling(_Record, frozen=True):
+class SamplingParams(_Record, frozen=True):
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0  # 0: no limit
@@ -25,12 +27,12 @@ class Sampling(_Record, frozen=True):
     num_top_logprobs: int | None = None  # None: no log-probabilities at all
 
 
-class Steering(_Record, frozen=True):
+class LogitsParams(_Record, frozen=True):
     """What is done to a row's logits before its draws, in this order."""
 
     bias: dict[int, float] = {}
-    barred_ids: list[int] = []
-    barred_until: int = 0  # the first position at which they may be drawn
+    banned_token_ids: list[int] = []
+    banned_until: int = 0  # the first position at which they may be drawn
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -43,7 +45,7 @@ class Steering(_Record, frozen=True):
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
-class Row(_Record, frozen=True):
+class ScheduledSeq(_Record, frozen=True):
     """One request's share of a batch. It describes itself, so workers keep nothing per request.
 
     A row that reaches the request's newest token has `sampling`. A chunk that stops short of it
@@ -55,11 +57,11 @@ class Row(_Record, frozen=True):
     start: int  # the position of the first of them
     pages: list[int]
     next_token_id: int | None = None
-    sampling: Sampling | None = None
+    sampling: SamplingParams | None = None
     num_drafts: int = 0
     num_proposals: int = 0  # drafts to make for the next step
     grids: tuple[Grid, ...] = ()  # the request's, from which its rotary positions follow
-    steering: Steering | None = None
+    logits_params: LogitsParams | None = None
 
     @property
     def end(self) -> int:
@@ -70,7 +72,7 @@ class Row(_Record, frozen=True):
         return self.token_ids[len(self.token_ids) - self.num_drafts :]
 
     @property
-    def drawn_positions(self) -> range:
+    def sampled_positions(self) -> range:
         """Of the tokens to draw: one in place of each draft, and one after the last."""
         return range(self.end - self.num_drafts, self.end + 1)
 
@@ -79,7 +81,7 @@ class ImageSlice(_Record, frozen=True):
     """Consecutive rows of one cached image, and the packed token that each belongs to."""
 
     digest: bytes
-    first_row: int
+    first_embedding: int
     indices: list[int]
     encoder: int = 0  # the one that has it
 
@@ -88,7 +90,7 @@ class Batch(_Message, frozen=True):
     """Coordinator to the first stage, then from stage to stage. Slices go by their encoder."""
 
     id: int
-    rows: list[Row]
+    seqs: list[ScheduledSeq]
     images: list[ImageSlice]
     draft_images: list[ImageSlice]  # shifted by one; only for a drafter that takes image rows
 
@@ -98,25 +100,25 @@ class Batch(_Message, frozen=True):
         return sorted({cut.encoder for cut in self.images + self.draft_images})
 
 
-class Encode(_Message, frozen=True):
-    """Coordinator to encoder: encode this file, and keep its rows until `Evict`."""
+class EncodeImage(_Message, frozen=True):
+    """Coordinator to encoder: encode this file, and keep its rows until `EvictImage`."""
 
     digest: bytes
     data: bytes
-    num_rows: int
+    num_embeddings: int
     encoder: int = 0
     page: int = 0  # of the image file, not of the KV cache
     settings: dict[str, Any] = {}  # for the image processor
 
 
-class Evict(_Message, frozen=True):
+class EvictImage(_Message, frozen=True):
     """Coordinator to encoder."""
 
     digest: bytes
     encoder: int = 0
 
 
-class Fetch(_Message, frozen=True):
+class FetchEmbeddings(_Message, frozen=True):
     """Coordinator to encoder, then on to the first stage with the rows that it names."""
 
     batch_id: int
@@ -125,29 +127,29 @@ class Fetch(_Message, frozen=True):
     encoder: int = 0
 
 
-class Encoded(_Message, frozen=True):
+class ImageEncoded(_Message, frozen=True):
     """Encoder to coordinator."""
 
     digest: bytes
     error: str | None = None
 
 
-class Verdict(_Message, frozen=True):
+class SamplerOutput(_Message, frozen=True):
     """Last stage to coordinator: each row's accepted drafts, then the target's own next token."""
 
     batch_id: int
     token_ids: list[list[int]]  # empty for a row without sampling
-    logprobs: dict[int, list[Ranking]] = {}  # by row, where they are wanted
+    logprobs: dict[int, list[TopLogprobs]] = {}  # by row, where they are wanted
 
 
-class Verified(_Message, frozen=True):
+class DraftInput(_Message, frozen=True):
     """Last stage to drafter, with the taps."""
 
     batch: Batch
     token_ids: list[list[int]]
 
 
-class Proposal(_Message, frozen=True):
+class DraftOutput(_Message, frozen=True):
     """Drafter to coordinator: each row's drafts for its next step."""
 
     batch_id: int
@@ -158,6 +160,6 @@ class Halt(_Message, frozen=True):
     """To a worker's process: stop taking messages."""
 
 
-Order = Batch | Encode | Evict | Fetch
-Report = Encoded | Verdict | Proposal
-Message = Order | Report | Verified | Halt
+Command = Batch | EncodeImage | EvictImage | FetchEmbeddings
+Result = ImageEncoded | SamplerOutput | DraftOutput
+Message = Command | Result | DraftInput | Halt

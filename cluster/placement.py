@@ -7,16 +7,16 @@ from typing import NamedTuple
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.topology import DRAFTER, Address
 
-Party = tuple[Address, ...]  # the workers on one card, or on one node
+WorkerGroup = tuple[Address, ...]  # the workers on one card, or on one node
 _TRACE = 0.001  # of a custom resource: enough to be pinned by, and no limit on replicas
 
 
-class Seat(NamedTuple):
-    workers: Party
+class Bundle(NamedTuple):
+    workers: WorkerGroup
     resources: dict[str, float]
 
 
-def share_devices(addresses: Sequence[Address], count: int) -> tuple[Party, ...]:
+def assign_devices(addresses: Sequence[Address], count: int) -> tuple[WorkerGroup, ...]:
     """Stages get devices of their own first. Neighbours in the pipeline are neighbours here."""
     if count >= len(addresses):
         return tuple((address,) for address in addresses)
@@ -30,26 +30,26 @@ def share_devices(addresses: Sequence[Address], count: int) -> tuple[Party, ...]
     return tuple(tuple(a for a in addresses if numbers[a] == n) for n in range(count))
 
 
-def seat_on_cards(cards: Sequence[Party], pins: Mapping[str, str]) -> list[Seat]:
+def gpu_bundles(gpus: Sequence[WorkerGroup], pins: Mapping[str, str]) -> list[Bundle]:
     """A card's node must have what each of its workers is pinned to."""
-    return [Seat(card, {"GPU": 1.0} | _pinned(card, pins)) for card in cards]
+    return [Bundle(gpu, {"GPU": 1.0} | _pinned(gpu, pins)) for gpu in gpus]
 
 
-def seat_on_nodes(addresses: Sequence[Address], count: int, pins: Mapping[str, str]) -> list[Seat]:
+def cpu_bundles(addresses: Sequence[Address], count: int, pins: Mapping[str, str]) -> list[Bundle]:
     """The drafter stays with the last stage, whose taps it reads. Other pins part company."""
     others = [address for address in addresses if address != DRAFTER]
-    nodes = {a: node for node, party in enumerate(share_devices(others, count)) for a in party}
+    nodes = {a: node for node, group in enumerate(assign_devices(others, count)) for a in group}
     places = {address: (nodes[address], _pin_of(address, pins)) for address in others}
     if DRAFTER in addresses:
         node, pin = places[others[-1]]
         places[DRAFTER] = node, _pin_of(DRAFTER, pins) or pin
-    parties = defaultdict(list)
+    groups = defaultdict(list)
     for address in sorted(places, key=lambda address: places[address][0]):
-        parties[places[address]].append(address)
-    return [Seat(tuple(party), {"CPU": 1.0} | _pinned(party, pins)) for party in parties.values()]
+        groups[places[address]].append(address)
+    return [Bundle(tuple(group), {"CPU": 1.0} | _pinned(group, pins)) for group in groups.values()]
 
 
-def check_pins(addresses: Sequence[Address], pins: Mapping[str, str]) -> None:
+def check_worker_resources(addresses: Sequence[Address], pins: Mapping[str, str]) -> None:
     names = {name for address in addresses for name in (address.role, _full_name(address))}
     if unknown := pins.keys() - names:
         raise StartupError(
@@ -58,8 +58,8 @@ def check_pins(addresses: Sequence[Address], pins: Mapping[str, str]) -> None:
         )
 
 
-def _pinned(party: Sequence[Address], pins: Mapping[str, str]) -> dict[str, float]:
-    return {pin: _TRACE for address in party if (pin := _pin_of(address, pins))}
+def _pinned(group: Sequence[Address], pins: Mapping[str, str]) -> dict[str, float]:
+    return {pin: _TRACE for address in group if (pin := _pin_of(address, pins))}
 
 
 def _pin_of(address: Address, pins: Mapping[str, str]) -> str | None:

@@ -40,7 +40,7 @@ KEY_VARIABLE = "EYRIE_API_KEY"
 TransportChoice = Literal["auto", "distributed", "socket"]
 ToolCallFormat = Literal["auto", "hermes", "llama3_json", "pythonic", "mistral"]
 ReasoningFormat = Literal["auto", "none"]
-LinkPolicy = Literal["off", "public", "all"]
+UrlPolicy = Literal["off", "public", "all"]
 
 
 _FromJson = BeforeValidator(read_json)
@@ -215,7 +215,7 @@ class Settings(_Strict):
         "auto",
         description="auto keeps reasoning apart from the answer; none leaves it in",
     )
-    image_links: Annotated[LinkPolicy, off_is("off")] = Field(
+    image_links: Annotated[UrlPolicy, off_is("off")] = Field(
         "public",
         description="which links to images are fetched: off, public, or all, which includes "
         "private, loopback and link-local addresses",

@@ -10,7 +10,7 @@ from pathlib import Path
 _PREFIX, _LOCK = "eyrie-", "eyrie-owner.lock"
 
 
-class ScratchFolder:
+class PrivateTempDir:
     """Only its user can enter it. Its path is short, since a socket's may not pass 107 bytes.
 
     Its process holds a lock on a file in it, which the kernel drops however the process ends. So
@@ -38,7 +38,7 @@ class ScratchFolder:
         self._lock.close()
 
 
-def list_scratch_folders() -> list[Path]:
+def list_private_temp_dirs() -> list[Path]:
     """This user's, wherever its servers on this machine are likely to keep them."""
     parents = {_default_parent(), Path("/tmp")}
     return [folder for parent in parents for folder in _list_own_folders(parent)]

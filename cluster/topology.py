@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise, starmap
 from typing import Literal, NamedTuple, Protocol
 
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.messages import Batch, Order, Report
+from eyrie.cluster.messages import Batch, Command, Result
 
 
 class Address(NamedTuple):
@@ -46,14 +46,14 @@ class WorkerInfo:
     pid: int
     device: str
     layers: range | None = None
-    takes_image_rows: bool = False  # drafters only
+    takes_image_embeddings: bool = False  # drafters only
     cores: frozenset[int] | None = None  # those that it is pinned to
     arithmetic: str = ""  # which kernels it uses, in words
     host: str | None = None  # its node's address
     link: Link | None = None  # to the next worker
 
 
-class Vitals(NamedTuple):
+class WorkerStats(NamedTuple):
     busy_s: float  # since the worker's process began
     num_restarts: int
 
@@ -64,17 +64,17 @@ class Pipeline(Protocol):
     workers: Sequence[WorkerInfo]
 
     @property
-    def vitals(self) -> Mapping[Address, Vitals]: ...
+    def worker_stats(self) -> Mapping[Address, WorkerStats]: ...
 
-    def send(self, order: Order) -> None: ...
+    def send(self, command: Command) -> None: ...
 
-    async def receive(self) -> Report:
+    async def receive(self) -> Result:
         """The next report from any worker. Raises `WorkerLostError` once one has ended."""
 
-    async def recover(self, patience_s: Mapping[Address, float]) -> None:
+    async def recover(self, timeout_s: Mapping[Address, float]) -> None:
         """Begin an epoch in which no earlier message arrives, and no worker holds anything.
 
-        Workers that are lost, or still busy after their `patience_s`, are replaced.
+        Workers that are lost, or still busy after their `timeout_s`, are replaced.
         `WorkerLostError` means that another was lost meanwhile, and `StartupError` that trying
         again is no use.
         """
@@ -82,8 +82,8 @@ class Pipeline(Protocol):
     def close(self) -> None: ...
 
 
-def destination(order: Order) -> Address:
-    return FIRST_STAGE if isinstance(order, Batch) else Address("encoder", order.encoder)
+def destination(command: Command) -> Address:
+    return FIRST_STAGE if isinstance(command, Batch) else Address("encoder", command.encoder)
 
 
 def balance_stages(layer_costs: Sequence[int], num_stages: int) -> list[int]:
@@ -117,7 +117,7 @@ def split_layers(num_layers: int, sizes: Sequence[int]) -> tuple[range, ...]:
     return tuple(starmap(range, pairwise([0, *accumulate(sizes)])))
 
 
-def count_ring_devices(workers: Sequence[WorkerInfo]) -> int:
+def count_stage_devices(workers: Sequence[WorkerInfo]) -> int:
     """How many batches can be worked on at once. Workers that share a device only take turns.
 
     A drafter's own device does not count. Its turn is short, and to fill it with a second batch

@@ -5,27 +5,27 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from eyrie.cluster.errors import WorkerLostError
-from eyrie.cluster.messages import Batch, Encode, Encoded, Order, Report
+from eyrie.cluster.messages import Batch, Command, EncodeImage, ImageEncoded, Result
 from eyrie.cluster.topology import Address
 
 _TICK_S = 1.0
 
 
 @dataclass(frozen=True)
-class Pace:
+class TimeBudget:
     """In seconds: far slower than any healthy pipeline."""
 
     grace: float  # for any order, on top of the rest
-    a_token: float = 0.0
-    a_pair_of_tokens: float = 0.0  # one of which attends to the other
-    an_image_row: float = 0.0
+    per_token: float = 0.0
+    per_token_pair: float = 0.0  # one of which attends to the other
+    per_image_embedding: float = 0.0
 
-    def of(self, order: Batch | Encode) -> float:
-        if isinstance(order, Encode):
-            return order.num_rows * self.an_image_row
+    def of(self, command: Batch | EncodeImage) -> float:
+        if isinstance(command, EncodeImage):
+            return command.num_embeddings * self.per_image_embedding
         return sum(
-            len(row.token_ids) * (self.a_token + row.end * self.a_pair_of_tokens)
-            for row in order.rows
+            len(seq.token_ids) * (self.per_token + seq.end * self.per_token_pair)
+            for seq in command.seqs
         )
 
 
@@ -33,14 +33,14 @@ class Pace:
 class _Task:
     allowance: float
     due: float
-    num_reports_owed: int
+    num_results_owed: int
 
 
-class Deadlines:
+class Watchdog:
     """Its clock counts its own ticks, so a pause of the whole machine is blamed on no worker."""
 
-    def __init__(self, pace: Pace, has_drafter: bool) -> None:
-        self._pace, self._has_drafter = pace, has_drafter
+    def __init__(self, time_budget: TimeBudget, has_drafter: bool) -> None:
+        self._time_budget, self._has_drafter = time_budget, has_drafter
         self._batches: dict[object, _Task] = {}
         self._images: dict[object, _Task] = {}
         self._now = 0.0
@@ -50,17 +50,17 @@ class Deadlines:
         tasks = self._images if worker.role == "encoder" else self._batches
         return max((task.due - self._now for task in tasks.values()), default=0.0)
 
-    def start(self, order: Order) -> None:
-        if isinstance(order, Batch):
-            self._batches[order.id] = self._plan(order, self._batches, 1 + self._has_drafter)
-        elif isinstance(order, Encode):
-            self._images[order.digest] = self._plan(order, self._images, 1)
+    def start(self, command: Command) -> None:
+        if isinstance(command, Batch):
+            self._batches[command.id] = self._plan(command, self._batches, 1 + self._has_drafter)
+        elif isinstance(command, EncodeImage):
+            self._images[command.digest] = self._plan(command, self._images, 1)
 
-    def end(self, report: Report) -> None:
-        tasks = self._images if isinstance(report, Encoded) else self._batches
-        key = report.digest if isinstance(report, Encoded) else report.batch_id
-        tasks[key].num_reports_owed -= 1
-        if tasks[key].num_reports_owed == 0:
+    def end(self, result: Result) -> None:
+        tasks = self._images if isinstance(result, ImageEncoded) else self._batches
+        key = result.digest if isinstance(result, ImageEncoded) else result.batch_id
+        tasks[key].num_results_owed -= 1
+        if tasks[key].num_results_owed == 0:
             del tasks[key]
 
     def clear(self) -> None:
@@ -74,7 +74,9 @@ class Deadlines:
                 if any(task.due < self._now for task in tasks.values()):
                     raise WorkerLostError(f"{work} is overdue, so a worker has stalled")
 
-    def _plan(self, order: Batch | Encode, ahead: dict[object, _Task], num_reports: int) -> _Task:
-        allowance = self._pace.of(order)
+    def _plan(
+        self, command: Batch | EncodeImage, ahead: dict[object, _Task], num_results: int
+    ) -> _Task:
+        allowance = self._time_budget.of(command)
         wait = sum(task.allowance for task in ahead.values())
-        return _Task(allowance, self._now + self._pace.grace + wait + allowance, num_reports)
+        return _Task(allowance, self._now + self._time_budget.grace + wait + allowance, num_results)

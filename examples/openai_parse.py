@@ -23,7 +23,7 @@ client = OpenAI(
     base_url=os.environ.get("OPENAI_BASE_URL", "http://127.0.0.1:8000/v1"),
     api_key=os.environ.get("EYRIE_API_KEY", "unused"),
 )
-picture = base64.b64encode(Path(sys.argv[1]).read_bytes()).decode()
+image = base64.b64encode(Path(sys.argv[1]).read_bytes()).decode()
 
 completion = client.chat.completions.parse(
     model=client.models.list().data[0].id,
@@ -31,7 +31,7 @@ completion = client.chat.completions.parse(
         {
             "role": "user",
             "content": [
-                {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{picture}"}},
+                {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{image}"}},
                 {"type": "text", "text": "What is the subject of this picture? Answer in JSON."},
             ],
         }

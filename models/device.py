@@ -15,11 +15,11 @@ from eyrie.models.errors import first_line
 from eyrie.models.host_memory import Memory, measure_host
 
 PADDED_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)  # in tokens
-_OLDEST_CARD = (8, 0)  # earlier ones have no bfloat16, and too little shared memory for the kernels
+_OLDEST_GPU = (8, 0)  # earlier ones have no bfloat16, and too little shared memory for the kernels
 
 
 @dataclass(frozen=True)
-class Placement:
+class DeviceConfig:
     device: torch.device
     dtype: torch.dtype  # of activations and KV
     prefer_native: bool = False  # use the C kernels, on a machine where they can run
@@ -33,7 +33,7 @@ class Placement:
         return cls(torch.device("cpu"), getattr(torch, dtype))
 
     @classmethod
-    def on_card(cls, dtype: str = "auto", replay: bool = True) -> Self:
+    def on_gpu(cls, dtype: str = "auto", replay: bool = True) -> Self:
         """On the first card that the process sees."""
         precision = torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
         has_triton = find_spec("triton") is not None
@@ -41,7 +41,7 @@ class Placement:
 
     @classmethod
     def for_serving(cls, device: torch.device) -> Self:
-        return cls.on_cpu() if device.type == "cpu" else cls.on_card()
+        return cls.on_cpu() if device.type == "cpu" else cls.on_gpu()
 
     @property
     def is_cuda(self) -> bool:
@@ -56,11 +56,11 @@ class Placement:
         if not self.is_cuda:
             return None
         try:
-            card = torch.cuda.get_device_properties(self.device)
+            gpu = torch.cuda.get_device_properties(self.device)
         except (AssertionError, RuntimeError) as error:  # no CUDA in torch; no driver, or no card
             return first_line(error)
-        if (card.major, card.minor) < _OLDEST_CARD:
-            return f"{card.name} has compute capability {card.major}.{card.minor}, not 8.0 or more"
+        if (gpu.major, gpu.minor) < _OLDEST_GPU:
+            return f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, not 8.0 or more"
         return _find_tritons_obstacle() if self.fuse else None
 
     def describe_arithmetic(self) -> str:
@@ -112,13 +112,13 @@ class Placement:
         return tensor.pin_memory() if self.is_cuda and tensor.is_cpu else tensor
 
 
-class SideLane:
+class SideStream:
     """For long work that must not hold up what another thread queues on the same card."""
 
-    def __init__(self, placement: Placement) -> None:
-        self._stream = torch.cuda.Stream(placement.device) if placement.is_cuda else None
+    def __init__(self, device_config: DeviceConfig) -> None:
+        self._stream = torch.cuda.Stream(device_config.device) if device_config.is_cuda else None
         if self._stream:  # it will read the weights
-            self._stream.wait_stream(torch.cuda.current_stream(placement.device))
+            self._stream.wait_stream(torch.cuda.current_stream(device_config.device))
 
     @contextmanager
     def use(self) -> Iterator[None]:
@@ -146,4 +146,4 @@ def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-NOWHERE = Placement(torch.device("meta"), torch.float32)  # for checking shapes
+META = DeviceConfig(torch.device("meta"), torch.float32)  # for checking shapes

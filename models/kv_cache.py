@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from eyrie.models.device import Placement
-from eyrie.models.layers.decoder_layer import Heads
+from eyrie.models.device import DeviceConfig
+from eyrie.models.layers.decoder_layer import QKV
 from eyrie.models.positions import Grid
 from eyrie.models.spec import DecoderSpec
 
@@ -29,12 +29,12 @@ class Span(NamedTuple):
         return self.start + self.length
 
 
-class Packing(Protocol):
+class AttentionMetadata(Protocol):
     """What every layer needs to know about a batch, worked out once."""
 
     positions: Tensor  # [tokens, axes], for the rotary embedding
 
-    def attend(self, layer: int, heads: Heads) -> Tensor:
+    def attend(self, layer: int, heads: QKV) -> Tensor:
         """Store the new keys and values, then attend. Returns [tokens, heads * d]."""
 
 
@@ -45,18 +45,23 @@ class PagedKV:
     """Storage only: which page belongs to whom is the coordinator's business."""
 
     def __init__(
-        self, spec: DecoderSpec, layers: range, num_pages: int, page_size: int, placement: Placement
+        self,
+        spec: DecoderSpec,
+        layers: range,
+        num_pages: int,
+        page_size: int,
+        device_config: DeviceConfig,
     ) -> None:
-        self.spec, self.layers, self.placement = spec, layers, placement
+        self.spec, self.layers, self.device_config = spec, layers, device_config
         self.num_pages, self.page_size = num_pages, page_size
-        self.reaches = {spec.layers[layer].reach for layer in layers}
+        self.reaches = {spec.layers[layer].attention_range for layer in layers}
         shape = (num_pages * page_size, 2 * spec.num_kv_heads, spec.head_dim)
         self.pools = {
-            layer: make_pool(shape, placement.dtype, placement.device) for layer in layers
+            layer: make_pool(shape, device_config.dtype, device_config.device) for layer in layers
         }
 
     def resized(self, num_pages: int) -> "PagedKV":
-        return PagedKV(self.spec, self.layers, num_pages, self.page_size, self.placement)
+        return PagedKV(self.spec, self.layers, num_pages, self.page_size, self.device_config)
 
 
 def make_pool(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -30,7 +30,7 @@ def longest_grid_side(num_cells: int, aspect_ratio: float) -> int:
     return max((n for n in sides if n * math.ceil(n / aspect_ratio) <= num_cells), default=0)
 
 
-class ImageRows(NamedTuple):
+class ImageEmbeddings(NamedTuple):
     rows: Tensor  # [n, width]
     indices: Tensor  # [n], the packed token that each row belongs to
 
@@ -40,14 +40,16 @@ class ImageLayout:
     """The tokens that stand for one image in a prompt."""
 
     token_ids: tuple[int, ...]
-    row_offsets: tuple[int, ...]  # which of them take an encoder row; the rest are plain text
+    embedding_offsets: tuple[int, ...]  # which of them take an encoder row; the rest are plain text
     grid: tuple[int, int] | None = None  # height and width, if its rotary positions follow them
 
     def __post_init__(self) -> None:
-        if not self.row_offsets:
+        if not self.embedding_offsets:
             raise ValueError("the processor wrote no token with the model's image_token_id")
-        if self.grid and math.prod(self.grid) != len(self.row_offsets):
-            raise ValueError(f"{len(self.row_offsets)} rows do not fill a grid of {self.grid}")
+        if self.grid and math.prod(self.grid) != len(self.embedding_offsets):
+            raise ValueError(
+                f"{len(self.embedding_offsets)} rows do not fill a grid of {self.grid}"
+            )
 
 
 class SupportsMultiModalEmbeddings(Protocol):
@@ -55,12 +57,12 @@ class SupportsMultiModalEmbeddings(Protocol):
 
     supports_multimodal_embeddings: ClassVar[bool] = True
 
-    def fuse_embeddings(self, text: Tensor, images: ImageRows) -> Tensor:
+    def fuse_embeddings(self, text: Tensor, images: ImageEmbeddings) -> Tensor:
         """Put image rows in place of their placeholders' embeddings."""
         return text.index_copy(0, images.indices, images.rows)
 
 
-def accepts_image_rows(
+def accepts_image_embeddings(
     drafter: object, target_takes_images: bool
 ) -> TypeGuard[SupportsMultiModalEmbeddings]:
     """The one place that decides whether a loaded drafter is sent image rows."""
@@ -98,9 +100,9 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
         return load_processor(self.checkpoint)
 
     @property
-    def row_width(self) -> int:
+    def embedding_size(self) -> int:
         """The width of a cached row. A family with extra embeddings packs them side by side."""
-        return self.spec.width
+        return self.spec.hidden_size
 
     @cached_property
     def marker_id(self) -> int:
@@ -108,25 +110,25 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
         return int(self.processor.image_token_id)
 
     @property
-    def usual_settings(self) -> ImageSettings:
+    def default_settings(self) -> ImageSettings:
         """The server's image settings, as the processor spells them."""
         return dict(self.image_settings)
 
-    def in_low_detail(self, settings: ImageSettings) -> ImageSettings:
+    def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
         """For `detail: "low"`. It must never give an image more rows."""
         return settings
 
-    def within_rows(
+    def limit_embeddings(
         self, settings: ImageSettings, num_rows: int, aspect_ratio: float
     ) -> ImageSettings:
         """Settings that give an image at most `num_rows` rows, or else as few as it can have."""
-        return self.in_low_detail(settings)
+        return self.low_detail_settings(settings)
 
-    def within_areas(self, settings: ImageSettings, **areas: int) -> ImageSettings:
+    def limit_pixels(self, settings: ImageSettings, **areas: int) -> ImageSettings:
         """For a part's `min_pixels` and `max_pixels`. A `ValueError` refuses them."""
         raise ValueError(f'this model\'s processor has no {min(areas)}; use "detail": "low"')
 
-    def with_size_at_most(self, settings: ImageSettings, most: int) -> ImageSettings:
+    def limit_size(self, settings: ImageSettings, most: int) -> ImageSettings:
         """With no number above `most` in the processor's `size`."""
         return settings | {"size": {k: min(v, most) for k, v in self.size_in(settings).items()}}
 
@@ -164,13 +166,13 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
             self.network: Any = AutoModelForImageTextToText.from_config(self.config)
         for name in self.encoder_modules:
             module, own = self.network.get_submodule(name), weights.under(name)
-            if weights.placement.is_native:
+            if weights.device_config.is_native:
                 accelerate(module, own)
             own.fill(module)
 
     @abstractmethod
     def encode(self, inputs: Any) -> Tensor:
-        """One row for each of the layout's `row_offsets`. The inputs are already on the device."""
+        """One row for each of the layout's `embedding_offsets`. The inputs are already on the device."""
 
     def after_full_embeddings(self, rows: Tensor) -> Tensor:
         """A hook on the encoder, for all of one image's rows before they are cached."""

@@ -15,7 +15,7 @@ class Axis(IntEnum):
     WIDTH = 3
 
 
-def locate(start: int, end: int, grids: Sequence[Grid]) -> np.ndarray:
+def mrope_positions(start: int, end: int, grids: Sequence[Grid]) -> np.ndarray:
     """[tokens, axes] for the tokens from `start` to `end` of a sequence with these grids.
 
     Text advances on every axis. A grid's cells share a time and count along its height and width,

@@ -14,7 +14,7 @@ from torch import Tensor
 _GREEDY_BELOW = 1e-5
 
 
-class Draw(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How to sample at one sequence's consecutive rows of logits."""
 
     positions: range  # of the tokens being drawn
@@ -33,12 +33,12 @@ class Draw(NamedTuple):
         return not self.is_greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
     @property
-    def reach(self) -> float:
+    def min_p_margin(self) -> float:
         """How far below the best a logit may be under `min_p`, at the draw's temperature."""
         return -math.log(self.min_p) if self.min_p else math.inf
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[list[int]]:
+def sample(logits: Tensor, draws: Sequence[SamplingMetadata]) -> list[list[int]]:
     """A token for each position of each draw. `logits` holds their rows in order."""
     blocks = logits.float().split_with_sizes([len(draw.positions) for draw in draws])
     scores = (_scores(block, draw) for block, draw in zip(blocks, draws, strict=True))
@@ -51,7 +51,7 @@ def accept(drafts: Sequence[int], drawn: list[int]) -> list[int]:
     return drawn[: next(misses, len(drafts)) + 1]
 
 
-def narrow(logits: Tensor, draw: Draw) -> Tensor:
+def narrow(logits: Tensor, draw: SamplingMetadata) -> Tensor:
     """At the draw's temperature, and without the tokens that `top_k`, `top_p`, `min_p` rule out."""
     logits = logits / draw.temperature
     if 0 < draw.top_k < logits.shape[-1]:
@@ -59,11 +59,11 @@ def narrow(logits: Tensor, draw: Draw) -> Tensor:
     if draw.top_p < 1:
         logits = _keep_from(logits, _nucleus_floor(logits, draw.top_p))
     if draw.min_p:
-        logits = _keep_from(logits, logits.amax(-1, keepdim=True) - draw.reach)
+        logits = _keep_from(logits, logits.amax(-1, keepdim=True) - draw.min_p_margin)
     return logits
 
 
-def _scores(logits: Tensor, draw: Draw) -> Tensor:
+def _scores(logits: Tensor, draw: SamplingMetadata) -> Tensor:
     if draw.is_greedy:
         return logits
     return narrow(logits, draw) + _gumbel_noise(draw, logits.shape[-1], logits.device)
@@ -85,7 +85,7 @@ def _nucleus_floor(logits: Tensor, top_p: float) -> Tensor:
     return best.values.gather(-1, last)
 
 
-def _gumbel_noise(draw: Draw, vocab_size: int, device: torch.device) -> Tensor:
+def _gumbel_noise(draw: SamplingMetadata, vocab_size: int, device: torch.device) -> Tensor:
     positions = torch.arange(draw.positions.start, draw.positions.stop, device=device)
     seed = torch.tensor(signed(draw.seed), device=device)
     streams = _split_mix(_split_mix(seed, 0), positions)

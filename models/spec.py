@@ -31,14 +31,14 @@ class TensorNames:
         return f"{self.body}.norm"
 
 
-class Reach(NamedTuple):
+class AttentionRange(NamedTuple):
     """Which earlier tokens a layer attends to. By default, all."""
 
     window: int | None = None  # only this many, counting the token itself
     block: int | None = None  # only those in the same block of this size
 
 
-class QueryGrowth(NamedTuple):
+class QueryScaling(NamedTuple):
     """Multiplies the query at position p by 1 + rate * log(1 + (p + offset) // period)."""
 
     rate: float
@@ -47,17 +47,17 @@ class QueryGrowth(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RotarySpec:
+class RopeSpec:
     frequencies: tuple[float, ...]  # head_dim / 2 of them; zeros leave the heads unturned
     scale: float = 1.0
     axes: tuple[int, ...] | None = None  # the `positions.Axis` of each; by default the index
-    turns_neighbours: bool = False  # a head's pairs are adjacent, and not half a head apart
-    query_growth: QueryGrowth | None = None
+    is_interleaved: bool = False  # a head's pairs are adjacent, and not half a head apart
+    query_scaling: QueryScaling | None = None
 
 
 class MlpSpec(Protocol):
     @property
-    def active_width(self) -> int:
+    def active_size(self) -> int:
         """The inner units that one token passes through."""
 
     def load(self, layer: Weights, width: int) -> Mlp: ...
@@ -66,15 +66,15 @@ class MlpSpec(Protocol):
 @dataclass(frozen=True)
 class LayerSpec:
     mlp: MlpSpec
-    rotary: RotarySpec
-    reach: Reach = Reach()  # noqa: RUF009 - a tuple
+    rotary: RopeSpec
+    attention_range: AttentionRange = AttentionRange()  # noqa: RUF009 - a tuple
     qkv_bias: bool = False
     out_bias: bool = False
     head_norm: Literal["learnt", "weightless"] | None = None  # of each query and key head
     has_input_norm: bool = True
 
     def __post_init__(self) -> None:
-        for size in self.reach:
+        for size in self.attention_range:
             if size is not None and size < 0:
                 raise CheckpointError(f"a window or block of attention cannot have {size} tokens")
 
@@ -82,7 +82,7 @@ class LayerSpec:
 @dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
-    width: int
+    hidden_size: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -104,8 +104,10 @@ class DecoderSpec:
     def layer_costs(self) -> list[int]:
         """The weights that a token is multiplied by in each layer. The last has the head's too."""
         attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
-        costs = [self.width * (attention + 3 * layer.mlp.active_width) for layer in self.layers]
-        costs[-1] += self.width * self.vocab_size
+        costs = [
+            self.hidden_size * (attention + 3 * layer.mlp.active_size) for layer in self.layers
+        ]
+        costs[-1] += self.hidden_size * self.vocab_size
         return costs
 
     def with_layers(self, where: Callable[[int], bool] = lambda _: True, **changes: Any) -> Self:
@@ -113,7 +115,7 @@ class DecoderSpec:
         layers = (replace(old, **changes) if where(n) else old for n, old in enumerate(self.layers))
         return replace(self, layers=tuple(layers))
 
-    def with_rotary(self, where: Callable[[int], bool] = lambda _: True, **changes: Any) -> Self:
+    def with_rope(self, where: Callable[[int], bool] = lambda _: True, **changes: Any) -> Self:
         """The same for those layers' rotary embeddings."""
         layers = (
             replace(old, rotary=replace(old.rotary, **changes)) if where(n) else old

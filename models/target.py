@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from eyrie.models.decoder import DecoderSlice
-from eyrie.models.device import NOWHERE
+from eyrie.models.device import META
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.families import (
     idefics3,
@@ -100,19 +100,26 @@ class Target:
             modules = [f"{names.body}.layers.{number}" for number in layers]
             modules += [names.embeddings] * (0 in layers)
             modules += [names.head] * (layers.stop == self.spec.num_layers)
-        prefixes, outline = tuple(f"{module}." for module in modules), self.tensors().outline()
-        return sum(tensor.numel() for name, tensor in outline.items() if name.startswith(prefixes))
+        prefixes, meta_tensors = (
+            tuple(f"{module}." for module in modules),
+            self.tensors().meta_tensors(),
+        )
+        return sum(
+            tensor.numel() for name, tensor in meta_tensors.items() if name.startswith(prefixes)
+        )
 
     def fetch_weights(self) -> None:
         """Download them if need be, and check their names and shapes against the configuration."""
         self.checkpoint.fetch_weights()
-        outline = Weights(self.tensors().outline(), NOWHERE)
+        meta_tensors = Weights(self.tensors().meta_tensors(), META)
         try:
-            if "fc.weight" in outline:
+            if "fc.weight" in meta_tensors:
                 raise CheckpointError(_IS_A_DRAFTER)
-            DecoderSlice(outline, self.spec, range(self.spec.num_layers), num_pages=1, page_size=1)
+            DecoderSlice(
+                meta_tensors, self.spec, range(self.spec.num_layers), num_pages=1, page_size=1
+            )
             if self.vision:
-                self.vision(self.checkpoint, self.spec, {}).load_encoder(outline)
+                self.vision(self.checkpoint, self.spec, {}).load_encoder(meta_tensors)
         except ValueError as error:  # ours, and those of transformers' constructors
             reason = first_line(error)
             raise CheckpointError(f"cannot serve {self.checkpoint.name}: {reason}") from None

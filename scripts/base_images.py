@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 MANIFEST = "manifest.jsonl"
-PICTURES = "pictures"
+IMAGES = "pictures"
 MAX_SIDE = 640
 DRAWN = "drawn here"  # the source of those that no package holds
 
@@ -22,22 +22,22 @@ class Label:
 
 
 @dataclass(frozen=True)
-class Picture:
+class LabelledImage:
     image: Image.Image
     label: Label
 
 
-def save(folder: Path, pictures: Sequence[Picture]) -> None:
+def save(folder: Path, images: Sequence[LabelledImage]) -> None:
     """The manifest is written last, so that it vouches for the pictures."""
-    (folder / PICTURES).mkdir(parents=True, exist_ok=True)
+    (folder / IMAGES).mkdir(parents=True, exist_ok=True)
     lines = []
-    for number, picture in enumerate(pictures):
-        url = f"{PICTURES}/{number:04}.webp"
-        image = picture.image.copy()
-        if picture.label.source != DRAWN:  # whose small type would not survive
+    for number, labelled in enumerate(images):
+        url = f"{IMAGES}/{number:04}.webp"
+        image = labelled.image.copy()
+        if labelled.label.source != DRAWN:  # whose small type would not survive
             image.thumbnail((MAX_SIDE, MAX_SIDE), Image.Resampling.LANCZOS)
         image.save(folder / url, quality=82)
-        lines.append(json.dumps({"url": url, **asdict(picture.label)}) + "\n")
+        lines.append(json.dumps({"url": url, **asdict(labelled.label)}) + "\n")
     (folder / MANIFEST).write_text("".join(lines))
 
 

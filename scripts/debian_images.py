@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from base_images import Label, Picture
+from base_images import Label, LabelledImage
 from image_variants import ASPECTS
 from PIL import Image, ImageChops, ImageFilter, ImageOps
 from qt_resources import stored_files
@@ -107,11 +107,11 @@ def fonts(root: Path, packages: list[str]) -> list[Path]:
     return sorted(path for path in paths if "Light" not in path.name)
 
 
-def collect(root: Path, chance: random.Random) -> list[Picture]:
+def collect(root: Path, chance: random.Random) -> list[LabelledImage]:
     """The photographs that are held out have no part in any other picture."""
     found = _find(root, chance)
     subjects = Counter(_subject(path) for paths in found.values() for path in paths)
-    pictures, scenes = [], []
+    images, scenes = [], []
     for source, paths in found.items():
         # A photograph with a namesake is often another shot of the same thing.
         spare = [path for path in paths if subjects[_subject(path)] == 1][: source.num_held_out]
@@ -125,8 +125,10 @@ def collect(root: Path, chance: random.Random) -> list[Picture]:
             if source.kind == "scene" and path not in spare:
                 scenes.append(image)
             has_text = kind == "drawing" or bool(re.search(LETTERED, str(path.relative_to(root))))
-            pictures.append(Picture(image, Label(kind, source.package, path in spare, has_text)))
-    return pictures
+            images.append(
+                LabelledImage(image, Label(kind, source.package, path in spare, has_text))
+            )
+    return images
 
 
 def _find(root: Path, chance: random.Random) -> dict[Source, list[Path]]:
@@ -194,10 +196,10 @@ def _studio(chance: random.Random) -> Image.Image:
 
 
 def _lay_over(backdrop: Image.Image, cutout: Image.Image, chance: random.Random) -> Image.Image:
-    picture = _reshape(backdrop, chance).filter(ImageFilter.GaussianBlur(chance.choice((0, 1, 2))))
+    image = _reshape(backdrop, chance).filter(ImageFilter.GaussianBlur(chance.choice((0, 1, 2))))
     scale = chance.uniform(0.65, 0.95)
-    cutout = ImageOps.contain(cutout, (int(picture.width * scale), int(picture.height * scale)))
-    left = (picture.width - cutout.width) * chance.uniform(0.2, 0.8)
-    top = (picture.height - cutout.height) * chance.uniform(0.5, 0.9)
-    picture.paste(cutout, (int(left), int(top)), cutout)
-    return picture
+    cutout = ImageOps.contain(cutout, (int(image.width * scale), int(image.height * scale)))
+    left = (image.width - cutout.width) * chance.uniform(0.2, 0.8)
+    top = (image.height - cutout.height) * chance.uniform(0.5, 0.9)
+    image.paste(cutout, (int(left), int(top)), cutout)
+    return image

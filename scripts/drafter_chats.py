@@ -9,8 +9,8 @@ from image_questions import FOLLOW_UPS, HELD_OUT, LONG, OPEN, PAIRS, SPECIFIC, a
 
 from eyrie.deploy.cli.train.built_in_chats import built_in_chats
 
-CHATS_PER_PICTURE = 11  # encoding a picture costs as much as six answers
-CHATS_PER_HELD_OUT_PICTURE = 6
+CHATS_PER_IMAGE = 11  # encoding a picture costs as much as six answers
+CHATS_PER_HELD_OUT_IMAGE = 6
 TILED_SHARE = 0.06
 
 
@@ -48,7 +48,7 @@ def training_chats(labels: dict[str, Label], chance: random.Random) -> list[Chat
         is_tiled = chance.random() < TILED_SHARE
         questions = distinct(LONG, chance.choice((8, 8, 8, 9)), chance)
         questions.append(ask(OPEN, chance))
-        num_left = CHATS_PER_PICTURE - len(questions)
+        num_left = CHATS_PER_IMAGE - len(questions)
         questions += distinct(SPECIFIC[labels[url].kind], num_left, chance)
         chats = []
         for question in questions:
@@ -68,5 +68,5 @@ def validation_chats(urls: list[str], chance: random.Random) -> list[Chat]:
     return [
         Chat([question], (url,))
         for url in urls
-        for question in distinct(HELD_OUT, CHATS_PER_HELD_OUT_PICTURE, chance)
+        for question in distinct(HELD_OUT, CHATS_PER_HELD_OUT_IMAGE, chance)
     ]

@@ -27,15 +27,15 @@ from image_variants import write_variants
 BENCHMARK = Path(__file__).parents[1] / "benchmarks" / "prompts.py"
 
 
-def collect_pictures(folder: Path) -> None:
+def collect_images(folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         debian_images.unpack(root)
-        pictures = debian_images.collect(root, random.Random(0))
+        images = debian_images.collect(root, random.Random(0))
         typefaces = debian_images.fonts(root, debian_images.TYPEFACES)
         hands = debian_images.fonts(root, debian_images.HANDS)
-        pictures += draw_all(typefaces, hands, random.Random(1))
-    base_images.save(folder, pictures)
+        images += draw_all(typefaces, hands, random.Random(1))
+    base_images.save(folder, images)
 
 
 def write_prompts(folder: Path) -> None:
@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     if not (folder / base_images.MANIFEST).exists():
-        collect_pictures(folder)
+        collect_images(folder)
     write_prompts(folder)
 
 

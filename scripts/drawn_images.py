@@ -5,7 +5,7 @@ import random
 import textwrap
 from pathlib import Path
 
-from base_images import DRAWN, Label, Picture
+from base_images import DRAWN, Label, LabelledImage
 from PIL import Image, ImageDraw, ImageFont
 
 PAPERS = ["white", "white", "white", "ivory", "whitesmoke", "linen", "aliceblue"]
@@ -207,8 +207,10 @@ LAYOUTS = [  # what draws it, its kind, its size and how many
 ]
 
 
-def draw_all(typefaces: list[Path], hands: list[Path], chance: random.Random) -> list[Picture]:
-    pictures = []
+def draw_all(
+    typefaces: list[Path], hands: list[Path], chance: random.Random
+) -> list[LabelledImage]:
+    images = []
     for layout, kind, size, count in LAYOUTS:
         for _ in range(count):
             page = Page(size, hands if layout is note else typefaces, chance)
@@ -219,8 +221,8 @@ def draw_all(typefaces: list[Path], hands: list[Path], chance: random.Random) ->
                 tilt = chance.uniform(-5, 5)
                 image = image.rotate(tilt, Image.Resampling.BICUBIC, expand=True, fillcolor=desk)
                 image.thumbnail(size)
-            pictures.append(Picture(image, Label(kind, DRAWN, has_text=True)))
-    return pictures
+            images.append(LabelledImage(image, Label(kind, DRAWN, has_text=True)))
+    return images
 
 
 def _date(chance: random.Random) -> str:

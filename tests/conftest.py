@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 
 pytest.register_assert_rewrite("tests.kit")
 
-from eyrie.deploy.structured import matcher
+from eyrie.deploy.structured import matcher  # noqa: E402
 from tests.kit import tiny  # noqa: E402
 from tests.kit.families import WRITERS  # noqa: E402
 from tests.kit.oracle import oracle_for  # noqa: E402

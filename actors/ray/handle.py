@@ -7,7 +7,7 @@ from typing import Any, cast
 import ray
 
 from eyrie.actors.ray.worker import EyrieWorker
-from eyrie.cluster.errors import EyrieError, StartupError, UnusableCardError, WorkerLostError
+from eyrie.cluster.errors import EyrieError, StartupError, UnusableGpuError, WorkerLostError
 from eyrie.cluster.topology import Address, WorkerInfo
 from eyrie.models.errors import first_line
 
@@ -15,27 +15,29 @@ from eyrie.models.errors import first_line
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
 _BEAT_S = 1.0
 # Between beats. A Ray call takes milliseconds from the cores that the model is on.
-_SHORTEST_REST_S, _LONGEST_REST_S = 0.2, 3.0
+_MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.2, 3.0
 # Loading a library from a cold disk keeps every other thread of a process waiting.
 _MOST_MISSED_BEATS, _MOST_MISSED_WHILE_LOADING = 10, 180
-_ACTOR_CLASS = cast(Any, ray.remote)(concurrency_groups={"heart": 1})(EyrieWorker)
+_ACTOR_CLASS = cast(Any, ray.remote)(concurrency_groups={"heartbeat": 1})(EyrieWorker)
 
 
-class Member:
-    def __init__(self, address: Address, seat: dict[str, Any], num_threads: int | None) -> None:
+class WorkerHandle:
+    def __init__(self, address: Address, bundle: dict[str, Any], num_threads: int | None) -> None:
         self.address = address
         self.info: WorkerInfo | None = None  # once it has loaded
         self._busy_s = 0.0
         self._was_read = asyncio.Event()
-        self._is_sound = True
-        self.shift: asyncio.Task[None] | None = None  # its serving, which ends in a halt or a fault
+        self._is_healthy = True
+        self.serve_task: asyncio.Task[None] | None = (
+            None  # its serving, which ends in a halt or a fault
+        )
         self._actor = _ACTOR_CLASS.options(
             max_restarts=0,  # a worker that was silently restarted would have an empty KV cache
             enable_task_events=False,
             runtime_env={"env_vars": _SHORT_SPIN},
-            **seat,
+            **bundle,
         ).remote(address, num_threads)
-        self._heart = asyncio.create_task(self._follow_heartbeat())
+        self._heartbeat = asyncio.create_task(self._follow_heartbeat())
 
     def read_busy_s(self) -> float:
         """As of the last beat, and brings the next one forward.
@@ -47,14 +49,14 @@ class Member:
 
     async def call(self, method: str, *arguments: object) -> Any:
         """Raises `WorkerLostError` if it or its peer is lost, and `StartupError` if it fails."""
-        answer = _as_future(getattr(self._actor, method).remote(*arguments))
-        await asyncio.wait([answer, self._heart], return_when=asyncio.FIRST_COMPLETED)
-        if not answer.done():
-            raise WorkerLostError(f"the worker {self.address} {self._heart.result()}")
+        result = _as_future(getattr(self._actor, method).remote(*arguments))
+        await asyncio.wait([result, self._heartbeat], return_when=asyncio.FIRST_COMPLETED)
+        if not result.done():
+            raise WorkerLostError(f"the worker {self.address} {self._heartbeat.result()}")
         try:
-            return answer.result()
+            return result.result()
         except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, UnusableCardError | WorkerLostError):
+            if isinstance(error.cause, UnusableGpuError | WorkerLostError):
                 raise type(error.cause)(str(error.cause)) from None
             reason = first_line(error.cause)
             raise StartupError(f"the worker {self.address} failed: {reason}") from None
@@ -62,44 +64,44 @@ class Member:
             raise WorkerLostError(f"the worker {self.address} ended: {first_line(error)}") from None
 
     def resume(self) -> None:
-        self.shift = asyncio.create_task(self._serve())
-        self.shift.add_done_callback(_disregard)
+        self.serve_task = asyncio.create_task(self._serve())
+        self.serve_task.add_done_callback(_ignore_exception)
 
-    async def stand_down(self, patience_s: float) -> bool:
+    async def drain(self, timeout_s: float) -> bool:
         """After `Halt`. Whether it has let go of its links and its work in time, and can go on."""
         with suppress(EyrieError, TimeoutError):
-            async with asyncio.timeout(patience_s):
-                if self.shift:
-                    await asyncio.wait([self.shift])
-                if self.info and self._is_sound:
+            async with asyncio.timeout(timeout_s):
+                if self.serve_task:
+                    await asyncio.wait([self.serve_task])
+                if self.info and self._is_healthy:
                     await self.call("unlink")
-                    self.shift = None
+                    self.serve_task = None
                     return True
         return False
 
-    def say_farewell(self) -> Any:
+    def request_cleanup(self) -> Any:
         """For a caller that cannot await: a future of the worker's removing its files."""
         return self._actor.unlink.remote().future()
 
     def kill(self) -> None:
-        self._is_sound = False
-        for task in self._heart, self.shift:
+        self._is_healthy = False
+        for task in self._heartbeat, self.serve_task:
             if task:
                 task.cancel()
         ray.kill(self._actor)
 
     async def _serve(self) -> None:
         try:
-            fault = await self.call("serve")
+            link_error = await self.call("serve")
         except EyrieError as error:
-            self._is_sound = False
+            self._is_healthy = False
             raise WorkerLostError(str(error)) from None
-        if fault:  # of a link, and so of its other end
-            raise WorkerLostError(fault)
+        if link_error:  # of a link, and so of its other end
+            raise WorkerLostError(link_error)
 
     async def _follow_heartbeat(self) -> str:
         """Returns how it ended. Beats are counted, so a pause of our own blames nobody."""
-        method = self._actor.beat.options(concurrency_group="heart")
+        method = self._actor.beat.options(concurrency_group="heartbeat")
         while True:
             beat = _as_future(method.remote())
             num_missed = 0
@@ -110,23 +112,23 @@ class Member:
             if error := beat.exception():
                 return f"ended: {first_line(error)}"
             self._busy_s = beat.result()
-            await self._rest()
+            await self._wait_for_next_beat()
 
-    async def _rest(self) -> None:
+    async def _wait_for_next_beat(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_REST_S):
-                await asyncio.sleep(_SHORTEST_REST_S)
+            async with asyncio.timeout(_MAX_INTERVAL_S):
+                await asyncio.sleep(_MIN_INTERVAL_S)
                 await self._was_read.wait()
         self._was_read.clear()
 
 
 def _as_future(reference: Any) -> asyncio.Future[Any]:
     future = asyncio.wrap_future(reference.future())
-    future.add_done_callback(_disregard)
+    future.add_done_callback(_ignore_exception)
     return future
 
 
-def _disregard(ended: asyncio.Future[Any]) -> None:
+def _ignore_exception(ended: asyncio.Future[Any]) -> None:
     """Keeps asyncio from logging a fault that nobody had cause to read."""
     if not ended.cancelled():
         ended.exception()

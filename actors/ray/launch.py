@@ -4,60 +4,60 @@ import asyncio
 from typing import NamedTuple
 
 from eyrie.actors.cpu_memory import fit_caches
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.ray.pipeline import RayPipeline
-from eyrie.actors.ray.placement import Seating, choose_seats, count_gpus
-from eyrie.cluster.errors import UnusableCardError
+from eyrie.actors.ray.placement import WorkerPlacement, choose_bundles, count_gpus
+from eyrie.cluster.errors import UnusableGpuError
 from eyrie.cluster.gpu_memory import check_weights_fit
 from eyrie.cluster.settings import Settings
 
 
 class Launch(NamedTuple):
     pipeline: RayPipeline
-    blueprint: Blueprint  # with the KV pool that the pipeline really has
+    plan: PipelinePlan  # with the KV pool that the pipeline really has
     notice: str | None = None
 
 
 async def launch(settings: Settings) -> Launch:
     """GPUs that were only found, and not asked for, give way to the CPU if they cannot be used."""
-    blueprint = await asyncio.to_thread(Blueprint.draw, settings, settings.gpus_among(count_gpus()))
+    plan = await asyncio.to_thread(PipelinePlan.build, settings, settings.gpus_among(count_gpus()))
     try:
-        return await start_pipeline(blueprint, settings)
-    except UnusableCardError as error:
+        return await start_pipeline(plan, settings)
+    except UnusableGpuError as error:
         if settings.num_gpus:
             raise
         notice = f"Serving on the CPU, since {error}"
-    blueprint = await asyncio.to_thread(Blueprint.draw, settings)
-    return (await start_pipeline(blueprint, settings))._replace(notice=notice)
+    plan = await asyncio.to_thread(PipelinePlan.build, settings)
+    return (await start_pipeline(plan, settings))._replace(notice=notice)
 
 
-async def start_pipeline(blueprint: Blueprint, settings: Settings) -> Launch:
-    seats = choose_seats(blueprint.addresses, blueprint.cards, settings)
-    pipeline = RayPipeline(blueprint, Seating(seats, settings.placement_timeout))
+async def start_pipeline(plan: PipelinePlan, settings: Settings) -> Launch:
+    bundles = choose_bundles(plan.addresses, plan.gpus, settings)
+    pipeline = RayPipeline(plan, WorkerPlacement(bundles, settings.placement_timeout))
     try:
-        await pipeline.settle()
-        load = _load_on_cards if blueprint.cards else _load_on_cpus
-        blueprint = await load(pipeline, blueprint, settings)
-        await pipeline.refit(blueprint)
-        return Launch(pipeline, blueprint)
+        await pipeline.start()
+        load = _load_on_gpus if plan.gpus else _load_on_cpus
+        plan = await load(pipeline, plan, settings)
+        await pipeline.resize_caches(plan)
+        return Launch(pipeline, plan)
     except BaseException:
         pipeline.close()
         raise
 
 
-async def _load_on_cards(
-    pipeline: RayPipeline, blueprint: Blueprint, settings: Settings
-) -> Blueprint:
+async def _load_on_gpus(
+    pipeline: RayPipeline, plan: PipelinePlan, settings: Settings
+) -> PipelinePlan:
     """Workers rehearse on one KV page. What their largest steps leave over becomes the pool."""
-    for card in await pipeline.measure():
-        check_weights_fit(card, sum(map(blueprint.weight_bytes, card.workers)), settings)
+    for gpu in await pipeline.measure():
+        check_weights_fit(gpu, sum(map(plan.weight_bytes, gpu.workers)), settings)
     await pipeline.load()
-    return blueprint.fitted_to(await pipeline.measure(), settings)
+    return plan.fit_to_gpus(await pipeline.measure(), settings)
 
 
 async def _load_on_cpus(
-    pipeline: RayPipeline, blueprint: Blueprint, settings: Settings
-) -> Blueprint:
+    pipeline: RayPipeline, plan: PipelinePlan, settings: Settings
+) -> PipelinePlan:
     await pipeline.load()
     hosts = await pipeline.measure_hosts(settings.max_replicas)
-    return await asyncio.to_thread(fit_caches, blueprint, hosts, settings)
+    return await asyncio.to_thread(fit_caches, plan, hosts, settings)

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import (
 )
 
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.placement import Party, Seat, seat_on_cards, seat_on_nodes
+from eyrie.cluster.placement import Bundle, WorkerGroup, cpu_bundles, gpu_bundles
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import Address
 
@@ -30,54 +30,56 @@ def find_cpu_nodes() -> set[str]:
     return {n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")}
 
 
-def choose_seats(
-    addresses: Sequence[Address], cards: Sequence[Party], settings: Settings
-) -> list[Seat]:
+def choose_bundles(
+    addresses: Sequence[Address], gpus: Sequence[WorkerGroup], settings: Settings
+) -> list[Bundle]:
     """No seats, if the workers are to stay on the caller's node and reserve nothing."""
     pins = settings.worker_resources
-    if cards:
-        return seat_on_cards(cards, pins)
+    if gpus:
+        return gpu_bundles(gpus, pins)
     with_cpus = find_cpu_nodes()
     count = settings.nodes_among(len(with_cpus))
     can_stay = _here() in with_cpus or not with_cpus
-    return [] if count == 1 and can_stay and not pins else seat_on_nodes(addresses, count, pins)
+    return [] if count == 1 and can_stay and not pins else cpu_bundles(addresses, count, pins)
 
 
-class Seating:
+class WorkerPlacement:
     """Its placement group ends with `release`, or with the actor or program that made it.
 
     When a node is lost, Ray moves its seats to others that have room.
     """
 
-    def __init__(self, seats: Sequence[Seat], patience_s: float) -> None:
-        self._seats, self._patience_s = seats, patience_s
-        self._bundles: dict[Party, int] = {}
+    def __init__(self, bundles: Sequence[Bundle], timeout_s: float) -> None:
+        self._bundles, self._timeout_s = bundles, timeout_s
+        self._bundle_index: dict[WorkerGroup, int] = {}
         self._group = None
-        if seats:  # cards talk fastest within a node; CPUs gain only from more nodes
-            strategy = "PACK" if "GPU" in seats[0].resources else "SPREAD"
-            self._group = ray.util.placement_group([seat.resources for seat in seats], strategy)
+        if bundles:  # cards talk fastest within a node; CPUs gain only from more nodes
+            strategy = "PACK" if "GPU" in bundles[0].resources else "SPREAD"
+            self._group = ray.util.placement_group(
+                [bundle.resources for bundle in bundles], strategy
+            )
 
     async def wait(self, at_most_s: float = math.inf) -> None:
         """Nodes may still be joining, or an earlier replica letting go of its seats."""
         if self._group is None:
             return
-        patience_s = min(self._patience_s, at_most_s)
-        deadline = time.monotonic() + patience_s
+        timeout_s = min(self._timeout_s, at_most_s)
+        deadline = time.monotonic() + timeout_s
         while (table := await self._look_up())["state"] != "CREATED":
             if time.monotonic() > deadline:
-                raise StartupError(f"after {patience_s:g} s, {self._describe_shortage()}")
+                raise StartupError(f"after {timeout_s:g} s, {self._describe_shortage()}")
             await asyncio.sleep(_POLL_S)
-        self._bundles = self._bundles or self._assign(table["bundles_to_node_id"])
+        self._bundle_index = self._bundle_index or self._assign(table["bundles_to_node_id"])
 
     def options(self, address: Address) -> dict[str, Any]:
         """For the worker's actor. Workers take turns on a node's cores, so none holds any."""
         if self._group is None:
             strategy = NodeAffinitySchedulingStrategy(_here(), soft=False)
             return {"num_cpus": 0, "scheduling_strategy": strategy}
-        ((party, resources),) = (seat for seat in self._seats if address in seat.workers)
-        share = math.floor(1000 * resources.get("GPU", 0) / len(party)) / 1000  # only bookkeeping
-        bundle = PlacementGroupSchedulingStrategy(self._group, self._bundles[party])
-        return {"num_cpus": 0, "num_gpus": share, "scheduling_strategy": bundle}
+        ((group, resources),) = (bundle for bundle in self._bundles if address in bundle.workers)
+        share = math.floor(1000 * resources.get("GPU", 0) / len(group)) / 1000  # only bookkeeping
+        index = PlacementGroupSchedulingStrategy(self._group, self._bundle_index[group])
+        return {"num_cpus": 0, "num_gpus": share, "scheduling_strategy": index}
 
     def release(self) -> None:
         if self._group:
@@ -86,17 +88,17 @@ class Seating:
     async def _look_up(self) -> dict[str, Any]:
         return dict(await asyncio.to_thread(ray.util.placement_group_table, self._group))
 
-    def _assign(self, nodes: dict[int, str]) -> dict[Party, int]:
+    def _assign(self, nodes: dict[int, str]) -> dict[WorkerGroup, int]:
         """Ray orders like bundles anyhow. Sorted, a batch enters each node once, and ours first."""
-        free = sorted(nodes, key=lambda bundle: (nodes[bundle] != _here(), nodes[bundle]))
-        bundles = {}
-        for party, resources in self._seats:
-            bundles[party] = next(n for n in free if self._seats[n].resources == resources)
-            free.remove(bundles[party])
-        return bundles
+        free = sorted(nodes, key=lambda index: (nodes[index] != _here(), nodes[index]))
+        indices = {}
+        for group, resources in self._bundles:
+            indices[group] = next(n for n in free if self._bundles[n].resources == resources)
+            free.remove(indices[group])
+        return indices
 
     def _describe_shortage(self) -> str:
-        needs = Counter(name for seat in self._seats for name in seat.resources)
+        needs = Counter(name for bundle in self._bundles for name in bundle.resources)
         parts = starmap(_describe_need, needs.items())
         return (
             f"Ray has no room for the pipeline, which needs {' and '.join(parts)}; add nodes, "

@@ -13,25 +13,25 @@ import psutil
 import ray
 
 from eyrie.actors import process
-from eyrie.cluster.endpoints import Contact, Site, remove_folders
-from eyrie.cluster.errors import StartupError, UnusableCardError, WorkerLostError
+from eyrie.cluster.endpoints import LinkEndpoint, Location, remove_folders
+from eyrie.cluster.errors import StartupError, UnusableGpuError, WorkerLostError
 from eyrie.cluster.gpu_memory import gib
 from eyrie.cluster.messages import Halt, Message
 from eyrie.cluster.topology import Address, Link, WorkerInfo
 
 if TYPE_CHECKING:
-    from eyrie.actors.plan import Blueprint
+    from eyrie.actors.plan import PipelinePlan
     from eyrie.actors.worker import Tensors
     from eyrie.models.host_memory import Memory
 
 # Encoding shares its cores with decoding, and yields to it without being starved.
 _ENCODING_NICENESS = 5
-_THREADS_BESIDE_A_CARD = 4  # for loading weights and preprocessing pictures
+_THREADS_BESIDE_A_GPU = 4  # for loading weights and preprocessing pictures
 
 
-def find_site() -> Site:
-    node, cards = ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
-    return Site(node, ray.util.get_node_ip_address(), str(cards[0]) if cards else None)
+def find_location() -> Location:
+    node, gpus = ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
+    return Location(node, ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None)
 
 
 class Stopwatch(ContextDecorator):
@@ -61,13 +61,13 @@ class Stopwatch(ContextDecorator):
 
 
 class EyrieWorker:
-    """It is told to `settle` and `load`; then in each epoch to `listen`, `connect` and `serve`."""
+    """It is told to `start` and `load`; then in each epoch to `listen`, `connect` and `serve`."""
 
     def __init__(self, address: Address, num_threads: int | None) -> None:
-        self._address, self._site = address, find_site()
-        self._at_work = Stopwatch()
+        self._address, self._location = address, find_location()
+        self._busy_timer = Stopwatch()
         # Before torch reads it. Under `ray up`, a worker inherits a 1.
-        os.environ["OMP_NUM_THREADS"] = str(num_threads or _count_threads(self._site))
+        os.environ["OMP_NUM_THREADS"] = str(num_threads or _count_threads(self._location))
         process.begin_loading()
 
     def __repr__(self) -> str:
@@ -75,56 +75,54 @@ class EyrieWorker:
 
     def beat(self) -> float:
         """Answered on a thread of its own, with the seconds of work done so far."""
-        return self._at_work.read()
+        return self._busy_timer.read()
 
-    def settle(self, blueprint: "Blueprint") -> Site:
-        self._blueprint = blueprint
-        if cores := blueprint.cores_of(self._address):
+    def start(self, plan: "PipelinePlan") -> Location:
+        self._plan = plan
+        if cores := plan.cores_of(self._address):
             os.sched_setaffinity(0, cores)  # of this thread, and those that it starts
-        if obstacle := blueprint.placement.obstacle():
-            raise UnusableCardError(f"the GPU at {self._site.host} cannot be used: {obstacle}")
-        return self._site
+        if obstacle := plan.device_config.obstacle():
+            raise UnusableGpuError(f"the GPU at {self._location.host} cannot be used: {obstacle}")
+        return self._location
 
     def load(self, coordinators_node: str) -> WorkerInfo:
         from eyrie.actors.factory import load_worker
 
-        blueprint, (node, host, card) = self._blueprint, self._site
+        plan, (node, host, gpu) = self._plan, self._location
         if node != coordinators_node:
-            blueprint = blueprint.fetch_here()
+            plan = plan.fetch_here()
         self._background = ThreadPoolExecutor(
             1, initializer=os.nice, initargs=(_ENCODING_NICENESS,)
         )
         with self._explaining_lack_of_memory():
-            self._worker, info = load_worker(
-                blueprint, self._address, node, self._send, self._defer
-            )
+            self._worker, info = load_worker(plan, self._address, node, self._send, self._defer)
         process.end_loading()
-        arithmetic = blueprint.placement.describe_arithmetic()
+        arithmetic = plan.device_config.describe_arithmetic()
         print(f"Loaded; {arithmetic}", flush=True)  # Ray shows this where the app was deployed from
         # Ray shows each worker only its own card, so torch knows them all by one number.
-        device = info.device if card is None else f"cuda:{card}"
-        cores = blueprint.cores_of(self._address)
+        device = info.device if gpu is None else f"cuda:{gpu}"
+        cores = plan.cores_of(self._address)
         return replace(info, device=device, cores=cores, arithmetic=arithmetic, host=host)
 
-    def listen(self, key: bytes | None, earlier: Sequence[Contact]) -> Contact:
+    def listen(self, key: bytes | None, earlier: Sequence[LinkEndpoint]) -> LinkEndpoint:
         from eyrie.actors.transport.links import Links
 
-        remove_folders(earlier, self._site)
-        device, inside = self._blueprint.placement.device, ray.get_runtime_context().get_temp_dir()
-        self._links = Links(self._address, self._site, device, key, inside)
-        return self._links.contact
+        remove_folders(earlier, self._location)
+        device, inside = self._plan.device_config.device, ray.get_runtime_context().get_temp_dir()
+        self._links = Links(self._address, self._location, device, key, inside)
+        return self._links.endpoint
 
-    def connect(self, contacts: Mapping[Address, Contact], links: Sequence[Link]) -> None:
-        self._links.connect(contacts, links)
+    def connect(self, endpoints: Mapping[Address, LinkEndpoint], links: Sequence[Link]) -> None:
+        self._links.connect(endpoints, links)
 
     def serve(self) -> str | None:
         """Until `Halt`, which lets Ray's calls in again. Returns what broke, if a link did."""
         try:
             with self._explaining_lack_of_memory():
-                while not isinstance((mail := self._links.receive())[0], Halt):
-                    with self._at_work:
-                        self._worker.handle(*mail)
-                    del mail  # or its tensors would stay on the card while the next ones arrive
+                while not isinstance((received := self._links.receive())[0], Halt):
+                    with self._busy_timer:
+                        self._worker.handle(*received)
+                    del received  # or its tensors would stay on the card while the next ones arrive
         except WorkerLostError as error:
             return str(error)
         return None
@@ -135,10 +133,10 @@ class EyrieWorker:
         self._worker.forget()
         if hasattr(self, "_links"):
             self._links.close()
-        self._blueprint.placement.synchronize()
+        self._plan.device_config.synchronize()
 
     def measure(self) -> "Memory":
-        return self._blueprint.placement.memory()
+        return self._plan.device_config.memory()
 
     def count_own_bytes(self) -> int:
         """Without the libraries, which every process on the node shares."""
@@ -148,13 +146,13 @@ class EyrieWorker:
     def resize_kv(self, num_pages: int) -> None:
         with self._explaining_lack_of_memory():
             self._worker.resize_kv(num_pages)
-        self._blueprint.placement.release_cached_memory()
+        self._plan.device_config.release_cached_memory()
 
     def _send(self, to: Address, message: Message, tensors: "Tensors") -> None:
         self._links.send(to, message, tensors)
 
     def _defer(self, job: Callable[[], None]) -> None:
-        self._background.submit(self._at_work(job))
+        self._background.submit(self._busy_timer(job))
 
     @contextmanager
     def _explaining_lack_of_memory(self) -> Iterator[None]:
@@ -171,8 +169,8 @@ class EyrieWorker:
             ) from None
 
 
-def _count_threads(site: Site) -> int:
-    (node,) = (node for node in ray.nodes() if node["NodeID"] == site.node)
-    cores = _THREADS_BESIDE_A_CARD if site.card else psutil.cpu_count(logical=False) or 1
+def _count_threads(location: Location) -> int:
+    (node,) = (node for node in ray.nodes() if node["NodeID"] == location.node)
+    cores = _THREADS_BESIDE_A_GPU if location.gpu else psutil.cpu_count(logical=False) or 1
     cores = min(cores, int(node["Resources"].get("CPU", cores)), len(os.sched_getaffinity(0)))
     return max(1, cores)

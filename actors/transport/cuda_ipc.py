@@ -24,7 +24,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from eyrie.actors.transport.packing import ALIGNMENT_BYTES, TensorSpec, pack, parcel_bytes, unpack
+from eyrie.actors.transport.packing import ALIGNMENT_BYTES, TensorSpec, pack, packed_bytes, unpack
 from eyrie.actors.worker import Tensors
 from eyrie.cluster.errors import WorkerLostError
 
@@ -32,7 +32,7 @@ MIN_BUFFER_BYTES = 2**20  # every decode step fits, so that none needs a new map
 MAX_BUFFERS = 32  # for each link: a receiver that has stopped must not fill the card
 MAX_SPARE_BUFFERS = 4
 _FREE, _BUSY = 0, 1
-_SPIN_S, _NAP_S = 0.02, 0.0002  # spin through a decode step, and nap through a prefill
+_SPIN_S, _SLEEP_S = 0.02, 0.0002  # spin through a decode step, and nap through a prefill
 
 
 class _CudaHandles(msgspec.Struct, array_like=True):
@@ -42,7 +42,7 @@ class _CudaHandles(msgspec.Struct, array_like=True):
     event: bytes
 
 
-class Ticket(msgspec.Struct, array_like=True, tag=True):
+class BufferHandle(msgspec.Struct, array_like=True, tag=True):
     """Travels in a message's header, in place of its tensors."""
 
     link: str
@@ -60,13 +60,13 @@ class BufferPool:
 
     # Inference mode may write to any buffer, whichever mode that was made in.
     @torch.inference_mode()
-    def put(self, specs: Sequence[TensorSpec], tensors: Tensors) -> Ticket | None:
+    def put(self, specs: Sequence[TensorSpec], tensors: Tensors) -> BufferHandle | None:
         """Queues a copy on the current stream. None if `MAX_BUFFERS` messages are unread."""
-        buffer = self._find_buffer(parcel_bytes(specs))
+        buffer = self._find_buffer(packed_bytes(specs))
         if buffer is None:
             return None
         buffer.fill(specs, tensors)
-        return Ticket(self._link, buffer.name, buffer.cuda, [b.name for b in self._buffers])
+        return BufferHandle(self._link, buffer.name, buffer.cuda, [b.name for b in self._buffers])
 
     def close(self) -> None:
         while self._buffers:
@@ -94,20 +94,24 @@ class BufferReader:
         self._mapped: dict[str, _MappedBuffer] = {}
         self._last_read: _MappedBuffer | None = None
 
-    def take(self, ticket: Ticket, specs: Sequence[TensorSpec], device: torch.device) -> Tensors:
+    def take(
+        self, buffer_handle: BufferHandle, specs: Sequence[TensorSpec], device: torch.device
+    ) -> Tensors:
         """Copies that are the caller's own. Raises `WorkerLostError` if the sender has gone."""
         self.release()
-        for name in self._mapped.keys() - ticket.pool:
+        for name in self._mapped.keys() - buffer_handle.pool:
             self._mapped.pop(name).close()
         try:
-            if ticket.buffer not in self._mapped:
-                self._mapped[ticket.buffer] = _MappedBuffer(self._folder, ticket, device)
-            tensors = self._mapped[ticket.buffer].read(specs, device)
+            if buffer_handle.buffer not in self._mapped:
+                self._mapped[buffer_handle.buffer] = _MappedBuffer(
+                    self._folder, buffer_handle, device
+                )
+            tensors = self._mapped[buffer_handle.buffer].read(specs, device)
         except (FileNotFoundError, BrokenPipeError):
             raise WorkerLostError(
-                f"the link {ticket.link} lost its sender before its tensors were read"
+                f"the link {buffer_handle.link} lost its sender before its tensors were read"
             ) from None
-        self._last_read = self._mapped[ticket.buffer]
+        self._last_read = self._mapped[buffer_handle.buffer]
         return tensors
 
     def release(self) -> None:
@@ -124,15 +128,15 @@ class BufferReader:
 
 class _Buffer:
     def __init__(self, folder: Path, num_bytes: int, device: torch.device) -> None:
-        on_card = device.type == "cuda"
+        on_gpu = device.type == "cuda"
         descriptor, path = tempfile.mkstemp(prefix="buffer-", dir=folder)
         self._path, self._file = Path(path), os.fdopen(descriptor, "r+b")
         fcntl.flock(self._file, fcntl.LOCK_EX)
-        self._file.truncate(ALIGNMENT_BYTES + (0 if on_card else num_bytes))
+        self._file.truncate(ALIGNMENT_BYTES + (0 if on_gpu else num_bytes))
         self._shared = mmap.mmap(descriptor, 0)
         self.name, self.num_bytes = self._path.name, num_bytes
         self.cuda: _CudaHandles | None = None
-        if on_card:
+        if on_gpu:
             self._bytes = torch.empty(num_bytes, dtype=torch.uint8, device=device)
             self._filled = torch.cuda.Event(interprocess=True)
             self._filled.record(torch.cuda.current_stream(device))  # binds it to this card
@@ -158,15 +162,15 @@ class _Buffer:
 
 
 class _MappedBuffer:
-    def __init__(self, folder: Path, ticket: Ticket, device: torch.device) -> None:
-        self._file = (folder / ticket.buffer).open("r+b")
+    def __init__(self, folder: Path, buffer_handle: BufferHandle, device: torch.device) -> None:
+        self._file = (folder / buffer_handle.buffer).open("r+b")
         _require_sender(self._file)
         self._shared = mmap.mmap(self._file.fileno(), 0)
         self._filled: torch.cuda.Event | None = None
         self._emptied: torch.cuda.Event | None = None
-        if ticket.cuda:
+        if buffer_handle.cuda:
             try:
-                self._bytes, self._filled = _open_on_card(ticket.cuda, device)
+                self._bytes, self._filled = _open_on_gpu(buffer_handle.cuda, device)
             except RuntimeError:
                 _require_sender(self._file)  # which may have died since
                 raise
@@ -176,11 +180,11 @@ class _MappedBuffer:
 
     def read(self, specs: Sequence[TensorSpec], device: torch.device) -> Tensors:
         # Polled, since nothing can cancel a stream's wait for an event whose process has died.
-        naps_from = time.monotonic() + _SPIN_S
+        spin_until = time.monotonic() + _SPIN_S
         _require_sender(self._file)
         while self._filled is not None and not self._filled.query():
-            if time.monotonic() > naps_from:
-                time.sleep(_NAP_S)
+            if time.monotonic() > spin_until:
+                time.sleep(_SLEEP_S)
             _require_sender(self._file)
         tensors = {name: t.to(device, copy=True) for name, t in unpack(self._bytes, specs).items()}
         if self._emptied is not None:
@@ -196,7 +200,7 @@ class _MappedBuffer:
         self._file.close()
 
 
-def _open_on_card(handles: _CudaHandles, device: torch.device) -> tuple[Tensor, torch.cuda.Event]:
+def _open_on_gpu(handles: _CudaHandles, device: torch.device) -> tuple[Tensor, torch.cuda.Event]:
     # The sender may know the card by another number. This also starts CUDA, as mapping needs.
     buffer = torch.empty(0, dtype=torch.uint8, device=device if device.type == "cuda" else "cuda")
     # b"" and False: torch is not to make this stream wait for an event of the sender's.

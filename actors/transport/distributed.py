@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d  # the public calls assume one world for a process
 
-from eyrie.actors.transport.packing import ALIGNMENT_BYTES, TensorSpec, pack, parcel_bytes, unpack
+from eyrie.actors.transport.packing import ALIGNMENT_BYTES, TensorSpec, pack, packed_bytes, unpack
 from eyrie.actors.worker import Tensors
-from eyrie.cluster.endpoints import LOOPBACK, Contact
+from eyrie.cluster.endpoints import LOOPBACK, LinkEndpoint
 from eyrie.cluster.errors import WorkerLostError
 from eyrie.cluster.topology import Link
 from eyrie.models.errors import first_line
@@ -48,8 +48,8 @@ class Channel:
     def __init__(
         self,
         link: Link,
-        sender: Contact,
-        receiver: Contact,
+        sender: LinkEndpoint,
+        receiver: LinkEndpoint,
         is_sender: bool,
         device: torch.device,
         listener: socket.socket | None = None,
@@ -57,24 +57,24 @@ class Channel:
         self._link, self._device = link, device
         self._waiter = ThreadPoolExecutor(1, "eyrie-gloo")
         rank, own = (_SENDER, sender) if is_sender else (_RECEIVER, receiver)
-        is_local = sender.site.node == receiver.site.node
-        with self._reporting_faults():
+        is_local = sender.location.node == receiver.location.node
+        with self._reporting_errors():
             store = _file_store(sender) if is_local else _network_store(sender, listener)
             if device.type == "cuda":
-                self._group = _nccl_group(store, rank, own.site.host, str(link))
+                self._group = _nccl_group(store, rank, own.location.host, str(link))
             else:
-                self._group = _gloo_group(store, rank, LOOPBACK if is_local else own.site.host)
+                self._group = _gloo_group(store, rank, LOOPBACK if is_local else own.location.host)
             if is_sender:
-                self._group.send([self._make_parcel([])], _RECEIVER, _TAG).wait(RECEIVE_TIMEOUT)
+                self._group.send([self._make_buffer([])], _RECEIVER, _TAG).wait(RECEIVE_TIMEOUT)
             else:
                 self.receive([])
 
     def send(self, specs: Sequence[TensorSpec], tensors: Tensors) -> None:
         """Does not wait. NCCL sends on a stream of its own, beside the next batch's work."""
-        parcel = self._make_parcel(specs)
-        pack(parcel, specs, tensors)
-        with self._reporting_faults():
-            work = self._group.send([parcel], _RECEIVER, _TAG)
+        packed_buffer = self._make_buffer(specs)
+        pack(packed_buffer, specs, tensors)
+        with self._reporting_errors():
+            work = self._group.send([packed_buffer], _RECEIVER, _TAG)
         # Gloo drops a send that nobody holds. NCCL's parcel is kept by torch's allocator, and
         # waiting for it would hold up the current stream.
         if self._device.type != "cuda":
@@ -82,26 +82,28 @@ class Channel:
 
     def receive(self, specs: Sequence[TensorSpec]) -> Tensors:
         """Waits on the host, so that nothing is queued behind a parcel that may never come."""
-        parcel = self._make_parcel(specs)
-        with self._reporting_faults():
-            work = self._group.recv([parcel], _SENDER, _TAG)
-            naps_from = time.monotonic() + _SPIN_S
-            while parcel.is_cuda and not work.is_completed() and time.monotonic() < naps_from:
+        packed_buffer = self._make_buffer(specs)
+        with self._reporting_errors():
+            work = self._group.recv([packed_buffer], _SENDER, _TAG)
+            spin_until = time.monotonic() + _SPIN_S
+            while (
+                packed_buffer.is_cuda and not work.is_completed() and time.monotonic() < spin_until
+            ):
                 pass
             work.wait(RECEIVE_TIMEOUT)
-        return unpack(parcel, specs)
+        return unpack(packed_buffer, specs)
 
     def close(self) -> None:
         """Parcels that have not been received are lost."""
         self._group.abort()
         self._waiter.shutdown(wait=False, cancel_futures=True)
 
-    def _make_parcel(self, specs: Sequence[TensorSpec]) -> Tensor:
-        num_bytes = parcel_bytes(specs) or ALIGNMENT_BYTES
+    def _make_buffer(self, specs: Sequence[TensorSpec]) -> Tensor:
+        num_bytes = packed_bytes(specs) or ALIGNMENT_BYTES
         return torch.empty(num_bytes, dtype=torch.uint8, device=self._device)
 
     @contextmanager
-    def _reporting_faults(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError:
@@ -110,17 +112,17 @@ class Channel:
             raise WorkerLostError(f"the link {self._link} failed: {first_line(error)}") from None
 
 
-def _file_store(sender: Contact) -> c10d.Store:
+def _file_store(sender: LinkEndpoint) -> c10d.Store:
     store = c10d.FileStore(str(sender.folder / "store"))
     store.set_timeout(RECEIVE_TIMEOUT)
     return store
 
 
-def _network_store(sender: Contact, listener: socket.socket | None) -> c10d.Store:
+def _network_store(sender: LinkEndpoint, listener: socket.socket | None) -> c10d.Store:
     """Left to bind a port itself, the store would listen on every interface."""
     assert sender.store_port is not None
     return c10d.TCPStore(
-        sender.site.host,
+        sender.location.host,
         sender.store_port,
         is_master=listener is not None,
         timeout=RECEIVE_TIMEOUT,

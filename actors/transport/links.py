@@ -16,14 +16,14 @@ import msgspec
 import torch
 from torch import Tensor
 
-from eyrie.actors.transport.cuda_ipc import BufferPool, BufferReader, Ticket
+from eyrie.actors.transport.cuda_ipc import BufferHandle, BufferPool, BufferReader
 from eyrie.actors.transport.distributed import Channel
 from eyrie.actors.transport.packing import TensorSpec
 from eyrie.actors.transport.sockets import Sockets
 from eyrie.actors.worker import Tensors
-from eyrie.cluster.endpoints import Contact, Site
+from eyrie.cluster.endpoints import LinkEndpoint, Location
 from eyrie.cluster.messages import Message
-from eyrie.cluster.tempdirs import ScratchFolder
+from eyrie.cluster.tempdirs import PrivateTempDir
 from eyrie.cluster.topology import Address, Link
 
 _CPU = torch.device("cpu")
@@ -33,7 +33,7 @@ class _Header(msgspec.Struct, array_like=True):
     sender: Address
     message: Message
     tensors: list[TensorSpec]
-    carrier: Ticket | Literal["frames", "channel"]  # where the tensors are
+    carrier: BufferHandle | Literal["frames", "channel"]  # where the tensors are
 
 
 _decoder = msgspec.msgpack.Decoder(_Header)
@@ -42,70 +42,77 @@ _decoder = msgspec.msgpack.Decoder(_Header)
 class Links:
     """One process's ends. It sends tensors to one other process at most.
 
-    Each process makes its own, and then calls `connect` with everyone's `contact`. Only a pipeline
+    Each process makes its own, and then calls `connect` with everyone's `endpoint`. Only a pipeline
     that spans nodes needs a `key`.
     """
 
     def __init__(
         self,
         address: Address,
-        site: Site,
+        location: Location,
         device: torch.device = _CPU,
         key: bytes | None = None,
         inside: str | None = None,
     ) -> None:
         self._address, self._device = address, device
-        self._scratch = ScratchFolder(inside)
-        folder = self._scratch.path
-        self._sockets = Sockets(site, folder, key)
-        family = socket.AF_INET6 if ":" in site.host else socket.AF_INET
-        self._listener = socket.create_server((site.host, 0), family=family) if key else None
+        self._temp_dir = PrivateTempDir(inside)
+        folder = self._temp_dir.path
+        self._sockets = Sockets(location, folder, key)
+        family = socket.AF_INET6 if ":" in location.host else socket.AF_INET
+        self._listener = socket.create_server((location.host, 0), family=family) if key else None
         store_port = self._listener.getsockname()[1] if self._listener else None
-        self.contact = Contact(site, folder, self._sockets.port, store_port)
+        self.endpoint = LinkEndpoint(location, folder, self._sockets.port, store_port)
         self._sending = threading.Lock()  # the encoder sends from two threads
-        self._outlet: BufferPool | Channel | None = None
-        self._inlets: dict[Address, BufferReader | Channel] = {}
+        self._outgoing: BufferPool | Channel | None = None
+        self._incoming: dict[Address, BufferReader | Channel] = {}
 
-    def connect(self, contacts: Mapping[Address, Contact], links: Sequence[Link] = ()) -> None:
+    def connect(
+        self, endpoints: Mapping[Address, LinkEndpoint], links: Sequence[Link] = ()
+    ) -> None:
         """A channel waits for its other end, so all must be given the links in one order."""
-        self._sockets.contacts = contacts
+        self._sockets.endpoints = endpoints
         for link in links:
             is_sender = link.sender == self._address
             if link.transport == "socket" or not (is_sender or link.receiver == self._address):
                 continue
-            sender, receiver = contacts[link.sender], contacts[link.receiver]
+            sender, receiver = endpoints[link.sender], endpoints[link.receiver]
             match link.transport, is_sender:
                 case "cuda-ipc", True:
-                    self._outlet = BufferPool(sender.folder, str(link), self._device)
+                    self._outgoing = BufferPool(sender.folder, str(link), self._device)
                 case "cuda-ipc", False:
-                    self._inlets[link.sender] = BufferReader(sender.folder)
+                    self._incoming[link.sender] = BufferReader(sender.folder)
                 case _, True:
                     listener = self._listener
-                    self._outlet = Channel(link, sender, receiver, True, self._device, listener)
+                    self._outgoing = Channel(link, sender, receiver, True, self._device, listener)
                 case _, False:
-                    self._inlets[link.sender] = Channel(link, sender, receiver, False, self._device)
+                    self._incoming[link.sender] = Channel(
+                        link, sender, receiver, False, self._device
+                    )
         if self._listener:
             self._listener.close()  # unless a store has taken it over
 
     def send(self, to: Address, message: Message, tensors: Tensors) -> None:
         """The caller may then free its tensors, or overwrite them on the current stream."""
         specs = [TensorSpec.of(name, tensor) for name, tensor in tensors.items()]
-        outlet, header = self._outlet if tensors else None, partial(_Header, self._address, message)
+        outgoing, header = (
+            self._outgoing if tensors else None,
+            partial(_Header, self._address, message),
+        )
         with self._sending:
-            if isinstance(outlet, Channel):
-                self._post(to, header(specs, "channel"))
-                outlet.send(specs, tensors)
-            elif outlet and (ticket := outlet.put(specs, tensors)):
-                self._post(to, header(specs, ticket))
+            if isinstance(outgoing, Channel):
+                self._send_frames(to, header(specs, "channel"))
+                outgoing.send(specs, tensors)
+            elif outgoing and (buffer_handle := outgoing.put(specs, tensors)):
+                self._send_frames(to, header(specs, buffer_handle))
             else:
-                self._post(to, header(specs, "frames"), *map(_to_frame, tensors.values()))
+                self._send_frames(to, header(specs, "frames"), *map(_to_frame, tensors.values()))
 
     def receive(self, timeout_s: float | None = None) -> tuple[Message, Tensors]:
         """The tensors are the caller's own, and ready for work on the current stream."""
-        for inlet in self._inlets.values():
-            if isinstance(inlet, BufferReader):
-                inlet.release()
-        if timeout_s is not None and not self._sockets.has_mail(timeout_s):
+        for incoming in self._incoming.values():
+            if isinstance(incoming, BufferReader):
+                incoming.release()
+        if timeout_s is not None and not self._sockets.has_message(timeout_s):
             raise TimeoutError(f"no message came in {timeout_s} s")
         first, *frames = self._sockets.receive()
         header = _decoder.decode(first)
@@ -117,7 +124,7 @@ class Links:
 
     def close(self) -> None:
         """Messages that have not been received may be lost."""
-        ends = [end for end in (self._outlet, *self._inlets.values()) if end]
+        ends = [end for end in (self._outgoing, *self._incoming.values()) if end]
         with self._sending:
             self._sockets.close()
             # All at once: on a card, closing one may wait for a kernel that another has to abort.
@@ -125,15 +132,15 @@ class Links:
                 list(threads.map(lambda end: end.close(), ends))
         if self._listener:
             self._listener.close()
-        self._scratch.remove()
+        self._temp_dir.remove()
 
-    def _post(self, to: Address, header: _Header, *frames: memoryview) -> None:
+    def _send_frames(self, to: Address, header: _Header, *frames: memoryview) -> None:
         self._sockets.send(to, [msgspec.msgpack.encode(header), *frames])
 
     def _collect(self, header: _Header, frames: Sequence[bytes]) -> Tensors:
-        match header.carrier, self._inlets.get(header.sender):
-            case Ticket() as ticket, BufferReader() as reader:
-                return reader.take(ticket, header.tensors, self._device)
+        match header.carrier, self._incoming.get(header.sender):
+            case BufferHandle() as buffer_handle, BufferReader() as reader:
+                return reader.take(buffer_handle, header.tensors, self._device)
             case "channel", Channel() as channel:
                 return channel.receive(header.tensors)
         pairs = zip(header.tensors, frames, strict=True)

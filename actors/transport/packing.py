@@ -31,7 +31,7 @@ class TensorSpec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def parcel_bytes(specs: Sequence[TensorSpec]) -> int:
+def packed_bytes(specs: Sequence[TensorSpec]) -> int:
     return sum(spec.num_bytes + -spec.num_bytes % ALIGNMENT_BYTES for spec in specs)
 
 
@@ -45,5 +45,5 @@ def unpack(buffer: Tensor, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
     views, start = {}, 0
     for spec in specs:
         views[spec.name] = buffer[start : start + spec.num_bytes].view(spec.dtype).view(spec.shape)
-        start += parcel_bytes([spec])
+        start += packed_bytes([spec])
     return views

@@ -11,7 +11,7 @@ from pathlib import Path
 import zmq
 import zmq.asyncio
 
-from eyrie.cluster.endpoints import Contact, Site
+from eyrie.cluster.endpoints import LinkEndpoint, Location
 from eyrie.cluster.topology import Address
 
 
@@ -22,12 +22,12 @@ def make_key() -> bytes:
 class Sockets:
     """With a key, it listens on the node's address too."""
 
-    def __init__(self, site: Site, folder: Path, key: bytes | None) -> None:
-        self._site, self._key = site, key
+    def __init__(self, location: Location, folder: Path, key: bytes | None) -> None:
+        self._location, self._key = location, key
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         # Sending never blocks. The scheduler's bound on batches in flight bounds the queues.
         self._context.setsockopt(zmq.SNDHWM, 0)
-        self._context.setsockopt(zmq.IPV6, ":" in site.host)
+        self._context.setsockopt(zmq.IPV6, ":" in location.host)
         # Or a firewall may forget a connection that is idle.
         self._context.setsockopt(zmq.TCP_KEEPALIVE, 1)
         self._context.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 60)
@@ -36,17 +36,17 @@ class Sockets:
         self.port: int | None = None
         if key:  # a socket's options apply to the binds that follow them
             self._inbox.curve_server, self._inbox.curve_secretkey = True, key
-            self.port = self._inbox.bind_to_random_port(_network_endpoint(site))
+            self.port = self._inbox.bind_to_random_port(_network_endpoint(location))
         self._async_inbox: zmq.asyncio.Socket | None = None
         self._outboxes: dict[Address, zmq.Socket[bytes]] = {}
-        self.contacts: Mapping[Address, Contact] = {}
+        self.endpoints: Mapping[Address, LinkEndpoint] = {}
 
     def send(self, to: Address, frames: Sequence[bytes | memoryview]) -> None:
         if to not in self._outboxes:
-            self._outboxes[to] = self._connect(self.contacts[to])
+            self._outboxes[to] = self._connect(self.endpoints[to])
         self._outboxes[to].send_multipart(frames)
 
-    def has_mail(self, within_s: float) -> bool:
+    def has_message(self, within_s: float) -> bool:
         return bool(self._inbox.poll(round(within_s * 1000)))
 
     def receive(self) -> list[bytes]:
@@ -62,15 +62,15 @@ class Sockets:
             self._async_inbox.close(linger=0)
         self._context.destroy(linger=0)
 
-    def _connect(self, peer: Contact) -> zmq.Socket[bytes]:
+    def _connect(self, peer: LinkEndpoint) -> zmq.Socket[bytes]:
         outbox = self._context.socket(zmq.PUSH)
-        if peer.site.node == self._site.node:
+        if peer.location.node == self._location.node:
             outbox.connect(_local_endpoint(peer.folder))
             return outbox
         assert self._key is not None
         outbox.curve_secretkey = self._key
         outbox.curve_publickey = outbox.curve_serverkey = zmq.curve_public(self._key)
-        outbox.connect(f"{_network_endpoint(peer.site)}:{peer.port}")
+        outbox.connect(f"{_network_endpoint(peer.location)}:{peer.port}")
         return outbox
 
 
@@ -78,5 +78,5 @@ def _local_endpoint(folder: Path) -> str:
     return f"ipc://{folder}/inbox"
 
 
-def _network_endpoint(site: Site) -> str:
-    return f"tcp://[{site.host}]" if ":" in site.host else f"tcp://{site.host}"
+def _network_endpoint(location: Location) -> str:
+    return f"tcp://[{location.host}]" if ":" in location.host else f"tcp://{location.host}"

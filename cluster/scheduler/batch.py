@@ -6,16 +6,18 @@ The two differ when the drafter has only its own KV to fill, which nobody need w
 
 from operator import attrgetter
 
-from eyrie.cluster.messages import Batch, Fetch, ImageSlice, Order, Row
-from eyrie.cluster.scheduler.encoder_cache import ImageLedger
+from eyrie.cluster.messages import Batch, Command, FetchEmbeddings, ImageSlice, ScheduledSeq
+from eyrie.cluster.scheduler.encoder_cache import EncoderCacheManager
 from eyrie.cluster.scheduler.request import Request
 
 
-class Flight:
-    def __init__(self, ledger: ImageLedger, drafter_takes_images: bool, draft_length: int) -> None:
+class InFlightBatch:
+    def __init__(
+        self, ledger: EncoderCacheManager, drafter_takes_images: bool, draft_length: int
+    ) -> None:
         self.draft_length = draft_length  # for its requests' next step
         self.requests: list[Request] = []
-        self.rows: list[Row] = []
+        self.seqs: list[ScheduledSeq] = []
         self.num_tokens = 0
         self.has_verdict = False
         self.proposals: list[list[int]] | None = None
@@ -28,23 +30,25 @@ class Flight:
     @property
     def can_return(self) -> bool:
         """A verdict and its proposal come from different workers, so either may arrive first."""
-        is_drafted = self.proposals is not None or not any(row.num_proposals for row in self.rows)
+        is_drafted = self.proposals is not None or not any(seq.num_proposals for seq in self.seqs)
         return self.has_verdict and is_drafted and not self.has_returned
 
-    def add(self, request: Request, row: Row) -> None:
-        self._images += self._cut_images(request, row.start, row.end)
+    def add(self, request: Request, seq: ScheduledSeq) -> None:
+        self._images += self._cut_images(request, seq.start, seq.end)
         if self._drafter_takes_images:
-            self._draft_images += self._cut_images(request, row.start + 1, row.end + 1)
+            self._draft_images += self._cut_images(request, seq.start + 1, seq.end + 1)
         self.requests.append(request)
-        self.rows.append(row)
-        self.num_tokens += len(row.token_ids)
+        self.seqs.append(seq)
+        self.num_tokens += len(seq.token_ids)
 
-    def orders(self, batch_id: int) -> list[Order]:
+    def commands(self, batch_id: int) -> list[Command]:
         images = sorted(self._images, key=attrgetter("encoder"))
         draft_images = sorted(self._draft_images, key=attrgetter("encoder"))
-        batch = Batch(batch_id, self.rows, images, draft_images)
+        batch = Batch(batch_id, self.seqs, images, draft_images)
         fetches = [
-            Fetch(batch_id, _held_by(encoder, images), _held_by(encoder, draft_images), encoder)
+            FetchEmbeddings(
+                batch_id, _held_by(encoder, images), _held_by(encoder, draft_images), encoder
+            )
             for encoder in batch.encoders
         ]
         return [*fetches, batch]

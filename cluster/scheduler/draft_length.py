@@ -12,7 +12,7 @@ from operator import mul, truediv
 from statistics import median
 from typing import NamedTuple
 
-from eyrie.cluster.scheduler.batch import Flight
+from eyrie.cluster.scheduler.batch import InFlightBatch
 
 _HOPE = 0.7  # the chance of a first draft, before any has been verified
 _MEMORY = 0.995  # the weight that a step leaves to the verdicts before it
@@ -38,7 +38,7 @@ class _Odds:
         self._tried = [count * _MEMORY for count in self._tried]
         self._right = [count * _MEMORY for count in self._right]
 
-    def tokens_a_step(self) -> list[float]:
+    def mean_acceptance_length(self) -> list[float]:
         """For each length from 0. A place that is seldom tried is taken to be like the last."""
         chances = [_HOPE]
         for tried, right in zip(self._tried, self._right, strict=True):
@@ -50,8 +50,8 @@ class _Surcharge:
     """How much longer a step takes with one more draft."""
 
     def __init__(self, num_requests: int, length: int) -> None:
-        rows = (max(_FREE_ROWS, num_requests * (n + 1)) for n in (length + 1, length))
-        self.factor = max(_LEAST_SURCHARGE, truediv(*rows))
+        seqs = (max(_FREE_ROWS, num_requests * (n + 1)) for n in (length + 1, length))
+        self.factor = max(_LEAST_SURCHARGE, truediv(*seqs))
         self.samples: deque[float] = deque(maxlen=_MOST_SAMPLES)
         self.measured_at = -1
 
@@ -69,7 +69,7 @@ class _Step(NamedTuple):
     seconds: float
 
 
-class Pacer:
+class DraftLengthController:
     def __init__(
         self, longest: int, num_flights: int = 1, clock: Callable[[], float] = time.perf_counter
     ) -> None:
@@ -86,7 +86,7 @@ class Pacer:
     def choose(self, num_requests: int, most: int) -> int:
         surcharges = self._surcharges_for(num_requests)[:most]
         costs = accumulate((surcharge.factor for surcharge in surcharges), mul, initial=1.0)
-        gains = self._odds.tokens_a_step()
+        gains = self._odds.mean_acceptance_length()
         speeds = list(map(truediv, gains, costs))
         best = speeds.index(max(speeds))
         # Surcharge n lies between lengths n and n + 1.
@@ -99,18 +99,18 @@ class Pacer:
             return best
         return best - 1 if stalest < best else best + 1
 
-    def observe(self, flight: Flight, runs: Sequence[Sequence[int]]) -> None:
+    def observe(self, flight: InFlightBatch, runs: Sequence[Sequence[int]]) -> None:
         """Call it with each verdict, before that is committed."""
         self._num_steps += 1
         self._odds.fade()
-        for row, run in zip(flight.rows, runs, strict=True):
-            self._odds.add(row.num_drafts, len(run) - 1)
-        length, now = max(row.num_drafts for row in flight.rows), self._clock()
+        for seq, run in zip(flight.seqs, runs, strict=True):
+            self._odds.add(seq.num_drafts, len(run) - 1)
+        length, now = max(seq.num_drafts for seq in flight.seqs), self._clock()
         self._recent.append(length if all(r.is_decoding for r in flight.requests) else None)
         if set(self._recent) == {length}:
             # From one verdict to the next, the same drafts are first made and then verified.
             seconds = now - max(request.judged_at for request in flight.requests)
-            self._compare(len(flight.rows), _Step(length, max(seconds, 1e-9)))
+            self._compare(len(flight.seqs), _Step(length, max(seconds, 1e-9)))
         for request in flight.requests:
             request.judged_at = now
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from eyrie.cluster.messages import Encode, Encoded, Evict, Order
+from eyrie.cluster.messages import Command, EncodeImage, EvictImage, ImageEncoded
 from eyrie.cluster.scheduler.request import PromptImage
 
 
@@ -14,7 +14,7 @@ class _Entry:
     is_ready: bool = False
 
 
-class ImageLedger:
+class EncoderCacheManager:
     """An image lives on one encoder. A new one goes to the least busy that has room for it."""
 
     def __init__(self, capacity_bytes: int, num_encoders: int = 1) -> None:
@@ -57,11 +57,11 @@ class ImageLedger:
     def unpin(self, image: PromptImage) -> None:
         self._home(image.digest).unpin(image.digest)
 
-    def take_orders(self) -> list[Order]:
-        return [order for cache in self._caches for order in cache.take_orders()]
+    def take_commands(self) -> list[Command]:
+        return [command for cache in self._caches for command in cache.take_commands()]
 
-    def settle(self, report: Encoded) -> None:
-        self._home(report.digest).settle(report)
+    def settle(self, result: ImageEncoded) -> None:
+        self._home(result.digest).settle(result)
 
     def _home(self, digest: bytes) -> "_Cache":
         return next(cache for cache in self._caches if digest in cache.entries)
@@ -71,7 +71,7 @@ class _Cache:
     """An image is queued, then encoding, then ready. It takes up its room from the first pin.
 
     The encoder gets one image at a time, so one whose requests have all left is never started.
-    An image being encoded is never evicted, so an `Evict` cannot overtake the rows it means.
+    An image being encoded is never evicted, so an `EvictImage` cannot overtake the rows it means.
     """
 
     def __init__(self, rank: int, capacity_bytes: int) -> None:
@@ -79,8 +79,8 @@ class _Cache:
         self.num_bytes = 0
         self.entries: OrderedDict[bytes, _Entry] = OrderedDict()  # least recently used first
         self.encoding: bytes | None = None
-        self._queued: dict[bytes, Encode] = {}
-        self._evictions: list[Order] = []
+        self._queued: dict[bytes, EncodeImage] = {}
+        self._evictions: list[Command] = []
 
     @property
     def backlog(self) -> int:
@@ -91,7 +91,7 @@ class _Cache:
             return False
         digest = image.digest
         self.entries[digest] = _Entry(image.num_bytes)
-        self._queued[digest] = Encode(
+        self._queued[digest] = EncodeImage(
             digest, image.data, len(image.positions), self.rank, image.page, image.settings
         )
         self.num_bytes += image.num_bytes
@@ -106,21 +106,21 @@ class _Cache:
             del self._queued[digest]
             self._forget(digest)
 
-    def take_orders(self) -> list[Order]:
+    def take_commands(self) -> list[Command]:
         """What the encoder must do to match the ledger. Evictions come first: they make room."""
-        orders, self._evictions = self._evictions, []
+        commands, self._evictions = self._evictions, []
         if self.encoding is None and self._queued:
             self.encoding = next(iter(self._queued))
-            orders.append(self._queued.pop(self.encoding))
-        return orders
+            commands.append(self._queued.pop(self.encoding))
+        return commands
 
-    def settle(self, report: Encoded) -> None:
+    def settle(self, result: ImageEncoded) -> None:
         """Take note of a finished encoding. A failed image is forgotten, with its pins."""
         self.encoding = None
-        if report.error is None:
-            self.entries[report.digest].is_ready = True
+        if result.error is None:
+            self.entries[result.digest].is_ready = True
         else:
-            self._forget(report.digest)
+            self._forget(result.digest)
 
     def _make_room(self, num_bytes: int) -> bool:
         shortfall = self.num_bytes + num_bytes - self._capacity_bytes
@@ -135,7 +135,7 @@ class _Cache:
             return False
         for digest in victims:
             self._forget(digest)
-            self._evictions.append(Evict(digest, self.rank))
+            self._evictions.append(EvictImage(digest, self.rank))
         return True
 
     def _forget(self, digest: bytes) -> None:

@@ -10,13 +10,15 @@ import msgspec
 from eyrie.cluster.scheduler.request import Request
 
 
-class PageLedger:
+class KVCacheManager:
     """Each page is held by requests, blank, or idle: unheld, but still in the prefix index."""
 
-    def __init__(self, num_pages: int, page_size: int, *, share_prefixes: bool = True) -> None:
+    def __init__(
+        self, num_pages: int, page_size: int, *, enable_prefix_caching: bool = True
+    ) -> None:
         self.num_pages = num_pages
         self.page_size = page_size
-        self._share_prefixes = share_prefixes
+        self._enable_prefix_caching = enable_prefix_caching
         self._holders = [0] * num_pages
         self._blank = list(reversed(range(num_pages)))  # a stack, so warm memory is reused first
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -106,7 +108,7 @@ class PageLedger:
         The drafter's row i is built from token i+1, so a key also covers the token after its
         page. That also leaves every request at least one token to compute, and to sample from.
         """
-        if not self._share_prefixes:
+        if not self._enable_prefix_caching:
             return []
         keys = request.page_keys
         num_pages = min(num_tokens, len(request.token_ids) - 1) // self.page_size

@@ -9,10 +9,10 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from eyrie.cluster.messages import Steering
+from eyrie.cluster.messages import LogitsParams
 
 
-class Guide(Protocol):
+class GrammarMatcher(Protocol):
     """A grammar, at the end of the answer so far."""
 
     def look_ahead(self, drafts: Sequence[int]) -> tuple[list[int], list[bytes]]:
@@ -22,22 +22,26 @@ class Guide(Protocol):
         """Raises `EyrieError` if the grammar cannot be followed any further."""
 
 
-class Helm:
-    def __init__(self, course: Steering, prompt: Iterable[int], guide: Guide | None = None) -> None:
+class LogitsState:
+    def __init__(
+        self, course: LogitsParams, prompt: Iterable[int], guide: GrammarMatcher | None = None
+    ) -> None:
         """`course` has the parts that stay the same in every step."""
         self._course, self._guide = course, guide
         self._counts = dict.fromkeys(prompt if course.repetition_penalty != 1 else (), 0)
 
-    def steer(self, drafts: list[int]) -> tuple[list[int], Steering]:
+    def steer(self, drafts: list[int]) -> tuple[list[int], LogitsParams]:
         """For the next step: the drafts that are worth verifying, and its row's steering."""
-        steering = self._course
-        if steering.has_penalties:
+        logits_params = self._course
+        if logits_params.has_penalties:
             seen_ids, counts = array("i", self._counts), array("i", self._counts.values())
-            steering = replace(steering, seen_ids=seen_ids.tobytes(), counts=counts.tobytes())
+            logits_params = replace(
+                logits_params, seen_ids=seen_ids.tobytes(), counts=counts.tobytes()
+            )
         if self._guide:
             drafts, masks = self._guide.look_ahead(drafts)
-            steering = replace(steering, masks=masks)
-        return drafts, steering
+            logits_params = replace(logits_params, masks=masks)
+        return drafts, logits_params
 
     def advance(self, token_ids: list[int]) -> None:
         if self._guide:

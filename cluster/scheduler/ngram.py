@@ -5,7 +5,7 @@ from collections.abc import Sequence
 _SHORTEST, _LONGEST = 3, 16  # after a shorter match, a trained drafter is right more often
 
 
-class Echo:
+class NgramProposer:
     """Follows one sequence as it grows."""
 
     def __init__(self) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from eyrie.cluster.messages import Grid, ImageSlice, Ranking, Sampling
-from eyrie.cluster.scheduler.logits_state import Helm
-from eyrie.cluster.scheduler.ngram import Echo
+from eyrie.cluster.messages import Grid, ImageSlice, SamplingParams, TopLogprobs
+from eyrie.cluster.scheduler.logits_state import LogitsState
+from eyrie.cluster.scheduler.ngram import NgramProposer
 
 FinishReason = Literal["stop", "length"]
 
@@ -39,12 +39,12 @@ class PromptImage:
         return ImageSlice(self.digest, first, indices, encoder)
 
 
-class TokenNote(NamedTuple):
+class TokenInfo(NamedTuple):
     """How one token of the answer came about."""
 
     is_drafted: bool
     num_rejected: int  # drafts that were dropped at it
-    ranking: Ranking | None
+    ranking: TopLogprobs | None
 
 
 @dataclass(eq=False)
@@ -52,10 +52,10 @@ class Request:
     id: str
     token_ids: list[int] = field(repr=False)  # the prompt, then every committed token
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_token_ids: frozenset[int] = frozenset()
     images: Sequence[PromptImage] = ()
-    helm: Helm | None = None
+    logits_state: LogitsState | None = None
     cache_salt: str = field(default="", repr=False)  # only requests with one salt share pages
 
     def __post_init__(self) -> None:
@@ -64,7 +64,7 @@ class Request:
             (image.positions[0], *image.grid) for image in self.images if image.grid
         )
         self.num_cached_tokens = 0  # prompt tokens that the prefix cache supplied
-        self.notes: deque[TokenNote] = deque()  # until they are read
+        self.notes: deque[TokenInfo] = deque()  # until they are read
         self.is_finished = False
         self.started_at: float | None = None  # when it first left the queue
         self._watched_until = self._suspect_until = 0  # in tokens
@@ -73,7 +73,7 @@ class Request:
         self.num_flights = 0  # batches in flight that name this request
         self.is_sampling = False  # one of them will extend it, so there is nothing to schedule
         self.drafts: list[int] = []
-        self.echo = Echo()
+        self.echo = NgramProposer()
         self.judged_at = 0.0  # when its last verdict came, by the pacer's clock
 
         self.pages: list[int] = []
@@ -119,21 +119,21 @@ class Request:
         self.drafts, self.pages, self.pinned = [], [], deque()
 
     def commit(
-        self, run: list[int], num_drafts: int, rankings: Sequence[Ranking] = ()
+        self, run: list[int], num_drafts: int, rankings: Sequence[TopLogprobs] = ()
     ) -> tuple[list[int], FinishReason | None]:
         """Append an accepted run up to the first token that ends the request, if one does.
 
         Raises `EyrieError`, and appends nothing, if the request's grammar has failed.
         """
-        if self.helm:
-            self.helm.advance(run)
+        if self.logits_state:
+            self.logits_state.advance(run)
         kept, finish_reason = self._cut_at_end(run)
         self.token_ids += kept
         for at in range(len(kept)):
             is_drafted = at < len(run) - 1
             num_rejected = 0 if is_drafted else num_drafts - at
             self.notes.append(
-                TokenNote(is_drafted, num_rejected, rankings[at] if rankings else None)
+                TokenInfo(is_drafted, num_rejected, rankings[at] if rankings else None)
             )
         return kept, finish_reason
 

@@ -10,29 +10,36 @@ from dataclasses import dataclass
 from itertools import count
 
 from eyrie.cluster.errors import EyrieError, RequestError
-from eyrie.cluster.messages import Encoded, Order, Proposal, Report, Row, Verdict
-from eyrie.cluster.scheduler.batch import Flight
-from eyrie.cluster.scheduler.draft_length import Pacer
-from eyrie.cluster.scheduler.encoder_cache import ImageLedger
-from eyrie.cluster.scheduler.kv_cache import PageLedger
+from eyrie.cluster.messages import (
+    Command,
+    DraftOutput,
+    ImageEncoded,
+    Result,
+    SamplerOutput,
+    ScheduledSeq,
+)
+from eyrie.cluster.scheduler.batch import InFlightBatch
+from eyrie.cluster.scheduler.draft_length import DraftLengthController
+from eyrie.cluster.scheduler.encoder_cache import EncoderCacheManager
+from eyrie.cluster.scheduler.kv_cache import KVCacheManager
 from eyrie.cluster.scheduler.request import FinishReason, Request
-from eyrie.cluster.scheduler.stats import Counters
+from eyrie.cluster.scheduler.stats import SchedulerStats
 
 _FULL_FLIGHT = 16  # requests; with fewer, a step is bound by reading the weights
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     num_pages: int
     page_size: int
-    image_cache_bytes: int
+    encoder_cache_bytes: int
     max_num_seqs: int
     max_num_batched_tokens: int
     num_speculative_tokens: int = 0
-    adapt_drafts: bool = False  # then `num_speculative_tokens` is only the most
-    share_prefixes: bool = True
+    adaptive_draft_length: bool = False  # then `num_speculative_tokens` is only the most
+    enable_prefix_caching: bool = True
     num_encoders: int = 1
-    copy_repeats: bool = True  # where text repeats itself, a copy replaces the drafter's proposal
+    prompt_lookup: bool = True  # where text repeats itself, a copy replaces the drafter's proposal
 
     @property
     def max_request_tokens(self) -> int:
@@ -57,21 +64,23 @@ class Update:
 class Scheduler:
     def __init__(
         self,
-        limits: Limits,
+        scheduler_config: SchedulerConfig,
         *,
         num_devices: int = 1,
         has_drafter: bool = False,
         drafter_takes_images: bool = False,
     ) -> None:
-        self.limits = limits
-        self.pages, self.images = _open_ledgers(limits)
-        self.counters = Counters()
-        self.pacer = (
-            Pacer(limits.num_speculative_tokens, num_devices) if limits.adapt_drafts else None
+        self.scheduler_config = scheduler_config
+        self.kv_cache, self.encoder_cache = _open_ledgers(scheduler_config)
+        self.stats = SchedulerStats()
+        self.draft_length_controller = (
+            DraftLengthController(scheduler_config.num_speculative_tokens, num_devices)
+            if scheduler_config.adaptive_draft_length
+            else None
         )
         self.waiting: deque[Request] = deque()  # these hold nothing
         self.running: list[Request] = []  # oldest first
-        self._flights: dict[int, Flight] = {}  # oldest first
+        self._flights: dict[int, InFlightBatch] = {}  # oldest first
         self._batch_ids = count()
         self.num_devices = num_devices
         self._has_drafter = has_drafter
@@ -80,16 +89,16 @@ class Scheduler:
     def check(self, request: Request) -> None:
         """Refuse a request that could not run even alone, as it would block the queue for ever."""
         length = request.num_prompt_tokens + request.max_tokens
-        if length > self.limits.max_request_tokens:
+        if length > self.scheduler_config.max_request_tokens:
             raise RequestError(
                 f"the request needs {length} tokens of KV cache, which holds "
-                f"{self.limits.max_request_tokens}; shorten it or raise --kv-cache-memory-bytes"
+                f"{self.scheduler_config.max_request_tokens}; shorten it or raise --kv-cache-memory-bytes"
             )
         for image in request.images:
-            if image.num_bytes > self.images.capacity_bytes:
+            if image.num_bytes > self.encoder_cache.capacity_bytes:
                 raise RequestError(
                     f"an image needs {image.num_bytes} bytes of encoder cache, which holds "
-                    f"{self.images.capacity_bytes}; raise --encoder-cache-memory-bytes"
+                    f"{self.encoder_cache.capacity_bytes}; raise --encoder-cache-memory-bytes"
                 )
 
     def add(self, request: Request) -> None:
@@ -106,7 +115,7 @@ class Scheduler:
         elif request.num_flights == 0:
             self._release(request)
 
-    def schedule(self) -> list[Order]:
+    def schedule(self) -> list[Command]:
         """Everything that can be started now. Call it after any other method."""
         if cleared := self._find_cleared_suspect():
             if cleared.num_flights:
@@ -115,22 +124,22 @@ class Scheduler:
             self.waiting.insert(sum(other.is_suspect for other in self.waiting), cleared)
         self._admit()
         self._pin_images()
-        orders = self.images.take_orders()
-        while self._has_room_for_flight() and (flight := self._fill_flight()).rows:
+        commands = self.encoder_cache.take_commands()
+        while self._has_room_for_flight() and (flight := self._fill_flight()).seqs:
             batch_id = next(self._batch_ids)
             self._flights[batch_id] = flight
-            orders += flight.orders(batch_id)
-        return orders
+            commands += flight.commands(batch_id)
+        return commands
 
-    def apply(self, report: Report) -> list[Update]:
+    def apply(self, result: Result) -> list[Update]:
         updates = []
-        match report:
-            case Encoded():
-                updates = self._settle_image(report)
-            case Verdict():
-                updates = self._commit(self._flights[report.batch_id], report)
-            case Proposal():
-                self._flights[report.batch_id].proposals = report.token_ids
+        match result:
+            case ImageEncoded():
+                updates = self._settle_image(result)
+            case SamplerOutput():
+                updates = self._commit(self._flights[result.batch_id], result)
+            case DraftOutput():
+                self._flights[result.batch_id].proposals = result.token_ids
         for batch_id, flight in list(self._flights.items()):
             if flight.can_return:
                 self._take_back(flight)
@@ -147,7 +156,7 @@ class Scheduler:
         """
         updates = []
         for request in self.running:
-            if request.num_flights or any(map(self.images.is_encoding, request.pinned)):
+            if request.num_flights or any(map(self.encoder_cache.is_encoding, request.pinned)):
                 if request.is_suspect and not request.is_finished:
                     request.is_finished = True
                     error = EyrieError("a worker was lost each time that this request ran")
@@ -157,7 +166,7 @@ class Scheduler:
         unfinished = [r for r in (*self.running, *self.waiting) if not r.is_finished]
         self.waiting = deque(sorted(unfinished, key=lambda request: not request.is_suspect))
         self.running, self._flights = [], {}
-        self.pages, self.images = _open_ledgers(self.limits)
+        self.kv_cache, self.encoder_cache = _open_ledgers(self.scheduler_config)
         return updates
 
     def _find_cleared_suspect(self) -> Request | None:
@@ -177,17 +186,22 @@ class Scheduler:
         once. One whose prefix is being computed for another waits for that, and keeps its place.
         """
         place = 0
-        while place < len(self.waiting) and len(self.running) + place < self.limits.max_num_seqs:
+        while (
+            place < len(self.waiting)
+            and len(self.running) + place < self.scheduler_config.max_num_seqs
+        ):
             if self.running and self.running[0].is_suspect:
                 return
             request = self.waiting[place]
-            if request.is_suspect and self.images.is_busy:  # with another's, which may be to blame
+            if (
+                request.is_suspect and self.encoder_cache.is_busy
+            ):  # with another's, which may be to blame
                 return
-            if self.pages.is_about_to_gain(request, self.running):
+            if self.kv_cache.is_about_to_gain(request, self.running):
                 place += 1
                 continue
-            num_slots = len(request.token_ids) + self.limits.num_speculative_tokens
-            num_cached = self.pages.admit(request, num_slots, spare_pages=len(self.running))
+            num_slots = len(request.token_ids) + self.scheduler_config.num_speculative_tokens
+            num_cached = self.kv_cache.admit(request, num_slots, spare_pages=len(self.running))
             if num_cached is None:
                 return
             del self.waiting[place]
@@ -197,20 +211,20 @@ class Scheduler:
             request.started_at = request.started_at or time.monotonic()
             if request.num_output_tokens == 0:
                 request.num_cached_tokens = num_cached
-                self.counters.prefix_cache_queries += request.num_prompt_tokens
-                self.counters.prefix_cache_hits += num_cached
-                self.counters.encoder_cache_hits += len(request.images) - len(request.unpinned)
+                self.stats.prefix_cache_queries += request.num_prompt_tokens
+                self.stats.prefix_cache_hits += num_cached
+                self.stats.encoder_cache_hits += len(request.images) - len(request.unpinned)
 
     def _pin_images(self) -> None:
         """Pin strictly in order: whoever holds a pin can then use it, and nobody is starved."""
         for request in self.running:
             while request.unpinned and not request.is_finished:
-                is_hit = request.unpinned[0] in self.images
-                if not self.images.pin(request.unpinned[0]):
+                is_hit = request.unpinned[0] in self.encoder_cache
+                if not self.encoder_cache.pin(request.unpinned[0]):
                     return
                 request.pinned.append(request.unpinned.popleft())
-                self.counters.encoder_cache_hits += is_hit
-                self.counters.encoder_cache_misses += not is_hit
+                self.stats.encoder_cache_hits += is_hit
+                self.stats.encoder_cache_misses += not is_hit
 
     @property
     def _max_flights(self) -> int:
@@ -223,17 +237,17 @@ class Scheduler:
         num_out = sum(not flight.has_returned for flight in self._flights.values())
         return num_out < self._max_flights and len(self._flights) < 2 * self._max_flights
 
-    def _fill_flight(self) -> Flight:
+    def _fill_flight(self) -> InFlightBatch:
         """Decoding requests first, shared evenly among the flights; then prefill."""
         decoding = [request for request in self.running if request.is_decoding]
         prefilling = [request for request in self.running if not request.is_decoding]
         share = -(-len(decoding) // self._max_flights)
-        budget = self.limits.max_num_batched_tokens
+        budget = self.scheduler_config.max_num_batched_tokens
         can_prefill = any(r.can_step and r.num_scheduled < self._horizon(r) for r in prefilling)
         for_prefill = (budget + 2) // 4 if can_prefill else 0  # a quarter, but never all of it
         turn = [r for r in decoding if r.can_step][: min(share, budget - for_prefill)]
         draft_length = self._draft_length(len(turn), can_prefill)
-        flight = Flight(self.images, self._drafter_takes_images, draft_length)
+        flight = InFlightBatch(self.encoder_cache, self._drafter_takes_images, draft_length)
         reserved = for_prefill + len(turn)  # drafts are only guesses: they get what is left
         for request in turn:
             reserved -= 1
@@ -246,37 +260,39 @@ class Scheduler:
 
     def _draft_length(self, num_decoding: int, can_prefill: bool) -> int:
         """Beside prefill, steps are bound by arithmetic, and drafts get only an eighth of it."""
-        if self.pacer is None:
-            return self.limits.num_speculative_tokens
-        budget, count = self.limits.max_num_batched_tokens, max(num_decoding, 1)
+        if self.draft_length_controller is None:
+            return self.scheduler_config.num_speculative_tokens
+        budget, count = self.scheduler_config.max_num_batched_tokens, max(num_decoding, 1)
         room = budget // 8 if can_prefill else budget - count
-        return self.pacer.choose(count, most=room // count)
+        return self.draft_length_controller.choose(count, most=room // count)
 
-    def _board(self, flight: Flight, request: Request, budget: int) -> None:
+    def _board(self, flight: InFlightBatch, request: Request, budget: int) -> None:
         # A request without pages has just been preempted by an older one.
         is_ready = request.can_step and request.pages
-        if is_ready and (row := self._next_row(request, budget, flight.draft_length)):
-            flight.add(request, row)
+        if is_ready and (seq := self._next_seq(request, budget, flight.draft_length)):
+            flight.add(request, seq)
             request.num_flights += 1
-            request.num_scheduled = row.end - row.num_drafts
-            request.is_sampling = row.sampling is not None
+            request.num_scheduled = seq.end - seq.num_drafts
+            request.is_sampling = seq.sampling is not None
 
-    def _next_row(self, request: Request, budget: int, draft_length: int) -> Row | None:
+    def _next_seq(self, request: Request, budget: int, draft_length: int) -> ScheduledSeq | None:
         start, known = request.num_scheduled, request.token_ids
         end = min(start + budget, self._horizon(request))
         if end <= start:
             return None
         if end < len(known):
             chunk, pages = known[start:end], request.pages[:]
-            return Row(request.id, chunk, start, pages, known[end], grids=request.grids)
+            return ScheduledSeq(request.id, chunk, start, pages, known[end], grids=request.grids)
 
         # A step yields one token more than its drafts, and this step precedes the proposals'.
         drafts = request.drafts[: min(budget - (end - start), request.num_tokens_left - 1)]
         num_proposals = max(0, min(draft_length, request.num_tokens_left - 2))
         if not self._grow(request, end + len(drafts) + num_proposals):
             return None
-        drafts, steering = request.helm.steer(drafts) if request.helm else (drafts, None)
-        return Row(
+        drafts, logits_params = (
+            request.logits_state.steer(drafts) if request.logits_state else (drafts, None)
+        )
+        return ScheduledSeq(
             request.id,
             known[start:] + drafts,
             start,
@@ -285,12 +301,12 @@ class Scheduler:
             num_drafts=len(drafts),
             num_proposals=num_proposals,
             grids=request.grids,
-            steering=steering,
+            logits_params=logits_params,
         )
 
     def _horizon(self, request: Request) -> int:
         """How far the request can be computed before it meets an image that is not ready."""
-        missing = next((i for i in request.pinned if not self.images.is_ready(i)), None)
+        missing = next((i for i in request.pinned if not self.encoder_cache.is_ready(i)), None)
         missing = missing or next(iter(request.unpinned), None)
         if missing is None:
             return len(request.token_ids)
@@ -298,79 +314,87 @@ class Scheduler:
 
     def _grow(self, request: Request, num_slots: int) -> bool:
         """Find pages, if need be by sending the youngest requests back to the queue."""
-        while not self.pages.grow(request, num_slots):
+        while not self.kv_cache.grow(request, num_slots):
             youngest = self.running[-1]
             if youngest is request or youngest.num_flights > 0:
                 return False
             self._release(youngest)
             self.waiting.appendleft(youngest)
-            self.counters.preemptions += 1
+            self.stats.preemptions += 1
         return True
 
     # Taking in results
 
-    def _settle_image(self, report: Encoded) -> list[Update]:
-        self.images.settle(report)
-        if report.error is None:
+    def _settle_image(self, result: ImageEncoded) -> list[Update]:
+        self.encoder_cache.settle(result)
+        if result.error is None:
             return []
-        error = EyrieError(f"an image could not be encoded: {report.error}")
-        failed = [r for r in self.running if any(i.digest == report.digest for i in r.pinned)]
-        failed += [r for r in self.waiting if any(i.digest == report.digest for i in r.images)]
+        error = EyrieError(f"an image could not be encoded: {result.error}")
+        failed = [r for r in self.running if any(i.digest == result.digest for i in r.pinned)]
+        failed += [r for r in self.waiting if any(i.digest == result.digest for i in r.images)]
         for request in failed:
-            request.pinned = deque(i for i in request.pinned if i.digest != report.digest)
+            request.pinned = deque(i for i in request.pinned if i.digest != result.digest)
             self.finish(request)
         return [Update(request.id, [], error=error) for request in failed]
 
-    def _commit(self, flight: Flight, verdict: Verdict) -> list[Update]:
+    def _commit(self, flight: InFlightBatch, sampler_output: SamplerOutput) -> list[Update]:
         flight.has_verdict = True
-        if self.pacer:
-            self.pacer.observe(flight, verdict.token_ids)
+        if self.draft_length_controller:
+            self.draft_length_controller.observe(flight, sampler_output.token_ids)
         updates = []
-        for index, (request, row) in enumerate(zip(flight.requests, flight.rows, strict=True)):
-            if request.is_finished or not (run := verdict.token_ids[index]):
+        for index, (request, seq) in enumerate(zip(flight.requests, flight.seqs, strict=True)):
+            if request.is_finished or not (run := sampler_output.token_ids[index]):
                 continue
             try:
-                kept, reason = request.commit(run, row.num_drafts, verdict.logprobs.get(index, ()))
+                kept, reason = request.commit(
+                    run, seq.num_drafts, sampler_output.logprobs.get(index, ())
+                )
             except EyrieError as error:
                 updates.append(Update(request.id, [], error=error))
             else:
-                self.counters.count_step(request, row.num_drafts, len(kept))
+                self.stats.count_step(request, seq.num_drafts, len(kept))
                 updates.append(Update(request.id, kept, reason))
             if updates[-1].is_last:
                 self.finish(request)
         return updates
 
-    def _take_back(self, flight: Flight) -> None:
+    def _take_back(self, flight: InFlightBatch) -> None:
         flight.has_returned = True
-        for index, (request, row) in enumerate(zip(flight.requests, flight.rows, strict=True)):
-            num_computed = row.end
-            if row.sampling is not None:
+        for index, (request, seq) in enumerate(zip(flight.requests, flight.seqs, strict=True)):
+            num_computed = seq.end
+            if seq.sampling is not None:
                 # Rejected drafts need no undoing: their slots are written again.
                 num_computed = request.num_scheduled = len(request.token_ids) - 1
                 request.is_sampling = False
                 request.drafts = flight.proposals[index] if flight.proposals else []
-                if request.drafts and self.limits.copy_repeats:
-                    copied = request.echo.drafts(request.token_ids, row.num_proposals)
+                if request.drafts and self.scheduler_config.prompt_lookup:
+                    copied = request.echo.drafts(request.token_ids, seq.num_proposals)
                     request.drafts = copied or request.drafts
             flight.num_computed.append(num_computed)
 
-    def _land(self, flight: Flight) -> None:
+    def _land(self, flight: InFlightBatch) -> None:
         """Every worker is done with the batch, so what it wrote can be shared or freed."""
         for request, num_computed in zip(flight.requests, flight.num_computed, strict=True):
             request.num_flights -= 1
-            self.pages.publish(request, num_computed)
+            self.kv_cache.publish(request, num_computed)
             while request.pinned and request.pinned[0].positions[-1] < num_computed:
-                self.images.unpin(request.pinned.popleft())
+                self.encoder_cache.unpin(request.pinned.popleft())
             if request.is_finished and request.num_flights == 0:
                 self._release(request)
 
     def _release(self, request: Request) -> None:
         self.running.remove(request)
-        self.pages.release(request)
+        self.kv_cache.release(request)
         while request.pinned:
-            self.images.unpin(request.pinned.popleft())
+            self.encoder_cache.unpin(request.pinned.popleft())
 
 
-def _open_ledgers(limits: Limits) -> tuple[PageLedger, ImageLedger]:
-    pages = PageLedger(limits.num_pages, limits.page_size, share_prefixes=limits.share_prefixes)
-    return pages, ImageLedger(limits.image_cache_bytes, limits.num_encoders)
+def _open_ledgers(scheduler_config: SchedulerConfig) -> tuple[KVCacheManager, EncoderCacheManager]:
+    pages = KVCacheManager(
+        scheduler_config.num_pages,
+        scheduler_config.page_size,
+        enable_prefix_caching=scheduler_config.enable_prefix_caching,
+    )
+    return pages, EncoderCacheManager(
+        scheduler_config.encoder_cache_bytes, scheduler_config.num_encoders
+    )

@@ -7,7 +7,7 @@ from eyrie.cluster.scheduler.request import Request
 
 
 @dataclass
-class Counters:
+class SchedulerStats:
     prompt_tokens: int = 0
     generation_tokens: int = 0
     decode_steps: int = 0

@@ -85,7 +85,9 @@ def build_routes(
 
     @app.get("/health", response_class=Response)
     async def health() -> Response:
-        if engine.coordinator.trouble and all(status.trouble for status in await survey()):
+        if engine.coordinator.unready_reason and all(
+            status.unready_reason for status in await survey()
+        ):
             raise WorkerLostError("no replica is ready")  # why is not for those without the key
         return Response()
 
@@ -112,7 +114,7 @@ def _add_generation(router: APIRouter, engine: Engine, reader: BodyReader, model
         request: Request, kind: type[ChatBody | CompletionBody], formatter_kind: type[Formatter]
     ) -> Response:
         job = await engine.admit(_body_of(request, kind, reader))
-        formatter = formatter_kind(job.visit.id, model, job.body)
+        formatter = formatter_kind(job.stats.id, model, job.body)
         if job.body.stream:
             return EventStream(formatter.events(engine.stream(job)))
         return Response(await formatter.whole(engine.stream(job)), media_type="application/json")
@@ -129,28 +131,33 @@ def _add_generation(router: APIRouter, engine: Engine, reader: BodyReader, model
 
 
 def _add_model(router: APIRouter, engine: Engine, reader: BodyReader, model: str) -> None:
-    admission = engine.admission
-    context = {"max_model_len": admission.max_model_len}
-    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "eyrie"}
+    input_processor = engine.input_processor
+    context = {"max_model_len": input_processor.max_model_len}
+    model_object = {
+        "id": model,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "eyrie",
+    }
 
     @router.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [card | context]}
+        return {"object": "list", "data": [model_object | context]}
 
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Json:
-        admission.check_model(name)
-        return card | context
+        input_processor.check_model(name)
+        return model_object | context
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         async with engine.receiving(_body_of(request, TokenizeBody, reader)) as (body, held):
-            tokens = await admission.tokenize(body, held.grow)
-        spell = admission.prompts.tokenizer.id_to_token
+            tokens = await input_processor.tokenize(body, held.grow)
+        spell = input_processor.prompts.tokenizer.id_to_token
         strings = list(map(spell, tokens)) if body.return_token_strs else None
         return JsonReply({"count": len(tokens), "tokens": tokens, "token_strs": strings} | context)
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         async with engine.receiving(_body_of(request, DetokenizeBody, reader)) as (body, _):
-            return JsonReply({"prompt": await admission.detokenize(body)})
+            return JsonReply({"prompt": await input_processor.detokenize(body)})

@@ -11,14 +11,16 @@ from itertools import count, takewhile
 from eyrie.deploy.api.protocol.messages import JsonObject
 from eyrie.deploy.chat import rewrites
 from eyrie.deploy.chat.template import ChatTemplate
-from eyrie.deploy.chat.template_message import Call, Turn, merged
+from eyrie.deploy.chat.template_message import Call, TemplateMessage, merged
 from eyrie.deploy.chat.tool_prompt import describe_tools, write_out_calls
 
-_SYSTEM, _USER, _ANSWER = (Turn(role, ("Hi",)) for role in ("system", "user", "assistant"))
+_SYSTEM, _USER, _ANSWER = (
+    TemplateMessage(role, ("Hi",)) for role in ("system", "user", "assistant")
+)
 _PRINTED_PART = re.compile("type[\"']: [\"']image")
 
 
-class Fitting:
+class MessageNormalizer:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self._knows_tools = "tools" in template.variables
@@ -30,9 +32,9 @@ class Fitting:
         self._takes_late_system = self._takes([_USER, _ANSWER, _SYSTEM, _USER])
         self._takes_repeats = self._takes([_USER, _USER, _ANSWER, _ANSWER, _USER])
         self._takes_greeting = self._takes([_ANSWER, _USER])
-        self._takes_empty_answer = self._takes([_USER, Turn("assistant"), _USER])
+        self._takes_empty_answer = self._takes([_USER, TemplateMessage("assistant"), _USER])
 
-        def takes_after_question(*turns: Turn) -> bool:
+        def takes_after_question(*turns: TemplateMessage) -> bool:
             return self._takes([_USER, *turns], has_tools=True)
 
         calling, result = _exchange("call00001")
@@ -53,7 +55,9 @@ class Fitting:
             and (self._takes_remarks or self._takes_remarks_apart)
         )
 
-    def fit(self, turns: list[Turn], tools: Sequence[JsonObject]) -> list[Turn]:
+    def fit(
+        self, turns: list[TemplateMessage], tools: Sequence[JsonObject]
+    ) -> list[TemplateMessage]:
         if not self._knows_developer:
             turns = rewrites.developer_as_system(turns)
         if tools and not self._knows_tools:
@@ -70,7 +74,7 @@ class Fitting:
             turns = rewrites.open_without_image(turns)
         return turns
 
-    def _fit_system(self, turns: list[Turn]) -> list[Turn]:
+    def _fit_system(self, turns: list[TemplateMessage]) -> list[TemplateMessage]:
         turns = rewrites.developer_as_system(turns)
         has_question = any(turn.role == "user" for turn in turns)
         if not (self._takes_system if has_question else self._takes_system_alone):
@@ -84,7 +88,7 @@ class Fitting:
             return rewrites.system_into_last_question(opening, rest)
         return [*opening, *rest]
 
-    def _fit_calls(self, turns: list[Turn]) -> list[Turn]:
+    def _fit_calls(self, turns: list[TemplateMessage]) -> list[TemplateMessage]:
         if not any(turn.is_tool_use for turn in turns):
             return turns
         if not self._takes_any_id:
@@ -99,7 +103,7 @@ class Fitting:
             turns = rewrites.answer_before_next_question(turns)
         return turns
 
-    def _fit_order(self, turns: list[Turn]) -> list[Turn]:
+    def _fit_order(self, turns: list[TemplateMessage]) -> list[TemplateMessage]:
         if not self._takes_empty_answer:
             turns = rewrites.drop_empty_answers(turns)
         if not self._takes_repeats:
@@ -108,14 +112,14 @@ class Fitting:
             turns = rewrites.open_with_question(turns)
         return turns
 
-    def _takes(self, turns: Sequence[Turn], has_tools: bool = False) -> bool:
+    def _takes(self, turns: Sequence[TemplateMessage], has_tools: bool = False) -> bool:
         """Whether the template writes every text and call of a conversation of this shape."""
         numbers = count()
 
         def label() -> str:
             return f"Probe{next(numbers)}"
 
-        outline = [
+        probe = [
             replace(
                 turn,
                 parts=tuple(part and (label() if part.strip() else part) for part in turn.parts),
@@ -124,10 +128,10 @@ class Fitting:
             )
             for turn in turns
         ]
-        text = self.template.attempt(outline, has_tools)
+        text = self.template.attempt(probe, has_tools)
         return text is not None and len(set(re.findall(r"Probe\d+", text))) == next(numbers)
 
-    def _shows_image(self, *turns: Turn) -> bool:
+    def _shows_image(self, *turns: TemplateMessage) -> bool:
         """In the last turn, with tools. A template that expects a string there prints the list."""
         *earlier, last = turns
         with_image = [*earlier, replace(last, parts=(None, *last.parts))]
@@ -137,6 +141,6 @@ class Fitting:
         return text != self.template.attempt(turns, has_tools=True)
 
 
-def _exchange(call_id: str) -> tuple[Turn, Turn]:
-    calling = Turn("assistant", calls=(Call(call_id, "f", {"x": "X"}),))
-    return calling, Turn("tool", ("Done",), call_id=call_id)
+def _exchange(call_id: str) -> tuple[TemplateMessage, TemplateMessage]:
+    calling = TemplateMessage("assistant", calls=(Call(call_id, "f", {"x": "X"}),))
+    return calling, TemplateMessage("tool", ("Done",), call_id=call_id)

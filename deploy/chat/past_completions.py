@@ -7,20 +7,20 @@ Only the answer's text decides what is done, so every replica writes the same pr
 
 from dataclasses import replace
 
-from eyrie.deploy.chat.special_tokens import SpecialTokenGuard
+from eyrie.deploy.chat.special_tokens import SpecialTokenEscaper
 from eyrie.deploy.chat.template import ChatTemplate
-from eyrie.deploy.chat.template_message import Turn
+from eyrie.deploy.chat.template_message import TemplateMessage
 
 # A grammar allows no space before these, so the model wrote none.
 _CONSTRAINED_OPENINGS = "{", "[", "<tool_call>"
 
 
-class PastAnswers:
-    def __init__(self, template: ChatTemplate, guard: SpecialTokenGuard) -> None:
+class PastCompletions:
+    def __init__(self, template: ChatTemplate, guard: SpecialTokenEscaper) -> None:
         self._mark, self._boundary = guard.mark, guard.boundary
         self._padding = _find_padding(template)
 
-    def protect(self, turn: Turn) -> Turn:
+    def protect(self, turn: TemplateMessage) -> TemplateMessage:
         """Marks an answer's ends, where a template could change them.
 
         One that begins with a word may have been trimmed or written by hand, and then needs the
@@ -42,8 +42,8 @@ class PastAnswers:
 
 def _find_padding(template: ChatTemplate) -> str:
     """The whitespace that precedes a past answer, but is not in the generation prompt."""
-    question = Turn("user", ("Hi",))
+    question = TemplateMessage("user", ("Hi",))
     prompt = template.attempt([question]) or ""
-    history = template.attempt([question, Turn("assistant", ("Probe",)), question]) or ""
+    history = template.attempt([question, TemplateMessage("assistant", ("Probe",)), question]) or ""
     padding = history.partition("Probe")[0].removeprefix(prompt)
     return padding if padding.isspace() else ""

@@ -10,14 +10,14 @@ from tokenizers import Tokenizer
 from eyrie.cluster.errors import RequestError, StartupError
 from eyrie.deploy.api.protocol.messages import ChatMessage, Tool
 from eyrie.deploy.chat.length import LengthLimit
-from eyrie.deploy.chat.normalizer import Fitting
-from eyrie.deploy.chat.past_completions import PastAnswers
-from eyrie.deploy.chat.sanitizer import Intake
-from eyrie.deploy.chat.special_tokens import SpecialTokenGuard
+from eyrie.deploy.chat.normalizer import MessageNormalizer
+from eyrie.deploy.chat.past_completions import PastCompletions
+from eyrie.deploy.chat.sanitizer import Sanitizer
+from eyrie.deploy.chat.special_tokens import SpecialTokenEscaper
 from eyrie.deploy.chat.template import ChatTemplate
 
 
-class PromptWriter:
+class PromptEncoder:
     def __init__(
         self, tokenizer: Any, processor: Any, max_tokens: int, chat_template: str | None = None
     ) -> None:
@@ -25,7 +25,7 @@ class PromptWriter:
         self.tokenizer: Tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        self._guard = SpecialTokenGuard(self.tokenizer)
+        self._guard = SpecialTokenEscaper(self.tokenizer)
         self._limit = LengthLimit(self.tokenizer, max_tokens)
         self._takes_parts = processor is not None
         self._bos: str | None = tokenizer.bos_token
@@ -33,7 +33,7 @@ class PromptWriter:
         texts = chat_template or (processor or tokenizer).chat_template or {}
         texts = {"default": texts} if isinstance(texts, str) else texts
         self.chat_template: str | None = texts.get("tool_use", texts.get("default"))
-        self._templates: dict[str, tuple[Fitting, PastAnswers]] = {}
+        self._templates: dict[str, tuple[MessageNormalizer, PastCompletions]] = {}
         for name in texts.keys() & {"default", "tool_use"}:
             try:
                 template = ChatTemplate(
@@ -45,7 +45,10 @@ class PromptWriter:
                         f"--chat-template has an error in line {error.lineno}: {error.message}"
                     ) from None
                 continue  # a model whose own template is broken can still complete prompts
-            self._templates[name] = Fitting(template), PastAnswers(template, self._guard)
+            self._templates[name] = (
+                MessageNormalizer(template),
+                PastCompletions(template, self._guard),
+            )
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt is the caller's own template, so its special tokens are special."""
@@ -58,16 +61,16 @@ class PromptWriter:
         template_kwargs: Mapping[str, Any] = {},
     ) -> list[int]:
         """Each image is one marker token."""
-        fitting, answers = self._template_for(tools)
-        fitting.template.check_variables(template_kwargs)
-        intake = Intake(self._guard, self._limit)
-        variables = intake.value(dict(template_kwargs), "chat_template_kwargs")
-        schemas = [intake.tool(tool) for tool in tools]
-        turns = [turn for message in messages for turn in intake.turns(message)]
+        normalizer, answers = self._template_for(tools)
+        normalizer.template.check_variables(template_kwargs)
+        sanitizer = Sanitizer(self._guard, self._limit)
+        variables = sanitizer.value(dict(template_kwargs), "chat_template_kwargs")
+        schemas = [sanitizer.tool(tool) for tool in tools]
+        turns = [turn for message in messages for turn in sanitizer.turns(message)]
         if not self._takes_parts:
             turns = [replace(t, parts=("\n".join(p or "" for p in t.parts),)) for t in turns]
-        turns = list(map(answers.protect, fitting.fit(turns, schemas)))
-        text = answers.unpad(self._join(fitting.template.render(turns, schemas, variables)))
+        turns = list(map(answers.protect, normalizer.fit(turns, schemas)))
+        text = answers.unpad(self._join(normalizer.template.render(turns, schemas, variables)))
         # As transformers does: a processor adds what its template left out, a tokenizer does not.
         add_special_tokens = self._takes_parts and not (self._bos and text.startswith(self._bos))
         if self._guard.mark not in text:
@@ -75,7 +78,7 @@ class PromptWriter:
         token_ids = self._limit.encode(self._guard.tokenizer, text, add_special_tokens)
         return [token_id for token_id in token_ids if token_id != self._guard.boundary_id]
 
-    def _template_for(self, tools: Sequence[Tool]) -> tuple[Fitting, PastAnswers]:
+    def _template_for(self, tools: Sequence[Tool]) -> tuple[MessageNormalizer, PastCompletions]:
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise RequestError(

@@ -19,9 +19,9 @@ from eyrie.deploy.api.protocol.messages import (
     Tool,
 )
 from eyrie.deploy.chat.length import LengthLimit
-from eyrie.deploy.chat.special_tokens import SpecialTokenGuard
+from eyrie.deploy.chat.special_tokens import SpecialTokenEscaper
 from eyrie.deploy.chat.surrogates import replace_lone_surrogates
-from eyrie.deploy.chat.template_message import Call, Turn
+from eyrie.deploy.chat.template_message import Call, TemplateMessage
 
 MAX_DEPTH = 128
 
@@ -30,25 +30,25 @@ _MIN_CHARACTERS = 1 << 24
 _MIN_ITEMS = 1 << 17
 
 
-class Intake:
+class Sanitizer:
     """Serves one request, and bounds the work on it.
 
     An item is a JSON value or a typed special token. In a prompt, each takes a token or more.
     """
 
-    def __init__(self, guard: SpecialTokenGuard, limit: LengthLimit) -> None:
+    def __init__(self, guard: SpecialTokenEscaper, limit: LengthLimit) -> None:
         self._guard, self._limit = guard, limit
         self._characters_left = max(limit.max_characters, _MIN_CHARACTERS)
         self._items_left = max(2 * limit.max_tokens, _MIN_ITEMS)
 
-    def turns(self, message: ChatMessage) -> list[Turn]:
+    def turns(self, message: ChatMessage) -> list[TemplateMessage]:
         """A tool's result that was sent as a part gets a turn of its own."""
         if message.tool_calls and message.role != "assistant":
             raise RequestError(
                 f"a {message.role} message has tool_calls, which only an assistant's may have",
                 param="messages",
             )
-        own = Turn(
+        own = TemplateMessage(
             message.role,
             calls=tuple(map(self._call, message.tool_calls)),
             call_id=self.value(message.tool_call_id, "messages"),
@@ -60,9 +60,11 @@ class Intake:
             texts = tuple(self.value(parts, "messages")) or ("",)
             if call_id is None:
                 turns.append(replace(own, parts=texts))
-                own = Turn(message.role)
+                own = TemplateMessage(message.role)
             else:
-                turns.append(Turn("tool", texts, call_id=self.value(call_id, "messages")))
+                turns.append(
+                    TemplateMessage("tool", texts, call_id=self.value(call_id, "messages"))
+                )
         return turns
 
     def tool(self, tool: Tool) -> JsonObject:
@@ -109,7 +111,7 @@ class Intake:
         self._spend(num_characters=len(text))
         starts = list(islice(self._guard.find(text), self._items_left + 1))
         self._spend(num_items=len(starts))
-        return self._guard.defuse(text, starts) if starts else text
+        return self._guard.escape(text, starts) if starts else text
 
     def _spend(self, num_items: int = 0, num_characters: int = 0) -> None:
         self._items_left -= num_items

@@ -13,7 +13,7 @@ MARK_CHARACTERS = 16
 _WINDOW_CHARACTERS = 1 << 16  # a search holds the GIL to its end
 
 
-class SpecialTokenGuard:
+class SpecialTokenEscaper:
     """Breaks typed special tokens with a secret mark, which its tokenizer later deletes.
 
     A tokenizer looks for special tokens first and normalises the rest after. With the mark deleted
@@ -56,7 +56,7 @@ class SpecialTokenGuard:
         tail = range(max(0, end - self._longest), end)
         yield from (start for start in tail if text[start:end] in self._beginnings)
 
-    def defuse(self, text: str, starts: Iterable[int]) -> str:
+    def escape(self, text: str, starts: Iterable[int]) -> str:
         cuts = [0, *(start + 1 for start in sorted(set(starts))), len(text)]
         return self.mark.join(text[first:stop] for first, stop in pairwise(cuts))
 

@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.api.protocol.messages import JsonObject
-from eyrie.deploy.chat.template_message import Call, Turn
+from eyrie.deploy.chat.template_message import Call, TemplateMessage
 
 _RESERVED = {
     "messages",
@@ -46,7 +46,9 @@ class ChatTemplate:
         # Some templates take only strings in system and assistant turns. Others drop them.
         self._takes_strings, self._takes_thinking_parts = True, False
         if takes_parts:
-            self._takes_strings = "Probe" in (self.attempt([Turn("user", ("Probe",))]) or "")
+            self._takes_strings = "Probe" in (
+                self.attempt([TemplateMessage("user", ("Probe",))]) or ""
+            )
         # Mistral's templates read reasoning only from a part, so that form is tried second.
         if not self._writes_reasoning():
             self._takes_thinking_parts = True
@@ -61,7 +63,10 @@ class ChatTemplate:
                 )
 
     def render(
-        self, turns: Sequence[Turn], tools: Sequence[JsonObject], variables: Mapping[str, Any]
+        self,
+        turns: Sequence[TemplateMessage],
+        tools: Sequence[JsonObject],
+        variables: Mapping[str, Any],
     ) -> Iterator[str]:
         ours = {
             "messages": [self._message(turn) for turn in turns],
@@ -77,7 +82,7 @@ class ChatTemplate:
                 f"the model's chat template refused the messages: {reason}", param="messages"
             ) from None
 
-    def attempt(self, turns: Sequence[Turn], has_tools: bool = False) -> str | None:
+    def attempt(self, turns: Sequence[TemplateMessage], has_tools: bool = False) -> str | None:
         """What the template writes, or None if it refuses."""
         tools = [_TOOL] if has_tools or self._is_for_tools else []
         try:
@@ -85,7 +90,7 @@ class ChatTemplate:
         except RequestError:
             return None
 
-    def _message(self, turn: Turn) -> JsonObject:
+    def _message(self, turn: TemplateMessage) -> JsonObject:
         """What was not given is absent, as templates test `'tool_calls' in message`."""
         optional = {
             "name": turn.name,
@@ -96,7 +101,7 @@ class ChatTemplate:
         given = {key: value for key, value in optional.items() if value}
         return {"role": turn.role, "content": self._content(turn), **given}
 
-    def _content(self, turn: Turn) -> str | list[dict[str, str]]:
+    def _content(self, turn: TemplateMessage) -> str | list[dict[str, str]]:
         if turn.reasoning and self._takes_thinking_parts:
             return [{"type": "thinking", "thinking": turn.reasoning}, *map(_part, turn.parts)]
         if self._takes_strings and not turn.has_image:
@@ -105,8 +110,8 @@ class ChatTemplate:
 
     def _writes_reasoning(self) -> bool:
         """A template that expects a string prints the whole list of parts, which does not count."""
-        answer = Turn("assistant", ("Hi",), reasoning="Probe")
-        text = self.attempt([Turn("user", ("Hi",)), answer]) or ""
+        answer = TemplateMessage("assistant", ("Hi",), reasoning="Probe")
+        text = self.attempt([TemplateMessage("user", ("Hi",)), answer]) or ""
         return "Probe" in text and not _PRINTED_THINKING.search(text)
 
 

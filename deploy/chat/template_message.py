@@ -21,7 +21,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Turn:
+class TemplateMessage:
     role: str
     parts: Parts = ("",)
     calls: tuple[Call, ...] = ()
@@ -46,7 +46,7 @@ class Turn:
         return self.role == "assistant" and not self.calls
 
 
-def merged(turns: Sequence[Turn], separator: str = "\n\n") -> Turn:
+def merged(turns: Sequence[TemplateMessage], separator: str = "\n\n") -> TemplateMessage:
     """The first turn, with the content of them all. Neighbouring texts become one part."""
     spaced = [part for turn in turns if not turn.is_empty for part in (separator, *turn.parts)]
     parts: list[str | None] = []

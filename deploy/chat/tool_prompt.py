@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from eyrie.deploy.api.protocol.messages import JsonObject
-from eyrie.deploy.chat.template_message import Turn, merged
+from eyrie.deploy.chat.template_message import TemplateMessage, merged
 
 _INSTRUCTIONS = """\
 You can call these tools:
@@ -20,20 +20,24 @@ To call one, write its name and its arguments as JSON, in this form:
 Write one such block for each call. Each result comes back in a <tool_response> block."""
 
 
-def describe_tools(turns: list[Turn], tools: Sequence[JsonObject]) -> list[Turn]:
+def describe_tools(
+    turns: list[TemplateMessage], tools: Sequence[JsonObject]
+) -> list[TemplateMessage]:
     text = _INSTRUCTIONS.format(tools="\n".join(map(_as_json, tools)))
-    description = Turn("system", (text,))
+    description = TemplateMessage("system", (text,))
     if turns[0].role == "system":
         return [merged([turns[0], description]), *turns[1:]]
     return [description, *turns]
 
 
-def write_out_calls(turn: Turn) -> Turn:
+def write_out_calls(turn: TemplateMessage) -> TemplateMessage:
     if turn.role == "tool":
         parts = ("<tool_response>\n", *turn.parts, "\n</tool_response>")
-        return merged([Turn("user", parts)])
+        return merged([TemplateMessage("user", parts)])
     blocks = [f"<tool_call>\n{_as_json(call.function)}\n</tool_call>" for call in turn.calls]
-    return merged([replace(turn, calls=()), *(Turn(turn.role, (b,)) for b in blocks)], "\n")
+    return merged(
+        [replace(turn, calls=()), *(TemplateMessage(turn.role, (b,)) for b in blocks)], "\n"
+    )
 
 
 def _as_json(value: JsonObject) -> str:

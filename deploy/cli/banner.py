@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eyrie.cluster.cores import describe_cores
-from eyrie.cluster.scheduler.scheduler import Limits
+from eyrie.cluster.scheduler.scheduler import SchedulerConfig
 from eyrie.cluster.settings import DEFAULT_URL, KEY_VARIABLE, ONE_TILE, Settings
 from eyrie.cluster.topology import DRAFTER, WorkerInfo
 
@@ -16,7 +16,7 @@ class Summary:
     """What a replica has to tell of itself, in terms that need no torch."""
 
     workers: Sequence[WorkerInfo]
-    limits: Limits
+    scheduler_config: SchedulerConfig
     max_model_len: int
     drafter: tuple[str, tuple[int, ...]] | None  # its name and taps
     notices: Sequence[str]
@@ -29,7 +29,7 @@ def say(text: str) -> None:
 def ready(settings: Settings, summary: Summary, seconds: float, stays: bool = True) -> str:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{settings.port}"
-    limits, workers = summary.limits, summary.workers
+    scheduler_config, workers = summary.scheduler_config, summary.workers
     lines = [
         "",
         f"Eyrie is serving {settings.api_name} at {url} (ready in {seconds:.0f} s)",
@@ -43,7 +43,7 @@ def ready(settings: Settings, summary: Summary, seconds: float, stays: bool = Tr
         *(f"  {notice}." for notice in summary.notices),
         *sorted({f"  Arithmetic: {worker.arithmetic}." for worker in workers}),
         f"  A request may have {summary.max_model_len} tokens; "
-        f"the KV cache holds {limits.num_pages * limits.page_size}.",
+        f"the KV cache holds {scheduler_config.num_pages * scheduler_config.page_size}.",
         "",
         "Try it, and stop it with Ctrl-C:" if stays else "Try it:",
         "",
@@ -69,11 +69,11 @@ def _duty(worker: WorkerInfo, settings: Settings, summary: Summary) -> str:
             return "one 512-pixel tile an image; --mm-processor-kwargs gives more detail"
         return f"image settings: {json.dumps(settings.image_settings or 'from the checkpoint')}"
     if worker.address == DRAFTER and summary.drafter:
-        name, boundaries = summary.drafter
-        taps = ", ".join(map(str, boundaries))
-        limits = summary.limits
-        length = f"{'up to ' * limits.adapt_drafts}{limits.num_speculative_tokens}"
-        return f"{name}, {length} drafts a step from layer boundaries {taps}"
+        name, aux_layer_ids = summary.drafter
+        layer_list = ", ".join(map(str, aux_layer_ids))
+        scheduler_config = summary.scheduler_config
+        length = f"{'up to ' * scheduler_config.adaptive_draft_length}{scheduler_config.num_speculative_tokens}"
+        return f"{name}, {length} drafts a step from layer boundaries {layer_list}"
     assert worker.layers is not None
     cores = f", on cores {describe_cores(worker.cores)}" if worker.cores else ""
     return f"layers {worker.layers[0]} to {worker.layers[-1]}{cores}"

@@ -66,9 +66,9 @@ def _train_drafter(options: dict[str, Any]) -> None:
     shared = {name: options.pop(name) for name in Settings.model_fields if name in options}
     settings = Settings.parse(shared | {"drafter": NO_DRAFTER})
 
-    from eyrie.deploy.cli.train.command import Job, train_drafter
+    from eyrie.deploy.cli.train.command import TrainingRun, train_drafter
 
-    train_drafter(settings, Job(started=started, **options))
+    train_drafter(settings, TrainingRun(started=started, **options))
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -164,7 +164,7 @@ def _add_training_flags(train: argparse.ArgumentParser) -> None:
         "--init-from", metavar="DRAFTER", help="an Eagle-3 drafter to continue, or 'bundled'"
     )
     for flag, name, default, summary in (
-        ("--questions", "per_picture", 6, "questions for each picture"),
+        ("--questions", "per_image", 6, "questions for each picture"),
         ("--max-tokens", "max_tokens", 160, "the longest answer"),
         ("--epochs", "epochs", Recipe.epochs, "the most passes over the answers"),
     ):

@@ -65,17 +65,17 @@ def _end_with_parent() -> None:
 
 
 def _examine(settings: Settings) -> list[Address]:
-    from eyrie.actors.plan import Blueprint, check_cores
+    from eyrie.actors.plan import PipelinePlan, check_cores
 
     if settings.ray_address is None:
         check_cores(settings)
-    blueprint = Blueprint.sketch(settings, _foresee_gpus(settings))
+    plan = PipelinePlan.validate(settings, _foresee_gpus(settings))
 
-    from eyrie.deploy.engine.inputs import Admission
+    from eyrie.deploy.engine.inputs import InputProcessor
 
-    Admission(settings, blueprint)
-    blueprint.target.fetch_weights()
-    return blueprint.addresses
+    InputProcessor(settings, plan)
+    plan.target.fetch_weights()
+    return plan.addresses
 
 
 def _foresee_gpus(settings: Settings) -> int:

@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.chat.surrogates import replace_lone_surrogates
-from eyrie.deploy.client.image_files import Picture, file_of
+from eyrie.deploy.client.image_files import ImageLike, file_of
 from eyrie.deploy.media.urls import to_data_url
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -18,7 +18,7 @@ _SCHEMES = "http://", "https://", "data:"
 
 
 def chat_body(
-    prompt: Prompt, images: Sequence[Picture], options: Mapping[str, Any]
+    prompt: Prompt, images: Sequence[ImageLike], options: Mapping[str, Any]
 ) -> dict[str, Any]:
     if isinstance(images, Image | bytes | str | os.PathLike):
         raise TypeError("images must be a list, even of one picture")
@@ -51,8 +51,8 @@ def _simplify(value: Any) -> object:
     raise ValueError(f"it holds {value!r:.80}")
 
 
-def _url_of(picture: Picture) -> str:
+def _url_of(source_image: ImageLike) -> str:
     """The server fetches a link. A path is read here, with the caller's own rights."""
-    if isinstance(picture, str) and picture[:8].lower().startswith(_SCHEMES):
-        return picture
-    return to_data_url(file_of(picture))
+    if isinstance(source_image, str) and source_image[:8].lower().startswith(_SCHEMES):
+        return source_image
+    return to_data_url(file_of(source_image))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from eyrie.cluster.errors import BusyError, EyrieError
 from eyrie.deploy.client.bodies import Prompt, as_plain_data, chat_body
-from eyrie.deploy.client.image_files import Picture
+from eyrie.deploy.client.image_files import ImageLike
 from eyrie.deploy.engine.replies import Reply, join
 from eyrie.deploy.serve.discovery import APP_NAME, find_server
 from eyrie.deploy.serve.embedded import RayAccess, join_ray
@@ -93,24 +93,24 @@ class Client:
             raise EyrieError(f"the Ray cluster serves no app named {app_name!r}: {error}") from None
 
     def chat(
-        self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
+        self, prompt: Prompt, *, images: Sequence[ImageLike] = (), **options: Unpack[Options]
     ) -> Reply:
         return join(list(self.stream(prompt, images=images, **options)))
 
     def stream(
-        self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
+        self, prompt: Prompt, *, images: Sequence[ImageLike] = (), **options: Unpack[Options]
     ) -> Generator[Reply, None, None]:
         """The answer in pieces. Closing the generator aborts the request."""
         with self._call("chat", chat_body(prompt, images, options)) as response:
             yield from map(_unwrap, response)
 
     async def achat(
-        self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
+        self, prompt: Prompt, *, images: Sequence[ImageLike] = (), **options: Unpack[Options]
     ) -> Reply:
         return join([piece async for piece in self.astream(prompt, images=images, **options)])
 
     async def astream(
-        self, prompt: Prompt, *, images: Sequence[Picture] = (), **options: Unpack[Options]
+        self, prompt: Prompt, *, images: Sequence[ImageLike] = (), **options: Unpack[Options]
     ) -> AsyncGenerator[Reply, None]:
         body = await asyncio.to_thread(chat_body, prompt, images, options)
         with self._call("chat", body) as response:
@@ -121,7 +121,7 @@ class Client:
         self,
         prompt: Prompt,
         *,
-        images: Sequence[Picture] = (),
+        images: Sequence[ImageLike] = (),
         tools: Sequence[Mapping[str, Any]] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,

@@ -11,22 +11,22 @@ from PIL.TiffImagePlugin import TiffImageFile
 from pillow_heif import HeifImageFile
 
 from eyrie.models.errors import ImageError
-from eyrie.models.media.decode import count_pages, decode_picture, pixels_of
+from eyrie.models.media.decode import count_pages, decode_image, pixels_of
 
-Picture = Image.Image | bytes | bytearray | str | os.PathLike[str]
+ImageLike = Image.Image | bytes | bytearray | str | os.PathLike[str]
 
 
-def file_of(picture: Picture) -> bytes:
+def file_of(source_image: ImageLike) -> bytes:
     """A PIL image is read as the server reads a file, since PNG cannot hold all that it may."""
-    if isinstance(picture, bytes | bytearray):
-        return bytes(picture)
-    if not isinstance(picture, Image.Image):
-        return Path(picture).read_bytes()
-    if isinstance(picture, ImageFile) and (original := _unchanged_file(picture)):
+    if isinstance(source_image, bytes | bytearray):
+        return bytes(source_image)
+    if not isinstance(source_image, Image.Image):
+        return Path(source_image).read_bytes()
+    if isinstance(source_image, ImageFile) and (original := _unchanged_file(source_image)):
         return original
-    if isinstance(picture, TiffImageFile):
-        _load_without_mapping(picture)
-    file, planes = io.BytesIO(), [Image.fromarray(plane) for plane in pixels_of(picture)]
+    if isinstance(source_image, TiffImageFile):
+        _load_without_mapping(source_image)
+    file, planes = io.BytesIO(), [Image.fromarray(plane) for plane in pixels_of(source_image)]
     Image.merge("RGB", planes).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
@@ -50,7 +50,7 @@ def _unchanged_file(image: ImageFile) -> bytes | None:
         num_pages = count_pages(data)
         if not is_loaded:
             return data
-        is_unchanged = num_pages > 1 and np.array_equal(pixels_of(image), decode_picture(data))
+        is_unchanged = num_pages > 1 and np.array_equal(pixels_of(image), decode_image(data))
     except ImageError:  # a format that only Pillow reads
         return None
     return data if is_unchanged else None

@@ -11,7 +11,7 @@ _MAX_CONTEXT_TOKENS = 16
 _MAX_OPEN_TOKENS, _NUM_KEPT_OPEN = 32, 8
 
 
-class Transcript:
+class Detokenizer:
     def __init__(
         self,
         tokenizer: Tokenizer,

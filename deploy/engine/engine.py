@@ -8,12 +8,12 @@ from dataclasses import replace
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import BusyError, EyrieError, RequestError
 from eyrie.deploy.api.protocol.bodies import BodyT, ChatBody, CompletionBody
-from eyrie.deploy.engine.inputs import Admission
+from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.deploy.engine.interleaving import interleave
 from eyrie.deploy.engine.memory_budget import MemoryBudget, Reservation, count_bytes
-from eyrie.deploy.engine.outputs import Choice, Job
+from eyrie.deploy.engine.outputs import Choice, OutputProcessor
 from eyrie.deploy.engine.replies import Reply
-from eyrie.deploy.engine.request_log import Visit, VisitBook
+from eyrie.deploy.engine.request_log import RequestLogger, RequestStats
 
 _QUEUE_FLAGS = "--max-num-seqs and --max-waiting-requests"
 _PROMISE_S = 2
@@ -22,49 +22,53 @@ Read = Callable[[Reservation], Awaitable[BodyT]]  # it adds what it reads to the
 
 
 class Engine:
-    def __init__(self, admission: Admission, coordinator: Coordinator) -> None:
-        self.admission, self.coordinator, self.visits = admission, coordinator, VisitBook()
-        self._settings = admission.settings
+    def __init__(self, input_processor: InputProcessor, coordinator: Coordinator) -> None:
+        self.input_processor, self.coordinator, self.request_logger = (
+            input_processor,
+            coordinator,
+            RequestLogger(),
+        )
+        self._settings = input_processor.settings
         self.memory = MemoryBudget(self._settings.request_memory_bytes)
         self._num_admitting = 0
         self._promised: set[str] = set()  # choices that are admitted, and not yet in the queue
 
-    async def admit(self, read: Read[ChatBody | CompletionBody]) -> Job:
+    async def admit(self, read: Read[ChatBody | CompletionBody]) -> OutputProcessor:
         """Every refusal is raised here, so that it is known before a response begins."""
-        visit = Visit()
-        with self.visits.noting_failure(visit):
+        stats = RequestStats()
+        with self.request_logger.noting_failure(stats):
             self.coordinator.check_health()
             async with self.receiving(read) as (body, reservation):
-                admitted = await self.admission.admit(body, reservation.grow)
+                admitted = await self.input_processor.admit(body, reservation.grow)
                 reservation.resize(count_bytes(admitted.requests))
             if len(admitted.requests) > 1:
                 self._check_room(len(admitted.requests))
             for index, request in enumerate(admitted.requests):
-                request.id = f"{visit.id}-{index}"
+                request.id = f"{stats.id}-{index}"
                 self.coordinator.scheduler.check(request)
             self._promise_places([request.id for request in admitted.requests])
-            job = Job(body, admitted, self.admission, visit)
+            job = OutputProcessor(body, admitted, self.input_processor, stats)
             body.drop_prompt()
             return job
 
-    async def stream(self, job: Job) -> AsyncGenerator[Reply, None]:
+    async def stream(self, job: OutputProcessor) -> AsyncGenerator[Reply, None]:
         """The pieces of all its choices, as they come. Closing or cancelling this aborts them."""
-        visit, num_open = job.visit, len(job.choices)
-        visit.enqueue(requests := [choice.request for choice in job.choices])
+        stats, num_open = job.stats, len(job.choices)
+        stats.enqueue(requests := [choice.request for choice in job.choices])
         with (
-            self.visits.noting_failure(visit),
+            self.request_logger.noting_failure(stats),
             self.memory.reserve(count_bytes(requests)),
             self._timing_out(job),
         ):
             async with aclosing(interleave([self._follow(job, c) for c in job.choices])) as pieces:
                 async for arrival in pieces:
                     piece = replace(arrival, usage=job.usage)  # others may have overtaken it
-                    visit.deliver(piece.usage.completion_tokens)
+                    stats.deliver(piece.usage.completion_tokens)
                     num_open -= piece.finish_reason is not None
                     if not num_open:
                         break
                     yield piece
-        self.visits.close(visit, "length" if piece.finish_reason == "length" else "stop")
+        self.request_logger.close(stats, "length" if piece.finish_reason == "length" else "stop")
         yield piece
 
     @asynccontextmanager
@@ -93,7 +97,7 @@ class Engine:
         finally:
             self._num_admitting -= 1
 
-    async def _follow(self, job: Job, choice: Choice) -> AsyncGenerator[Reply, None]:
+    async def _follow(self, job: OutputProcessor, choice: Choice) -> AsyncGenerator[Reply, None]:
         self._promised.discard(choice.request.id)
         updates = self.coordinator.generate(choice.request, lambda: choice.has_text)
         async with aclosing(updates):
@@ -124,7 +128,7 @@ class Engine:
             )
 
     @contextmanager
-    def _timing_out(self, job: Job) -> Iterator[None]:
+    def _timing_out(self, job: OutputProcessor) -> Iterator[None]:
         """By a timer, which fires even while a slow client keeps the stream suspended."""
         if (limit := self._settings.request_timeout) is None:
             yield
@@ -134,7 +138,7 @@ class Engine:
             for choice in job.choices:
                 self.coordinator.abort(choice.request, self._timeout_error())
 
-        timer = asyncio.get_running_loop().call_later(limit - job.visit.age, abort)
+        timer = asyncio.get_running_loop().call_later(limit - job.stats.age, abort)
         try:
             yield
         finally:

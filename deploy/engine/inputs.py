@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.errors import RequestError, StartupError
 from eyrie.cluster.scheduler.request import PromptImage, Request
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.api.protocol.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from eyrie.deploy.api.protocol.image_parts import ImageFile
 from eyrie.deploy.chat.length import context_exceeded
-from eyrie.deploy.chat.prompt_encoder import PromptWriter
+from eyrie.deploy.chat.prompt_encoder import PromptEncoder
 from eyrie.deploy.engine.memory_budget import Reserve
 from eyrie.deploy.engine.params import Generation, check_token_ids, read_defaults
 from eyrie.deploy.media.loader import ImageLoader
-from eyrie.deploy.media.processor import ImagePlacer
-from eyrie.deploy.parsers.output_format import AnswerForm, Dialect
-from eyrie.deploy.structured.matcher import GrammarGuide, Vocabulary
+from eyrie.deploy.media.processor import ImageProcessor
+from eyrie.deploy.parsers.output_format import OutputConstraints, OutputFormat
+from eyrie.deploy.structured.matcher import LLGuidanceMatcher, Vocabulary
 from eyrie.models.errors import first_line
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.configs import load_tokenizer
@@ -36,25 +36,27 @@ class _Prompt(NamedTuple):
 
 class Admitted(NamedTuple):
     requests: list[Request]  # one for each choice: `n` for the first prompt, then for the next
-    form: AnswerForm
+    form: OutputConstraints
 
 
-class Admission:
+class InputProcessor:
     """Tokenising and decoding run in threads, a piece at a time, so cancelling stops the work."""
 
-    def __init__(self, settings: Settings, blueprint: Blueprint) -> None:
-        self.settings, self._blueprint, self._target = settings, blueprint, blueprint.target
-        self.max_model_len, self.eos_token_ids = blueprint.max_model_len, self._target.eos_token_ids
-        vision, checkpoint = blueprint.vision_model(), blueprint.target.checkpoint
+    def __init__(self, settings: Settings, plan: PipelinePlan) -> None:
+        self.settings, self._plan, self._target = settings, plan, plan.target
+        self.max_model_len, self.eos_token_ids = plan.max_model_len, self._target.eos_token_ids
+        vision, checkpoint = plan.vision_model(), plan.target.checkpoint
         tokenizer, processor = _load_tokenizer(checkpoint, vision)
-        self.prompts = PromptWriter(
+        self.prompts = PromptEncoder(
             tokenizer, processor, self.max_model_len, settings.chat_template
         )
         if not self.prompts.tokenizer.encode("Hello", add_special_tokens=False).ids:
             raise StartupError(f"{checkpoint.name} has no tokenizer.json")
         self._loader = ImageLoader(settings, takes_images=vision is not None)
-        self._placer = ImagePlacer(blueprint, vision) if vision else None
-        self._dialect = Dialect(self.prompts.tokenizer, self.prompts.chat_template, settings)
+        self._placer = ImageProcessor(plan, vision) if vision else None
+        self._output_format = OutputFormat(
+            self.prompts.tokenizer, self.prompts.chat_template, settings
+        )
         self._defaults = read_defaults(checkpoint, settings.override_generation_config)
 
     @cached_property
@@ -128,7 +130,7 @@ class Admission:
             if not token_ids:
                 raise RequestError("the prompt is empty", param="prompt")
         body.check_size_of_reply(limits)
-        form = self._dialect.form(body, prompts[0].token_ids)
+        form = self._output_format.form(body, prompts[0].token_ids)
         guide = self._compile(form.grammar, body) if form.grammar else None
         requests = [
             Request(
@@ -138,7 +140,7 @@ class Admission:
                 generation.sampling(choice),
                 generation.stop_token_ids,
                 images,
-                generation.helm(token_ids, guide.copy() if guide else None),
+                generation.logits_state(token_ids, guide.copy() if guide else None),
                 body.cache_salt or "",
             )
             for (token_ids, images), max_tokens in zip(prompts, limits, strict=True)
@@ -146,7 +148,7 @@ class Admission:
         ]
         return Admitted(requests, form)
 
-    def _compile(self, grammar: str, body: ChatBody | CompletionBody) -> GrammarGuide:
+    def _compile(self, grammar: str, body: ChatBody | CompletionBody) -> LLGuidanceMatcher:
         param = "tools" if body.response_format.wanted is None else "response_format"
         if body.ignore_eos:
             message = f"ignore_eos cannot be used with {param}, whose grammar ends the answer"
@@ -160,8 +162,8 @@ class Admission:
         advice = "shorten it, or send fewer images" if has_images else "shorten it"
         is_cut = self.max_model_len < self._target.spec.max_positions
         if is_cut and self.settings.max_model_len is None:
-            on_cards = bool(self._blueprint.cards)
-            flag = "--gpu-memory-utilization" if on_cards else "--kv-cache-memory-bytes"
+            on_gpus = bool(self._plan.gpus)
+            flag = "--gpu-memory-utilization" if on_gpus else "--kv-cache-memory-bytes"
             advice += f". The KV cache sets this length, and {flag} sets its size"
         length = f"at least {num_prompt_tokens}" if has_images else num_prompt_tokens
         raise context_exceeded(

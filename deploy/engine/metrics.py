@@ -13,11 +13,11 @@ from eyrie.deploy.engine.engine import Engine
 
 def collect(engine: Engine) -> list[Metric]:
     """One replica's."""
-    coordinator, visits = engine.coordinator, engine.visits.registry.collect()
+    coordinator, request_logger = engine.coordinator, engine.request_logger.registry.collect()
     memory = GaugeMetricFamily(
         "eyrie:request_memory_bytes", "Bytes that open requests hold", engine.memory.used_bytes
     )
-    return [*_totals(coordinator), *_breakdowns(coordinator), memory, *visits]
+    return [*_totals(coordinator), *_breakdowns(coordinator), memory, *request_logger]
 
 
 def expose(by_replica: Mapping[str, Sequence[Metric]]) -> bytes:
@@ -41,7 +41,7 @@ class _Merged(Collector):
 
 def _totals(coordinator: Coordinator) -> Iterator[Metric]:
     scheduler = coordinator.scheduler
-    total, pages, images = scheduler.counters, scheduler.pages, scheduler.images
+    total, pages, images = scheduler.stats, scheduler.kv_cache, scheduler.encoder_cache
     counters = [
         ("prompt_tokens", total.prompt_tokens, "Tokens in prompts"),
         ("generation_tokens", total.generation_tokens, "Tokens generated"),
@@ -57,7 +57,7 @@ def _totals(coordinator: Coordinator) -> Iterator[Metric]:
         ("recoveries", coordinator.epoch, "Recoveries from a lost or stalled worker"),
     ]
     gauges = [
-        ("ready", coordinator.trouble is None, "1 while it is serving"),
+        ("ready", coordinator.unready_reason is None, "1 while it is serving"),
         ("num_requests_running", len(scheduler.running), "Requests that hold KV pages"),
         ("num_requests_waiting", len(scheduler.waiting), "Requests in the queue"),
         ("kv_cache_usage_perc", pages.num_held / pages.num_pages, "KV pages held, 0 to 1"),
@@ -70,15 +70,15 @@ def _totals(coordinator: Coordinator) -> Iterator[Metric]:
 
 
 def _breakdowns(coordinator: Coordinator) -> Iterator[Metric]:
-    scheduler, vitals = coordinator.scheduler, coordinator.pipeline.vitals.items()
-    positions = range(scheduler.limits.num_speculative_tokens)
-    accepted = {at: scheduler.counters.accepted_by_position[at] for at in positions}
+    scheduler, worker_stats = coordinator.scheduler, coordinator.pipeline.worker_stats.items()
+    positions = range(scheduler.scheduler_config.num_speculative_tokens)
+    accepted = {at: scheduler.stats.accepted_by_position[at] for at in positions}
     yield _counter("spec_decode_num_accepted_tokens_per_pos", "Drafts kept", "position", accepted)
     yield _counter(
-        "worker_busy_seconds", "Time at work", "worker", {a: v.busy_s for a, v in vitals}
+        "worker_busy_seconds", "Time at work", "worker", {a: v.busy_s for a, v in worker_stats}
     )
     yield _counter(
-        "worker_restarts", "Replacements", "worker", {a: v.num_restarts for a, v in vitals}
+        "worker_restarts", "Replacements", "worker", {a: v.num_restarts for a, v in worker_stats}
     )
 
 

@@ -2,39 +2,41 @@
 
 import asyncio
 
-from eyrie.cluster.scheduler.request import Request, TokenNote
+from eyrie.cluster.scheduler.request import Request, TokenInfo
 from eyrie.cluster.scheduler.scheduler import Update
 from eyrie.deploy.api.protocol.bodies import ChatBody, CompletionBody
-from eyrie.deploy.engine.detokenizer import Transcript
-from eyrie.deploy.engine.inputs import Admission, Admitted
+from eyrie.deploy.engine.detokenizer import Detokenizer
+from eyrie.deploy.engine.inputs import Admitted, InputProcessor
 from eyrie.deploy.engine.replies import Logprob, Reply, Token, Usage
-from eyrie.deploy.engine.request_log import Visit
-from eyrie.deploy.parsers.output_format import AnswerForm
+from eyrie.deploy.engine.request_log import RequestStats
+from eyrie.deploy.parsers.output_format import OutputConstraints
 
 
 class Choice:
-    def __init__(self, index: int, request: Request, transcript: Transcript, form: AnswerForm):
-        self.index, self.request, self.transcript = index, request, transcript
-        self.reader, self.check = form.reader(), form.check()
+    def __init__(
+        self, index: int, request: Request, detokenizer: Detokenizer, form: OutputConstraints
+    ):
+        self.index, self.request, self.detokenizer = index, request, detokenizer
+        self.parser, self.check = form.parser(), form.check()
         self.has_text = self.has_calls = False
 
 
-class Job:
+class OutputProcessor:
     """It holds nothing until it is streamed."""
 
     def __init__(
         self,
         body: ChatBody | CompletionBody,
         admitted: Admitted,
-        admission: Admission,
-        visit: Visit,
+        input_processor: InputProcessor,
+        stats: RequestStats,
     ) -> None:
-        self.body, self.visit, self._admission = body, visit, admission
+        self.body, self.stats, self._input_processor = body, stats, input_processor
         self.choices = [
-            Choice(index, request, self._transcript(request, admitted.form), admitted.form)
+            Choice(index, request, self._detokenizer(request, admitted.form), admitted.form)
             for index, request in enumerate(admitted.requests)
         ]
-        self._eos_ids = admission.eos_token_ids
+        self._eos_ids = input_processor.eos_token_ids
         self._prompts = admitted.requests[:: body.n]  # a prompt counts once
         self._num_tokens = self._num_accepted = self._num_rejected = 0
 
@@ -49,9 +51,9 @@ class Job:
         )
 
     def read(self, choice: Choice, update: Update) -> Reply:
-        text, spellings = choice.transcript.extend(update.token_ids, bool(update.finish_reason))
-        reason = "stop" if choice.transcript.is_stopped else update.finish_reason
-        parts = choice.reader.feed(text, is_last=reason is not None)
+        text, spellings = choice.detokenizer.extend(update.token_ids, bool(update.finish_reason))
+        reason = "stop" if choice.detokenizer.is_stopped else update.finish_reason
+        parts = choice.parser.feed(text, is_last=reason is not None)
         if choice.check:
             choice.check.add(parts)
         choice.has_text |= bool(parts.content or parts.reasoning or parts.tool_calls)
@@ -80,9 +82,9 @@ class Job:
         if choice.check:
             await asyncio.to_thread(choice.check.run, last.finish_reason == "length")
 
-    def _transcript(self, request: Request, form: AnswerForm) -> Transcript:
-        return Transcript(
-            self._admission.prompts.tokenizer,
+    def _detokenizer(self, request: Request, form: OutputConstraints) -> Detokenizer:
+        return Detokenizer(
+            self._input_processor.prompts.tokenizer,
             self.body.stop,
             silent_ids=request.stop_token_ids,
             preceding_ids=() if self.body.is_chat else request.token_ids,
@@ -91,9 +93,9 @@ class Job:
             splitter=form.splitter(),
         )
 
-    def _token(self, token_id: int, text: str, note: TokenNote) -> Token:
+    def _token(self, token_id: int, text: str, note: TokenInfo) -> Token:
         if note.ranking is None:
             return Token(token_id, text, note.is_drafted)
-        bytes_of = self._admission.vocabulary.bytes_of
+        bytes_of = self._input_processor.vocabulary.bytes_of
         chosen, *top = (Logprob(other, bytes_of(other), value) for other, value in note.ranking)
         return Token(token_id, text, note.is_drafted, chosen, top)

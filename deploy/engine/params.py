@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from pydantic import ValidationError
 
 from eyrie.cluster.errors import RequestError, describe_invalid
-from eyrie.cluster.messages import Sampling, Steering
-from eyrie.cluster.scheduler.logits_state import Guide, Helm
+from eyrie.cluster.messages import LogitsParams, SamplingParams
+from eyrie.cluster.scheduler.logits_state import GrammarMatcher, LogitsState
 from eyrie.cluster.settings import GenerationDefaults
 from eyrie.deploy.api.protocol.bodies import GenerationBody
 from eyrie.models.loading.checkpoint import Checkpoint
@@ -55,9 +55,9 @@ class Generation:
             raise RequestError(message, param="min_tokens")
         return limit
 
-    def sampling(self, choice: int) -> Sampling:
+    def sampling(self, choice: int) -> SamplingParams:
         values = self._values
-        return Sampling(
+        return SamplingParams(
             values.temperature,
             values.top_p or 1,
             max(values.top_k, 0) if values.top_p else 1,  # the likeliest token is always kept
@@ -66,17 +66,19 @@ class Generation:
             self._body.num_top_logprobs,
         )
 
-    def helm(self, prompt: Sequence[int], guide: Guide | None) -> Helm | None:
+    def logits_state(
+        self, prompt: Sequence[int], guide: GrammarMatcher | None
+    ) -> LogitsState | None:
         body = self._body
-        course = Steering(
+        course = LogitsParams(
             bias=body.logit_bias,
-            barred_ids=sorted(self.stop_token_ids) if body.min_tokens else [],
-            barred_until=len(prompt) + body.min_tokens if body.min_tokens else 0,
+            banned_token_ids=sorted(self.stop_token_ids) if body.min_tokens else [],
+            banned_until=len(prompt) + body.min_tokens if body.min_tokens else 0,
             repetition_penalty=self._values.repetition_penalty,
             frequency_penalty=body.frequency_penalty,
             presence_penalty=body.presence_penalty,
         )
-        return Helm(course, prompt, guide) if guide or course != Steering() else None
+        return LogitsState(course, prompt, guide) if guide or course != LogitsParams() else None
 
 
 def check_token_ids(token_ids: Iterable[int], target: Target, param: str) -> None:

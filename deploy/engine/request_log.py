@@ -26,7 +26,7 @@ _TIMINGS = {
 }
 
 
-class Visit:
+class RequestStats:
     """One request, from its arrival."""
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class Visit:
         return seconds | {"total": self.age}
 
 
-class VisitBook:
+class RequestLogger:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         buckets = [round(edge, 4) for edge in _BUCKETS_S]
@@ -83,24 +83,24 @@ class VisitBook:
         }
         self._outcomes = Counter("eyrie:requests", "Requests ended", ["outcome"], registry=registry)
 
-    def close(self, visit: Visit, outcome: str) -> None:
+    def close(self, stats: RequestStats, outcome: str) -> None:
         """`outcome` is a finish reason, "abort", or the HTTP status of an error."""
         self._outcomes.labels(outcome).inc()
-        timings = visit.seconds()
+        timings = stats.seconds()
         for key, seconds in timings.items():
             if key != "total" or outcome in ("stop", "length"):
                 self._timings[key].observe(seconds)
-        fields = [f"{name}={count}" for name, count in visit.counts().items()]
+        fields = [f"{name}={count}" for name, count in stats.counts().items()]
         fields += [f"{name}_s={seconds:.3f}" for name, seconds in timings.items()]
-        logger.info("request=%s outcome=%s %s", visit.id, outcome, " ".join(fields))
+        logger.info("request=%s outcome=%s %s", stats.id, outcome, " ".join(fields))
 
     @contextmanager
-    def noting_failure(self, visit: Visit) -> Iterator[None]:
+    def noting_failure(self, stats: RequestStats) -> Iterator[None]:
         try:
             yield
         except EyrieError as error:
-            self.close(visit, str(error.status))
+            self.close(stats, str(error.status))
             raise
         except BaseException as error:  # what is no `Exception` is a cancellation
-            self.close(visit, "500" if isinstance(error, Exception) else "abort")
+            self.close(stats, "500" if isinstance(error, Exception) else "abort")
             raise

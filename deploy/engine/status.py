@@ -7,7 +7,7 @@ from typing import Any, Self
 from prometheus_client.core import Metric
 
 from eyrie.cluster.scheduler.scheduler import Scheduler
-from eyrie.cluster.topology import Address, Vitals, WorkerInfo
+from eyrie.cluster.topology import Address, WorkerInfo, WorkerStats
 from eyrie.deploy.engine import metrics
 from eyrie.deploy.engine.engine import Engine
 
@@ -23,7 +23,7 @@ class Activity:
 
     @classmethod
     def of(cls, scheduler: Scheduler) -> Self:
-        total = scheduler.counters
+        total = scheduler.stats
         requests = len(scheduler.running), len(scheduler.waiting)
         return cls(*requests, total.encoder_cache_hits, total.encoder_cache_misses)
 
@@ -32,9 +32,9 @@ class Activity:
 class Status:
     replica: str
     epoch: int
-    trouble: str | None
+    unready_reason: str | None
     workers: Sequence[WorkerInfo]
-    vitals: Mapping[Address, Vitals]
+    worker_stats: Mapping[Address, WorkerStats]
     activity: Activity
     metrics: Sequence[Metric]
 
@@ -44,9 +44,9 @@ class Status:
         return cls(
             replica,
             own.epoch,
-            own.trouble,
+            own.unready_reason,
             own.pipeline.workers,
-            own.pipeline.vitals,
+            own.pipeline.worker_stats,
             Activity.of(own.scheduler),
             metrics.collect(engine),
         )
@@ -60,14 +60,14 @@ class Status:
         return {
             "id": self.replica,
             "epoch": self.epoch,
-            "ready": self.trouble is None,
+            "ready": self.unready_reason is None,
             **asdict(self.activity),
-            "workers": [_describe(w, self.vitals.get(w.address)) for w in self.workers],
+            "workers": [_describe(w, self.worker_stats.get(w.address)) for w in self.workers],
             "links": links,
         }
 
 
-def _describe(worker: WorkerInfo, vitals: Vitals | None) -> dict[str, Any]:
+def _describe(worker: WorkerInfo, worker_stats: WorkerStats | None) -> dict[str, Any]:
     return {
         "name": str(worker.address),
         "role": worker.address.role,
@@ -76,5 +76,5 @@ def _describe(worker: WorkerInfo, vitals: Vitals | None) -> dict[str, Any]:
         "pid": worker.pid,
         "device": worker.device,
         "layers": [worker.layers.start, worker.layers.stop] if worker.layers else None,
-        "busy_seconds": vitals.busy_s if vitals else None,
+        "busy_seconds": worker_stats.busy_s if worker_stats else None,
     }

@@ -11,7 +11,7 @@ import aiohttp
 from aiohttp.abc import AbstractResolver
 from yarl import URL
 
-from eyrie.cluster.settings import LinkPolicy
+from eyrie.cluster.settings import UrlPolicy
 from eyrie.deploy.engine.memory_budget import Reserve
 from eyrie.deploy.media.addresses import is_public
 
@@ -27,7 +27,7 @@ _HEADERS = {
 
 
 @dataclass(frozen=True)
-class LinkLimits:
+class FetchLimits:
     file_bytes: int = 64 << 20
     request_bytes: int = 128 << 20
     request_seconds: float = 30
@@ -35,7 +35,7 @@ class LinkLimits:
     num_at_once: int = 8
 
 
-class LinkError(Exception):
+class FetchError(Exception):
     """The message quotes nothing that a server sent, which may not be the caller's to read."""
 
     def __init__(self, link: str, cause: str) -> None:
@@ -47,14 +47,14 @@ class _NotPublicError(OSError):
     """An `OSError`, so that the host's other addresses are still tried."""
 
 
-def is_link(url: str) -> bool:
+def is_http_url(url: str) -> bool:
     return _LINK.match(url) is not None
 
 
 @dataclass(frozen=True)
-class LinkFetcher:
-    policy: LinkPolicy
-    limits: LinkLimits = field(default_factory=LinkLimits)
+class UrlFetcher:
+    policy: UrlPolicy
+    limits: FetchLimits = field(default_factory=FetchLimits)
     resolver: AbstractResolver | None = None
 
     async def fetch(
@@ -67,7 +67,7 @@ class LinkFetcher:
         if not (distinct := list(dict.fromkeys(links))):
             return {}
         if self.policy == "off":
-            raise LinkError(distinct[0], "links are not fetched (--image-links is off)")
+            raise FetchError(distinct[0], "links are not fetched (--image-links is off)")
         try:
             async with self._open_session() as session, asyncio.TaskGroup() as group:
                 downloads = _Downloads(session, self.limits, reserve)
@@ -115,7 +115,7 @@ class _Downloads:
     """Those of one request, which share a deadline and an allowance of bytes."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, limits: LinkLimits, reserve: Reserve
+        self, session: aiohttp.ClientSession, limits: FetchLimits, reserve: Reserve
     ) -> None:
         self._session, self._limits, self._reserve = session, limits, reserve
         self._deadline = asyncio.get_running_loop().time() + limits.request_seconds
@@ -123,7 +123,7 @@ class _Downloads:
 
     async def get(self, link: str) -> bytes:
         if len(link) > _MAX_LINK_LENGTH:
-            raise LinkError(link, f"its link is longer than {_MAX_LINK_LENGTH:,} characters")
+            raise FetchError(link, f"its link is longer than {_MAX_LINK_LENGTH:,} characters")
         try:
             async with asyncio.timeout_at(self._deadline):
                 return await self._follow(link)
@@ -133,7 +133,7 @@ class _Downloads:
             OSError,
             ValueError,
         ) as error:
-            raise LinkError(link, self._explain(error)) from None
+            raise FetchError(link, self._explain(error)) from None
 
     async def _follow(self, link: str) -> bytes:
         place = link.strip()
@@ -141,13 +141,15 @@ class _Downloads:
             async with self._session.get(_as_written(place), allow_redirects=False) as response:
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     return await self._read(link, response)
-            if not is_link(place := urljoin(place, response.headers["Location"])):
-                raise LinkError(link, "its link redirects to something that is not an http(s) link")
-        raise LinkError(link, f"its link redirects more than {self._limits.num_redirects} times")
+            if not is_http_url(place := urljoin(place, response.headers["Location"])):
+                raise FetchError(
+                    link, "its link redirects to something that is not an http(s) link"
+                )
+        raise FetchError(link, f"its link redirects more than {self._limits.num_redirects} times")
 
     async def _read(self, link: str, response: aiohttp.ClientResponse) -> bytes:
         if response.status != 200:
-            raise LinkError(link, f"its link was answered with HTTP status {response.status}")
+            raise FetchError(link, f"its link was answered with HTTP status {response.status}")
         self._check_size(link, response.content_length or 0)
         pieces, size = list[bytes](), 0
         async for piece in response.content.iter_any():  # already decompressed
@@ -160,9 +162,9 @@ class _Downloads:
 
     def _check_size(self, link: str, size: int) -> None:
         if size > (limit := self._limits.file_bytes):
-            raise LinkError(link, f"the file is larger than {limit / 2**20:g} MiB; scale it down")
+            raise FetchError(link, f"the file is larger than {limit / 2**20:g} MiB; scale it down")
         if self._num_bytes > (limit := self._limits.request_bytes):
-            raise LinkError(link, f"the request's links bring more than {limit / 2**20:g} MiB")
+            raise FetchError(link, f"the request's links bring more than {limit / 2**20:g} MiB")
 
     def _explain(self, error: Exception) -> str:
         match error:

@@ -14,7 +14,7 @@ from eyrie.cluster.errors import StartupError
 from eyrie.deploy.api.protocol.image_parts import ImageFile
 from eyrie.deploy.media.loader import refuse_image
 from eyrie.models.errors import ImageError, first_line
-from eyrie.models.media.decode import blank_picture, decode_picture
+from eyrie.models.media.decode import blank_image, decode_image
 from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
 
 _CAPACITY = 1024
@@ -51,22 +51,25 @@ class LayoutCache:
         # Few, as a large picture takes much memory; apart, so that no other request waits for one.
         self._threads = ThreadPoolExecutor(2, "eyrie-pictures")
         try:
-            for settings in model.usual_settings, model.in_low_detail(model.usual_settings):
-                model.lay_out(model.preprocess(blank_picture(64, 64), settings))
+            for settings in (
+                model.default_settings,
+                model.low_detail_settings(model.default_settings),
+            ):
+                model.lay_out(model.preprocess(blank_image(64, 64), settings))
         except Exception as error:  # transformers validates with errors of many kinds
             raise StartupError(
                 f"the image processor of {model.checkpoint.name} fails with "
                 f"--mm-processor-kwargs {json.dumps(model.image_settings)}: {first_line(error)}"
             ) from None
 
-    async def look_up(self, picture: ImageInput) -> Measured:
-        if known := self._recall(picture.digest):
+    async def look_up(self, image_input: ImageInput) -> Measured:
+        if known := self._recall(image_input.digest):
             return known
         try:  # a job that is still queued is dropped when its request is cancelled
-            return await asyncio.wrap_future(self._threads.submit(self._learn, picture))
+            return await asyncio.wrap_future(self._threads.submit(self._learn, image_input))
         except ImageError as error:
-            file = picture.file
-            where = f" (page {picture.page + 1})" if file.num_pages > 1 else ""
+            file = image_input.file
+            where = f" (page {image_input.page + 1})" if file.num_pages > 1 else ""
             raise refuse_image(file.number, file.param, f"{error}{where}") from None
 
     def _recall(self, digest: bytes) -> Measured | None:
@@ -75,20 +78,20 @@ class LayoutCache:
                 self._known.move_to_end(digest)
             return self._known.get(digest)
 
-    def _learn(self, picture: ImageInput) -> Measured:
+    def _learn(self, image_input: ImageInput) -> Measured:
         # An earlier job may have had the same picture.
-        measured = self._recall(picture.digest) or self._measure(picture)
+        measured = self._recall(image_input.digest) or self._measure(image_input)
         with self._lock:
-            self._known[picture.digest] = measured
+            self._known[image_input.digest] = measured
             if len(self._known) > _CAPACITY:
                 self._known.popitem(last=False)
         return measured
 
-    def _measure(self, picture: ImageInput) -> Measured:
-        pixels = decode_picture(picture.file.data, picture.page)
+    def _measure(self, image_input: ImageInput) -> Measured:
+        pixels = decode_image(image_input.file.data, image_input.page)
         _, height, width = pixels.shape
         try:
-            layout = self.model.lay_out(self.model.preprocess(pixels, picture.settings))
+            layout = self.model.lay_out(self.model.preprocess(pixels, image_input.settings))
         except (ValueError, RuntimeError, ArithmeticError) as error:
             reason = first_line(error)
             raise ImageError(f"the model cannot take {width}x{height} pixels: {reason}") from None

@@ -10,7 +10,7 @@ from eyrie.cluster.settings import Settings
 from eyrie.deploy.api.protocol.image_parts import ImageFile, ImagePart, ImageUrl
 from eyrie.deploy.api.protocol.messages import ChatMessage, ResultPart
 from eyrie.deploy.engine.memory_budget import Reserve
-from eyrie.deploy.media.fetch import LinkError, LinkFetcher, is_link
+from eyrie.deploy.media.fetch import FetchError, UrlFetcher, is_http_url
 from eyrie.deploy.media.urls import from_data_url
 from eyrie.models.errors import ImageError
 from eyrie.models.media.decode import count_pages
@@ -26,7 +26,7 @@ class _Occurrence(NamedTuple):
 class ImageLoader:
     def __init__(self, settings: Settings, takes_images: bool) -> None:
         self._settings, self._takes_images = settings, takes_images
-        self._fetcher = LinkFetcher(settings.image_links)
+        self._fetcher = UrlFetcher(settings.image_links)
 
     async def load(self, messages: Sequence[ChatMessage], reserve: Reserve) -> list[ChatMessage]:
         """A copy with an `ImageFile` for each image. `reserve` is told of each byte fetched."""
@@ -37,8 +37,8 @@ class ImageLoader:
         self._check_count(len(found))
         urls = [image.source.url for image in found]
         try:
-            fetched = await self._fetcher.fetch(filter(is_link, urls), reserve)
-        except LinkError as error:
+            fetched = await self._fetcher.fetch(filter(is_http_url, urls), reserve)
+        except FetchError as error:
             at = urls.index(error.link)
             raise refuse_image(at + 1, found[at].param, error, "invalid_image_url") from None
 
@@ -82,7 +82,7 @@ def _find_images(messages: Sequence[ChatMessage]) -> Iterator[_Occurrence]:
 def _read_file(number: int, image: _Occurrence, fetched: dict[str, bytes]) -> ImageFile:
     url = image.source.url
     try:
-        data = fetched[url] if is_link(url) else from_data_url(url)
+        data = fetched[url] if is_http_url(url) else from_data_url(url)
         num_pages = count_pages(data)
     except RequestError as error:
         raise refuse_image(number, image.param, error, "invalid_image_url") from None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.errors import RequestError
 from eyrie.cluster.scheduler.request import PromptImage
 from eyrie.deploy.api.protocol.image_parts import ImageFile
@@ -18,26 +18,26 @@ _STEP = 0.8
 
 
 class _Sized(NamedTuple):
-    picture: ImageInput
+    image_input: ImageInput
     layout: ImageLayout
     aspect_ratio: float
     is_scaled_down: bool = False
 
     @property
     def num_rows(self) -> int:
-        return len(self.layout.row_offsets)
+        return len(self.layout.embedding_offsets)
 
     @property
     def num_tokens(self) -> int:
         return len(self.layout.token_ids)
 
 
-class ImagePlacer:
-    def __init__(self, blueprint: Blueprint, model: MultimodalModel) -> None:
+class ImageProcessor:
+    def __init__(self, plan: PipelinePlan, model: MultimodalModel) -> None:
         self._model, self._layouts = model, LayoutCache(model)
-        self._row_bytes = model.row_width * blueprint.placement.dtype.itemsize
-        cache_rows = blueprint.limits.image_cache_bytes // self._row_bytes
-        self._most_rows = max(1, min(cache_rows, blueprint.max_model_len))
+        self._row_bytes = model.embedding_size * plan.device_config.dtype.itemsize
+        cache_rows = plan.scheduler_config.encoder_cache_bytes // self._row_bytes
+        self._most_rows = max(1, min(cache_rows, plan.max_model_len))
         self._fewest_rows = max(1, min(_FEWEST_ROWS, self._most_rows // 16))
 
     async def place(
@@ -47,14 +47,19 @@ class ImagePlacer:
 
         The result passes `max_length` only if it does so with every picture at its smallest.
         """
-        pictures = [picture for file in files for picture in self._pages_of(file, cache_salt)]
+        image_inputs = [
+            image_input for file in files for image_input in self._pages_of(file, cache_salt)
+        ]
         markers = [at for at, token in enumerate(token_ids) if token == self._model.marker_id]
-        if len(markers) != len(pictures):
+        if len(markers) != len(image_inputs):
             raise RequestError(
-                f"the model's chat template placed {len(markers)} of the {len(pictures)} images; "
+                f"the model's chat template placed {len(markers)} of the {len(image_inputs)} images; "
                 "put images in user messages"
             )
-        whole = [_Sized(picture, *await self._layouts.look_up(picture)) for picture in pictures]
+        whole = [
+            _Sized(image_input, *await self._layouts.look_up(image_input))
+            for image_input in image_inputs
+        ]
         fitted = await self._fit(whole, max_length - (len(token_ids) - len(markers)))
 
         prompt, images, done = list[int](), list[PromptImage](), 0
@@ -75,14 +80,14 @@ class ImagePlacer:
 
     def _pages_of(self, file: ImageFile, cache_salt: str) -> list[ImageInput]:
         model, options = self._model, file.image_url
-        settings = model.usual_settings
+        settings = model.default_settings
         if options.areas:
             try:
-                settings = model.within_areas(settings, **options.areas)
+                settings = model.limit_pixels(settings, **options.areas)
             except ValueError as error:
                 raise refuse_image(file.number, file.param, error, "invalid_value") from None
         if options.detail == "low":
-            settings = model.in_low_detail(settings)
+            settings = model.low_detail_settings(settings)
         return [ImageInput(file, page, settings, cache_salt) for page in range(file.num_pages)]
 
     async def _fit(self, whole: list[_Sized], max_tokens: int) -> list[_Sized]:
@@ -107,20 +112,24 @@ class ImagePlacer:
     async def _scale_down(self, whole: _Sized, max_rows: int) -> _Sized:
         if whole.num_rows <= max_rows:
             return whole
-        settings = self._model.within_rows(whole.picture.settings, max_rows, whole.aspect_ratio)
-        picture = replace(whole.picture, settings=settings)
-        smaller = _Sized(picture, *await self._layouts.look_up(picture), is_scaled_down=True)
+        settings = self._model.limit_embeddings(
+            whole.image_input.settings, max_rows, whole.aspect_ratio
+        )
+        image_input = replace(whole.image_input, settings=settings)
+        smaller = _Sized(
+            image_input, *await self._layouts.look_up(image_input), is_scaled_down=True
+        )
         return smaller if smaller.num_rows < whole.num_rows else whole
 
     def _put_at(self, start: int, sized: _Sized) -> PromptImage:
-        picture, layout = sized.picture, sized.layout
+        image_input, layout = sized.image_input, sized.layout
         return PromptImage(
-            picture.digest,
-            picture.file.data,
-            [start + offset for offset in layout.row_offsets],
+            image_input.digest,
+            image_input.file.data,
+            [start + offset for offset in layout.embedding_offsets],
             sized.num_rows * self._row_bytes,
             layout.grid,
-            picture.page,
-            picture.settings,
+            image_input.page,
+            image_input.settings,
             sized.is_scaled_down,
         )

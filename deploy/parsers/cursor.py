@@ -9,12 +9,12 @@ from collections.abc import Callable, Collection, Generator
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
-Reading: TypeAlias = Generator[None, None, T]
+Parsing: TypeAlias = Generator[None, None, T]
 Write: TypeAlias = Callable[[str], object]
 
-BLANKS = " \t\r\n"
+WHITESPACE = " \t\r\n"
 
-_BLANKS = re.compile(f"[{BLANKS}]*")
+_WHITESPACE = re.compile(f"[{WHITESPACE}]*")
 _ANYTHING = re.compile(".*", re.DOTALL)
 _BETWEEN_PUNCTUATION = re.compile(r'[^"{}\[\],)]*')
 _WITHIN_STRING = re.compile(r'[^"\\]*')
@@ -37,19 +37,19 @@ class Cursor:
         """Takes back all that was taken since the last release."""
         self._text, self._at = self.release() + self._text[self._at :], 0
 
-    def take_arrived(self) -> Reading[str]:
+    def take_arrived(self) -> Parsing[str]:
         """Some more text, or nothing at the end."""
         yield from self.peek()
         self._held.append(self._advance(len(self._text)))
         return self._held[-1]
 
-    def peek(self) -> Reading[str]:
+    def peek(self) -> Parsing[str]:
         """The next character, or nothing at the end."""
         while self._at == len(self._text) and not self._is_complete:
             yield
         return self._text[self._at : self._at + 1]
 
-    def take(self, *words: str) -> Reading[str | None]:
+    def take(self, *words: str) -> Parsing[str | None]:
         """The longest of `words` that comes next."""
         while not self._is_complete and any(map(self._may_become, words)):
             yield
@@ -58,13 +58,13 @@ class Cursor:
             self._held.append(self._advance(len(found)))
         return found
 
-    def take_run(self, run: re.Pattern[str]) -> Reading[None]:
+    def take_run(self, run: re.Pattern[str]) -> Parsing[None]:
         return self.copy_run(run, self._held.append)
 
-    def take_blanks(self) -> Reading[None]:
-        return self.take_run(_BLANKS)
+    def take_whitespace(self) -> Parsing[None]:
+        return self.take_run(_WHITESPACE)
 
-    def copy_run(self, run: re.Pattern[str], write: Write) -> Reading[None]:
+    def copy_run(self, run: re.Pattern[str], write: Write) -> Parsing[None]:
         """`run` is any number of characters of one class."""
         while (yield from self.peek()):
             match = run.match(self._text, self._at)
@@ -72,10 +72,10 @@ class Cursor:
                 return
             write(self._advance(len(match[0])))
 
-    def copy_rest(self, write: Write) -> Reading[None]:
+    def copy_rest(self, write: Write) -> Parsing[None]:
         return self.copy_run(_ANYTHING, write)
 
-    def copy_until(self, markers: Collection[str], write: Write) -> Reading[bool]:
+    def copy_until(self, markers: Collection[str], write: Write) -> Parsing[bool]:
         """Takes the first marker, and says whether there was one."""
         initials = re.escape("".join(marker[0] for marker in markers))
         harmless = re.compile(f"[^{initials}]*") if markers else _ANYTHING
@@ -86,7 +86,7 @@ class Cursor:
             write(self._advance(1))
         return False
 
-    def copy_json(self, write: Write) -> Reading[None]:
+    def copy_json(self, write: Write) -> Parsing[None]:
         """One value. Only its end is looked for: the grammar has seen to the rest."""
         depth = 0
         while True:
@@ -101,7 +101,7 @@ class Cursor:
             if depth == 0:
                 return
 
-    def _copy_string(self, write: Write) -> Reading[None]:
+    def _copy_string(self, write: Write) -> Parsing[None]:
         while True:
             yield from self.copy_run(_WITHIN_STRING, write)
             write(mark := self._advance(1))

@@ -7,7 +7,7 @@ import jinja2
 from eyrie.cluster.settings import ToolCallFormat
 from eyrie.deploy.chat.template import ChatTemplate
 from eyrie.deploy.parsers.output_spec import ReasoningTags
-from eyrie.deploy.parsers.tool_formats.base import CallFormat
+from eyrie.deploy.parsers.tool_formats.base import ToolFormat
 from eyrie.deploy.parsers.tool_formats.hermes import HERMES, is_hermes
 from eyrie.deploy.parsers.tool_formats.llama import LLAMA, is_llama
 from eyrie.deploy.parsers.tool_formats.mistral import (
@@ -18,7 +18,7 @@ from eyrie.deploy.parsers.tool_formats.mistral import (
 )
 from eyrie.deploy.parsers.tool_formats.pythonic import PYTHONIC, is_pythonic
 
-_CALL_FORMATS: list[tuple[Callable[[str], bool], CallFormat]] = [
+_CALL_FORMATS: list[tuple[Callable[[str], bool], ToolFormat]] = [
     (is_hermes, HERMES),
     (is_mistral_args, MISTRAL_ARGS),
     (is_mistral_list, MISTRAL_LIST),
@@ -30,7 +30,7 @@ _REASONING_TAGS = [ReasoningTags("<think>", "</think>"), ReasoningTags("[THINK]"
 
 def find_call_format(
     asked: ToolCallFormat, template: str, added_tokens: Container[str]
-) -> CallFormat | None:
+) -> ToolFormat | None:
     """None if the template has a format of its own that is not known here."""
     if not _knows_tools(template):
         return HERMES  # in which the prompt then describes the tools, whatever was asked

@@ -2,40 +2,40 @@
 
 from collections.abc import Mapping
 
-from eyrie.deploy.parsers.output_spec import Calls, Plan, Reasoning
+from eyrie.deploy.parsers.output_spec import OutputSpec, ReasoningSpec, ToolCallSpec
 from eyrie.deploy.parsers.phrases import Phrase, spell_phrase, write_phrase
-from eyrie.deploy.parsers.tool_formats.base import CallFormat
+from eyrie.deploy.parsers.tool_formats.base import ToolFormat
 from eyrie.deploy.structured.json_schema.grammar import write_json
 from eyrie.deploy.structured.lark import Lark, either, literal
 
 
-def write_grammar(plan: Plan, token_ids: Mapping[str, int]) -> str | None:
+def write_grammar(spec: OutputSpec, token_ids: Mapping[str, int]) -> str | None:
     lark = Lark(token_ids)
-    answers = [] if plan.content is None else [write_json(plan.content, lark)]
-    if plan.calls:
-        rules = _CallRules(plan.calls, lark)
-        answers += ["TEXT?", *rules.after_text()] if plan.allows_free_text else rules.at_once()
-    elif plan.banned_calls and plan.allows_free_text:
-        answers.append(_write_text_without(plan.banned_calls, lark))
+    answers = [] if spec.content is None else [write_json(spec.content, lark)]
+    if spec.calls:
+        rules = _CallRules(spec.calls, lark)
+        answers += ["TEXT?", *rules.after_text()] if spec.allows_free_text else rules.at_once()
+    elif spec.banned_calls and spec.allows_free_text:
+        answers.append(_write_text_without(spec.banned_calls, lark))
     if not answers:
         return None
-    reasoning = _write_reasoning(plan.reasoning, plan, lark) if plan.reasoning else ""
+    reasoning = _write_reasoning(spec.reasoning, spec, lark) if spec.reasoning else ""
     return lark.finish(f"{reasoning} {either(answers)}")
 
 
-def _write_reasoning(reasoning: Reasoning, plan: Plan, lark: Lark) -> str:
+def _write_reasoning(reasoning: ReasoningSpec, spec: OutputSpec, lark: Lark) -> str:
     start, end = reasoning.tags.start, reasoning.tags.end
     thoughts = lark.leading_to(end)
-    if plan.calls and (mentions := lark.any_token_of(plan.calls.format.words)):
+    if spec.calls and (mentions := lark.any_token_of(spec.calls.format.words)):
         thoughts = f"(TEXT? {either(mentions)})* {thoughts}"
-    if plan.allows_free_text:
+    if spec.allows_free_text:
         opening, gap = lark.leading_to(start, lead="BLANKS"), ""
     else:
         opening, gap = lark.word(start), "GAP?"
     return f"{thoughts} {gap}" if reasoning.has_begun else f"({opening} {thoughts} {gap})?"
 
 
-def _write_text_without(calls: Calls, lark: Lark) -> str:
+def _write_text_without(calls: ToolCallSpec, lark: Lark) -> str:
     form = calls.format
     beginnings = [f"TEXT? {literal(opener)}" for opener in form.openers]
     if not form.needs_opener:
@@ -43,14 +43,14 @@ def _write_text_without(calls: Calls, lark: Lark) -> str:
     return f"{lark.text_without(beginnings)}?"
 
 
-def _spell_head(form: CallFormat, name: str) -> str:
+def _spell_head(form: ToolFormat, name: str) -> str:
     """Without an opener, it is text until a tool is named and the arguments are about to begin."""
     after = spell_phrase(form.after_name).removesuffix("BLANKS?")
     return f"BLANKS? {spell_phrase(form.opening + form.before_name)} {name} BLANKS? {after}"
 
 
 class _CallRules:
-    def __init__(self, calls: Calls, lark: Lark) -> None:
+    def __init__(self, calls: ToolCallSpec, lark: Lark) -> None:
         self._lark = lark
         self._format = form = calls.format
         self._gap = "GAP?" if form.has_gaps else ""

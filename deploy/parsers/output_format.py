@@ -13,16 +13,21 @@ from eyrie.deploy.parsers.detection import find_call_format, find_reasoning_tags
 from eyrie.deploy.parsers.grammar import write_grammar
 from eyrie.deploy.parsers.output_parser import (
     ContentAndCallMatchers,
-    PlainReader,
-    Reader,
+    OutputParser,
+    PlainTextParser,
+    ReasoningAndCallParser,
     ReasoningSplitter,
-    SortingReader,
 )
-from eyrie.deploy.parsers.output_spec import Calls, Plan, Reasoning
-from eyrie.deploy.parsers.schema_check import AnswerCheck, StrictSchemas
+from eyrie.deploy.parsers.output_spec import OutputSpec, ReasoningSpec, ToolCallSpec
+from eyrie.deploy.parsers.schema_check import SchemaCheck, StrictSchemas
 from eyrie.deploy.structured.byte_matcher import ByteMatcher
-from eyrie.deploy.structured.json_schema.limits import Budget, Deadline, SchemaError, check_size
-from eyrie.deploy.structured.json_schema.normalize import normalise
+from eyrie.deploy.structured.json_schema.limits import (
+    CompileDeadline,
+    SchemaBudget,
+    SchemaError,
+    check_size,
+)
+from eyrie.deploy.structured.json_schema.normalize import normalize
 from eyrie.deploy.structured.json_schema.shape_builder import build_arguments, build_content
 from eyrie.deploy.structured.json_schema.shapes import Shape
 from eyrie.deploy.structured.validator import check_schema
@@ -32,27 +37,27 @@ _NO_PARAMETERS: JsonObject = {"additionalProperties": False}
 
 
 @dataclass(frozen=True)
-class AnswerForm:
+class OutputConstraints:
     grammar: str | None  # Lark for the whole answer but its end token; None if it is free
     markers: frozenset[int]  # the special tokens that the reader must be given spelt out
-    plan: Plan
+    spec: OutputSpec
     schemas: StrictSchemas
     matchers: ContentAndCallMatchers | None
 
     # Each choice has one of each of these.
 
-    def reader(self) -> Reader:
-        is_plain = not (self.plan.reasoning or self.plan.calls)
-        return PlainReader() if is_plain else SortingReader(self.plan, self.matchers)
+    def parser(self) -> OutputParser:
+        is_plain = not (self.spec.reasoning or self.spec.calls)
+        return PlainTextParser() if is_plain else ReasoningAndCallParser(self.spec, self.matchers)
 
     def splitter(self) -> ReasoningSplitter | None:
-        return ReasoningSplitter(self.plan.reasoning) if self.plan.reasoning else None
+        return ReasoningSplitter(self.spec.reasoning) if self.spec.reasoning else None
 
-    def check(self) -> AnswerCheck | None:
-        return AnswerCheck(self.schemas, self.plan) if self.schemas else None
+    def check(self) -> SchemaCheck | None:
+        return SchemaCheck(self.schemas, self.spec) if self.schemas else None
 
 
-class Dialect:
+class OutputFormat:
     def __init__(self, tokenizer: Tokenizer, chat_template: str | None, settings: Settings) -> None:
         added = tokenizer.get_added_tokens_decoder().items()
         self._tokenizer = tokenizer
@@ -65,40 +70,42 @@ class Dialect:
         self._call_format = find_call_format(settings.tool_call_parser, template, words)
         self._template_tags = find_reasoning_tags(template)
         self._vocabulary_tags = find_reasoning_tags(words)
-        self._keeps_reasoning_apart = settings.reasoning_parser != "none"
+        self._separates_reasoning = settings.reasoning_parser != "none"
 
-    def form(self, body: ChatBody | CompletionBody, prompt_ids: Sequence[int]) -> AnswerForm:
+    def form(self, body: ChatBody | CompletionBody, prompt_ids: Sequence[int]) -> OutputConstraints:
         """Raises RequestError for what cannot be honoured."""
         content, schema = _compile_content(body.response_format.wanted)
-        plan, parameters = Plan(content=content), dict[str, JsonObject]()
+        spec, parameters = OutputSpec(content=content), dict[str, JsonObject]()
         if isinstance(body, ChatBody):
-            plan, parameters = self._with_calls(plan, body)
-            plan = replace(plan, reasoning=self._plan_reasoning(plan, prompt_ids))
-        markers = frozenset(self._special_ids[w] for w in plan.words if w in self._special_ids)
-        grammar, schemas = write_grammar(plan, self._grammar_ids), StrictSchemas(schema, parameters)
-        return AnswerForm(grammar, markers, plan, schemas, _compile_matchers(plan))
+            spec, parameters = self._with_calls(spec, body)
+            spec = replace(spec, reasoning=self._reasoning_spec(spec, prompt_ids))
+        markers = frozenset(self._special_ids[w] for w in spec.words if w in self._special_ids)
+        grammar, schemas = write_grammar(spec, self._grammar_ids), StrictSchemas(schema, parameters)
+        return OutputConstraints(grammar, markers, spec, schemas, _compile_matchers(spec))
 
-    def _plan_reasoning(self, plan: Plan, prompt_ids: Sequence[int]) -> Reasoning | None:
+    def _reasoning_spec(self, spec: OutputSpec, prompt_ids: Sequence[int]) -> ReasoningSpec | None:
         # A model that never reasons may share its vocabulary with one that does. Where a grammar
         # denies it the word that it wants, it must not be offered a tag instead.
-        tags = self._template_tags or (self._vocabulary_tags if plan.allows_free_text else None)
+        tags = self._template_tags or (self._vocabulary_tags if spec.allows_free_text else None)
         if tags is None:
             return None
         ending_ids = list(prompt_ids[-_NUM_ENDING_TOKENS:])
         ending = self._tokenizer.decode(ending_ids, skip_special_tokens=False).rstrip()
         has_begun = ending.endswith(tags.start)
-        would_spoil_json = plan.content is not None and not self._keeps_reasoning_apart
+        would_spoil_json = spec.content is not None and not self._separates_reasoning
         if ending.endswith(tags.end) or (would_spoil_json and not has_begun):
             return None
-        return Reasoning(tags, has_begun, self._keeps_reasoning_apart)
+        return ReasoningSpec(tags, has_begun, self._separates_reasoning)
 
-    def _with_calls(self, plan: Plan, body: ChatBody) -> tuple[Plan, dict[str, JsonObject]]:
+    def _with_calls(
+        self, spec: OutputSpec, body: ChatBody
+    ) -> tuple[OutputSpec, dict[str, JsonObject]]:
         """It also returns the schemas of the strict tools."""
         choice, functions = body.tool_choice, [tool.function for tool in body.tools]
         check_size([function.parameters for function in functions], "tools")
         form = self._call_format
         if not functions or (choice == "none" and form is None):
-            return plan, {}
+            return spec, {}
         if form is None:
             raise RequestError(
                 "tools is not supported for this model, whose chat template writes calls in an "
@@ -106,16 +113,18 @@ class Dialect:
                 param="tools",
             )
         if choice == "none":
-            banned = Calls(form, {each.name: Shape() for each in functions})
-            return replace(plan, banned_calls=banned), {}
+            banned = ToolCallSpec(form, {each.name: Shape() for each in functions})
+            return replace(spec, banned_calls=banned), {}
         if isinstance(choice, NamedTool):
             functions = [each for each in functions if each.name == choice.function.name]
-        deadline = Deadline("tools")
+        deadline = CompileDeadline("tools")
         compiled = {each.name: _compile_parameters(each, deadline) for each in functions}
         shapes = {name: shape for name, (shape, _) in compiled.items()}
         schemas = {name: schema for name, (_, schema) in compiled.items() if schema is not None}
         is_parallel = body.parallel_tool_calls and not isinstance(choice, NamedTool)
-        return replace(plan, calls=Calls(form, shapes, choice != "auto", is_parallel)), schemas
+        return replace(
+            spec, calls=ToolCallSpec(form, shapes, choice != "auto", is_parallel)
+        ), schemas
 
 
 def _compile_content(given: JsonObject | None) -> tuple[Shape | None, JsonObject | None]:
@@ -123,9 +132,9 @@ def _compile_content(given: JsonObject | None) -> tuple[Shape | None, JsonObject
     if given is None:
         return None, None
     check_size([given], "response_format")
-    budget = Budget(Deadline("response_format"))
+    budget = SchemaBudget(CompileDeadline("response_format"))
     try:
-        schema = normalise(given, budget, is_strict=True)
+        schema = normalize(given, budget, is_strict=True)
         shape = build_content(schema, budget)
         check_schema(schema, budget.deadline)
     except SchemaError as error:
@@ -134,12 +143,14 @@ def _compile_content(given: JsonObject | None) -> tuple[Shape | None, JsonObject
     return shape, schema
 
 
-def _compile_parameters(function: Function, deadline: Deadline) -> tuple[Shape, JsonObject | None]:
+def _compile_parameters(
+    function: Function, deadline: CompileDeadline
+) -> tuple[Shape, JsonObject | None]:
     """The shape for the grammar, and the schema for the check if the tool is strict."""
     given = _NO_PARAMETERS if function.parameters is None else function.parameters
-    budget, is_strict = Budget(deadline), function.strict
+    budget, is_strict = SchemaBudget(deadline), function.strict
     try:
-        schema = normalise(given if is_strict else given | {"type": "object"}, budget, is_strict)
+        schema = normalize(given if is_strict else given | {"type": "object"}, budget, is_strict)
         shape = build_arguments(schema, budget, is_strict)
         if is_strict:
             check_schema(schema, deadline)
@@ -149,11 +160,11 @@ def _compile_parameters(function: Function, deadline: Deadline) -> tuple[Shape, 
     return shape, schema if is_strict else None
 
 
-def _compile_matchers(plan: Plan) -> ContentAndCallMatchers | None:
-    calls = plan.calls
-    if plan.content is None or calls is None or calls.format.needs_opener:
+def _compile_matchers(spec: OutputSpec) -> ContentAndCallMatchers | None:
+    calls = spec.calls
+    if spec.content is None or calls is None or calls.format.needs_opener:
         return None
-    plans = Plan(content=plan.content), Plan(calls=replace(calls, is_required=True))
+    specs = OutputSpec(content=spec.content), OutputSpec(calls=replace(calls, is_required=True))
     return ContentAndCallMatchers(
-        *(ByteMatcher.of_grammar(write_grammar(each, {}) or "") for each in plans)
+        *(ByteMatcher.of_grammar(write_grammar(each, {}) or "") for each in specs)
     )

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from eyrie.deploy.engine.replies import ToolCall
-from eyrie.deploy.parsers.cursor import BLANKS, Cursor, Reading, Write
-from eyrie.deploy.parsers.output_spec import Calls, Plan, Reasoning
+from eyrie.deploy.parsers.cursor import WHITESPACE, Cursor, Parsing, Write
+from eyrie.deploy.parsers.output_spec import OutputSpec, ReasoningSpec, ToolCallSpec
 from eyrie.deploy.parsers.phrases import Phrase, read_phrase
 from eyrie.deploy.structured.byte_matcher import ByteMatcher
 
 
 @dataclass(frozen=True)
-class Parts:
+class ParsedText:
     content: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -25,60 +25,60 @@ class ContentAndCallMatchers:
     calls: ByteMatcher
 
 
-class Reader(Protocol):
-    def feed(self, text: str, is_last: bool) -> Parts:
+class OutputParser(Protocol):
+    def feed(self, text: str, is_last: bool) -> ParsedText:
         """What is now certain. Joined, the parts are the same wherever the text was split."""
 
 
-class PlainReader:
-    def feed(self, text: str, is_last: bool) -> Parts:
-        return Parts(text)
+class PlainTextParser:
+    def feed(self, text: str, is_last: bool) -> ParsedText:
+        return ParsedText(text)
 
 
-class SortingReader:
-    def __init__(self, plan: Plan, matchers: ContentAndCallMatchers | None) -> None:
+class ReasoningAndCallParser:
+    def __init__(self, spec: OutputSpec, matchers: ContentAndCallMatchers | None) -> None:
         self._cursor, self._matchers = Cursor(), matchers
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._pieces: list[tuple[ToolCall, list[str]]] = []  # each with its text of arguments
         self._num_calls = 0
-        self._reading = self._read(plan)
+        self._parsing = self._read(spec)
 
-    def feed(self, text: str, is_last: bool) -> Parts:
+    def feed(self, text: str, is_last: bool) -> ParsedText:
         self._cursor.add(text, is_last)
-        next(self._reading, None)
+        next(self._parsing, None)
         calls = [ToolCall(c.index, c.id, c.name, "".join(texts)) for c, texts in self._pieces]
-        parts = Parts("".join(self._content), "".join(self._reasoning), calls)
+        parts = ParsedText("".join(self._content), "".join(self._reasoning), calls)
         for output in self._content, self._reasoning, self._pieces:
             output.clear()
         return parts
 
-    def _read(self, plan: Plan) -> Reading[None]:
-        if plan.reasoning:
-            yield from self._read_reasoning(plan.reasoning)
-        if plan.calls:
-            yield from self._read_text_and_calls(plan.calls, plan.allows_free_text)
+    def _read(self, spec: OutputSpec) -> Parsing[None]:
+        if spec.reasoning:
+            yield from self._read_reasoning(spec.reasoning)
+        if spec.calls:
+            yield from self._read_text_and_calls(spec.calls, spec.allows_free_text)
         else:
             self._content.append(self._cursor.release())
             yield from self._cursor.copy_rest(self._content.append)
 
-    def _read_reasoning(self, reasoning: Reasoning) -> Reading[None]:
+    def _read_reasoning(self, reasoning: ReasoningSpec) -> Parsing[None]:
         cursor, tags = self._cursor, reasoning.tags
         if not (yield from _open_reasoning(reasoning, cursor)):
             return
-        if not reasoning.is_apart:
+        if not reasoning.is_separate:
             self._content.append(cursor.release())
             yield from cursor.copy_until([tags.end], self._content.append)
             self._content.append(cursor.release())
             return
-        yield from cursor.take_blanks()
+        yield from cursor.take_whitespace()
         yield from cursor.copy_until([tags.end], _Trimmed(self._reasoning.append).write)
-        yield from cursor.take_blanks()
+        yield from cursor.take_whitespace()
         cursor.release()
 
-    def _read_text_and_calls(self, calls: Calls, allows_free_text: bool) -> Reading[None]:
+    def _read_text_and_calls(self, calls: ToolCallSpec, allows_free_text: bool) -> Parsing[None]:
         cursor, form = self._cursor, calls.format
-        yield from cursor.take_blanks()
+        yield from cursor.take_whitespace()
         is_opened = bool((yield from cursor.take(*form.openers)))
         if is_opened or (not form.needs_opener and (yield from self._may_be_calls())):
             yield from self._read_calls(calls)
@@ -90,11 +90,11 @@ class SortingReader:
             if (yield from cursor.copy_until(openers, content.write)):
                 yield from self._read_calls(calls)
             else:
-                content.keep_blanks()
+                content.keep_whitespace()
         # The grammar allows only syntax here: the calls' closing, or the stump of one more.
         yield from cursor.copy_rest(lambda _: None)
 
-    def _may_be_calls(self) -> Reading[bool]:
+    def _may_be_calls(self) -> Parsing[bool]:
         """JSON that only the content's grammar has bound must not be read as a call."""
         if self._matchers is None:
             return True
@@ -107,22 +107,22 @@ class SortingReader:
         cursor.put_back()
         return fits_calls or not fits_content
 
-    def _read_calls(self, calls: Calls) -> Reading[None]:
+    def _read_calls(self, calls: ToolCallSpec) -> Parsing[None]:
         lead = calls.format.opening
         while (yield from self._read_call(calls, lead)):
             lead = calls.format.separator
 
-    def _read_call(self, calls: Calls, lead: Phrase) -> Reading[bool]:
+    def _read_call(self, calls: ToolCallSpec, lead: Phrase) -> Parsing[bool]:
         cursor, form = self._cursor, calls.format
         if not (yield from read_phrase(lead + form.before_name, cursor)):
             return False
-        yield from cursor.take_blanks()
+        yield from cursor.take_whitespace()
         spelt = yield from cursor.take(*calls.names)
         if spelt is None or not (yield from read_phrase(form.after_name, cursor)):
             return False
         self._pieces.append((ToolCall(self._num_calls, form.make_id(), calls.names[spelt]), []))
         self._num_calls += 1
-        yield from cursor.take_blanks()
+        yield from cursor.take_whitespace()
         yield from form.read_arguments(cursor, self._add_arguments)
         yield from read_phrase(form.after_arguments, cursor)
         cursor.release()
@@ -137,34 +137,34 @@ class SortingReader:
 class ReasoningSplitter:
     """Finds where the answer begins, and drops nothing. Stop strings apply only from there."""
 
-    def __init__(self, reasoning: Reasoning) -> None:
+    def __init__(self, reasoning: ReasoningSpec) -> None:
         self._cursor = Cursor()
         self._before: list[str] = []
         self._answer: list[str] = []
-        self._reading = self._read(reasoning)
+        self._parsing = self._read(reasoning)
 
     def split(self, text: str, is_last: bool) -> tuple[str, str]:
         """What is now certain to be reasoning, with its tags and blanks, and to be the answer."""
         self._cursor.add(text, is_last)
-        next(self._reading, None)
+        next(self._parsing, None)
         parts = "".join(self._before), "".join(self._answer)
         self._before.clear()
         self._answer.clear()
         return parts
 
-    def _read(self, reasoning: Reasoning) -> Reading[None]:
+    def _read(self, reasoning: ReasoningSpec) -> Parsing[None]:
         cursor = self._cursor
         if (yield from _open_reasoning(reasoning, cursor)):
             self._before.append(cursor.release())
             yield from cursor.copy_until([reasoning.tags.end], self._before.append)
-            yield from cursor.take_blanks()
+            yield from cursor.take_whitespace()
             self._before.append(cursor.release())
         self._answer.append(cursor.release())
         yield from cursor.copy_rest(self._answer.append)
 
 
-def _open_reasoning(reasoning: Reasoning, cursor: Cursor) -> Reading[bool]:
-    yield from cursor.take_blanks()
+def _open_reasoning(reasoning: ReasoningSpec, cursor: Cursor) -> Parsing[bool]:
+    yield from cursor.take_whitespace()
     return bool((yield from cursor.take(reasoning.tags.start))) or reasoning.has_begun
 
 
@@ -173,14 +173,14 @@ class _Trimmed:
 
     def __init__(self, write: Write) -> None:
         self._write = write
-        self._blanks: list[str] = []
+        self._whitespace: list[str] = []
 
     def write(self, text: str) -> None:
-        if solid := text.rstrip(BLANKS):
-            self.keep_blanks()
+        if solid := text.rstrip(WHITESPACE):
+            self.keep_whitespace()
             self._write(solid)
-        self._blanks.append(text[len(solid) :])
+        self._whitespace.append(text[len(solid) :])
 
-    def keep_blanks(self) -> None:
-        self._write("".join(self._blanks))
-        self._blanks.clear()
+    def keep_whitespace(self) -> None:
+        self._write("".join(self._whitespace))
+        self._whitespace.clear()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from eyrie.deploy.parsers.tool_formats.base import CallFormat
+from eyrie.deploy.parsers.tool_formats.base import ToolFormat
 from eyrie.deploy.structured.json_schema.shapes import Shape
 
 
@@ -15,15 +15,15 @@ class ReasoningTags:
 
 
 @dataclass(frozen=True)
-class Reasoning:
+class ReasoningSpec:
     tags: ReasoningTags
     has_begun: bool  # in the prompt
-    is_apart: bool  # from the content
+    is_separate: bool  # from the content
 
 
 @dataclass(frozen=True)
-class Calls:
-    format: CallFormat
+class ToolCallSpec:
+    format: ToolFormat
     parameters: Mapping[str, Shape]  # of each tool that may be called
     is_required: bool = False
     is_parallel: bool = False
@@ -35,11 +35,11 @@ class Calls:
 
 
 @dataclass(frozen=True)
-class Plan:
-    reasoning: Reasoning | None = None
-    calls: Calls | None = None
+class OutputSpec:
+    reasoning: ReasoningSpec | None = None
+    calls: ToolCallSpec | None = None
     content: Shape | None = None  # if it is JSON
-    banned_calls: Calls | None = None  # to tools that the prompt lists all the same
+    banned_calls: ToolCallSpec | None = None  # to tools that the prompt lists all the same
 
     @property
     def allows_free_text(self) -> bool:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from eyrie.deploy.parsers.cursor import Cursor, Reading
+from eyrie.deploy.parsers.cursor import Cursor, Parsing
 from eyrie.deploy.structured.lark import Lark, literal
 
 
 @dataclass(frozen=True)
-class Maybe:
+class OptionalWords:
     """The first word decides whether the others follow."""
 
     first: str
@@ -18,7 +18,7 @@ class Maybe:
 
 
 @dataclass(frozen=True)
-class Run:
+class CharacterRun:
     """Characters that mean nothing to us, such as an id that the model makes up."""
 
     characters: str  # a regular expression's class
@@ -26,7 +26,7 @@ class Run:
     quote: str = ""
 
 
-Phrase: TypeAlias = tuple[str | Maybe | Run, ...]
+Phrase: TypeAlias = tuple[str | OptionalWords | CharacterRun, ...]
 
 
 def write_phrase(phrase: Phrase, lark: Lark, gap: str) -> str:
@@ -40,26 +40,26 @@ def spell_phrase(phrase: Phrase) -> str:
 
 
 def _write(phrase: Phrase, write_word: Callable[[str], str], gap: str) -> str:
-    def write(word: str | Maybe | Run) -> str:
+    def write(word: str | OptionalWords | CharacterRun) -> str:
         match word:
-            case Maybe(first, others):
+            case OptionalWords(first, others):
                 return f"({_write((first, *others), write_word, gap)})?"
-            case Run(characters, count, quote):
+            case CharacterRun(characters, count, quote):
                 return f"/{quote}[{characters}]{{{count}}}{quote}/ {gap}"
         return f"{write_word(word)} {gap}"
 
     return " ".join(map(write, phrase))
 
 
-def read_phrase(phrase: Phrase, cursor: Cursor) -> Reading[bool]:
+def read_phrase(phrase: Phrase, cursor: Cursor) -> Parsing[bool]:
     """Takes as much as fits, and says whether that was all of it."""
     for word in phrase:
-        yield from cursor.take_blanks()
+        yield from cursor.take_whitespace()
         match word:
-            case Maybe(first, others):
+            case OptionalWords(first, others):
                 if (yield from cursor.take(first)) and not (yield from read_phrase(others, cursor)):
                     return False
-            case Run(characters, _, quote):
+            case CharacterRun(characters, _, quote):
                 yield from cursor.take_run(re.compile(f"[{quote}{characters}]*"))
             case _ if not (yield from cursor.take(word)):
                 return False
@@ -69,7 +69,7 @@ def read_phrase(phrase: Phrase, cursor: Cursor) -> Reading[bool]:
 def words_of(phrase: Phrase) -> list[str]:
     words: list[str] = []
     for word in phrase:
-        if isinstance(word, Maybe):
+        if isinstance(word, OptionalWords):
             words += [word.first, *words_of(word.others)]
         elif isinstance(word, str):
             words.append(word)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.api.protocol.messages import JsonObject
 from eyrie.deploy.engine.replies import ToolCall, join_calls
-from eyrie.deploy.parsers.output_parser import Parts
-from eyrie.deploy.parsers.output_spec import Plan
+from eyrie.deploy.parsers.output_parser import ParsedText
+from eyrie.deploy.parsers.output_spec import OutputSpec
 from eyrie.deploy.structured.validator import find_fault
 
 
@@ -20,15 +20,15 @@ class StrictSchemas:
         return self.content is not None or bool(self.parameters)
 
 
-class AnswerCheck:
+class SchemaCheck:
     """One for each choice."""
 
-    def __init__(self, schemas: StrictSchemas, plan: Plan) -> None:
-        self._schemas, self._reasoning = schemas, plan.reasoning
+    def __init__(self, schemas: StrictSchemas, spec: OutputSpec) -> None:
+        self._schemas, self._reasoning = schemas, spec.reasoning
         self._content: list[str] = []
         self._calls: list[ToolCall] = []
 
-    def add(self, parts: Parts) -> None:
+    def add(self, parts: ParsedText) -> None:
         self._content.append(parts.content)
         self._calls += parts.tool_calls
 
@@ -41,7 +41,7 @@ class AnswerCheck:
         ]
         if self._schemas.content is not None and not self._calls:
             content = "".join(self._content)
-            if self._reasoning and not self._reasoning.is_apart:
+            if self._reasoning and not self._reasoning.is_separate:
                 content = content.partition(self._reasoning.tags.end)[2]
             texts.append((content, self._schemas.content, "response_format", "response_format"))
         for text, schema, purpose, param in texts:

@@ -52,25 +52,27 @@ class Replica:
         from eyrie.actors.ray.launch import launch
         from eyrie.deploy.api.routes import build_routes
         from eyrie.deploy.engine.engine import Engine
-        from eyrie.deploy.engine.inputs import Admission
+        from eyrie.deploy.engine.inputs import InputProcessor
 
         if await asyncio.to_thread(find_peers):  # one may be draining, in the seats that we need
-            patience_s = settings.placement_timeout + settings.drain_timeout
-            settings = settings.model_copy(update={"placement_timeout": patience_s})
-        pipeline, blueprint, notice = await launch(settings)
-        pace = blueprint.pace(settings.stall_timeout)
-        self._coordinator = Coordinator(pipeline, blueprint.limits, pace)
-        admission = await asyncio.to_thread(Admission, settings, blueprint)
-        await asyncio.to_thread(lambda: admission.vocabulary)  # now, while no stream can stall
-        self._engine = Engine(admission, self._coordinator)
-        plan = blueprint.drafter
-        drafter = (plan.name, plan.boundaries) if plan else None
-        remarks = notice, blueprint.target.adapter_notice, describe_exposure(settings)
+            timeout_s = settings.placement_timeout + settings.drain_timeout
+            settings = settings.model_copy(update={"placement_timeout": timeout_s})
+        pipeline, plan, notice = await launch(settings)
+        time_budget = plan.time_budget(settings.stall_timeout)
+        self._coordinator = Coordinator(pipeline, plan.scheduler_config, time_budget)
+        input_processor = await asyncio.to_thread(InputProcessor, settings, plan)
+        await asyncio.to_thread(
+            lambda: input_processor.vocabulary
+        )  # now, while no stream can stall
+        self._engine = Engine(input_processor, self._coordinator)
+        drafter_plan = plan.drafter
+        drafter = (drafter_plan.name, drafter_plan.aux_layer_ids) if drafter_plan else None
+        remarks = notice, plan.target.adapter_notice, describe_exposure(settings)
         notices = [text for text in remarks if text]
         for notice in notices:
             logger.warning("%s", notice)
         self._summary = Summary(
-            pipeline.workers, blueprint.limits, blueprint.max_model_len, drafter, notices
+            pipeline.workers, plan.scheduler_config, plan.max_model_len, drafter, notices
         )
         self._id = serve.get_replica_context().replica_id.unique_id
         self._routes = build_routes(self._engine, settings, self._id, ask_peers)
@@ -93,7 +95,7 @@ class Replica:
     async def tokenize(self, body: dict[str, Any]) -> AsyncGenerator[list[int] | EyrieError, None]:
         try:
             async with self._engine.receiving(_body_of(body, TokenizeBody)) as (parsed, held):
-                token_ids = await self._engine.admission.tokenize(parsed, held.grow)
+                token_ids = await self._engine.input_processor.tokenize(parsed, held.grow)
             yield token_ids
         except EyrieError as error:
             yield error
@@ -101,7 +103,7 @@ class Replica:
     async def detokenize(self, body: dict[str, Any]) -> AsyncGenerator[str | EyrieError, None]:
         try:
             async with self._engine.receiving(_body_of(body, DetokenizeBody)) as (parsed, _):
-                text = await self._engine.admission.detokenize(parsed)
+                text = await self._engine.input_processor.detokenize(parsed)
             yield text
         except EyrieError as error:
             yield error

@@ -10,7 +10,7 @@ import msgspec
 import psutil
 
 from eyrie.cluster.errors import EyrieError
-from eyrie.cluster.tempdirs import ScratchFolder, list_scratch_folders
+from eyrie.cluster.tempdirs import PrivateTempDir, list_private_temp_dirs
 from eyrie.deploy.serve.embedded import RayAccess
 
 APP_NAME = "eyrie"
@@ -28,7 +28,7 @@ class _Notice:
 @contextmanager
 def announce(access: RayAccess, port: int) -> Iterator[None]:
     notice = _Notice(access, port, os.getpid(), psutil.Process().create_time())
-    with ScratchFolder() as folder:
+    with PrivateTempDir() as folder:
         (folder / _FILENAME).touch(0o600)
         (folder / _FILENAME).write_bytes(msgspec.json.encode(notice))
         yield
@@ -36,7 +36,7 @@ def announce(access: RayAccess, port: int) -> Iterator[None]:
 
 def find_server(port: int | None) -> RayAccess:
     """This user's newest server on this machine, or the one on `port`."""
-    notices = [notice for folder in list_scratch_folders() if (notice := _read(folder))]
+    notices = [notice for folder in list_private_temp_dirs() if (notice := _read(folder))]
     if matches := [notice for notice in notices if port in (None, notice.port)]:
         return max(matches, key=lambda notice: notice.started).access
     where = f"on port {port}" if port else "on this machine"

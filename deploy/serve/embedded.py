@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.tempdirs import ScratchFolder
+from eyrie.cluster.tempdirs import PrivateTempDir
 from eyrie.deploy import proxy
 
 _QUIET = {
@@ -61,7 +61,7 @@ def init() -> None:
 def private_ray() -> Iterator[RayAccess]:
     """On leaving, every process of the cluster has ended and its files are gone."""
     others = set(psutil.Process().children())
-    with ScratchFolder() as folder:
+    with PrivateTempDir() as folder:
         token_path = folder / "token"
         token_path.touch(0o600)
         token_path.write_text(secrets.token_hex(32))

@@ -10,7 +10,7 @@ from ray import serve
 if TYPE_CHECKING:
     from eyrie.deploy.engine.status import Status
 
-_PATIENCE_S = 1.5
+_TIMEOUT_S = 1.5
 
 
 async def ask_peers() -> list["Status"]:
@@ -22,7 +22,7 @@ async def ask_peers() -> list["Status"]:
 async def _ask(actor: Any) -> "Status | None":
     status: Status | None = None
     with suppress(TimeoutError, ray.exceptions.RayActorError):
-        status = await asyncio.wait_for(actor.__ray_call__.remote(_tell), _PATIENCE_S)
+        status = await asyncio.wait_for(actor.__ray_call__.remote(_tell), _TIMEOUT_S)
     return status
 
 

@@ -20,12 +20,12 @@ _LOGS = {"log_level": "CRITICAL", "enable_access_log": False}
 _POLL_S = 0.2
 
 
-def wait_for_nodes(count: int, patience_s: float) -> None:
-    deadline = time.monotonic() + patience_s
+def wait_for_nodes(count: int, timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
     while (num_alive := sum(node["Alive"] for node in ray.nodes())) < count:
         if time.monotonic() > deadline:
             raise StartupError(
-                f"--wait-for-nodes is {count}, but after {patience_s:g} s (--placement-timeout) "
+                f"--wait-for-nodes is {count}, but after {timeout_s:g} s (--placement-timeout) "
                 f"the Ray cluster has {num_alive}"
             )
         time.sleep(_POLL_S)

@@ -37,20 +37,20 @@ class Vocabulary:
     def bytes_of(self, token_id: int) -> bytes:
         return self.require("logprobs").decode_bytes([token_id])
 
-    def compile(self, grammar: str, param: str) -> "GrammarGuide":
+    def compile(self, grammar: str, param: str) -> "LLGuidanceMatcher":
         """Call it in a thread. `param` is the field that asked for the grammar."""
         if not self._eos_ids:
             raise RequestError(f"{param} needs a model that has an end token", param=param)
         make = partial(LLMatcher, self.require(param), grammar, log_level=0, limits=GRAMMAR_LIMITS)
         matcher = make()
         matcher.compute_bitmask()  # some faults show only now
-        guide = GrammarGuide(matcher, make, self._eos_ids, param)
+        guide = LLGuidanceMatcher(matcher, make, self._eos_ids, param)
         guide.advance([])
         return guide
 
 
 @dataclass
-class GrammarGuide:
+class LLGuidanceMatcher:
     """A matcher and its copies share a budget of states, which even a rejected draft draws on.
 
     So one that gives out is made anew. Only if that one fails too is the grammar at fault.

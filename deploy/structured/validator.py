@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from eyrie.deploy.api.protocol.messages import JsonObject
-from eyrie.deploy.structured.json_schema.limits import Deadline, SchemaError
+from eyrie.deploy.structured.json_schema.limits import CompileDeadline, SchemaError
 
 MAX_CHECKING_S = 1.0  # of processor time
 _MAX_IDLE = 2
@@ -44,7 +44,7 @@ _idle: list[_Process] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def check_schema(schema: JsonObject, deadline: Deadline) -> None:
+def check_schema(schema: JsonObject, deadline: CompileDeadline) -> None:
     """Raises SchemaError if no answer could be checked against it."""
     fault, spent_s = _ask(schema, None)
     if fault:

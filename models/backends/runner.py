@@ -5,8 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from eyrie.models.backends.cpu.attention import Paging
-from eyrie.models.backends.reference.attention import Gathering
+from eyrie.models.backends.cpu.attention import CpuAttentionMetadata
+from eyrie.models.backends.reference.attention import ReferenceAttentionMetadata
 from eyrie.models.kv_cache import PagedKV, Span, Step
 
 
@@ -15,10 +15,10 @@ class Runner(Protocol):
         """The step gets a packing for each pass. Its inputs and outputs have a row a token."""
 
 
-def make_runner(step: Step, kv: PagedKV, can_record: bool = True) -> Runner:
-    if kv.placement.fuse:
-        from eyrie.models.backends.triton.cuda_graphs import FusedRunner
+def make_runner(step: Step, kv: PagedKV, can_capture: bool = True) -> Runner:
+    if kv.device_config.fuse:
+        from eyrie.models.backends.triton.cuda_graphs import TritonRunner
 
-        return FusedRunner(step, kv, can_record)
-    packing = Paging if kv.placement.is_native else Gathering
+        return TritonRunner(step, kv, can_capture)
+    packing = CpuAttentionMetadata if kv.device_config.is_native else ReferenceAttentionMetadata
     return lambda passes, *inputs: step([packing(kv, spans) for spans in passes], *inputs)

@@ -11,7 +11,7 @@ from torch import Tensor
 from eyrie.models.backends.reference.rope import Rotary
 from eyrie.models.backends.runner import make_runner
 from eyrie.models.drafters.interface import DraftBlock
-from eyrie.models.kv_cache import Packing, PagedKV, Span
+from eyrie.models.kv_cache import AttentionMetadata, PagedKV, Span
 from eyrie.models.layers.decoder_layer import DecoderLayer, Embedding, Norm, RMSNorm
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import SupportsMultiModalEmbeddings
@@ -31,7 +31,7 @@ class Network(Protocol):
     @property
     def layers(self) -> Sequence[DecoderLayer]: ...
 
-    def features(self, taps: Tensor) -> Tensor: ...
+    def features(self, aux_hidden_states: Tensor) -> Tensor: ...
 
     def enter(self, features: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         """The first layer's normed input, and its skip path."""
@@ -43,8 +43,8 @@ class Network(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class ChainSpec:
     decoder: DecoderSpec
-    boundaries: tuple[int, ...]
-    target_width: int
+    aux_layer_ids: tuple[int, ...]
+    target_size: int
     draft_vocab_size: int
     fc_bias: bool = False
     # If set, the one tap is the target's last boundary, and is read through its final norm.
@@ -58,32 +58,34 @@ class ChainSpec:
 
     def target_norm(self, weights: Weights) -> Norm:
         assert self.target_norm_eps is not None
-        return RMSNorm(weights, TARGET_NORM, self.target_width, self.target_norm_eps)
+        return RMSNorm(weights, TARGET_NORM, self.target_size, self.target_norm_eps)
 
 
 class EagleDrafter:
     """Drafts greedily. It embeds an image's placeholder id, so it declares no image support."""
 
     def __init__(self, weights: Weights, spec: ChainSpec, num_pages: int, page_size: int) -> None:
-        self._spec, self._placement = spec, weights.placement
+        self._spec, self._device_config = spec, weights.device_config
         self.network = spec.network(weights)
         self._embedding = Embedding(weights, "embed_tokens", spec.decoder)
         offsets = weights.stored("d2t", spec.draft_vocab_size)
-        self._target_ids = self._placement.indices(target_ids(offsets))
+        self._target_ids = self._device_config.indices(target_ids(offsets))
         layers = range(spec.decoder.num_layers)
-        self._rotary = Rotary(spec.decoder, layers, self._placement)
-        self._use(PagedKV(spec.decoder, layers, num_pages, page_size, self._placement))
+        self._rotary = Rotary(spec.decoder, layers, self._device_config)
+        self._use(PagedKV(spec.decoder, layers, num_pages, page_size, self._device_config))
 
     def resize_kv(self, num_pages: int) -> None:
         self._use(self._kv.resized(num_pages))
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
-        unfinished = self._catch_up([block.spans], block.taps, self.embed(block))
+        unfinished = self._catch_up([block.spans], block.aux_hidden_states, self.embed(block))
         offsets = list(accumulate([0, *(span.length for span in block.spans)]))
         order, drafted = [], []
         for count in sorted(set(block.num_proposals) - {0}):  # only an answer's end wants fewer
             chosen = [i for i, wanted in enumerate(block.num_proposals) if wanted == count]
-            newest = self._placement.indices([offsets[i] + block.num_valid[i] - 1 for i in chosen])
+            newest = self._device_config.indices(
+                [offsets[i] + block.num_valid[i] - 1 for i in chosen]
+            )
             passes = [[self._guess_span(block, i, n) for i in chosen] for n in range(1, count)]
             (drafts,) = self._chain(passes, *(part[newest] for part in unfinished))
             order += chosen
@@ -101,16 +103,16 @@ class EagleDrafter:
         self._chain = make_runner(self._chain_step, kv)
 
     def _catch_up_step(
-        self, packings: Sequence[Packing], taps: Tensor, embeddings: Tensor
+        self, packings: Sequence[AttentionMetadata], aux_hidden_states: Tensor, embeddings: Tensor
     ) -> list[Tensor]:
         """The target's real features replace the KV of earlier guesses.
 
         Rows after a rejection ride along: they are written again before anything attends to them.
         """
-        return [*self._attend(packings[0], self.network.features(taps), embeddings)]
+        return [*self._attend(packings[0], self.network.features(aux_hidden_states), embeddings)]
 
     def _chain_step(
-        self, packings: Sequence[Packing], attended: Tensor, hidden: Tensor
+        self, packings: Sequence[AttentionMetadata], attended: Tensor, hidden: Tensor
     ) -> list[Tensor]:
         """One draft from each row, and one more for each packing."""
         drafts = []
@@ -122,7 +124,7 @@ class EagleDrafter:
         return [torch.stack(drafts, 1)]
 
     def _attend(
-        self, packing: Packing, features: Tensor, embeddings: Tensor
+        self, packing: AttentionMetadata, features: Tensor, embeddings: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Stops short of the last layer's `finish`, which only a row that drafts has use for."""
         rotations = self._rotary(packing.positions)

@@ -20,7 +20,7 @@ class EagleSpec(ChainSpec):
 
 class EagleNetwork:
     def __init__(self, weights: Weights, spec: EagleSpec) -> None:
-        decoder, width = spec.decoder, spec.decoder.width
+        decoder, width = spec.decoder, spec.decoder.hidden_size
         self._target_norm = spec.target_norm(weights)
         self._fc = weights.linear(2 * width, {"fc": width}, spec.fc_bias)
         self.layers = [DecoderLayer(weights, decoder, n) for n in range(decoder.num_layers)]
@@ -29,8 +29,8 @@ class EagleNetwork:
         )
         self._head = weights.linear(width, {"lm_head": spec.draft_vocab_size})
 
-    def features(self, taps: Tensor) -> Tensor:
-        return self._target_norm(taps)
+    def features(self, aux_hidden_states: Tensor) -> Tensor:
+        return self._target_norm(aux_hidden_states)
 
     def enter(self, features: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self._fc(torch.cat([embeddings, features], -1))

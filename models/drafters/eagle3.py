@@ -15,7 +15,7 @@ from eyrie.models.spec import DecoderSpec
 INPUT_NORM, FC_NORM = "input_norm.weight", "fc_norm.0.weight"
 
 
-def default_boundaries(target: DecoderSpec) -> list[int]:
+def default_aux_layer_ids(target: DecoderSpec) -> list[int]:
     return [2, target.num_layers // 2, target.num_layers - 3]
 
 
@@ -46,20 +46,24 @@ class Eagle3Network:
 
     def __init__(self, weights: Weights, spec: Eagle3Spec) -> None:
         self._spec = spec
-        decoder, num_taps = spec.decoder, len(spec.boundaries)
-        width, eps, taps_width = decoder.width, decoder.norm_eps, num_taps * spec.target_width
-        self._tap_norms: list[Norm] = []
+        decoder, num_aux_layers = spec.decoder, len(spec.aux_layer_ids)
+        width, eps, aux_size = (
+            decoder.hidden_size,
+            decoder.norm_eps,
+            num_aux_layers * spec.target_size,
+        )
+        self._aux_norms: list[Norm] = []
         if not spec.has_fc:
-            self._tap_norms = [spec.target_norm(weights)]
+            self._aux_norms = [spec.target_norm(weights)]
         elif spec.norm_before_fc:
-            self._tap_norms = [RMSNorm(weights, "input_norm", taps_width, eps)]
+            self._aux_norms = [RMSNorm(weights, "input_norm", aux_size, eps)]
         elif spec.fc_norm:
-            self._tap_norms = [
-                RMSNorm(weights, f"fc_norm.{tap}", spec.target_width, eps)
-                for tap in range(num_taps)
+            self._aux_norms = [
+                RMSNorm(weights, f"fc_norm.{aux_index}", spec.target_size, eps)
+                for aux_index in range(num_aux_layers)
             ]
         self._fc = (
-            weights.linear(taps_width, {"fc": width}, spec.fc_bias) if spec.has_fc else unchanged
+            weights.linear(aux_size, {"fc": width}, spec.fc_bias) if spec.has_fc else unchanged
         )
         self._feature_norm = RMSNorm(weights, "layers.0.hidden_norm", width, eps)
         self.layers = [
@@ -69,11 +73,13 @@ class Eagle3Network:
         self._norm = RMSNorm(weights, "norm", width, eps)
         self._head = weights.linear(width, {"lm_head": spec.draft_vocab_size})
 
-    def features(self, taps: Tensor) -> Tensor:
-        if self._tap_norms:
-            parts = zip(self._tap_norms, taps.chunk(len(self._tap_norms), -1), strict=True)
-            taps = torch.cat([norm(part) for norm, part in parts], -1)
-        return self._fc(taps)
+    def features(self, aux_hidden_states: Tensor) -> Tensor:
+        if self._aux_norms:
+            parts = zip(
+                self._aux_norms, aux_hidden_states.chunk(len(self._aux_norms), -1), strict=True
+            )
+            aux_hidden_states = torch.cat([norm(part) for norm, part in parts], -1)
+        return self._fc(aux_hidden_states)
 
     def enter(self, features: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._feature_norm(features)

@@ -6,9 +6,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import Span
-from eyrie.models.multimodal import ImageRows
+from eyrie.models.multimodal import ImageEmbeddings
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,11 @@ class DraftBlock:
     spans: Sequence[Span]
     num_valid: Sequence[int]  # each span's rows before its first rejected draft
     num_proposals: Sequence[int]
-    taps: Tensor  # [tokens, boundaries * target width]
+    aux_hidden_states: Tensor  # [tokens, boundaries * target width]
     next_token_ids: Tensor  # [tokens]
-    images: ImageRows | None = None  # for `next_token_ids`; only if the drafter declares support
+    images: ImageEmbeddings | None = (
+        None  # for `next_token_ids`; only if the drafter declares support
+    )
 
 
 class Drafter(Protocol):
@@ -42,7 +44,7 @@ class DrafterPlan(Protocol):
     def name(self) -> str: ...
 
     @property
-    def boundaries(self) -> tuple[int, ...]:
+    def aux_layer_ids(self) -> tuple[int, ...]:
         """The layer boundaries of the target to tap, ascending."""
 
     @property
@@ -52,4 +54,4 @@ class DrafterPlan(Protocol):
     @property
     def num_speculative_tokens(self) -> int: ...
 
-    def load(self, placement: Placement, num_pages: int, page_size: int) -> Drafter: ...
+    def load(self, device_config: DeviceConfig, num_pages: int, page_size: int) -> Drafter: ...

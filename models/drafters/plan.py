@@ -11,7 +11,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.chain import TARGET_NORM, EagleDrafter, target_ids
 from eyrie.models.drafters.formats import (
     flat_eagle,
@@ -20,7 +20,7 @@ from eyrie.models.drafters.formats import (
     specforge,
     speculators,
 )
-from eyrie.models.drafters.formats.drafter_config import Reading
+from eyrie.models.drafters.formats.drafter_config import DrafterConfig
 from eyrie.models.drafters.validate import check_dimensions, check_tensors
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.loading.checkpoint import Checkpoint, refuse_quantised
@@ -36,48 +36,48 @@ _RENAMES = ((r"^model\.", ""), (r"^midlayer\.", "layers.0."), *mistral_eagle.REN
 class EaglePlan:
     checkpoint: Checkpoint
     target: Target
-    reading: Reading
+    drafter_config: DrafterConfig
 
     @classmethod
     def read(
-        cls, checkpoint: Checkpoint, target: Target, boundaries: Sequence[int] | None = None
+        cls, checkpoint: Checkpoint, target: Target, aux_layer_ids: Sequence[int] | None = None
     ) -> Self:
-        """`boundaries` replace the taps that the checkpoint names."""
+        """`aux_layer_ids` replace the taps that the checkpoint names."""
         if mistral_eagle.recognises(checkpoint):
             checkpoint = replace(checkpoint, weight_files=(mistral_eagle.WEIGHTS,))
         with _refusing(f"the drafter {checkpoint.name} does not fit {target.checkpoint.name}"):
             # The config alone shows most misfits, and spares a download. Tensors settle the rest.
-            _read(checkpoint, target.spec, (), boundaries)
+            _read(checkpoint, target.spec, (), aux_layer_ids)
             checkpoint.fetch_weights()
             tensors = checkpoint.tensors(_RENAMES)
-            reading = _read(checkpoint, target.spec, tensors, boundaries)
-            check_tensors(reading.spec, tensors)
-        return cls(checkpoint, target, reading)
+            drafter_config = _read(checkpoint, target.spec, tensors, aux_layer_ids)
+            check_tensors(drafter_config.spec, tensors)
+        return cls(checkpoint, target, drafter_config)
 
     @property
     def name(self) -> str:
         return self.checkpoint.name
 
     @property
-    def boundaries(self) -> tuple[int, ...]:
-        return self.reading.spec.boundaries
+    def aux_layer_ids(self) -> tuple[int, ...]:
+        return self.drafter_config.spec.aux_layer_ids
 
     @property
     def kv_width(self) -> int:
-        return self.reading.spec.decoder.kv_width
+        return self.drafter_config.spec.decoder.kv_width
 
     @property
     def num_speculative_tokens(self) -> int:
-        return self.reading.num_speculative_tokens
+        return self.drafter_config.num_speculative_tokens
 
-    def load(self, placement: Placement, num_pages: int, page_size: int) -> EagleDrafter:
-        weights = self.weights(placement)
-        return self.reading.drafter(weights, self.reading.spec, num_pages, page_size)
+    def load(self, device_config: DeviceConfig, num_pages: int, page_size: int) -> EagleDrafter:
+        weights = self.weights(device_config)
+        return self.drafter_config.drafter(weights, self.drafter_config.spec, num_pages, page_size)
 
-    def weights(self, placement: Placement) -> Weights:
+    def weights(self, device_config: DeviceConfig) -> Weights:
         """Its own tensors, and the target's for those that it leaves out."""
         own, theirs = self.checkpoint.tensors(_RENAMES), self.target.tensors()
-        names, size = self.target.spec.names, self.reading.spec.draft_vocab_size
+        names, size = self.target.spec.names, self.drafter_config.spec.draft_vocab_size
         lent: dict[str, Tensor] = {f"{TARGET_NORM}.weight": theirs[f"{names.final_norm}.weight"]}
         if "d2t" not in own:
             lent["d2t"] = torch.zeros(size, dtype=torch.int64)
@@ -87,7 +87,7 @@ class EaglePlan:
             head = theirs[f"{names.head}.weight"]
             kept = target_ids(own["d2t"]) if "d2t" in own else slice(None)
             lent["lm_head.weight"] = head[kept]
-        return Weights(ChainMap(lent, own), placement)  # type: ignore[arg-type]
+        return Weights(ChainMap(lent, own), device_config)  # type: ignore[arg-type]
 
 
 def bundled_for(target: Target) -> Checkpoint | None:
@@ -110,8 +110,8 @@ def _read(
     checkpoint: Checkpoint,
     target: DecoderSpec,
     tensors: Collection[str],
-    boundaries: Sequence[int] | None,
-) -> Reading:
+    aux_layer_ids: Sequence[int] | None,
+) -> DrafterConfig:
     if mistral_eagle.recognises(checkpoint):
         raw, reader = checkpoint.read_json(mistral_eagle.CONFIG), mistral_eagle.read
     elif speculators.recognises(raw := checkpoint.read_json()):
@@ -122,11 +122,14 @@ def _read(
     else:
         reader = flat_eagle.read
     refuse_quantised(raw)
-    reading = reader(raw, target, tensors)
-    if boundaries:
-        reading = replace(reading, spec=replace(reading.spec, boundaries=tuple(sorted(boundaries))))
-    check_dimensions(reading.spec, target)
-    return reading
+    drafter_config = reader(raw, target, tensors)
+    if aux_layer_ids:
+        drafter_config = replace(
+            drafter_config,
+            spec=replace(drafter_config.spec, aux_layer_ids=tuple(sorted(aux_layer_ids))),
+        )
+    check_dimensions(drafter_config.spec, target)
+    return drafter_config
 
 
 @contextmanager

@@ -19,16 +19,16 @@ def describe(config: Any) -> DecoderSpec:
 class Idefics3(MultimodalModel):
     encoder_modules = ("model.vision_model", "model.connector")
 
-    def in_low_detail(self, settings: ImageSettings) -> ImageSettings:
+    def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
         return settings | {"do_image_splitting": False}
 
-    def within_rows(
+    def limit_embeddings(
         self, settings: ImageSettings, num_rows: int, aspect_ratio: float
     ) -> ImageSettings:
         num_tiles = num_rows // self.processor.image_seq_len - 1  # one more shows the whole image
         if (side := longest_grid_side(num_tiles, aspect_ratio)) > 1:
-            return self.with_size_at_most(settings, side * self.config.vision_config.image_size)
-        return self.in_low_detail(settings)
+            return self.limit_size(settings, side * self.config.vision_config.image_size)
+        return self.low_detail_settings(settings)
 
     def lay_out(self, inputs: Any) -> ImageLayout:
         side = self.config.vision_config.image_size

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from eyrie.models.errors import CheckpointError
-from eyrie.models.layers.mlp import DenseSpec
-from eyrie.models.spec import DecoderSpec, LayerSpec, Reach, RotarySpec, TensorNames
+from eyrie.models.layers.mlp import DenseMlpSpec
+from eyrie.models.spec import AttentionRange, DecoderSpec, LayerSpec, RopeSpec, TensorNames
 
 # Dynamic kinds depend on the longest position in a call, so chunking would change the answer.
 _STATIC_ROTARY_KINDS = ("default", "linear", "llama3", "yarn")
@@ -13,7 +13,7 @@ _STATIC_ROTARY_KINDS = ("default", "linear", "llama3", "yarn")
 
 def describe(config: Any) -> DecoderSpec:
     return plain_decoder(config, "llama").with_layers(
-        mlp=DenseSpec(config.intermediate_size, config.mlp_bias),
+        mlp=DenseMlpSpec(config.intermediate_size, config.mlp_bias),
         qkv_bias=config.attention_bias,
         out_bias=config.attention_bias,
     )
@@ -35,10 +35,10 @@ def plain_decoder(config: Any, *model_types: str) -> DecoderSpec:
             f"{config.num_attention_heads} heads cannot share {config.num_key_value_heads} KV heads"
         )
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    layer = LayerSpec(DenseSpec(config.intermediate_size), _rotary(config, head_dim))
+    layer = LayerSpec(DenseMlpSpec(config.intermediate_size), _rotary(config, head_dim))
     return DecoderSpec(
         vocab_size=config.vocab_size,
-        width=config.hidden_size,
+        hidden_size=config.hidden_size,
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
@@ -53,7 +53,7 @@ def with_windows(spec: DecoderSpec, layer_types: Sequence[str], window: int | No
     if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
         raise CheckpointError(f"layers of type {min(unknown)!r} are not supported")
     sliding = {number for number, kind in enumerate(layer_types) if kind == "sliding_attention"}
-    return spec.with_layers(sliding.__contains__, reach=Reach(window))
+    return spec.with_layers(sliding.__contains__, attention_range=AttentionRange(window))
 
 
 def _max_positions(config: Any) -> int:
@@ -64,7 +64,7 @@ def _max_positions(config: Any) -> int:
     return max(limit, int(rotary["factor"] * rotary["original_max_position_embeddings"]))
 
 
-def _rotary(config: Any, head_dim: int) -> RotarySpec:
+def _rotary(config: Any, head_dim: int) -> RopeSpec:
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
     kind = config.rope_parameters["rope_type"]
@@ -74,4 +74,4 @@ def _rotary(config: Any, head_dim: int) -> RotarySpec:
     rotary = LlamaRotaryEmbedding(config)
     if (num_turned := 2 * len(rotary.inv_freq)) != head_dim:
         raise CheckpointError(f"it rotates {num_turned} of a head's {head_dim} numbers, not all")
-    return RotarySpec(tuple(rotary.inv_freq.tolist()), float(rotary.attention_scaling))
+    return RopeSpec(tuple(rotary.inv_freq.tolist()), float(rotary.attention_scaling))

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from eyrie.models.families import llama
-from eyrie.models.layers.mlp import DenseSpec
+from eyrie.models.layers.mlp import DenseMlpSpec
 from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import ImageSettings, MultimodalModel
-from eyrie.models.spec import DecoderSpec, Mlp, QueryGrowth, Reach, RotarySpec, TensorNames
+from eyrie.models.spec import AttentionRange, DecoderSpec, Mlp, QueryScaling, RopeSpec, TensorNames
 
 
 def describe(config: Any) -> DecoderSpec:
@@ -25,53 +25,53 @@ def describe(config: Any) -> DecoderSpec:
 
 
 def describe_text(config: Any) -> DecoderSpec:
-    spec = llama.plain_decoder(config, "llama4_text").with_rotary(turns_neighbours=True)
+    spec = llama.plain_decoder(config, "llama4_text").with_rope(is_interleaved=True)
     spec = spec.with_layers(
-        mlp=DenseSpec(config.intermediate_size_mlp, name="feed_forward"),
+        mlp=DenseMlpSpec(config.intermediate_size_mlp, name="feed_forward"),
         qkv_bias=config.attention_bias,
         out_bias=config.attention_bias,
     )
     if config.use_qk_norm:  # it follows the rotation, which keeps lengths but for its scale
-        spec = spec.with_layers(head_norm="weightless").with_rotary(scale=1.0)
-    growth = QueryGrowth(config.attn_scale, config.floor_scale, offset=1)
-    unturned = RotarySpec(
+        spec = spec.with_layers(head_norm="weightless").with_rope(scale=1.0)
+    growth = QueryScaling(config.attn_scale, config.floor_scale, offset=1)
+    unturned = RopeSpec(
         (0.0,) * (spec.head_dim // 2),
-        query_growth=growth if config.attn_temperature_tuning else None,
+        query_scaling=growth if config.attn_temperature_tuning else None,
     )
-    mixture = Mixture(
+    mixture = MoeSpec(
         config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
     )
-    blocks = Reach(block=config.attention_chunk_size)
+    blocks = AttentionRange(block=config.attention_chunk_size)
     return (
         # Despite its name, `no_rope_layers` has a 1 for each layer that does rotate.
         spec.with_layers(lambda n: not config.no_rope_layers[n], rotary=unturned, head_norm=None)
-        .with_layers(lambda n: config.layer_types[n] == "chunked_attention", reach=blocks)
+        .with_layers(lambda n: config.layer_types[n] == "chunked_attention", attention_range=blocks)
         .with_layers(lambda n: n in config.moe_layers, mlp=mixture)
     )
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoeSpec:
     """The chosen experts' inputs are weighted by a sigmoid. One more expert takes every token."""
 
     num_experts: int
-    num_chosen: int
-    inner_width: int
+    top_k: int
+    intermediate_size: int
 
     @property
-    def active_width(self) -> int:
-        return (self.num_chosen + 1) * self.inner_width
+    def active_size(self) -> int:
+        return (self.top_k + 1) * self.intermediate_size
 
     def load(self, layer: Weights, width: int) -> Mlp:
-        weights, inner = layer.under("feed_forward"), self.inner_width
+        weights, inner = layer.under("feed_forward"), self.intermediate_size
         router = weights.linear(width, {"router": self.num_experts})
-        shared = DenseSpec(inner, name="shared_expert").load(weights, width)
+        shared = DenseMlpSpec(inner, name="shared_expert").load(weights, width)
         experts = load_experts(
             weights.under("experts"), self.num_experts, width, inner, is_transposed=True
         )
 
         def mix(rows: Tensor) -> Tensor:
-            scores, choices = router(rows).topk(self.num_chosen)
+            scores, choices = router(rows).topk(self.top_k)
             routed = experts(rows[:, None] * scores.sigmoid()[..., None], choices)
             return shared(rows) + routed.sum(1)
 
@@ -81,10 +81,10 @@ class Mixture:
 class Llama4(MultimodalModel):
     encoder_modules = ("vision_model", "multi_modal_projector")
 
-    def in_low_detail(self, settings: ImageSettings) -> ImageSettings:
+    def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
         return settings | {"max_patches": 1}
 
-    def within_rows(
+    def limit_embeddings(
         self, settings: ImageSettings, num_rows: int, aspect_ratio: float
     ) -> ImageSettings:
         tower = self.config.vision_config

@@ -3,15 +3,15 @@
 from typing import Any
 
 from eyrie.models.families import llama
-from eyrie.models.spec import DecoderSpec, QueryGrowth, Reach
+from eyrie.models.spec import AttentionRange, DecoderSpec, QueryScaling
 
 
 def describe(config: Any) -> DecoderSpec:
     spec = llama.plain_decoder(config, "mistral", "ministral3")
-    spec = spec.with_layers(reach=Reach(config.sliding_window))
+    spec = spec.with_layers(attention_range=AttentionRange(config.sliding_window))
     if rate := config.rope_parameters.get("llama_4_scaling_beta"):
         period = config.rope_parameters["original_max_position_embeddings"]
-        return spec.with_rotary(query_growth=QueryGrowth(rate, period))
+        return spec.with_rope(query_scaling=QueryScaling(rate, period))
     return spec
 
 

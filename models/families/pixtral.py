@@ -38,16 +38,14 @@ def describe(config: Any) -> DecoderSpec:
 class Pixtral(MultimodalModel):
     encoder_modules = ("model.vision_tower", "model.multi_modal_projector")
 
-    def in_low_detail(self, settings: ImageSettings) -> ImageSettings:
-        return self.within_rows(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
+    def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
+        return self.limit_embeddings(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
 
-    def within_rows(
+    def limit_embeddings(
         self, settings: ImageSettings, num_rows: int, aspect_ratio: float
     ) -> ImageSettings:
         row_side = self.processor.patch_size * self.processor.spatial_merge_size
-        return self.with_size_at_most(
-            settings, longest_grid_side(num_rows, aspect_ratio) * row_side
-        )
+        return self.limit_size(settings, longest_grid_side(num_rows, aspect_ratio) * row_side)
 
     def preprocess(self, pixels: Pixels, settings: ImageSettings) -> Any:
         """The processor fails on a picture so thin that shrinking leaves it less than a pixel."""

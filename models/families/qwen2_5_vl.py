@@ -21,19 +21,19 @@ _SIZE_NAMES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # a
 
 def describe(config: Any) -> DecoderSpec:
     sections = config.text_config.rope_parameters.get("mrope_section", (16, 24, 24))
-    spec = with_axes_in_blocks(qwen2.describe(config.text_config), sections)
+    spec = with_sectioned_mrope(qwen2.describe(config.text_config), sections)
     is_tied = config.tie_word_embeddings
     return replace(spec, names=TensorNames("model.language_model", "lm_head", is_tied, _RENAMES))
 
 
-def with_axes_in_blocks(spec: DecoderSpec, sections: Sequence[int]) -> DecoderSpec:
+def with_sectioned_mrope(spec: DecoderSpec, sections: Sequence[int]) -> DecoderSpec:
     """The first frequencies go by time, the next by height and the last by width."""
     if len(sections) != 3 or 2 * sum(sections) != spec.head_dim:
         raise CheckpointError(
             f"mrope_section {list(sections)} is not three parts of {spec.head_dim // 2} frequencies"
         )
     time, height, width = sections
-    return spec.with_rotary(
+    return spec.with_rope(
         axes=(Axis.TIME,) * time + (Axis.HEIGHT,) * height + (Axis.WIDTH,) * width
     )
 
@@ -42,29 +42,29 @@ class QwenVL(MultimodalModel):
     encoder_modules = ("model.visual",)
 
     @property
-    def usual_settings(self) -> ImageSettings:
+    def default_settings(self) -> ImageSettings:
         """Qwen's model cards and vLLM use names that transformers is retiring."""
-        settings = super().usual_settings
+        settings = super().default_settings
         areas = {new: area for old, new in _SIZE_NAMES.items() if (area := settings.pop(old, None))}
         if areas:
             settings["size"] = dict(settings.get("size") or self.processor.image_processor.size)
             settings["size"] |= areas
         return settings
 
-    def in_low_detail(self, settings: ImageSettings) -> ImageSettings:
-        return self.within_rows(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
+    def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
+        return self.limit_embeddings(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
 
-    def within_rows(
+    def limit_embeddings(
         self, settings: ImageSettings, num_rows: int, aspect_ratio: float
     ) -> ImageSettings:
         tower = self.config.vision_config
         row_area = (tower.patch_size * tower.spatial_merge_size) ** 2
-        return self.with_size_at_most(settings, num_rows * row_area)
+        return self.limit_size(settings, num_rows * row_area)
 
-    def within_areas(self, settings: ImageSettings, **areas: int) -> ImageSettings:
+    def limit_pixels(self, settings: ImageSettings, **areas: int) -> ImageSettings:
         """A request cannot raise the server's own maximum, which bounds the encoder's memory."""
         if "max_pixels" in areas:
-            settings = self.with_size_at_most(settings, areas["max_pixels"])
+            settings = self.limit_size(settings, areas["max_pixels"])
         size = self.size_in(settings)
         least, most = areas.get("min_pixels", size["shortest_edge"]), size["longest_edge"]
         if least > most:

@@ -9,7 +9,7 @@ from torch import Tensor
 from eyrie.models.families import llama
 from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
-from eyrie.models.spec import DecoderSpec, Mlp, Reach
+from eyrie.models.spec import AttentionRange, DecoderSpec, Mlp
 
 
 def describe(config: Any) -> DecoderSpec:
@@ -17,8 +17,8 @@ def describe(config: Any) -> DecoderSpec:
 
 
 def describe_moe(config: Any) -> DecoderSpec:
-    spec = dense_decoder(config).with_layers(reach=Reach(config.sliding_window))
-    return with_experts(spec, config, shares_add_up=config.norm_topk_prob)
+    spec = dense_decoder(config).with_layers(attention_range=AttentionRange(config.sliding_window))
+    return with_experts(spec, config, norm_topk_prob=config.norm_topk_prob)
 
 
 def dense_decoder(config: Any) -> DecoderSpec:
@@ -27,39 +27,41 @@ def dense_decoder(config: Any) -> DecoderSpec:
     return spec.with_layers(head_norm="learnt", qkv_bias=bias, out_bias=bias)
 
 
-def with_experts(spec: DecoderSpec, config: Any, shares_add_up: bool) -> DecoderSpec:
+def with_experts(spec: DecoderSpec, config: Any, norm_topk_prob: bool) -> DecoderSpec:
     step, count = config.decoder_sparse_step, config.num_experts
     sparse = set(range(step - 1, spec.num_layers, step) if count else ())
     sparse -= set(config.mlp_only_layers)
-    mlp = Mixture(count, config.num_experts_per_tok, config.moe_intermediate_size, shares_add_up)
+    mlp = MoeSpec(count, config.num_experts_per_tok, config.moe_intermediate_size, norm_topk_prob)
     return spec.with_layers(sparse.__contains__, mlp=mlp)
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoeSpec:
     """The chosen experts' outputs are weighted by their shares of a softmax over all."""
 
     num_experts: int
-    num_chosen: int
-    inner_width: int
-    shares_add_up: bool  # the chosen shares are scaled to a sum of 1
+    top_k: int
+    intermediate_size: int
+    norm_topk_prob: bool  # the chosen shares are scaled to a sum of 1
 
     @property
-    def active_width(self) -> int:
-        return self.num_chosen * self.inner_width
+    def active_size(self) -> int:
+        return self.top_k * self.intermediate_size
 
     def load(self, layer: Weights, width: int) -> Mlp:
         router = layer.linear(width, {"mlp.gate": self.num_experts})
         stored = layer.under("mlp.experts")
         # Stacks come both ways round. As in transformers, the shape tells which.
         is_transposed = "down_proj" in stored and stored["down_proj"].shape[-2] != width
-        experts = load_experts(stored, self.num_experts, width, self.inner_width, is_transposed)
+        experts = load_experts(
+            stored, self.num_experts, width, self.intermediate_size, is_transposed
+        )
 
         def mix(rows: Tensor) -> Tensor:
-            shares, choices = router(rows).softmax(-1, dtype=torch.float32).topk(self.num_chosen)
-            if self.shares_add_up:
+            shares, choices = router(rows).softmax(-1, dtype=torch.float32).topk(self.top_k)
+            if self.norm_topk_prob:
                 shares = shares / shares.sum(-1, keepdim=True)
-            outputs = experts(rows[:, None].expand(-1, self.num_chosen, -1), choices)
+            outputs = experts(rows[:, None].expand(-1, self.top_k, -1), choices)
             return (outputs * shares.to(rows.dtype)[..., None]).sum(1)
 
         return mix

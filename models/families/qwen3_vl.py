@@ -16,16 +16,16 @@ from eyrie.models.spec import DecoderSpec, TensorNames
 
 def describe(config: Any) -> DecoderSpec:
     sections = config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
-    spec = with_axes_in_turn(qwen3.dense_decoder(config.text_config), sections)
+    spec = with_interleaved_mrope(qwen3.dense_decoder(config.text_config), sections)
     names = TensorNames("model.language_model", is_tied=config.tie_word_embeddings)
     return replace(spec, names=names)
 
 
 def describe_moe(config: Any) -> DecoderSpec:
-    return qwen3.with_experts(describe(config), config.text_config, shares_add_up=True)
+    return qwen3.with_experts(describe(config), config.text_config, norm_topk_prob=True)
 
 
-def with_axes_in_turn(spec: DecoderSpec, sections: Sequence[int]) -> DecoderSpec:
+def with_interleaved_mrope(spec: DecoderSpec, sections: Sequence[int]) -> DecoderSpec:
     """Frequencies go by time, height and width in turn. Time takes those that are left over."""
     if len(sections) != 3:
         raise CheckpointError(f"mrope_section {list(sections)} does not have three parts")
@@ -33,18 +33,18 @@ def with_axes_in_turn(spec: DecoderSpec, sections: Sequence[int]) -> DecoderSpec
     axes = (
         turns[n % 3] if n // 3 < sections[n % 3] else Axis.TIME for n in range(spec.head_dim // 2)
     )
-    return spec.with_rotary(axes=tuple(axes))
+    return spec.with_rope(axes=tuple(axes))
 
 
 class Qwen3VL(QwenVL):
     @property
-    def row_width(self) -> int:
-        return self.spec.width * (1 + len(self.config.vision_config.deepstack_visual_indexes))
+    def embedding_size(self) -> int:
+        return self.spec.hidden_size * (1 + len(self.config.vision_config.deepstack_visual_indexes))
 
     def encode(self, inputs: Any) -> Tensor:
         features = self.network.model.visual(inputs.pixel_values, inputs.image_grid_thw)
         return torch.cat([features.pooler_output, *features.deepstack_features], -1)
 
     def after_active_embeddings(self, rows: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
-        rows, *extras = rows.split(self.spec.width, -1)
+        rows, *extras = rows.split(self.spec.hidden_size, -1)
         return rows, dict(enumerate(extras))

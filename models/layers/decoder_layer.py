@@ -8,12 +8,12 @@ from torch import Tensor
 
 from eyrie.models.backends import triton as kernels
 from eyrie.models.backends.cpu import elementwise as native
-from eyrie.models.backends.reference.rope import Rotation
+from eyrie.models.backends.reference.rope import CosSin
 from eyrie.models.loading.weights import Weights
 from eyrie.models.spec import DecoderSpec, LayerSpec
 
 if TYPE_CHECKING:
-    from eyrie.models.kv_cache import Packing
+    from eyrie.models.kv_cache import AttentionMetadata
 
 Norm = Callable[[Tensor], Tensor]
 
@@ -27,9 +27,9 @@ class Embedding:
     """The table stays in its stored precision; only the rows that are looked up are widened."""
 
     def __init__(self, weights: Weights, name: str, spec: DecoderSpec) -> None:
-        table = weights.stored(f"{name}.weight", spec.vocab_size, spec.width)
-        self._table = table.to(weights.placement.device)
-        self._dtype = weights.placement.dtype
+        table = weights.stored(f"{name}.weight", spec.vocab_size, spec.hidden_size)
+        self._table = table.to(weights.device_config.device)
+        self._dtype = weights.device_config.dtype
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         return self._table.index_select(0, token_ids).to(self._dtype)
@@ -38,11 +38,13 @@ class Embedding:
 class RMSNorm:
     def __init__(self, weights: Weights, name: str | None, width: int, eps: float) -> None:
         """One without a name has no weights."""
-        placement, self.eps = weights.placement, eps
+        device_config, self.eps = weights.device_config, eps
         self.scale = (
-            weights.vector(f"{name}.weight", width) if name else placement.put(torch.ones(width))
+            weights.vector(f"{name}.weight", width)
+            if name
+            else device_config.put(torch.ones(width))
         )
-        self._fuse, self._is_native = placement.fuse, placement.is_native
+        self._fuse, self._is_native = device_config.fuse, device_config.is_native
 
     def __call__(self, rows: Tensor) -> Tensor:
         if self._fuse:
@@ -59,13 +61,13 @@ class RMSNorm:
         return total, self(total)
 
 
-class Heads(NamedTuple):
+class QKV(NamedTuple):
     """A layer's projection of some tokens, with what is still to be done to it."""
 
     rows: Tensor  # [tokens, heads, d]: the queries, the keys and then the values
     num_queries: int
     norms: tuple[RMSNorm, RMSNorm] | None  # of each query head, and of each key head
-    rotation: Rotation
+    cos_sin: CosSin
 
     def turn(self) -> tuple[Tensor, Tensor]:
         """Queries [tokens, heads, d], and keys followed by values [tokens, 2 * kv heads, d]."""
@@ -86,7 +88,7 @@ class DecoderLayer:
     def __init__(
         self, weights: Weights, decoder: DecoderSpec, number: int, input_width: int | None = None
     ) -> None:
-        spec, width, eps = decoder.layers[number], decoder.width, decoder.norm_eps
+        spec, width, eps = decoder.layers[number], decoder.hidden_size, decoder.norm_eps
         q, kv = decoder.num_heads * decoder.head_dim, decoder.num_kv_heads * decoder.head_dim
         weights = weights.under(f"layers.{number}")
         attention = weights.under("self_attn")
@@ -97,7 +99,7 @@ class DecoderLayer:
             input_width or width,
             {"q_proj": q, "k_proj": kv, "v_proj": kv},
             spec.qkv_bias,
-            order=_neighbours_apart(decoder) if spec.rotary.turns_neighbours else None,
+            order=_neighbours_apart(decoder) if spec.rotary.is_interleaved else None,
         )
         self.head_norms = _load_head_norms(attention, decoder, spec)
         self.out = attention.linear(q, {"o_proj": width}, spec.out_bias)
@@ -105,13 +107,13 @@ class DecoderLayer:
         self.mlp = spec.mlp.load(weights, width)
         self.number, self._num_queries = number, decoder.num_heads
 
-    def __call__(self, hidden: Tensor, rotation: Rotation, packing: "Packing") -> Tensor:
-        heads = self.project(self.input_norm(hidden), rotation)
+    def __call__(self, hidden: Tensor, cos_sin: CosSin, packing: "AttentionMetadata") -> Tensor:
+        heads = self.project(self.input_norm(hidden), cos_sin)
         return self.finish(packing.attend(self.number, heads), hidden)
 
-    def project(self, normed: Tensor, rotation: Rotation) -> Heads:
-        rows = self.qkv(normed).view_as(rotation[0])
-        return Heads(rows, self._num_queries, self.head_norms, rotation)
+    def project(self, normed: Tensor, cos_sin: CosSin) -> QKV:
+        rows = self.qkv(normed).view_as(cos_sin[0])
+        return QKV(rows, self._num_queries, self.head_norms, cos_sin)
 
     def finish(self, attended: Tensor, residual: Tensor) -> Tensor:
         hidden, normed = self.mlp_norm.of_sum(residual, self.out(attended))

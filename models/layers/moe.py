@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eyrie.models.backends import triton as kernels
 from eyrie.models.backends.reference.linear import make_linear
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 from eyrie.models.layers.mlp import GatedMlp
 from eyrie.models.loading.weights import Weights
 
@@ -25,10 +25,10 @@ def load_experts(
 ) -> Experts:
     """Stored one by one, or stacked. A stack is [experts, out, in] unless `is_transposed`."""
 
-    def stack(name: str, out_width: int, in_width: int) -> Tensor:
+    def stack(name: str, out_features: int, in_features: int) -> Tensor:
         if is_transposed:
-            return weights.stored(name, count, in_width, out_width).mT
-        return weights.stored(name, count, out_width, in_width)
+            return weights.stored(name, count, in_features, out_features).mT
+        return weights.stored(name, count, out_features, in_features)
 
     def apart(expert: Weights) -> Matrices:
         halves = [expert.stored(f"{name}_proj.weight", inner, width) for name in ("gate", "up")]
@@ -40,19 +40,21 @@ def load_experts(
         matrices = zip(*stacks, strict=True)
     else:
         matrices = (apart(weights.under(str(number))) for number in range(count))
-    if weights.placement.fuse:
-        return StackedExperts(matrices, count, width, inner, weights.placement)
-    return SeparateExperts(matrices, weights.placement)
+    if weights.device_config.fuse:
+        return StackedExperts(matrices, count, width, inner, weights.device_config)
+    return SeparateExperts(matrices, weights.device_config)
 
 
 class SeparateExperts:
     """The host reads the choices, and calls each chosen expert in turn."""
 
-    def __init__(self, matrices: Iterable[Matrices], placement: Placement) -> None:
+    def __init__(self, matrices: Iterable[Matrices], device_config: DeviceConfig) -> None:
         self._experts = []
         for pair in matrices:
-            gate_up, down = (make_linear(matrix.contiguous(), None, placement) for matrix in pair)
-            self._experts.append(GatedMlp(gate_up, down, placement))
+            gate_up, down = (
+                make_linear(matrix.contiguous(), None, device_config) for matrix in pair
+            )
+            self._experts.append(GatedMlp(gate_up, down, device_config))
 
     def __call__(self, rows: Tensor, choices: Tensor) -> Tensor:
         chosen, order = choices.flatten().sort()
@@ -67,9 +69,14 @@ class StackedExperts:
     """Never waits for the device, and no shape depends on the choices, so a graph can hold it."""
 
     def __init__(
-        self, matrices: Iterable[Matrices], count: int, width: int, inner: int, placement: Placement
+        self,
+        matrices: Iterable[Matrices],
+        count: int,
+        width: int,
+        inner: int,
+        device_config: DeviceConfig,
     ) -> None:
-        device, dtype = placement.device, placement.dtype
+        device, dtype = device_config.device, device_config.dtype
         self._gate_up = torch.empty(count, 2 * inner, width, device=device, dtype=dtype)
         self._down = torch.empty(count, width, inner, device=device, dtype=dtype)
         for number, pair in enumerate(matrices):  # in place, so the card never holds a layer twice
@@ -77,6 +84,6 @@ class StackedExperts:
 
     def __call__(self, rows: Tensor, choices: Tensor) -> Tensor:
         groups = kernels.group_by_expert(choices, len(self._down))
-        gate_up = kernels.grouped_product(rows, self._gate_up, groups)
-        gated = kernels.gate(gate_up.flatten(0, 1)).unflatten(0, choices.shape)
-        return kernels.grouped_product(gated, self._down, groups)
+        gate_up = kernels.grouped_matmul(rows, self._gate_up, groups)
+        gated = kernels.silu_and_mul(gate_up.flatten(0, 1)).unflatten(0, choices.shape)
+        return kernels.grouped_matmul(gated, self._down, groups)

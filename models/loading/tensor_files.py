@@ -40,7 +40,7 @@ class TensorFiles(Mapping[str, Tensor]):
         if entry := self._entries.get(first) or self._entries.get(second):
             self._entries = {first: entry, second: entry} | self._entries
 
-    def outline(self) -> dict[str, Tensor]:
+    def meta_tensors(self) -> dict[str, Tensor]:
         """Tensors with shapes and no data. Building a model from them checks that it fits."""
         return {name: torch.empty(e.shape, device="meta") for name, e in self._entries.items()}
 

@@ -12,7 +12,7 @@ _DARK, _MIDDLING, _LIGHT = range(3)
 _TONE_OF_LUMA = np.digitize(np.arange(256), (100, 200)).astype(np.uint8)
 
 
-def choose_background(bands: Iterable[Image]) -> str:
+def choose_background(strips: Iterable[Image]) -> str:
     """White, unless that would hide light writing: then black, or grey if some is dark too.
 
     The tones at the corners of what is opaque decide. Writing has many, and the light rules of a
@@ -21,9 +21,9 @@ def choose_background(bands: Iterable[Image]) -> str:
     """
     corners, area, num_pixels = np.zeros(3), np.zeros(3), 0
     last_row = None
-    for band in bands:
-        num_pixels += band.width * band.height
-        pixels = np.asarray(band.convert("LA"))
+    for strip in strips:
+        num_pixels += strip.width * strip.height
+        pixels = np.asarray(strip.convert("LA"))
         area += np.bincount(_TONE_OF_LUMA[pixels[..., 0]].ravel(), pixels[..., 1].ravel(), 3) / 255
         corners += _weigh_corners(pixels if last_row is None else np.vstack([last_row, pixels]))
         last_row = pixels[-1:]

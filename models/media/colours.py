@@ -9,7 +9,7 @@ from PIL.ImageCms import ImageCmsTransform
 
 from eyrie.models.media.backgrounds import choose_background
 from eyrie.models.media.profiles import transform_to_srgb
-from eyrie.models.media.strips import bands
+from eyrie.models.media.strips import strips
 
 _STRAIGHT_ALPHA = {"La": "LA", "RGBa": "RGBA"}
 _WHITE_IS_ZERO = 0
@@ -20,21 +20,21 @@ class _Levels(NamedTuple):
     white: float
 
 
-def rgb_bands(image: Image.Image) -> Iterator[Image.Image]:
+def rgb_strips(image: Image.Image) -> Iterator[Image.Image]:
     """The picture from top to bottom."""
     levels, transform = _levels_of(image), transform_to_srgb(image)
 
     def converted() -> Iterator[Image.Image]:
-        for band in bands(image):
-            yield _to_srgb(_to_eight_bits(band, levels) if levels else band, transform)
+        for strip in strips(image):
+            yield _to_srgb(_to_eight_bits(strip, levels) if levels else strip, transform)
 
     if not image.has_transparency_data:
         yield from converted()
         return
     background = choose_background(converted())
-    for band in converted():
-        ground = Image.new("RGBA", band.size, background)
-        yield Image.alpha_composite(ground, band.convert("RGBA")).convert("RGB")
+    for strip in converted():
+        ground = Image.new("RGBA", strip.size, background)
+        yield Image.alpha_composite(ground, strip.convert("RGBA")).convert("RGB")
 
 
 def rescale_transparent_colour(image: Image.Image) -> None:
@@ -62,7 +62,7 @@ def _levels_of(image: Image.Image) -> _Levels | None:
 def _guess_levels(image: Image.Image) -> _Levels:
     """32 bits have no agreed range: take the first usual one that fits, or else the values' own."""
     low, high = np.inf, -np.inf
-    for values in map(np.asarray, bands(image)):
+    for values in map(np.asarray, strips(image)):
         if (finite := values[np.isfinite(values)]).size:
             low, high = min(low, float(finite.min())), max(high, float(finite.max()))
     # Filters leave floats a little outside their range.
@@ -73,26 +73,26 @@ def _guess_levels(image: Image.Image) -> _Levels:
     return _Levels(low, high if high > low else np.inf)
 
 
-def _to_eight_bits(band: Image.Image, levels: _Levels) -> Image.Image:
-    values = np.asarray(band).astype(np.float64)
+def _to_eight_bits(strip: Image.Image, levels: _Levels) -> Image.Image:
+    values = np.asarray(strip).astype(np.float64)
     scaled = (values - levels.black) * (255 / (levels.white - levels.black))
     if levels.white != 255:  # that range is cut to whole numbers, as Pillow does it
         scaled = scaled.round()
     grey = np.nan_to_num(scaled).clip(0, 255).astype(np.uint8)
-    if (transparent := band.info.get("transparency")) is not None:
+    if (transparent := strip.info.get("transparency")) is not None:
         grey = np.dstack([grey, (values != transparent) * np.uint8(255)])
     return Image.fromarray(grey)
 
 
-def _to_srgb(band: Image.Image, transform: ImageCmsTransform | None) -> Image.Image:
+def _to_srgb(strip: Image.Image, transform: ImageCmsTransform | None) -> Image.Image:
     """RGBA if it has transparency, and otherwise RGB."""
-    if band.mode in _STRAIGHT_ALPHA:
-        band = band.convert(_STRAIGHT_ALPHA[band.mode])
-    if band.has_transparency_data:
-        band = band.convert("RGBA")
+    if strip.mode in _STRAIGHT_ALPHA:
+        strip = strip.convert(_STRAIGHT_ALPHA[strip.mode])
+    if strip.has_transparency_data:
+        strip = strip.convert("RGBA")
     if transform is None:
-        return band if band.mode == "RGBA" else band.convert("RGB")
-    converted = transform.apply(band.convert(transform.input_mode))
-    if band.mode == "RGBA":
-        converted.putalpha(band.getchannel("A"))
+        return strip if strip.mode == "RGBA" else strip.convert("RGB")
+    converted = transform.apply(strip.convert(transform.input_mode))
+    if strip.mode == "RGBA":
+        converted.putalpha(strip.getchannel("A"))
     return converted

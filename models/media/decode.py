@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from eyrie.models.errors import ImageError, first_line
-from eyrie.models.media.colours import rescale_transparent_colour, rgb_bands
+from eyrie.models.media.colours import rescale_transparent_colour, rgb_strips
 from eyrie.models.media.formats import FORMATS, Format, identify
 
 # [3, height, width], which is how image processors want it, so they make no copy of their own.
@@ -39,7 +39,7 @@ def count_pages(data: bytes) -> int:
         return len(kind.pages.find(data))
 
 
-def decode_picture(data: bytes, page: int = 0) -> Pixels:
+def decode_image(data: bytes, page: int = 0) -> Pixels:
     """Of an animation, the first frame."""
     with _reading(data) as kind, kind.open(data, page) as image:
         _check_size(image)
@@ -54,14 +54,14 @@ def pixels_of(image: Image.Image) -> Pixels:
     upright = np.empty((3, *shape), np.uint8)
     as_stored = (upright.swapaxes(1, 2) if is_sideways else upright)[:, ::down, ::across]
     top = 0
-    for band in rgb_bands(image):
-        for plane, colour in zip(as_stored, band.split(), strict=True):
-            plane[top : top + band.height] = colour
-        top += band.height
+    for strip in rgb_strips(image):
+        for plane, colour in zip(as_stored, strip.split(), strict=True):
+            plane[top : top + strip.height] = colour
+        top += strip.height
     return upright
 
 
-def blank_picture(width: int, height: int) -> Pixels:
+def blank_image(width: int, height: int) -> Pixels:
     return np.zeros((3, height, width), np.uint8)
 
 

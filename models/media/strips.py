@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from PIL.Image import Image
 
-_BAND_PIXELS = 1 << 19
+_STRIP_PIXELS = 1 << 19
 
 
-def bands(image: Image) -> Iterator[Image]:
+def strips(image: Image) -> Iterator[Image]:
     """From top to bottom."""
-    height = max(1, _BAND_PIXELS // max(1, image.width))
+    height = max(1, _STRIP_PIXELS // max(1, image.width))
     for top in range(0, image.height, height):
         yield image.crop((0, top, image.width, min(top + height, image.height)))

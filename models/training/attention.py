@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 
 _TILE = 32
 
@@ -33,13 +33,13 @@ class _Group(NamedTuple):
     is_visible: Tensor  # [tiles, tile, keys]
 
 
-class Windows:
+class UnrolledAttention:
     def __init__(
         self,
         lengths: Sequence[int],
         counts: Sequence[int],
         window: int | None,
-        placement: Placement,
+        device_config: DeviceConfig,
     ) -> None:
         """Examples of these lengths lie end to end, and each ends with `counts` drafting rows."""
         window = window or max(lengths)
@@ -50,13 +50,13 @@ class Windows:
                 tile = _Tile(first_query, min(_TILE, end - row), row, max(start, row - window + 1))
                 alike[(row - tile.first_key + _TILE).bit_length()].append(tile)
                 first_query += tile.num_queries
-        self._groups = [_group(tiles, window, placement) for tiles in alike.values()]
+        self._groups = [_group(tiles, window, device_config) for tiles in alike.values()]
         places = np.empty(first_query, np.int64)
         for number, tile in enumerate(tile for tiles in alike.values() for tile in tiles):
             places[tile.first_query :][: tile.num_queries] = range(
                 number * _TILE, number * _TILE + tile.num_queries
             )
-        self._places = placement.indices(places)  # of each drafting row among the padded ones
+        self._places = device_config.indices(places)  # of each drafting row among the padded ones
 
     def attend(self, queries: Tensor, first: Tensor, later: Sequence[Tensor]) -> Tensor:
         """`first` has every row's keys and values, and each of `later` the drafting rows'."""
@@ -77,14 +77,16 @@ class Windows:
         return torch.cat(parts).index_select(0, self._places)
 
 
-def _group(tiles: list[_Tile], window: int, placement: Placement) -> _Group:
+def _group(tiles: list[_Tile], window: int, device_config: DeviceConfig) -> _Group:
     first_query, num_queries, first_row, first_key = np.array(tiles).T[..., None]
     within, last_row = np.minimum(np.arange(_TILE), num_queries - 1), first_row + num_queries - 1
     keys = first_key + np.arange((last_row - first_key).max() + 1)
-    distance = placement.indices(first_row + within)[..., None] - placement.indices(keys)[:, None]
+    distance = (
+        device_config.indices(first_row + within)[..., None] - device_config.indices(keys)[:, None]
+    )
     return _Group(
-        placement.indices(first_query + within),
-        placement.indices(np.minimum(keys, last_row)),
+        device_config.indices(first_query + within),
+        device_config.indices(np.minimum(keys, last_row)),
         (distance >= 0) & (distance < window),
     )
 

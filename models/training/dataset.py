@@ -13,7 +13,7 @@ from eyrie.models.training.features import Example
 _LEAST_UPDATES_AN_EPOCH = 16
 
 
-class Lessons:
+class FeatureDataset:
     def __init__(self, paths: Sequence[Path], vocab_size: int) -> None:
         self.paths = list(paths)
         self._uses = torch.zeros(vocab_size, dtype=torch.int64)
@@ -39,17 +39,21 @@ class Lessons:
     ) -> Iterator[list[Example]]:
         """Shuffled batches of about `num_tokens` answer tokens, without the first `skip`."""
         num_tokens = min(num_tokens, self.num_tokens // _LEAST_UPDATES_AN_EPOCH)
-        for paths in islice(self._deal(num_tokens, epochs, random.Random(seed)), skip, None):
+        for paths in islice(
+            self._shuffle_into_batches(num_tokens, epochs, random.Random(seed)), skip, None
+        ):
             yield [Example.load(path) for path in paths]
 
-    def _deal(self, num_tokens: int, epochs: int, chance: random.Random) -> Iterator[list[Path]]:
-        hand, size = [], 0
+    def _shuffle_into_batches(
+        self, num_tokens: int, epochs: int, rng: random.Random
+    ) -> Iterator[list[Path]]:
+        batch, size = [], 0
         for _ in range(epochs):
-            for number in chance.sample(range(len(self.paths)), len(self.paths)):
-                hand.append(self.paths[number])
+            for number in rng.sample(range(len(self.paths)), len(self.paths)):
+                batch.append(self.paths[number])
                 size += self._costs[number]
                 if size >= num_tokens:
-                    yield hand
-                    hand, size = [], 0
-        if hand:
-            yield hand
+                    yield batch
+                    batch, size = [], 0
+        if batch:
+            yield batch

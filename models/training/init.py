@@ -6,9 +6,9 @@ from typing import Self
 
 from torch import Tensor
 
-from eyrie.models.device import NOWHERE
+from eyrie.models.device import META
 from eyrie.models.drafters.chain import target_ids
-from eyrie.models.drafters.eagle3 import Eagle3Spec, default_boundaries
+from eyrie.models.drafters.eagle3 import Eagle3Spec, default_aux_layer_ids
 from eyrie.models.drafters.formats import speculators
 from eyrie.models.drafters.formats.drafter_config import layer_type_of
 from eyrie.models.drafters.formats.flat_eagle3 import stored_layers
@@ -20,7 +20,7 @@ from eyrie.models.training.recipe import Recipe
 
 
 @dataclass(frozen=True)
-class Origin:
+class DraftInit:
     config: Eagle3Config
     vocabulary: Tensor  # the target ids that it drafts
     tensors: Mapping[str, Tensor]  # starting values, with embeddings and a head
@@ -34,8 +34,8 @@ class Origin:
             transformer_layer_config={
                 "model_type": "llama",
                 "vocab_size": spec.vocab_size,
-                "hidden_size": spec.width,
-                "intermediate_size": spec.layers[-1].mlp.active_width,
+                "hidden_size": spec.hidden_size,
+                "intermediate_size": spec.layers[-1].mlp.active_size,
                 "hidden_act": "silu",
                 "num_hidden_layers": 1,
                 "num_attention_heads": spec.num_heads,
@@ -48,7 +48,7 @@ class Origin:
                 "sliding_window": recipe.window,
             },
             draft_vocab_size=len(vocabulary),
-            eagle_aux_hidden_state_layer_ids=default_boundaries(spec),
+            eagle_aux_hidden_state_layer_ids=default_aux_layer_ids(spec),
             fc_norm=True,
             norm_output=True,
         )
@@ -62,7 +62,7 @@ class Origin:
     @classmethod
     def continuing(cls, plan: EaglePlan) -> Self:
         """It keeps its shape and taps, and is stored in the speculators format."""
-        spec, tensors = plan.reading.spec, plan.weights(NOWHERE).tensors
+        spec, tensors = plan.drafter_config.spec, plan.weights(META).tensors
         if not isinstance(spec, Eagle3Spec) or spec.decoder.num_layers != 1:
             raise CheckpointError(f"cannot continue {plan.name}: only a one-layer Eagle-3 can be")
         raw = plan.checkpoint.read_json()
@@ -72,7 +72,7 @@ class Origin:
         config = Eagle3Config(
             speculators_config=_naming(plan.target),
             transformer_layer_config=layers | {"model_type": layer_type_of(tensors)},
-            eagle_aux_hidden_state_layer_ids=list(spec.boundaries),
+            eagle_aux_hidden_state_layer_ids=list(spec.aux_layer_ids),
             **{name: value for name, value in shared.items() if name in Eagle3Config.model_fields},
         )
         if config.describe(plan.target.spec) != spec:

@@ -15,42 +15,48 @@ _FROZEN = "lm_head"
 
 
 @dataclass(frozen=True)
-class LearntWeights(Weights):
+class TrainableWeights(Weights):
     """`tensors` are starting points, and the rest start fresh. Only the head is not learnt."""
 
     parameters: list[nn.Parameter] = field(default_factory=list)
-    learnt: dict[str, Tensor] = field(default_factory=dict)  # views that follow the parameters
+    trainable: dict[str, Tensor] = field(default_factory=dict)  # views that follow the parameters
 
     def vector(self, name: str, width: int) -> Tensor:
-        return self._learn({name: torch.ones(width)})
+        return self._make_parameter({name: torch.ones(width)})
 
     def linear(
         self,
-        in_width: int,
-        out_widths: Mapping[str, int],
+        in_features: int,
+        out_features_by_module: Mapping[str, int],
         bias: bool = False,
         order: Tensor | None = None,
     ) -> Linear:
-        if _FROZEN in out_widths:
-            return _widened(super().linear(in_width, out_widths, bias, order))
+        if _FROZEN in out_features_by_module:
+            return _in_float32(super().linear(in_features, out_features_by_module, bias, order))
         assert order is None
-        parts = out_widths.items()
-        weight = self._learn({f"{n}.weight": torch.randn(out, in_width) * 0.02 for n, out in parts})
-        biases = self._learn({f"{n}.bias": torch.zeros(out) for n, out in parts}) if bias else None
-        return _widened(partial(F.linear, weight=weight, bias=biases))
+        parts = out_features_by_module.items()
+        weight = self._make_parameter(
+            {f"{n}.weight": torch.randn(out, in_features) * 0.02 for n, out in parts}
+        )
+        biases = (
+            self._make_parameter({f"{n}.bias": torch.zeros(out) for n, out in parts})
+            if bias
+            else None
+        )
+        return _in_float32(partial(F.linear, weight=weight, bias=biases))
 
-    def _learn(self, fresh: Mapping[str, Tensor]) -> nn.Parameter:
+    def _make_parameter(self, fresh: Mapping[str, Tensor]) -> nn.Parameter:
         """One parameter for all the named tensors."""
         parts = [
             self.stored(n, *tensor.shape) if n in self else tensor for n, tensor in fresh.items()
         ]
-        parameter = nn.Parameter(torch.cat([self.placement.put(part) for part in parts]))
+        parameter = nn.Parameter(torch.cat([self.device_config.put(part) for part in parts]))
         self.parameters.append(parameter)
         views = parameter.detach().split([len(part) for part in parts])
-        self.learnt.update(zip((self.prefix + name for name in fresh), views, strict=True))
+        self.trainable.update(zip((self.prefix + name for name in fresh), views, strict=True))
         return parameter
 
 
-def _widened(product: Linear) -> Linear:
+def _in_float32(product: Linear) -> Linear:
     """Under autocast, the residual stream, the norms and the loss are to stay in float32."""
     return lambda rows: product(rows).float()

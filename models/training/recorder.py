@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.interface import DraftBlock
 from eyrie.models.kv_cache import Span
 from eyrie.models.spec import DecoderSpec
@@ -21,13 +21,13 @@ class Recorder:
 
     def __init__(self, taps: Sequence[int], target: DecoderSpec) -> None:
         wanted = [*taps, target.num_layers]
-        self.boundaries = tuple(sorted(set(wanted)))
-        self.kv_width = len(wanted) * target.width
-        self._order = [self.boundaries.index(boundary) for boundary in wanted]
+        self.aux_layer_ids = tuple(sorted(set(wanted)))
+        self.kv_width = len(wanted) * target.hidden_size
+        self._order = [self.aux_layer_ids.index(boundary) for boundary in wanted]
         self._chunks: dict[str, list[np.ndarray]] = {}
         self._ends: dict[str, int] = {}
 
-    def load(self, placement: Placement, num_pages: int, page_size: int) -> Self:
+    def load(self, device_config: DeviceConfig, num_pages: int, page_size: int) -> Self:
         self._page_size = page_size
         self.resize_kv(num_pages)
         return self
@@ -38,7 +38,7 @@ class Recorder:
         self._pool = np.empty((num_pages * self._page_size, self.kv_width), np.int16)
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
-        taps = block.taps.chunk(len(self.boundaries), 1)
+        taps = block.aux_hidden_states.chunk(len(self.aux_layer_ids), 1)
         states = torch.cat([taps[at] for at in self._order], 1).bfloat16().cpu()
         rest = states.view(torch.int16).numpy()
         for request_id, span in zip(block.request_ids, block.spans, strict=True):

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from eyrie.models.backends.reference.rope import Rotary
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.eagle3 import Eagle3Network
 from eyrie.models.layers.decoder_layer import Embedding
-from eyrie.models.training.attention import Windows
+from eyrie.models.training.attention import UnrolledAttention
 from eyrie.models.training.features import Example
 
 
-class Sequences(NamedTuple):
+class TrainingBatch(NamedTuple):
     """Examples packed end to end. Serving drafts from a prompt's last row, and on."""
 
-    windows: Windows
-    taps: Tensor  # [rows, taps * width]
+    attention: UnrolledAttention
+    aux_hidden_states: Tensor  # [rows, taps * width]
     next_token_ids: Tensor  # [rows]
     positions: Tensor  # [rows]
     drafting: Tensor  # [drafting rows], indices of rows
@@ -32,28 +32,32 @@ class Sequences(NamedTuple):
 
     @classmethod
     def pack(
-        cls, examples: Sequence[Example], width: int, window: int | None, placement: Placement
+        cls,
+        examples: Sequence[Example],
+        width: int,
+        window: int | None,
+        device_config: DeviceConfig,
     ) -> Self:
         examples = [example.within(window) for example in examples]
         lengths = [len(example.states) for example in examples]
         counts = [len(example.answer_ids) for example in examples]
         num_later = torch.cat([torch.arange(count).flip(0) for count in counts])
         last_rows = torch.tensor(lengths).cumsum(0).repeat_interleave(torch.tensor(counts)) - 1
-        drafting = placement.indices(last_rows - num_later)
-        states = placement.send(torch.cat([example.states for example in examples]))
+        drafting = device_config.indices(last_rows - num_later)
+        states = device_config.send(torch.cat([example.states for example in examples]))
         return cls(
-            Windows(lengths, counts, window, placement),
-            placement.put(states[:, :-width]),
-            placement.indices(torch.cat([e.token_ids[-len(e.states) :] for e in examples])),
+            UnrolledAttention(lengths, counts, window, device_config),
+            device_config.put(states[:, :-width]),
+            device_config.indices(torch.cat([e.token_ids[-len(e.states) :] for e in examples])),
             # Rotary embeddings see only distances, so each example may count from its first row.
-            placement.indices(torch.cat([torch.arange(length) for length in lengths])),
+            device_config.indices(torch.cat([torch.arange(length) for length in lengths])),
             drafting,
-            placement.indices(num_later),
-            placement.put(states[drafting, -width:]),
+            device_config.indices(num_later),
+            device_config.put(states[drafting, -width:]),
         )
 
 
-class Step(NamedTuple):
+class UnrolledStep(NamedTuple):
     """One draft step from each drafting row."""
 
     logits: Tensor  # [drafting rows, draft vocabulary]
@@ -65,27 +69,29 @@ def unroll(
     network: Eagle3Network,
     embedding: Embedding,
     rotary: Rotary,
-    batch: Sequences,
+    batch: TrainingBatch,
     num_steps: int,
-) -> Iterator[Step]:
+) -> Iterator[UnrolledStep]:
     (layer,), drafting = network.layers, batch.drafting
     own = torch.arange(len(drafting), device=drafting.device)
 
     # Prompt rows are needed for their keys only.
-    joined, residual = network.enter(network.features(batch.taps), embedding(batch.next_token_ids))
+    joined, residual = network.enter(
+        network.features(batch.aux_hidden_states), embedding(batch.next_token_ids)
+    )
     queries, first_keys = layer.project(joined, rotary(batch.positions[:, None])[0]).turn()
     queries, residual = queries.index_select(0, drafting), residual.index_select(0, drafting)
     later_keys: list[Tensor] = []
 
     for depth in range(1, num_steps + 1):
-        attended = batch.windows.attend(queries, first_keys, later_keys)
+        attended = batch.attention.attend(queries, first_keys, later_keys)
         logits, features = network.leave(layer.finish(attended, residual))
         is_valid = batch.num_later >= depth
         ahead = own + depth * is_valid
-        yield Step(logits, ahead, is_valid)
+        yield UnrolledStep(logits, ahead, is_valid)
         if depth < num_steps:
             token_ids = batch.next_token_ids[drafting[ahead]]
             joined, residual = network.enter(features, embedding(token_ids))
-            rotation = rotary(batch.positions[drafting, None] + depth)[0]
-            queries, new_keys = layer.project(joined, rotation).turn()
+            cos_sin = rotary(batch.positions[drafting, None] + depth)[0]
+            queries, new_keys = layer.project(joined, cos_sin).turn()
             later_keys.append(new_keys)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from eyrie.actors.cpu_memory import HostMemory, fit_caches
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
 from tests.kit import published
@@ -24,28 +24,34 @@ def qwen(tmp_path_factory):
 
 def fit(model, total, free, own=GB, num_replicas=1, **values):
     settings = Settings(model=str(model), **values)
-    blueprint = Blueprint.sketch(settings)
-    host = HostMemory(tuple(blueprint.addresses), total, free, own, num_replicas)
-    return fit_caches(blueprint, [host], settings)
+    plan = PipelinePlan.validate(settings)
+    host = HostMemory(tuple(plan.addresses), total, free, own, num_replicas)
+    return fit_caches(plan, [host], settings)
 
 
-def cache_bytes(blueprint):
-    limits = blueprint.limits
-    return limits.num_pages * blueprint.page_bytes(blueprint.addresses) + limits.image_cache_bytes
+def cache_bytes(plan):
+    scheduler_config = plan.scheduler_config
+    return (
+        scheduler_config.num_pages * plan.page_bytes(plan.addresses)
+        + scheduler_config.encoder_cache_bytes
+    )
 
 
 def test_qwen3_vls_caches_hold_a_long_request_and_a_phone_photo_in_24_gb(qwen):
     fitted = fit(qwen, 24 * GB, 21 * GB)
-    assert fitted.page_bytes(fitted.addresses) == TOKEN_BYTES * fitted.limits.page_size
+    assert fitted.page_bytes(fitted.addresses) == TOKEN_BYTES * fitted.scheduler_config.page_size
     assert fitted.max_model_len >= 32_768
-    assert fitted.limits.image_cache_bytes >= PHOTO_ROWS * ROW_BYTES
+    assert fitted.scheduler_config.encoder_cache_bytes >= PHOTO_ROWS * ROW_BYTES
     assert cache_bytes(fitted) < 15 * GB
 
 
 def test_the_caches_stop_growing_at_one_whole_request(qwen):
     roomy = fit(qwen, 500 * GB, 480 * GB)
-    assert roomy.limits.max_request_tokens == roomy.target.spec.max_positions
-    assert fit(qwen, 500 * GB, 480 * GB, max_model_len=20_000).limits.max_request_tokens == 20_000
+    assert roomy.scheduler_config.max_request_tokens == roomy.target.spec.max_positions
+    assert (
+        fit(qwen, 500 * GB, 480 * GB, max_model_len=20_000).scheduler_config.max_request_tokens
+        == 20_000
+    )
 
 
 def test_a_small_model_stays_small(vision_model):
@@ -68,17 +74,17 @@ def test_replicas_share_a_node_even_if_the_others_have_not_loaded(qwen):
 
 def test_the_fullest_node_decides(qwen):
     settings = Settings(model=str(qwen), pipeline_parallel_size=2)
-    blueprint = Blueprint.sketch(settings)
-    *first, last = blueprint.addresses
+    plan = PipelinePlan.validate(settings)
+    *first, last = plan.addresses
     roomy = HostMemory(tuple(first), 500 * GB, 480 * GB, GB)
-    fitted = fit_caches(blueprint, [roomy, HostMemory((last,), 16 * GB, 8 * GB, GB)], settings)
-    assert 4 * GB < fitted.limits.num_pages * blueprint.page_bytes([last]) < 8 * GB
+    fitted = fit_caches(plan, [roomy, HostMemory((last,), 16 * GB, 8 * GB, GB)], settings)
+    assert 4 * GB < fitted.scheduler_config.num_pages * plan.page_bytes([last]) < 8 * GB
 
 
 def test_flags_override_the_sizes_and_a_context_that_cannot_fit_is_refused(qwen):
     flags = {"kv_cache_memory_bytes": 1600 * TOKEN_BYTES, "encoder_cache_memory_bytes": 123}
     fitted = fit(qwen, 24 * GB, 21 * GB, **flags)
-    assert (fitted.max_model_len, fitted.limits.image_cache_bytes) == (1600, 123)
+    assert (fitted.max_model_len, fitted.scheduler_config.encoder_cache_bytes) == (1600, 123)
     assert fit(qwen, 24 * GB, 21 * GB, max_model_len=65_536).max_model_len == 65_536
     with pytest.raises(StartupError, match=r"--max-model-len 98304 needs 27\.00 GiB"):
         fit(qwen, 24 * GB, 21 * GB, max_model_len=98_304)

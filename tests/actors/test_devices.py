@@ -7,24 +7,24 @@ import pytest
 import torch
 
 from eyrie.actors.encoder import EncoderWorker
-from eyrie.cluster.messages import Batch, Encode, Fetch, Verified
+from eyrie.cluster.messages import Batch, DraftInput, EncodeImage, FetchEmbeddings
 from eyrie.cluster.topology import DRAFTER, Address
-from eyrie.deploy.structured.matcher import GrammarGuide
+from eyrie.deploy.structured.matcher import LLGuidanceMatcher
 from eyrie.models.backends import triton as kernels
 from eyrie.models.backends.triton import cuda_graphs as replay
-from eyrie.models.decoder import Head
-from eyrie.models.device import Placement
+from eyrie.models.decoder import LMHead
+from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.chain import EagleDrafter
 from eyrie.models.families.idefics3 import Idefics3
 from eyrie.models.layers.decoder_layer import DecoderLayer, Embedding
 from tests.kit import tiny
 from tests.kit.eagle import PlainEagle
-from tests.kit.fake_gpu import CARD, PretendCard, RefusedError, is_on_card
+from tests.kit.fake_gpu import GPU, FakeGpu, RefusedError, is_on_gpu
 from tests.kit.families import VISION, WRITERS
 from tests.kit.rig import Rig
 from tests.kit.tiny import WIDE
 
-PLACEMENT = Placement(CARD, torch.bfloat16, fuse=True, replay=True)
+PLACEMENT = DeviceConfig(GPU, torch.bfloat16, fuse=True, replay=True)
 CUTS = [1, 2]  # each of the three stages has a layer that deepstack rows follow
 FIRST, LAST = Address("stage", 0), Address("stage", len(CUTS))
 MOST_WAITS = {LAST: 1, DRAFTER: 1}  # for a message; the others may not wait at all
@@ -37,7 +37,7 @@ SAMPLINGS = [
 
 
 @dataclass(frozen=True)
-class Turn:
+class TemplateMessage:
     """A worker's handling of one message."""
 
     address: Address
@@ -46,44 +46,46 @@ class Turn:
     waits: list[str]
 
 
-def serve(model, drafter, has_images=False, placement=PLACEMENT, most_waits=MOST_WAITS, **options):
+def serve(
+    model, drafter, has_images=False, device_config=PLACEMENT, most_waits=MOST_WAITS, **options
+):
     """Answers a batch with each kind of sampling, and holds every worker to the rules."""
     turns = []
-    with PretendCard() as card:
-        rig = Rig(model, drafter, CUTS, placement=placement)
+    with FakeGpu() as gpu:
+        rig = Rig(model, drafter, CUTS, device_config=device_config)
         for address, worker in rig.pipeline.by_address.items():
-            worker.handle = checked(worker, address, card, most_waits.get(address, 0), turns)
+            worker.handle = checked(worker, address, gpu, most_waits.get(address, 0), turns)
         for number, sampling in enumerate(SAMPLINGS):
             parts = (WIDE, "?") if has_images and number == 0 else (str(number),)
             rig.add(*parts, max_tokens=3 + number % 2, **{"ignore_eos": True} | sampling | options)
         rig.run()
     assert [update.error for update in rig.updates if update.error] == []
-    assert rig.counters.draft_tokens > 0
+    assert rig.stats.draft_tokens > 0
     assert any(len(set(block.num_proposals) - {0}) > 1 for block in rig.blocks), "chains alike"
     for address in LAST, DRAFTER:
         assert any(turn.waits for turn in turns if turn.address == address)
-    return card, turns
+    return gpu, turns
 
 
-def checked(worker, address, card, most_waits, turns):
+def checked(worker, address, gpu, most_waits, turns):
     handle = worker.handle
 
     def check(message, tensors):
         assert_placed(tensors, f"sent to {address}")
-        card.waits.clear()
+        gpu.waits.clear()
         handle(message, tensors)
-        turns.append(Turn(address, message, set(tensors), list(card.waits)))
-        if isinstance(message, Encode):  # towers read their grids, but no step waits for them
+        turns.append(TemplateMessage(address, message, set(tensors), list(gpu.waits)))
+        if isinstance(message, EncodeImage):  # towers read their grids, but no step waits for them
             assert_placed(worker.cache, "cached")
         else:
-            assert len(card.waits) <= most_waits, f"too many waits in {address!r}: {card.waits}"
+            assert len(gpu.waits) <= most_waits, f"too many waits in {address!r}: {gpu.waits}"
 
     return check
 
 
 def assert_placed(tensors, fate):
     for name, tensor in tensors.items():
-        assert is_on_card(tensor), f"{name} is {fate} in host memory"
+        assert is_on_gpu(tensor), f"{name} is {fate} in host memory"
         assert tensor.dtype == torch.bfloat16, f"{name} is {fate} as {tensor.dtype}"
 
 
@@ -102,10 +104,10 @@ def is_padded(request, monkeypatch):
 
 @pytest.mark.parametrize("family", WRITERS)
 def test_every_family_with_eagle3(model_of, drafter, family, is_padded):
-    card, turns = serve(model_of(family), drafter, has_images=family in VISION)
-    assert {"_norm", "_turn_and_store", "_attend", "_best_of_each_block"} <= set(card.launches)
-    assert (card.num_recordings > 0) == is_padded
-    assert received(turns, FIRST, Fetch) == ({"images"} if family in VISION else set())
+    gpu, turns = serve(model_of(family), drafter, has_images=family in VISION)
+    assert {"_norm", "_rope_and_store", "_attend", "_best_of_each_block"} <= set(gpu.launches)
+    assert (gpu.num_captures > 0) == is_padded
+    assert received(turns, FIRST, FetchEmbeddings) == ({"images"} if family in VISION else set())
     assert ("extra.2" in received(turns, LAST, Batch)) == family.startswith("qwen3_vl")
 
 
@@ -116,7 +118,7 @@ def test_every_family_with_eagle3(model_of, drafter, family, is_padded):
 def test_the_first_eagle(model_of, tmp_path, family, model_type, takes_images, is_padded):
     drafter = PlainEagle(model_type).write(tmp_path)
     _, turns = serve(model_of(family), drafter, has_images=takes_images)
-    assert ("draft_images" in received(turns, DRAFTER, Verified)) == takes_images
+    assert ("draft_images" in received(turns, DRAFTER, DraftInput)) == takes_images
 
 
 @pytest.mark.parametrize("option", ["norm_before_fc", "fc_norm"])
@@ -127,7 +129,7 @@ def test_eagle3_with_norms_on_its_taps(model_of, tmp_path, option):
 
 def test_steering_adds_no_wait_and_logprobs_add_two(model_of, drafter, monkeypatch):
     # The pretend card runs no kernel, so what it draws would break any grammar.
-    monkeypatch.setattr(GrammarGuide, "advance", lambda *_: None)
+    monkeypatch.setattr(LLGuidanceMatcher, "advance", lambda *_: None)
     options = {"repetition_penalty": 1.2, "logit_bias": {3: 1}, "min_tokens": 3, "min_p": 0.1}
     text = {"type": "json_object", "schema": {"const": "forced, so that there are drafts"}}
     serve(model_of("llama"), drafter, **options, response_format=text, ignore_eos=False)
@@ -136,8 +138,8 @@ def test_steering_adds_no_wait_and_logprobs_add_two(model_of, drafter, monkeypat
 
 def test_without_triton_only_the_sampler_waits_more(model_of, drafter):
     plain = replace(PLACEMENT, fuse=False)
-    card, _ = serve(model_of("qwen3_vl"), drafter, True, plain, MOST_WAITS | {LAST: math.inf})
-    assert card.launches == []
+    gpu, _ = serve(model_of("qwen3_vl"), drafter, True, plain, MOST_WAITS | {LAST: math.inf})
+    assert gpu.launches == []
 
 
 def read(rows):
@@ -156,7 +158,7 @@ def add_host_rows(rows):
         (Embedding, "__call__", torch.Tensor.cpu, "mixes the card"),
         (DecoderLayer, "finish", read, "a graph cannot hold item"),
         (Idefics3, "fuse_embeddings", read, "too many waits in .*stage.*item at .*test_devices"),
-        (Head, "__call__", read, "too many waits in .*stage.*item.*tolist"),
+        (LMHead, "__call__", read, "too many waits in .*stage.*item.*tolist"),
         (EagleDrafter, "embed", read, "too many waits in .*drafter.*item.*tolist"),
         (EncoderWorker, "_gather", read, "too many waits in .*encoder"),
         (EncoderWorker, "_gather", torch.Tensor.float, "images is sent to .* as torch.float32"),
@@ -198,7 +200,7 @@ WAITING = {
     "cpu": lambda x, host: x.cpu(),
     "copying out": lambda x, host: host.copy_(x),
     "copying in": lambda x, host: x.copy_(host),
-    "unpinned memory": lambda x, host: host.to(CARD, non_blocking=True),
+    "unpinned memory": lambda x, host: host.to(GPU, non_blocking=True),
     "a literal": lambda x, host: torch.tensor([1], device=x.device),
     "a list of indices": lambda x, host: x[[0, 2]],
 }
@@ -212,34 +214,34 @@ FREE = {
 
 
 @pytest.fixture(params=[False, True], ids=["autograd", "inference"])
-def card(request):
+def gpu(request):
     """Inference mode changes which operations torch breaks into parts before they are seen."""
-    with PretendCard() as card, torch.inference_mode(request.param):
-        yield card
+    with FakeGpu() as gpu, torch.inference_mode(request.param):
+        yield gpu
 
 
 def operands():
-    return torch.ones(4, device=CARD), torch.ones(4)
+    return torch.ones(4, device=GPU), torch.ones(4)
 
 
 @pytest.mark.parametrize("case", REFUSED)
-def test_the_card_refuses(card, case):
+def test_the_gpu_refuses(gpu, case):
     with pytest.raises(RefusedError):
         REFUSED[case](*operands())
 
 
 @pytest.mark.parametrize("case", WAITING)
-def test_the_card_notes_one_wait_for(card, case):
+def test_the_gpu_notes_one_wait_for(gpu, case):
     WAITING[case](*operands())
-    assert len(card.waits) == 1
+    assert len(gpu.waits) == 1
 
 
 @pytest.mark.parametrize("case", FREE)
-def test_the_card_allows(card, case):
-    assert FREE[case](*operands()).device == CARD
-    assert card.waits == []
+def test_the_gpu_allows(gpu, case):
+    assert FREE[case](*operands()).device == GPU
+    assert gpu.waits == []
 
 
-def test_a_graph_cannot_hold_a_copy_from_the_host(card):
+def test_a_graph_cannot_hold_a_copy_from_the_host(gpu):
     with pytest.raises(RefusedError, match="graph"):
-        card.record(lambda: PLACEMENT.indices([1]))
+        gpu.capture(lambda: PLACEMENT.indices([1]))

@@ -9,21 +9,21 @@ from PIL import Image
 from eyrie.models.families.idefics3 import Idefics3
 from tests.kit import tiny
 from tests.kit.oracle import assert_same
-from tests.kit.rig import Rig, message, output, plan
+from tests.kit.rig import Rig, make_plan, message, output
 from tests.kit.tiny import OTHER_WIDE, TALL, WIDE, to_file
 
 ONE_IMAGE = 12 * tiny.WIDTH * 4  # bytes
 
 
 def with_family(model, family):
-    return replace(plan(model)[0].target, vision=family)
+    return replace(make_plan(model)[0].target, vision=family)
 
 
 @pytest.mark.parametrize("fate", ["aborted", "preempted"])
 def test_a_request_is_unchanged_when_another_with_its_image_stops_in_mid_prefill(
     vision_model, drafter, oracle, fate
 ):
-    limits = {"image_cache_bytes": ONE_IMAGE, "max_num_batched_tokens": 6}
+    limits = {"encoder_cache_bytes": ONE_IMAGE, "max_num_batched_tokens": 6}
     rig = Rig(vision_model, drafter, num_pages=40 if fate == "preempted" else 99, **limits)
     parts, long = (WIDE, "?"), ("Before", WIDE, "x" * 75)
     kept, other = rig.add(*parts, max_tokens=60), rig.add(*long, max_tokens=4)
@@ -33,7 +33,7 @@ def test_a_request_is_unchanged_when_another_with_its_image_stops_in_mid_prefill
         assert other.pinned
         rig.scheduler.finish(other)
     else:
-        while not rig.counters.preemptions:
+        while not rig.stats.preemptions:
             assert rig.step()
         assert other.num_output_tokens == 0
     rig.run()
@@ -49,7 +49,7 @@ def test_the_prefix_cache_tells_images_of_one_size_apart(vision_model, drafter, 
     for parts, answer in zip(prompts, answers, strict=True):
         oracle.assert_greedy(parts, 12, answer)
     assert len(set(map(tuple, answers))) == 4
-    assert rig.counters.encoder_cache_misses == 2
+    assert rig.stats.encoder_cache_misses == 2
 
 
 def test_images_across_turns_give_transformers_logits(vision_model, oracle):
@@ -60,7 +60,7 @@ def test_images_across_turns_give_transformers_logits(vision_model, oracle):
     assert_same(rig.logits[0], oracle.forward((WIDE, between, TALL, WIDE))[0][-1:])
 
 
-def palette_picture(palette, **options):
+def palette_image(palette, **options):
     image = Image.frombytes("P", (8, 8), bytes([0, 1] * 32))
     image.putpalette(palette)
     return to_file(image, **options)
@@ -77,19 +77,19 @@ def test_files_with_the_same_raw_pixels_are_different_images(vision_model):
     files = [
         to_file(Image.frombytes("L", (30, 150), raw)),
         to_file(Image.frombytes("L", (150, 30), raw)),
-        palette_picture(colours),
-        palette_picture(colours[::-1][:3] * 2),
-        palette_picture(colours, transparency=0),
-        palette_picture(colours, **turned(3)),
+        palette_image(colours),
+        palette_image(colours[::-1][:3] * 2),
+        palette_image(colours, transparency=0),
+        palette_image(colours, **turned(3)),
     ]
     rig = Rig(vision_model)
     for file in files:
         rig.answer(file, max_tokens=1)
-    assert (rig.counters.encoder_cache_misses, rig.counters.encoder_cache_hits) == (len(files), 0)
+    assert (rig.stats.encoder_cache_misses, rig.stats.encoder_cache_hits) == (len(files), 0)
     assert len({tuple(logits[0].tolist()) for logits in rig.logits}) == len(files)
 
     rig.answer("A resend", files[2], max_tokens=1)
-    assert (rig.counters.encoder_cache_misses, rig.counters.encoder_cache_hits) == (len(files), 1)
+    assert (rig.stats.encoder_cache_misses, rig.stats.encoder_cache_hits) == (len(files), 1)
 
 
 def test_a_wrong_row_count_fails_that_request_alone(vision_model, oracle):
@@ -110,7 +110,7 @@ def test_a_wrong_row_count_fails_that_request_alone(vision_model, oracle):
 @pytest.mark.parametrize("cuts", [[], [1], [2], [1, 2, 3]])
 def test_extra_rows_reach_the_stage_that_holds_their_layer(vision_model, oracle, cuts):
     class Stacked(Idefics3):
-        row_width = 3 * tiny.WIDTH
+        embedding_size = 3 * tiny.WIDTH
 
         def after_full_embeddings(self, rows):
             return torch.cat([rows, rows.flip(0), -rows], -1)

@@ -149,7 +149,7 @@ def test_tokens_that_the_grammar_forces_replace_wrong_drafts(vision_model):
         "Hi", response_format={"type": "json_object", "schema": schema}, max_tokens=99
     )
     assert json.loads(BYTES.decode(answer)) == schema["const"]
-    assert rig.counters.accepted_tokens == rig.counters.draft_tokens >= 18
+    assert rig.stats.accepted_tokens == rig.stats.draft_tokens >= 18
 
 
 def test_a_grammar_that_is_slow_keeps_fewer_drafts_and_the_same_text(
@@ -163,7 +163,7 @@ def test_a_grammar_that_is_slow_keeps_fewer_drafts_and_the_same_text(
         monkeypatch.setattr(vocabulary, "_WALK_S", seconds)
         rig = Rig(vision_model, Stubborn([0] * 3))
         assert rig.answer("Hi", max_tokens=99, **options) == expected
-        counts.append(rig.counters.draft_tokens)
+        counts.append(rig.stats.draft_tokens)
     assert counts == [0, 12, 16, 18]
 
 
@@ -213,10 +213,10 @@ def test_drafts_do_not_use_up_a_grammar(vision_model, plain, monkeypatch):
     schema = {"type": "string", "pattern": "[aeiou].{6}x$", "maxLength": 40}
     options = {"response_format": {"type": "json_object", "schema": schema}, "max_tokens": 200}
     expected, starts = plain.answer("Hi", **options), []
-    start_over = vocabulary.GrammarGuide._start_over
+    start_over = vocabulary.LLGuidanceMatcher._start_over
     monkeypatch.setattr(vocabulary, "GRAMMAR_LIMITS", LLParserLimits(max_lexer_states=400))
     monkeypatch.setattr(
-        vocabulary.GrammarGuide, "_start_over", lambda guide: starts.append(start_over(guide))
+        vocabulary.LLGuidanceMatcher, "_start_over", lambda guide: starts.append(start_over(guide))
     )
     rig = Rig(vision_model, Stubborn([token("a"), token("b"), token("e")]))
     assert rig.answer("Hi", **options) == expected

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.settings import Settings
 from eyrie.models.drafters.eagle3 import Eagle3Spec
 from eyrie.models.errors import CheckpointError
@@ -17,7 +17,7 @@ IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 def draw(model, **values):
-    return Blueprint.draw(Settings.parse({"model": str(model)} | values))
+    return PipelinePlan.build(Settings.parse({"model": str(model)} | values))
 
 
 def assert_refused(model, drafter, cause, **speculative):
@@ -33,15 +33,15 @@ def test_the_head_counts_towards_the_last_stage(tmp_path):
 
 def test_vllms_spelling_names_a_method_but_the_checkpoint_decides(model_of, drafter):
     spelling = {"method": "eagle", "model": str(drafter), "num_speculative_tokens": 5}
-    blueprint = draw(model_of("qwen3"), speculative_config=json.dumps(spelling))
-    assert isinstance(blueprint.drafter.reading.spec, Eagle3Spec)
-    assert blueprint.limits.num_speculative_tokens == 5
+    plan = draw(model_of("qwen3"), speculative_config=json.dumps(spelling))
+    assert isinstance(plan.drafter.drafter_config.spec, Eagle3Spec)
+    assert plan.scheduler_config.num_speculative_tokens == 5
 
 
 def test_the_checkpoints_layer_ids_can_be_replaced(text_model, drafter, tmp_path):
     flat = tiny.flatten_drafter(drafter, tmp_path, eagle_config={IDS: [1, 2, 3]})
     speculative = {"model": str(flat), IDS: [8, 2, 4]}
-    assert draw(text_model, speculative_config=speculative).drafter.boundaries == (2, 4, 8)
+    assert draw(text_model, speculative_config=speculative).drafter.aux_layer_ids == (2, 4, 8)
     assert_refused(
         text_model, flat, "has shape [32, 96], but config.json implies [32, 64]", **{IDS: [1, 2]}
     )
@@ -52,8 +52,11 @@ def test_the_checkpoints_layer_ids_can_be_replaced(text_model, drafter, tmp_path
     [
         ({"layer": {"hidden_size": 64}}, "width 64, the target's are 32"),
         ({"layer": {"vocab_size": 400}}, "400 tokens, the target's 304"),
-        ({"taps": (2, 4, 9)}, "[2, 4, 9], which must be distinct and within the target's 8"),
-        ({"taps": (2, 2, 4)}, "[2, 2, 4], which must be distinct"),
+        (
+            {"aux_layer_ids": (2, 4, 9)},
+            "[2, 4, 9], which must be distinct and within the target's 8",
+        ),
+        ({"aux_layer_ids": (2, 2, 4)}, "[2, 2, 4], which must be distinct"),
         ({"without": ["d2t"]}, "drafts 100 of 304 tokens, but has no d2t"),
         ({"without": ["fc.weight"]}, "no tensor fc.weight"),
         ({"layer": {"intermediate_size": 50}}, "[48, 32], but config.json implies [50, 32]"),

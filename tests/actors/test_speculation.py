@@ -32,8 +32,8 @@ def test_scripted_drafts_are_kept_up_to_the_first_wrong_one(vision_model, sampli
     rig = Rig(vision_model, Scripted(plain.token_ids, wrong_at), [4])
     assert rig.answer(*PARTS, **options) == output(plain)
     a_step = 4 if wrong_at is None else wrong_at + 1
-    assert rig.counters.decode_steps == math.ceil(24 / a_step)
-    assert rig.counters.accepted_tokens == 24 - rig.counters.decode_steps
+    assert rig.stats.decode_steps == math.ceil(24 / a_step)
+    assert rig.stats.accepted_tokens == 24 - rig.stats.decode_steps
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_scripted_drafts_are_kept_up_to_the_first_wrong_one(vision_model, sampli
         {"norm_before_residual": True},
         {"norm_before_fc": True, "norm_output": True},
         {"fc_norm": True},
-        {"taps": (1, 3, 6, 7)},
+        {"aux_layer_ids": (1, 3, 6, 7)},
         {"layer": {"num_hidden_layers": 2}},
         {"layer": {"layer_types": ["sliding_attention"], "sliding_window": 5}},
         {"without": ["embed_tokens.weight", "lm_head.weight"]},
@@ -57,7 +57,7 @@ def test_draft_logits_equal_the_reference_after_any_number_of_accepted_drafts(
     """The real drafter runs, but the coordinator is handed scripted drafts in place of its own."""
     drafter = tiny.write_drafter(tmp_path, **options)
     script = plain_run(vision_model, *PARTS, max_tokens=30, ignore_eos=True)
-    _, boundaries = oracle.forward(PARTS, output(script))
+    _, aux_layer_ids = oracle.forward(PARTS, output(script))
     reference = PlainEagle3(drafter, oracle)
 
     rig = Rig(vision_model, drafter, [3])
@@ -65,7 +65,7 @@ def test_draft_logits_equal_the_reference_after_any_number_of_accepted_drafts(
     while not rig.draft_logits:
         rig.step()
     for num_right in 3, 0, 2, 1, 0, 3:
-        expected = reference.draft(boundaries, request.token_ids, 3)
+        expected = reference.draft(aux_layer_ids, request.token_ids, 3)
         assert_same(torch.cat(rig.draft_logits[-3:]), expected)
         assert request.drafts == reference.target_ids[expected.argmax(-1)].tolist()
 
@@ -124,10 +124,10 @@ def test_a_drafters_own_length_limit_is_no_limit(tmp_path, num_prompt_tokens):
 def test_text_that_repeats_itself_is_drafted_by_copying(tmp_path, drafter):
     model = tiny.write_llama(tmp_path, tie_word_embeddings=True)  # it soon repeats one token
     steps = []
-    for copy_repeats in False, True:
-        rig = Rig(model, drafter, copy_repeats=copy_repeats)
+    for prompt_lookup in False, True:
+        rig = Rig(model, drafter, prompt_lookup=prompt_lookup)
         oracle_for(model).assert_greedy(("Hi",), 40, rig.answer("Hi", max_tokens=40))
-        steps.append(rig.counters.decode_steps)
+        steps.append(rig.stats.decode_steps)
     assert steps[0] > 2 * steps[1]
 
 
@@ -170,7 +170,7 @@ def test_sampled_tokens_follow_the_target_despite_a_poor_drafter(text_model):
 
     seen = Counter(tuple(output(request)[:3]) for request in requests)
     assert set(seen) <= set(chances)
-    assert 0.02 < rig.counters.accepted_tokens / rig.counters.draft_tokens < 0.9
+    assert 0.02 < rig.stats.accepted_tokens / rig.stats.draft_tokens < 0.9
     expected = [draws * chance for chance in chances.values()]
     assert chisquare([seen[run] for run in chances], expected).pvalue > 0.001
 

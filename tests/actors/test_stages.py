@@ -9,29 +9,32 @@ from eyrie.actors.stage import StageWorker
 from eyrie.models.loading.tensor_files import TensorFiles
 from tests.kit import tiny
 from tests.kit.oracle import PlainEagle3, assert_same
-from tests.kit.rig import Rig, output, plan
+from tests.kit.rig import Rig, make_plan, output
 from tests.kit.tiny import NUM_LAYERS, OTHER_WIDE, TALL, WIDE
 
 PROMPTS = [("Hello there",), (WIDE, "What?"), ("A", WIDE, "or", TALL, "?")]
 EVERY_CUT = [cut for n in range(NUM_LAYERS) for cut in combinations(range(1, NUM_LAYERS), n)]
 
 
-@pytest.mark.parametrize("taps", [(2, 4, 5), (0, 1, NUM_LAYERS)])
+@pytest.mark.parametrize("aux_hidden_states", [(2, 4, 5), (0, 1, NUM_LAYERS)])
 def test_every_stage_cut_gives_the_reference_taps_and_draft_logits(
-    vision_model, oracle, tmp_path, taps
+    vision_model, oracle, tmp_path, aux_hidden_states
 ):
-    drafter, parts = tiny.write_drafter(tmp_path, taps), (WIDE, "?")
+    drafter, parts = tiny.write_drafter(tmp_path, aux_hidden_states), (WIDE, "?")
     prompt = oracle.inputs(*parts).input_ids[0].tolist()
     first_token = oracle.greedy(parts, 1)[0]
-    logits, boundaries = oracle.forward(parts)
-    draft_logits = PlainEagle3(drafter, oracle).draft(boundaries, prompt + first_token, 3)
+    logits, aux_layer_ids = oracle.forward(parts)
+    draft_logits = PlainEagle3(drafter, oracle).draft(aux_layer_ids, prompt + first_token, 3)
     for cuts in EVERY_CUT:
         rig = Rig(vision_model, drafter, cuts)
         rig.add(*parts)
         while not rig.logits:
             rig.step()
         assert_same(rig.logits[0], logits[-1:])
-        assert_same(rig.valid_taps(), torch.cat([boundaries[tap] for tap in taps], -1))
+        assert_same(
+            rig.valid_aux_hidden_states(),
+            torch.cat([aux_layer_ids[aux_index] for aux_index in aux_hidden_states], -1),
+        )
         assert_same(torch.cat(rig.draft_logits), draft_logits)
 
 
@@ -42,18 +45,18 @@ def test_a_mixed_batch_short_of_pages_gives_each_request_its_own_text(
     prompts = [*PROMPTS, (OTHER_WIDE, "What?"), ("Hi",), ("Hello there, again",)]
     requests = [rig.add(*parts, max_tokens=40) for parts in prompts]
     rig.run()
-    assert rig.counters.preemptions > 0
+    assert rig.stats.preemptions > 0
     for parts, request in zip(prompts, requests, strict=True):
         oracle.assert_greedy(parts, 40, output(request))
 
 
 def test_a_stage_reads_only_its_own_tensors(vision_model, monkeypatch):
-    blueprint = plan(vision_model, cuts=[2, 5])[0]
+    plan = make_plan(vision_model, cuts=[2, 5])[0]
     read, real = [], TensorFiles.__getitem__
     monkeypatch.setattr(TensorFiles, "__getitem__", lambda f, n: read.append(n) or real(f, n))
     owned = [["embed_tokens", 0, 1], [2, 3, 4], [5, 6, 7, "norm", "lm_head"]]
     for rank, expected in enumerate(owned):
         read.clear()
-        StageWorker(blueprint, rank, send=None)
+        StageWorker(plan, rank, send=None)
         parts = {n.removeprefix("model.text_model.").removeprefix("layers.") for n in read}
         assert {part.split(".")[0] for part in parts} == set(map(str, expected))

@@ -26,28 +26,33 @@ def exact_convolutions():
 )
 def test_logits_and_taps(model_of, family):
     model, parts = model_of(family), (WIDE,) if family in VISION else ("Hello",)
-    rig = Rig(model, Scripted([]), [3], placement=REPLAYED)
+    rig = Rig(model, Scripted([]), [3], device_config=REPLAYED)
     answer = rig.answer(*parts, max_tokens=2, ignore_eos=True)
-    logits, boundaries = oracle_for(model).forward(parts, answer[:-1])
+    logits, aux_layer_ids = oracle_for(model).forward(parts, answer[:-1])
     assert_same(torch.cat(rig.logits).cpu(), logits[-2:])
-    assert_same(rig.valid_taps().cpu(), torch.cat([boundaries[tap] for tap in (2, 4, 5)], -1))
+    assert_same(
+        rig.valid_aux_hidden_states().cpu(),
+        torch.cat([aux_layer_ids[aux_index] for aux_index in (2, 4, 5)], -1),
+    )
 
 
 @pytest.mark.parametrize(
-    "placement", [pytest.param(FUSED, marks=pytest.mark.gpu), REPLAYED], ids=["eager", "replayed"]
+    "device_config",
+    [pytest.param(FUSED, marks=pytest.mark.gpu), REPLAYED],
+    ids=["eager", "replayed"],
 )
-def test_drafts_and_text_of_a_batch(tmp_path, placement):
+def test_drafts_and_text_of_a_batch(tmp_path, device_config):
     model = tiny.write_llama(tmp_path / "target", num_hidden_layers=2)
     window = {"layer_types": ["sliding_attention"], "sliding_window": 3}
-    drafter = tiny.write_drafter(tmp_path / "drafter", taps=(0, 1, 2), layer=window)
-    rig, oracle = Rig(model, drafter, placement=placement), oracle_for(model)
+    drafter = tiny.write_drafter(tmp_path / "drafter", aux_layer_ids=(0, 1, 2), layer=window)
+    rig, oracle = Rig(model, drafter, device_config=device_config), oracle_for(model)
     plain, prompts = PlainEagle3(drafter, oracle), ["A", "Hi", "Yes"]
     requests = [rig.add(prompt, max_tokens=7) for prompt in prompts]
     for _ in range(2):  # the second step replays what the first recorded
         rig.step()
         for prompt, request in zip(prompts, requests, strict=True):
-            boundaries = oracle.forward((prompt,), output(request))[1]
-            logits = plain.draft(boundaries, request.token_ids, 3)
+            aux_layer_ids = oracle.forward((prompt,), output(request))[1]
+            logits = plain.draft(aux_layer_ids, request.token_ids, 3)
             assert request.drafts == plain.target_ids[logits.argmax(-1)].tolist()
     rig.step()
     for prompt, request in zip(prompts, requests, strict=True):

@@ -4,12 +4,12 @@ import pytest
 
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import WorkerLostError
-from eyrie.cluster.messages import Verdict
-from eyrie.cluster.scheduler.scheduler import Limits
-from eyrie.cluster.topology import DRAFTER, ENCODER, Address, WorkerInfo, count_ring_devices
+from eyrie.cluster.messages import SamplerOutput
+from eyrie.cluster.scheduler.scheduler import SchedulerConfig
+from eyrie.cluster.topology import DRAFTER, ENCODER, Address, WorkerInfo, count_stage_devices
 from tests.kit.simulation import make_request
 
-LIMITS = Limits(64, 4, 0, max_num_seqs=8, max_num_batched_tokens=4)
+LIMITS = SchedulerConfig(64, 4, 0, max_num_seqs=8, max_num_batched_tokens=4)
 
 
 class SilentPipeline:
@@ -17,8 +17,8 @@ class SilentPipeline:
 
     def __init__(self, stage_devices):
         stages = [WorkerInfo(Address("stage", n), "", 0, d) for n, d in enumerate(stage_devices)]
-        self.workers, self.orders = [WorkerInfo(ENCODER, "", 0, "its own"), *stages], []
-        self.send = self.orders.append
+        self.workers, self.commands = [WorkerInfo(ENCODER, "", 0, "its own"), *stages], []
+        self.send = self.commands.append
 
     async def receive(self):
         await asyncio.Event().wait()
@@ -32,7 +32,7 @@ def test_one_batch_is_in_flight_for_each_distinct_device(devices, expected):
         reader = asyncio.ensure_future(anext(updates))
         await asyncio.sleep(0)
         reader.cancel()
-        return len(pipeline.orders)
+        return len(pipeline.commands)
 
     assert asyncio.run(run()) == expected
 
@@ -40,24 +40,24 @@ def test_one_batch_is_in_flight_for_each_distinct_device(devices, expected):
 def test_stages_on_cores_of_their_own_count_as_devices():
     cores = {Address("stage", 0): {0}, Address("stage", 1): {1}, DRAFTER: {1}, ENCODER: ()}
     workers = [WorkerInfo(who, "", 0, "cpu", cores=frozenset(own)) for who, own in cores.items()]
-    assert count_ring_devices(workers) == 2
+    assert count_stage_devices(workers) == 2
 
 
-def test_a_drafters_own_card_does_not_split_the_batch():
-    cards = {Address("stage"): "cuda:0", DRAFTER: "cuda:1"}
-    assert count_ring_devices([WorkerInfo(who, "", 0, card) for who, card in cards.items()]) == 1
+def test_a_drafters_own_gpu_does_not_split_the_batch():
+    gpus = {Address("stage"): "cuda:0", DRAFTER: "cuda:1"}
+    assert count_stage_devices([WorkerInfo(who, "", 0, gpu) for who, gpu in gpus.items()]) == 1
 
 
 class InstantPipeline:
     def __init__(self):
-        self.workers, self._reports = [WorkerInfo(Address("stage"), "", 0, "")], asyncio.Queue()
+        self.workers, self._results = [WorkerInfo(Address("stage"), "", 0, "")], asyncio.Queue()
 
     def send(self, batch):
-        self._reports.put_nowait(Verdict(batch.id, [[row.end] for row in batch.rows]))
+        self._results.put_nowait(SamplerOutput(batch.id, [[seq.end] for seq in batch.seqs]))
 
     async def receive(self):
         await asyncio.sleep(0)
-        return await self._reports.get()
+        return await self._results.get()
 
 
 @pytest.mark.parametrize("num_streams", [1, 32, 128])
@@ -122,7 +122,7 @@ def test_a_failure_right_after_a_token_reaches_the_reader():
 def test_a_batch_that_cannot_be_sent_fails_its_readers_and_the_health_check():
     async def run():
         pipeline = SilentPipeline("a")
-        pipeline.send = lambda order: 1 / 0
+        pipeline.send = lambda command: 1 / 0
         coordinator = Coordinator(pipeline, LIMITS)
         with pytest.raises(WorkerLostError, match="ZeroDivisionError"):
             await anext(coordinator.generate(make_request(0)))

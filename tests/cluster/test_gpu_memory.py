@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eyrie.cluster.endpoints import Site, lay_links
+from eyrie.cluster.endpoints import Location, plan_links
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.gpu_memory import CardMemory, check_weights_fit, count_pages
-from eyrie.cluster.placement import share_devices
+from eyrie.cluster.gpu_memory import GpuMemory, check_weights_fit, count_pages
+from eyrie.cluster.placement import assign_devices
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import DRAFTER, ENCODER, FIRST_STAGE, Address
 
 GIB = 2**30
-CARD = CardMemory((ENCODER, FIRST_STAGE), total_bytes=80 * GIB, used_bytes=20 * GIB)
+GPU = GpuMemory((ENCODER, FIRST_STAGE), total_bytes=80 * GIB, used_bytes=20 * GIB)
 
 
 def pipeline(num_stages, has_encoder=True, has_drafter=True):
@@ -35,21 +35,21 @@ def pipeline(num_stages, has_encoder=True, has_drafter=True):
     ],
 )
 def test_layouts(num_stages, num_gpus, expected):
-    cards = share_devices(pipeline(num_stages), num_gpus)
-    assert " | ".join(" ".join(map(str, card)) for card in cards) == expected
+    gpus = assign_devices(pipeline(num_stages), num_gpus)
+    assert " | ".join(" ".join(map(str, gpu)) for gpu in gpus) == expected
 
 
 @given(st.integers(1, 9), st.booleans(), st.booleans(), st.integers(1, 12))
-def test_every_worker_has_one_card_and_no_card_is_empty(stages, encoder, drafter, num_gpus):
+def test_every_worker_has_one_gpu_and_no_gpu_is_empty(stages, encoder, drafter, num_gpus):
     addresses = pipeline(stages, encoder, drafter)
-    cards = share_devices(addresses, num_gpus)
-    assert sorted(address for card in cards for address in card) == sorted(addresses)
-    assert len(cards) == min(num_gpus, len(addresses))
-    assert all(cards)
+    gpus = assign_devices(addresses, num_gpus)
+    assert sorted(address for gpu in gpus for address in gpu) == sorted(addresses)
+    assert len(gpus) == min(num_gpus, len(addresses))
+    assert all(gpus)
 
 
 @pytest.mark.parametrize(
-    ("cards", "choice", "expected"),
+    ("gpus", "choice", "expected"),
     [
         (["0", "0", "1", "1"], "auto", ["cuda-ipc", "nccl", "nccl"]),
         (["0", "0", "1", "1"], "distributed", ["cuda-ipc", "nccl", "nccl"]),
@@ -58,9 +58,9 @@ def test_every_worker_has_one_card_and_no_card_is_empty(stages, encoder, drafter
         ([None] * 4, "distributed", ["gloo"] * 3),
     ],
 )
-def test_transports_follow_from_where_workers_are(cards, choice, expected):
-    sites = [Site(node, card=card) for node, card in zip("aaab", cards, strict=True)]
-    links = lay_links(dict(zip(pipeline(2), sites, strict=True)), choice)
+def test_transports_follow_from_where_workers_are(gpus, choice, expected):
+    locations = [Location(node, gpu=gpu) for node, gpu in zip("aaab", gpus, strict=True)]
+    links = plan_links(dict(zip(pipeline(2), locations, strict=True)), choice)
     assert [link.transport for link in links] == expected
     assert str(links[1]) == "stage-0 to stage-1"
 
@@ -70,7 +70,7 @@ def test_transports_follow_from_where_workers_are(cards, choice, expected):
     [({}, 50), ({"gpu_memory_utilization": 0.5}, 18), ({"kv_cache_memory_bytes": 58 * GIB}, 58)],
 )
 def test_the_pool_is_what_the_budget_leaves(values, expected):
-    assert count_pages(CARD, GIB, 2 * GIB, 1, Settings(**values)) == expected
+    assert count_pages(GPU, GIB, 2 * GIB, 1, Settings(**values)) == expected
 
 
 @pytest.mark.parametrize(
@@ -89,10 +89,10 @@ def test_the_pool_is_what_the_budget_leaves(values, expected):
 )
 def test_what_cannot_fit_is_refused_with_the_numbers(values, page_bytes, cause):
     with pytest.raises(StartupError, match=re.escape(cause)):
-        count_pages(CARD, page_bytes, 2 * GIB, 3, Settings(**values))
+        count_pages(GPU, page_bytes, 2 * GIB, 3, Settings(**values))
 
 
 def test_weights_that_cannot_fit_are_refused():
-    check_weights_fit(CARD, 52 * GIB, Settings())
+    check_weights_fit(GPU, 52 * GIB, Settings())
     with pytest.raises(StartupError, match=r"53\.00 GiB of weights: 72\.00 GiB may be used"):
-        check_weights_fit(CARD, 53 * GIB, Settings())
+        check_weights_fit(GPU, 53 * GIB, Settings())

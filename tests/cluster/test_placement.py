@@ -1,8 +1,8 @@
 import pytest
 
-from eyrie.cluster.endpoints import Site, lay_links
+from eyrie.cluster.endpoints import Location, plan_links
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.placement import check_pins, seat_on_cards, seat_on_nodes, share_devices
+from eyrie.cluster.placement import assign_devices, check_worker_resources, cpu_bundles, gpu_bundles
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import DRAFTER, Address
 
@@ -12,8 +12,8 @@ def pipeline(num_encoders, num_stages):
     return [*encoders, *(Address("stage", rank) for rank in range(num_stages)), DRAFTER]
 
 
-def describe(seats):
-    return " | ".join(" ".join(map(str, [*workers, *resources])) for workers, resources in seats)
+def describe(bundles):
+    return " | ".join(" ".join(map(str, [*workers, *resources])) for workers, resources in bundles)
 
 
 @pytest.mark.parametrize(
@@ -29,21 +29,21 @@ def describe(seats):
     ],
 )
 def test_roles_spread_over_nodes_and_follow_their_pins(num_encoders, num_nodes, pins, expected):
-    assert describe(seat_on_nodes(pipeline(num_encoders, 2), num_nodes, pins)) == expected
+    assert describe(cpu_bundles(pipeline(num_encoders, 2), num_nodes, pins)) == expected
 
 
-def test_a_card_carries_the_pins_of_its_workers():
-    seats = seat_on_cards(share_devices(pipeline(2, 1), 3), {"encoder-0": "eye"})
-    assert describe(seats) == "stage-0 GPU | encoder drafter GPU eye | encoder-1 GPU"
+def test_a_gpu_carries_the_pins_of_its_workers():
+    bundles = gpu_bundles(assign_devices(pipeline(2, 1), 3), {"encoder-0": "eye"})
+    assert describe(bundles) == "stage-0 GPU | encoder drafter GPU eye | encoder-1 GPU"
 
 
 def test_a_pin_must_name_a_worker():
     with pytest.raises(StartupError, match="'stage-2', but the pipeline has only drafter, stage,"):
-        check_pins(pipeline(0, 2), {"stage-2": "big"})
+        check_worker_resources(pipeline(0, 2), {"stage-2": "big"})
 
 
 def test_every_encoder_is_linked_to_the_first_stage():
-    links = lay_links(dict.fromkeys(pipeline(2, 1), Site("")), "auto")
+    links = plan_links(dict.fromkeys(pipeline(2, 1), Location("")), "auto")
     expected = ["encoder to stage-0", "encoder-1 to stage-0", "stage-0 to drafter"]
     assert list(map(str, links)) == expected
 

@@ -7,9 +7,16 @@ import pytest
 
 from eyrie.cluster import watchdog as deadlines
 from eyrie.cluster.errors import WorkerLostError
-from eyrie.cluster.messages import Batch, Encode, Encoded, Proposal, Row, Verdict
+from eyrie.cluster.messages import (
+    Batch,
+    DraftOutput,
+    EncodeImage,
+    ImageEncoded,
+    SamplerOutput,
+    ScheduledSeq,
+)
 from eyrie.cluster.topology import DRAFTER, ENCODER
-from eyrie.cluster.watchdog import Deadlines, Pace
+from eyrie.cluster.watchdog import TimeBudget, Watchdog
 from tests.kit.rig import assert_idle
 from tests.kit.simulation import Simulation, expected_output, make_request
 
@@ -22,12 +29,12 @@ class Poisoned(Simulation):
     culprit, position, num_losses = None, None, 0
 
     def _on_stage(self, batch):
-        if any(row.request_id == self.culprit and row.end > self.position for row in batch.rows):
+        if any(seq.request_id == self.culprit and seq.end > self.position for seq in batch.seqs):
             return self._die()
         return super()._on_stage(batch)
 
-    def _on_encoding(self, order):
-        return self._die() if order.digest == POISON else super()._on_encoding(order)
+    def _on_encoding(self, command):
+        return self._die() if command.digest == POISON else super()._on_encoding(command)
 
     def _die(self):
         self.num_losses += 1
@@ -77,26 +84,28 @@ def test_a_long_request_outlives_any_number_of_losses_that_are_not_its_doing():
 
 
 def batch(number, num_tokens):
-    return Batch(number, [Row("", [0] * num_tokens, 0, [])], [], [])
+    return Batch(number, [ScheduledSeq("", [0] * num_tokens, 0, [])], [], [])
 
 
 def test_a_deadline_grows_with_the_work_and_with_what_is_ahead_of_it():
-    clock = Deadlines(Pace(60, a_token=1, a_pair_of_tokens=0.1, an_image_row=2), has_drafter=True)
-    clock.start(Encode(b"a", b"", 500))
+    clock = Watchdog(
+        TimeBudget(60, per_token=1, per_token_pair=0.1, per_image_embedding=2), has_drafter=True
+    )
+    clock.start(EncodeImage(b"a", b"", 500))
     clock.start(batch(0, 10))
     assert (clock.time_left(ENCODER), clock.time_left(DRAFTER)) == (60 + 1000, 60 + 10 + 10)
     clock.start(batch(1, 10))
     assert clock.time_left(DRAFTER) == 60 + 20 + 20
-    for report in Encoded(b"a"), Verdict(0, []), Proposal(0, []), Proposal(1, []):
-        clock.end(report)
+    for result in ImageEncoded(b"a"), SamplerOutput(0, []), DraftOutput(0, []), DraftOutput(1, []):
+        clock.end(result)
     assert (clock.time_left(ENCODER), clock.time_left(DRAFTER)) == (0, 100)  # a verdict is owed
-    clock.end(Verdict(1, []))
+    clock.end(SamplerOutput(1, []))
     assert clock.time_left(DRAFTER) == 0
 
 
 def test_only_work_that_is_overdue_is_a_stall(monkeypatch):
     monkeypatch.setattr(deadlines, "_TICK_S", 0.001)
-    clock = Deadlines(Pace(0.005), has_drafter=False)
+    clock = Watchdog(TimeBudget(0.005), has_drafter=False)
 
     async def run():
         watch = asyncio.create_task(clock.watch())

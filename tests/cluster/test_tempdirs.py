@@ -5,13 +5,13 @@ import sys
 import pytest
 
 from eyrie.cluster import tempdirs
-from eyrie.cluster.tempdirs import ScratchFolder
+from eyrie.cluster.tempdirs import PrivateTempDir
 
 OWNER = """
 import sys
-from eyrie.cluster import scratch
-scratch._default_parent = lambda: scratch.Path(sys.argv[1])
-with scratch.ScratchFolder() as folder:
+from eyrie.cluster import tempdirs
+tempdirs._default_parent = lambda: tempdirs.Path(sys.argv[1])
+with tempdirs.PrivateTempDir() as folder:
     (folder / "log").touch()
     print(folder.name, flush=True)
     sys.stdin.read()
@@ -24,7 +24,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 
 def test_a_folder_is_private_and_goes_with_its_block():
-    with ScratchFolder() as folder:
+    with PrivateTempDir() as folder:
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert not folder.exists()
 
@@ -34,8 +34,8 @@ def test_a_new_folder_removes_only_those_of_killed_processes(tmp_path):
     command, pipe = [sys.executable, "-c", OWNER, tmp_path], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as owner:
         theirs = tmp_path / owner.stdout.readline().strip()
-        ScratchFolder().remove()
+        PrivateTempDir().remove()
         assert (theirs / "log").exists()
         owner.kill()
-    ScratchFolder().remove()
+    PrivateTempDir().remove()
     assert list(tmp_path.iterdir()) == [namesake]

@@ -158,8 +158,8 @@ def test_pods_are_set_up_as_launched_nodes_are(tmp_path, service):
     )
 
 
-def test_the_smallest_rayservice_has_the_cards_that_it_asks_for(service):
+def test_the_smallest_rayservice_has_the_gpus_that_it_asks_for(service):
     (app,) = yaml.safe_load(service["serveConfigV2"])["applications"]
     (group,) = service["rayClusterConfig"]["workerGroupSpecs"]
-    cards = int(containers(service)[-1]["resources"]["limits"]["nvidia.com/gpu"])
-    assert group["minReplicas"] * cards >= Settings.parse(app["args"]).num_gpus > 0
+    gpus = int(containers(service)[-1]["resources"]["limits"]["nvidia.com/gpu"])
+    assert group["minReplicas"] * gpus >= Settings.parse(app["args"]).num_gpus > 0

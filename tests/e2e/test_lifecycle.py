@@ -117,5 +117,5 @@ def test_the_example_composes_eyrie_into_another_application_with_two_encoders(
     (printed,) = (line for line in output.read_text().splitlines() if line.startswith("{"))
     assert json.loads(printed) == {
         "theme": greedy(WIDE, TALL, "What do these have in common?"),
-        "captions": [greedy(picture, "What is this?") for picture in (WIDE, TALL)],
+        "captions": [greedy(image, "What is this?") for image in (WIDE, TALL)],
     }

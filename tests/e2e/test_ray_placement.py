@@ -32,7 +32,7 @@ def seen(tmp_path_factory, vision_model, text_model, drafter):
     return json.loads(output.splitlines()[-1])
 
 
-def test_workers_that_share_a_bundle_are_given_one_card(seen):
+def test_workers_that_share_a_bundle_are_given_one_gpu(seen):
     first, *others = seen["one card"]
     assert first[2] is not None
     assert others == [first, first]
@@ -56,7 +56,7 @@ def test_only_the_stage_that_was_killed_is_replaced(seen):
     assert seen["three cards"]["restarts"] == [0, 0, 1, 0, 0]
 
 
-def test_its_pool_fills_the_fullest_card(seen):
+def test_its_pool_fills_the_fullest_gpu(seen):
     assert 0.99 * FREE_BYTES < max(seen["three cards"]["pool_bytes"]) <= FREE_BYTES
 
 

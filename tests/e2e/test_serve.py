@@ -188,7 +188,7 @@ def test_no_example_goes_untested():
     assert {path.name for path in EXAMPLES.glob("*.py")} - tested == {"composed.py"}  # own Ray
 
 
-def test_the_terminal_chat_gets_an_answer_about_a_picture(server):
+def test_the_terminal_chat_gets_an_answer_about_a_image(server):
     before = server.metrics()["prompt_tokens_total"]
     command = EYRIE, "chat", "--url", server.url, "--image", "cat.jpg"
     assert run_as_a_user(server, *command, piped="What animal is this? Answer in a word.").strip()
@@ -220,7 +220,7 @@ def test_a_dropped_socket_frees_everything(server, phase, stream):
     before = server.metrics()
     parts, sign = {
         "queued": (["Hi"], "num_requests_waiting"),
-        "encoding": ([tiny.picture(int(stream))], "encoder_cache_pins"),
+        "encoding": ([tiny.image(int(stream))], "encoder_cache_pins"),
         "prefilling": ([f"{stream} " * 2500], "num_requests_running"),
         "decoding": (["Hi"], "decode_steps_total"),
     }[phase]
@@ -328,7 +328,7 @@ def test_the_dashboard_asks_only_for_metrics_that_exist(server, client):
     assert figures["spec_decode_num_accepted_tokens_per_pos_total"] > 0
 
 
-def test_a_slow_stage_and_a_huge_picture_are_no_failure(server, client):
+def test_a_slow_stage_and_a_huge_image_are_no_failure(server, client):
     stage, huge = (
         find_worker(server, "stage-1"),
         tiny.to_file(Image.new("RGB", (3600, 3600)), "BMP"),

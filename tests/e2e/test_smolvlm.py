@@ -23,7 +23,7 @@ def test_greedy_text_is_transformers_cold_and_cached(cuts, drafter):
         for parts, request in zip(PROMPTS, requests, strict=True):
             real_oracle().assert_greedy(parts, 32, output(request))
             assert (request.num_cached_tokens > 0) == is_cached
-    assert (rig.counters.accepted_tokens > 0) == (drafter is DEFAULT)
+    assert (rig.stats.accepted_tokens > 0) == (drafter is DEFAULT)
 
 
 @pytest.mark.slow
@@ -32,19 +32,19 @@ def test_smolvlm2_with_its_own_tiling_and_another_models_drafter():
     rig, oracle = Rig(name, BUNDLED, [19], num_pages=1024), Oracle(name)
     for parts in PROMPTS[:2]:
         oracle.assert_greedy(parts, 32, rig.answer(*parts, max_tokens=32))
-    assert rig.counters.accepted_tokens > 0
+    assert rig.stats.accepted_tokens > 0
 
 
-def tokens_a_step(drafter):
-    rig = Rig(DEFAULT, drafter, copy_repeats=False)
+def mean_acceptance_length(drafter):
+    rig = Rig(DEFAULT, drafter, prompt_lookup=False)
     for name in "astronaut", "coffee", "horse":
         photo = (PHOTOS / f"{name}.jpg").read_bytes()
         rig.add(photo, "Describe this image in detail.", max_tokens=64)
     rig.run()
-    return (rig.counters.generation_tokens - 3) / rig.counters.decode_steps
+    return (rig.stats.generation_tokens - 3) / rig.stats.decode_steps
 
 
 def test_the_bundled_drafter_clears_a_floor_that_shuffled_weights_fail(tmp_path):
     shuffle_drafter(BUNDLED, tmp_path)
-    assert tokens_a_step(tmp_path) < 1.7 <= tokens_a_step(DEFAULT)
+    assert mean_acceptance_length(tmp_path) < 1.7 <= mean_acceptance_length(DEFAULT)
     assert sum(path.stat().st_size for path in BUNDLED.iterdir()) < 25e6

@@ -103,16 +103,18 @@ def load_drafter(folder, without=()):
     return model.float().eval()
 
 
-def draft(model, boundaries, token_ids):
+def draft(model, aux_layer_ids, token_ids):
     """The package unrolls only along given tokens, so each of its drafts is given back to it."""
     row = len(token_ids) - 2
-    taps = torch.cat([boundaries[at][:, : row + 1] for at in model.target_layer_ids], -1)
+    aux_hidden_states = torch.cat(
+        [aux_layer_ids[at][:, : row + 1] for at in model.target_layer_ids], -1
+    )
     steps = []
     hook = model.lm_head.register_forward_hook(lambda *call: steps.append(call[-1][0, row]))
     for count in range(1, NUM_DRAFTS + 1):
         steps.clear()
         following = torch.tensor([token_ids[1:]])
-        padded = torch.nn.functional.pad(taps, (0, 0, 0, count - 1))
+        padded = torch.nn.functional.pad(aux_hidden_states, (0, 0, 0, count - 1))
         model(padded, following, torch.zeros_like(following), ttt_steps=count)
         choice = int(steps[-1].argmax())
         token_ids = [*token_ids, choice + (0 if model.d2t is None else int(model.d2t[choice]))]

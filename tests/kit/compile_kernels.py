@@ -13,15 +13,15 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from eyrie.models.backends import triton as kernels
-from eyrie.models.sampling import Draw
-from eyrie.models.spec import Reach
+from eyrie.models.sampling import SamplingMetadata
+from eyrie.models.spec import AttentionRange
 from tests.kit.triton_device import FUSED
 from tests.models.backends.test_triton import DECODING, PREFILL, attend, noise
 
 shared_memory = {}
 
 
-class AbsentCard:
+class AbsentGpu:
     """As much of a Triton driver as compiling needs."""
 
     def __init__(self, capability):
@@ -32,7 +32,7 @@ class AbsentCard:
 
 def compile_instead(kernel, *arguments, run=JITFunction.run, **options):
     for capability in sys.argv[1:]:
-        triton.runtime.driver.set_active(AbsentCard(int(capability)))
+        triton.runtime.driver.set_active(AbsentGpu(int(capability)))
         compiled = run(kernel, *arguments, **options | {"warmup": True})
         name = f"{kernel.__name__} sm_{capability}"
         shared_memory[name] = max(shared_memory.get(name, 0), compiled.metadata.shared)
@@ -40,15 +40,15 @@ def compile_instead(kernel, *arguments, run=JITFunction.run, **options):
 
 if __name__ == "__main__":
     JITFunction.run = compile_instead
-    placement, rows = replace(FUSED, dtype=torch.bfloat16), noise(2, 4096, dtype=torch.bfloat16)
-    attend(placement, torch.bfloat16, DECODING, (32, 8, 128), Reach(window=6), True)
-    attend(placement, torch.bfloat16, PREFILL, (32, 8, 128), Reach(block=8), False)
+    device_config, rows = replace(FUSED, dtype=torch.bfloat16), noise(2, 4096, dtype=torch.bfloat16)
+    attend(device_config, torch.bfloat16, DECODING, (32, 8, 128), AttentionRange(window=6), True)
+    attend(device_config, torch.bfloat16, PREFILL, (32, 8, 128), AttentionRange(block=8), False)
     kernels.rms_norm(rows, rows[0], 0.1)
     kernels.add_and_norm(rows, rows, rows[0], 0.1)
-    kernels.gate(rows)
-    kernels.sample(rows, [Draw(range(2), 1, 0.5, 0, 0)], placement)
+    kernels.silu_and_mul(rows)
+    kernels.sample(rows, [SamplingMetadata(range(2), 1, 0.5, 0, 0)], device_config)
     stack = torch.empty(128, 1536, 2048, dtype=torch.bfloat16, device="meta")  # Qwen3-30B-A3B's
     for count in (1, 512, 2048):  # one for each shape of tile
         groups = kernels.group_by_expert(stack.new_empty(count, 8, dtype=torch.int64), len(stack))
-        kernels.grouped_product(stack.new_empty(count, 8, 2048), stack, groups)
+        kernels.grouped_matmul(stack.new_empty(count, 8, 2048), stack, groups)
     print(json.dumps(shared_memory))

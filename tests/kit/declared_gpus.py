@@ -12,21 +12,21 @@ from dataclasses import replace
 
 import torch
 
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.placement import seat_on_cards
+from eyrie.cluster.placement import gpu_bundles
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import Address
 from eyrie.deploy.serve.embedded import private_ray
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 from eyrie.models.host_memory import Memory
 
 FREE_BYTES = 3_000_000  # of each stand-in card's budget
-THREE_CARDS = [(Address("stage", rank),) for rank in range(3)]
+THREE_GPUS = [(Address("stage", rank),) for rank in range(3)]
 
 
-class StandIn(Placement):
+class StandIn(DeviceConfig):
     """Computes on the CPU, so shared memory stands in for CUDA IPC and Gloo for NCCL."""
 
     def memory(self):
@@ -36,75 +36,73 @@ class StandIn(Placement):
 async def serve_on_stand_ins(model, drafter, body):
     from eyrie.actors.ray.launch import start_pipeline
     from eyrie.deploy.engine.engine import Engine
-    from eyrie.deploy.engine.inputs import Admission
+    from eyrie.deploy.engine.inputs import InputProcessor
     from tests.kit.declared_gpus import StandIn  # by a name that the workers can import
     from tests.kit.rig import reply_to
 
     sizes = {"max_num_batched_tokens": 16, "encoder_cache_memory_bytes": 10**6}
     settings = Settings(model=model, drafter=drafter, stage_layers="1,3,4", **sizes)
-    blueprint = Blueprint.draw(settings, num_gpus=3)
-    blueprint = replace(blueprint, placement=StandIn(torch.device("cpu"), torch.float32))
-    pipeline, blueprint, _ = await start_pipeline(blueprint, settings)
-    engine = Engine(Admission(settings, blueprint), Coordinator(pipeline, blueprint.limits))
+    plan = PipelinePlan.build(settings, num_gpus=3)
+    plan = replace(plan, device_config=StandIn(torch.device("cpu"), torch.float32))
+    pipeline, plan, _ = await start_pipeline(plan, settings)
+    engine = Engine(InputProcessor(settings, plan), Coordinator(pipeline, plan.scheduler_config))
     answers = await asyncio.gather(*(reply_to(engine, body) for _ in range(3)))
     os.kill(pipeline.workers[2].pid, signal.SIGKILL)
     answers.append(await reply_to(engine, body))
-    folders = [contact.folder for contact in pipeline._contacts.values()]
+    folders = [endpoint.folder for endpoint in pipeline._endpoints.values()]
     engine.coordinator.close()
     return {
         "places": [(worker.node, worker.device) for worker in pipeline.workers],
         "transports": [worker.link.transport for worker in pipeline.workers if worker.link],
-        "answers": [answer.token_ids for answer in answers],
-        "drafts": engine.coordinator.scheduler.counters.draft_tokens,
-        "pool_bytes": [
-            blueprint.limits.num_pages * blueprint.page_bytes(c) for c in blueprint.cards
-        ],
-        "restarts": [vitals.num_restarts for vitals in pipeline.vitals.values()],
+        "answers": [result.token_ids for result in answers],
+        "drafts": engine.coordinator.scheduler.stats.draft_tokens,
+        "pool_bytes": [plan.scheduler_config.num_pages * plan.page_bytes(c) for c in plan.gpus],
+        "restarts": [worker_stats.num_restarts for worker_stats in pipeline.worker_stats.values()],
         "folders_left": [str(folder) for folder in folders if folder.exists()],
     }
 
 
-async def reserve(cards):
-    from eyrie.actors.ray.placement import Seating
+async def reserve(gpus):
+    from eyrie.actors.ray.placement import WorkerPlacement
 
-    seating = Seating(seat_on_cards(cards, {}), patience_s=60)
-    await seating.wait()
-    return seating
+    worker_placement = WorkerPlacement(gpu_bundles(gpus, {}), timeout_s=60)
+    await worker_placement.wait()
+    return worker_placement
 
 
-async def seat_on_one_card():
+async def bundle_on_one_gpu():
     import ray
 
-    from eyrie.actors.ray.worker import find_site
+    from eyrie.actors.ray.worker import find_location
     from eyrie.cluster.topology import DRAFTER, ENCODER, FIRST_STAGE
 
     @ray.remote
     class Sitter:
-        def site(self):
-            return find_site()
+        def location(self):
+            return find_location()
 
-    card = (ENCODER, FIRST_STAGE, DRAFTER)
-    seating = await reserve([card])
-    actors = [Sitter.options(**seating.options(address)).remote() for address in card]
-    sites = await asyncio.gather(*(actor.site.remote() for actor in actors))
-    seating.release()
-    return sites
+    gpu = (ENCODER, FIRST_STAGE, DRAFTER)
+    worker_placement = await reserve([gpu])
+    actors = [Sitter.options(**worker_placement.options(address)).remote() for address in gpu]
+    locations = await asyncio.gather(*(actor.location.remote() for actor in actors))
+    worker_placement.release()
+    return locations
 
 
-async def kill_the_holder_of_every_card():
+async def kill_the_holder_of_every_gpu():
     """It is detached, as a Serve replica is. Returns whether its cards could be had again."""
     import ray
 
     @ray.remote(num_cpus=0, lifetime="detached")
     class Holder:
         async def hold(self):
-            self.seating = await reserve(THREE_CARDS)
+            self.worker_placement = await reserve(THREE_GPUS)
 
     holder = Holder.remote()
     await holder.hold.remote()
     ray.kill(holder)
-    (seating := await reserve(THREE_CARDS)).release()
-    return len(seating._bundles) == 3
+    (worker_placement := await reserve(THREE_GPUS)).release()
+    return len(worker_placement._bundle_index) == 3
 
 
 async def launch_without_cuda(model, **values):
@@ -122,9 +120,9 @@ async def observe(vision_model, text_model, drafter, body):
     four = {"num_gpus": 4, "pipeline_parallel_size": 4, "placement_timeout": 1}
     pinned = {"num_gpus": 0, "worker_resources": {"stage": "big"}, "placement_timeout": 1}
     return {
-        "one card": await seat_on_one_card(),
+        "one card": await bundle_on_one_gpu(),
         "three cards": await serve_on_stand_ins(vision_model, drafter, json.loads(body)),
-        "freed": await kill_the_holder_of_every_card(),
+        "freed": await kill_the_holder_of_every_gpu(),
         "found": await launch_without_cuda(text_model),
         "asked for": await launch_without_cuda(text_model, num_gpus=1),
         "too many": await launch_without_cuda(text_model, **four),

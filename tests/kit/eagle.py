@@ -80,11 +80,11 @@ class PlainEagle:
     @torch.no_grad()
     def draft(self, oracle, parts, answer, count, sees_images):
         """Logits for `count` drafts after the prompt and the answer so far."""
-        _, boundaries = oracle.forward(parts, answer)
+        _, aux_layer_ids = oracle.forward(parts, answer)
         table, head = oracle.model.get_input_embeddings(), oracle.model.get_output_embeddings()
         token_ids = torch.tensor(oracle.inputs(*parts).input_ids[0].tolist() + list(answer))
-        embeddings = (boundaries[0] if sees_images else table(token_ids))[1:]
-        features, steps = oracle.decoder.norm(boundaries[-1])[:-1], []
+        embeddings = (aux_layer_ids[0] if sees_images else table(token_ids))[1:]
+        features, steps = oracle.decoder.norm(aux_layer_ids[-1])[:-1], []
         for _ in range(count):
             fed = self.decoder.fc(torch.cat([embeddings, features], -1))
             state = self.decoder(inputs_embeds=fed[None]).last_hidden_state[0, -1:]

@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_leaves
 
 triton = pytest.importorskip("triton")
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 
-_PROPERTIES = {"device": CARD, "is_cuda": True, "is_cpu": False}
+_PROPERTIES = {"device": GPU, "is_cuda": True, "is_cpu": False}
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _TAKE_ONLY_A_SHAPE = {"view_as", "expand_as", "reshape_as"}
@@ -30,25 +30,25 @@ class RefusedError(RuntimeError):
     """A real card would fail here."""
 
 
-def is_on_card(tensor):
-    return getattr(tensor.untyped_storage(), "is_on_card", False)
+def is_on_gpu(tensor):
+    return getattr(tensor.untyped_storage(), "is_on_gpu", False)
 
 
-class PretendCard:
-    """While it is entered, `CARD` can be used as a device."""
+class FakeGpu:
+    """While it is entered, `GPU` can be used as a device."""
 
     def __init__(self):
         self.waits = []  # what made the host wait for the card, and where
         self.launches = []  # the kernels' names
-        self.num_recordings = 0
-        self._is_recording = False
+        self.num_captures = 0
+        self._is_capturing = False
 
     def __enter__(self):
         with ExitStack() as stack:
             kernel = triton.runtime.KernelInterface
             stack.enter_context(patch.object(kernel, "__getitem__", lambda k, _: self._launcher(k)))
             stack.enter_context(
-                patch("eyrie.models.backends.triton.cuda_graphs._Camera", lambda device: self)
+                patch("eyrie.models.backends.triton.cuda_graphs.GraphCapturer", lambda device: self)
             )
             stack.enter_context(patch.multiple(torch.cuda, **self._streams()))
             stack.enter_context(_Operations(self))
@@ -60,7 +60,7 @@ class PretendCard:
         self._close()
 
     def wait(self, why):
-        if self._is_recording:
+        if self._is_capturing:
             raise RefusedError(f"a graph cannot hold {why}")
         frames = (f for f in reversed(extract_stack()) if f.filename != __file__)
         caller = next(frame for frame in frames if "/torch/" not in frame.filename)
@@ -68,15 +68,15 @@ class PretendCard:
 
     def upload(self, tensor, non_blocking=False):
         """Only a copy from pinned memory can be left to follow the work that is queued."""
-        if self._is_recording:
+        if self._is_capturing:
             raise RefusedError("a graph would repeat this copy from host memory that is long gone")
         if not (non_blocking and getattr(tensor.untyped_storage(), "was_pinned", False)):
             self.wait("a blocking copy to the card")
 
-    def record(self, run):
+    def capture(self, run):
         """Stands for the recording of a CUDA graph."""
-        self.num_recordings += 1
-        with patch.object(self, "_is_recording", True):
+        self.num_captures += 1
+        with patch.object(self, "_is_capturing", True):
             outputs = run()
         return lambda: outputs
 
@@ -93,7 +93,7 @@ class PretendCard:
     def _launcher(self, kernel):
         def launch(*args, **kwargs):
             name = kernel.fn.__name__
-            if not all(map(is_on_card, _tensors(args, kwargs))):
+            if not all(map(is_on_gpu, _tensors(args, kwargs))):
                 raise RefusedError(f"the kernel {name} was given a host tensor")
             self.launches.append(name)
 
@@ -103,15 +103,15 @@ class PretendCard:
 class _Moves(TorchFunctionMode):
     """The calls that name a device or ask for one. Below this, torch sees only the host."""
 
-    def __init__(self, card):
+    def __init__(self, gpu):
         super().__init__()
-        self._card = card
+        self._gpu = gpu
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = func.__name__, dict(kwargs or {})
-        is_from_card = bool(args) and isinstance(args[0], Tensor) and is_on_card(args[0])
+        is_from_gpu = bool(args) and isinstance(args[0], Tensor) and is_on_gpu(args[0])
         match name:
-            case "__get__" if is_from_card and getattr(func.__self__, "__name__", 0) in _PROPERTIES:
+            case "__get__" if is_from_gpu and getattr(func.__self__, "__name__", 0) in _PROPERTIES:
                 return _PROPERTIES[func.__self__.__name__]
             case "to":
                 return self._to(*args, **kwargs)
@@ -119,76 +119,76 @@ class _Moves(TorchFunctionMode):
                 return self._to(args[0], name, non_blocking=kwargs.get("non_blocking", False))
             case "type_as":
                 return self._to(*args)
-            case "numpy" | "__array__" | "pin_memory" if is_from_card:
+            case "numpy" | "__array__" | "pin_memory" if is_from_gpu:
                 raise RefusedError(f"{name} needs a host tensor")
             case "pin_memory":
                 pinned = args[0].clone()
                 pinned.untyped_storage().was_pinned = True
                 return pinned
-            case "tolist" if is_from_card:
-                self._card.wait(name)
+            case "tolist" if is_from_gpu:
+                self._gpu.wait(name)
             case _ if name in _FROM_DATA:
-                return self._from_data(func, args, kwargs, is_from_card)
+                return self._from_data(func, args, kwargs, is_from_gpu)
             case _ if kwargs.get("device") is not None and name != "_parse_to":
-                if goes_to_card := _is_card(kwargs["device"]):
+                if goes_to_gpu := _is_gpu(kwargs["device"]):
                     kwargs["device"] = "cpu"
-                return _place(func(*args, **kwargs), goes_to_card, name)
+                return _place(func(*args, **kwargs), goes_to_gpu, name)
         return func(*args, **kwargs)
 
     def _to(self, tensor, *args, copy=False, **kwargs):
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
-        if args and isinstance(args[0], Tensor) and is_on_card(args[0]):
-            device = CARD
-        if device is None or _is_card(device) == is_on_card(tensor):
-            return tensor.to(None if is_on_card(tensor) else device, dtype, copy=copy)
-        if _is_card(device):
-            self._card.upload(tensor, non_blocking)
+        if args and isinstance(args[0], Tensor) and is_on_gpu(args[0]):
+            device = GPU
+        if device is None or _is_gpu(device) == is_on_gpu(tensor):
+            return tensor.to(None if is_on_gpu(tensor) else device, dtype, copy=copy)
+        if _is_gpu(device):
+            self._gpu.upload(tensor, non_blocking)
         else:
-            self._card.wait("a copy to the host")
-        return _place(tensor.to("cpu", dtype, copy=True), _is_card(device))
+            self._gpu.wait("a copy to the host")
+        return _place(tensor.to("cpu", dtype, copy=True), _is_gpu(device))
 
-    def _from_data(self, func, args, kwargs, is_from_card):
-        device = kwargs.pop("device", None) or (CARD if is_from_card else None)
-        if isinstance(args[-1], list | tuple) and any(map(is_on_card, _tensors(args[-1]))):
-            self._card.wait("reading a list of tensors")
+    def _from_data(self, func, args, kwargs, is_from_gpu):
+        device = kwargs.pop("device", None) or (GPU if is_from_gpu else None)
+        if isinstance(args[-1], list | tuple) and any(map(is_on_gpu, _tensors(args[-1]))):
+            self._gpu.wait("reading a list of tensors")
         return self._to(func(*args, **kwargs), device)
 
 
 class _Operations(TorchDispatchMode):
     """CUDA's rules for an operation that has an operand on the card."""
 
-    def __init__(self, card):
+    def __init__(self, gpu):
         super().__init__()
-        self._card = card
+        self._gpu = gpu
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         tensors = _tensors(args, kwargs)
-        if name in _TAKE_ONLY_A_SHAPE or not any(map(is_on_card, tensors)):
+        if name in _TAKE_ONLY_A_SHAPE or not any(map(is_on_gpu, tensors)):
             return func(*args, **kwargs)
-        strays = [tensor for tensor in tensors if not is_on_card(tensor)]
+        strays = [tensor for tensor in tensors if not is_on_gpu(tensor)]
         if name == "copy_":
-            if not is_on_card(args[0]):
-                self._card.wait("a copy to the host")
+            if not is_on_gpu(args[0]):
+                self._gpu.wait("a copy to the host")
             elif strays:
-                self._card.upload(*args[1:], **kwargs)
+                self._gpu.upload(*args[1:], **kwargs)
             return func(*args, **kwargs)
         for stray in strays:
             self._admit(stray, func, args)
         with _Reads() as reads:
             result = func(*args, **kwargs)
         for read in reads.names:
-            self._card.wait(read)
+            self._gpu.wait(read)
         return _place(result, True, name)
 
     def _admit(self, stray, func, args):
         name = func.overloadpacket.__name__
         is_index = name in _INDEXING and any(stray is index for index in args[1])
-        if is_index and is_on_card(args[0]):
-            self._card.upload(stray)
+        if is_index and is_on_gpu(args[0]):
+            self._gpu.upload(stray)
             return
         if name in _INDEXING and stray.ndim == 0:  # the number in `rows[indices] = 0`
-            self._card.upload(stray)
+            self._gpu.upload(stray)
             return
         takes_numbers = Tag.pointwise in func.tags or name in ("fill_", "where")
         is_written = func._schema.is_mutable and stray is args[0]
@@ -221,13 +221,13 @@ def _tensors(*trees):
     return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
 
 
-def _is_card(device):
-    return torch.device(device).type == CARD.type
+def _is_gpu(device):
+    return torch.device(device).type == GPU.type
 
 
-def _place(result, goes_to_card, maker=None):
+def _place(result, goes_to_gpu, maker=None):
     for tensor in _tensors(result):
-        tensor.untyped_storage().is_on_card = goes_to_card
+        tensor.untyped_storage().is_on_gpu = goes_to_gpu
         if maker in _UNWRITTEN:
             tensor.untyped_storage().fill_(0)
     return result

@@ -72,11 +72,11 @@ def write_smolvlm(folder):
         pad_token_id=None,
         tie_word_embeddings=False,
     )
-    pictures = transformers.SmolVLMImageProcessor(
+    images = transformers.SmolVLMImageProcessor(
         size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
     )
     videos = transformers.SmolVLMVideoProcessor()
-    processor = transformers.SmolVLMProcessor(pictures, tokenizer(), videos, 4, TEMPLATE)
+    processor = transformers.SmolVLMProcessor(images, tokenizer(), videos, 4, TEMPLATE)
     return _write(folder, config, processor)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image
 
-from eyrie.models.media.decode import decode_picture
+from eyrie.models.media.decode import decode_image
 from tests.kit.tiny import to_file
 
 # How a camera stores an upright picture under each EXIF orientation.
@@ -33,7 +33,7 @@ ROUNDING = {"JPEG": 3, "AVIF": 3, "HEIC": 3}  # they store brightness and tint, 
 
 def assert_shows(file, expected, tolerance=0):
     """`expected` is [height, width, 3], or [height, width] for grey."""
-    actual, expected = decode_picture(file), np.atleast_3d(np.asarray(expected, np.int32))
+    actual, expected = decode_image(file), np.atleast_3d(np.asarray(expected, np.int32))
     assert (actual.dtype, actual.shape) == (np.uint8, (3, *expected.shape[:2]))
     assert np.abs(actual.transpose(1, 2, 0) - expected).max() <= tolerance
 

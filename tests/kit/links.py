@@ -7,10 +7,10 @@ from contextlib import closing, contextmanager
 
 from eyrie.actors.transport.links import Links
 from eyrie.actors.transport.sockets import make_key
-from eyrie.cluster.endpoints import Site
+from eyrie.cluster.endpoints import Location
 from eyrie.cluster.topology import ENCODER, FIRST_STAGE, Link
 
-HERE, THERE = Site("here"), Site("there")  # two nodes, both at the loopback address
+HERE, THERE = Location("here"), Location("there")  # two nodes, both at the loopback address
 
 
 @contextmanager
@@ -20,10 +20,10 @@ def linked(transport, across_nodes=False):
         closing(Links(ENCODER, far, key=key)) as sender,
         closing(Links(FIRST_STAGE, HERE, key=key)) as receiver,
     ):
-        contacts = {ENCODER: sender.contact, FIRST_STAGE: receiver.contact}
+        endpoints = {ENCODER: sender.endpoint, FIRST_STAGE: receiver.endpoint}
         links = [Link(ENCODER, FIRST_STAGE, transport)]
         with ThreadPoolExecutor(2) as threads:
-            list(threads.map(lambda end: end.connect(contacts, links), [sender, receiver]))
+            list(threads.map(lambda end: end.connect(endpoints, links), [sender, receiver]))
         yield sender, receiver
 
 
@@ -34,23 +34,23 @@ def linked_to_a_process(transport, script, device, senders_device=None):
     pipe, far_pipe = context.Pipe()
     link = Link(ENCODER, FIRST_STAGE, transport)
     with closing(Links(FIRST_STAGE, HERE, device)) as receiver:
-        arguments = far_pipe, receiver.contact, link, script, senders_device or device
+        arguments = far_pipe, receiver.endpoint, link, script, senders_device or device
         process = context.Process(target=_run_sender, args=arguments, daemon=True)
         process.start()
         far_pipe.close()
-        contacts = pipe.recv()
+        endpoints = pipe.recv()
         try:
-            receiver.connect(contacts, [link])
+            receiver.connect(endpoints, [link])
             yield receiver, process
         finally:
             process.kill()
             process.join()
-            shutil.rmtree(contacts[ENCODER].folder)
+            shutil.rmtree(endpoints[ENCODER].folder)
 
 
 def _run_sender(pipe, receiver, link, script, device):
     sender = Links(ENCODER, HERE, device)
-    contacts = {ENCODER: sender.contact, FIRST_STAGE: receiver}
-    pipe.send(contacts)
-    sender.connect(contacts, [link])
+    endpoints = {ENCODER: sender.endpoint, FIRST_STAGE: receiver}
+    pipe.send(endpoints)
+    sender.connect(endpoints, [link])
     script(sender, device)

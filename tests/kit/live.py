@@ -8,8 +8,8 @@ from anyio.from_thread import start_blocking_portal
 
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.api.routes import build_routes
-from eyrie.deploy.engine.inputs import Admission
-from tests.kit.rig import plan, running_engine
+from eyrie.deploy.engine.inputs import InputProcessor
+from tests.kit.rig import make_plan, running_engine
 from tests.kit.server import wait_until
 
 MODEL = "tiny"
@@ -17,10 +17,10 @@ MODEL = "tiny"
 
 @contextmanager
 def live_server(*arguments, num_pages=256, **settings):
-    """Yields its URL and its engine. `arguments` are those of `plan`. It fetches no links."""
+    """Yields its URL and its engine. `arguments` are those of `make_plan`. It fetches no links."""
     settings = Settings(served_model_name=MODEL, image_links="off", **settings)
-    admission = Admission(settings, plan(*arguments)[0])
-    running = running_engine(*arguments, admission=admission, num_pages=num_pages)
+    input_processor = InputProcessor(settings, make_plan(*arguments)[0])
+    running = running_engine(*arguments, input_processor=input_processor, num_pages=num_pages)
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         start_blocking_portal() as portal,

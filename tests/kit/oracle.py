@@ -62,15 +62,15 @@ class Oracle:
             if name in inputs:
                 inputs[name] = torch.cat([inputs[name], more], 1)
         decoder = self.decoder
-        boundaries = []
+        aux_layer_ids = []
         hooks = [
-            module.register_forward_pre_hook(lambda _, given: boundaries.append(given[0][0]))
+            module.register_forward_pre_hook(lambda _, given: aux_layer_ids.append(given[0][0]))
             for module in [*decoder.layers, decoder.norm]
         ]
         logits = self.model(**inputs).logits[0]
         for hook in hooks:
             hook.remove()
-        return logits, boundaries
+        return logits, aux_layer_ids
 
     @cache  # noqa: B019 - an oracle lives as long as the tests do
     def greedy(self, parts, max_tokens):
@@ -97,9 +97,9 @@ class Oracle:
 class PlainEagle3:
     """Recomputes the whole sequence for every draft, and shares no code with the product."""
 
-    def __init__(self, folder, oracle, locate=None):
+    def __init__(self, folder, oracle, mrope_positions=None):
         """`locate(count)` gives rotary positions [count, frequencies], if they are not indices."""
-        self._locate = locate or (lambda count: torch.arange(count)[:, None])
+        self._locate = mrope_positions or (lambda count: torch.arange(count)[:, None])
         self.config = json.loads((folder / "config.json").read_text())
         self.layer = self.config["transformer_layer_config"]
         self.tensors = load_file(folder / "model.safetensors")
@@ -111,16 +111,21 @@ class PlainEagle3:
             "lm_head.weight", model.get_output_embeddings().weight.data[self.target_ids]
         )
 
-    def draft(self, boundaries, token_ids, count, embeddings=None):
+    def draft(self, aux_layer_ids, token_ids, count, embeddings=None):
         """Logits for `count` drafts after `token_ids`. `embeddings` stands in for theirs."""
         table = self.tensors["embed_tokens.weight"]
-        taps = [boundaries[at] for at in self.config["eagle_aux_hidden_state_layer_ids"]]
+        aux_hidden_states = [
+            aux_layer_ids[at] for at in self.config["eagle_aux_hidden_state_layer_ids"]
+        ]
         if self.config.get("fc_norm"):
-            taps = [self._norm(f"fc_norm.{at}", tap) for at, tap in enumerate(taps)]
-        taps = torch.cat(taps, -1)[: len(token_ids) - 1]
+            aux_hidden_states = [
+                self._norm(f"fc_norm.{at}", aux_index)
+                for at, aux_index in enumerate(aux_hidden_states)
+            ]
+        aux_hidden_states = torch.cat(aux_hidden_states, -1)[: len(token_ids) - 1]
         if self.config.get("norm_before_fc"):
-            taps = self._norm("input_norm", taps)
-        features = self._linear("fc", taps)
+            aux_hidden_states = self._norm("input_norm", aux_hidden_states)
+        features = self._linear("fc", aux_hidden_states)
         embeddings = (table[token_ids] if embeddings is None else embeddings)[1 : len(token_ids)]
         steps = []
         for _ in range(count):

@@ -10,8 +10,8 @@ from eyrie.cluster.errors import RequestError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.api.protocol.bodies import ChatBody
 from eyrie.deploy.engine.replies import join_calls
-from eyrie.deploy.parsers.output_format import Dialect
-from eyrie.deploy.parsers.output_parser import Parts
+from eyrie.deploy.parsers.output_format import OutputFormat
+from eyrie.deploy.parsers.output_parser import ParsedText
 from eyrie.deploy.structured.lark import GRAMMAR_LIMITS
 from eyrie.deploy.structured.matcher import Vocabulary
 
@@ -68,8 +68,8 @@ def tokenizers_with(marker_kind):
 
 
 @cache
-def _dialect(template, marker_kind, **settings):
-    return Dialect(tokenizers_with(marker_kind)[0], template, Settings(**settings))
+def _output_format(template, marker_kind, **settings):
+    return OutputFormat(tokenizers_with(marker_kind)[0], template, Settings(**settings))
 
 
 @cache
@@ -97,9 +97,9 @@ class Answer:
     def __init__(self, template="", marker_kind="special", prompt="", settings=None, **fields):
         self.tokenizer, self._guide = tokenizers_with(marker_kind)
         body = ChatBody.parse({"messages": [{"role": "user", "content": "?"}], **fields})
-        dialect = _dialect(template, marker_kind, **settings or {})
+        output_format = _output_format(template, marker_kind, **settings or {})
         self._vocabulary = _vocabulary(marker_kind)
-        self.form = dialect.form(body, self.tokenizer.encode(prompt).ids)
+        self.form = output_format.form(body, self.tokenizer.encode(prompt).ids)
 
     def read(self, *pieces):
         """The content, the reasoning, and each call's name and text of arguments."""
@@ -107,9 +107,9 @@ class Answer:
         return parts.content, parts.reasoning, [(c.name, c.arguments) for c in parts.tool_calls]
 
     def read_whole(self, *pieces):
-        reader = self.form.reader()
-        parts = [reader.feed(piece, at == len(pieces)) for at, piece in enumerate(pieces, 1)]
-        return Parts(
+        parser = self.form.parser()
+        parts = [parser.feed(piece, at == len(pieces)) for at, piece in enumerate(pieces, 1)]
+        return ParsedText(
             "".join(part.content for part in parts),
             "".join(part.reasoning for part in parts),
             join_calls(call for part in parts for call in part.tool_calls),

@@ -22,7 +22,7 @@ _HOLD = """() => {
     });
 }"""
 _WRITE = "async (event) => (await heldStream).enqueue(new TextEncoder().encode(event))"
-_STORED_PICTURES = """async () => {
+_STORED_IMAGES = """async () => {
     const result = (asked) => new Promise((done) => asked.onsuccess = () => done(asked.result));
     if (!(await indexedDB.databases()).length) return [];
     const database = await result(indexedDB.open("eyrie"));
@@ -68,17 +68,17 @@ def finished_answer(page):
     return page.locator(".answer").last
 
 
-def pictures_in(message):
+def images_in(message):
     parts = [part for part in message["content"] if part["type"] == "image_url"]
     return [from_data_url(part["image_url"]["url"]) for part in parts]
 
 
-def stored_pictures(page):
-    return list(map(bytes, page.evaluate(_STORED_PICTURES)))
+def stored_images(page):
+    return list(map(bytes, page.evaluate(_STORED_IMAGES)))
 
 
-def count_stored_pictures(page):
-    return len(stored_pictures(page))
+def count_stored_images(page):
+    return len(stored_images(page))
 
 
 def script_answer(page, *pieces):

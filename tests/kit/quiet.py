@@ -4,7 +4,7 @@ import site
 from contextlib import contextmanager
 from pathlib import Path
 
-from eyrie.cluster.tempdirs import list_scratch_folders
+from eyrie.cluster.tempdirs import list_private_temp_dirs
 
 # Python runs this in every process of the cluster. It stops an outside contact, and notes it.
 NETWORK_GUARD = """
@@ -34,10 +34,10 @@ def watched_environment(folder):
     home, guard = folder / "home", folder / "sitecustomize.py"
     home.mkdir()
     guard.write_text(NETWORK_GUARD)
-    scratch = set(list_scratch_folders())
+    scratch = set(list_private_temp_dirs())
     yield {"HOME": str(home), "PYTHONPATH": str(folder), "PYTHONUSERBASE": site.getuserbase()}
     assert "dashboard.py" in Path(f"{guard}.guarded").read_text()  # the process that would probe
     contacts = Path(f"{guard}.contacts")
     assert not contacts.exists(), contacts.read_text()
     assert [path for path in home.rglob("*") if "ray" in path.name] == []
-    assert set(list_scratch_folders()) <= scratch
+    assert set(list_private_temp_dirs()) <= scratch

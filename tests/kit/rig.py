@@ -8,14 +8,14 @@ from functools import cache
 import torch
 
 from eyrie.actors.local import LocalPipeline
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.coordinator import Coordinator
-from eyrie.cluster.scheduler.scheduler import Limits, Scheduler
+from eyrie.cluster.scheduler.scheduler import Scheduler, SchedulerConfig
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import DRAFTER, Address
 from eyrie.deploy.api.protocol.bodies import ChatBody
 from eyrie.deploy.engine.engine import Engine
-from eyrie.deploy.engine.inputs import Admission
+from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.deploy.engine.replies import join
 from eyrie.deploy.media.urls import to_data_url
 from eyrie.models.drafters.chain import EagleDrafter
@@ -36,53 +36,55 @@ def chat(*parts, **options):
     return {"messages": [message(*parts)], "temperature": 0, "max_tokens": 12} | options
 
 
-def admit(admission, *parts, **options):
-    return asyncio.run(admission.admit(ChatBody.parse(chat(*parts, **options)))).requests[0]
+def admit(input_processor, *parts, **options):
+    return asyncio.run(input_processor.admit(ChatBody.parse(chat(*parts, **options)))).requests[0]
 
 
 @cache
 def _prepare(model, drafter):
     settings = Settings(model=model and str(model), drafter=drafter and str(drafter))
-    blueprint = Blueprint.draw(settings)
-    return blueprint, Admission(settings, blueprint)
+    plan = PipelinePlan.build(settings)
+    return plan, InputProcessor(settings, plan)
 
 
-def plan(model, drafter="none", cuts=(), **changes):
+def make_plan(model, drafter="none", cuts=(), **changes):
     """`drafter` is a folder or a plan. `changes` are to the blueprint or to its limits."""
     is_plan = hasattr(drafter, "load")
-    blueprint, admission = _prepare(model, "none" if is_plan else drafter)
-    drafter = drafter if is_plan else blueprint.drafter
-    limits = {f.name: changes.pop(f.name) for f in fields(Limits) if f.name in changes}
+    plan, input_processor = _prepare(model, "none" if is_plan else drafter)
+    drafter = drafter if is_plan else plan.drafter
+    scheduler_config = {
+        f.name: changes.pop(f.name) for f in fields(SchedulerConfig) if f.name in changes
+    }
     # A tiny model's text soon repeats, and copies would then hide the drafter under test.
-    small = {"page_size": 4, "num_pages": 256, "copy_repeats": False} if model else {}
+    small = {"page_size": 4, "num_pages": 256, "prompt_lookup": False} if model else {}
     drafts = {"num_speculative_tokens": drafter.num_speculative_tokens if drafter else 0}
-    drafts["adapt_drafts"] = False  # it goes by the clock
-    edges = [0, *cuts, blueprint.target.spec.num_layers]
-    blueprint = replace(
-        blueprint,
+    drafts["adaptive_draft_length"] = False  # it goes by the clock
+    edges = [0, *cuts, plan.target.spec.num_layers]
+    plan = replace(
+        plan,
         drafter=drafter,
         stages=tuple(map(range, edges, edges[1:])),
-        limits=replace(blueprint.limits, **small | drafts | limits),
+        scheduler_config=replace(plan.scheduler_config, **small | drafts | scheduler_config),
         **changes,
     )
-    return blueprint, admission
+    return plan, input_processor
 
 
 class Rig:
     def __init__(self, *arguments, num_devices=1, **changes):
-        self.blueprint, self.admission = plan(*arguments, **changes)
-        self.pipeline = LocalPipeline(self.blueprint)
+        self.plan, self.input_processor = make_plan(*arguments, **changes)
+        self.pipeline = LocalPipeline(self.plan)
         self.scheduler = Scheduler(
-            self.blueprint.limits,
+            self.plan.scheduler_config,
             num_devices=num_devices,
-            has_drafter=self.blueprint.drafter is not None,
-            drafter_takes_images=any(w.takes_image_rows for w in self.pipeline.workers),
+            has_drafter=self.plan.drafter is not None,
+            drafter_takes_images=any(w.takes_image_embeddings for w in self.pipeline.workers),
         )
-        self.counters = self.scheduler.counters
+        self.stats = self.scheduler.stats
         self.updates = []
         self.logits, self.blocks, self.draft_logits = [], [], []
 
-        last = self.pipeline.by_address[Address("stage", len(self.blueprint.stages) - 1)]
+        last = self.pipeline.by_address[Address("stage", len(self.plan.stages) - 1)]
         _watch(last.decoder, "head", lambda given, logits: self.logits.append(logits))
         if worker := self.pipeline.by_address.get(DRAFTER):
             _watch(worker.drafter, "propose", lambda block, _: self.blocks.append(block))
@@ -90,15 +92,15 @@ class Rig:
                 _watch(worker.drafter.network, "leave", lambda _, r: self.draft_logits.append(r[0]))
 
     def add(self, *parts, **options):
-        request = admit(self.admission, *parts, **options)
+        request = admit(self.input_processor, *parts, **options)
         self.scheduler.add(request)
         return request
 
     def step(self):
-        orders = self.scheduler.schedule()
-        for report in [report for order in orders for report in self.pipeline.run(order)]:
-            self.updates += self.scheduler.apply(report)
-        return bool(orders)
+        commands = self.scheduler.schedule()
+        for result in [result for command in commands for result in self.pipeline.run(command)]:
+            self.updates += self.scheduler.apply(result)
+        return bool(commands)
 
     def run(self):
         while self.step():
@@ -110,9 +112,9 @@ class Rig:
         self.run()
         return output(request)
 
-    def valid_taps(self):
+    def valid_aux_hidden_states(self):
         """Those of a lone request's committed tokens, in order."""
-        return torch.cat([block.taps[: block.num_valid[0]] for block in self.blocks])
+        return torch.cat([block.aux_hidden_states[: block.num_valid[0]] for block in self.blocks])
 
 
 def _watch(owner, name, probe):
@@ -134,7 +136,7 @@ def output(request):
 
 def assert_idle(scheduler):
     assert (scheduler.running, list(scheduler.waiting)) == ([], [])
-    assert (scheduler.pages.num_held, scheduler.images.num_pins) == (0, 0)
+    assert (scheduler.kv_cache.num_held, scheduler.encoder_cache.num_pins) == (0, 0)
 
 
 @dataclass
@@ -145,10 +147,10 @@ class Scripted:
     wrong_at: int | None = None
     num_speculative_tokens: int = 3
     name = "scripted"
-    boundaries = (2, 4, 5)
+    aux_layer_ids = (2, 4, 5)
     kv_width = 0
 
-    def load(self, placement, num_pages, page_size):
+    def load(self, device_config, num_pages, page_size):
         return self
 
     def propose(self, block):
@@ -164,9 +166,9 @@ class Scripted:
 
 
 @asynccontextmanager
-async def running_engine(*arguments, admission=None, runner=LocalPipeline, **changes):
-    blueprint, usual = plan(*arguments, **changes)
-    engine = Engine(admission or usual, Coordinator(runner(blueprint), blueprint.limits))
+async def running_engine(*arguments, input_processor=None, runner=LocalPipeline, **changes):
+    plan, usual = make_plan(*arguments, **changes)
+    engine = Engine(input_processor or usual, Coordinator(runner(plan), plan.scheduler_config))
     try:
         yield engine
     finally:

@@ -7,8 +7,8 @@ from fastapi.testclient import TestClient
 
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.api.routes import build_routes
-from eyrie.deploy.engine.inputs import Admission
-from tests.kit.rig import plan, running_engine
+from eyrie.deploy.engine.inputs import InputProcessor
+from tests.kit.rig import make_plan, running_engine
 
 CHAT = "/v1/chat/completions"
 
@@ -17,8 +17,8 @@ CHAT = "/v1/chat/completions"
 def routed(model, **changes):
     """`changes` are to the settings."""
     settings = Settings(model=str(model), **changes)
-    admission = Admission(settings, plan(model)[0]) if changes else None
-    running = running_engine(model, admission=admission)
+    input_processor = InputProcessor(settings, make_plan(model)[0]) if changes else None
+    running = running_engine(model, input_processor=input_processor)
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(running) as engine:
         client = TestClient(build_routes(engine, settings, "r1"))
         client.portal = portal  # so that every request runs on the coordinator's loop

@@ -8,9 +8,17 @@ Each link keeps its order, but the links are served in any order.
 from collections import defaultdict, deque
 from itertools import accumulate, count
 
-from eyrie.cluster.messages import Batch, Encode, Encoded, Evict, Fetch, Proposal, Verdict
+from eyrie.cluster.messages import (
+    Batch,
+    DraftOutput,
+    EncodeImage,
+    EvictImage,
+    FetchEmbeddings,
+    ImageEncoded,
+    SamplerOutput,
+)
 from eyrie.cluster.scheduler.request import PromptImage, Request
-from eyrie.cluster.scheduler.scheduler import Limits, Scheduler
+from eyrie.cluster.scheduler.scheduler import Scheduler, SchedulerConfig
 
 PLACEHOLDER, WRAPPER, VOCAB_SIZE = 7, 8, 3
 IMAGE_ROWS, IMAGE_BYTES = 4, 100
@@ -31,16 +39,16 @@ def make_request(*parts, max_tokens=4, stop=(), image_bytes=IMAGE_BYTES):
     return Request(str(next(_ids)), token_ids, max_tokens, stop_token_ids=set(stop), images=images)
 
 
-def _of(link, order):
-    return f"{link} {order.encoder}" if order.encoder else link
+def _of(link, command):
+    return f"{link} {command.encoder}" if command.encoder else link
 
 
 def _chain(state, item):
     return hash((state, item))
 
 
-def _image_row(digest, row):
-    return hash((int.from_bytes(digest), -2 - row))
+def _image_row(digest, seq):
+    return hash((int.from_bytes(digest), -2 - seq))
 
 
 def _next_token(state):
@@ -50,8 +58,8 @@ def _next_token(state):
 def _inputs(request, length):
     inputs = request.token_ids[:length]
     for image in request.images:
-        for row, position in enumerate(image.positions):
-            inputs[position] = _image_row(image.digest, row)
+        for seq, position in enumerate(image.positions):
+            inputs[position] = _image_row(image.digest, seq)
     return inputs
 
 
@@ -65,19 +73,23 @@ def expected_output(request):
 
 
 class Simulation:
-    def __init__(self, chance, *, num_devices=1, drafter=None, **limits):
+    def __init__(self, chance, *, num_devices=1, drafter=None, **scheduler_config):
         """`drafter` is None, "text" or "images"."""
         defaults = {
             "num_pages": 64,
             "page_size": 2,
-            "image_cache_bytes": IMAGE_BYTES * 3 // 2,
+            "encoder_cache_bytes": IMAGE_BYTES * 3 // 2,
             "max_num_seqs": 8,
             "max_num_batched_tokens": 16,
             "num_speculative_tokens": 3 if drafter else 0,
         }
-        self.limits, self.chance, self.drafter = Limits(**defaults | limits), chance, drafter
+        self.scheduler_config, self.chance, self.drafter = (
+            SchedulerConfig(**defaults | scheduler_config),
+            chance,
+            drafter,
+        )
         self.scheduler = Scheduler(
-            self.limits,
+            self.scheduler_config,
             num_devices=num_devices,
             has_drafter=drafter is not None,
             drafter_takes_images=drafter == "images",
@@ -103,9 +115,9 @@ class Simulation:
 
     def step(self, stalled=()):
         """Schedule, then deliver one message. False if there is none to deliver."""
-        for order in self.scheduler.schedule():
-            link = "stage" if isinstance(order, Batch) else _of("encoder", order)
-            self.links[link].append(order)
+        for command in self.scheduler.schedule():
+            link = "stage" if isinstance(command, Batch) else _of("encoder", command)
+            self.links[link].append(command)
         ready = [link for link in self.links if link not in stalled and self._can_deliver(link)]
         if ready:
             link = self.chance.choice(ready)
@@ -124,84 +136,92 @@ class Simulation:
         head = self.links[link][0]
         return link != "stage" or sorted(self._fetched[head.id]) == head.encoders
 
-    def _on_encoder(self, order):
-        match order:
-            case Encode():
-                self.encodings.append(order.digest)
-                self.links[_of("encoding", order)].append(order)
-            case Evict():
-                self._caches[order.encoder].remove(order.digest)
-            case Fetch():
-                slices = order.images + order.draft_images
-                assert {cut.digest for cut in slices} <= self._caches[order.encoder]
-                self._fetched[order.batch_id][order.encoder] = order
+    def _on_encoder(self, command):
+        match command:
+            case EncodeImage():
+                self.encodings.append(command.digest)
+                self.links[_of("encoding", command)].append(command)
+            case EvictImage():
+                self._caches[command.encoder].remove(command.digest)
+            case FetchEmbeddings():
+                slices = command.images + command.draft_images
+                assert {cut.digest for cut in slices} <= self._caches[command.encoder]
+                self._fetched[command.batch_id][command.encoder] = command
 
-    def _on_encoding(self, order):
-        if order.digest != BROKEN:
-            assert order.digest not in self._caches[order.encoder]
-            self._caches[order.encoder].add(order.digest)
-            assert len(self._caches[order.encoder]) * IMAGE_BYTES <= self.limits.image_cache_bytes
-        error = "broken" if order.digest == BROKEN else None
-        self.links[_of("coordinator from encoder", order)].append(Encoded(order.digest, error))
+    def _on_encoding(self, command):
+        if command.digest != BROKEN:
+            assert command.digest not in self._caches[command.encoder]
+            self._caches[command.encoder].add(command.digest)
+            assert (
+                len(self._caches[command.encoder]) * IMAGE_BYTES
+                <= self.scheduler_config.encoder_cache_bytes
+            )
+        error = "broken" if command.digest == BROKEN else None
+        self.links[_of("coordinator from encoder", command)].append(
+            ImageEncoded(command.digest, error)
+        )
 
     def _image_rows(self, slices):
         return {
-            index: _image_row(cut.digest, row)
+            index: _image_row(cut.digest, seq)
             for cut in slices
-            for row, index in enumerate(cut.indices, cut.first_row)
+            for seq, index in enumerate(cut.indices, cut.first_embedding)
         }
 
     def _on_stage(self, batch):
         self.batches.append(batch)
-        assert sum(len(row.token_ids) for row in batch.rows) <= self.limits.max_num_batched_tokens
+        assert (
+            sum(len(seq.token_ids) for seq in batch.seqs)
+            <= self.scheduler_config.max_num_batched_tokens
+        )
         fetches = [fetch for _, fetch in sorted(self._fetched.pop(batch.id).items())]
         assert [cut for fetch in fetches for cut in fetch.images] == batch.images
         assert [cut for fetch in fetches for cut in fetch.draft_images] == batch.draft_images
         images, draft_images = self._image_rows(batch.images), self._image_rows(batch.draft_images)
-        runs, taps, offset = [], [], 0
-        for row in batch.rows:
-            known = [self._target_kv[self._slot(row, at)] for at in range(row.start)]
-            assert known == self._true_states(row)[: row.start]
-            inputs = [images.get(at, token) for at, token in enumerate(row.token_ids, offset)]
+        runs, aux_hidden_states, offset = [], [], 0
+        for seq in batch.seqs:
+            known = [self._target_kv[self._slot(seq, at)] for at in range(seq.start)]
+            assert known == self._true_states(seq)[: seq.start]
+            inputs = [images.get(at, token) for at, token in enumerate(seq.token_ids, offset)]
             states = list(accumulate(inputs, _chain, initial=known[-1] if known else 0))[1:]
-            self._target_kv |= {self._slot(row, at): s for at, s in enumerate(states, row.start)}
-            run = [_next_token(s) for s in states[-row.num_drafts - 1 :]] if row.sampling else []
-            agreed = [draft == token for draft, token in zip(row.drafts, run, strict=False)]
+            self._target_kv |= {self._slot(seq, at): s for at, s in enumerate(states, seq.start)}
+            run = [_next_token(s) for s in states[-seq.num_drafts - 1 :]] if seq.sampling else []
+            agreed = [draft == token for draft, token in zip(seq.drafts, run, strict=False)]
             runs.append(run[: [*agreed, False].index(False) + 1])
-            taps.append((offset, states))
+            aux_hidden_states.append((offset, states))
             offset += len(inputs)
-        self.links["coordinator from stage"].append(Verdict(batch.id, runs))
+        self.links["coordinator from stage"].append(SamplerOutput(batch.id, runs))
         if self.drafter:
-            self.links["drafter"].append((batch, runs, taps, draft_images))
+            self.links["drafter"].append((batch, runs, aux_hidden_states, draft_images))
 
     def _on_drafter(self, verified):
-        batch, runs, taps, images = verified
+        batch, runs, aux_hidden_states, images = verified
         proposals = []
-        for row, run, (offset, states) in zip(batch.rows, runs, taps, strict=True):
-            request = self.requests[row.request_id]
+        for seq, run, (offset, states) in zip(batch.seqs, runs, aux_hidden_states, strict=True):
+            request = self.requests[seq.request_id]
             seen = request.token_ids
             if self.drafter == "images":
                 seen = _inputs(request, len(seen))
-            true = list(zip(self._true_states(row)[: row.start], seen[1:], strict=False))
-            assert [self._drafter_kv[self._slot(row, at)] for at in range(row.start)] == true
+            true = list(zip(self._true_states(seq)[: seq.start], seen[1:], strict=False))
+            assert [self._drafter_kv[self._slot(seq, at)] for at in range(seq.start)] == true
 
-            known = row.token_ids[1 : len(row.token_ids) - row.num_drafts]
-            tokens = known + (run or [row.next_token_id])
+            known = seq.token_ids[1 : len(seq.token_ids) - seq.num_drafts]
+            tokens = known + (run or [seq.next_token_id])
             following = [images.get(at, token) for at, token in enumerate(tokens, offset)]
             written = list(zip(states, following, strict=False))
-            last = max(row.end, row.start + len(written) + row.num_proposals - 1)
-            for at in range(row.start, last):
-                self._drafter_kv[self._slot(row, at)] = (written[at - row.start :] or ["guess"])[0]
+            last = max(seq.end, seq.start + len(written) + seq.num_proposals - 1)
+            for at in range(seq.start, last):
+                self._drafter_kv[self._slot(seq, at)] = (written[at - seq.start :] or ["draft"])[0]
 
             drafts, state = [], _chain(*written[-1])
-            for _ in range(row.num_proposals):
+            for _ in range(seq.num_proposals):
                 drafts.append((_next_token(state) + (self.chance.random() < 0.3)) % VOCAB_SIZE)
                 state = _chain(state, drafts[-1])
             proposals.append(drafts)
-        self.links["coordinator from drafter"].append(Proposal(batch.id, proposals))
+        self.links["coordinator from drafter"].append(DraftOutput(batch.id, proposals))
 
-    def _on_coordinator(self, report):
-        self._take(self.scheduler.apply(report))
+    def _on_coordinator(self, result):
+        self._take(self.scheduler.apply(result))
 
     def _take(self, updates):
         for update in updates:
@@ -209,9 +229,11 @@ class Simulation:
             if update.error:
                 self.errors[update.request_id] = update.error
 
-    def _true_states(self, row):
-        request = self.requests[row.request_id]
+    def _true_states(self, seq):
+        request = self.requests[seq.request_id]
         return list(accumulate(_inputs(request, len(request.token_ids)), _chain, initial=0))[1:]
 
-    def _slot(self, row, position):
-        return row.pages[position // self.limits.page_size], position % self.limits.page_size
+    def _slot(self, seq, position):
+        return seq.pages[
+            position // self.scheduler_config.page_size
+        ], position % self.scheduler_config.page_size

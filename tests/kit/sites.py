@@ -21,7 +21,7 @@ def redirect(place, status=302):
 
 
 @dataclass
-class Site:
+class Location:
     """A page is the bytes of a response, or a coroutine function of the reader and the writer."""
 
     host: str
@@ -50,7 +50,7 @@ class Site:
 @asynccontextmanager
 async def serving(pages, host="127.0.0.1", port=0):
     assert ip_address(host).is_loopback
-    site = Site(host, pages)
+    site = Location(host, pages)
     async with await asyncio.start_server(site.answer, host, port) as server:
         site.port = server.sockets[0].getsockname()[1]
         yield site

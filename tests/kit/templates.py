@@ -3,7 +3,7 @@
 import json
 
 from eyrie.deploy.api.protocol.bodies import TokenizeBody
-from eyrie.deploy.chat.prompt_encoder import PromptWriter
+from eyrie.deploy.chat.prompt_encoder import PromptEncoder
 from tests.kit import tiny
 
 _CONTENT = (
@@ -134,7 +134,7 @@ class Prompter:
         self.tokenizer = tokenizer or tiny.tokenizer()
         self.tokenizer.chat_template = template
         processor = self.tokenizer if takes_images else None  # only its template is read
-        self.writer = PromptWriter(self.tokenizer, processor, max_tokens)
+        self.writer = PromptEncoder(self.tokenizer, processor, max_tokens)
 
     def ids(self, *messages, tools=(), variables=None):
         fields = {"messages": messages, "tools": tools, "chat_template_kwargs": variables}

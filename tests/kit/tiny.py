@@ -98,10 +98,10 @@ def write_idefics3(folder, tied=False):
     model = transformers.Idefics3ForConditionalGeneration(config)
     model.generation_config.eos_token_id = EOS
     roughen(model).save_pretrained(folder)
-    pictures = transformers.Idefics3ImageProcessor(
+    images = transformers.Idefics3ImageProcessor(
         size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
     )
-    transformers.Idefics3Processor(pictures, tokenizer(), 4, TEMPLATE).save_pretrained(folder)
+    transformers.Idefics3Processor(images, tokenizer(), 4, TEMPLATE).save_pretrained(folder)
     return folder
 
 
@@ -119,7 +119,7 @@ def roughen(model):
     return model
 
 
-def write_drafter(folder, taps=(2, 4, 5), layer=None, without=(), **options):
+def write_drafter(folder, aux_layer_ids=(2, 4, 5), layer=None, without=(), **options):
     """A random Eagle-3 checkpoint in the speculators format."""
     torch.manual_seed(1)
     shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -127,15 +127,15 @@ def write_drafter(folder, taps=(2, 4, 5), layer=None, without=(), **options):
     width, draft_vocab_size = layer["hidden_size"], options.get("draft_vocab_size", 100)
     shapes = {
         "embed_tokens": (layer["vocab_size"], width),
-        "fc": (width, len(taps) * width),
+        "fc": (width, len(aux_layer_ids) * width),
         "layers.0.hidden_norm": (width,),
         "norm": (width,),
         "lm_head": (draft_vocab_size, width),
     }
     if options.get("norm_before_fc"):
-        shapes["input_norm"] = (len(taps) * width,)
+        shapes["input_norm"] = (len(aux_layer_ids) * width,)
     if options.get("fc_norm"):
-        shapes |= {f"fc_norm.{tap}": (width,) for tap in range(len(taps))}
+        shapes |= {f"fc_norm.{aux_index}": (width,) for aux_index in range(len(aux_layer_ids))}
     for number in range(layer["num_hidden_layers"]):
         fed = 2 * width if number == 0 else width
         parts = {
@@ -161,7 +161,7 @@ def write_drafter(folder, taps=(2, 4, 5), layer=None, without=(), **options):
         "speculators_config": {"proposal_methods": [{"speculative_tokens": 3}]},
         "transformer_layer_config": layer,
         "draft_vocab_size": draft_vocab_size,
-        "eagle_aux_hidden_state_layer_ids": list(taps),
+        "eagle_aux_hidden_state_layer_ids": list(aux_layer_ids),
     }
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | options))
@@ -197,7 +197,7 @@ def shuffle_drafter(source, folder):
     shutil.copy(source / "config.json", folder)
 
 
-def picture(seed, size=(40, 16)):
+def image(seed, size=(40, 16)):
     noise = random.Random(seed).randbytes(size[0] * size[1] * 3)
     return to_file(Image.frombytes("RGB", size, noise))
 
@@ -208,4 +208,4 @@ def to_file(image, kind="PNG", **options):
     return file.getvalue()
 
 
-WIDE, TALL, OTHER_WIDE = picture(1), picture(2, (14, 36)), picture(3)
+WIDE, TALL, OTHER_WIDE = image(1), image(2, (14, 36)), image(3)

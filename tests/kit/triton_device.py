@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from eyrie.models.device import Placement, best_device
+from eyrie.models.device import DeviceConfig, best_device
 
 pytest.importorskip("triton")
 
-PLAIN = Placement(best_device(), torch.float32)
+PLAIN = DeviceConfig(best_device(), torch.float32)
 FUSED = replace(PLAIN, fuse=True)
 REPLAYED = replace(FUSED, replay=True)
 # The interpreter cannot multiply bfloat16.

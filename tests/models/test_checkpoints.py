@@ -7,7 +7,7 @@ import torch
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.settings import Settings
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading import checkpoint
@@ -100,7 +100,7 @@ def test_config_values_of_the_types_that_earlier_releases_wrote(model_of, tmp_pa
 
 def test_an_adapter_is_never_passed_over_in_silence(text_model, tmp_path):
     def target(folder):
-        return Blueprint.draw(Settings(model=str(folder))).target
+        return PipelinePlan.build(Settings(model=str(folder))).target
 
     assert target(text_model).adapter_notice is None
     shutil.copytree(text_model, tmp_path, dirs_exist_ok=True)
@@ -151,9 +151,9 @@ def test_one_copy_of_the_weights_is_fetched_by_hub_name(hub, model_of, drafter, 
         if kind == "pickled"
         else PlainEagle("mistral").write_as_mistral_does(tmp_path)
     )
-    blueprint = Blueprint.draw(Settings(model="a/target", drafter="a/drafter"))
-    assert blueprint.drafter.boundaries == ((2, 4, 5) if kind == "pickled" else (8,))
-    fetched = {file.name for file in blueprint.target.checkpoint.folder.iterdir()}
+    plan = PipelinePlan.build(Settings(model="a/target", drafter="a/drafter"))
+    assert plan.drafter.aux_layer_ids == ((2, 4, 5) if kind == "pickled" else (8,))
+    fetched = {file.name for file in plan.target.checkpoint.folder.iterdir()}
     assert fetched.isdisjoint({"consolidated.safetensors", "pytorch_model.bin"})
 
 
@@ -182,10 +182,10 @@ def naming(verifier):
 def test_a_speculators_checkpoint_as_the_model_serves_its_verifier(hub, model_of, tmp_path):
     hub["a/target"] = model_of("qwen3")
     hub["a/drafter"] = tiny.write_drafter(tmp_path / "drafter", **naming("a/target"))
-    blueprint = Blueprint.draw(Settings(model="a/drafter"))
-    assert (blueprint.target.checkpoint.name, blueprint.drafter.name) == ("a/target", "a/drafter")
-    assert blueprint.limits.num_speculative_tokens == 2
-    assert Blueprint.draw(Settings(model="a/drafter", drafter="none")).drafter is None
+    plan = PipelinePlan.build(Settings(model="a/drafter"))
+    assert (plan.target.checkpoint.name, plan.drafter.name) == ("a/target", "a/drafter")
+    assert plan.scheduler_config.num_speculative_tokens == 2
+    assert PipelinePlan.build(Settings(model="a/drafter", drafter="none")).drafter is None
 
 
 @pytest.mark.parametrize(
@@ -197,4 +197,4 @@ def test_a_speculators_checkpoint_as_the_model_serves_its_verifier(hub, model_of
 )
 def test_a_speculators_checkpoint_whose_verifier_is_not_there(tmp_path, verifier, cause):
     with pytest.raises(CheckpointError, match=cause):
-        Blueprint.draw(Settings(model=str(tiny.write_drafter(tmp_path, **naming(verifier)))))
+        PipelinePlan.build(Settings(model=str(tiny.write_drafter(tmp_path, **naming(verifier)))))

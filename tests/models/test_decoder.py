@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from eyrie.models.decoder import DecoderSlice
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import Span
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.weights import Weights
@@ -12,31 +12,31 @@ from tests.kit.oracle import assert_same
 SPANS = [Span(0, 5, [3, 1]), Span(0, 2, [0]), Span(0, 2, [2])]
 
 
-def whole_decoder(model, placement):
+def whole_decoder(model, device_config):
     target = Target.read(Checkpoint.find(str(model)))
-    weights = Weights(target.tensors(), placement)
+    weights = Weights(target.tensors(), device_config)
     return DecoderSlice(weights, target.spec, range(target.spec.num_layers), 8, 4)
 
 
-def run(decoder, placement, spans):
-    token_ids = placement.indices([at for span in spans for at in range(span.start, span.end)])
+def run(decoder, device_config, spans):
+    token_ids = device_config.indices([at for span in spans for at in range(span.start, span.end)])
     return decoder.head(decoder.forward(decoder.embedding(token_ids), spans, [], {})[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_step_stays_on_its_placements_device(text_model, dtype):
     """torch refuses to mix the meta device with the CPU, as it does a GPU."""
-    placement = Placement(torch.device("meta"), dtype)
-    logits = run(whole_decoder(text_model, placement), placement, SPANS)
+    device_config = DeviceConfig(torch.device("meta"), dtype)
+    logits = run(whole_decoder(text_model, device_config), device_config, SPANS)
     assert (logits.device.type, logits.dtype, len(logits)) == ("meta", dtype, 9)
 
 
 def test_unwritten_slots_are_never_read(text_model, monkeypatch):
-    placement, results = Placement.on_cpu(), []
+    device_config, results = DeviceConfig.on_cpu(), []
     for filling in 0.0, torch.nan:
         with monkeypatch.context() as patch:
             patch.setattr(torch, "empty", lambda s, value=filling, **k: torch.ones(s, **k) * value)
-            decoder = whole_decoder(text_model, placement)
-        run(decoder, placement, [Span(0, 6, [3, 1]), Span(0, 4, [0, 2])])
-        results.append(run(decoder, placement, [Span(6, 1, [3, 1]), Span(4, 1, [0, 2])]))
+            decoder = whole_decoder(text_model, device_config)
+        run(decoder, device_config, [Span(0, 6, [3, 1]), Span(0, 4, [0, 2])])
+        results.append(run(decoder, device_config, [Span(6, 1, [3, 1]), Span(4, 1, [0, 2])]))
     assert_same(*results)

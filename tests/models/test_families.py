@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 from eyrie.models.target import FAMILIES
 from tests.kit import tiny
 from tests.kit.families import VISION, WRITERS
@@ -50,24 +50,30 @@ def test_logits_and_taps_while_prefilling_and_decoding(model, prompts, cuts):
     for parts in prompts:
         rig = Rig(model, Scripted([]), cuts)
         answer = rig.answer(*parts, ignore_eos=True)
-        logits, boundaries = oracle_for(model).forward(parts, answer[:-1])
+        logits, aux_layer_ids = oracle_for(model).forward(parts, answer[:-1])
         assert_same(torch.cat(rig.logits), logits[-len(answer) :])
-        assert_same(rig.valid_taps(), torch.cat([boundaries[tap] for tap in TAPS], -1))
+        assert_same(
+            rig.valid_aux_hidden_states(),
+            torch.cat([aux_layer_ids[aux_index] for aux_index in TAPS], -1),
+        )
 
 
 def test_every_chunk_size_gives_the_same_logits_taps_and_draft_logits(model, prompts, drafter):
     """So chunks end before, at both ends of, inside and after each image."""
     oracle, parts = oracle_for(model), prompts[1]
     tokens = oracle.inputs(*parts).input_ids[0].tolist() + oracle.greedy(parts, 1)[0]
-    logits, boundaries = oracle.forward(parts)
-    draft_logits = PlainEagle3(drafter, oracle).draft(boundaries, tokens, 3)
+    logits, aux_layer_ids = oracle.forward(parts)
+    draft_logits = PlainEagle3(drafter, oracle).draft(aux_layer_ids, tokens, 3)
     for size in range(1, len(tokens)):
         rig = Rig(model, drafter, CUTS[size % 3], max_num_batched_tokens=size, num_devices=2)
         rig.add(*parts)
         while not rig.logits:
             rig.step()
         assert_same(rig.logits[0], logits[-1:])
-        assert_same(rig.valid_taps(), torch.cat([boundaries[tap] for tap in TAPS], -1))
+        assert_same(
+            rig.valid_aux_hidden_states(),
+            torch.cat([aux_layer_ids[aux_index] for aux_index in TAPS], -1),
+        )
         assert_same(torch.cat(rig.draft_logits), draft_logits)
 
 
@@ -80,7 +86,7 @@ def test_greedy_text_with_a_text_only_drafter_cold_and_cached(model, prompts, dr
             rig.run()
             oracle_for(model).assert_greedy(parts, 16, output(request))
             assert (request.num_prompt_tokens - request.num_cached_tokens <= 4) == is_cached
-    assert rig.counters.draft_tokens > 0
+    assert rig.stats.draft_tokens > 0
 
 
 def test_accepted_and_rejected_drafts_leave_the_targets_logits(model, prompts):
@@ -88,7 +94,7 @@ def test_accepted_and_rejected_drafts_leave_the_targets_logits(model, prompts):
     prompt, answer = oracle.inputs(*parts).input_ids[0].tolist(), oracle.greedy(parts, 16)[0]
     rig = Rig(model, Scripted(prompt + answer, wrong_at=2), [3])
     assert rig.answer(*parts, max_tokens=16) == answer
-    assert rig.counters.decode_steps == 5
+    assert rig.stats.decode_steps == 5
     verified = torch.cat([logits[:3] for logits in rig.logits])
     assert_same(verified, oracle.forward(parts, answer[:-1])[0][-16:])
 
@@ -120,18 +126,18 @@ def test_a_prefix_hit_that_ends_inside_an_image(model, prompts, drafter, number)
     rig.run()
 
     assert rows[0] < second.num_cached_tokens <= rows[-1]
-    assert rig.counters.encoder_cache_misses == 2
+    assert rig.stats.encoder_cache_misses == 2
     oracle.assert_greedy(parts, 16, output(second))
-    logits, boundaries = oracle.forward(parts, output(second)[:-1])
+    logits, aux_layer_ids = oracle.forward(parts, output(second)[:-1])
     assert_same(rig.logits[0], logits[-16:-15])
-    taps = torch.cat([boundaries[tap] for tap in TAPS], -1)
-    assert_same(rig.valid_taps(), taps[second.num_cached_tokens :])
+    aux_hidden_states = torch.cat([aux_layer_ids[aux_index] for aux_index in TAPS], -1)
+    assert_same(rig.valid_aux_hidden_states(), aux_hidden_states[second.num_cached_tokens :])
 
 
 @pytest.mark.parametrize("family", VISION)
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (36, 1), (2, 70)], ids=str)
-def test_a_tiny_or_thin_picture(model, size):
-    parts = (tiny.picture(0, size), WIDE)
+def test_a_tiny_or_thin_image(model, size):
+    parts = (tiny.image(0, size), WIDE)
     rig = Rig(model)
     rig.answer(*parts, max_tokens=1)
     assert_same(rig.logits[0], oracle_for(model).forward(parts)[0][-1:])
@@ -148,9 +154,9 @@ def test_typed_image_tokens_stay_text(model):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_every_worker_computes_in_its_placements_dtype(model, prompts, drafter, dtype):
-    rig = Rig(model, drafter, [4], placement=Placement.on_cpu(dtype))
+    rig = Rig(model, drafter, [4], device_config=DeviceConfig.on_cpu(dtype))
     rig.answer(*prompts[1], max_tokens=3)
-    computed = [rig.logits[0], rig.blocks[0].taps, rig.draft_logits[0]]
+    computed = [rig.logits[0], rig.blocks[0].aux_hidden_states, rig.draft_logits[0]]
     assert {tensor.dtype for tensor in computed} == {getattr(torch, dtype)}
     expected = oracle_for(model).forward(prompts[1])[0][-1:]
     assert torch.cosine_similarity(rig.logits[0].float(), expected) > 0.99

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eyrie.models.positions import locate
+from eyrie.models.positions import mrope_positions
 
 SIDES = st.integers(1, 4)
 
@@ -21,4 +21,4 @@ def test_any_span_has_the_positions_of_a_walk_through_the_whole_prompt(images, d
     start = data.draw(st.integers(0, len(walk) - 1))
     end = data.draw(st.integers(start + 1, len(walk)))
     expected = [[index, *walk[index]] for index in range(start, end)]
-    assert locate(start, end, grids[:-1]).tolist() == expected
+    assert mrope_positions(start, end, grids[:-1]).tolist() == expected

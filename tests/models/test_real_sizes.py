@@ -8,10 +8,10 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.settings import Settings
 from eyrie.models.decoder import DecoderSlice
-from eyrie.models.device import NOWHERE
+from eyrie.models.device import META
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading import tensor_files
 from eyrie.models.loading.weights import Weights
@@ -48,16 +48,16 @@ def test_each_tensor_is_read_by_exactly_one_worker(tmp_path, monkeypatch, name, 
     }
     (tmp_path / "model.safetensors").touch()
     monkeypatch.setattr(tensor_files, "_list_safetensors", lambda path: entries)
-    blueprint = Blueprint.draw(Settings(model=folder, pipeline_parallel_size=4))
-    weights = Weights(blueprint.target.tensors(), NOWHERE)
-    for layers in blueprint.stages:
-        DecoderSlice(weights, blueprint.target.spec, layers, num_pages=1, page_size=1)
+    plan = PipelinePlan.build(Settings(model=folder, pipeline_parallel_size=4))
+    weights = Weights(plan.target.tensors(), META)
+    for layers in plan.stages:
+        DecoderSlice(weights, plan.target.spec, layers, num_pages=1, page_size=1)
         readers.update(read)
         read.clear()
-    blueprint.vision_model().load_encoder(weights)
+    plan.vision_model().load_encoder(weights)
     readers.update(read)
     assert readers == dict.fromkeys(saved, 1)
-    assert len(blueprint.stages[-1]) < len(blueprint.stages[0]), "the head costs the last stage"
+    assert len(plan.stages[-1]) < len(plan.stages[0]), "the head costs the last stage"
 
 
 def test_a_qwen3_drafter_is_refused_on_qwen2_5_before_any_weights_are_needed(tmp_path):
@@ -67,4 +67,4 @@ def test_a_qwen3_drafter_is_refused_on_qwen2_5_before_any_weights_are_needed(tmp
         "width 4096, the target's are 3584; its vocabulary has 151936 tokens, the target's 152064"
     )
     with pytest.raises(CheckpointError, match=both):
-        Blueprint.draw(Settings(model=model, drafter=drafter))
+        PipelinePlan.build(Settings(model=model, drafter=drafter))

@@ -8,14 +8,14 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from eyrie.models.sampling import Draw, sample
+from eyrie.models.sampling import SamplingMetadata, sample
 
 LOGITS = torch.randn(30, generator=torch.Generator().manual_seed(0))
 DRAWS = 20_000
 
 
 def draw_many(logits, temperature=1.0, top_p=1.0, top_k=0, min_p=0, seed=0, count=DRAWS):
-    draw = Draw(range(count), temperature, top_p, top_k, seed, min_p)
+    draw = SamplingMetadata(range(count), temperature, top_p, top_k, seed, min_p)
     return torch.tensor(sample(logits.expand(count, -1), [draw])[0])
 
 
@@ -57,5 +57,8 @@ def test_a_long_tail_of_rare_tokens_keeps_its_share():
 
 def test_a_draw_depends_on_its_position_and_not_on_its_neighbours():
     whole = draw_many(LOGITS, seed=9, count=50).tolist()
-    draws = [Draw(range(3), 0, 1, 0, 0), Draw(range(20, 24), 1.0, 1.0, 0, 9)]
+    draws = [
+        SamplingMetadata(range(3), 0, 1, 0, 0),
+        SamplingMetadata(range(20, 24), 1.0, 1.0, 0, 9),
+    ]
     assert sample(LOGITS.expand(7, -1), draws)[1] == whole[20:24]

@@ -5,18 +5,18 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 from eyrie.models.training.atomic import replacing
-from eyrie.models.training.attention import Windows
+from eyrie.models.training.attention import UnrolledAttention
 from eyrie.models.training.features import Example
-from eyrie.models.training.init import Origin
-from eyrie.models.training.model import Student
+from eyrie.models.training.init import DraftInit
+from eyrie.models.training.model import DraftModel
 from eyrie.models.training.muon import Muon, _iterate, _iterate_on_gram
 from eyrie.models.training.recipe import Recipe
 from eyrie.models.training.trainer import Trainer
 from tests.kit import tiny
 from tests.kit.oracle import assert_same
-from tests.kit.rig import Rig, plan
+from tests.kit.rig import Rig, make_plan
 
 
 @pytest.mark.parametrize(
@@ -27,27 +27,29 @@ def test_unrolled_steps_give_the_draft_logits_of_serving(vision_model, oracle, t
     request = rig.add("Hello there")
     rig.step()
     token_ids = request.token_ids + request.drafts  # as if the target had agreed with them
-    _, boundaries = oracle.forward(("Hello there",), token_ids[request.num_prompt_tokens : -1])
-    states = torch.cat([boundaries[at] for at in (2, 4, 5, 8)], -1)
+    _, aux_layer_ids = oracle.forward(("Hello there",), token_ids[request.num_prompt_tokens : -1])
+    states = torch.cat([aux_layer_ids[at] for at in (2, 4, 5, 8)], -1)
     example = Example(torch.tensor(token_ids), request.num_prompt_tokens, states)
     other = Example(torch.arange(6), 4, torch.randn(5, states.shape[1]))
 
-    origin = Origin.continuing(rig.blueprint.drafter)
-    student = Student(rig.blueprint.target, origin, Placement.on_cpu("float32"), seed=0)
-    steps = student._unroll(student.pack([other, example]), num_steps=3)
+    init = DraftInit.continuing(rig.plan.drafter)
+    draft_model = DraftModel(rig.plan.target, init, DeviceConfig.on_cpu("float32"), seed=0)
+    steps = draft_model._unroll(draft_model.pack([other, example]), num_steps=3)
     assert_same(torch.stack([step.logits[2] for step in steps]), torch.cat(rig.draft_logits))
-    assert student.guess(example, 3)[0] == request.drafts
+    assert draft_model.draft(example, 3)[0] == request.drafts
 
 
 def test_an_update_stays_on_its_placements_device(text_model):
     """torch refuses to mix the meta device with the CPU, as it does a GPU."""
-    target = plan(text_model)[0].target
-    origin = Origin.fresh(target, Recipe(), torch.arange(50))
-    student = Student(target, origin, Placement(torch.device("meta"), torch.float32), seed=0)
+    target = make_plan(text_model)[0].target
+    init = DraftInit.fresh(target, Recipe(), torch.arange(50))
+    draft_model = DraftModel(
+        target, init, DeviceConfig(torch.device("meta"), torch.float32), seed=0
+    )
     example = Example(torch.arange(9), 4, torch.randn(8, 4 * tiny.WIDTH).bfloat16())
-    student.loss(student.pack([example, example]), Recipe()).backward()
-    Muon([p for p in student.parameters if p.ndim == 2], 0.1, 0.1).step()
-    assert {parameter.grad.device.type for parameter in student.parameters} == {"meta"}
+    draft_model.loss(draft_model.pack([example, example]), Recipe()).backward()
+    Muon([p for p in draft_model.parameters if p.ndim == 2], 0.1, 0.1).step()
+    assert {parameter.grad.device.type for parameter in draft_model.parameters} == {"meta"}
 
 
 def test_the_cpus_and_the_gpus_orthogonalisations_agree():
@@ -84,16 +86,16 @@ def test_tiled_attention_sees_each_rows_window_and_its_own_later_keys(window):
             keys, values = seen.repeat_interleave(2, 1).transpose(0, 1).chunk(2)
             scores = queries[len(expected), :, None] @ keys.mT / 6**0.5
             expected.append((scores.softmax(-1) @ values).flatten())
-    windows = Windows(lengths, counts, window, Placement.on_cpu())
+    windows = UnrolledAttention(lengths, counts, window, DeviceConfig.on_cpu())
     assert_same(windows.attend(queries, first, later), torch.stack(expected))
 
 
 @pytest.mark.parametrize(("num_tokens", "size"), [(10**4, 1024), (2**20, 2048), (10**9, 4096)])
 def test_updates_grow_with_the_data_but_a_resumed_run_keeps_its_own(text_model, num_tokens, size):
-    target = plan(text_model)[0].target
-    origin = Origin.fresh(target, Recipe(), torch.arange(50))
-    student = Student(target, origin, Placement.on_cpu("float32"), seed=0)
-    trainer = Trainer(student, SimpleNamespace(num_tokens=num_tokens), Recipe())
+    target = make_plan(text_model)[0].target
+    init = DraftInit.fresh(target, Recipe(), torch.arange(50))
+    draft_model = DraftModel(target, init, DeviceConfig.on_cpu("float32"), seed=0)
+    trainer = Trainer(draft_model, SimpleNamespace(num_tokens=num_tokens), Recipe())
     assert trainer.progress.tokens_per_update == size
     unsized = {"num_updates": 7, "num_tokens": 7300, "share": 0.1}
     trainer.restore(trainer.state() | {"progress": unsized})

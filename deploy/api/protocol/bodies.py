@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from eyrie.cluster.errors import RequestError, describe_invalid, locate_invalid
-from eyrie.deploy.api.protocol.lenient import Lenient
+from eyrie.deploy.api.protocol.lenient import RequestModel
 from eyrie.deploy.api.protocol.messages import (
     FAIL_FAST,
     JsonObject,
@@ -75,7 +75,7 @@ def _as_prompts(prompt: object) -> object:
     return prompt if is_many else [prompt]
 
 
-class Body(Lenient):
+class Body(RequestModel):
     """A field that is not declared is refused, unless it is known to have no effect."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
@@ -128,7 +128,7 @@ def _limit_values(body: bytes) -> None:
         raise RequestError(f"the body has more than {MAX_JSON_VALUES:,} commas and brackets", 413)
 
 
-class StreamOptions(Lenient):
+class StreamOptions(RequestModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 

@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from eyrie.deploy.api.protocol.lenient import Lenient
+from eyrie.deploy.api.protocol.lenient import RequestModel
 
 _Area = Annotated[int, Field(ge=1, lt=2**31)]
 _AREAS = "min_pixels", "max_pixels"
 _UNSUPPORTED = "resized_height", "resized_width"
 
 
-class ImageUrl(Lenient):
+class ImageUrl(RequestModel):
     url: str
     detail: str = "auto"  # only "low" has an effect
     min_pixels: _Area | None = None

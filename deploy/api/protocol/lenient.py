@@ -3,7 +3,7 @@
 from pydantic import BaseModel, model_validator
 
 
-class Lenient(BaseModel):
+class RequestModel(BaseModel):
     """`null` means the default."""
 
     @model_validator(mode="before")

@@ -18,7 +18,7 @@ from pydantic_core import InitErrorDetails
 from eyrie.cluster.errors import suggest
 from eyrie.deploy.api.protocol import sdk_parts
 from eyrie.deploy.api.protocol.image_parts import ImagePart
-from eyrie.deploy.api.protocol.lenient import Lenient
+from eyrie.deploy.api.protocol.lenient import RequestModel
 
 MAX_PARTS = 10_000
 MAX_TOOLS = 256
@@ -62,12 +62,12 @@ class ResultPart(TextPart):
 Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 
 
-class CalledFunction(Lenient):
+class CalledFunction(RequestModel):
     name: str
     arguments: str | JsonObject = "{}"
 
 
-class PastCall(Lenient):
+class PastCall(RequestModel):
     """A call that the assistant made earlier in the conversation."""
 
     id: str = ""
@@ -79,7 +79,7 @@ def _as_parts(content: object) -> object:
     return [TextPart(type="text", text=content)] if isinstance(content, str) else content
 
 
-class ChatMessage(Lenient):
+class ChatMessage(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[Part],
@@ -184,7 +184,7 @@ Messages = Annotated[
 ]
 
 
-class Function(Lenient):
+class Function(RequestModel):
     name: str = Field(min_length=1, max_length=256)
     description: str | None = None
     parameters: JsonObject | None = None
@@ -198,7 +198,7 @@ class Function(Lenient):
         return fields
 
 
-class Tool(Lenient):
+class Tool(RequestModel):
     type: Literal["function"] = "function"
     function: Function
 
@@ -210,7 +210,7 @@ class FunctionName(BaseModel):
     name: str
 
 
-class NamedTool(Lenient):
+class NamedTool(RequestModel):
     type: Literal["function"] = "function"
     function: FunctionName
 
@@ -222,7 +222,7 @@ ToolChoice = Annotated[
 ]
 
 
-class _Format(Lenient):
+class _Format(RequestModel):
     """A `name`, `description` and `strict` have no effect: a schema is always enforced."""
 
     @model_validator(mode="before")

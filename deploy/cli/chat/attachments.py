@@ -12,10 +12,10 @@ from eyrie.deploy.media.urls import to_data_url
 _MAX_BYTES = 256 << 20  # beyond what the server takes; this only keeps a film out of memory
 
 
-def picture_part(source: str) -> dict[str, Any]:
+def image_part(source: str) -> dict[str, Any]:
     """A link is the server's to fetch."""
-    is_link = source.lower().startswith(("http://", "https://", "data:"))
-    url = source if is_link else to_data_url(_read(source))
+    is_http_url = source.lower().startswith(("http://", "https://", "data:"))
+    url = source if is_http_url else to_data_url(_read(source))
     return {"type": "image_url", "image_url": {"url": url}}
 
 

@@ -13,12 +13,12 @@ from eyrie.cluster.settings import KEY_VARIABLE
 
 Message = dict[str, Any]
 
-_PATIENCE_S = 10
+_TIMEOUT_S = 10
 _NOT_OPENAI = (ValueError, LookupError, TypeError, AttributeError)  # from JSON of another shape
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     """One event of a stream. Only the last has the counts."""
 
     text: str = ""
@@ -52,7 +52,7 @@ class Connection:
         with self._request("/v1/models") as response:
             return str(json.load(response)["data"][0]["id"])
 
-    def ask(self, model: str, messages: Sequence[Message]) -> Generator[Piece, None, None]:
+    def ask(self, model: str, messages: Sequence[Message]) -> Generator[Chunk, None, None]:
         """Closing the generator hangs up, at which the server stops answering."""
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
         body = json.dumps({"model": model, "messages": messages} | streamed).encode()
@@ -62,12 +62,12 @@ class Connection:
                 if data.strip() == b"[DONE]":
                     return
                 if field == b"data":
-                    yield _read_piece(json.loads(data))
+                    yield _read_chunk(json.loads(data))
         raise EyrieError(f"{self} hung up before the answer ended")
 
     @contextmanager
     def _request(self, route: str, body: bytes | None = None) -> Iterator[HTTPResponse]:
-        with closing(self._kind(self._url.netloc, timeout=_PATIENCE_S)) as http:
+        with closing(self._kind(self._url.netloc, timeout=_TIMEOUT_S)) as http:
             try:
                 http.connect()
             except (OSError, UnicodeError) as error:
@@ -98,13 +98,13 @@ class Connection:
         return f"{self} answered {response.status} {response.reason}"
 
 
-def _read_piece(event: dict[str, Any]) -> Piece:
+def _read_chunk(event: dict[str, Any]) -> Chunk:
     if error := event.get("error"):
         raise EyrieError(str(error["message"]))
     choice = (event["choices"] or [{}])[0]
     delta, usage = choice.get("delta") or {}, event.get("usage") or {}
     details = usage.get("completion_tokens_details") or {}
-    return Piece(
+    return Chunk(
         str(delta.get("content") or ""),
         str(delta.get("reasoning_content") or ""),
         choice.get("finish_reason") == "length",

@@ -8,11 +8,11 @@ from typing import Any
 
 from eyrie.cluster.errors import EyrieError, suggest
 from eyrie.cluster.settings import KEY_VARIABLE
-from eyrie.deploy.cli.chat.attachments import picture_part, unquoted
+from eyrie.deploy.cli.chat.attachments import image_part, unquoted
 from eyrie.deploy.cli.chat.connection import Connection, Message
 from eyrie.deploy.cli.chat.keyboard import ATTACH, CLEAR, piped_lines, typed_lines
 from eyrie.deploy.cli.chat.screen import Screen
-from eyrie.deploy.cli.chat.speed import Pace
+from eyrie.deploy.cli.chat.speed import SpeedMeter
 
 _HELP = (
     f"{ATTACH} PATH or LINK attaches a picture, and {CLEAR} starts afresh.\n"
@@ -55,10 +55,10 @@ class Chat:
         self._server, self._screen = server, screen
         self._opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._history: list[Message] = []
-        self._pictures = list(map(picture_part, images))  # for the next message
+        self._images = list(map(image_part, images))  # for the next message
         self.model = server.find_model()
 
-    def obey(self, line: str) -> None:
+    def handle_line(self, line: str) -> None:
         """A line that only resembles a command, as a path does, is a message."""
         if not (line := line.strip()):
             return
@@ -66,7 +66,7 @@ class Chat:
         if word == ATTACH:
             self._attach(rest.strip())
         elif line == CLEAR:
-            self._history, self._pictures = [], []
+            self._history, self._images = [], []
             self._screen.note("The conversation starts afresh.\n")
         elif word.rfind("/") == 0 and (hint := suggest(word, {ATTACH, CLEAR} - {word})):
             raise EyrieError(f"{word} is not a command{hint}")
@@ -75,21 +75,21 @@ class Chat:
 
     def say(self, text: str) -> None:
         """A turn joins the history once some of its answer has been seen, however it ends."""
-        parts = [*self._pictures, {"type": "text", "text": text}]
-        question: dict[str, Any] = {"role": "user", "content": parts if self._pictures else text}
-        messages, answer, pace = [*self._opening, *self._history, question], "", Pace()
+        parts = [*self._images, {"type": "text", "text": text}]
+        question: dict[str, Any] = {"role": "user", "content": parts if self._images else text}
+        messages, answer, speed = [*self._opening, *self._history, question], "", SpeedMeter()
         is_whole = False
         try:
-            with closing(self._server.ask(self.model, messages)) as pieces:
-                for piece in pieces:
-                    answer += piece.text
-                    pace.observe(piece)
-                    self._screen.reasoning(piece.reasoning)
-                    self._screen.answer(piece.text)
+            with closing(self._server.ask(self.model, messages)) as chunks:
+                for chunk in chunks:
+                    answer += chunk.text
+                    speed.observe(chunk)
+                    self._screen.reasoning(chunk.reasoning)
+                    self._screen.answer(chunk.text)
             is_whole = True
         except EyrieError as error:
-            if self._pictures and error.status in _REFUSED_AS_IT_STANDS:
-                self._pictures = []  # they may be the cause, and would spoil every later turn
+            if self._images and error.status in _REFUSED_AS_IT_STANDS:
+                self._images = []  # they may be the cause, and would spoil every later turn
                 raise EyrieError(f"{error} (this message's pictures are dropped)") from None
             if self._history and error.status in _REFUSED_AS_IT_STANDS:
                 raise EyrieError(f"{error} ({CLEAR} starts afresh)") from None
@@ -97,21 +97,21 @@ class Chat:
         finally:
             if answer or is_whole:
                 self._history += question, {"role": "assistant", "content": answer.strip()}
-                self._pictures = []
+                self._images = []
             self._screen.end_passage()
-        self._screen.note(f"{pace}\n")
+        self._screen.note(f"{speed}\n")
 
     def _attach(self, typed: str) -> None:
         if not typed:
             raise EyrieError(f"{ATTACH} needs a picture's path or link")
-        self._pictures.append(picture_part(unquoted(typed)))
-        self._screen.note(f"Pictures for your next message: {len(self._pictures)}\n")
+        self._images.append(image_part(unquoted(typed)))
+        self._screen.note(f"Pictures for your next message: {len(self._images)}\n")
 
 
 def _converse(chat: Chat, screen: Screen, lines: Iterable[str]) -> None:
     for line in lines:
         try:
-            chat.obey(line)
+            chat.handle_line(line)
         except EyrieError as error:
             screen.error(str(error))
         except KeyboardInterrupt:
@@ -122,7 +122,7 @@ def _follow_script(chat: Chat, screen: Screen, lines: Iterable[str]) -> int:
     status = 0
     for line in lines:
         try:
-            chat.obey(line)
+            chat.handle_line(line)
         except EyrieError as error:
             screen.error(str(error))
             status = 1

@@ -2,22 +2,22 @@
 
 import time
 
-from eyrie.deploy.cli.chat.connection import Piece
+from eyrie.deploy.cli.chat.connection import Chunk
 
 
-class Pace:
+class SpeedMeter:
     def __init__(self) -> None:
         self._asked = time.monotonic()
         self._arrivals: list[float] = []
-        self._counts = Piece()
+        self._counts = Chunk()
         self._is_cut_short = False
 
-    def observe(self, piece: Piece) -> None:
-        if piece.text or piece.reasoning:
+    def observe(self, chunk: Chunk) -> None:
+        if chunk.text or chunk.reasoning:
             self._arrivals.append(time.monotonic())
-        if piece.num_tokens:
-            self._counts = piece
-        self._is_cut_short |= piece.is_cut_short
+        if chunk.num_tokens:
+            self._counts = chunk
+        self._is_cut_short |= chunk.is_cut_short
 
     def __str__(self) -> str:
         num_tokens = self._counts.num_tokens

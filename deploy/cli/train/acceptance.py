@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from eyrie.cluster.scheduler.ngram import Echo
+from eyrie.cluster.scheduler.ngram import NgramProposer
 from eyrie.models.sampling import accept
 
 NUM_DRAFTS = 3
@@ -11,7 +11,7 @@ NUM_DRAFTS = 3
 
 @dataclass
 class Acceptance:
-    copy_repeats: bool
+    prompt_lookup: bool
     num_answers: int = 0
     num_steps: int = 0
     num_tokens: int = 0  # after each answer's first, as `/metrics` counts tokens a step
@@ -22,10 +22,10 @@ class Acceptance:
     ) -> None:
         """`guesses[n]` are the drafts after token n of the answer."""
         self.num_answers += 1
-        known, echo = num_prompt_tokens + 1, Echo()
+        known, echo = num_prompt_tokens + 1, NgramProposer()
         while known < len(token_ids):
             following = token_ids[known : known + NUM_DRAFTS + 1]
-            copied = echo.drafts(token_ids[:known], NUM_DRAFTS) if self.copy_repeats else []
+            copied = echo.drafts(token_ids[:known], NUM_DRAFTS) if self.prompt_lookup else []
             drafts = copied or guesses[known - num_prompt_tokens - 1]
             run = accept(drafts[: len(following) - 1], following)
             for position in range(len(run) - 1):
@@ -35,5 +35,5 @@ class Acceptance:
             known += len(run)
 
     @property
-    def tokens_a_step(self) -> float:
+    def mean_acceptance_length(self) -> float:
         return self.num_tokens / self.num_steps

@@ -40,12 +40,12 @@ class Conversation:
     is_held_out: bool = False  # answered greedily, and used only to judge the drafter
 
 
-def find_conversations(data: Path | None, per_picture: int, skip: Skip) -> list[Conversation]:
+def find_conversations(data: Path | None, per_image: int, skip: Skip) -> list[Conversation]:
     """Shuffled by subject, so that a run which is cut short has seen a fair sample."""
     if data is None:
         found = _built_in()
     elif data.is_dir():
-        found = _about_pictures(data, per_picture, skip)
+        found = _about_images(data, per_image, skip)
     elif data.is_file():
         found = _from_file(data, skip)
     else:
@@ -82,30 +82,26 @@ def _built_in() -> Iterator[Conversation]:
         yield Conversation(repr(turns[0]), subject, tuple(turns), partial(read, turns))
 
 
-def _about_pictures(folder: Path, per_picture: int, skip: Skip) -> Iterator[Conversation]:
-    def read(picture: Path, question: str) -> list[ChatMessage]:
-        image = ImagePart(
-            type="image_url", image_url=ImageUrl(url=to_data_url(picture.read_bytes()))
-        )
+def _about_images(folder: Path, per_image: int, skip: Skip) -> Iterator[Conversation]:
+    def read(file: Path, question: str) -> list[ChatMessage]:
+        image = ImagePart(type="image_url", image_url=ImageUrl(url=to_data_url(file.read_bytes())))
         return [ChatMessage(role="user", content=[image, TextPart(type="text", text=question)])]
 
-    if per_picture > len(QUESTIONS):
-        raise StartupError(f"--questions is {per_picture}, but only {len(QUESTIONS)} are built in")
-    for picture in sorted(folder.rglob("*")):
-        if picture.suffix.lower() not in SUFFIXES or picture.is_dir():
+    if per_image > len(QUESTIONS):
+        raise StartupError(f"--questions is {per_image}, but only {len(QUESTIONS)} are built in")
+    for file in sorted(folder.rglob("*")):
+        if file.suffix.lower() not in SUFFIXES or file.is_dir():
             continue
-        origin = repr(str(picture))
+        origin = repr(str(file))
         try:
-            if not (picture.is_file() and picture.stat().st_size):
+            if not (file.is_file() and file.stat().st_size):
                 raise OSError("it is empty, or leads to no file")
-            content = _digest(picture.read_bytes())
+            content = _digest(file.read_bytes())
         except OSError as error:
             skip(origin, str(error))
             continue
-        for question in random.Random(content).sample(QUESTIONS, per_picture):
-            yield Conversation(
-                origin, content, (content, question), partial(read, picture, question)
-            )
+        for question in random.Random(content).sample(QUESTIONS, per_image):
+            yield Conversation(origin, content, (content, question), partial(read, file, question))
 
 
 def _from_file(path: Path, skip: Skip) -> Iterator[Conversation]:

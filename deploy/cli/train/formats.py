@@ -10,7 +10,7 @@ from typing import Any
 
 from eyrie.cluster.errors import suggest
 from eyrie.deploy.api.protocol.messages import JsonObject
-from eyrie.deploy.cli.train.record_images import PLACEHOLDER, image_part, place_pictures
+from eyrie.deploy.cli.train.record_images import PLACEHOLDER, image_part, place_images
 
 _USERS, _ASSISTANTS = ("human", "user"), ("gpt", "assistant", "bot", "chatgpt", "bing", "bard")
 _ROLES = (
@@ -33,7 +33,7 @@ def as_chat_request(record: JsonObject) -> JsonObject:
     if (system := _first(record, "system", "system_prompt")) and "system" not in roles:
         messages.insert(0, _message("system", system))
     _fill_in_objects(messages, record.get("objects"))
-    place_pictures(messages, record)
+    place_images(messages, record)
     listed = _as_list(_decode(record.get("tools") or []))  # bare names describe no tool
     tools = [{"function": _function(tool)} for tool in listed if not isinstance(tool, str)]
     return {"messages": messages, "tools": tools}
@@ -68,8 +68,8 @@ def _messages(turn: object) -> Iterator[JsonObject]:
     if role in _CALLING_ROLES:
         yield _message("assistant", None, calls=_decode(content))
         return
-    pictures = map(image_part, _as_list(turn.get("images")))
-    content = [*pictures, *_as_list(content)]
+    images = map(image_part, _as_list(turn.get("images")))
+    content = [*images, *_as_list(content)]
     yield _message(_ROLES.get(str(role), role), content, turn.get("tool_calls") or None)
 
 

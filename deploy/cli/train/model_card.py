@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from eyrie.deploy.cli.train.acceptance import NUM_DRAFTS, Acceptance
 
 
-def write_card(facts: Mapping[str, object], acceptance: Acceptance, alone: Acceptance) -> str:
+def write_model_card(facts: Mapping[str, object], acceptance: Acceptance, alone: Acceptance) -> str:
     lines = [
         "# Eagle-3 drafter",
         "",
@@ -34,7 +34,7 @@ def write_card(facts: Mapping[str, object], acceptance: Acceptance, alone: Accep
 
 def _figures(acceptance: Acceptance) -> list[str]:
     shares = (f"{count / acceptance.num_steps:.1%}" for count in acceptance.num_accepted)
-    return [f"{acceptance.tokens_a_step:.2f}", *shares]
+    return [f"{acceptance.mean_acceptance_length:.2f}", *shares]
 
 
 def _as_code(value: object) -> str:

@@ -6,7 +6,7 @@ from base64 import b64decode
 from pathlib import Path
 
 from eyrie.deploy.api.protocol.messages import JsonObject
-from eyrie.deploy.media.fetch import is_link
+from eyrie.deploy.media.fetch import is_http_url
 from eyrie.deploy.media.urls import to_data_url
 from eyrie.models.media.decode import SUFFIXES
 
@@ -23,7 +23,7 @@ def image_part(source: object) -> JsonObject:
     return {"type": "image_url", "image_url": {"url": source}}
 
 
-def place_pictures(messages: list[JsonObject], record: JsonObject) -> None:
+def place_images(messages: list[JsonObject], record: JsonObject) -> None:
     """Puts the pictures that the record lists where its placeholders or `<image>` tags are.
 
     As in ms-swift and TRL, those without a place go before the first question.
@@ -34,7 +34,7 @@ def place_pictures(messages: list[JsonObject], record: JsonObject) -> None:
         if any(isinstance(part, dict) and part.get("type") == "image_url" for part in parts):
             return  # the messages hold their own pictures
         if not sources:
-            _refuse_pictures_under_other_keys(record)
+            _refuse_images_under_other_keys(record)
             if not any(map(_has_tag_at_an_end, parts)):
                 return  # within a sentence, it is a word: SVG has such an element
         for message in messages:
@@ -47,14 +47,14 @@ def place_pictures(messages: list[JsonObject], record: JsonObject) -> None:
         )
     if question := next((message for message in messages if message["role"] == "user"), None):
         question["content"][:0] = [PLACEHOLDER] * (len(sources) - num_places)
-    pictures = map(image_part, sources)
+    images = map(image_part, sources)
     for message in messages:
-        message["content"] = [next(pictures) if p == PLACEHOLDER else p for p in message["content"]]
+        message["content"] = [next(images) if p == PLACEHOLDER else p for p in message["content"]]
 
 
 def as_url(source: str, folder: Path) -> str:
     """A relative path is tried in `folder` and then in the working one, as by LLaMA-Factory."""
-    if is_link(source) or source[:5].lower() == "data:":
+    if is_http_url(source) or source[:5].lower() == "data:":
         return source
     name = os.path.expanduser(source.removeprefix("file://"))  # noqa: PTH111 - it never raises
     paths = list(dict.fromkeys([(folder / name).absolute(), Path(name).absolute()]))
@@ -67,12 +67,12 @@ def as_url(source: str, folder: Path) -> str:
 
 def _list_sources(record: JsonObject) -> list[object]:
     listed = record.get("images") or record.get("image") or record.get("image_url") or []
-    if not listed and _names_a_picture(name := record.get("file_name")):  # an imagefolder's key
+    if not listed and _names_a_image(name := record.get("file_name")):  # an imagefolder's key
         return [name]
     return listed if isinstance(listed, list) else [listed]
 
 
-def _names_a_picture(name: object) -> bool:
+def _names_a_image(name: object) -> bool:
     return isinstance(name, str) and name.lower().endswith(tuple(SUFFIXES))
 
 
@@ -91,9 +91,9 @@ def _split(part: object) -> list[object]:
     return [part]
 
 
-def _refuse_pictures_under_other_keys(record: JsonObject) -> None:
+def _refuse_images_under_other_keys(record: JsonObject) -> None:
     """LLaMA-Factory lets a data set name its own columns, in a file that is not read here."""
     for key, value in record.items():
         name = value[0] if isinstance(value, list) and value else value
-        if _names_a_picture(name) and re.search("ima?g|pic|photo|file|path", key.lower()):
+        if _names_a_image(name) and re.search("ima?g|pic|photo|file|path", key.lower()):
             raise ValueError(f'pictures are read from "images", not from {key[:64]!r}')

@@ -16,7 +16,7 @@ from typing import Any
 from tqdm import tqdm
 
 from eyrie.actors.local import LocalPipeline
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import EyrieError, RequestError, StartupError, WorkerLostError
 from eyrie.cluster.settings import Settings
@@ -24,7 +24,7 @@ from eyrie.deploy.api.protocol.bodies import ChatBody
 from eyrie.deploy.api.protocol.messages import ChatMessage, TextPart
 from eyrie.deploy.cli.train.conversations import Conversation, Skip
 from eyrie.deploy.cli.train.workspace import Workspace, cut_short
-from eyrie.deploy.engine.inputs import Admission
+from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.models import multimodal
 from eyrie.models.training.features import Example
 from eyrie.models.training.recorder import Recorder
@@ -34,7 +34,7 @@ _TEMPERATURE = 0.6
 
 async def record_answers(
     settings: Settings,
-    blueprint: Blueprint,
+    plan: PipelinePlan,
     workspace: Workspace,
     conversations: Sequence[Conversation],
     skip: Skip,
@@ -53,42 +53,45 @@ async def record_answers(
             num_left -= len(group)
             if now >= deadline:
                 return
-            own = replace(blueprint, image_settings=json.loads(image_settings))
+            own = replace(plan, image_settings=json.loads(image_settings))
             try:
-                admission = Admission(settings, own)
+                input_processor = InputProcessor(settings, own)
             except StartupError as error:
                 if not group[0].image_settings:  # the fault is in the command
                     raise
                 for conversation in group:
                     skip(conversation.origin, str(error))
                 continue
-            answerer = _Answerer(own, admission, workspace, skip, progress)
-            await answerer.run(group, last_start, deadline)
-            del answerer
+            recorder = _FeatureRecorder(own, input_processor, workspace, skip, progress)
+            await recorder.run(group, last_start, deadline)
+            del recorder
             gc.collect()  # an engine is a cycle of references, and holds the target's weights
 
 
-class _Answerer:
+class _FeatureRecorder:
     def __init__(
         self,
-        blueprint: Blueprint,
-        admission: Admission,
+        plan: PipelinePlan,
+        input_processor: InputProcessor,
         workspace: Workspace,
         skip: Skip,
         progress: "tqdm[Any]",
     ) -> None:
-        assert isinstance(blueprint.drafter, Recorder)
-        self._recorder, self._limits = blueprint.drafter, blueprint.limits
+        assert isinstance(plan.drafter, Recorder)
+        self._recorder, self._scheduler_config = plan.drafter, plan.scheduler_config
         with _without_image_warning():
-            self._coordinator = Coordinator(LocalPipeline(blueprint), blueprint.limits)
-        self._admission, self._workspace = admission, workspace
+            self._coordinator = Coordinator(LocalPipeline(plan), plan.scheduler_config)
+        self._input_processor, self._workspace = input_processor, workspace
         self._skip, self._progress = skip, progress
 
     async def run(
         self, conversations: Sequence[Conversation], last_start: float, deadline: float
     ) -> None:
         queue = iter(conversations)
-        work = (self._work(queue, last_start, deadline) for _ in range(self._limits.max_num_seqs))
+        work = (
+            self._work(queue, last_start, deadline)
+            for _ in range(self._scheduler_config.max_num_seqs)
+        )
         try:
             await asyncio.gather(*work)
         finally:
@@ -122,7 +125,9 @@ class _Answerer:
                 await self._answer(history, conversation, path, deadline)
             if time.monotonic() >= deadline or not path.exists():
                 return
-            text = self._admission.prompts.tokenizer.decode(Example.load(path).answer_ids.tolist())
+            text = self._input_processor.prompts.tokenizer.decode(
+                Example.load(path).answer_ids.tolist()
+            )
             part = TextPart(type="text", text=text.strip())
             history.append(ChatMessage(role="assistant", content=[part]))
 
@@ -139,7 +144,7 @@ class _Answerer:
         seconds = None if deadline == math.inf else deadline - time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                (request,), _ = await self._admission.admit(body)
+                (request,), _ = await self._input_processor.admit(body)
                 request.max_tokens = min(request.max_tokens, self._workspace.max_tokens)
                 async with aclosing(self._coordinator.generate(request)) as updates:
                     async for _ in updates:
@@ -148,7 +153,7 @@ class _Answerer:
         if request is None:
             return
         if example := self._recorder.take(request.id, request.token_ids, request.num_prompt_tokens):
-            example = example.within(self._workspace.view.window)
+            example = example.within(self._workspace.feature_spec.window)
             if not example.states.isfinite().all():
                 raise RequestError("the target's hidden states overflowed on it")
             example.save(path if is_whole else cut_short(path))

@@ -14,7 +14,7 @@ import torch
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.cli.train.conversations import Conversation
-from eyrie.models.drafters.eagle3 import default_boundaries
+from eyrie.models.drafters.eagle3 import default_aux_layer_ids
 from eyrie.models.errors import first_line
 from eyrie.models.loading.checkpoint import NAMED_TEMPLATES
 from eyrie.models.spec import DecoderSpec
@@ -43,24 +43,31 @@ def check_is_free(folder: Path) -> None:
         raise StartupError(f"--out {folder} holds other files; choose a new or empty folder")
 
 
-class View(NamedTuple):
+class FeatureSpec(NamedTuple):
     """What a drafter reads of its target, which is what is stored."""
 
-    taps: tuple[int, ...]
+    aux_layer_ids: tuple[int, ...]
     window: int | None
 
     @classmethod
     def usual(cls, target: DecoderSpec) -> Self:
-        return cls(tuple(default_boundaries(target)), Recipe.window)
+        return cls(tuple(default_aux_layer_ids(target)), Recipe.window)
 
 
 class Workspace:
     def __init__(
-        self, folder: Path, settings: Settings, target: Target, view: View, max_tokens: int
+        self,
+        folder: Path,
+        settings: Settings,
+        target: Target,
+        feature_spec: FeatureSpec,
+        max_tokens: int,
     ) -> None:
-        self.folder, self.view, self.max_tokens = folder, view, max_tokens
+        self.folder, self.feature_spec, self.max_tokens = folder, feature_spec, max_tokens
         self._settings = settings
-        self._unusual_view = [] if view == View.usual(target.spec) else [view]
+        self._unusual_view = (
+            [] if feature_spec == FeatureSpec.usual(target.spec) else [feature_spec]
+        )
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _MARKER).touch()
         self._claim(target)

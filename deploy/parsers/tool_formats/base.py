@@ -10,7 +10,7 @@ import secrets
 from dataclasses import dataclass
 
 from eyrie.cluster.errors import RequestError
-from eyrie.deploy.parsers.cursor import Cursor, Reading, Write
+from eyrie.deploy.parsers.cursor import Cursor, Parsing, Write
 from eyrie.deploy.parsers.phrases import Phrase, words_of
 from eyrie.deploy.structured.json_schema.grammar import write_json
 from eyrie.deploy.structured.json_schema.shapes import Shape
@@ -18,7 +18,7 @@ from eyrie.deploy.structured.lark import Lark
 
 
 @dataclass(frozen=True, kw_only=True)
-class CallFormat:
+class ToolFormat:
     openers: tuple[str, ...]  # any one of them ends the free text
     needs_opener: bool = True  # else an answer may also begin with its calls
     opening: Phrase = ()
@@ -51,6 +51,6 @@ class CallFormat:
     def write_arguments(self, shape: Shape, lark: Lark) -> str:
         return write_json(shape, lark)
 
-    def read_arguments(self, cursor: Cursor, write: Write) -> Reading[None]:
+    def read_arguments(self, cursor: Cursor, write: Write) -> Parsing[None]:
         """Writes them as a JSON object."""
         return cursor.copy_json(write)

@@ -2,9 +2,9 @@
 
 import re
 
-from eyrie.deploy.parsers.tool_formats.base import CallFormat
+from eyrie.deploy.parsers.tool_formats.base import ToolFormat
 
-HERMES = CallFormat(
+HERMES = ToolFormat(
     openers=("<tool_call>",),
     before_name=("{", '"name"', ":"),
     after_name=(",", '"arguments"', ":"),

@@ -2,19 +2,19 @@
 
 import re
 
-from eyrie.deploy.parsers.phrases import Maybe
-from eyrie.deploy.parsers.tool_formats.base import CallFormat
+from eyrie.deploy.parsers.phrases import OptionalWords
+from eyrie.deploy.parsers.tool_formats.base import ToolFormat
 
-LLAMA = CallFormat(
+LLAMA = ToolFormat(
     openers=("<|python_tag|>", "<|python_start|>"),
     needs_opener=False,
     # Llama 4's template closes its pair of tokens before the calls, and the model may do so after.
-    opening=(Maybe("<|python_end|>"),),
-    before_name=("{", Maybe('"type"', (":", '"function"', ",")), '"name"', ":"),
+    opening=(OptionalWords("<|python_end|>"),),
+    before_name=("{", OptionalWords('"type"', (":", '"function"', ",")), '"name"', ":"),
     after_name=(",", '"parameters"', ":"),
     after_arguments=("}",),
-    separator=(Maybe(";"),),
-    closing=(Maybe("<|python_end|>"),),
+    separator=(OptionalWords(";"),),
+    closing=(OptionalWords("<|python_end|>"),),
 )
 
 

@@ -3,13 +3,13 @@
 import secrets
 import string
 
-from eyrie.deploy.parsers.phrases import Maybe, Run
-from eyrie.deploy.parsers.tool_formats.base import CallFormat
+from eyrie.deploy.parsers.phrases import CharacterRun, OptionalWords
+from eyrie.deploy.parsers.tool_formats.base import ToolFormat
 
 _ID_LENGTH = 9
 
 
-class _Mistral(CallFormat):
+class _Mistral(ToolFormat):
     def make_id(self) -> str:
         """Its templates refuse any other shape. The model's own id may come too late to stream."""
         alphabet = string.ascii_letters + string.digits
@@ -21,13 +21,16 @@ MISTRAL_LIST = _Mistral(
     opening=("[",),
     before_name=("{", '"name"', ":"),
     after_name=(",", '"arguments"', ":"),
-    after_arguments=(Maybe(",", ('"id"', ":", Run("A-Za-z0-9", _ID_LENGTH, quote='"'))), "}"),
+    after_arguments=(
+        OptionalWords(",", ('"id"', ":", CharacterRun("A-Za-z0-9", _ID_LENGTH, quote='"'))),
+        "}",
+    ),
     separator=(",",),
     closing=("]",),
 )
 MISTRAL_ARGS = _Mistral(
     openers=("[TOOL_CALLS]",),
-    after_name=(Maybe("[CALL_ID]", (Run("A-Za-z0-9", _ID_LENGTH),)), "[ARGS]"),
+    after_name=(OptionalWords("[CALL_ID]", (CharacterRun("A-Za-z0-9", _ID_LENGTH),)), "[ARGS]"),
     separator=("[TOOL_CALLS]",),
     has_gaps=False,
     quotes_names=False,

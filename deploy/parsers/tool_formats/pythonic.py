@@ -3,9 +3,9 @@
 import re
 
 from eyrie.cluster.errors import RequestError
-from eyrie.deploy.parsers.cursor import Cursor, Reading, Write
-from eyrie.deploy.parsers.phrases import Maybe
-from eyrie.deploy.parsers.tool_formats.base import CallFormat
+from eyrie.deploy.parsers.cursor import Cursor, Parsing, Write
+from eyrie.deploy.parsers.phrases import OptionalWords
+from eyrie.deploy.parsers.tool_formats.base import ToolFormat
 from eyrie.deploy.parsers.tool_formats.llama import LLAMA
 from eyrie.deploy.structured.byte_matcher import ByteMatcher
 from eyrie.deploy.structured.json_schema.grammar import JsonWriter
@@ -16,7 +16,7 @@ _KEYWORD = re.compile(r'[^=)"\\\x00-\x1f]*')  # all that the reader can copy int
 _MADE_UP_KEYWORD = "/[A-Za-z0-9_$.-]+/"
 
 
-class _Pythonic(CallFormat):
+class _Pythonic(ToolFormat):
     def write_arguments(self, shape: Shape, lark: Lark) -> str:
         def write_name(name: str) -> str:
             return literal(f"{name}=") if _is_keyword(name) else ""
@@ -30,7 +30,7 @@ class _Pythonic(CallFormat):
             ways = [writer.members(each, write_name, write_other, "") for each in objects]
         return lark.rule(either(way or '""' for way in ways))
 
-    def read_arguments(self, cursor: Cursor, write: Write) -> Reading[None]:
+    def read_arguments(self, cursor: Cursor, write: Write) -> Parsing[None]:
         write("{")
         comma = ""
         while _KEYWORD.fullmatch(initial := (yield from cursor.peek())) and initial:
@@ -40,9 +40,9 @@ class _Pythonic(CallFormat):
                 return
             write('": ')
             yield from cursor.copy_json(write)
-            yield from cursor.take_blanks()
+            yield from cursor.take_whitespace()
             yield from cursor.take(",")
-            yield from cursor.take_blanks()
+            yield from cursor.take_whitespace()
             comma = ", "
         if initial == ")":  # arguments that were cut off must not pass for whole ones
             write("}")
@@ -67,7 +67,7 @@ PYTHONIC = _Pythonic(
     after_name=("(",),
     after_arguments=(")",),
     separator=(",",),
-    closing=("]", Maybe("<|python_end|>")),
+    closing=("]", OptionalWords("<|python_end|>")),
     quotes_names=False,
 )
 

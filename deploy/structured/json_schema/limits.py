@@ -68,7 +68,7 @@ def _over(what: str, param: str) -> RequestError:
     return RequestError(f"{param} has {what}; send less", param=param)
 
 
-class Deadline:
+class CompileDeadline:
     """For one field's schemas, in the thread's processor time. Each may be in bounds alone."""
 
     def __init__(self, param: str) -> None:
@@ -85,10 +85,10 @@ class Deadline:
             raise _over(what, self._param)
 
 
-class Budget:
+class SchemaBudget:
     """What one schema has used of each limit."""
 
-    def __init__(self, deadline: Deadline) -> None:
+    def __init__(self, deadline: CompileDeadline) -> None:
         self.deadline = deadline
         self._spent: Counter[Limit] = Counter()
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from eyrie.deploy.api.protocol.messages import JsonObject
 from eyrie.deploy.structured.json_schema import limits
-from eyrie.deploy.structured.json_schema.limits import Budget, SchemaError
+from eyrie.deploy.structured.json_schema.limits import SchemaBudget, SchemaError
 from eyrie.deploy.structured.json_schema.references import References
 from eyrie.deploy.structured.json_schema.regex_syntax import make_portable
 
@@ -64,7 +64,7 @@ class _MalformedError(SchemaError):
     """One keyword has no meaning."""
 
 
-def normalise(schema: JsonObject, budget: Budget, is_strict: bool) -> JsonObject:
+def normalize(schema: JsonObject, budget: SchemaBudget, is_strict: bool) -> JsonObject:
     """The result has no annotations, and each `$ref` in it points into its own `$defs`.
 
     Unless `is_strict`, a malformed keyword is left out.
@@ -73,7 +73,7 @@ def normalise(schema: JsonObject, budget: Budget, is_strict: bool) -> JsonObject
 
 
 class _Rewriter:
-    def __init__(self, root: JsonObject, budget: Budget, is_strict: bool) -> None:
+    def __init__(self, root: JsonObject, budget: SchemaBudget, is_strict: bool) -> None:
         self._root, self._budget, self._is_strict = root, budget, is_strict
         self._references = References(root)
         self._targets: list[Any] = []

@@ -9,7 +9,7 @@ from typing import Any
 
 from eyrie.deploy.api.protocol.messages import JsonObject
 from eyrie.deploy.structured.json_schema import limits
-from eyrie.deploy.structured.json_schema.limits import Budget, SchemaError
+from eyrie.deploy.structured.json_schema.limits import SchemaBudget, SchemaError
 from eyrie.deploy.structured.json_schema.normalize import TYPES
 from eyrie.deploy.structured.json_schema.numbers import is_within_bounds, write_number
 from eyrie.deploy.structured.json_schema.shapes import ArrayShape, Count, ObjectShape, Shape
@@ -25,11 +25,11 @@ _SPEAK_OF_OTHERS = {
 _ARGUMENTS: JsonObject = {"type": ["object"]}
 
 
-def build_content(schema: JsonObject, budget: Budget) -> Shape:
+def build_content(schema: JsonObject, budget: SchemaBudget) -> Shape:
     return _require_possible(_Builder(schema, budget).build([schema]))
 
 
-def build_arguments(schema: JsonObject, budget: Budget, is_strict: bool) -> Shape:
+def build_arguments(schema: JsonObject, budget: SchemaBudget, is_strict: bool) -> Shape:
     """Unless `is_strict`, a required argument that nothing satisfies may have any value."""
     builder = _Builder(schema, budget)
     shape = builder.build([schema, _ARGUMENTS])
@@ -51,7 +51,7 @@ def _require_possible(shape: Shape) -> Shape:
 class _Builder:
     """A shape stands for some schemas that all apply to one value. It is built once for them."""
 
-    def __init__(self, root: JsonObject, budget: Budget) -> None:
+    def __init__(self, root: JsonObject, budget: SchemaBudget) -> None:
         self._defs, self._budget, self._strings = root["$defs"], budget, Strings(budget)
         # By the schemas' identities, which stay theirs only while they are kept.
         self._shapes: dict[frozenset[int], tuple[Shape, Sequence[Schema]]] = {}

@@ -8,7 +8,7 @@ from functools import cache
 from eyrie.deploy.api.protocol.messages import JsonObject
 from eyrie.deploy.structured.byte_matcher import ByteMatcher
 from eyrie.deploy.structured.json_schema import limits
-from eyrie.deploy.structured.json_schema.limits import Budget
+from eyrie.deploy.structured.json_schema.limits import SchemaBudget
 from eyrie.deploy.structured.json_schema.numbers import MAX_FRACTION_DIGITS
 from eyrie.deploy.structured.json_schema.patterns import ANY_TEXT, CHARACTER, write_pattern
 from eyrie.deploy.structured.json_schema.regex_syntax import parse
@@ -35,7 +35,7 @@ _MAX_LENGTH = 10**9
 class Strings:
     """Of one schema. It remembers its trials, as a schema may repeat a pattern in many places."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: SchemaBudget) -> None:
         self._budget = budget
         self._is_affordable = cache(self._spend_on_pattern)
         self._try = cache(self._compile)

@@ -18,7 +18,7 @@ def _fields(**kinds: Any) -> list[tuple[str, Any]]:
 
 class Matrix(Structure):
     _fields_ = _fields(
-        panels=c_void_p, bias=c_void_p, format=c_int64, in_width=c_int64, out_width=c_int64
+        panels=c_void_p, bias=c_void_p, format=c_int64, in_features=c_int64, out_features=c_int64
     )
 
 
@@ -47,7 +47,7 @@ class Batch(Structure):
     )
 
 
-class Rotary(Structure):
+class RopeConfig(Structure):
     _fields_ = _fields(
         frequencies=c_void_p,
         axes=c_void_p,
@@ -55,13 +55,13 @@ class Rotary(Structure):
         num_kv_heads=c_int64,
         head_dim=c_int64,
         scale=c_double,
-        growth_rate=c_double,
-        growth_period=c_int64,
-        growth_offset=c_int64,
+        scaling_rate=c_double,
+        scaling_period=c_int64,
+        scaling_offset=c_int64,
     )
 
 
-class Rotation(Structure):
+class CosSin(Structure):
     _fields_ = _fields(cos=c_void_p, sin=c_void_p)
 
 
@@ -83,23 +83,23 @@ class Layer(Structure):
     )
 
 
-class Draw(Structure):
+class SampleParams(Structure):
     _fields_ = _fields(seed=c_uint64, position=c_int64, temperature=c_double)
 
 
 _ATTENDING = POINTER(Cache), POINTER(Batch)
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "hire": (c_int64,),
-    "multiply": (POINTER(Matrix), c_void_p, c_int64, c_void_p, c_void_p),
+    "resize_thread_pool": (c_int64,),
+    "matmul": (POINTER(Matrix), c_void_p, c_int64, c_void_p, c_void_p),
     "rms_norm": (c_void_p, c_void_p, c_double, c_int64, c_int64, c_void_p),
     "layer_norm": (c_void_p, c_void_p, c_void_p, c_double, c_int64, c_int64, c_void_p),
-    "gate": (c_void_p, c_int64, c_int64, c_void_p),
+    "silu_and_mul": (c_void_p, c_int64, c_int64, c_void_p),
     "gelu": (c_void_p, c_int64, c_int64, c_void_p),
     "store_and_attend": (*_ATTENDING, c_void_p, c_void_p, c_void_p, c_void_p),
-    "find_rotation": (POINTER(Rotary), c_void_p, c_int64, POINTER(Rotation)),
-    "turn_and_attend": (*_ATTENDING, POINTER(HeadNorms), POINTER(Rotation), c_void_p, c_void_p),
-    "run_layers": (POINTER(Layer), c_int64, POINTER(Batch), POINTER(Rotation), *[c_void_p] * 3),
-    "draw": (c_void_p, POINTER(Draw), c_int64, c_int64, c_void_p),
+    "compute_cos_sin": (POINTER(RopeConfig), c_void_p, c_int64, POINTER(CosSin)),
+    "rope_and_attend": (*_ATTENDING, POINTER(HeadNorms), POINTER(CosSin), c_void_p, c_void_p),
+    "run_layers": (POINTER(Layer), c_int64, POINTER(Batch), POINTER(CosSin), *[c_void_p] * 3),
+    "sample": (c_void_p, POINTER(SampleParams), c_int64, c_int64, c_void_p),
 }
 
 
@@ -136,7 +136,7 @@ def tile_queries() -> int:
 @cache
 def library() -> Library:
     """With as many threads as torch has. They inherit the priority of the first kernel's caller."""
-    _load().hire(torch.get_num_threads())
+    _load().resize_thread_pool(torch.get_num_threads())
     return _load()
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from eyrie.models.backends.cpu import abi
 from eyrie.models.backends.cpu.abi import Batch, Cache, HeadNorms, address, library, tile_queries
-from eyrie.models.backends.reference.rope import Rotation
+from eyrie.models.backends.reference.rope import CosSin
 from eyrie.models.kv_cache import PagedKV, Span
-from eyrie.models.layers.decoder_layer import Heads, RMSNorm
-from eyrie.models.positions import locate
+from eyrie.models.layers.decoder_layer import QKV, RMSNorm
+from eyrie.models.positions import mrope_positions
 
 
 def lay_out(spans: Sequence[Span], group: int, num_pages: int, page_size: int) -> Batch:
@@ -35,7 +35,7 @@ def lay_out(spans: Sequence[Span], group: int, num_pages: int, page_size: int) -
 
 def describe_cache(kv: PagedKV, layer: int) -> Cache:
     spec, pool = kv.spec, kv.pools[layer]
-    window, block = spec.layers[layer].reach
+    window, block = spec.layers[layer].attention_range
     shape = kv.page_size, spec.num_heads, spec.num_kv_heads, spec.head_dim
     return Cache(
         address(pool, *pool.shape), *shape, window or 0, block or 0, 1, spec.head_dim**-0.5
@@ -48,26 +48,26 @@ def describe_norms(norms: tuple[RMSNorm, RMSNorm] | None, head_dim: int) -> Head
     return HeadNorms(*(address(norm.scale, head_dim) for norm in norms), norms[0].eps)
 
 
-def describe_rotation(rotation: Rotation, *shape: int) -> abi.Rotation:
-    return abi.Rotation(address(rotation[0], *shape), address(rotation[1], *shape))
+def describe_rotation(cos_sin: CosSin, *shape: int) -> abi.CosSin:
+    return abi.CosSin(address(cos_sin[0], *shape), address(cos_sin[1], *shape))
 
 
-class Paging:
-    """A `Packing`. It orders each page by head, so it cannot share a pool with another kind."""
+class CpuAttentionMetadata:
+    """A `AttentionMetadata`. It orders each page by head, so it cannot share a pool with another kind."""
 
     def __init__(self, kv: PagedKV, spans: Sequence[Span]) -> None:
         spec, self.kv = kv.spec, kv
         self.batch = lay_out(spans, spec.num_heads // spec.num_kv_heads, kv.num_pages, kv.page_size)
         self.shape = self.batch.num_tokens, spec.num_heads + 2 * spec.num_kv_heads, spec.head_dim
-        positions = [locate(span.start, span.end, span.grids) for span in spans]
-        self.positions = kv.placement.indices(np.concatenate(positions))
+        positions = [mrope_positions(span.start, span.end, span.grids) for span in spans]
+        self.positions = kv.device_config.indices(np.concatenate(positions))
 
-    def attend(self, layer: int, heads: Heads) -> Tensor:
+    def attend(self, layer: int, heads: QKV) -> Tensor:
         """The heads' rows are overwritten."""
         spec, rows = self.kv.spec, address(heads.rows, *self.shape)
         cache = describe_cache(self.kv, layer)
         norms = describe_norms(heads.norms, spec.head_dim)
-        rotation = describe_rotation(heads.rotation, *self.shape)
+        cos_sin = describe_rotation(heads.cos_sin, *self.shape)
         out = heads.rows.new_empty(self.batch.num_tokens, spec.num_heads * spec.head_dim)
-        library().turn_and_attend(cache, self.batch, norms, rotation, rows, out.data_ptr())
+        library().rope_and_attend(cache, self.batch, norms, cos_sin, rows, out.data_ptr())
         return out

@@ -19,10 +19,12 @@ def layer_norm(rows: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor
     return out
 
 
-def gate(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor) -> Tensor:
     gate_up, leading, width = gate_up.contiguous(), gate_up.shape[:-1], gate_up.shape[-1] // 2
     out = gate_up.new_empty(*leading, width)
-    library().gate(address(gate_up, *leading, 2 * width), leading.numel(), width, out.data_ptr())
+    library().silu_and_mul(
+        address(gate_up, *leading, 2 * width), leading.numel(), width, out.data_ptr()
+    )
     return out
 
 

@@ -12,24 +12,24 @@ FORMATS = (torch.bfloat16, torch.float16, torch.float32)
 
 class PackedLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.out_width, self.in_width = weight.shape
+        self.out_features, self.in_features = weight.shape
         self._panels = _pack(weight, panel_width())
         self._bias = None if bias is None else bias.float().contiguous()
         self.matrix = Matrix(
             self._panels.data_ptr(),
-            None if self._bias is None else address(self._bias, self.out_width),
+            None if self._bias is None else address(self._bias, self.out_features),
             FORMATS.index(weight.dtype),
-            self.in_width,
-            self.out_width,
+            self.in_features,
+            self.out_features,
         )
 
     def __call__(self, rows: Tensor) -> Tensor:
         rows, leading = rows.contiguous(), rows.shape[:-1]
         given, out = (
-            address(rows, *leading, self.in_width),
-            rows.new_empty(*leading, self.out_width),
+            address(rows, *leading, self.in_features),
+            rows.new_empty(*leading, self.out_features),
         )
-        library().multiply(self.matrix, given, leading.numel(), None, out.data_ptr())
+        library().matmul(self.matrix, given, leading.numel(), None, out.data_ptr())
         return out
 
 

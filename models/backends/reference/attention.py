@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eyrie.models.kv_cache import PagedKV, Span
-from eyrie.models.layers.decoder_layer import Heads
-from eyrie.models.positions import locate
-from eyrie.models.spec import Reach
+from eyrie.models.layers.decoder_layer import QKV
+from eyrie.models.positions import mrope_positions
+from eyrie.models.spec import AttentionRange
 
 
 @dataclass(frozen=True)
@@ -25,19 +25,24 @@ class _Group:
     mask: Tensor  # [spans, 1, length, context], added to the scores
 
 
-class Gathering:
-    """A `Packing` in plain torch, which copies each context out of its pages."""
+class ReferenceAttentionMetadata:
+    """A `AttentionMetadata` in plain torch, which copies each context out of its pages."""
 
     def __init__(self, kv: PagedKV, spans: Sequence[Span]) -> None:
-        self._kv, self._placement, self._page_size = kv, kv.placement, kv.page_size
-        positions = [locate(span.start, span.end, span.grids) for span in spans]
+        self._kv, self._device_config, self._page_size = kv, kv.device_config, kv.page_size
+        positions = [mrope_positions(span.start, span.end, span.grids) for span in spans]
         slots = [self._slots(span, np.arange(span.start, span.end)) for span in spans]
-        self.positions = self._placement.indices(np.concatenate(positions))
-        self._new_slots = self._placement.indices(np.concatenate(slots))
-        self._groups_for = {reach: self._groups(spans, reach) for reach in kv.reaches}
+        self.positions = self._device_config.indices(np.concatenate(positions))
+        self._new_slots = self._device_config.indices(np.concatenate(slots))
+        self._groups_for = {
+            attention_range: self._groups(spans, attention_range) for attention_range in kv.reaches
+        }
 
-    def attend(self, layer: int, heads: Heads) -> Tensor:
-        pool, groups = self._kv.pools[layer], self._groups_for[self._kv.spec.layers[layer].reach]
+    def attend(self, layer: int, heads: QKV) -> Tensor:
+        pool, groups = (
+            self._kv.pools[layer],
+            self._groups_for[self._kv.spec.layers[layer].attention_range],
+        )
         queries, keys_values = heads.turn()
         pool.index_copy_(0, self._new_slots, keys_values)
         if len(groups) == 1:
@@ -52,10 +57,10 @@ class Gathering:
         slots: np.ndarray = np.asarray(span.pages)[page] * self._page_size + within
         return slots
 
-    def _groups(self, spans: Sequence[Span], reach: Reach) -> list[_Group]:
+    def _groups(self, spans: Sequence[Span], attention_range: AttentionRange) -> list[_Group]:
         alike = defaultdict(list)
         for span, offset in zip(spans, accumulate([0, *(s.length for s in spans)]), strict=False):
-            earliest = _earliest_keys(span, reach)
+            earliest = _earliest_keys(span, attention_range)
             # Contexts within a factor of two, so that padding at most doubles the work.
             size = int(span.end - earliest[0]).bit_length()
             alike[span.length, size].append((span, offset, earliest))
@@ -72,18 +77,22 @@ class Gathering:
             is_visible.append((earliest[:, None] <= keys) & (keys <= queries[:, None]))
         mask = np.where(np.stack(is_visible)[:, None], 0.0, -np.inf)
         return _Group(
-            self._placement.indices(np.concatenate(tokens)),
-            self._placement.indices(np.concatenate(context)),
-            self._placement.send(torch.from_numpy(mask).to(self._placement.dtype)),
+            self._device_config.indices(np.concatenate(tokens)),
+            self._device_config.indices(np.concatenate(context)),
+            self._device_config.send(torch.from_numpy(mask).to(self._device_config.dtype)),
         )
 
 
-def _earliest_keys(span: Span, reach: Reach) -> np.ndarray:
+def _earliest_keys(span: Span, attention_range: AttentionRange) -> np.ndarray:
     """For each token of the span, the first position that it attends to."""
     queries = np.arange(span.start, span.end)
-    if reach.window:
-        return np.maximum(0, queries - span.window_lag - reach.window + 1)
-    return queries - queries % reach.block if reach.block else np.zeros_like(queries)
+    if attention_range.window:
+        return np.maximum(0, queries - span.window_lag - attention_range.window + 1)
+    return (
+        queries - queries % attention_range.block
+        if attention_range.block
+        else np.zeros_like(queries)
+    )
 
 
 def _attend_group(pool: Tensor, group: _Group, queries: Tensor) -> Tensor:

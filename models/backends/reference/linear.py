@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eyrie.models.backends.cpu.linear import FORMATS, PackedLinear
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -21,7 +21,7 @@ class PlainLinear:
         return F.linear(rows, self._weight, self._bias)
 
 
-def make_linear(weight: Tensor, bias: Tensor | None, placement: Placement) -> Linear:
-    if placement.is_native and weight.dtype in FORMATS:
+def make_linear(weight: Tensor, bias: Tensor | None, device_config: DeviceConfig) -> Linear:
+    if device_config.is_native and weight.dtype in FORMATS:
         return PackedLinear(weight, bias)
-    return PlainLinear(placement.put(weight), None if bias is None else placement.put(bias))
+    return PlainLinear(device_config.put(weight), None if bias is None else device_config.put(bias))

@@ -8,16 +8,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from eyrie.models.backends.triton.elementwise import add_and_norm, gate, rms_norm
-    from eyrie.models.backends.triton.moe import group_by_expert, grouped_product
+    from eyrie.models.backends.triton.elementwise import add_and_norm, rms_norm, silu_and_mul
+    from eyrie.models.backends.triton.moe import group_by_expert, grouped_matmul
     from eyrie.models.backends.triton.sampling import sample
 
-__all__ = ["add_and_norm", "gate", "group_by_expert", "grouped_product", "rms_norm", "sample"]
+__all__ = [
+    "add_and_norm",
+    "group_by_expert",
+    "grouped_matmul",
+    "rms_norm",
+    "sample",
+    "silu_and_mul",
+]
 _HOMES = {
     "add_and_norm": "elementwise",
-    "gate": "elementwise",
+    "silu_and_mul": "elementwise",
     "group_by_expert": "moe",
-    "grouped_product": "moe",
+    "grouped_matmul": "moe",
     "rms_norm": "elementwise",
     "sample": "sampling",
 }

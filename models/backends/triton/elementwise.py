@@ -17,7 +17,7 @@ def add_and_norm(rows: Tensor, more: Tensor, scale: Tensor, eps: float) -> tuple
     return _launch_norm(rows, more.contiguous(), scale, eps)
 
 
-def gate(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor) -> Tensor:
     """The SiLU of each row's first half, times its second half."""
     count, width = len(gate_up), gate_up.shape[1] // 2
     gated = gate_up.new_empty(count, width)

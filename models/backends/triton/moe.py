@@ -28,30 +28,30 @@ def group_by_expert(choices: Tensor, num_experts: int) -> Groups:
     return Groups(members, counts)
 
 
-def grouped_product(rows: Tensor, stack: Tensor, groups: Groups) -> Tensor:
+def grouped_matmul(rows: Tensor, stack: Tensor, groups: Groups) -> Tensor:
     """Rows [tokens, k, in], each times its expert's matrix in `stack` [experts, out, in]."""
-    num_tokens, num_chosen, _ = rows.shape
-    num_experts, out_width, in_width = stack.shape
+    num_tokens, top_k, _ = rows.shape
+    num_experts, out_features, in_features = stack.shape
     assert rows.stride(2) == 1 and stack.is_contiguous()
-    num_rows = num_tokens * num_chosen
+    num_rows = num_tokens * top_k
     tile_rows = min(max(triton.next_power_of_2(triton.cdiv(num_rows, num_experts)), 16), 64)
     # Few rows are bound by reading weights, which takes many programs and long reads.
     columns, depth_bytes = (64, 256) if tile_rows < 64 else (128, 128)
     # Enough for any choices: at worst, every chosen expert's last tile has one row.
     num_tiles = (num_rows + min(num_experts, num_rows) * (tile_rows - 1)) // tile_rows
-    products = rows.new_empty(num_tokens, num_chosen, out_width)
-    _grouped_product[num_tiles, triton.cdiv(out_width, columns)](
+    products = rows.new_empty(num_tokens, top_k, out_features)
+    _grouped_matmul[num_tiles, triton.cdiv(out_features, columns)](
         rows,
         stack,
         *groups,
         products,
         num_rows,
         *rows.stride()[:2],
-        CHOSEN=num_chosen,
+        CHOSEN=top_k,
         EXPERTS=num_experts,
         EXPERT_BLOCK=triton.next_power_of_2(num_experts),
-        OUT=out_width,
-        IN=in_width,
+        OUT=out_features,
+        IN=in_features,
         ROWS=tile_rows,
         COLUMNS=columns,
         DEPTH=depth_bytes // rows.itemsize,
@@ -73,7 +73,7 @@ def _group(choices, members, counts, num_rows, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _grouped_product(
+def _grouped_matmul(
     rows,
     stack,
     members,

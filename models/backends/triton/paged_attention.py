@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eyrie.models.spec import DecoderSpec, Reach
+from eyrie.models.spec import AttentionRange, DecoderSpec
 
 _ENOUGH_PROGRAMS = 512
 _MOST_SPLITS = 32
@@ -30,7 +30,7 @@ class Tile(NamedTuple):
     window_lag: int
 
 
-class Shape(NamedTuple):
+class TileShape(NamedTuple):
     """How the work is cut up. It follows from the batch's size alone, so a graph can hold it."""
 
     tile_tokens: int
@@ -51,8 +51,8 @@ def attend(
     tiles: Tensor,
     pages: Tensor,
     page_size: int,
-    reach: Reach,
-    shape: Shape,
+    attention_range: AttentionRange,
+    shape: TileShape,
 ) -> Tensor:
     """Returns [tokens, heads * d]. The rows of tokens that are in no tile are not written."""
     count, num_heads, head_dim = queries.shape
@@ -71,8 +71,8 @@ def attend(
         masses,
         math.log2(math.e) / math.sqrt(head_dim),
         shape.num_splits,
-        WINDOW=reach.window or 0,
-        BLOCK=reach.block or 0,
+        WINDOW=attention_range.window or 0,
+        BLOCK=attention_range.block or 0,
         PAGE=page_size,
         KV_HEADS=num_kv_heads,
         GROUP=num_heads // num_kv_heads,

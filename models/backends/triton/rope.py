@@ -4,19 +4,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eyrie.models.layers.decoder_layer import Heads
+from eyrie.models.layers.decoder_layer import QKV
 
 _HEADS_A_PROGRAM = 8
 
 
-def turn_and_store(heads: Heads, pool: Tensor, slots: Tensor) -> Tensor:
+def rope_and_store(heads: QKV, pool: Tensor, slots: Tensor) -> Tensor:
     """Returns the queries. A token whose slot is negative is padding, and is not stored."""
     count, num_heads, head_dim = heads.rows.shape
     queries = heads.rows.new_empty(count, heads.num_queries, head_dim)
     query_scale, key_scale = (norm.scale for norm in heads.norms) if heads.norms else (None, None)
-    _turn_and_store[count, triton.cdiv(num_heads, _HEADS_A_PROGRAM)](
+    _rope_and_store[count, triton.cdiv(num_heads, _HEADS_A_PROGRAM)](
         heads.rows.contiguous(),
-        *(factors.contiguous() for factors in heads.rotation),
+        *(factors.contiguous() for factors in heads.cos_sin),
         query_scale,
         key_scale,
         slots,
@@ -33,7 +33,7 @@ def turn_and_store(heads: Heads, pool: Tensor, slots: Tensor) -> Tensor:
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
-def _turn_and_store(
+def _rope_and_store(
     rows,
     cosines,
     sines,

@@ -7,23 +7,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eyrie.models.device import Placement
-from eyrie.models.sampling import Draw, signed
+from eyrie.models.device import DeviceConfig
+from eyrie.models.sampling import SamplingMetadata, signed
 
 _BLOCK = 2048
 
 
-def sample(logits: Tensor, draws: Sequence[Draw], placement: Placement) -> list[list[int]]:
+def sample(
+    logits: Tensor, draws: Sequence[SamplingMetadata], device_config: DeviceConfig
+) -> list[list[int]]:
     count, vocab_size = logits.shape
     rows = [draw for draw in draws for _ in draw.positions]
-    streams = placement.indices([(signed(d.seed), at) for d in draws for at in d.positions])
-    temperatures = placement.send(
+    streams = device_config.indices([(signed(d.seed), at) for d in draws for at in d.positions])
+    temperatures = device_config.send(
         torch.tensor([0.0 if draw.is_greedy else float(draw.temperature) for draw in rows])
     )
     floors = None
     if cut := [n for n, draw in enumerate(rows) if _is_cut(draw, vocab_size)]:
-        where = placement.indices(cut)
-        least = _floors(logits[where], [rows[n] for n in cut], temperatures[where], placement)
+        where = device_config.indices(cut)
+        least = _floors(logits[where], [rows[n] for n in cut], temperatures[where], device_config)
         floors = torch.full_like(temperatures, -torch.inf).index_copy_(0, where, least)
 
     scores = temperatures.new_empty(count, triton.cdiv(vocab_size, _BLOCK))
@@ -42,22 +44,26 @@ def sample(logits: Tensor, draws: Sequence[Draw], placement: Placement) -> list[
     return [[next(drawn) for _ in draw.positions] for draw in draws]
 
 
-def _is_cut(draw: Draw, vocab_size: int) -> bool:
+def _is_cut(draw: SamplingMetadata, vocab_size: int) -> bool:
     return not draw.is_greedy and (draw.top_p < 1 or 0 < draw.top_k < vocab_size or draw.min_p > 0)
 
 
-def _floors(logits: Tensor, rows: list[Draw], temperatures: Tensor, placement: Placement) -> Tensor:
+def _floors(
+    logits: Tensor, rows: list[SamplingMetadata], temperatures: Tensor, device_config: DeviceConfig
+) -> Tensor:
     """The least logit in each row that `top_k`, then `top_p` and then `min_p` keep."""
     vocab_size = logits.shape[1]
     ranked = logits.sort(descending=True).values.float()
-    last = placement.indices([[min(draw.top_k or vocab_size, vocab_size) - 1] for draw in rows])
+    last = device_config.indices([[min(draw.top_k or vocab_size, vocab_size) - 1] for draw in rows])
     kth = ranked.gather(1, last)
     mass = (ranked / temperatures[:, None]).masked_fill(ranked < kth, -torch.inf).softmax(1)
     # Rounding could make a sum reach 1 early, and a top_p of 1 must cut nothing.
-    top_p = placement.send(torch.tensor([[d.top_p if d.top_p < 1 else 2.0] for d in rows]))
+    top_p = device_config.send(torch.tensor([[d.top_p if d.top_p < 1 else 2.0] for d in rows]))
     least = ranked.gather(1, (mass.cumsum(1) < top_p).sum(1, keepdim=True).minimum(last))[:, 0]
-    reach = placement.send(torch.tensor([draw.reach * draw.temperature for draw in rows]))
-    return least.maximum(ranked[:, 0] - reach)
+    margins = device_config.send(
+        torch.tensor([draw.min_p_margin * draw.temperature for draw in rows])
+    )
+    return least.maximum(ranked[:, 0] - margins)
 
 
 @triton.jit

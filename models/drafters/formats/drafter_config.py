@@ -12,7 +12,7 @@ from eyrie.models.spec import DecoderSpec
 
 
 @dataclass(frozen=True)
-class Reading:
+class DrafterConfig:
     spec: ChainSpec
     drafter: type[EagleDrafter] = EagleDrafter
     num_speculative_tokens: int = 3

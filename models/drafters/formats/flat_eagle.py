@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from eyrie.models.drafters.chain import EagleDrafter, MultimodalEagleDrafter
 from eyrie.models.drafters.eagle import EagleSpec
-from eyrie.models.drafters.formats.drafter_config import Reading, parse_layers
+from eyrie.models.drafters.formats.drafter_config import DrafterConfig, parse_layers
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import llama, llama4, mistral, qwen2
 from eyrie.models.spec import DecoderSpec
@@ -25,7 +25,7 @@ _KINDS = {
 }
 
 
-def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> Reading:
+def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> DrafterConfig:
     if (model_type := str(raw.get("model_type"))) not in _KINDS:
         raise CheckpointError(
             f"it is not Eagle-3, and its model_type is {model_type!r}; "
@@ -43,11 +43,11 @@ def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> 
     has_first_norm = "layers.0.input_layernorm.weight" in tensors
     spec = EagleSpec(
         decoder=decoder.with_layers(lambda n: n == 0, has_input_norm=has_first_norm),
-        boundaries=(target.num_layers,),
-        target_width=decoder.width,
+        aux_layer_ids=(target.num_layers,),
+        target_size=decoder.hidden_size,
         draft_vocab_size=decoder.vocab_size,
         fc_bias="fc.bias" in tensors,
         target_norm_eps=target.norm_eps,
         has_final_norm="norm.weight" in tensors,
     )
-    return Reading(spec, kind.drafter)
+    return DrafterConfig(spec, kind.drafter)

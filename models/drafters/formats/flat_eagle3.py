@@ -6,10 +6,14 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
-from eyrie.models.drafters.eagle3 import FC_NORM, INPUT_NORM, Eagle3Spec, default_boundaries
-from eyrie.models.drafters.formats.drafter_config import Reading, eagle3_decoder, layer_type_of
-from eyrie.models.families.qwen2_5_vl import with_axes_in_blocks
-from eyrie.models.families.qwen3_vl import with_axes_in_turn
+from eyrie.models.drafters.eagle3 import FC_NORM, INPUT_NORM, Eagle3Spec, default_aux_layer_ids
+from eyrie.models.drafters.formats.drafter_config import (
+    DrafterConfig,
+    eagle3_decoder,
+    layer_type_of,
+)
+from eyrie.models.families.qwen2_5_vl import with_sectioned_mrope
+from eyrie.models.families.qwen3_vl import with_interleaved_mrope
 from eyrie.models.spec import DecoderSpec
 
 
@@ -39,14 +43,14 @@ def recognises(raw: dict[str, Any], tensors: Collection[str]) -> bool:
     return has_options or "eagle3" in str(raw.get("architectures")).lower()
 
 
-def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> Reading:
+def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> DrafterConfig:
     options = _Options.model_validate(raw)
     nested = options.eagle_config or _Nested()
     decoder = _with_axes(eagle3_decoder(stored_layers(raw, tensors), layer_type_of(tensors)), raw)
     spec = Eagle3Spec(
         decoder=decoder,
-        boundaries=tuple(sorted(_boundaries(options, nested, target))),
-        target_width=options.target_hidden_size or decoder.width,
+        aux_layer_ids=tuple(sorted(_aux_layer_ids(options, nested, target))),
+        target_size=options.target_hidden_size or decoder.hidden_size,
         draft_vocab_size=options.draft_vocab_size or decoder.vocab_size,
         fc_bias="fc.bias" in tensors,
         norm_before_fc=options.norm_before_fc or nested.norm_before_fc or INPUT_NORM in tensors,
@@ -57,11 +61,11 @@ def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> 
     if not nested.use_aux_hidden_state:
         spec = replace(
             spec,
-            boundaries=(target.num_layers,),
-            target_width=decoder.width,
+            aux_layer_ids=(target.num_layers,),
+            target_size=decoder.hidden_size,
             target_norm_eps=target.norm_eps,
         )
-    return Reading(spec)
+    return DrafterConfig(spec)
 
 
 def stored_layers(raw: dict[str, Any], tensors: Collection[str]) -> dict[str, Any]:
@@ -71,8 +75,8 @@ def stored_layers(raw: dict[str, Any], tensors: Collection[str]) -> dict[str, An
     return raw | {"num_hidden_layers": count, "layer_types": kinds or None}
 
 
-def _boundaries(options: _Options, nested: _Nested, target: DecoderSpec) -> list[int]:
-    usual = default_boundaries(target)
+def _aux_layer_ids(options: _Options, nested: _Nested, target: DecoderSpec) -> list[int]:
+    usual = default_aux_layer_ids(target)
     if options.eagle_aux_hidden_state_layer_ids:
         return options.eagle_aux_hidden_state_layer_ids
     layers = nested.eagle_aux_hidden_state_layer_ids or options.aux_hidden_states_layer_ids
@@ -90,5 +94,5 @@ def _with_axes(decoder: DecoderSpec, raw: dict[str, Any]) -> DecoderSpec:
         return decoder
     # AngelSlim, which alone writes modal_type, interleaves whatever the target does.
     is_interleaved = rope.get("mrope_interleaved") or raw.get("modal_type") == "VLM"
-    spread = with_axes_in_turn if is_interleaved else with_axes_in_blocks
+    spread = with_interleaved_mrope if is_interleaved else with_sectioned_mrope
     return spread(decoder, sections)

@@ -7,10 +7,10 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from eyrie.models.drafters.formats import flat_eagle
-from eyrie.models.drafters.formats.drafter_config import Reading
+from eyrie.models.drafters.formats.drafter_config import DrafterConfig
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading.checkpoint import Checkpoint
-from eyrie.models.spec import DecoderSpec, QueryGrowth
+from eyrie.models.spec import DecoderSpec, QueryScaling
 
 CONFIG = "params.json"
 WEIGHTS = "consolidated.safetensors"
@@ -64,7 +64,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
     return checkpoint.has(CONFIG) and not checkpoint.has("config.json")
 
 
-def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> Reading:
+def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> DrafterConfig:
     if raw.get("moe") or raw.get("kv_lora_rank"):
         raise CheckpointError("it has experts or latent attention, which are not supported")
     positions = _Positions.model_validate(raw)
@@ -74,10 +74,10 @@ def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> 
         rope |= yarn.model_dump() | {"rope_type": "yarn"}
         rope |= {} if yarn.apply_scale else {"attention_factor": 1.0}
         config["max_position_embeddings"] = int(yarn.factor * yarn.original_max_position_embeddings)
-    reading = flat_eagle.read(config | {"rope_parameters": rope}, target, tensors)
+    drafter_config = flat_eagle.read(config | {"rope_parameters": rope}, target, tensors)
 
-    decoder = reading.spec.decoder.with_rotary(turns_neighbours=True)
+    decoder = drafter_config.spec.decoder.with_rope(is_interleaved=True)
     if scaling := positions.llama_4_scaling:
-        growth = QueryGrowth(scaling.beta, scaling.original_max_position_embeddings)
-        decoder = decoder.with_rotary(query_growth=growth)
-    return replace(reading, spec=replace(reading.spec, decoder=decoder))
+        growth = QueryScaling(scaling.beta, scaling.original_max_position_embeddings)
+        decoder = decoder.with_rope(query_scaling=growth)
+    return replace(drafter_config, spec=replace(drafter_config.spec, decoder=decoder))

@@ -5,8 +5,12 @@ from typing import Any
 
 from pydantic import BaseModel, Field, PositiveInt
 
-from eyrie.models.drafters.eagle3 import FC_NORM, INPUT_NORM, Eagle3Spec, default_boundaries
-from eyrie.models.drafters.formats.drafter_config import Reading, eagle3_decoder, layer_type_of
+from eyrie.models.drafters.eagle3 import FC_NORM, INPUT_NORM, Eagle3Spec, default_aux_layer_ids
+from eyrie.models.drafters.formats.drafter_config import (
+    DrafterConfig,
+    eagle3_decoder,
+    layer_type_of,
+)
 from eyrie.models.errors import CheckpointError
 from eyrie.models.spec import DecoderSpec
 
@@ -47,11 +51,11 @@ class Eagle3Config(BaseModel):
         # Some trainers copy the target's mrope_section into these, but train on plain indices.
         layers = self.transformer_layer_config
         decoder = eagle3_decoder(layers, layers.get("model_type") or layer_type_of(tensors))
-        boundaries = self.eagle_aux_hidden_state_layer_ids or default_boundaries(target)
+        aux_layer_ids = self.eagle_aux_hidden_state_layer_ids or default_aux_layer_ids(target)
         return Eagle3Spec(
             decoder=decoder,
-            boundaries=tuple(sorted(boundaries)),
-            target_width=self.target_hidden_size or decoder.width,
+            aux_layer_ids=tuple(sorted(aux_layer_ids)),
+            target_size=self.target_hidden_size or decoder.hidden_size,
             draft_vocab_size=self.draft_vocab_size,
             norm_before_fc=self.norm_before_fc or INPUT_NORM in tensors,
             fc_norm=self.fc_norm or FC_NORM in tensors,
@@ -64,10 +68,10 @@ def recognises(raw: dict[str, Any]) -> bool:
     return "speculators_model_type" in raw
 
 
-def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> Reading:
+def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> DrafterConfig:
     config = parse(raw)
     length = config.speculators_config.proposal_methods[0].speculative_tokens
-    return Reading(config.describe(target, tensors), num_speculative_tokens=length)
+    return DrafterConfig(config.describe(target, tensors), num_speculative_tokens=length)
 
 
 def parse(raw: dict[str, Any]) -> Eagle3Config:

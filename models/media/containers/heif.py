@@ -13,9 +13,9 @@ from PIL.Image import Image
 from pillow_heif import HeifImageFile
 
 _MAX_BOXES = 1 << 16  # in one box
-_PICTURE_ITEMS = (b"hvc1", b"av01", b"grid", b"iden", b"iovl")
+_IMAGE_ITEMS = (b"hvc1", b"av01", b"grid", b"iden", b"iovl")
 _METADATA_ITEMS = (b"Exif", b"mime")
-_VIEWS_OF_ONE_PICTURE = (b"altr", b"ster", b"pymd")  # alternatives, a stereo pair, a pyramid
+_VIEWS_OF_ONE_IMAGE = (b"altr", b"ster", b"pymd")  # alternatives, a stereo pair, a pyramid
 
 
 def find_pages(data: bytes) -> list[int]:
@@ -26,7 +26,7 @@ def find_pages(data: bytes) -> list[int]:
         item.id
         for item in meta.items()
         if item.id == primary
-        or (item.kind in _PICTURE_ITEMS and not item.is_hidden and item.id not in others)
+        or (item.kind in _IMAGE_ITEMS and not item.is_hidden and item.id not in others)
     ]
     return ids if primary in ids else [primary]  # an image sequence need have no items
 
@@ -115,7 +115,7 @@ class _Meta:
                     ids.update([source] if primary in inputs else [], inputs)
         for table in self.find(b"grpl"):
             for group in self._boxes(table.start, table.end):
-                if group.kind in _VIEWS_OF_ONE_PICTURE:
+                if group.kind in _VIEWS_OF_ONE_IMAGE:
                     count, start = self.number(group.start + 8, 4), group.start + 12
                     views = self._numbers(start, min(start + 4 * count, group.end), 4)
                     # A phone's spatial photo is a primary picture and, apart from it, a pair.

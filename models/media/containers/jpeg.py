@@ -9,7 +9,7 @@ from typing import NamedTuple
 from PIL.Image import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from eyrie.models.media.strips import bands
+from eyrie.models.media.strips import strips
 
 _START, _END, _START_OF_SCAN = b"\xff\xd8", b"\xff\xd9", 0xDA
 _SEGMENT_MARKER = re.compile(rb"\xff[^\0\1\xd0-\xd9\xff]")
@@ -85,7 +85,7 @@ class _EndMarkerOptional(JpegImageFile):
 
     def _needs_no_more_data(self) -> bool:
         longer = JpegImageFile(io.BytesIO(self._data.rstrip(b"\xff") + _MORE_DATA + _END))
-        pairs = zip(bands(self), bands(longer), strict=True)
+        pairs = zip(strips(self), strips(longer), strict=True)
         return all(own.tobytes() == other.tobytes() for own, other in pairs)
 
 

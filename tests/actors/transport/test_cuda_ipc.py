@@ -13,7 +13,7 @@ import torch
 from benchmarks.gpu_handover import check_hand_over
 from eyrie.actors.transport import cuda_ipc
 from eyrie.cluster.errors import WorkerLostError
-from eyrie.cluster.messages import Verdict
+from eyrie.cluster.messages import SamplerOutput
 from eyrie.cluster.topology import ENCODER, FIRST_STAGE
 from tests.kit.links import linked, linked_to_a_process
 
@@ -38,11 +38,11 @@ def receiver(ends):
 
 @pytest.fixture
 def folder(sender):
-    return sender.contact.folder
+    return sender.endpoint.folder
 
 
 def send(links, number, size=8):
-    links.send(FIRST_STAGE, Verdict(number, []), {"x": torch.full([size], number)})
+    links.send(FIRST_STAGE, SamplerOutput(number, []), {"x": torch.full([size], number)})
 
 
 def receive(links):
@@ -56,7 +56,7 @@ def buffers(folder):
 
 
 def mapped(receiver):
-    return list(receiver._inlets[ENCODER]._mapped.values())
+    return list(receiver._incoming[ENCODER]._mapped.values())
 
 
 def test_a_receiver_that_keeps_up_maps_one_buffer_once(folder, sender, receiver):
@@ -107,7 +107,7 @@ def test_two_threads_can_send_on_one_link(sender, receiver):
 def test_a_buffer_is_read_after_its_event_and_freed_after_the_copy_out(folder, sender, receiver):
     send(sender, 0)
     receive(receiver)
-    receiver._inlets[ENCODER].release()
+    receiver._incoming[ENCODER].release()
     (buffer,), (file,) = mapped(receiver), buffers(folder)
     send(sender, 1)
     contents, marks = buffer._bytes.clone(), []
@@ -116,14 +116,14 @@ def test_a_buffer_is_read_after_its_event_and_freed_after_the_copy_out(folder, s
     buffer._filled = Mock(query=lambda: next(answers) and buffer._bytes.copy_(contents) is not None)
     assert receive(receiver) == 1
     buffer._emptied = Mock(synchronize=lambda: marks.append(file.read_bytes()[0]))
-    receiver._inlets[ENCODER].release()
+    receiver._incoming[ENCODER].release()
     assert [*marks, file.read_bytes()[0]] == [cuda_ipc._BUSY, cuda_ipc._FREE]
 
 
 def test_waiting_for_a_senders_stream_ends_when_the_sender_does(sender, receiver):
     send(sender, 0)
     receive(receiver)
-    receiver._inlets[ENCODER].release()
+    receiver._incoming[ENCODER].release()
     deadline = time.monotonic() + 3
     mapped(receiver)[0]._filled = Mock(query=lambda: time.monotonic() > deadline)
     send(sender, 1)
@@ -136,7 +136,7 @@ def test_a_sender_that_closes_leaves_no_files_and_its_unread_tensors_are_refused
     folder, sender, receiver
 ):
     send(sender, 0)
-    assert receiver._sockets.has_mail(5)
+    assert receiver._sockets.has_message(5)
     sender.close()
     assert not buffers(folder)
     with pytest.raises(WorkerLostError):
@@ -154,17 +154,20 @@ def test_sending_to_a_closed_receiver_neither_blocks_nor_fills_the_device(folder
 
 def test_cuda_handles_survive_msgpack():
     handles = cuda_ipc._CudaHandles((bytes(66), 2**33, 512, b"/torch_1_2_0", 3), bytes(range(64)))
-    ticket = cuda_ipc.Ticket("link", "buffer-a", handles, ["buffer-a"])
-    assert msgspec.msgpack.decode(msgspec.msgpack.encode(ticket), type=cuda_ipc.Ticket) == ticket
+    buffer_handle = cuda_ipc.BufferHandle("link", "buffer-a", handles, ["buffer-a"])
+    assert (
+        msgspec.msgpack.decode(msgspec.msgpack.encode(buffer_handle), type=cuda_ipc.BufferHandle)
+        == buffer_handle
+    )
 
 
 def send_twice_then_idle(links, device):
     tensors = {"x": torch.ones(8, device=device)}
-    links.send(FIRST_STAGE, Verdict(0, []), tensors)
+    links.send(FIRST_STAGE, SamplerOutput(0, []), tensors)
     links.receive(timeout_s=60)
     if device.type == "cuda":
         torch.cuda._sleep(4_000_000_000)  # two seconds: killed with its event still pending
-    links.send(FIRST_STAGE, Verdict(1, []), tensors)
+    links.send(FIRST_STAGE, SamplerOutput(1, []), tensors)
     time.sleep(60)
 
 
@@ -173,9 +176,9 @@ def test_a_killed_sender_is_an_error_and_leaves_the_receiver_working(device):
     ends = linked_to_a_process("cuda-ipc", send_twice_then_idle, torch.device(device))
     with ends as (receiver, process):
         _, first = receiver.receive(timeout_s=60)
-        receiver._inlets[ENCODER].release()
-        receiver.send(ENCODER, Verdict(0, []), {})
-        assert receiver._sockets.has_mail(10)
+        receiver._incoming[ENCODER].release()
+        receiver.send(ENCODER, SamplerOutput(0, []), {})
+        assert receiver._sockets.has_message(10)
         process.kill()
         process.join()
         with pytest.raises(WorkerLostError):

@@ -14,10 +14,19 @@ from eyrie.actors.transport.links import Links, _Header
 from eyrie.actors.transport.packing import TensorSpec
 from eyrie.actors.transport.sockets import make_key
 from eyrie.cluster.errors import WorkerLostError
-from eyrie.cluster.messages import Batch, Encode, Encoded, Fetch, Halt, ImageSlice, Row, Sampling
+from eyrie.cluster.messages import (
+    Batch,
+    EncodeImage,
+    FetchEmbeddings,
+    Halt,
+    ImageEncoded,
+    ImageSlice,
+    SamplingParams,
+    ScheduledSeq,
+)
 from eyrie.cluster.topology import ENCODER, FIRST_STAGE
 from tests.kit.links import THERE, linked, linked_to_a_process
-from tests.kit.rig import plan
+from tests.kit.rig import make_plan
 from tests.kit.tiny import TALL, WIDE, WIDTH
 
 SLICES = [ImageSlice(b"a", 2, [0, 1])]
@@ -35,14 +44,14 @@ SLICES = [ImageSlice(b"a", 2, [0, 1])]
 )
 def ends(request):
     with linked(*request.param) as ends:
-        assert all(end.contact.folder.stat().st_mode & 0o077 == 0 for end in ends)
+        assert all(end.endpoint.folder.stat().st_mode & 0o077 == 0 for end in ends)
         yield ends
-    assert not any(end.contact.folder.exists() for end in ends)
+    assert not any(end.endpoint.folder.exists() for end in ends)
 
 
 def test_messages_and_tensors_arrive_whole_and_in_order(ends):
     sender, receiver = ends
-    row = Row("r", [1, 2], 3, [4], sampling=Sampling(0.5, seed=2**64 - 1))
+    row = ScheduledSeq("r", [1, 2], 3, [4], sampling=SamplingParams(0.5, seed=2**64 - 1))
     tensors = {"hidden": torch.randn(3000, 700), "taps": torch.randn(5, 3).bfloat16().T}
     for number in range(3):  # more than a socket's buffers hold, so sending cannot have waited
         sender.send(FIRST_STAGE, Batch(number, [row], SLICES, []), tensors)
@@ -84,26 +93,26 @@ def test_a_peer_on_another_node_needs_the_pipelines_key(has_a_key):
         linked("socket", across_nodes=True) as (sender, receiver),
         closing(Links(ENCODER, THERE, key=make_key())) as stranger,
     ):
-        stranger.connect({FIRST_STAGE: receiver.contact})
+        stranger.connect({FIRST_STAGE: receiver.endpoint})
         if not has_a_key:
             plain = stranger._sockets._outboxes[FIRST_STAGE] = stranger._sockets._context.socket(
                 PUSH
             )
-            plain.connect(f"tcp://127.0.0.1:{receiver.contact.port}")
-        stranger.send(FIRST_STAGE, Encoded(b"stranger"), {})
+            plain.connect(f"tcp://127.0.0.1:{receiver.endpoint.port}")
+        stranger.send(FIRST_STAGE, ImageEncoded(b"stranger"), {})
         with pytest.raises(TimeoutError):
             receiver.receive(0.3)
-        sender.send(FIRST_STAGE, Encoded(b"friend"), {})
-        assert receiver.receive(5)[0] == Encoded(b"friend")
+        sender.send(FIRST_STAGE, ImageEncoded(b"friend"), {})
+        assert receiver.receive(5)[0] == ImageEncoded(b"friend")
 
 
-def announce_a_parcel(sender, device=None):
+def announce_a_packed_buffer(sender, device=None):
     spec = TensorSpec("x", "float32", [8])
-    sender._post(FIRST_STAGE, _Header(ENCODER, Halt(), [spec], "channel"))
+    sender._send_frames(FIRST_STAGE, _Header(ENCODER, Halt(), [spec], "channel"))
 
 
 def announce_then_idle(sender, device):
-    announce_a_parcel(sender)
+    announce_a_packed_buffer(sender)
     time.sleep(60)
 
 
@@ -115,42 +124,48 @@ def test_a_sender_that_dies_in_mid_message_is_an_error(transport, monkeypatch):
     with linked_to_a_process(transport, announce_then_idle, *devices) as (receiver, process):
         if transport == "nccl":  # which may notice nothing
             monkeypatch.setattr(distributed, "RECEIVE_TIMEOUT", timedelta(seconds=5))
-        assert receiver._sockets.has_mail(60)
+        assert receiver._sockets.has_message(60)
         threading.Timer(0.1, process.kill).start()
         with pytest.raises(WorkerLostError, match="the link encoder to stage-0 failed"):
             receiver.receive()
 
 
-def test_a_parcel_that_never_comes_is_an_error_but_a_slow_receiver_is_not(monkeypatch):
+def test_a_packed_buffer_that_never_comes_is_an_error_but_a_slow_receiver_is_not(monkeypatch):
     with linked("gloo") as (sender, receiver):
         monkeypatch.setattr(distributed, "RECEIVE_TIMEOUT", timedelta(seconds=0.3))
         sender.send(FIRST_STAGE, Halt(), {"x": torch.ones(8)})
         time.sleep(0.5)
         assert receiver.receive()[1]["x"].sum() == 8
-        announce_a_parcel(sender)
+        announce_a_packed_buffer(sender)
         with pytest.raises(WorkerLostError, match="Timed out"):
             receiver.receive()
 
 
 def test_the_first_stage_keeps_batches_in_order_when_image_rows_come_late(vision_model):
     sent = []
-    stage = StageWorker(plan(vision_model, cuts=[4])[0], 0, lambda _, m, __: sent.append(m.id))
-    stage.handle(Batch(0, [Row("r", [1, 2], 0, [0], 3)], SLICES, []), {})
-    stage.handle(Batch(1, [Row("r", [3], 2, [0], 4)], [], []), {})
+    stage = StageWorker(make_plan(vision_model, cuts=[4])[0], 0, lambda _, m, __: sent.append(m.id))
+    stage.handle(Batch(0, [ScheduledSeq("r", [1, 2], 0, [0], 3)], SLICES, []), {})
+    stage.handle(Batch(1, [ScheduledSeq("r", [3], 2, [0], 4)], [], []), {})
     assert sent == []
-    stage.handle(Fetch(0, SLICES, []), {"images": torch.zeros(2, WIDTH)})
+    stage.handle(FetchEmbeddings(0, SLICES, []), {"images": torch.zeros(2, WIDTH)})
     assert sent == [0, 1]
 
 
 def test_the_encoder_hands_out_cached_rows_while_it_encodes(vision_model):
     sent, jobs = [], []
-    encoder = EncoderWorker(plan(vision_model)[0], lambda _, m, t: sent.append((m, t)), jobs.append)
-    encoder.handle(Encode(b"a", WIDE, 12), {})
+    encoder = EncoderWorker(
+        make_plan(vision_model)[0], lambda _, m, t: sent.append((m, t)), jobs.append
+    )
+    encoder.handle(EncodeImage(b"a", WIDE, 12), {})
     jobs.pop()()
-    encoder.handle(Encode(b"b", TALL, 12), {})
-    encoder.handle(Fetch(0, SLICES, []), {})
+    encoder.handle(EncodeImage(b"b", TALL, 12), {})
+    encoder.handle(FetchEmbeddings(0, SLICES, []), {})
     background = threading.Thread(target=jobs.pop())
     background.start()
     background.join()
-    assert [message for message, _ in sent] == [Encoded(b"a"), Fetch(0, SLICES, []), Encoded(b"b")]
+    assert [message for message, _ in sent] == [
+        ImageEncoded(b"a"),
+        FetchEmbeddings(0, SLICES, []),
+        ImageEncoded(b"b"),
+    ]
     assert torch.equal(sent[1][1]["images"], encoder.cache[b"a"][2:4])

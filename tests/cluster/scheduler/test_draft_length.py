@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from eyrie.cluster.messages import Proposal, Verdict
-from eyrie.cluster.scheduler.draft_length import Pacer
-from eyrie.cluster.scheduler.scheduler import Limits, Scheduler
+from eyrie.cluster.messages import DraftOutput, SamplerOutput
+from eyrie.cluster.scheduler.draft_length import DraftLengthController
+from eyrie.cluster.scheduler.scheduler import Scheduler, SchedulerConfig
 from tests.kit.simulation import make_request
 
 LONGEST = 4
@@ -39,12 +39,16 @@ class Machine:
     ):
         self.chance, self.now, self.lengths = random.Random(0), 0.0, Counter()
         self._longest, self._prompt, self._answer = longest, prompt, answer
-        self._free_at, self._reports = [0.0] * num_stages, []
-        limits = Limits(
-            256, 10**4, 0, 128, budget, longest, share_prefixes=False, copy_repeats=False
+        self._free_at, self._results = [0.0] * num_stages, []
+        scheduler_config = SchedulerConfig(
+            256, 10**4, 0, 128, budget, longest, enable_prefix_caching=False, prompt_lookup=False
         )
-        self.scheduler = Scheduler(limits, num_devices=num_stages, has_drafter=longest > 0)
-        self.scheduler.pacer = Pacer(longest, num_stages, clock=lambda: self.now)
+        self.scheduler = Scheduler(
+            scheduler_config, num_devices=num_stages, has_drafter=longest > 0
+        )
+        self.scheduler.draft_length_controller = DraftLengthController(
+            longest, num_stages, clock=lambda: self.now
+        )
         for _ in range(num_clients):
             self._ask()
 
@@ -54,10 +58,10 @@ class Machine:
         while num_steps:
             for batch in self.scheduler.schedule():
                 self._run(batch, skill, slowdown * self.chance.uniform(0.8, 1.2))
-            self._reports.sort(key=lambda timed: timed[0])
-            self.now, report = self._reports.pop(0)
-            num_steps -= isinstance(report, Verdict)
-            for update in self.scheduler.apply(report):
+            self._results.sort(key=lambda timed: timed[0])
+            self.now, result = self._results.pop(0)
+            num_steps -= isinstance(result, SamplerOutput)
+            for update in self.scheduler.apply(result):
                 tokens += len(update.token_ids)
                 if update.finish_reason:
                     self._ask()
@@ -68,22 +72,22 @@ class Machine:
         self.scheduler.add(make_request(*[0] * self._prompt, max_tokens=length))
 
     def _run(self, batch, skill, noise):
-        at, rows = self.now, batch.rows
-        seconds = noise * seconds_to_verify(sum(len(row.token_ids) for row in rows))
+        at, seqs = self.now, batch.seqs
+        seconds = noise * seconds_to_verify(sum(len(seq.token_ids) for seq in seqs))
         for stage, free_at in enumerate(self._free_at):
             at = self._free_at[stage] = max(at, free_at) + seconds / len(self._free_at)
-        runs = [[0] * (1 + self._num_right(row, skill)) if row.sampling else [] for row in rows]
-        self._reports.append((at, Verdict(batch.id, runs)))
+        runs = [[0] * (1 + self._num_right(seq, skill)) if seq.sampling else [] for seq in seqs]
+        self._results.append((at, SamplerOutput(batch.id, runs)))
         if self._longest:
-            length = max(row.num_proposals for row in rows)
+            length = max(seq.num_proposals for seq in seqs)
             self.lengths[length] += 1
             self._free_at[-1] += noise * seconds_to_draft(length)
-            drafts = [[0] * row.num_proposals for row in rows]
-            self._reports.append((self._free_at[-1], Proposal(batch.id, drafts)))
+            drafts = [[0] * seq.num_proposals for seq in seqs]
+            self._results.append((self._free_at[-1], DraftOutput(batch.id, drafts)))
 
-    def _num_right(self, row, skill):
-        wrong = (n for n in range(row.num_drafts) if self.chance.random() >= skill)
-        return next(wrong, row.num_drafts)
+    def _num_right(self, seq, skill):
+        wrong = (n for n in range(seq.num_drafts) if self.chance.random() >= skill)
+        return next(wrong, seq.num_drafts)
 
 
 @pytest.mark.parametrize("num_requests", [1, 4, 8, 48])
@@ -138,11 +142,11 @@ def test_a_machine_that_slows_down_does_not_mislead_it():
 
 
 def test_without_drafts_a_step_does_not_wait_for_the_drafter_but_its_pages_do():
-    scheduler = Scheduler(Limits(8, 2, 0, 8, 16), has_drafter=True)
+    scheduler = Scheduler(SchedulerConfig(8, 2, 0, 8, 16), has_drafter=True)
     scheduler.add(request := make_request(0, 1, 0, max_tokens=8))
     for batch_id in 0, 1:
         assert [batch.id for batch in scheduler.schedule()] == [batch_id]
-        scheduler.apply(Verdict(batch_id, [[1]]))
+        scheduler.apply(SamplerOutput(batch_id, [[1]]))
     assert (scheduler.schedule(), request.num_published_pages) == ([], 0)
-    scheduler.apply(Proposal(0, [[]]))
+    scheduler.apply(DraftOutput(0, [[]]))
     assert (len(scheduler.schedule()), request.num_published_pages) == (1, 1)

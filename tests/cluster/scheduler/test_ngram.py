@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eyrie.cluster.scheduler.ngram import Echo
+from eyrie.cluster.scheduler.ngram import NgramProposer
 
 
 def by_brute_force(tokens, count):
@@ -20,6 +20,6 @@ def by_brute_force(tokens, count):
 
 @given(st.lists(st.sampled_from([0, 0xD800, 262_143]), min_size=1, max_size=60), st.integers(0, 5))
 def test_drafts_continue_the_latest_longest_match_as_the_sequence_grows(tokens, count):
-    echo = Echo()
+    echo = NgramProposer()
     for end in range(1, len(tokens) + 1, 2):
         assert echo.drafts(tokens[:end], count) == by_brute_force(tokens[:end], count)

@@ -5,8 +5,8 @@ from itertools import count
 import pytest
 
 from eyrie.cluster.errors import RequestError
-from eyrie.cluster.messages import Verdict
-from eyrie.cluster.scheduler.scheduler import Limits, Scheduler
+from eyrie.cluster.messages import SamplerOutput
+from eyrie.cluster.scheduler.scheduler import Scheduler, SchedulerConfig
 from tests.kit.rig import assert_idle
 from tests.kit.simulation import BROKEN, IMAGE_BYTES, Simulation, expected_output, make_request
 
@@ -25,13 +25,13 @@ def finish(run, *requests, **options):
 def test_requests_for_one_image_share_one_encoding():
     run = simulation()
     finish(run, *(run.add(make_request(token, b"A")) for token in range(5)))
-    counters = run.scheduler.counters
+    stats = run.scheduler.stats
     assert run.encodings == [b"A"]
-    assert (counters.encoder_cache_misses, counters.encoder_cache_hits) == (1, 4)
+    assert (stats.encoder_cache_misses, stats.encoder_cache_hits) == (1, 4)
 
 
 def test_others_go_on_while_an_image_is_encoded():
-    run = simulation(image_cache_bytes=2 * IMAGE_BYTES)
+    run = simulation(encoder_cache_bytes=2 * IMAGE_BYTES)
     finish(run, run.add(make_request(b"A")))
     slow = run.add(make_request(0, 1, 0, b"B"))
     others = [run.add(make_request(1, b"A")), run.add(make_request(1, 1))]
@@ -47,7 +47,7 @@ def test_a_long_prompt_takes_short_turns_beside_a_stream_and_long_ones_alone():
     while not stream.num_output_tokens:
         run.step()
     finish(run, stream, run.add(make_request(*[1] * 110, max_tokens=1)))
-    chunks = {(len(batch.rows), len(batch.rows[-1].token_ids)) for batch in run.batches}
+    chunks = {(len(batch.seqs), len(batch.seqs[-1].token_ids)) for batch in run.batches}
     assert {size for count, size in chunks if count == 2} == {8}
     assert (1, 32) in chunks
 
@@ -58,11 +58,11 @@ def test_a_prompt_takes_short_turns_while_a_stream_is_in_another_flight():
     while not stream.num_output_tokens:
         run.step()
     finish(run, stream, run.add(make_request(*[1] * 40, max_tokens=1)))
-    assert max(len(row.token_ids) for batch in run.batches for row in batch.rows) == 8
+    assert max(len(seq.token_ids) for batch in run.batches for seq in batch.seqs) == 8
 
 
 def test_the_least_recently_used_image_is_evicted():
-    run = simulation(image_cache_bytes=2 * IMAGE_BYTES, share_prefixes=False)
+    run = simulation(encoder_cache_bytes=2 * IMAGE_BYTES, enable_prefix_caching=False)
     for digest in b"A", b"B", b"A", b"C", b"A", b"B":
         finish(run, run.add(make_request(digest)))
     assert run.encodings == [b"A", b"B", b"C", b"B"]
@@ -76,7 +76,7 @@ def test_an_image_inside_a_prefix_hit_is_not_encoded():
 
 
 def test_an_image_whose_requests_left_is_never_started():
-    run = simulation(image_cache_bytes=3 * IMAGE_BYTES)
+    run = simulation(encoder_cache_bytes=3 * IMAGE_BYTES)
     first, second = run.add(make_request(b"A")), run.add(make_request(b"B"))
     run.run(stalled=["encoding"])
     run.scheduler.finish(second)
@@ -101,7 +101,9 @@ def test_an_image_that_cannot_be_encoded_fails_only_its_own_requests():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_late_eviction_does_not_delete_an_image_that_came_back(seed):
-    run = simulation(seed, image_cache_bytes=IMAGE_BYTES, share_prefixes=False, num_devices=3)
+    run = simulation(
+        seed, encoder_cache_bytes=IMAGE_BYTES, enable_prefix_caching=False, num_devices=3
+    )
     requests = [run.add(make_request(0, digest)) for digest in (b"A", b"B", b"A")]
     while run.step(stalled=["encoder"]) or run.step():  # the encoder hears everything last
         pass
@@ -186,7 +188,7 @@ def test_a_later_turn_reuses_the_pages_of_the_answer():
 def test_the_youngest_request_is_preempted_and_loses_nothing():
     run = simulation(num_pages=12)
     old, young = run.add(make_request(0, max_tokens=20)), run.add(make_request(1, max_tokens=20))
-    while not run.scheduler.counters.preemptions:
+    while not run.scheduler.stats.preemptions:
         assert run.step()
     assert (run.scheduler.running, list(run.scheduler.waiting)) == ([old], [young])
     finish(run, old, young)
@@ -199,7 +201,7 @@ def test_a_long_prompt_does_not_stall_a_decoding_request():
         run.step(stalled=["encoding"])
     run.batches.clear()
     finish(run, long, short)
-    assert all(batch.rows[0].request_id == short.id for batch in run.batches[:11])
+    assert all(batch.seqs[0].request_id == short.id for batch in run.batches[:11])
 
 
 def test_drafts_do_not_starve_a_prompt_or_a_decoding_request():
@@ -212,7 +214,7 @@ def test_drafts_do_not_starve_a_prompt_or_a_decoding_request():
     while not run.outputs[late.id]:
         run.step()
     assert len(run.batches) <= 12  # a quarter of 16 tokens a step
-    assert all(len(batch.rows) >= 8 for batch in run.batches)
+    assert all(len(batch.seqs) >= 8 for batch in run.batches)
 
 
 @pytest.mark.parametrize("budget", [2, 3, 8])
@@ -226,25 +228,27 @@ def test_a_prompt_advances_even_when_decoding_could_fill_the_budget(budget):
     assert len(run.batches) <= 16
 
 
-def time_through(num_stages, requests, **limits):
+def time_through(num_stages, requests, **scheduler_config):
     """On a virtual clock, with stages that each take one tick for any batch."""
-    limits = {"max_num_seqs": 64, "max_num_batched_tokens": 64} | limits
-    scheduler = Scheduler(Limits(1024, 4, 0, **limits), num_devices=num_stages)
+    scheduler_config = {"max_num_seqs": 64, "max_num_batched_tokens": 64} | scheduler_config
+    scheduler = Scheduler(SchedulerConfig(1024, 4, 0, **scheduler_config), num_devices=num_stages)
     for request in requests:
         scheduler.add(request)
-    now, num_batches, free_at, arrivals, order = 0, 0, [0] * num_stages, [], count()
+    now, num_batches, free_at, arrivals, command = 0, 0, [0] * num_stages, [], count()
     while True:
         for batch in scheduler.schedule():
             clock, num_batches = now, num_batches + 1
             for stage in range(num_stages):
                 clock = free_at[stage] = max(clock, free_at[stage]) + 1
-            verdict = Verdict(batch.id, [[0] if row.sampling else [] for row in batch.rows])
-            heapq.heappush(arrivals, (clock, next(order), verdict))
+            sampler_output = SamplerOutput(
+                batch.id, [[0] if seq.sampling else [] for seq in batch.seqs]
+            )
+            heapq.heappush(arrivals, (clock, next(command), sampler_output))
         if not arrivals:
             assert_idle(scheduler)
             return now, num_batches
-        now, _, verdict = heapq.heappop(arrivals)
-        scheduler.apply(verdict)
+        now, _, sampler_output = heapq.heappop(arrivals)
+        scheduler.apply(sampler_output)
 
 
 @pytest.mark.parametrize("num_stages", [2, 4, 8])
@@ -259,12 +263,12 @@ def test_with_enough_requests_the_stages_finish_a_batch_every_tick(num_stages):
     ("num_stages", "num_requests", "sizes"), [(1, 48, [48]), (2, 46, [23] * 2), (2, 48, [16] * 3)]
 )
 def test_a_crowded_pipeline_keeps_a_batch_queued(num_stages, num_requests, sizes):
-    scheduler = Scheduler(Limits(1024, 4, 0, 64, 64), num_devices=num_stages)
+    scheduler = Scheduler(SchedulerConfig(1024, 4, 0, 64, 64), num_devices=num_stages)
     for number in range(num_requests):
         scheduler.add(make_request(number, max_tokens=9))
     for batch in scheduler.schedule():
-        scheduler.apply(Verdict(batch.id, [[0]] * len(batch.rows)))
-    assert [len(batch.rows) for batch in scheduler.schedule()] == sizes
+        scheduler.apply(SamplerOutput(batch.id, [[0]] * len(batch.seqs)))
+    assert [len(batch.seqs) for batch in scheduler.schedule()] == sizes
 
 
 def test_one_prompts_chunks_follow_each_other_down_the_pipeline():

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from types import SimpleNamespace
 
-from eyrie.cluster.scheduler.draft_length import Pacer
+from eyrie.cluster.scheduler.draft_length import DraftLengthController
 from tests.kit.rig import assert_idle
 from tests.kit.simulation import BROKEN, Simulation, expected_output, make_request
 
@@ -31,8 +31,9 @@ def simulate(seed):
         num_encoders=chance.choice([1, 1, 2, 3]),
     )
     if simulation.drafter and chance.random() < 0.5:
-        simulation.scheduler.pacer = SimpleNamespace(
-            choose=lambda _, most: chance.choice([0, 0, 1, 3]), observe=Pacer(3).observe
+        simulation.scheduler.draft_length_controller = SimpleNamespace(
+            choose=lambda _, most: chance.choice([0, 0, 1, 3]),
+            observe=DraftLengthController(3).observe,
         )
     aborted, loss_rate = set(), chance.choice([0, 0.1, 0.7])
     for number, request in enumerate(requests, 1):
@@ -57,7 +58,7 @@ def simulate(seed):
             assert (actual, request.id in simulation.errors) == ([], True)
         else:
             assert actual == expected
-    counts = {k: v for k, v in vars(simulation.scheduler.counters).items() if isinstance(v, int)}
+    counts = {k: v for k, v in vars(simulation.scheduler.stats).items() if isinstance(v, int)}
     return counts | {"errors": len(simulation.errors)}
 
 

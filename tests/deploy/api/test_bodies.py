@@ -8,7 +8,7 @@ import pytest
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.api.protocol.bodies import ChatBody, CompletionBody
 from eyrie.deploy.client.bodies import chat_body
-from tests.kit.rig import admit, chat, plan
+from tests.kit.rig import admit, chat, make_plan
 
 
 def completion(**fields):
@@ -16,21 +16,21 @@ def completion(**fields):
 
 
 @pytest.fixture
-def admission(text_model):
-    return plan(text_model)[1]
+def input_processor(text_model):
+    return make_plan(text_model)[1]
 
 
-def test_a_seed_of_minus_one_is_a_new_seed_each_time(admission):
+def test_a_seed_of_minus_one_is_a_new_seed_each_time(input_processor):
     def seeds(seed):
-        return {admit(admission, "Hi", seed=seed).sampling.seed for _ in range(3)}
+        return {admit(input_processor, "Hi", seed=seed).sampling.seed for _ in range(3)}
 
     assert (len(seeds(-1)), len(seeds(-2))) == (3, 1)
 
 
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "n_predict"])
-def test_a_limit_of_minus_one_is_no_limit(admission, name):
-    request = admit(admission, "Hi", **{name: -1})
-    assert request.num_prompt_tokens + request.max_tokens == admission.max_model_len
+def test_a_limit_of_minus_one_is_no_limit(input_processor, name):
+    request = admit(input_processor, "Hi", **{name: -1})
+    assert request.num_prompt_tokens + request.max_tokens == input_processor.max_model_len
     assert completion(**{name: -1}).max_tokens is None
 
 
@@ -54,10 +54,10 @@ def test_an_off_value_means_what_it_means_to_llama_cpp(given, meant):
     assert completion(**given).model_dump(include=set(meant)) == meant
 
 
-def test_features_that_are_switched_off_change_nothing(admission):
+def test_features_that_are_switched_off_change_nothing(input_processor):
     vllm = {"use_beam_search": False, "length_penalty": 1.0, "bad_words": [], "priority": 0}
     llama_cpp = {"typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5.0, "top_n_sigma": -1.0}
-    plain, other = (admit(admission, "Hi", seed=1, **more) for more in ({}, vllm | llama_cpp))
+    plain, other = (admit(input_processor, "Hi", seed=1, **more) for more in ({}, vllm | llama_cpp))
     assert (other.sampling, other.token_ids) == (plain.sampling, plain.token_ids)
 
 

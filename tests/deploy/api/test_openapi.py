@@ -60,20 +60,20 @@ ODD = st.recursive(
 @pytest.fixture(scope="module")
 def served(vision_model, drafter):
     with live_server(vision_model, drafter) as (url, engine):
-        yield url, engine.coordinator.scheduler.counters
+        yield url, engine.coordinator.scheduler.stats
         scheduler = engine.coordinator.scheduler
         wait_until(lambda: not scheduler.running)
         assert_idle(scheduler)
-        assert engine.coordinator.trouble is None
+        assert engine.coordinator.unready_reason is None
 
 
 @pytest.fixture
 def reaches_the_model(served):
     """A server that refused every request would give no 5xx either."""
-    _, counters = served
-    before = counters.decode_steps
+    _, stats = served
+    before = stats.decode_steps
     yield
-    assert counters.decode_steps > before
+    assert stats.decode_steps > before
 
 
 @pytest.fixture(scope="module")

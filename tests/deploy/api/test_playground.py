@@ -22,7 +22,7 @@ from eyrie.actors.ray import handle
 from eyrie.actors.ray.worker import Stopwatch
 from eyrie.cluster.errors import EyrieError
 from eyrie.cluster.settings import Settings
-from eyrie.cluster.topology import FIRST_STAGE, Link, Vitals
+from eyrie.cluster.topology import FIRST_STAGE, Link, WorkerStats
 from eyrie.deploy.api.routes import build_routes
 from eyrie.deploy.engine.status import Activity, Status
 from tests.kit.browser import CHROMIUM, DESKTOP, PHONE, drop, figures, headless_browser, paste
@@ -32,24 +32,24 @@ from tests.kit.playground import (
     ask_and_hold,
     button,
     configure,
-    count_stored_pictures,
+    count_stored_images,
     exchange,
     extend_answer,
     finished_answer,
     hold_answer,
+    images_in,
     message_box,
     pick,
-    pictures_in,
     press,
     script_answer,
     script_refusal,
     send,
-    stored_pictures,
+    stored_images,
     wait_for_frames,
 )
 from tests.kit.rig import Rig, Scripted, running_engine
 from tests.kit.server import wait_until
-from tests.kit.tiny import TALL, WIDE, picture, to_file
+from tests.kit.tiny import TALL, WIDE, image, to_file
 
 KEY = "clé"
 PLAINLY = {"stream": False, "stream_options": None}
@@ -126,14 +126,14 @@ def page(browser, site):
     assert [url for url in urls if not url.startswith(f"{site.origin}/")] == []
 
 
-def test_a_chat_about_a_dropped_and_a_pasted_picture(page, site):
+def test_a_chat_about_a_dropped_and_a_pasted_image(page, site):
     configure(page, "Max tokens", "12")
     drop(page, "wide.png", WIDE)
-    drop(page, "unwanted.png", picture(9))
+    drop(page, "unwanted.png", image(9))
     paste(page, "tall.png", TALL)
     press(page, "Remove unwanted.png")
     first = send(page, "What?")
-    assert pictures_in(first["messages"][0]) == [WIDE, TALL]
+    assert images_in(first["messages"][0]) == [WIDE, TALL]
 
     answer = finished_answer(page)
     reply = page.request.post(
@@ -163,12 +163,12 @@ def test_a_chat_about_a_dropped_and_a_pasted_picture(page, site):
     expect(page.get_by_role("article")).to_have_count(1)
 
 
-def test_a_picked_picture_is_sent_even_if_the_browser_cannot_show_it(page):
+def test_a_picked_image_is_sent_even_if_the_browser_cannot_show_it(page):
     tiff = to_file(Image.new("RGB", (20, 20), "teal"), "TIFF")
     configure(page, "Max tokens", "2")
     pick(page, "scan.tif", tiff)
     expect(page.get_by_role("list", name="Pictures to send")).to_contain_text("scan.tif")
-    assert pictures_in(send(page, "")["messages"][0]) == [tiff]
+    assert images_in(send(page, "")["messages"][0]) == [tiff]
     expect(finished_answer(page)).to_contain_text("Cut off at Max tokens")
 
 
@@ -259,17 +259,17 @@ def test_the_diagram_shows_each_replica_as_it_is(page, site, portal):
 
     class HalfBusy(dict):
         def get(self, address):
-            return Vitals(time.monotonic() / 2, 0)
+            return WorkerStats(time.monotonic() / 2, 0)
 
     site.peers += [
         replace(
             own,
             replica="b",
             workers=[linked, own.workers[2]],
-            vitals=HalfBusy(),
+            worker_stats=HalfBusy(),
             activity=Activity(3, 1, 0, 0),
         ),
-        replace(own, replica="c", trouble="a worker ended"),
+        replace(own, replica="c", unready_reason="a worker ended"),
     ]
     page.reload()
     expect(page.locator(".replica .state")).to_have_text(["Idle", "Working", "Recovering"])
@@ -327,7 +327,7 @@ def test_nothing_scrolls_sideways_on_a_phone(page):
     page.set_viewport_size(PHONE)
     word = "long" * 60
     script_answer(page, ({"content": word}, [word]))
-    drop(page, "banner.png", picture(5, (400, 2)))
+    drop(page, "banner.png", image(5, (400, 2)))
     drop(page, word, b"?")
     assert find_too_wide() == []
     send(page, word)
@@ -351,7 +351,7 @@ def test_a_reload_keeps_the_chat_the_draft_and_the_settings(page):
     page.get_by_label("Tint").uncheck()
     pick(page, "photo.bmp", photo)
     message_box(page).fill("And this?")
-    wait_until(lambda: count_stored_pictures(page) == 3)
+    wait_until(lambda: count_stored_images(page) == 3)
 
     page.reload()
     expect(message_box(page)).to_have_value("And this?")
@@ -365,7 +365,7 @@ def test_a_reload_keeps_the_chat_the_draft_and_the_settings(page):
         *first["messages"],
     ]
     assert second["max_completion_tokens"] == 12
-    wait_until(lambda: count_stored_pictures(page) == 2)
+    wait_until(lambda: count_stored_images(page) == 2)
 
 
 def test_a_reload_in_mid_answer_loses_nothing(page):
@@ -386,7 +386,7 @@ def test_a_reload_in_mid_answer_loses_nothing(page):
 def test_a_duplicated_tab_and_its_original_keep_their_own_chats(page):
     drop(page, "wide.png", WIDE)
     exchange(page, "Mine?", "Yours")
-    wait_until(lambda: count_stored_pictures(page) == 1)
+    wait_until(lambda: count_stored_images(page) == 1)
     with page.expect_popup() as opened:
         page.evaluate("open(location.href)")  # which copies the tab's storage, as Duplicate does
     other = opened.value
@@ -394,31 +394,31 @@ def test_a_duplicated_tab_and_its_original_keep_their_own_chats(page):
     press(other, "New chat")
     exchange(other, "Other?", "Another")
     drop(other, "tall.png", TALL)
-    wait_until(lambda: count_stored_pictures(other) == 2)
+    wait_until(lambda: count_stored_images(other) == 2)
 
     page.reload()
     messages = exchange(page, "Still?", "Yes")["messages"]
-    assert (pictures_in(messages[0]), messages[1]["content"]) == ([WIDE], "Yours")
+    assert (images_in(messages[0]), messages[1]["content"]) == ([WIDE], "Yours")
     other.reload()
     expect(other.locator(".answer > .prose")).to_have_text(["Another"])
 
 
-def test_a_closed_tab_leaves_only_encrypted_pictures_and_only_for_a_day(page):
+def test_a_closed_tab_leaves_only_encrypted_images_and_only_for_a_day(page):
     drop(page, "private.png", WIDE)
     exchange(page, "A private question", "A private answer")
-    wait_until(lambda: count_stored_pictures(page) == 1)
-    assert WIDE[:16] not in stored_pictures(page)[0]
+    wait_until(lambda: count_stored_images(page) == 1)
+    assert WIDE[:16] not in stored_images(page)[0]
     later = page.context.new_page()
     page.close()
 
     later.clock.set_fixed_time(time.time() + 25 * 3600)
     later.goto(page.url)
     expect(later.get_by_role("heading", name="Ask about a picture")).to_be_visible()
-    wait_until(lambda: count_stored_pictures(later) == 0)
+    wait_until(lambda: count_stored_images(later) == 0)
     assert later.context.storage_state()["origins"] == []
 
 
-def test_erase_all_leaves_nothing_but_the_pictures_of_other_open_tabs(page, site):
+def test_erase_all_leaves_nothing_but_the_images_of_other_open_tabs(page, site):
     other = page.context.new_page()
     other.goto(page.url)
     drop(other, "tall.png", TALL)
@@ -428,7 +428,7 @@ def test_erase_all_leaves_nothing_but_the_pictures_of_other_open_tabs(page, site
     configure(page, "System text", "private")
     drop(page, "private.png", WIDE)
     exchange(page, "private", "private")
-    wait_until(lambda: count_stored_pictures(page) == 2)
+    wait_until(lambda: count_stored_images(page) == 2)
 
     page.on("dialog", lambda dialog: dialog.accept())
     press(page, "Settings")
@@ -436,9 +436,9 @@ def test_erase_all_leaves_nothing_but_the_pictures_of_other_open_tabs(page, site
         press(page, "Erase all")
     expect(page.get_by_label("This server needs its API key")).to_be_visible()
     assert "private" not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
-    wait_until(lambda: count_stored_pictures(page) == 1)
+    wait_until(lambda: count_stored_images(page) == 1)
     other.reload()
-    assert pictures_in(exchange(other, "Still?", "Yes")["messages"][0]) == [TALL]
+    assert images_in(exchange(other, "Still?", "Yes")["messages"][0]) == [TALL]
 
 
 def test_with_site_data_blocked_it_answers_and_warns_of_a_reload(page):
@@ -449,7 +449,7 @@ def test_with_site_data_blocked_it_answers_and_warns_of_a_reload(page):
     )
     page.reload()
     drop(page, "wide.png", WIDE)
-    assert pictures_in(exchange(page, "What?", "That")["messages"][0]) == [WIDE]
+    assert images_in(exchange(page, "What?", "That")["messages"][0]) == [WIDE]
     expect(
         page.get_by_text("a reload may lose the draft, chat, settings and pictures")
     ).to_be_visible()
@@ -458,18 +458,18 @@ def test_with_site_data_blocked_it_answers_and_warns_of_a_reload(page):
 def test_new_chat_can_be_undone_until_the_next_answer(page):
     drop(page, "wide.png", WIDE)
     exchange(page, "What?", "That")
-    wait_until(lambda: count_stored_pictures(page) == 1)
+    wait_until(lambda: count_stored_images(page) == 1)
     button(page, "New chat").dblclick()
     expect(page.get_by_role("article")).to_have_count(0)
     page.reload()
     press(page, "Undo")
     messages = exchange(page, "Why?", "Because")["messages"]
-    assert (pictures_in(messages[0]), messages[1]["content"]) == ([WIDE], "That")
+    assert (images_in(messages[0]), messages[1]["content"]) == ([WIDE], "That")
 
     press(page, "New chat")
     assert len(exchange(page, "Hello", "Hi")["messages"]) == 1
     expect(button(page, "Undo")).to_be_hidden()
-    wait_until(lambda: count_stored_pictures(page) == 0)
+    wait_until(lambda: count_stored_images(page) == 0)
 
 
 def test_copy_takes_the_answer_without_its_reasoning(page):
@@ -625,8 +625,8 @@ def test_reading_a_workers_busy_time_brings_one_beat_forward(portal, monkeypatch
     beat = actor_class.options().remote().beat.options().remote
     beat.return_value.future.return_value = answer
     monkeypatch.setattr(handle, "_ACTOR_CLASS", actor_class)
-    monkeypatch.setattr(handle, "_SHORTEST_REST_S", 0)
-    monkeypatch.setattr(handle, "_LONGEST_REST_S", 100)
+    monkeypatch.setattr(handle, "_MIN_INTERVAL_S", 0)
+    monkeypatch.setattr(handle, "_MAX_INTERVAL_S", 100)
     monkeypatch.setattr("ray.kill", Mock())
 
     member = portal.call(handle.Member, FIRST_STAGE, {}, None)

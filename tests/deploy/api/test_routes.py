@@ -14,7 +14,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.api import http, routes
+from eyrie.deploy.api import routes
 from eyrie.deploy.api.protocol import bodies as schema
 from tests.kit import tiny
 from tests.kit.live import live_server
@@ -331,7 +331,7 @@ def test_models_and_cluster_describe_what_is_served(http, vision_model):
 
 def test_metrics_account_for_every_token(http):
     before = read_metrics(http.get("/metrics").text)
-    body = chat(tiny.picture(99), ignore_eos=True)
+    body = chat(tiny.image(99), ignore_eos=True)
     usages = [http.post(CHAT, json=body).json()["usage"] for _ in range(2)]
     text = http.get("/metrics").text
     added = {name: value - before[name] for name, value in read_metrics(text).items()}

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eyrie.deploy.chat.normalizer import Fitting
+from eyrie.deploy.chat.normalizer import MessageNormalizer
 from eyrie.deploy.chat.template import ChatTemplate
-from eyrie.deploy.chat.template_message import Call, Turn
+from eyrie.deploy.chat.template_message import Call, TemplateMessage
 from tests.kit import templates
 from tests.kit.templates import (
     IMAGE,
@@ -149,11 +149,14 @@ def test_an_image_follows_its_result_if_the_template_cannot_write_it_there():
 
 def test_no_image_is_moved_past_another():
     """They are matched to their markers by order. Here, each one's text names it."""
-    fitting = Fitting(ChatTemplate(templates.STRICT, {}, takes_parts=True))
+    normalizer = MessageNormalizer(ChatTemplate(templates.STRICT, {}, takes_parts=True))
     roles = "system", "user", "assistant", "user", "assistant"
-    turns = [Turn(role, (None, str(number))) for number, role in enumerate(roles)]
-    turns[-1:] = Turn("assistant", calls=(Call("1", "f", {}),)), Turn("tool", (None, "4"))
-    texts = (part for turn in fitting.fit(turns, []) for part in turn.parts if part)
+    turns = [TemplateMessage(role, (None, str(number))) for number, role in enumerate(roles)]
+    turns[-1:] = (
+        TemplateMessage("assistant", calls=(Call("1", "f", {}),)),
+        TemplateMessage("tool", (None, "4")),
+    )
+    texts = (part for turn in normalizer.fit(turns, []) for part in turn.parts if part)
     assert "".join(texts).replace("\n", "") == "01234"
 
 

@@ -80,9 +80,9 @@ def test_smolvlm_finds_its_whole_history_in_the_cache():
     question = message(CAT, "Describe this image in detail.")
     first = rig.add(messages=[question], max_tokens=64)
     rig.run()
-    answer = rig.admission.prompts.tokenizer.decode(output(first))
+    answer = rig.input_processor.prompts.tokenizer.decode(output(first))
     history = [question, message(answer, role="assistant"), message("Shorter.")]
     second = rig.add(messages=history, max_tokens=1)
     rig.run()
     assert second.token_ids[: len(first.token_ids)] == first.token_ids
-    assert second.num_cached_tokens >= len(first.token_ids) - rig.blueprint.limits.page_size
+    assert second.num_cached_tokens >= len(first.token_ids) - rig.plan.scheduler_config.page_size

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, processors
 from eyrie.cluster.errors import RequestError, StartupError
 from eyrie.deploy.api.protocol.messages import ChatMessage
 from eyrie.deploy.chat import length, special_tokens
-from eyrie.deploy.chat.prompt_encoder import PromptWriter
+from eyrie.deploy.chat.prompt_encoder import PromptEncoder
 from eyrie.deploy.chat.sanitizer import MAX_DEPTH
 from tests.kit import tiny
 from tests.kit.templates import (
@@ -113,7 +113,7 @@ def test_a_model_with_a_template_for_tools_uses_it_when_there_are_tools():
 def test_a_chat_template_setting_replaces_the_model_s():
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = BARE
-    writer = PromptWriter(tokenizer, None, 100, chat_template=PLAIN)
+    writer = PromptEncoder(tokenizer, None, 100, chat_template=PLAIN)
     assert tokenizer.decode(writer.encode_chat([ChatMessage(**user("Q"))])) == "[user|Q]"
     assert writer.chat_template == PLAIN
 
@@ -121,7 +121,7 @@ def test_a_chat_template_setting_replaces_the_model_s():
 @pytest.mark.parametrize("mistake", ["{% if %}", "{{ messages | shuffled }}"])
 def test_a_chat_template_setting_that_does_not_compile_stops_the_start(mistake):
     with pytest.raises(StartupError, match="--chat-template has an error in line 2: "):
-        PromptWriter(tiny.tokenizer(), None, 100, chat_template=f"Fine\n{mistake}")
+        PromptEncoder(tiny.tokenizer(), None, 100, chat_template=f"Fine\n{mistake}")
 
 
 @pytest.mark.parametrize("template", [None, "{% if %}"])

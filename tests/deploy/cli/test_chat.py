@@ -89,10 +89,10 @@ def chat(server, capsys, monkeypatch):
 
 
 def user(text, *urls):
-    pictures = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
     return {
         "role": "user",
-        "content": [*pictures, {"type": "text", "text": text}] if urls else text,
+        "content": [*images, {"type": "text", "text": text}] if urls else text,
     }
 
 
@@ -171,7 +171,7 @@ def test_what_cannot_start_says_why_in_one_line(server, chat, flags, cause):
         ("?", ["{"], "does not answer as Eyrie does"),
     ],
 )
-def test_a_failure_loses_neither_the_history_nor_the_pictures(server, chat, line, script, cause):
+def test_a_failure_loses_neither_the_history_nor_the_images(server, chat, line, script, cause):
     server.scripts += [[delta("A"), *END]] + [script] * (script is not None)
     status, out, err = chat(piped=f"One\n/image my cat.png\n{line}\nTwo".encode())
     (complaint,) = err.splitlines()
@@ -180,7 +180,7 @@ def test_a_failure_loses_neither_the_history_nor_the_pictures(server, chat, line
     assert server.asked[-1] == [user("One"), assistant("A"), user("Two", CAT)]
 
 
-def test_a_refused_picture_does_not_spoil_later_turns(server, chat):
+def test_a_refused_image_does_not_spoil_later_turns(server, chat):
     server.scripts.append((400, "image 1 cannot be used"))
     _, _, err = chat("--image", "my cat.png", piped=b"One\nTwo")
     assert "image 1 cannot be used (this message's pictures are dropped)" in err

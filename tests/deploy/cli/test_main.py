@@ -137,8 +137,8 @@ def test_the_command_checks_a_model_without_holding_torch(text_model):
 
 def test_the_check_does_not_outlive_a_command_that_is_killed(text_model):
     program = (
-        "import subprocess, sys; from eyrie.deploy import cli, preflight;"
-        "preflight._examine = lambda _: subprocess.run(['sleep', '600']); cli.main(sys.argv[1:])"
+        "import subprocess, sys; from eyrie.deploy.cli import main, preflight;"
+        "preflight._examine = lambda _: subprocess.run(['sleep', '600']); main.main(sys.argv[1:])"
     )
     flags = "serve", text_model, "--port", str(free_port())
     with psutil.Popen([sys.executable, "-c", program, *flags]) as command:

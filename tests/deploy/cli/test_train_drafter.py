@@ -57,8 +57,8 @@ def serve_held_out(data, model, drafter, **limits):
     for conversation in held_out:
         rig.add(messages=conversation.read(), max_tokens=40)
     rig.run()
-    counters = rig.counters
-    return (counters.generation_tokens - len(held_out)) / counters.decode_steps, counters
+    stats = rig.stats
+    return (stats.generation_tokens - len(held_out)) / stats.decode_steps, stats
 
 
 @pytest.fixture
@@ -73,10 +73,10 @@ def test_it_clears_a_floor_that_shuffled_weights_fail(model, serve, trained, tmp
 
 def test_serving_gains_what_the_card_says(model, serve, trained):
     """The card's figures are a replay by the training code, which attends in its own way."""
-    gain, counters = serve(model, trained, copy_repeats=True)
+    gain, stats = serve(model, trained, prompt_lookup=True)
     stated, shares = promised(trained)
     assert gain == pytest.approx(stated, rel=0.02)
-    assert counters.accepted_tokens / counters.decode_steps == pytest.approx(sum(shares), rel=0.03)
+    assert stats.accepted_tokens / stats.decode_steps == pytest.approx(sum(shares), rel=0.03)
     assert shares == sorted(shares, reverse=True)
 
 
@@ -133,7 +133,7 @@ def test_a_kill_while_judging_costs_neither_drafter(model, data, trained, tmp_pa
     shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
     given = model, tmp_path, data, "--max-tokens", 40, "--epochs", 1, "--init-from", tmp_path
     with monkeypatch.context() as patch:
-        patch.setattr(command, "_judge", interrupt)
+        patch.setattr(command, "_evaluate", interrupt)
         assert train(*given) == 130
     continued = weights(tmp_path)
     assert train(*given) == 0
@@ -167,7 +167,7 @@ def test_a_time_budget_cuts_both_phases_short(model, data, tmp_path, monkeypatch
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(command.Recorder, "propose", taking(1, command.Recorder.propose))
     monkeypatch.setattr(Trainer, "_update", taking(1, Trainer._update))
-    monkeypatch.setattr(command.Student, "guess", taking(1, command.Student.guess))
+    monkeypatch.setattr(command.DraftModel, "draft", taking(1, command.DraftModel.draft))
     assert train(model, tmp_path, data, "--time-budget", "1m40s", "--max-tokens", 40) == 0
     assert 95 <= now[0] - started <= 100
     assert 64 < int(fact(tmp_path, "Answers trained on")) < 140
@@ -195,10 +195,10 @@ def test_it_continues_from_an_existing_drafter(model, serve, trained, tmp_path, 
 
 
 def test_a_continued_drafter_keeps_its_taps_embeddings_and_own_head(model, tmp_path):
-    start = tiny.write_drafter(tmp_path / "start", taps=(0, 3, 8), norm_before_fc=True)
+    start = tiny.write_drafter(tmp_path / "start", aux_layer_ids=(0, 3, 8), norm_before_fc=True)
     data = write_lines(tmp_path / "few.jsonl", *PROMPTS[:3])
     assert train(model, tmp_path / "out", data, *QUICK, "--init-from", start) == 0
-    assert Rig(model, tmp_path / "out").blueprint.drafter.boundaries == (0, 3, 8)
+    assert Rig(model, tmp_path / "out").plan.drafter.aux_layer_ids == (0, 3, 8)
     before, after = (load_file(out / "model.safetensors") for out in (start, tmp_path / "out"))
     for name in "d2t", "embed_tokens.weight", "lm_head.weight":
         assert torch.equal(before[name].to(after[name].dtype), after[name])
@@ -229,14 +229,16 @@ def test_every_family_gets_a_drafter_that_serves(model_of, tmp_path, monkeypatch
     propose = EagleDrafter.propose
 
     def propose_from_stored_taps(self, block):
-        return propose(self, replace(block, taps=block.taps.bfloat16().float()))
+        return propose(
+            self, replace(block, aux_hidden_states=block.aux_hidden_states.bfloat16().float())
+        )
 
     monkeypatch.setattr(EagleDrafter, "propose", propose_from_stored_taps)
-    pictures = [[tiny.picture(seed)] if family in VISION else [] for seed in range(3)]
-    chats = [[message(*picture, f"Question {n}")] for n, picture in enumerate(pictures)]
+    images = [[tiny.image(seed)] if family in VISION else [] for seed in range(3)]
+    chats = [[message(*image, f"Question {n}")] for n, image in enumerate(images)]
     model, data = model_of(family), write_lines(tmp_path / "lines", *chats)
     assert train(model, tmp_path / "out", data, "--max-tokens", 40, "--epochs", 1) == 0
-    gain, _ = serve_held_out(data, model, tmp_path / "out", copy_repeats=True)
+    gain, _ = serve_held_out(data, model, tmp_path / "out", prompt_lookup=True)
     assert gain == pytest.approx(promised(tmp_path / "out")[0], abs=0.01)
 
 
@@ -254,7 +256,7 @@ def test_what_cannot_work_is_refused_in_a_line(model, data, trained, tmp_path, c
     assert "width 576, the target's are 32" in refusal(model, out, data, "--init-from", "bundled")
     assert "within --time-budget" in refusal(model, out, data, "--time-budget", "0.001s")
     for seed in range(2):
-        (tmp_path / f"{seed}.png").write_bytes(tiny.picture(seed))
+        (tmp_path / f"{seed}.png").write_bytes(tiny.image(seed))
     assert "takes no images" in refusal(model, out, tmp_path)
 
 
@@ -310,7 +312,7 @@ def test_another_job_in_the_folder_spares_an_unfinished_training(
     out = tmp_path / "out"
     first, second = (write_lines(tmp_path / str(count), *PROMPTS[:count]) for count in (2, 3))
     with monkeypatch.context() as patch:
-        patch.setattr(command, "_judge", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(command, "_evaluate", Mock(side_effect=KeyboardInterrupt))
         assert train(model, out, first, *QUICK) == 130
     assert train(model, out, second, *QUICK, "--max-tokens", 4) == 0
     assert "Resuming" not in capsys.readouterr().out

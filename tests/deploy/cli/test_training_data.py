@@ -12,7 +12,7 @@ from eyrie.deploy.cli.train.conversations import find_conversations
 from eyrie.deploy.cli.train.questions import QUESTIONS
 from eyrie.models.training.recorder import Recorder
 from tests.kit import tiny
-from tests.kit.rig import Rig, message, plan
+from tests.kit.rig import Rig, make_plan, message
 from tests.kit.tiny import TALL, WIDE
 from tests.kit.training import examples, fact, train, write_lines
 
@@ -27,17 +27,17 @@ def image(url):
 def test_the_recorded_states_are_transformers_after_prefix_hits_and_preemptions(
     vision_model, oracle
 ):
-    recorder = Recorder((2, 4, 8), plan(vision_model)[0].target.spec)
+    recorder = Recorder((2, 4, 8), make_plan(vision_model)[0].target.spec)
     rig = Rig(vision_model, recorder, num_pages=24, max_num_batched_tokens=20)
     rig.answer(WIDE, "What")
     prompts = [(WIDE, "What is it?"), (WIDE, "Why?"), ("Hello",)]
     requests = [rig.add(*parts, max_tokens=30) for parts in prompts]
     rig.run()
-    assert requests[0].num_cached_tokens > 0 < rig.counters.preemptions
+    assert requests[0].num_cached_tokens > 0 < rig.stats.preemptions
     for parts, request in zip(prompts, requests, strict=True):
         example = recorder.take(request.id, request.token_ids, request.num_prompt_tokens)
-        _, boundaries = oracle.forward(parts, example.answer_ids[:-1].tolist())
-        expected = torch.cat([boundaries[at] for at in (2, 4, 8, 8)], -1)
+        _, aux_layer_ids = oracle.forward(parts, example.answer_ids[:-1].tolist())
+        expected = torch.cat([aux_layer_ids[at] for at in (2, 4, 8, 8)], -1)
         torch.testing.assert_close(example.states.float(), expected, atol=1e-4, rtol=2**-8)
 
 
@@ -98,10 +98,10 @@ def test_a_line_may_have_its_own_image_settings(vision_model, tmp_path):
     assert sorted(int((prompt == tiny.IMAGE).sum()) for prompt in prompts) == [4, 12]
 
 
-def test_a_picture_is_held_out_whole_and_a_copy_counts_once(tmp_path):
+def test_a_image_is_held_out_whole_and_a_copy_counts_once(tmp_path):
     for name, content in {"a": WIDE, "b": TALL, "copy": WIDE}.items():
         (tmp_path / f"{name}.png").write_bytes(content)
-    chats = [[message(picture, text)] for text in "wxyz" for picture in (WIDE, TALL)]
+    chats = [[message(image, text)] for text in "wxyz" for image in (WIDE, TALL)]
     for data in tmp_path, write_lines(tmp_path / "d", *chats, chats[0]):
         found = find_conversations(data, 4, skip=None)
         assert [c.is_held_out for c in found] == [True] * 4 + [False] * 4
@@ -143,9 +143,9 @@ def test_answers_that_an_earlier_release_stored_are_found_and_used(vision_model,
         "token_ids": torch.arange(203),
         "states": torch.randn(202, 4 * tiny.WIDTH).bfloat16(),
     }
-    for number, picture in enumerate([WIDE, TALL, tiny.OTHER_WIDE]):
-        (tmp_path / "pictures" / f"{number}.png").write_bytes(picture)
-        content = hashlib.sha256(picture).hexdigest()
+    for number, image in enumerate([WIDE, TALL, tiny.OTHER_WIDE]):
+        (tmp_path / "pictures" / f"{number}.png").write_bytes(image)
+        content = hashlib.sha256(image).hexdigest()
         (question,) = random.Random(content).sample(QUESTIONS, 1)
         facts = json.dumps([str(vision_model), {}, content, question, 6, number == 2])
         name = hashlib.sha256(facts.encode()).hexdigest()[:32]
@@ -239,7 +239,7 @@ def test_a_misspelt_key_is_named_and_an_unrelated_one_is_let_be(tmp_path, right,
     }
 
 
-def test_empty_pictures_and_broken_links_are_each_named(tmp_path):
+def test_empty_images_and_broken_links_are_each_named(tmp_path):
     for name, content in {"a": WIDE, "b": TALL, "empty": b"", "void": b""}.items():
         (tmp_path / f"{name}.png").write_bytes(content)
     (tmp_path / "gone.png").symlink_to("absent")
@@ -248,9 +248,9 @@ def test_empty_pictures_and_broken_links_are_each_named(tmp_path):
     assert list(skipped) == [repr(str(tmp_path / f"{n}.png")) for n in ("empty", "gone", "void")]
 
 
-def test_a_bad_picture_in_a_folder_is_named(vision_model, tmp_path, capsys):
-    for number, picture in enumerate([WIDE, b"broken", TALL, tiny.OTHER_WIDE]):
-        (tmp_path / f"{number}.png").write_bytes(picture)
+def test_a_bad_image_in_a_folder_is_named(vision_model, tmp_path, capsys):
+    for number, image in enumerate([WIDE, b"broken", TALL, tiny.OTHER_WIDE]):
+        (tmp_path / f"{number}.png").write_bytes(image)
     assert train(vision_model, tmp_path / "out", tmp_path, *QUICK) == 0
     skip, summary = capsys.readouterr().out.splitlines()
     assert "1.png': image 1 cannot be used" in skip

@@ -128,11 +128,11 @@ def test_a_record_reads_as_its_twin_in_openais_form(tmp_path, form):
         ({"videos": ["a.mp4"]}, "only text and pictures are supported"),
     ],
 )
-def test_a_record_is_never_used_without_its_pictures(tmp_path, more, reason):
+def test_a_record_is_never_used_without_its_images(tmp_path, more, reason):
     assert reason in read(tmp_path, {"messages": said("user", "<image><image>?")} | more)
 
 
-def test_listed_pictures_and_links_reach_the_target(vision_model, tmp_path, capsys):
+def test_listed_images_and_links_reach_the_target(vision_model, tmp_path, capsys):
     serving = sites.serving({"/": sites.response(tiny.OTHER_WIDE)})
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(serving) as site:
         sources = "wide.png", "tall.png", site.link()

@@ -37,8 +37,8 @@ def test_what_is_not_data_is_refused_by_name(value):
     assert refusal.value.status == 400
 
 
-def test_pictures_lead_the_last_message_and_leave_the_callers_list_alone():
+def test_images_lead_the_last_message_and_leave_the_callers_list_alone():
     messages, urls = [{"role": "user", "content": "?"}], ["https://a.example/b", "data:,c"]
-    *pictures, text = chat_body(messages, urls, {})["messages"][0]["content"]
-    assert ([part["image_url"]["url"] for part in pictures], text["text"]) == (urls, "?")
+    *images, text = chat_body(messages, urls, {})["messages"][0]["content"]
+    assert ([part["image_url"]["url"] for part in images], text["text"]) == (urls, "?")
     assert messages == [{"role": "user", "content": "?"}]

@@ -5,20 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from eyrie.deploy.engine.detokenizer import Transcript
+from eyrie.deploy.engine.detokenizer import Detokenizer
 from tests.kit import tiny
 
 BYTES = tiny.tokenizer().backend_tokenizer
 
 
 def transcribe(token_ids, cuts, stop=(), tokenizer=BYTES, **options):
-    transcript, pieces, kept = Transcript(tokenizer, stop, **options), [], []
+    detokenizer, pieces, kept = Detokenizer(tokenizer, stop, **options), [], []
     edges = sorted({0, len(token_ids), *(cut for cut in cuts if cut < len(token_ids))})
     for start, end in pairwise(edges):
-        text, spellings = transcript.extend(token_ids[start:end], is_last=end == len(token_ids))
+        text, spellings = detokenizer.extend(token_ids[start:end], is_last=end == len(token_ids))
         pieces.append(text)
         kept += token_ids[start:][: len(spellings)]
-        if transcript.is_stopped:
+        if detokenizer.is_stopped:
             break
     return pieces, kept
 
@@ -41,9 +41,9 @@ def test_any_tokens_give_the_text_of_decoding_them_at_once(token_ids, cuts):
 @pytest.mark.parametrize("filler", [*BYTES.encode("鷲").ids[:2], tiny.EOS, tiny.VOCAB_SIZE - 1])
 def test_a_long_run_without_whole_text_is_not_decoded_over_and_over(filler, length, monkeypatch):
     token_ids = [*BYTES.encode("a").ids, *[filler] * length, *BYTES.encode("🦅b").ids]
-    decode, sizes = Transcript._decode, []
+    decode, sizes = Detokenizer._decode, []
     monkeypatch.setattr(
-        Transcript, "_decode", lambda self, ids: sizes.append(len(ids)) or decode(self, ids)
+        Detokenizer, "_decode", lambda self, ids: sizes.append(len(ids)) or decode(self, ids)
     )
     assert "".join(transcribe(token_ids, [])[0]) == BYTES.decode(token_ids)
     assert max(sizes) < 70

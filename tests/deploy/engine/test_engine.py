@@ -8,14 +8,14 @@ import pytest
 from eyrie.cluster.errors import BusyError, EyrieError, WorkerLostError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.api.protocol.bodies import ChatBody
-from eyrie.deploy.engine.inputs import Admission
+from eyrie.deploy.engine.inputs import InputProcessor
 from tests.kit import tiny
 from tests.kit.rig import (
     Scripted,
     admit,
     assert_idle,
     chat,
-    plan,
+    make_plan,
     replies,
     reply_to,
     running_engine,
@@ -32,7 +32,7 @@ def baseline(text_model):
         (reply,) = replies([body], text_model)
         letters = [BYTES.decode([token]) for token in reply.token_ids[:5]]
         if len(set(letters) - {""}) == 5 and "".join(letters).isascii():
-            prompt = admit(plan(text_model)[1], **body).token_ids
+            prompt = admit(make_plan(text_model)[1], **body).token_ids
             return body, reply, Scripted(prompt + reply.token_ids)
     raise AssertionError("no seed gave such an answer")
 
@@ -53,13 +53,13 @@ def test_a_stop_string_and_the_limit_may_land_in_one_accepted_run(text_model, ba
 @pytest.mark.parametrize("at", range(5))
 def test_any_token_of_an_accepted_run_may_be_the_end_token(text_model, baseline, at):
     body, whole, perfect = baseline
-    blueprint = plan(text_model)[0]
-    target = replace(blueprint.target, eos_token_ids=frozenset([whole.token_ids[at]]))
-    admission = Admission(Settings(), replace(blueprint, target=target))
+    plan = make_plan(text_model)[0]
+    target = replace(plan.target, eos_token_ids=frozenset([whole.token_ids[at]]))
+    input_processor = InputProcessor(Settings(), replace(plan, target=target))
     body = body | {"logprobs": True}
     by_id = body | {"ignore_eos": True, "stop_token_ids": [whole.token_ids[at]]}
     bodies = [body, body | {"max_tokens": at + 1}, by_id, body | {"ignore_eos": True}]
-    *ended, ignoring = replies(bodies, text_model, perfect, admission=admission)
+    *ended, ignoring = replies(bodies, text_model, perfect, input_processor=input_processor)
     for reply in ended:
         assert (reply.text, reply.token_ids) == (whole.text[:at], whole.token_ids[: at + 1])
         assert (reply.finish_reason, reply.usage.completion_tokens) == ("stop", at + 1)
@@ -92,9 +92,9 @@ def test_choices_differ_share_their_prompt_and_repeat_with_their_seed(vision_mod
     async def run():
         async with running_engine(vision_model, drafter) as engine:
             first = await reply_to(engine, body | {"n": 4})
-            counters = engine.coordinator.scheduler.counters
-            assert counters.encoder_cache_misses == 1
-            assert counters.prefix_cache_hits >= 3 * (first.usage.prompt_tokens - 4)
+            stats = engine.coordinator.scheduler.stats
+            assert stats.encoder_cache_misses == 1
+            assert stats.prefix_cache_hits >= 3 * (first.usage.prompt_tokens - 4)
             later = [body | {"n": 4}, body, body | {"seed": 4}]
             return first, *[await reply_to(engine, each) for each in later]
 
@@ -114,7 +114,7 @@ def test_the_end_of_a_request_frees_all_its_choices(text_model, ending):
             coordinator, scheduler = engine.coordinator, engine.coordinator.scheduler
             body = chat("Hi", n=4, max_tokens=400, ignore_eos=True)
             doomed = asyncio.create_task(reply_to(engine, body))
-            while not scheduler.counters.decode_steps:  # noqa: ASYNC110
+            while not scheduler.stats.decode_steps:  # noqa: ASYNC110
                 await asyncio.sleep(0)
             if ending == "cancel":
                 doomed.cancel()
@@ -123,7 +123,7 @@ def test_the_end_of_a_request_frees_all_its_choices(text_model, ending):
             with pytest.raises(asyncio.CancelledError if ending == "cancel" else EyrieError):
                 await doomed
             await reply_to(engine, chat("Hi"))
-            assert scheduler.counters.generation_tokens < 100
+            assert scheduler.stats.generation_tokens < 100
             assert_idle(scheduler)
 
     asyncio.run(run())
@@ -131,20 +131,24 @@ def test_the_end_of_a_request_frees_all_its_choices(text_model, ending):
 
 def test_each_choice_takes_a_place_in_the_queue(text_model):
     settings = Settings(max_num_seqs=2, max_waiting_requests=1)
-    admission = Admission(settings, plan(text_model)[0])
-    assert len(replies([chat("Hi", n=3)], text_model, admission=admission)[0].others) == 2
+    input_processor = InputProcessor(settings, make_plan(text_model)[0])
+    assert (
+        len(replies([chat("Hi", n=3)], text_model, input_processor=input_processor)[0].others) == 2
+    )
     with pytest.raises(EyrieError, match=r"4 choices are wanted, but .* allow 3"):
-        replies([chat("Hi", n=4)], text_model, admission=admission)
+        replies([chat("Hi", n=4)], text_model, input_processor=input_processor)
 
 
 def test_an_admitted_request_keeps_its_places_until_it_starts_or_they_lapse(
     text_model, monkeypatch
 ):
     monkeypatch.setattr("eyrie.deploy.engine.engine._PROMISE_S", 0.5)
-    admission = Admission(Settings(max_num_seqs=2, max_waiting_requests=1), plan(text_model)[0])
+    input_processor = InputProcessor(
+        Settings(max_num_seqs=2, max_waiting_requests=1), make_plan(text_model)[0]
+    )
 
     async def run():
-        async with running_engine(text_model, admission=admission) as engine:
+        async with running_engine(text_model, input_processor=input_processor) as engine:
             await engine.admit(lambda _: asyncio.sleep(0, ChatBody.parse(chat("Hi", n=3))))
             with pytest.raises(BusyError):
                 await reply_to(engine, chat("Hi"))
@@ -169,12 +173,12 @@ def test_cancelling_a_reader_frees_its_request_and_spares_the_others(vision_mode
             scheduler = engine.coordinator.scheduler
             endless = chat(tiny.WIDE, max_tokens=400, ignore_eos=True)
             doomed = asyncio.create_task(reply_to(engine, endless))
-            while not scheduler.counters.decode_steps:  # noqa: ASYNC110
+            while not scheduler.stats.decode_steps:  # noqa: ASYNC110
                 await asyncio.sleep(0)
             spared = asyncio.create_task(reply_to(engine, chat(tiny.WIDE)))
             doomed.cancel()
             oracle.assert_greedy((tiny.WIDE,), 12, (await spared).token_ids)
-            assert scheduler.counters.generation_tokens < 100
+            assert scheduler.stats.generation_tokens < 100
             assert_idle(scheduler)
 
     asyncio.run(run())

@@ -8,15 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.errors import RequestError, StartupError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.api.protocol.bodies import ChatBody, CompletionBody
-from eyrie.deploy.engine.inputs import Admission
+from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.deploy.media import layouts
 from tests.kit import tiny
 from tests.kit.oracle import oracle_for
-from tests.kit.rig import admit, chat, message, plan, replies
+from tests.kit.rig import admit, chat, make_plan, message, replies
 from tests.kit.tiny import TALL, WIDE
 
 BYTES = tiny.tokenizer().backend_tokenizer
@@ -24,34 +24,36 @@ BYTES = tiny.tokenizer().backend_tokenizer
 
 def admission_for(model, **options):
     settings = Settings(model=str(model), **options)
-    return Admission(settings, Blueprint.draw(settings))
+    return InputProcessor(settings, PipelinePlan.build(settings))
 
 
 @pytest.fixture(scope="module")
-def admission(vision_model):
-    return plan(vision_model)[1]
+def input_processor(vision_model):
+    return make_plan(vision_model)[1]
 
 
 @pytest.mark.parametrize(
     "parts",
-    [("Hi <",), (WIDE,), ("a", WIDE, TALL, "b", WIDE), (tiny.picture(0, (1, 1)), "<b>é</b>")],
+    [("Hi <",), (WIDE,), ("a", WIDE, TALL, "b", WIDE), (tiny.image(0, (1, 1)), "<b>é</b>")],
     ids=range(4),
 )
-def test_prompt_ids_equal_the_processors(admission, oracle, parts):
-    assert admit(admission, *parts).token_ids == oracle.inputs(*parts).input_ids[0].tolist()
+def test_prompt_ids_equal_the_processors(input_processor, oracle, parts):
+    assert admit(input_processor, *parts).token_ids == oracle.inputs(*parts).input_ids[0].tolist()
 
 
 def test_a_text_models_prompt_ids_equal_the_tokenizers(text_model):
     expected = oracle_for(text_model).inputs("a", "b").input_ids[0].tolist()
-    assert admit(plan(text_model)[1], "a", "b").token_ids == expected
+    assert admit(make_plan(text_model)[1], "a", "b").token_ids == expected
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
 @pytest.mark.parametrize("before", [True, False])
-def test_a_typed_image_marker_stays_text_and_the_image_keeps_its_slot(admission, role, before):
+def test_a_typed_image_marker_stays_text_and_the_image_keeps_its_slot(
+    input_processor, role, before
+):
     def prompt(typed):
         turns = [message(typed, role=role), message(typed, WIDE, typed)]
-        return admit(admission, messages=turns if before else turns[::-1])
+        return admit(input_processor, messages=turns if before else turns[::-1])
 
     typed, harmless = prompt("<image>"), prompt("(image)")
     assert typed.images[0].positions == harmless.images[0].positions
@@ -63,27 +65,29 @@ FRAGMENTS = st.sampled_from(["<", "s", ">", "<s>", "<ima", "ge>", "<end_of_utter
 
 
 @given(st.lists(st.lists(FRAGMENTS, max_size=4).map("".join), min_size=1, max_size=4))
-def test_no_text_in_any_parts_becomes_a_special_token(admission, parts):
-    token_ids = admit(admission, *parts).token_ids
+def test_no_text_in_any_parts_becomes_a_special_token(input_processor, parts):
+    token_ids = admit(input_processor, *parts).token_ids
     assert [token for token in token_ids if token >= tiny.BOS] == [tiny.BOS, tiny.EOS]
     assert BYTES.decode(token_ids) == f"u:{''.join(parts)}a:"
 
 
-def test_a_raw_prompts_special_tokens_are_special(admission):
-    request = asyncio.run(admission.admit(CompletionBody.parse({"prompt": "<s>"}))).requests[0]
+def test_a_raw_prompts_special_tokens_are_special(input_processor):
+    request = asyncio.run(input_processor.admit(CompletionBody.parse({"prompt": "<s>"}))).requests[
+        0
+    ]
     assert request.token_ids == [tiny.BOS]
 
 
 def test_a_known_image_is_not_decoded_again(vision_model, monkeypatch):
-    fresh, decoded, decode = admission_for(vision_model), [], layouts.decode_picture
-    monkeypatch.setattr(layouts, "decode_picture", lambda d, _: decoded.append(d) or decode(d))
+    fresh, decoded, decode = admission_for(vision_model), [], layouts.decode_image
+    monkeypatch.setattr(layouts, "decode_image", lambda d, _: decoded.append(d) or decode(d))
     for parts in (WIDE,), ("Again", WIDE, TALL), (TALL,):
         admit(fresh, *parts)
     assert decoded == [WIDE, TALL]
 
 
-def test_slow_pictures_block_nobody_and_are_dropped_on_cancel(vision_model, monkeypatch):
-    fresh, decoded, decode = admission_for(vision_model), [], layouts.decode_picture
+def test_slow_images_block_nobody_and_are_dropped_on_cancel(vision_model, monkeypatch):
+    fresh, decoded, decode = admission_for(vision_model), [], layouts.decode_image
     asyncio.run(fresh.admit(ChatBody.parse(chat(WIDE))))
     may_finish = threading.Event()
 
@@ -93,7 +97,7 @@ def test_slow_pictures_block_nobody_and_are_dropped_on_cancel(vision_model, monk
         return decode(data)
 
     async def run():
-        bodies = [chat(tiny.picture(n + 10), TALL) for n in range(20)]
+        bodies = [chat(tiny.image(n + 10), TALL) for n in range(20)]
         slow = [asyncio.create_task(fresh.admit(ChatBody.parse(body))) for body in bodies]
         while len(decoded) < 2:
             for parts in ("Hi",), (WIDE,):
@@ -104,7 +108,7 @@ def test_slow_pictures_block_nobody_and_are_dropped_on_cancel(vision_model, monk
         may_finish.set()
         return await slow[0]
 
-    monkeypatch.setattr(layouts, "decode_picture", slowly)
+    monkeypatch.setattr(layouts, "decode_image", slowly)
     assert len(asyncio.run(run()).requests[0].images) == 2
     assert len(decoded) <= 4  # of 21: the two that had begun, and the survivor's
 
@@ -164,7 +168,7 @@ def test_every_turn_reaches_a_template_in_the_form_it_takes(vision_model, tmp_pa
 
 def test_qwens_pixel_limits_are_spelt_as_in_vllm(model_of):
     limited = admission_for(model_of("qwen3_vl"), mm_processor_kwargs={"max_pixels": 256})
-    assert admit(limited, tiny.picture(0, (64, 64))).images[0].grid == (2, 2)
+    assert admit(limited, tiny.image(0, (64, 64))).images[0].grid == (2, 2)
     with pytest.raises(StartupError, match="patch_size must be 4"):
         admission_for(model_of("qwen3_vl"), mm_processor_kwargs={"patch_size": 8})
 
@@ -182,7 +186,7 @@ def test_a_prompt_past_the_context_gets_openais_words_and_advice_that_applies(vi
 def test_max_tokens_past_the_context_ends_there_with_length(text_model):
     short = admission_for(text_model, max_model_len=24)
     (reply,) = replies(
-        [chat("Hi", max_tokens=32_000, ignore_eos=True)], text_model, admission=short
+        [chat("Hi", max_tokens=32_000, ignore_eos=True)], text_model, input_processor=short
     )
     assert reply.finish_reason == "length"
     assert reply.usage.prompt_tokens + len(reply.token_ids) == 24
@@ -191,13 +195,13 @@ def test_max_tokens_past_the_context_ends_there_with_length(text_model):
 def test_a_template_that_leaves_nothing_between_two_images_gives_a_400(model_of, tmp_path):
     shutil.copytree(model_of("qwen3_vl"), tmp_path, dirs_exist_ok=True)
     (tmp_path / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("<image>", "<|image_pad|>"))
-    admission = admission_for(tmp_path)
-    assert len(admit(admission, WIDE, " ", WIDE).images) == 2
+    input_processor = admission_for(tmp_path)
+    assert len(admit(input_processor, WIDE, " ", WIDE).images) == 2
     with pytest.raises(RequestError, match="no token between images 1 and 2"):
-        admit(admission, WIDE, WIDE)
+        admit(input_processor, WIDE, WIDE)
 
 
-def test_an_images_key_covers_the_preprocessing_settings(vision_model, admission):
+def test_an_images_key_covers_the_preprocessing_settings(vision_model, input_processor):
     variants = [{}, {"size": {"longest_edge": 16}}, {"image_mean": [0.1, 0.2, 0.3]}]
     images = [
         admit(admission_for(vision_model, mm_processor_kwargs=variant), WIDE).images[0]
@@ -205,7 +209,7 @@ def test_an_images_key_covers_the_preprocessing_settings(vision_model, admission
     ]
     assert [len(image.positions) for image in images] == [12, 4, 12]
     assert len({image.digest for image in images}) == 3
-    assert images[0].digest == admit(admission, WIDE).images[0].digest
+    assert images[0].digest == admit(input_processor, WIDE).images[0].digest
 
 
 @pytest.mark.parametrize(
@@ -219,8 +223,8 @@ def test_bad_preprocessing_settings_are_refused_at_start_up(vision_model, kwargs
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (1, 3), (200, 1), (1, 2001)])
-def test_odd_sizes_are_laid_out(admission, size):
-    assert admit(admission, tiny.to_file(Image.new("RGB", size))).images[0].positions
+def test_odd_sizes_are_laid_out(input_processor, size):
+    assert admit(input_processor, tiny.to_file(Image.new("RGB", size))).images[0].positions
 
 
 def test_the_image_limit_counts_all_turns(vision_model):
@@ -231,4 +235,4 @@ def test_the_image_limit_counts_all_turns(vision_model):
 
 def test_a_text_model_refuses_images(text_model):
     with pytest.raises(RequestError, match="takes no images"):
-        admit(plan(text_model)[1], WIDE)
+        admit(make_plan(text_model)[1], WIDE)

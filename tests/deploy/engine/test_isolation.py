@@ -5,32 +5,34 @@ import gc
 import json
 import tracemalloc
 
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.media import layouts
 from tests.kit.killable import serving, until
 from tests.kit.rig import Rig, chat, output
 from tests.kit.routed import CHAT
-from tests.kit.tiny import WIDE, picture
+from tests.kit.tiny import WIDE, image
 
 MB = 1 << 20
 
 
 def test_only_requests_with_one_salt_share_pages_images_and_layouts(vision_model, monkeypatch):
-    rig, file, decoded, decode = Rig(vision_model), picture(31), [], layouts.decode_picture
-    monkeypatch.setattr(layouts, "decode_picture", lambda *a: decoded.append(a) or decode(*a))
+    rig, file, decoded, decode = Rig(vision_model), image(31), [], layouts.decode_image
+    monkeypatch.setattr(layouts, "decode_image", lambda *a: decoded.append(a) or decode(*a))
     requests = []
     for salt in None, "ann", "bo", "ann", None:
         requests.append(rig.add("A long secret", file, "?", cache_salt=salt))
         rig.run()
     assert [bool(request.num_cached_tokens) for request in requests] == [False] * 3 + [True] * 2
-    assert (rig.counters.encoder_cache_misses, len(decoded)) == (3, 3)
+    assert (rig.stats.encoder_cache_misses, len(decoded)) == (3, 3)
     assert len({tuple(output(request)) for request in requests}) == 1
 
 
 def test_prefix_caching_can_be_turned_off(text_model):
-    limits = Blueprint.draw(Settings(model=str(text_model), enable_prefix_caching=False)).limits
-    rig = Rig(text_model, share_prefixes=limits.share_prefixes)
+    scheduler_config = PipelinePlan.build(
+        Settings(model=str(text_model), enable_prefix_caching=False)
+    ).scheduler_config
+    rig = Rig(text_model, enable_prefix_caching=scheduler_config.enable_prefix_caching)
     rig.answer("The same long prompt")
     again = rig.add("The same long prompt")
     rig.run()

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from eyrie.actors.plan import Blueprint
+from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.engine.inputs import Admission
+from eyrie.deploy.engine.inputs import InputProcessor
 from tests.kit.rig import admit
 
 QWENS = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
@@ -19,9 +19,11 @@ def ask(text_model, tmp_path):
         shutil.copytree(text_model, tmp_path, dirs_exist_ok=True)
         (tmp_path / "generation_config.json").write_text(json.dumps(config))
         settings = Settings(model=str(tmp_path), override_generation_config=override or {})
-        admission = Admission(settings, Blueprint.draw(settings))
-        request = admit(admission, "Hi", **{"temperature": None, "max_tokens": None} | fields)
-        penalty = request.helm.steer([])[1].repetition_penalty if request.helm else 1
+        input_processor = InputProcessor(settings, PipelinePlan.build(settings))
+        request = admit(input_processor, "Hi", **{"temperature": None, "max_tokens": None} | fields)
+        penalty = (
+            request.logits_state.steer([])[1].repetition_penalty if request.logits_state else 1
+        )
         how = request.sampling
         return how.temperature, how.top_p, how.top_k, how.min_p, penalty, request.max_tokens
 

@@ -8,7 +8,7 @@ import pytest
 
 from eyrie.cluster import watchdog
 from eyrie.cluster.errors import WorkerLostError
-from eyrie.cluster.messages import Batch, Encode
+from eyrie.cluster.messages import Batch, EncodeImage
 from eyrie.cluster.topology import Address
 from tests.kit import tiny
 from tests.kit.killable import serving, until
@@ -50,7 +50,7 @@ def test_while_it_recovers_health_is_503_and_new_requests_wait(text_model):
             pipeline.fate = at_batch(1, die)
             pipeline.may_recover.clear()
             first = asyncio.create_task(http.post(CHAT, json=chat("Hi")))
-            await until(lambda: coordinator.trouble)
+            await until(lambda: coordinator.unready_reason)
             second = asyncio.create_task(http.post(CHAT, json=chat("Hi")))
             await until(lambda: len(coordinator.scheduler.waiting) == 2)
             assert (await http.get("/health")).status_code == 503
@@ -63,11 +63,11 @@ def test_while_it_recovers_health_is_503_and_new_requests_wait(text_model):
     asyncio.run(run())
 
 
-def test_a_picture_that_kills_its_encoder_fails_alone(vision_model, oracle):
+def test_a_image_that_kills_its_encoder_fails_alone(vision_model, oracle):
     async def run():
         async with serving(vision_model) as (engine, http):
             engine.coordinator.pipeline.fate = lambda o: (
-                isinstance(o, Encode) and o.data == TALL and die()
+                isinstance(o, EncodeImage) and o.data == TALL and die()
             )
             bad, good = await asyncio.gather(
                 http.post(CHAT, json=chat(TALL)), reply_to(engine, chat(WIDE))
@@ -80,8 +80,8 @@ def test_a_picture_that_kills_its_encoder_fails_alone(vision_model, oracle):
 
 
 def test_recovery_that_keeps_failing_gives_up_and_tells_everyone(text_model):
-    async def fail(patience_s):
-        attempts.append(patience_s)
+    async def fail(timeout_s):
+        attempts.append(timeout_s)
         raise WorkerLostError("the new one ended too")
 
     async def run():
@@ -173,10 +173,10 @@ def test_each_request_leaves_one_line_without_its_content_and_is_measured(
 
 
 def test_images_spread_over_encoders_and_return_to_the_one_that_has_them(vision_model, oracle):
-    rig = Rig(vision_model, num_encoders=2, share_prefixes=False)
+    rig = Rig(vision_model, num_encoders=2, enable_prefix_caching=False)
     encoders = [rig.pipeline.by_address[Address("encoder", rank)] for rank in range(2)]
-    third = tiny.picture(5)
+    third = tiny.image(5)
     for parts in [(WIDE, "a", TALL), (TALL, "b", WIDE, "c", third), (third, "d", TALL)]:
         oracle.assert_greedy(parts, 12, rig.answer(*parts))
     assert sorted(len(encoder.cache) for encoder in encoders) == [1, 2]
-    assert rig.counters.encoder_cache_misses == 3
+    assert rig.stats.encoder_cache_misses == 3

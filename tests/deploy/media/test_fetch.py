@@ -10,7 +10,7 @@ import pytest
 
 from eyrie.deploy.media import fetch as fetching
 from eyrie.deploy.media.addresses import is_public
-from eyrie.deploy.media.fetch import LinkError, LinkFetcher, LinkLimits
+from eyrie.deploy.media.fetch import FetchError, FetchLimits, UrlFetcher
 from tests.kit.sites import FakeResolver, redirect, response, serving
 
 PUBLIC, PRIVATE = "127.0.0.2", "127.0.0.1"
@@ -36,12 +36,12 @@ def one_public_address(monkeypatch):
 
 
 async def fetch(*links, policy="all", answers=(), **limits):
-    files = await LinkFetcher(policy, LinkLimits(**limits), FakeResolver(*answers)).fetch(links)
+    files = await UrlFetcher(policy, FetchLimits(**limits), FakeResolver(*answers)).fetch(links)
     return [files[link] for link in links]
 
 
 async def refusal(*links, **options):
-    with pytest.raises(LinkError) as caught:
+    with pytest.raises(FetchError) as caught:
         await fetch(*links, **options)
     return str(caught.value)
 
@@ -312,7 +312,7 @@ async def test_the_first_failure_names_its_link_and_stops_the_others():
         await stall.begun.wait()
 
     async with serving({"/slow": stall, "/bad": fail_later}) as site:
-        with pytest.raises(LinkError) as caught:
+        with pytest.raises(FetchError) as caught:
             await fetch(site.link("/slow"), site.link("/bad"))
         assert caught.value.link == site.link("/bad")
         await stall.ended.wait()

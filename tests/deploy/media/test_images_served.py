@@ -13,17 +13,17 @@ from PIL import Image
 
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.client.image_files import file_of
-from eyrie.deploy.engine.inputs import Admission
+from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.deploy.media import layouts
 from eyrie.deploy.media.urls import to_data_url
-from eyrie.models.media.decode import blank_picture, decode_picture
+from eyrie.models.media.decode import blank_image, decode_image
 from tests.kit.families import VISION
 from tests.kit.images import STORED_AS, oriented, patchwork, save
 from tests.kit.oracle import Oracle, assert_same
-from tests.kit.rig import Rig, chat, output, plan
+from tests.kit.rig import Rig, chat, make_plan, output
 from tests.kit.routed import CHAT, routed
 from tests.kit.sites import response, serving
-from tests.kit.tiny import WIDE, picture
+from tests.kit.tiny import WIDE, image
 
 CLEAN = patchwork()
 
@@ -48,16 +48,16 @@ def http(vision_model):
         yield client
 
 
-def about(*pictures, detail="auto", **options):
+def about(*images, detail="auto", **options):
     """A picture is a file or a URL."""
-    urls = [given if isinstance(given, str) else to_data_url(given) for given in pictures]
+    urls = [given if isinstance(given, str) else to_data_url(given) for given in images]
     parts = [{"type": "image_url", "image_url": {"url": url, "detail": detail}} for url in urls]
     return chat(messages=[{"role": "user", "content": parts}], **{"max_tokens": 4} | options)
 
 
-def answer(http, *pictures):
+def answer(http, *images):
     """With the likelihood of each token, which even a small change in the pixels moves."""
-    reply = http.post(CHAT, json=about(*pictures, logprobs=True))
+    reply = http.post(CHAT, json=about(*images, logprobs=True))
     assert reply.status_code == 200, reply.text
     tokens = reply.json()["choices"][0]["logprobs"]["content"]
     return [token["logprob"] for token in tokens]
@@ -67,8 +67,8 @@ def like(expected):
     return pytest.approx(expected, abs=1e-4)
 
 
-def refusal(http, *pictures):
-    reply = http.post(CHAT, json=about(*pictures, stream=True))
+def refusal(http, *images):
+    reply = http.post(CHAT, json=about(*images, stream=True))
     assert (reply.status_code, reply.headers["content-type"]) == (400, "application/json")
     return reply.json()["error"]
 
@@ -85,7 +85,7 @@ def test_every_orientation_gets_the_upright_answer(http):
 @pytest.mark.parametrize("kind", ["JPEG", "WebP", "AVIF", "HEIC", "GIF", "BMP", "TIFF"])
 def test_the_bytes_decide_the_format_and_not_the_label(http, kind):
     file = save(CLEAN, kind)
-    twin = save(Image.fromarray(decode_picture(file).transpose(1, 2, 0)), "PNG")
+    twin = save(Image.fromarray(decode_image(file).transpose(1, 2, 0)), "PNG")
     url = "DATA:image/png;charset=utf-8;BASE64," + base64.urlsafe_b64encode(file).decode()
     assert answer(http, url.rstrip("=")) == like(answer(http, twin))
 
@@ -117,7 +117,7 @@ def test_a_refusal_points_at_the_part_as_it_was_sent(http):
 
 
 @pytest.mark.parametrize("kind", ["TIFF", "HEIC"])
-def test_the_pages_of_a_file_are_answered_as_so_many_pictures(http, kind):
+def test_the_pages_of_a_file_are_answered_as_so_many_images(http, kind):
     first, second = save(CLEAN, kind), save(patchwork(seed=1), kind)
     both = answer(http, save(CLEAN, kind, patchwork(seed=1)), WIDE)
     assert both == like(answer(http, first, second, WIDE))
@@ -152,7 +152,7 @@ def test_a_link_is_answered_as_its_file_is_at_the_time(vision_model):
         routed(vision_model, image_links="all") as http,
         http.portal.wrap_async_context_manager(serving(pages)) as site,
     ):
-        for file in picture(4), picture(5):
+        for file in image(4), image(5):
             pages["/"] = response(file, Content_Type="text/plain")
             assert answer(http, WIDE, site.link()) == like(answer(http, WIDE, file))
         error = refusal(http, WIDE, site.link(), site.link("/gone"))
@@ -170,7 +170,7 @@ def test_linked_files_count_towards_the_memory_of_requests(vision_model):
         assert (reply.status_code, "--request-memory-bytes" in reply.text) == (413, True)
 
 
-def test_streams_go_on_while_a_picture_is_being_decoded(http, monkeypatch):
+def test_streams_go_on_while_a_image_is_being_decoded(http, monkeypatch):
     has_begun, may_finish = threading.Event(), threading.Event()
 
     def slowly(data, page):
@@ -178,12 +178,12 @@ def test_streams_go_on_while_a_picture_is_being_decoded(http, monkeypatch):
             asyncio.get_running_loop()
         has_begun.set()
         assert may_finish.wait(60)
-        return decode_picture(data)
+        return decode_image(data)
 
     known = answer(http, WIDE)
-    monkeypatch.setattr(layouts, "decode_picture", slowly)
+    monkeypatch.setattr(layouts, "decode_image", slowly)
     with ThreadPoolExecutor(1) as thread:
-        slow = thread.submit(answer, http, picture(6))
+        slow = thread.submit(answer, http, image(6))
         try:
             assert has_begun.wait(60)
             assert http.post(CHAT, json=chat("Hi", stream=True)).text.endswith("[DONE]\n\n")
@@ -201,7 +201,7 @@ def test_odd_shapes_are_answered_or_refused_beside_a_healthy_request(model_of, f
         alone = answer(http, WIDE)
 
         def ask(size):
-            file, options = picture(0, size), {"stream": True, "max_tokens": 1}
+            file, options = image(0, size), {"stream": True, "max_tokens": 1}
             bodies = (about(file, detail=detail, **options) for detail in ("high", "low"))
             return [http.post(CHAT, json=body) for body in bodies]
 
@@ -219,15 +219,15 @@ def test_odd_shapes_are_answered_or_refused_beside_a_healthy_request(model_of, f
 
 @pytest.mark.parametrize("family", VISION)
 def test_low_detail_is_cheaper_cached_apart_and_as_transformers_has_it(model_of, family):
-    model, (usual, low), file = model_of(family), DETAIL[family], picture(7, (176, 128))
+    model, (usual, low), file = model_of(family), DETAIL[family], image(7, (176, 128))
     rig = Rig(model, image_settings=usual)
-    rig.admission = Admission(Settings(model=str(model)), rig.blueprint)
+    rig.input_processor = InputProcessor(Settings(model=str(model)), rig.plan)
     requests = {}
     for detail in "high", "low", "auto", "low":
         rig.logits.clear()
         requests[detail] = rig.add(messages=about(file, detail=detail)["messages"], max_tokens=4)
         rig.run()
-    assert rig.counters.encoder_cache_misses == 2
+    assert rig.stats.encoder_cache_misses == 2
     assert requests["low"].num_prompt_tokens < requests["high"].num_prompt_tokens
     assert output(requests["auto"]) == output(requests["high"])
 
@@ -237,15 +237,19 @@ def test_low_detail_is_cheaper_cached_apart_and_as_transformers_has_it(model_of,
 
 
 def count_rows(model, size, is_low_detail):
-    settings = model.in_low_detail(model.usual_settings) if is_low_detail else model.usual_settings
-    return len(model.lay_out(model.preprocess(blank_picture(*size), settings)).row_offsets)
+    settings = (
+        model.low_detail_settings(model.default_settings)
+        if is_low_detail
+        else model.default_settings
+    )
+    return len(model.lay_out(model.preprocess(blank_image(*size), settings)).embedding_offsets)
 
 
 @pytest.mark.parametrize("family", VISION)
 def test_low_detail_is_one_tile_or_a_small_grid_and_never_costs_more(model_of, family):
     most = 4 if family in ("idefics3", "smolvlm", "llama4") else 16 * 16
     for settings in {}, DETAIL[family][0]:
-        model = plan(model_of(family), image_settings=settings)[0].vision_model()
+        model = make_plan(model_of(family), image_settings=settings)[0].vision_model()
         for size in (1, 1), (30, 20), (600, 600), (900, 50):
             assert count_rows(model, size, True) <= min(most, count_rows(model, size, False))
 
@@ -256,5 +260,5 @@ def test_low_detail_overrides_the_older_names_in_a_qwen_checkpoint(model_of, tmp
     del config["image_processor"]["size"]
     config["image_processor"] |= {"min_pixels": 200**2, "max_pixels": 256**2}
     path.write_text(json.dumps(config))
-    model = plan(folder)[0].vision_model()
+    model = make_plan(folder)[0].vision_model()
     assert [count_rows(model, (600, 600), is_low) for is_low in (False, True)] == [32**2, 16**2]

@@ -6,7 +6,7 @@ import random
 import jsonschema
 import pytest
 
-from eyrie.deploy.engine.detokenizer import Transcript
+from eyrie.deploy.engine.detokenizer import Detokenizer
 from tests.kit.output_formats import (
     MARKER_KINDS,
     TEMPLATES,
@@ -49,11 +49,11 @@ def test_reasoning_that_is_cut_off_is_still_reasoning(prompt, start):
 def test_a_stop_string_ends_the_answer_and_not_the_reasoning(kind, prompt, start, stop):
     answer = Answer(TAGS, kind, prompt)
     form, text = answer.form, f"{start}Hm.\nSo.\n</think>\n\nYes{stop}No"
-    transcript = Transcript(
+    detokenizer = Detokenizer(
         answer.tokenizer, [stop], markers=form.markers, splitter=form.splitter()
     )
-    kept, _ = transcript.extend(answer.tokenizer.encode(text).ids, is_last=False)
-    assert transcript.is_stopped
+    kept, _ = detokenizer.extend(answer.tokenizer.encode(text).ids, is_last=False)
+    assert detokenizer.is_stopped
     assert answer.read(kept) == ("Yes", "Hm.\nSo.", [])
 
 

@@ -96,9 +96,9 @@ def test_calls_read_the_same_at_every_split(form, choice):
 
 @each_format
 def test_arguments_stream_as_they_come_after_a_first_piece_with_id_and_name(form):
-    reader = answer_in(form).form.reader()
+    parser = answer_in(form).form.parser()
     text = spell_calls(form, [GET, ALL])
-    pieces = [call for letter in text for call in reader.feed(letter, False).tool_calls]
+    pieces = [call for letter in text for call in parser.feed(letter, False).tool_calls]
     heads = [piece for piece in pieces if piece.id or piece.name]
     assert [(head.index, head.name) for head in heads] == [(0, "get"), (1, "get_all")]
     assert pieces[0] is heads[0] and len(pieces) > 20
@@ -145,7 +145,7 @@ def test_a_call_that_is_cut_off_neither_leaks_as_text_nor_passes_for_whole(form,
     answer = answer_in(form, tool_choice=choice)
     text = OPENERS[form] + spell_calls(form, [GET, NOTE])
     whole = answer.read(text)[2]
-    opener = next(filter(text.startswith, answer.form.plan.calls.format.openers))
+    opener = next(filter(text.startswith, answer.form.spec.calls.format.openers))
     for at in range(len(opener) if choice == "auto" else 0, len(text)):
         content, _, found = answer.read(text[:at])
         assert content == ""
@@ -190,7 +190,7 @@ def test_drafts_are_taken_back_at_every_position(form, kind, choice):
 @pytest.mark.parametrize("choice", ["auto", "required", NAMED], ids=str)
 def test_whatever_the_grammar_allows_reads_back_as_valid_calls(form, kind, choice):
     rng, answer = random.Random(form + kind), answer_in(form, kind, tool_choice=choice)
-    start = "So. " + answer.form.plan.calls.format.openers[0] if choice == "auto" else ""
+    start = "So. " + answer.form.spec.calls.format.openers[0] if choice == "auto" else ""
     for _ in range(4):
         text = answer.walk(rng, start)
         content, _, found = answer.read(text)

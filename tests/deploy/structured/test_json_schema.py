@@ -86,12 +86,12 @@ class Formats(BaseModel):
     price: Decimal
 
 
-class Order(BaseModel):
+class Command(BaseModel):
     colours: set[Colour]
     total: Decimal = Field(max_digits=5, decimal_places=2)
 
 
-@pytest.mark.parametrize("model", [Nest, Tree, Formats, Order])
+@pytest.mark.parametrize("model", [Nest, Tree, Formats, Command])
 @pytest.mark.parametrize("is_strict", [False, True])
 def test_whatever_a_pydantic_schema_allows_is_valid(model, is_strict):
     strict = pydantic_function_tool(model)["function"]["parameters"]
@@ -111,7 +111,7 @@ SAMPLES = {
     Tree: '{\n  "ring": "AB-123",\n  "branches": [{"ring":"CD-456","branches":[]}]\n}',
     Formats: '{"day": "2024-02-29", "moment": "2024-01-01T10:00:00Z", '
     f'"any_id": "{uuid.UUID(int=1)}", "id4": "{uuid.UUID(int=1, version=4)}", "price": "1.50"}}',
-    Order: '{"colours": ["red"], "total": "123.45"}',
+    Command: '{"colours": ["red"], "total": "123.45"}',
 }
 
 

@@ -9,7 +9,7 @@ import torch
 
 from eyrie.models.backends.cpu import abi, build
 from eyrie.models.backends.reference.linear import PlainLinear, make_linear
-from eyrie.models.device import Placement
+from eyrie.models.device import DeviceConfig
 from tests.models.backends.test_cpu import forget_the_library
 
 
@@ -22,8 +22,10 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def assert_torch_stands_in(reason):
-    assert reason in Placement.on_cpu().describe_arithmetic()
-    assert isinstance(make_linear(torch.ones(3, 2).half(), None, Placement.on_cpu()), PlainLinear)
+    assert reason in DeviceConfig.on_cpu().describe_arithmetic()
+    assert isinstance(
+        make_linear(torch.ones(3, 2).half(), None, DeviceConfig.on_cpu()), PlainLinear
+    )
 
 
 def test_they_are_built_once_and_need_no_compiler_on_the_path(monkeypatch):
@@ -31,8 +33,8 @@ def test_they_are_built_once_and_need_no_compiler_on_the_path(monkeypatch):
     assert abi.obstacle() is None
     forget_the_library()
     monkeypatch.setattr(sys, "executable", "/bin/false")
-    assert Placement.on_cpu().describe_arithmetic().startswith("C kernels")
-    assert Placement.on_cpu("float32").describe_arithmetic() == "float32 in plain torch"
+    assert DeviceConfig.on_cpu().describe_arithmetic().startswith("C kernels")
+    assert DeviceConfig.on_cpu("float32").describe_arithmetic() == "float32 in plain torch"
 
 
 @pytest.mark.slow
@@ -73,7 +75,7 @@ def test_loading_weights_starts_no_thread(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert abi.obstacle() is None
     before = psutil.Process().num_threads()
-    product = make_linear(torch.ones(3, 2).half(), None, Placement.on_cpu())
+    product = make_linear(torch.ones(3, 2).half(), None, DeviceConfig.on_cpu())
     assert psutil.Process().num_threads() == before
     product(torch.ones(1, 2))
     assert psutil.Process().num_threads() == before + 2

@@ -8,16 +8,16 @@ import torch
 
 from eyrie.models import sampling
 from eyrie.models.backends import triton as kernels
-from eyrie.models.backends.reference.attention import Gathering
+from eyrie.models.backends.reference.attention import ReferenceAttentionMetadata
 from eyrie.models.backends.reference.rope import Rotary
 from eyrie.models.backends.runner import make_runner
 from eyrie.models.kv_cache import PagedKV, Span
 from eyrie.models.layers import mlp
-from eyrie.models.layers.decoder_layer import Heads, RMSNorm
+from eyrie.models.layers.decoder_layer import QKV, RMSNorm
 from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
-from eyrie.models.sampling import Draw
-from eyrie.models.spec import DecoderSpec, LayerSpec, Reach, RotarySpec
+from eyrie.models.sampling import SamplingMetadata
+from eyrie.models.spec import AttentionRange, DecoderSpec, LayerSpec, RopeSpec
 from tests.kit.triton_device import DTYPES, FUSED, PLAIN, REPLAYED, assert_within_rounding
 
 PAGE_SIZE, NUM_PAGES = 4, 160
@@ -55,52 +55,60 @@ def test_row_kernels(width, dtype):
     total, normed = kernels.add_and_norm(rows, more, scale, 0.1)
     assert_within_rounding(total, rows.float() + more)
     assert_within_rounding(normed, norm(rows.float() + more))
-    assert_within_rounding(kernels.gate(wide), mlp.gate(wide.float()))
+    assert_within_rounding(kernels.silu_and_mul(wide), mlp.silu_and_mul(wide.float()))
 
 
-def attend(placement, stored_as, spans, heads, reach, has_norms):
+def attend(device_config, stored_as, spans, heads, attention_range, has_norms):
     """The attended rows and the pool afterwards. Slots that hold no context hold NaN."""
     num_heads, num_kv_heads, head_dim = heads
     half = head_dim // 2
-    rotary = RotarySpec(tuple(0.7**n for n in range(half)), axes=tuple(n % 4 for n in range(half)))
-    spec = DecoderSpec(0, 0, *heads, 0.1, 0, (LayerSpec(mlp.DenseSpec(0), rotary, reach),))
-    kv = PagedKV(spec, range(1), NUM_PAGES, PAGE_SIZE, placement)
+    rotary = RopeSpec(tuple(0.7**n for n in range(half)), axes=tuple(n % 4 for n in range(half)))
+    spec = DecoderSpec(
+        0, 0, *heads, 0.1, 0, (LayerSpec(mlp.DenseMlpSpec(0), rotary, attention_range),)
+    )
+    kv = PagedKV(spec, range(1), NUM_PAGES, PAGE_SIZE, device_config)
     pool = kv.pools[0].fill_(torch.nan)
     for span in spans:
         slots = [span.pages[n // PAGE_SIZE] * PAGE_SIZE + n % PAGE_SIZE for n in range(span.start)]
-        pool[slots] = placement.put(noise(span.start, *pool.shape[1:], dtype=stored_as))
+        pool[slots] = device_config.put(noise(span.start, *pool.shape[1:], dtype=stored_as))
     scales = {f"{n}.weight": 1 + noise(n + 1, head_dim, dtype=stored_as)[0] / 4 for n in (0, 1)}
-    norms = [RMSNorm(Weights(scales, placement), name, head_dim, 0.1) for name in "01"]
-    turns = Rotary(spec, range(1), placement)
+    norms = [RMSNorm(Weights(scales, device_config), name, head_dim, 0.1) for name in "01"]
+    turns = Rotary(spec, range(1), device_config)
 
     def step(packings, rows):
-        rotation = turns(packings[0].positions)[0]
-        return [packings[0].attend(0, Heads(rows, num_heads, has_norms and norms, rotation))]
+        cos_sin = turns(packings[0].positions)[0]
+        return [packings[0].attend(0, QKV(rows, num_heads, has_norms and norms, cos_sin))]
 
     count = sum(span.length for span in spans)
-    rows = placement.put(noise(count, num_heads + 2 * num_kv_heads, head_dim, dtype=stored_as))
-    if placement.fuse:
+    rows = device_config.put(noise(count, num_heads + 2 * num_kv_heads, head_dim, dtype=stored_as))
+    if device_config.fuse:
         return *make_runner(step, kv)([spans], rows), pool
-    return *step([Gathering(kv, spans)], rows), pool
+    return *step([ReferenceAttentionMetadata(kv, spans)], rows), pool
 
 
-def assert_attends_as_its_twin(placement, *case):
-    attended, pool = attend(placement, placement.dtype, *case)
-    expected, expected_pool = attend(PLAIN, placement.dtype, *case)
+def assert_attends_as_its_twin(device_config, *case):
+    attended, pool = attend(device_config, device_config.dtype, *case)
+    expected, expected_pool = attend(PLAIN, device_config.dtype, *case)
     assert_within_rounding(attended, expected)
     assert_within_rounding(pool.nan_to_num(99), expected_pool.nan_to_num(99))
 
 
-@pytest.mark.parametrize("reach", [Reach(), Reach(window=6), Reach(block=8)], ids=str)
+@pytest.mark.parametrize(
+    "attention_range",
+    [AttentionRange(), AttentionRange(window=6), AttentionRange(block=8)],
+    ids=str,
+)
 @pytest.mark.parametrize("spans", [DECODING, MIXED, PREFILL], ids=["decoding", "mixed", "prefill"])
-def test_attention_and_the_keys_that_it_stores(spans, reach):
-    assert_attends_as_its_twin(FUSED, spans, (3, 1, 12), reach, False)
+def test_attention_and_the_keys_that_it_stores(spans, attention_range):
+    assert_attends_as_its_twin(FUSED, spans, (3, 1, 12), attention_range, False)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("heads", [(2, 2, 32), (14, 2, 80)], ids=str)
 def test_padded_attention_with_head_norms(heads, dtype):
-    assert_attends_as_its_twin(replace(REPLAYED, dtype=dtype), MIXED[:2], heads, Reach(), True)
+    assert_attends_as_its_twin(
+        replace(REPLAYED, dtype=dtype), MIXED[:2], heads, AttentionRange(), True
+    )
 
 
 CHOICES = {  # among 5 experts
@@ -117,7 +125,7 @@ CHOICES = {  # among 5 experts
 def test_each_row_is_multiplied_by_its_experts_matrix(case, dtype):
     choices = FUSED.indices(CHOICES[case])
     rows, stack = noise(*choices.shape, 131, dtype=dtype), noise(5, 133, 131, dtype=dtype) / 8
-    products = kernels.grouped_product(rows, stack, kernels.group_by_expert(choices, 5))
+    products = kernels.grouped_matmul(rows, stack, kernels.group_by_expert(choices, 5))
     by_all = torch.einsum("tki,eoi->tkeo", rows.float(), stack.float())
     assert_within_rounding(products, by_all.take_along_dim(choices[..., None, None], 2)[:, :, 0])
 
@@ -129,8 +137,8 @@ def test_experts_are_unharmed_by_padding_and_by_unchosen_weights(dtype):
     for stack in stacks.values():
         stack[2] = torch.nan
     fused, plain = (
-        load_experts(Weights(stacks, placement), 5, 37, 21, is_transposed=True)
-        for placement in (replace(FUSED, dtype=dtype), PLAIN)
+        load_experts(Weights(stacks, device_config), 5, 37, 21, is_transposed=True)
+        for device_config in (replace(FUSED, dtype=dtype), PLAIN)
     )
     choices = FUSED.indices(CHOICES["an unused expert"])
     rows = noise(len(choices), 1, 37, dtype=dtype)
@@ -145,9 +153,13 @@ def test_a_seed_draws_the_tokens_that_it_does_on_the_cpu(vocab_size):
     settings += [(1, 1e-12, 0), (1, 1, 10**6)]
     seeds = [0, 1, -1, 2**63, 2**64 - 1, 12345, 7, 8]
     draws = [
-        Draw(range(100 * n, 100 * n + 6), *setting, seeds[n]) for n, setting in enumerate(settings)
+        SamplingMetadata(range(100 * n, 100 * n + 6), *setting, seeds[n])
+        for n, setting in enumerate(settings)
     ]
-    draws += [Draw(range(6), 0.7, 1, 0, 3, min_p=0.3), Draw(range(6), 2, 0.9, 50, 4, min_p=1)]
+    draws += [
+        SamplingMetadata(range(6), 0.7, 1, 0, 3, min_p=0.3),
+        SamplingMetadata(range(6), 2, 0.9, 50, 4, min_p=1),
+    ]
     logits = noise(6 * len(draws), vocab_size, dtype=torch.float16)  # so that some are tied
     logits[0, [3, -1]] = 9
     assert kernels.sample(logits, draws, FUSED) == sampling.sample(logits.cpu(), draws)

@@ -11,8 +11,8 @@ import pytest
 pytest.importorskip("triton")
 
 ROOT = Path(__file__).parents[3]
-KERNELS = ["_attend", "_best_of_each_block", "_gate", "_merge", "_norm", "_turn_and_store"]
-KERNELS += ["_group", "_grouped_product"]
+KERNELS = ["_attend", "_best_of_each_block", "_gate", "_merge", "_norm", "_rope_and_store"]
+KERNELS += ["_group", "_grouped_matmul"]
 
 
 def run(*arguments):
@@ -21,9 +21,9 @@ def run(*arguments):
     return subprocess.check_output(command, cwd=ROOT, env=environment, timeout=300)
 
 
-def test_every_kernel_compiles_and_fits_the_smallest_cards_shared_memory():
+def test_every_kernel_compiles_and_fits_the_smallest_gpus_shared_memory():
     shared_memory = json.loads(run("-m", "tests.kit.compile_kernels", "80", "90"))
-    assert set(shared_memory) == {f"{name} sm_{card}" for name in KERNELS for card in (80, 90)}
+    assert set(shared_memory) == {f"{name} sm_{gpu}" for name in KERNELS for gpu in (80, 90)}
     assert max(shared_memory.values()) <= 99 * 1024
 
 

@@ -48,7 +48,7 @@ def test_draft_logits_after_any_number_of_accepted_drafts(
 
 def test_a_llama_4_drafter_whose_config_has_a_number_for_a_flag(model_of, tmp_path):
     def spec():
-        return EaglePlan.read(Checkpoint.find(str(tmp_path)), target).reading.spec
+        return EaglePlan.read(Checkpoint.find(str(tmp_path)), target).drafter_config.spec
 
     target = Target.read(Checkpoint.find(str(model_of("llama4_text"))))
     PlainEagle("llama4_text").write(tmp_path)
@@ -74,7 +74,7 @@ def test_a_marked_drafter_gets_rows_one_ahead_from_a_one_image_cache(
     prompt = Rig(model).add(*IMAGES)
     one_image = max(image.num_bytes for image in prompt.images)
     for size in range(1, prompt.num_prompt_tokens + 1):
-        limits = {"image_cache_bytes": one_image, "max_num_batched_tokens": size}
+        limits = {"encoder_cache_bytes": one_image, "max_num_batched_tokens": size}
         rig = Rig(model, drafter, [[], [4], [1, 7]][size % 3], num_devices=2, **limits)
         oracle.assert_greedy(IMAGES, 5, rig.answer(*IMAGES, max_tokens=5))
         assert_same(torch.cat(rig.draft_logits[:3]), expected)

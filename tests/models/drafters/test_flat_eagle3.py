@@ -21,8 +21,10 @@ def assert_drafts_as(reference, model, drafter, parts=("Hello there",)):
         rig.draft_logits.clear()
         while not rig.draft_logits:
             rig.step()
-        boundaries = oracle_for(model).forward(parts, output(request))[1]
-        assert_same(torch.cat(rig.draft_logits), reference.draft(boundaries, request.token_ids, 3))
+        aux_layer_ids = oracle_for(model).forward(parts, output(request))[1]
+        assert_same(
+            torch.cat(rig.draft_logits), reference.draft(aux_layer_ids, request.token_ids, 3)
+        )
 
 
 @pytest.mark.parametrize(
@@ -33,11 +35,11 @@ def assert_drafts_as(reference, model, drafter, parts=("Hello there",)):
         ({}, {"architectures": ["Eagle3LlamaForCausalLM"], "tie_word_embeddings": True}),
         ({"without": ["lm_head.weight"]}, {}),
         (WHOLE, {"draft_vocab_size": None}),
-        ({"taps": (1, 3, 6)}, {IDS: [1, 3, 6]}),
-        ({"taps": (2, 4, 8)}, {"eagle_config": {IDS: [1, 3, 7]}}),
-        ({"taps": (2, 4, 5)}, {"eagle_config": {IDS: [2, 4, 5]}}),
-        ({"taps": (4, 6, 8)}, {"eagle_config": {IDS: [4, 6, 8]}}),
-        ({"taps": (1, 3, 7)}, {"aux_hidden_states_layer_ids": [0, 2, 6]}),
+        ({"aux_layer_ids": (1, 3, 6)}, {IDS: [1, 3, 6]}),
+        ({"aux_layer_ids": (2, 4, 8)}, {"eagle_config": {IDS: [1, 3, 7]}}),
+        ({"aux_layer_ids": (2, 4, 5)}, {"eagle_config": {IDS: [2, 4, 5]}}),
+        ({"aux_layer_ids": (4, 6, 8)}, {"eagle_config": {IDS: [4, 6, 8]}}),
+        ({"aux_layer_ids": (1, 3, 7)}, {"aux_hidden_states_layer_ids": [0, 2, 6]}),
         ({}, {"num_hidden_layers": 40}),
         ({"layer": {"num_hidden_layers": 2}}, {}),
         ({"norm_before_fc": True}, {"eagle_config": {"norm_before_fc": True}}),
@@ -84,7 +86,7 @@ def test_heads_that_do_not_divide_the_width(text_model, tmp_path):
 
 def test_a_drafter_without_taps_reads_what_the_targets_head_does(text_model, tmp_path):
     oracle = oracle_for(text_model)
-    twin = write_drafter(tmp_path / "twin", taps=[tiny.NUM_LAYERS], norm_before_fc=True)
+    twin = write_drafter(tmp_path / "twin", aux_layer_ids=[tiny.NUM_LAYERS], norm_before_fc=True)
     reference = PlainEagle3(twin, oracle)
     reference.tensors["fc.weight"] = torch.eye(tiny.WIDTH)
     reference.tensors["input_norm.weight"] = oracle.decoder.norm.weight.data
@@ -114,7 +116,7 @@ def test_three_axes_are_used_in_this_format_only(model_of, tmp_path, rotary, key
     assert_drafts_as(PlainEagle3(twin, oracle), model, twin, parts)
 
     flat = flatten_drafter(twin, tmp_path / "flat", rope_scaling=rotary, **keys)
-    reference = PlainEagle3(twin, oracle, locate=lambda count: positions[:count, axes])
+    reference = PlainEagle3(twin, oracle, mrope_positions=lambda count: positions[:count, axes])
     assert_drafts_as(reference, model, flat, parts)
 
 

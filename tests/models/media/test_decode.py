@@ -15,7 +15,7 @@ from pillow_heif import HeifImageFile
 from eyrie.deploy.client.image_files import file_of
 from eyrie.models.errors import ImageError
 from eyrie.models.media import strips
-from eyrie.models.media.decode import decode_picture
+from eyrie.models.media.decode import decode_image
 from eyrie.models.media.formats import FORMATS, identify
 from tests.kit.images import (
     ROUNDING,
@@ -35,9 +35,9 @@ RAMP = np.arange(256, dtype=np.uint16)[None].repeat(2, 0)
 
 
 @pytest.fixture(autouse=True)
-def several_bands(request, monkeypatch):
+def several_strips(request, monkeypatch):
     if "megapixel" not in request.node.name:
-        monkeypatch.setattr(strips, "_BAND_PIXELS", 240)
+        monkeypatch.setattr(strips, "_STRIP_PIXELS", 240)
 
 
 def on_white(colour, alpha):
@@ -77,7 +77,7 @@ def test_avif_and_heic_are_told_apart_under_the_brand_that_they_share(kind):
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (200, 1), (1, 200)], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_smallest_and_thinnest_pictures_keep_their_shape(kind, size):
+def test_the_smallest_and_thinnest_images_keep_their_shape(kind, size):
     image = Image.new("RGB", size, (200, 100, 50))
     assert_shows(save(image, kind), image, ROUNDING.get(kind, 0))
 
@@ -100,8 +100,8 @@ def test_a_tiff_on_disk_is_turned_once_too(tmp_path, compression, mode, orientat
     upright, path = CLEAN.convert(mode), tmp_path / "scan.tif"
     path.write_bytes(oriented(upright, orientation, "TIFF", compression=compression))
     with Image.open(path) as opened:
-        for picture in path, opened:
-            assert_shows(file_of(picture), upright.convert("RGB"))
+        for image in path, opened:
+            assert_shows(file_of(image), upright.convert("RGB"))
 
 
 @pytest.mark.filterwarnings("ignore:.*EXIF")
@@ -123,7 +123,7 @@ def test_an_alpha_channel_is_laid_on_white(kind, mode):
     alpha[:10], alpha[-10:] = 0, 255
     file = save(Image.fromarray(np.dstack([colour, alpha])), kind)
     assert_shows(file, on_white(colour, alpha), ROUNDING.get(kind, 0))
-    assert (decode_picture(file)[:, :10] == 255).all()
+    assert (decode_image(file)[:, :10] == 255).all()
 
 
 @pytest.mark.parametrize("kind", ["PNG", "GIF"])
@@ -171,7 +171,7 @@ def test_sixteen_bits_are_scaled_and_not_clipped(kind, dtype):
     assert_shows(file_of(image), RAMP)
 
 
-def test_a_dark_sixteen_bit_picture_stays_dark():
+def test_a_dark_sixteen_bit_image_stays_dark():
     assert_shows(save(Image.fromarray(RAMP), "PNG"), (RAMP / 257).round())
 
 
@@ -241,7 +241,7 @@ def test_a_file_that_is_cut_short_is_refused_by_its_formats_name(kind):
     file = save(Image.fromarray(noise(32, 48, 3)), kind)
     for length in 20, len(file) // 2:
         with pytest.raises(ImageError, match=f"a damaged {kind} file"):
-            decode_picture(file[:length])
+            decode_image(file[:length])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -252,7 +252,7 @@ def test_a_file_with_wrong_bytes_gives_pixels_or_a_refusal(kind):
         file = bytearray(clean)
         file[chance.randrange(len(file))] ^= 1 << chance.randrange(8)
         try:
-            assert decode_picture(bytes(file)).shape[0] == 3
+            assert decode_image(bytes(file)).shape[0] == 3
         except ImageError as error:
             assert "\n" not in str(error)
 
@@ -279,7 +279,7 @@ def test_a_file_with_wrong_bytes_gives_pixels_or_a_refusal(kind):
 )
 def test_another_kind_of_file_is_named(data, name):
     with pytest.raises(ImageError, match=f"it is {name}; send one of JPEG, PNG, WebP, AVIF, HEIC"):
-        decode_picture(data)
+        decode_image(data)
 
 
 def claiming(kind, side):
@@ -314,7 +314,7 @@ def with_one_tile(side):
 
 REFUSE_AND_MEASURE = """
 import pathlib, re, sys
-from eyrie.models.media.decode import ImageError, decode_picture
+from eyrie.models.media.decode import ImageError, decode_image
 
 def peak_kib():
     return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
@@ -322,7 +322,7 @@ def peak_kib():
 before = peak_kib()
 for path in sys.argv[1:]:
     try:
-        decode_picture(pathlib.Path(path).read_bytes())
+        decode_image(pathlib.Path(path).read_bytes())
     except ImageError as error:
         print(peak_kib() - before, error)
 """
@@ -341,7 +341,7 @@ def test_too_many_pixels_are_refused_before_memory_is_taken_for_them(tmp_path):
         assert int(line.split()[0]) < 32 << 10, name
 
 
-def test_a_tile_may_be_larger_than_its_picture():
+def test_a_tile_may_be_larger_than_its_image():
     assert_shows(with_one_tile(64), np.zeros((16, 16)))
 
 
@@ -350,7 +350,7 @@ def test_a_fifty_megapixel_photo_passes_without_a_warning():
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     file = save(Image.new("RGB", (8160, 6144), (200, 100, 50)), "JPEG", exif=exif)
-    pixels = decode_picture(file)
+    pixels = decode_image(file)
     assert pixels.shape == (3, 8160, 6144)
     assert np.abs(pixels[:, ::97, ::97].T - np.array([200, 100, 50])).max() <= ROUNDING["JPEG"]
 

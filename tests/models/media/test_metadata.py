@@ -12,7 +12,7 @@ from PIL import Image, ImageCms, ImageDraw, TiffImagePlugin
 from eyrie.deploy.client.image_files import file_of
 from eyrie.models.errors import ImageError
 from eyrie.models.media import backgrounds
-from eyrie.models.media.decode import count_pages, decode_picture
+from eyrie.models.media.decode import count_pages, decode_image
 from tests.kit.images import (
     ROUNDING,
     assert_shows,
@@ -32,7 +32,7 @@ SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 def test_each_page_is_read(kind):
     file = save(CLEAN, kind, SECOND)
     assert count_pages(file) == 2
-    error = decode_picture(file, 1).transpose(1, 2, 0) - np.asarray(SECOND, int)
+    error = decode_image(file, 1).transpose(1, 2, 0) - np.asarray(SECOND, int)
     assert np.abs(error).max() <= ROUNDING.get(kind, 0)
 
 
@@ -94,7 +94,7 @@ def test_metadata_that_inflates_without_end_takes_bounded_memory():
 def test_a_jpegs_damaged_segment_is_ignored(segment):
     file = save(CLEAN, "JPEG")
     damaged = b"\xff" + segment[:1] + struct.pack(">H", len(segment) + 1) + segment[1:]
-    assert (decode_picture(file[:2] + damaged + file[2:]) == decode_picture(file)).all()
+    assert (decode_image(file[:2] + damaged + file[2:]) == decode_image(file)).all()
 
 
 @pytest.mark.parametrize(
@@ -104,10 +104,10 @@ def test_a_jpeg_may_lack_its_end_marker_but_none_of_its_pixels(options):
     for seed in range(8):
         file = save(Image.fromarray(noise(32, 48, 3, seed=seed)), "JPEG", quality=80, **options)
         for length in -1, -2:
-            assert (decode_picture(file[:length]) == decode_picture(file)).all()
+            assert (decode_image(file[:length]) == decode_image(file)).all()
         for length in -12, -200, file.rindex(b"\xff\xda"):
             with pytest.raises(ImageError, match="a damaged JPEG file"):
-                decode_picture(file[:length])
+                decode_image(file[:length])
 
 
 def test_a_png_may_lack_its_last_chunk():
@@ -181,5 +181,5 @@ def test_cmyk_is_converted_by_its_profile(kind):
 @pytest.mark.parametrize("profile", [SRGB, b"nonsense", icc_profile(cmyk_lightness=128)], ids=len)
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
 def test_srgb_or_a_useless_profile_keeps_the_pixels(kind, profile):
-    tagged = decode_picture(save(CLEAN, kind, icc_profile=profile))
-    assert (tagged == decode_picture(save(CLEAN, kind))).all()
+    tagged = decode_image(save(CLEAN, kind, icc_profile=profile))
+    assert (tagged == decode_image(save(CLEAN, kind))).all()

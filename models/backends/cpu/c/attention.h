@@ -44,26 +44,26 @@ typedef struct {
     const float *queries;  // [tokens, query_stride], which begin with [heads, head_dim]
     int64_t query_stride;
     float *out;  // [tokens, heads, head_dim]
-} Attending;
+} AttentionJob;
 
 // Up to a vector of consecutive keys, within one page.
 typedef struct {
     float *keys, *values;
     int32_t position, count;
-} Run;
+} KeyRun;
 
 // The softmax so far of one query.
 typedef struct {
-    vec mass, weights[RUNS];
-    float peak, fade;
+    vec sum, weights[RUNS];
+    float max_score, rescale;
     int32_t earliest, latest;
 } Softmax;
 
-static Run run_from(const Cache *c, const int32_t *pages, int64_t head, uint32_t position) {
+static KeyRun run_from(const Cache *c, const int32_t *pages, int64_t head, uint32_t position) {
     uint32_t size = c->page_size, slot = position % size;
-    int64_t dim = c->head_dim, shelf = pages[position / size] * c->num_kv_heads + head;
-    float *keys = c->pool + shelf * 2 * size * dim;
-    return (Run){keys + slot, keys + (size + slot) * dim, position, min(LANES, size - slot)};
+    int64_t dim = c->head_dim, slab = pages[position / size] * c->num_kv_heads + head;
+    float *keys = c->pool + slab * 2 * size * dim;
+    return (KeyRun){keys + slot, keys + (size + slot) * dim, position, min(LANES, size - slot)};
 }
 
 static int32_t earliest_key(const Cache *c, const Span *span, int32_t position) {
@@ -71,14 +71,14 @@ static int32_t earliest_key(const Cache *c, const Span *span, int32_t position) 
     return c->block ? position - position % c->block : 0;
 }
 
-// If it `leads`, it fetches the same runs' values from memory meanwhile.
-INLINE void score(const Cache *c, const Run *runs, int first, const float *queries, int height,
-                  int leads, Softmax *softmax) {
+// If it `prefetches`, it fetches the same runs' values from memory meanwhile.
+INLINE void score(const Cache *c, const KeyRun *runs, int first, const float *queries, int height,
+                  int prefetches, Softmax *softmax) {
     vec sums[STRIP][WIDE] = {};
     int64_t dim = c->head_dim, size = c->page_size;
     for (int64_t d = 0; d < dim; d++)
         UNROLL for (int w = 0; w < WIDE; w++) {
-            if (leads) __builtin_prefetch(runs[first + w].keys + (dim + d) * size, 0, 2);
+            if (prefetches) __builtin_prefetch(runs[first + w].keys + (dim + d) * size, 0, 2);
             vec keys = load(runs[first + w].keys + d * size, LANES);
             UNROLL for (int q = 0; q < height; q++) sums[q][w] += queries[d * STRIP + q] * keys;
         }
@@ -87,42 +87,42 @@ INLINE void score(const Cache *c, const Run *runs, int first, const float *queri
 }
 
 // Turns scores into weights. Those of hidden lanes are dropped: an unwritten slot may hold a NaN.
-static void weigh(Softmax *s, const Run *runs, int num_runs) {
+static void softmax_block(Softmax *s, const KeyRun *runs, int num_runs) {
     ivec lanes;
     UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
-    vec peaks = s->peak;
+    vec max_scores = s->max_score;
     for (int r = 0; r < num_runs; r++) {
         int32_t from = s->earliest - runs[r].position;
         int32_t stop = min(runs[r].count, s->latest + 1 - runs[r].position);
         if (from > 0 || stop < LANES)
             s->weights[r] = choose((lanes < from) | (lanes >= stop), -INFINITY, s->weights[r]);
-        peaks = larger(peaks, s->weights[r]);
+        max_scores = larger(max_scores, s->weights[r]);
     }
-    float peak = __builtin_reduce_or(peaks > s->peak) ? __builtin_reduce_max(peaks) : s->peak;
-    s->fade = peak > s->peak ? power_of_two(s->peak - peak)[0] : 1;
-    s->peak = peak;
-    vec mass = s->mass * s->fade;
+    float max_score = __builtin_reduce_or(max_scores > s->max_score) ? __builtin_reduce_max(max_scores) : s->max_score;
+    s->rescale = max_score > s->max_score ? power_of_two(s->max_score - max_score)[0] : 1;
+    s->max_score = max_score;
+    vec sum = s->sum * s->rescale;
     for (int r = 0; r < num_runs; r++) {
-        s->weights[r] = power_of_two(s->weights[r] - peak);
-        mass += s->weights[r];
+        s->weights[r] = power_of_two(s->weights[r] - max_score);
+        sum += s->weights[r];
     }
-    s->mass = mass;
+    s->sum = sum;
 }
 
 // Adds weighted values to `width` vectors of each result, from vector `first` on, which fade
-// first. If it `leads`, it fetches the keys of the runs that follow meanwhile.
-INLINE void blend(const Cache *c, const Run *runs, int num_runs, const Softmax *softmax, int height,
-                  int leads, int64_t first, int width, vec *results) {
+// first. If it `prefetches`, it fetches the keys of the runs that follow meanwhile.
+INLINE void accumulate_values(const Cache *c, const KeyRun *runs, int num_runs, const Softmax *softmax, int height,
+                  int prefetches, int64_t first, int width, vec *results) {
     int64_t dim = c->head_dim, stride = divide_up(dim, LANES);
     vec sums[STRIP][WIDE];
     UNROLL for (int q = 0; q < height; q++)
         UNROLL for (int w = 0; w < width; w++)
-            sums[q][w] = results[q * stride + first + w] * softmax[q].fade;
+            sums[q][w] = results[q * stride + first + w] * softmax[q].rescale;
     for (int r = 0; r < num_runs; r++) {
         const float *upcoming = runs[num_runs + r].values - c->page_size * dim;
         for (int64_t k = 0, at = first * LANES; k < runs[r].count; k++, at += dim)
             UNROLL for (int w = 0; w < width; w++) {
-                if (leads) __builtin_prefetch(upcoming + at + w * LANES, 0, 2);
+                if (prefetches) __builtin_prefetch(upcoming + at + w * LANES, 0, 2);
                 vec values = load(runs[r].values + at + w * LANES, LANES);
                 UNROLL for (int q = 0; q < height; q++)
                     sums[q][w] += ((const float *)softmax[q].weights)[r * LANES + k] * values;
@@ -132,20 +132,20 @@ INLINE void blend(const Cache *c, const Run *runs, int num_runs, const Softmax *
         UNROLL for (int w = 0; w < width; w++) results[q * stride + first + w] = sums[q][w];
 }
 
-INLINE void attend_strip(const Cache *c, const Run *runs, int num_runs, const float *queries,
-                         int height, int leads, Softmax *softmax, vec *results) {
-    for (int r = 0; r < num_runs; r += WIDE) score(c, runs, r, queries, height, leads, softmax);
-    for (int q = 0; q < height; q++) weigh(softmax + q, runs, num_runs);
+INLINE void attend_strip(const Cache *c, const KeyRun *runs, int num_runs, const float *queries,
+                         int height, int prefetches, Softmax *softmax, vec *results) {
+    for (int r = 0; r < num_runs; r += WIDE) score(c, runs, r, queries, height, prefetches, softmax);
+    for (int q = 0; q < height; q++) softmax_block(softmax + q, runs, num_runs);
     int64_t at = 0, end = divide_up(c->head_dim, LANES);
     for (; at + WIDE <= end; at += WIDE)
-        blend(c, runs, num_runs, softmax, height, leads, at, WIDE, results);
-    for (; at < end; at++) blend(c, runs, num_runs, softmax, height, leads, at, 1, results);
+        accumulate_values(c, runs, num_runs, softmax, height, prefetches, at, WIDE, results);
+    for (; at < end; at++) accumulate_values(c, runs, num_runs, softmax, height, prefetches, at, 1, results);
 }
 
 // Lists the runs from the one that holds `position` to the end of its block, and returns their
 // number. The list goes on into the next block, and past `last` repeats its final run.
 static int list_runs(const Cache *c, const int32_t *pages, int64_t head, uint32_t position,
-                     int32_t last, Run runs[2 * RUNS]) {
+                     int32_t last, KeyRun runs[2 * RUNS]) {
     uint32_t size = c->page_size, slot = position % size;
     int64_t first_run = position / size * divide_up(size, LANES) + slot / LANES;
     int count = 0;
@@ -159,7 +159,7 @@ static int list_runs(const Cache *c, const int32_t *pages, int64_t head, uint32_
 }
 
 static void attend_item(const void *job, int64_t item) {
-    const Attending *a = job;
+    const AttentionJob *a = job;
     const Cache *c = &a->cache;
     Tile tile = a->batch->tiles[item % a->batch->num_tiles];
     const Span *span = &a->batch->spans[tile.span];
@@ -179,7 +179,7 @@ static void attend_item(const void *job, int64_t item) {
         int64_t query = tile.first_query + q, token = span->first_token + query / group;
         int64_t at = (head * group + query % group) * dim;
         int32_t position = span->start + query / group;
-        softmax[q].mass = 0, softmax[q].peak = -1e30f;
+        softmax[q].sum = 0, softmax[q].max_score = -1e30f;
         softmax[q].earliest = earliest_key(c, span, position);
         softmax[q].latest = c->is_causal ? position : span->start + span->length - 1;
         outs[q] = a->out + token * c->num_heads * dim + at;
@@ -189,7 +189,7 @@ static void attend_item(const void *job, int64_t item) {
         for (int64_t d = 0; d < dim; d++) own[d * STRIP] = given[d] * scale;
     }
 
-    Run runs[2 * RUNS];
+    KeyRun runs[2 * RUNS];
     int32_t position = softmax[0].earliest, last = softmax[count - 1].latest;
     while (position <= last) {
         int num_runs = list_runs(c, pages, head, position, last, runs);
@@ -203,15 +203,15 @@ static void attend_item(const void *job, int64_t item) {
     }
 
     for (int q = 0; q < count; q++) {
-        float mass = total(softmax[q].mass);
+        float sum = total(softmax[q].sum);
         for (int64_t d = 0; d < dim; d += LANES)
-            store(outs[q] + d, results[q * stride + d / LANES] / mass, dim - d);
+            store(outs[q] + d, results[q * stride + d / LANES] / sum, dim - d);
     }
 }
 
 // The batch's own keys and values must be in the cache.
 static void attend(const Cache *cache, const Batch *batch, const float *queries,
                    int64_t query_stride, float *out) {
-    share_out(attend_item, &(Attending){*cache, batch, queries, query_stride, out},
+    parallel_for(attend_item, &(AttentionJob){*cache, batch, queries, query_stride, out},
               batch->num_tiles * cache->num_kv_heads);
 }

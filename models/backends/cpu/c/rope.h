@@ -15,11 +15,11 @@ typedef struct {
     const Cache *cache;
     const Batch *batch;
     const HeadNorms *norms;
-    const Rotation *rotation;
+    const CosSin *cos_sin;
     float *heads;
-} Turning;
+} RopeJob;
 
-static void turn_head(float *head, const float *cos, const float *sin, int64_t dim) {
+static void rotate_head(float *head, const float *cos, const float *sin, int64_t dim) {
     for (int64_t low = 0, high = dim / 2; high < dim; low += LANES, high += LANES) {
         int64_t left = dim - high;
         vec a = load(head + low, left), b = load(head + high, left);
@@ -35,43 +35,43 @@ static const Span *span_of(const Batch *batch, int64_t token) {
     return span;
 }
 
-static void put(const Cache *c, const Batch *batch, int64_t token, int64_t head, const float *key,
+static void store_kv(const Cache *c, const Batch *batch, int64_t token, int64_t head, const float *key,
                 const float *value) {
     const Span *span = span_of(batch, token);
     int64_t position = span->start + token - span->first_token;
-    Run run = run_from(c, batch->pages + span->first_page, head, position);
+    KeyRun run = run_from(c, batch->pages + span->first_page, head, position);
     for (int64_t d = 0; d < c->head_dim; d++) run.keys[d * c->page_size] = key[d];
     memcpy(run.values, value, c->head_dim * sizeof *value);
 }
 
 // Norms and turns the head that begins at this offset among all the batch's.
-static void turn_at(const Turning *t, int64_t at, const float *scale) {
+static void norm_and_rotate(const RopeJob *t, int64_t at, const float *scale) {
     int64_t dim = t->cache->head_dim;
     if (scale) norm_row(t->heads + at, scale, t->norms->eps, dim, t->heads + at);
-    turn_head(t->heads + at, t->rotation->cos + at, t->rotation->sin + at, dim);
+    rotate_head(t->heads + at, t->cos_sin->cos + at, t->cos_sin->sin + at, dim);
 }
 
-static void turn_token(const Turning *t, int64_t token) {
+static void rope_token(const RopeJob *t, int64_t token) {
     const Cache *c = t->cache;
     int64_t dim = c->head_dim, at = token * (c->num_heads + 2 * c->num_kv_heads) * dim;
     for (int64_t head = 0; head < c->num_heads; head++, at += dim)
-        turn_at(t, at, t->norms->query_scale);
+        norm_and_rotate(t, at, t->norms->query_scale);
     for (int64_t head = 0; head < c->num_kv_heads; head++, at += dim) {
-        turn_at(t, at, t->norms->key_scale);
-        put(c, t->batch, token, head, t->heads + at, t->heads + at + c->num_kv_heads * dim);
+        norm_and_rotate(t, at, t->norms->key_scale);
+        store_kv(c, t->batch, token, head, t->heads + at, t->heads + at + c->num_kv_heads * dim);
     }
 }
 
-static void turn_item(const void *job, int64_t item) {
-    const Turning *t = job;
+static void rope_item(const void *job, int64_t item) {
+    const RopeJob *t = job;
     int64_t end = min((item + 1) * ITEM_TOKENS, t->batch->num_tokens);
-    for (int64_t token = item * ITEM_TOKENS; token < end; token++) turn_token(t, token);
+    for (int64_t token = item * ITEM_TOKENS; token < end; token++) rope_token(t, token);
 }
 
 // `heads` is [tokens, query, key and value heads, head_dim], and is turned in place.
-EXPORT void turn_and_attend(const Cache *cache, const Batch *batch, const HeadNorms *norms,
-                            const Rotation *rotation, float *heads, float *out) {
-    share_out(turn_item, &(Turning){cache, batch, norms, rotation, heads},
+EXPORT void rope_and_attend(const Cache *cache, const Batch *batch, const HeadNorms *norms,
+                            const CosSin *cos_sin, float *heads, float *out) {
+    parallel_for(rope_item, &(RopeJob){cache, batch, norms, cos_sin, heads},
               divide_up(batch->num_tokens, ITEM_TOKENS));
     int64_t num_heads = cache->num_heads + 2 * cache->num_kv_heads;
     attend(cache, batch, heads, num_heads * cache->head_dim, out);
@@ -81,22 +81,22 @@ typedef struct {
     const Cache *cache;
     const Batch *batch;
     const float *keys, *values;
-} Storing;
+} StoreJob;
 
 static void store_item(const void *job, int64_t item) {
-    const Storing *s = job;
+    const StoreJob *s = job;
     int64_t end = min((item + 1) * ITEM_TOKENS, s->batch->num_tokens);
     for (int64_t head = 0; head < s->cache->num_kv_heads; head++)
         for (int64_t token = item * ITEM_TOKENS; token < end; token++) {
             int64_t at = (token * s->cache->num_kv_heads + head) * s->cache->head_dim;
-            put(s->cache, s->batch, token, head, s->keys + at, s->values + at);
+            store_kv(s->cache, s->batch, token, head, s->keys + at, s->values + at);
         }
 }
 
 // For heads that need no turning. Each input is [tokens, heads, head_dim].
 EXPORT void store_and_attend(const Cache *cache, const Batch *batch, const float *queries,
                              const float *keys, const float *values, float *out) {
-    share_out(store_item, &(Storing){cache, batch, keys, values},
+    parallel_for(store_item, &(StoreJob){cache, batch, keys, values},
               divide_up(batch->num_tokens, ITEM_TOKENS));
     attend(cache, batch, queries, cache->num_heads * cache->head_dim, out);
 }

@@ -7,13 +7,13 @@ typedef struct {
     uint64_t seed;
     int64_t position;
     double temperature;  // zero: the likeliest token
-} Draw;
+} SampleParams;
 
 typedef struct {
     const float *logits;
-    const Draw *draws;
+    const SampleParams *params;
     int64_t vocab_size, *token_ids;
-} Drawing;
+} SampleJob;
 
 INLINE uint64_t split_mix(uint64_t state, uint64_t counter) {
     uint64_t bits = state + (counter + 1) * 0x9E3779B97F4A7C15;
@@ -22,7 +22,7 @@ INLINE uint64_t split_mix(uint64_t state, uint64_t counter) {
     return bits ^ bits >> 31;
 }
 
-static int64_t likeliest(const float *logits, int64_t count) {
+static int64_t argmax(const float *logits, int64_t count) {
     int64_t winner = 0;
     for (int64_t start = 0; start < count; start += LANES) {
         vec some = load(logits + start, count - start);
@@ -33,9 +33,9 @@ static int64_t likeliest(const float *logits, int64_t count) {
     return winner;
 }
 
-static int64_t luckiest(const float *logits, int64_t count, Draw draw) {
-    uint64_t stream = split_mix(split_mix(draw.seed, 0), draw.position);
-    float best = -INFINITY, temperature = draw.temperature;
+static int64_t gumbel_argmax(const float *logits, int64_t count, SampleParams params) {
+    uint64_t stream = split_mix(split_mix(params.seed, 0), params.position);
+    float best = -INFINITY, temperature = params.temperature;
     int64_t winner = 0;
     for (int64_t token = 0; token < count; token++) {
         uint64_t bits = split_mix(stream, token);
@@ -49,14 +49,14 @@ static int64_t luckiest(const float *logits, int64_t count, Draw draw) {
     return winner;
 }
 
-static void draw_row(const void *job, int64_t row) {
-    const Drawing *d = job;
+static void sample_row(const void *job, int64_t row) {
+    const SampleJob *d = job;
     const float *logits = d->logits + row * d->vocab_size;
-    d->token_ids[row] = d->draws[row].temperature ? luckiest(logits, d->vocab_size, d->draws[row])
-                                                  : likeliest(logits, d->vocab_size);
+    d->token_ids[row] = d->params[row].temperature ? gumbel_argmax(logits, d->vocab_size, d->params[row])
+                                                  : argmax(logits, d->vocab_size);
 }
 
-EXPORT void draw(const float *logits, const Draw *draws, int64_t num_rows, int64_t vocab_size,
+EXPORT void sample(const float *logits, const SampleParams *params, int64_t num_rows, int64_t vocab_size,
                  int64_t *token_ids) {
-    share_out(draw_row, &(Drawing){logits, draws, vocab_size, token_ids}, num_rows);
+    parallel_for(sample_row, &(SampleJob){logits, params, vocab_size, token_ids}, num_rows);
 }
