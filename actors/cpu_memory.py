@@ -12,7 +12,7 @@ from eyrie.cluster.settings import Settings
 
 _UTILIZATION = 0.9
 _FRONT_END_BYTES = 3 << 29  # for open requests, and for decoding their pictures
-_LARGEST_IMAGE_ROWS = 16_384  # Qwen-VL's processor allows so many, and the others fewer
+_MAX_IMAGE_EMBEDDINGS = 16_384  # Qwen-VL's processor allows so many, and the others fewer
 _ENCODING_FACTOR = 4  # an encoder's working memory, over the bytes of the rows that it is making
 
 
@@ -40,18 +40,15 @@ def fit_caches(plan: PipelinePlan, hosts: Sequence[HostMemory], settings: Settin
     A small model's caches are rounded up to the usual sizes, to hold many requests.
     """
     vision, scheduler_config = plan.vision_model(), plan.scheduler_config
-    row_bytes = vision.embedding_size * plan.device_config.dtype.itemsize if vision else 0
+    embedding_bytes = vision.embedding_size * plan.device_config.dtype.itemsize if vision else 0
 
     def pages_for(num_tokens: int) -> int:
         if settings.kv_cache_memory_bytes:
             return scheduler_config.num_pages
-        num_tokens = settings.max_model_len or num_tokens
-        return -(
-            -(num_tokens + scheduler_config.num_speculative_tokens) // scheduler_config.page_size
-        )
+        return scheduler_config.pages_needed(settings.max_model_len or num_tokens)
 
     def image_bytes(num_tokens: int) -> int:
-        return min(num_tokens, _LARGEST_IMAGE_ROWS) * row_bytes
+        return min(num_tokens, _MAX_IMAGE_EMBEDDINGS) * embedding_bytes
 
     def is_too_long(num_tokens: int) -> bool:
         cache_bytes = settings.encoder_cache_memory_bytes or image_bytes(num_tokens)
@@ -73,8 +70,8 @@ def fit_caches(plan: PipelinePlan, hosts: Sequence[HostMemory], settings: Settin
     # The usual sizes need no margin, so they hold on a machine that is too small for one.
     spare_bytes = min(host.free_bytes // host.num_replicas for host in hosts)
     if not settings.kv_cache_memory_bytes:
-        usual_bytes = min(CPU_KV_BYTES, spare_bytes // 3)
-        num_pages = max(num_pages, usual_bytes // plan.page_bytes(plan.addresses))
+        default_bytes = min(CPU_KV_BYTES, spare_bytes // 3)
+        num_pages = max(num_pages, default_bytes // plan.page_bytes(plan.addresses))
     cache_bytes = settings.encoder_cache_memory_bytes or max(
         image_bytes(num_tokens), min(CPU_ENCODER_CACHE_BYTES, spare_bytes // 12)
     )

@@ -6,20 +6,23 @@ from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.worker import Send, Tensors, place_embeddings, spans_of
 from eyrie.cluster.messages import DraftInput, DraftOutput, Message
 from eyrie.cluster.topology import COORDINATOR
+from eyrie.models.backends.interface import Backend
 from eyrie.models.drafters.interface import DraftBlock
 from eyrie.models.multimodal import accepts_image_embeddings
 
 
 class DrafterWorker:
-    def __init__(self, plan: PipelinePlan, send: Send) -> None:
+    def __init__(self, plan: PipelinePlan, backend: Backend, send: Send) -> None:
         assert plan.drafter is not None
         self._device_config, self._send = plan.device_config, send
+        self._cache_group = plan.kv_layout.drafter_group
         scheduler_config = plan.scheduler_config
         self.drafter = plan.drafter.load(
-            self._device_config, scheduler_config.num_pages, scheduler_config.page_size
+            backend, scheduler_config.num_pages, scheduler_config.page_size
         )
+        is_drafting = plan.drafter.num_speculative_tokens > 0  # training's recorder is not
         self.takes_image_embeddings = accepts_image_embeddings(
-            self.drafter, target_takes_images=plan.target.vision is not None
+            self.drafter, target_takes_images=plan.target.vision is not None and is_drafting
         )
 
     @torch.inference_mode()
@@ -39,7 +42,7 @@ class DrafterWorker:
             )
         block = DraftBlock(
             request_ids=[seq.request_id for seq in batch.seqs],
-            spans=spans_of(batch),
+            spans=spans_of(batch, self._cache_group),
             num_valid=num_valid,
             num_proposals=[seq.num_proposals for seq in batch.seqs],
             aux_hidden_states=tensors["aux_hidden_states"],

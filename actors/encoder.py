@@ -20,6 +20,7 @@ from eyrie.cluster.messages import (
     Message,
 )
 from eyrie.cluster.topology import COORDINATOR, FIRST_STAGE
+from eyrie.models.backends.interface import Backend
 from eyrie.models.device import SideStream
 from eyrie.models.errors import first_line
 from eyrie.models.media.decode import blank_image, decode_image
@@ -35,18 +36,18 @@ _SLACK_BYTES = 512 << 20  # for other shapes of picture, and for rows on their w
 class EncoderWorker:
     """Encoding takes seconds, so it is given to `defer`; cached rows keep flowing meanwhile."""
 
-    def __init__(self, plan: PipelinePlan, send: Send, defer: Defer) -> None:
+    def __init__(self, plan: PipelinePlan, backend: Backend, send: Send, defer: Defer) -> None:
         model = plan.vision_model()
         assert model is not None
-        model.load_encoder(plan.target_weights())
+        model.load_encoder(plan.target.weights(backend))
         _ = model.processor  # loaded now, so that the first request does not wait for it
         self._model, self._send, self._defer = model, send, defer
         self._device_config = plan.device_config
         self.cache: dict[bytes, Tensor] = {}  # bounded by the coordinator's `EncoderCacheManager`
         self._side_stream = SideStream(self._device_config)
         if plan.gpus:  # so that the memory it takes is counted before the KV pool is sized
-            large = blank_image(*_LARGE_IMAGE)
-            self._compute_rows(model.preprocess(large, model.default_settings))
+            blank = blank_image(*_LARGE_IMAGE)
+            self._compute_embeddings(model.preprocess(blank, model.default_settings))
         if any(a.role == "encoder" for gpu in plan.gpus if len(gpu) > 1 for a in gpu):
             self._device_config.limit_growth(
                 plan.scheduler_config.encoder_cache_bytes + _SLACK_BYTES
@@ -60,8 +61,10 @@ class EncoderWorker:
                 del self.cache[message.digest]
             case FetchEmbeddings():
                 wanted = {"images": message.images, "draft_images": message.draft_images}
-                rows = {name: self._gather(slices) for name, slices in wanted.items() if slices}
-                self._send(FIRST_STAGE, message, rows)
+                embeddings = {
+                    name: self._gather(slices) for name, slices in wanted.items() if slices
+                }
+                self._send(FIRST_STAGE, message, embeddings)
 
     def forget(self) -> None:
         self.cache.clear()
@@ -74,21 +77,21 @@ class EncoderWorker:
             inputs = self._model.preprocess(
                 decode_image(command.data, command.page), command.settings
             )
-            rows = self._compute_rows(inputs)
+            embeddings = self._compute_embeddings(inputs)
             expected = [command.num_embeddings, self._model.embedding_size]
-            if list(rows.shape) != expected:
-                raise ValueError(f"the encoder gave {list(rows.shape)} rows, not {expected}")
+            if list(embeddings.shape) != expected:
+                raise ValueError(f"the encoder gave {list(embeddings.shape)} rows, not {expected}")
         except Exception as error:  # only the requests that wait for this image fail
             logger.exception("an image could not be encoded")
             self._send(COORDINATOR, ImageEncoded(command.digest, first_line(error)), {})
         else:
-            self.cache[command.digest] = rows
+            self.cache[command.digest] = embeddings
             self._send(COORDINATOR, ImageEncoded(command.digest), {})
         if len(command.data) > _LARGE_FILE_BYTES:
             process.trim()
 
     @torch.inference_mode()
-    def _compute_rows(self, inputs: Any) -> Tensor:
+    def _compute_embeddings(self, inputs: Any) -> Tensor:
         with self._side_stream.use():
             inputs = inputs.to(device=self._device_config.device, dtype=self._device_config.dtype)
             return self._model.after_full_embeddings(self._model.encode(inputs))

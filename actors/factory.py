@@ -1,6 +1,7 @@
 """Builds the worker for an address, however it is going to be run."""
 
 import os
+from dataclasses import replace
 
 from eyrie.actors.drafter import DrafterWorker
 from eyrie.actors.encoder import Defer, EncoderWorker
@@ -8,16 +9,20 @@ from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.stage import StageWorker
 from eyrie.actors.worker import Send, Worker
 from eyrie.cluster.topology import DRAFTER, Address, WorkerInfo
+from eyrie.models.backends.select import select_backend
 
 
 def load_worker(
     plan: PipelinePlan, address: Address, node: str, send: Send, defer: Defer
 ) -> tuple[Worker, WorkerInfo]:
-    where = (address, node, os.getpid(), str(plan.device_config.device))
+    backend = select_backend(plan.device_config)
+    info = WorkerInfo(
+        address, node, os.getpid(), str(plan.device_config.device), kernels=backend.describe()
+    )
     if address.role == "encoder":
-        return EncoderWorker(plan, send, defer), WorkerInfo(*where)
+        return EncoderWorker(plan, backend, send, defer), info
     if address == DRAFTER:
-        drafter = DrafterWorker(plan, send)
-        return drafter, WorkerInfo(*where, takes_image_embeddings=drafter.takes_image_embeddings)
-    stage = StageWorker(plan, address.rank, send)
-    return stage, WorkerInfo(*where, layers=stage.layers)
+        drafter = DrafterWorker(plan, backend, send)
+        return drafter, replace(info, takes_image_embeddings=drafter.takes_image_embeddings)
+    stage = StageWorker(plan, backend, address.rank, send)
+    return stage, replace(info, layers=stage.layers)

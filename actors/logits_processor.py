@@ -14,85 +14,89 @@ from torch import Tensor
 
 from eyrie.cluster.messages import LogitsParams, ScheduledSeq
 from eyrie.models.device import DeviceConfig
-from eyrie.models.logits import confine, penalise, shift
+from eyrie.models.logits import add_bias, apply_penalties, apply_token_masks
 
 # Finite, so that a grammar which allows nothing but a barred token still has its way.
-_BAR = -1e9
+_BAN_BIAS = -1e9
 
 _Columns = tuple[NDArray[Any], ...]
 
 
-class _Block(NamedTuple):
+class _SeqLogits(NamedTuple):
     """One row's share of the logits."""
 
     logits_params: LogitsParams
     seq: ScheduledSeq
-    lines: NDArray[np.int64]  # [positions], which lines of the logits are its own
+    logit_rows: NDArray[np.int64]  # [positions], which lines of the logits are its own
     vocab_size: int
 
-    def places(self, token_ids: NDArray[Any]) -> NDArray[np.int64]:
-        return self.lines[:, None] * self.vocab_size + token_ids.astype(np.int64)
+    def flat_indices(self, token_ids: NDArray[Any]) -> NDArray[np.int64]:
+        return self.logit_rows[:, None] * self.vocab_size + token_ids.astype(np.int64)
 
 
-def steer(logits: Tensor, seqs: Sequence[ScheduledSeq], device_config: DeviceConfig) -> Tensor:
+def apply_logits_params(
+    logits: Tensor, seqs: Sequence[ScheduledSeq], device_config: DeviceConfig
+) -> Tensor:
     """`logits` has a line for each draw of each of `seqs`, and is left as it is."""
-    blocks, stop = [], 0
+    per_seq, stop = [], 0
     for seq in seqs:
         start, stop = stop, stop + seq.num_drafts + 1
         if seq.logits_params:
-            blocks.append(_Block(seq.logits_params, seq, np.arange(start, stop), logits.shape[1]))
-    if not blocks:
+            per_seq.append(
+                _SeqLogits(seq.logits_params, seq, np.arange(start, stop), logits.shape[1])
+            )
+    if not per_seq:
         return logits
     logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     for change, columns in (
         (
-            shift,
+            add_bias,
             [
                 _biases(b)
-                for b in blocks
+                for b in per_seq
                 if b.logits_params.bias or b.logits_params.banned_token_ids
             ],
         ),
-        (penalise, [_penalties(b) for b in blocks if b.logits_params.has_penalties]),
-        (confine, [_masks(b) for b in blocks if b.logits_params.masks]),
+        (apply_penalties, [_penalties(b) for b in per_seq if b.logits_params.has_penalties]),
+        (apply_token_masks, [_masks(b) for b in per_seq if b.logits_params.masks]),
     ):
         if columns:
             change(logits, *_send(columns, device_config))
     return logits
 
 
-def _biases(block: _Block) -> _Columns:
-    logits_params = block.logits_params
+def _biases(own: _SeqLogits) -> _Columns:
+    logits_params = own.logits_params
     token_ids = np.array([*logits_params.bias, *logits_params.banned_token_ids])
-    amounts = np.zeros((len(block.lines), len(token_ids)), np.float32)
+    amounts = np.zeros((len(own.logit_rows), len(token_ids)), np.float32)
     amounts[:, : len(logits_params.bias)] = list(logits_params.bias.values())
-    is_early = np.array(block.seq.sampled_positions) < logits_params.banned_until
-    amounts[is_early, len(logits_params.bias) :] = _BAR
-    return block.places(token_ids).ravel(), amounts.ravel()
+    is_early = np.array(own.seq.sampled_positions) < logits_params.banned_until
+    amounts[is_early, len(logits_params.bias) :] = _BAN_BIAS
+    return own.flat_indices(token_ids).ravel(), amounts.ravel()
 
 
-def _penalties(block: _Block) -> _Columns:
-    logits_params, drafts = block.logits_params, np.array(block.seq.drafts, np.int32)
+def _penalties(own: _SeqLogits) -> _Columns:
+    logits_params, drafts = own.logits_params, np.array(own.seq.drafts, np.int32)
     seen_ids = np.frombuffer(logits_params.seen_ids, np.int32)
     token_ids = np.append(seen_ids, np.setdiff1d(drafts, seen_ids))
-    counts = np.zeros((len(block.lines), len(token_ids)), np.float32)
+    counts = np.zeros((len(own.logit_rows), len(token_ids)), np.float32)
     counts[1:] = np.cumsum(drafts[:, None] == token_ids, 0)
     counts[:, : len(seen_ids)] += np.frombuffer(logits_params.counts, np.int32)
-    is_answered = counts > 0
-    is_seen = is_answered | (np.arange(len(token_ids)) < len(seen_ids))
+    is_generated = counts > 0
+    is_seen = is_generated | (np.arange(len(token_ids)) < len(seen_ids))
     factors = np.where(is_seen, np.float32(logits_params.repetition_penalty), np.float32(1))
-    fines = counts * logits_params.frequency_penalty + is_answered * np.float32(
+    deductions = counts * logits_params.frequency_penalty + is_generated * np.float32(
         logits_params.presence_penalty
     )
-    return block.places(token_ids).ravel(), factors.ravel(), fines.ravel()
+    return own.flat_indices(token_ids).ravel(), factors.ravel(), deductions.ravel()
 
 
-def _masks(block: _Block) -> _Columns:
-    width = -(-block.vocab_size // 8)
-    packed = b"".join(mask[:width].ljust(width, b"\0") for mask in block.logits_params.masks)
-    return block.lines, np.frombuffer(packed, np.uint8).reshape(-1, width)
+def _masks(own: _SeqLogits) -> _Columns:
+    width = -(-own.vocab_size // 8)
+    packed = b"".join(mask[:width].ljust(width, b"\0") for mask in own.logits_params.masks)
+    return own.logit_rows, np.frombuffer(packed, np.uint8).reshape(-1, width)
 
 
-def _send(blocks: Iterable[_Columns], device_config: DeviceConfig) -> list[Tensor]:
-    columns = map(np.concatenate, zip(*blocks, strict=True))
+def _send(per_seq: Iterable[_Columns], device_config: DeviceConfig) -> list[Tensor]:
+    columns = map(np.concatenate, zip(*per_seq, strict=True))
     return [device_config.send(torch.from_numpy(column)) for column in columns]

@@ -2,23 +2,25 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import starmap
 from typing import Any, Self
 
 from eyrie.cluster.cores import describe_cores
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.gpu_memory import GpuMemory, count_pages
 from eyrie.cluster.placement import WorkerGroup, assign_devices, check_worker_resources
-from eyrie.cluster.scheduler.scheduler import SchedulerConfig
+from eyrie.cluster.scheduler.config import CacheGroup, SchedulerConfig
 from eyrie.cluster.settings import NO_DRAFTER, Settings, TransportChoice
 from eyrie.cluster.topology import DRAFTER, Address, balance_stages, split_layers
 from eyrie.cluster.watchdog import TimeBudget
+from eyrie.models.backends.select import select_backend
 from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.interface import DrafterPlan
 from eyrie.models.drafters.plan import EaglePlan, bundled_for, verifier_of
 from eyrie.models.errors import CheckpointError
+from eyrie.models.kv_layout import KVLayout
 from eyrie.models.loading.checkpoint import Checkpoint
-from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import MultimodalModel
 from eyrie.models.target import Target
 
@@ -42,6 +44,18 @@ class PipelinePlan:
     stage_cores: tuple[frozenset[int], ...] = ()
     gpus: tuple[WorkerGroup, ...] = ()
     transport: TransportChoice = "auto"
+    kv_layout: KVLayout = field(init=False)
+
+    def __post_init__(self) -> None:
+        """Derive the cache groups here, so that the scheduler and the workers always agree."""
+        drafter = self.drafter
+        needs = (drafter.attention_range, drafter.kv_size_per_token) if drafter else ()
+        layout = KVLayout.choose(self.target.spec.caches, self.stages, *needs)
+        groups = tuple(starmap(CacheGroup, layout.group_ranges))
+        object.__setattr__(self, "kv_layout", layout)
+        object.__setattr__(
+            self, "scheduler_config", replace(self.scheduler_config, cache_groups=groups)
+        )
 
     @classmethod
     def build(cls, settings: Settings, num_gpus: int = 0) -> Self:
@@ -79,7 +93,9 @@ class PipelinePlan:
         )
         check_worker_resources(self.addresses, settings.worker_resources)
         if num_gpus:
-            device_config = DeviceConfig.on_gpu(settings.dtype, replay=not settings.enforce_eager)
+            device_config = DeviceConfig.on_gpu(
+                settings.dtype, cuda_graphs=not settings.enforce_eager
+            )
             return replace(
                 self, device_config=device_config, gpus=assign_devices(self.addresses, num_gpus)
             )
@@ -87,14 +103,13 @@ class PipelinePlan:
 
     def fit_to_gpus(self, gpus: Sequence[GpuMemory], settings: Settings) -> Self:
         """A page has one number on every worker, so the fullest card sets how many there are."""
-        least_tokens = (settings.max_model_len or 2) + self.scheduler_config.num_speculative_tokens
         cache_bytes = self.scheduler_config.encoder_cache_bytes
         num_pages = min(
             count_pages(
                 gpu,
                 self.page_bytes(gpu.workers),
                 reserved_bytes=sum(cache_bytes for a in gpu.workers if a.role == "encoder"),
-                least_pages=-(-least_tokens // self.scheduler_config.page_size),
+                min_pages=self.scheduler_config.pages_needed(settings.max_model_len or 2),
                 settings=settings,
             )
             for gpu in gpus
@@ -122,32 +137,33 @@ class PipelinePlan:
         return self.stage_cores[-1 if address == DRAFTER else address.rank]
 
     def page_bytes(self, addresses: Collection[Address]) -> int:
-        """Of one KV page, on all these workers together."""
-        spec = self.target.spec
-        num_layers = sum(len(self.stages[a.rank]) for a in addresses if a.role == "stage")
-        width = spec.kv_width // spec.num_layers * num_layers
+        """The memory that one KV page takes on all these workers together."""
+        size = sum(
+            self.kv_layout.slot_size(self.stages[a.rank]) for a in addresses if a.role == "stage"
+        )
         if self.drafter and DRAFTER in addresses:
-            width += self.drafter.kv_width
-        return self.scheduler_config.page_size * width * self.device_config.dtype.itemsize
+            size += self.drafter.kv_size_per_token
+        return self.scheduler_config.page_size * size * self.device_config.dtype.itemsize
 
     def weight_bytes(self, address: Address) -> int:
         """Of the target's weights. A drafter's are few beside them, and show once it has loaded."""
         if address == DRAFTER:
             return 0
         layers = None if address.role == "encoder" else self.stages[address.rank]
-        return self.target.count_weights(layers) * self.device_config.dtype.itemsize
+        return self.target.weight_bytes(layers, select_backend(self.device_config))
 
     def time_budget(self, grace_s: float) -> TimeBudget:
         spec, rate = self.target.spec, _SLOWEST_GPU if self.gpus else _SLOWEST_CPU
         return TimeBudget(
             grace_s,
             per_token=sum(spec.layer_costs) / rate,
-            per_token_pair=2 * spec.num_layers * spec.num_heads * spec.head_dim / rate,
-            per_image_embedding=_MAX_PATCHES_PER_EMBEDDING * self.target.count_weights(None) / rate,
+            per_token_pair=2
+            * sum(heads.num_heads * heads.head_dim for heads, _ in spec.caches)
+            / rate,
+            per_image_embedding=_MAX_PATCHES_PER_EMBEDDING
+            * self.target.count_encoder_weights()
+            / rate,
         )
-
-    def target_weights(self) -> Weights:
-        return Weights(self.target.tensors(), self.device_config)
 
     def vision_model(self) -> MultimodalModel | None:
         if self.target.vision is None:
@@ -242,4 +258,5 @@ def _scheduler_config_for(
         num_speculative_tokens=draft_length,
         adaptive_draft_length=draft_length > 0 and settings.draft_length is None,
         enable_prefix_caching=settings.enable_prefix_caching,
+        prompt_lookup=settings.prompt_lookup,
     )

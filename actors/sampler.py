@@ -1,68 +1,64 @@
 """The end of the last stage. Verification is sampling: draw at each draft, and keep what agrees."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from torch import Tensor
 
-from eyrie.actors.logits_processor import steer
+from eyrie.actors.logits_processor import apply_logits_params
 from eyrie.cluster.messages import Batch, SamplerOutput, ScheduledSeq, TopLogprobs
-from eyrie.models.backends import triton as kernels
-from eyrie.models.backends.cpu import sampling as native
+from eyrie.models.backends.interface import Backend
 from eyrie.models.device import DeviceConfig
-from eyrie.models.logits import rank
-from eyrie.models.sampling import SamplingMetadata, accept, sample
+from eyrie.models.logits import top_logprobs
+from eyrie.models.sampling import SamplingMetadata, accept
 
 
-def verify(
-    batch: Batch, hidden: Tensor, head: Callable[[Tensor], Tensor], device_config: DeviceConfig
+def sample_and_verify(
+    batch: Batch, hidden: Tensor, head: Callable[[Tensor], Tensor], backend: Backend
 ) -> SamplerOutput:
-    seqs, draws, indices, stop = [], [], list[int](), 0
+    device_config = backend.device_config
+    seqs, metadata, indices, stop = [], [], list[int](), 0
     for seq in batch.seqs:
         stop += len(seq.token_ids)
-        if how := seq.sampling:
+        if params := seq.sampling:
             positions = seq.sampled_positions
             seqs.append(seq)
-            draws.append(
+            metadata.append(
                 SamplingMetadata(
-                    positions, how.temperature, how.top_p, how.top_k, how.seed, how.min_p
+                    positions,
+                    params.temperature,
+                    params.top_p,
+                    params.top_k,
+                    params.seed,
+                    params.min_p,
                 )
             )
             indices += range(stop - len(positions), stop)
     if not seqs:
         return SamplerOutput(batch.id, [[] for _ in batch.seqs])
     logits = head(hidden[device_config.indices(indices)] if len(indices) < len(hidden) else hidden)
-    drawn = iter(_sampler(device_config)(steer(logits, seqs, device_config), draws))
-    runs = [accept(seq.drafts, next(drawn)) if seq.sampling else [] for seq in batch.seqs]
-    return SamplerOutput(batch.id, runs, _rank(logits, batch.seqs, runs, device_config))
+    sampled = iter(backend.sample(apply_logits_params(logits, seqs, device_config), metadata))
+    runs = [accept(seq.drafts, next(sampled)) if seq.sampling else [] for seq in batch.seqs]
+    return SamplerOutput(batch.id, runs, _compute_logprobs(logits, batch.seqs, runs, device_config))
 
 
-def _sampler(
-    device_config: DeviceConfig,
-) -> Callable[[Tensor, Sequence[SamplingMetadata]], list[list[int]]]:
-    if device_config.fuse:
-        return partial(kernels.sample, device_config=device_config)
-    return native.sample if device_config.is_native else sample
-
-
-def _rank(
+def _compute_logprobs(
     logits: Tensor,
     seqs: Sequence[ScheduledSeq],
     runs: Sequence[list[int]],
     device_config: DeviceConfig,
 ) -> dict[int, list[TopLogprobs]]:
     """The model's own log-probabilities for the kept tokens of the rows that want them."""
-    counts, lines, chosen, start = dict[int, int](), list[int](), list[int](), 0
+    counts, logit_rows, chosen, start = dict[int, int](), list[int](), list[int](), 0
     for index, (seq, run) in enumerate(zip(seqs, runs, strict=True)):
         if seq.sampling is None:
             continue
         if (count := seq.sampling.num_top_logprobs) is not None:
             counts[index] = count
-            lines += range(start, start + len(run))
+            logit_rows += range(start, start + len(run))
             chosen += run
         start += seq.num_drafts + 1
     if not counts:
         return {}
-    own = logits[device_config.indices(lines)]
-    rankings = iter(rank(own, device_config.indices(chosen), max(counts.values())))
-    return {at: [next(rankings)[: 1 + count] for _ in runs[at]] for at, count in counts.items()}
+    own = logits[device_config.indices(logit_rows)]
+    logprobs = iter(top_logprobs(own, device_config.indices(chosen), max(counts.values())))
+    return {at: [next(logprobs)[: 1 + count] for _ in runs[at]] for at, count in counts.items()}

@@ -10,32 +10,35 @@ import torch
 from torch import Tensor
 
 from eyrie.actors.plan import PipelinePlan
-from eyrie.actors.sampler import verify
+from eyrie.actors.sampler import sample_and_verify
 from eyrie.actors.worker import Send, Tensors, place_embeddings, spans_of
 from eyrie.cluster.messages import Batch, DraftInput, FetchEmbeddings, Message
 from eyrie.cluster.topology import COORDINATOR, DRAFTER, Address
+from eyrie.models.backends.interface import Backend
 from eyrie.models.decoder import DecoderSlice
-from eyrie.models.layers.decoder_layer import Embedding
+from eyrie.models.layers.embedding import Embedding
 
 
 class StageWorker:
-    def __init__(self, plan: PipelinePlan, rank: int, send: Send) -> None:
+    def __init__(self, plan: PipelinePlan, backend: Backend, rank: int, send: Send) -> None:
         self.layers = plan.stages[rank]
         scheduler_config, spec = plan.scheduler_config, plan.target.spec
         self.decoder = DecoderSlice(
-            plan.target_weights(),
+            plan.target.weights(backend),
             spec,
             self.layers,
             scheduler_config.num_pages,
             scheduler_config.page_size,
+            plan.kv_layout,
         )
         self._vision = plan.vision_model()
         self._drafter = plan.drafter
-        self._device_config = plan.device_config
+        self._backend, self._device_config = backend, backend.device_config
+        self._cache_groups = range(len(plan.kv_layout.group_ranges))
         self._next_stage = Address("stage", rank + 1)
         self._send = send
         self._batches: deque[Batch] = deque()
-        self._image_rows: dict[int, dict[int, Tensors]] = defaultdict(dict)  # by batch, encoder
+        self._fetched: dict[int, dict[int, Tensors]] = defaultdict(dict)  # by batch, encoder
 
     @torch.inference_mode()
     def handle(self, message: Message, tensors: Tensors) -> None:
@@ -48,41 +51,44 @@ class StageWorker:
             case Batch():
                 self._batches.append(message)
             case FetchEmbeddings():
-                self._image_rows[message.batch_id][message.encoder] = tensors
-        while self._batches and self._has_its_rows(self._batches[0]):
+                self._fetched[message.batch_id][message.encoder] = tensors
+        while self._batches and self._has_its_embeddings(self._batches[0]):
             batch = self._batches.popleft()
             self._run(batch, self._embed(self.decoder.embedding, batch))
 
     def forget(self) -> None:
         self._batches.clear()
-        self._image_rows.clear()
+        self._fetched.clear()
 
     def resize_kv(self, num_pages: int) -> None:
         self.decoder.resize_kv(num_pages)
 
-    def _has_its_rows(self, batch: Batch) -> bool:
-        return len(self._image_rows.get(batch.id, ())) == len(batch.encoders)
+    def _has_its_embeddings(self, batch: Batch) -> bool:
+        return len(self._fetched.get(batch.id, ())) == len(batch.encoders)
 
-    def _take_rows(self, batch: Batch) -> dict[str, Tensor]:
-        by_encoder, pieces = self._image_rows.pop(batch.id, {}), defaultdict(list)
+    def _take_embeddings(self, batch: Batch) -> dict[str, Tensor]:
+        by_encoder, parts = self._fetched.pop(batch.id, {}), defaultdict(list)
         for encoder in batch.encoders:
-            for name, rows in by_encoder[encoder].items():
-                pieces[name].append(rows)
-        return {name: torch.cat(rows) if rows[1:] else rows[0] for name, rows in pieces.items()}
+            for name, embeddings in by_encoder[encoder].items():
+                parts[name].append(embeddings)
+        return {
+            name: torch.cat(embeddings) if embeddings[1:] else embeddings[0]
+            for name, embeddings in parts.items()
+        }
 
     def _embed(self, embedding: Embedding, batch: Batch) -> dict[str, Tensor]:
-        tensors = self._take_rows(batch)
+        tensors = self._take_embeddings(batch)
         hidden = embedding(
             self._device_config.indices([t for r in batch.seqs for t in r.token_ids])
         )
         if self._vision and batch.images:
-            rows, extras = self._vision.after_active_embeddings(tensors.pop("images"))
-            images = place_embeddings(rows, batch.images, self._device_config)
+            embeddings, extras = self._vision.after_active_embeddings(tensors.pop("images"))
+            images = place_embeddings(embeddings, batch.images, self._device_config)
             hidden = self._vision.fuse_embeddings(hidden, images)
             tensors |= {f"extra.{layer}": extra for layer, extra in extras.items()}
         if self._vision and batch.draft_images:
-            rows, _ = self._vision.after_active_embeddings(tensors["draft_images"])
-            tensors["draft_images"] = rows
+            embeddings, _ = self._vision.after_active_embeddings(tensors["draft_images"])
+            tensors["draft_images"] = embeddings
         return tensors | {"hidden": hidden}
 
     def _run(self, batch: Batch, tensors: dict[str, Tensor]) -> None:
@@ -94,8 +100,9 @@ class StageWorker:
             if f"extra.{layer}" in tensors
         }
         aux_layer_ids = self._drafter.aux_layer_ids if self._drafter else ()
+        spans = [spans_of(batch, group) for group in self._cache_groups]
         hidden, aux_hidden_states = self.decoder.forward(
-            tensors.pop("hidden"), spans_of(batch), aux_layer_ids, extras
+            tensors.pop("hidden"), spans, aux_layer_ids, extras
         )
         if aux_hidden_states:
             upstream = [tensors["aux_hidden_states"]] if "aux_hidden_states" in tensors else []
@@ -104,7 +111,7 @@ class StageWorker:
         if self.decoder.head is None:
             self._send(self._next_stage, batch, tensors | {"hidden": hidden})
             return
-        sampler_output = verify(batch, hidden, self.decoder.head, self._device_config)
+        sampler_output = sample_and_verify(batch, hidden, self.decoder.head, self._backend)
         if self._drafter:
             self._send(DRAFTER, DraftInput(batch, sampler_output.token_ids), tensors)
         self._send(COORDINATOR, sampler_output, {})

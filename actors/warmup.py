@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count, cycle
 
 from eyrie.cluster.messages import Batch, LogitsParams, SamplingParams, ScheduledSeq
-from eyrie.cluster.scheduler.scheduler import SchedulerConfig
+from eyrie.cluster.scheduler.config import SchedulerConfig
 from eyrie.cluster.topology import DRAFTER, Pipeline
 
 _COSTLIEST = SamplingParams(temperature=1.0, top_p=0.5, num_top_logprobs=1)  # it sorts the logits
@@ -55,8 +55,18 @@ def _make_seq(
     scheduler_config: SchedulerConfig,
 ) -> ScheduledSeq:
     pages = [0] * -(-(length + num_proposals) // scheduler_config.page_size)
+    page_tables = [pages] * len(scheduler_config.cache_groups)
     num_drafts = min(length - 1, scheduler_config.num_speculative_tokens)
     logits_params = LogitsParams(masks=[b"\xff"] * (num_drafts + 1)) if has_grammar else None
     return ScheduledSeq(
-        "", [0] * length, 0, pages, None, sampling, num_drafts, num_proposals, (), logits_params
+        "",
+        [0] * length,
+        0,
+        page_tables,
+        None,
+        sampling,
+        num_drafts,
+        num_proposals,
+        (),
+        logits_params,
     )

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from eyrie.cluster.messages import Batch, ImageSlice, Message
 from eyrie.cluster.topology import Address
+from eyrie.models.attention import Span
 from eyrie.models.device import DeviceConfig
-from eyrie.models.kv_cache import Span
 from eyrie.models.multimodal import ImageEmbeddings
 
 Tensors = Mapping[str, Tensor]
@@ -27,11 +27,16 @@ class Worker(Protocol):
     def resize_kv(self, num_pages: int) -> None: ...
 
 
-def spans_of(batch: Batch) -> list[Span]:
-    return [Span(seq.start, len(seq.token_ids), seq.pages, seq.grids) for seq in batch.seqs]
+def spans_of(batch: Batch, cache_group: int) -> list[Span]:
+    return [
+        Span(seq.start, len(seq.token_ids), seq.page_tables[cache_group], seq.grids)
+        for seq in batch.seqs
+    ]
 
 
 def place_embeddings(
-    seqs: Tensor, slices: list[ImageSlice], device_config: DeviceConfig
+    embeddings: Tensor, slices: list[ImageSlice], device_config: DeviceConfig
 ) -> ImageEmbeddings:
-    return ImageEmbeddings(seqs, device_config.indices([i for cut in slices for i in cut.indices]))
+    return ImageEmbeddings(
+        embeddings, device_config.indices([i for cut in slices for i in cut.indices])
+    )

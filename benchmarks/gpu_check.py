@@ -26,10 +26,12 @@ from eyrie.actors.stage import StageWorker
 from eyrie.cluster.messages import Batch, SamplingParams, ScheduledSeq
 from eyrie.cluster.settings import Settings
 from eyrie.models import sampling
-from eyrie.models.backends import triton as kernels
+from eyrie.models.attention import Span
+from eyrie.models.backends.interface import Backend
+from eyrie.models.backends.select import select_backend
 from eyrie.models.device import DeviceConfig
-from eyrie.models.kv_cache import Span
 from eyrie.models.loading.weights import Weights
+from eyrie.models.target import Target
 
 QWEN3_8B = {
     "vocab_size": 151936,
@@ -45,11 +47,11 @@ CONTEXT, LONG_CONTEXT, PROMPT, NUM_STREAMS = 512, 8192, 2048, 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class InMemory(PipelinePlan):
-    tensors: Mapping[str, Tensor]
+class InMemory(Target):
+    state: Mapping[str, Tensor]
 
-    def target_weights(self) -> Weights:
-        return Weights(self.tensors, self.device_config)
+    def weights(self, backend: Backend) -> Weights:
+        return Weights(self.state, backend)
 
 
 def random_model(sizes: dict[str, int], device_config: DeviceConfig) -> torch.nn.Module:
@@ -74,8 +76,11 @@ def load_stage(model: torch.nn.Module, device_config: DeviceConfig) -> StageWork
     scheduler_config = replace(
         plan.scheduler_config, num_pages=NUM_STREAMS * (CONTEXT // PAGE_SIZE + 1)
     )
-    parts = vars(plan) | {"device_config": device_config, "scheduler_config": scheduler_config}
-    return StageWorker(InMemory(**parts, tensors=model.state_dict()), 0, lambda *message: None)
+    target = InMemory(**vars(plan.target), state=model.state_dict())
+    plan = replace(
+        plan, target=target, device_config=device_config, scheduler_config=scheduler_config
+    )
+    return StageWorker(plan, select_backend(device_config), 0, lambda *message: None)
 
 
 def error_in_logits(stage: StageWorker, token_ids: Tensor, expected: Tensor) -> float:
@@ -84,7 +89,7 @@ def error_in_logits(stage: StageWorker, token_ids: Tensor, expected: Tensor) -> 
     pages = range(len(token_ids) // PAGE_SIZE, -1, -1)
     for chunk in token_ids.split([len(token_ids) - 9, 4, 3, 1, 1]):
         hidden, _ = decoder.forward(
-            decoder.embedding(chunk), [Span(start, len(chunk), pages)], (), {}
+            decoder.embedding(chunk), [[Span(start, len(chunk), pages)]], (), {}
         )
         logits.append(decoder.head(hidden).float())
         start += len(chunk)
@@ -96,7 +101,9 @@ def draws_agree(logits: Tensor, device_config: DeviceConfig) -> bool:
     draws = [
         sampling.SamplingMetadata(range(5, 9), *how, seed) for seed, how in enumerate(settings)
     ]
-    return kernels.sample(logits, draws, device_config) == sampling.sample(logits.cpu(), draws)
+    return select_backend(device_config).sample(logits, draws) == sampling.sample(
+        logits.cpu(), draws
+    )
 
 
 def milliseconds(work: Callable[[], object], repeats: int = 20) -> float:
@@ -122,18 +129,18 @@ WORKLOADS = {  # streams, context, new tokens
 
 def time_stage(stage: StageWorker, streams: int, context: int, length: int) -> float:
     """A whole step, from the coordinator's message to the tokens on the host."""
-    num_pages, rows = -(-(context + length) // PAGE_SIZE), []
+    num_pages, seqs = -(-(context + length) // PAGE_SIZE), []
     for stream in range(streams):
         pages = list(range(stream * num_pages, (stream + 1) * num_pages))
         token_ids = torch.randint(QWEN3_8B["vocab_size"], (context + length,)).tolist()
         for start in range(0, context, PROMPT):
             chunk = token_ids[start : min(start + PROMPT, context)]
-            stage.handle(Batch(0, [ScheduledSeq("", chunk, start, pages, 0)], [], []), {})
+            stage.handle(Batch(0, [ScheduledSeq("", chunk, start, [pages], 0)], [], []), {})
         drafts = length - 1 if context else 0
-        rows.append(
-            ScheduledSeq("", token_ids[context:], context, pages, None, SamplingParams(), drafts)
+        seqs.append(
+            ScheduledSeq("", token_ids[context:], context, [pages], None, SamplingParams(), drafts)
         )
-    return milliseconds(lambda: stage.handle(Batch(0, rows, [], []), {}))
+    return milliseconds(lambda: stage.handle(Batch(0, seqs, [], []), {}))
 
 
 def time_transformers(model: torch.nn.Module, streams: int, context: int, length: int) -> float:
@@ -164,8 +171,8 @@ def check(device: torch.device) -> tuple[dict[str, object], list[str]]:
     """The figures, and the checks that failed."""
     is_real = device.type == "cuda"
     plain = DeviceConfig(device, torch.bfloat16 if is_real else torch.float32)
-    ways = {"plain": plain, "kernels": replace(plain, fuse=True)}
-    ways["graphs"] = replace(ways["kernels"], replay=True)
+    ways = {"plain": plain, "kernels": replace(plain, backend="triton")}
+    ways["graphs"] = replace(ways["kernels"], cuda_graphs=True)
     model = random_model(QWEN3_8B if is_real else TOY, plain)
     token_ids = torch.randint(model.config.vocab_size, (300 if is_real else 20,), device=device)
     expected = model(token_ids[None]).logits[0].float()

@@ -27,8 +27,9 @@ from safetensors.torch import load_file, save_file
 from servers import run_eyrie
 
 from eyrie.cluster.messages import Batch, DraftOutput, SamplerOutput
+from eyrie.cluster.scheduler.config import SchedulerConfig
 from eyrie.cluster.scheduler.request import Request
-from eyrie.cluster.scheduler.scheduler import Scheduler, SchedulerConfig
+from eyrie.cluster.scheduler.scheduler import Scheduler
 from eyrie.models.drafters.plan import BUNDLED
 
 URLS = [data_url(photo.read_bytes()) for photo in PHOTOS]

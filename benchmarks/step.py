@@ -88,7 +88,7 @@ def bytes_read(plan: PipelinePlan, address: Address, context: float) -> float:
         return 2 * sum(readings.get(n.split(".")[0], 0) * t.numel() for n, t in tensors.items())
     layers = plan.stages[address.rank]
     weights = sum(spec.layer_costs[layer] for layer in layers)
-    return 2 * weights + 4 * context * spec.kv_width * len(layers) / spec.num_layers
+    return 2 * weights + 4 * context * spec.kv_size_per_token * len(layers) / spec.num_layers
 
 
 def bytes_a_second() -> float:

@@ -1,127 +1,156 @@
-"""Connects the scheduler to a pipeline of workers and to the requests' readers, on one loop."""
+"""Runs the scheduler against a pipeline of workers, and recovers when a worker is lost."""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NoReturn
 
+from eyrie.cluster.engine_messages import (
+    AbortRequest,
+    AddRequests,
+    Failure,
+    Grammar,
+    NewRequest,
+    RequestOutput,
+)
 from eyrie.cluster.errors import EyrieError, WorkerLostError
+from eyrie.cluster.scheduler.config import SchedulerConfig
+from eyrie.cluster.scheduler.logits_state import GrammarMatcher
 from eyrie.cluster.scheduler.request import Request
-from eyrie.cluster.scheduler.scheduler import Scheduler, SchedulerConfig, Update
-from eyrie.cluster.topology import DRAFTER, Pipeline, count_stage_devices
+from eyrie.cluster.scheduler.scheduler import Scheduler
+from eyrie.cluster.scheduler.stats import SchedulerStats
+from eyrie.cluster.topology import (
+    DRAFTER,
+    Address,
+    Pipeline,
+    WorkerInfo,
+    WorkerStats,
+    count_stage_devices,
+)
 from eyrie.cluster.watchdog import TimeBudget, Watchdog
 
 logger = logging.getLogger(__name__)
 
-# Serve spends a millisecond or more on each piece of a stream, half of it on this very loop. So
-# tokens gather between pieces, for longer among more streams. A first or last token never waits.
-_SHORTEST_REST_S, _REST_FOR_EACH_STREAM_S, _LONGEST_REST_S = 0.05, 0.004, 0.25
 _RECOVERY_ATTEMPTS = 3
-_LEAST_PATIENCE_S = 10.0  # with a worker that is to finish what it has, and let go of its links
-_LONGEST_LOAD_S = 900.0
-_NO_HURRY = TimeBudget(grace=math.inf)
+_MIN_DRAIN_S = 10.0  # for a worker to finish the work that it has, and close its links
+_MAX_LOAD_S = 900.0
+_NO_DEADLINES = TimeBudget(grace=math.inf)
 
 
-class _Reader:
-    """The updates that one request's reader has not yet taken."""
+@dataclass(frozen=True)
+class CoordinatorStatus:
+    """A snapshot for /metrics and /cluster."""
 
-    def __init__(self) -> None:
-        self._pile: list[Update] = []
-        self._wakeup = asyncio.Event()
-        self._is_resting = False
-
-    def put(self, update: Update) -> None:
-        self._pile.append(update)
-        if update.is_last or not self._is_resting:
-            self._wakeup.set()
-
-    async def take(self) -> list[Update]:
-        await self._wakeup.wait()
-        self._wakeup.clear()
-        pile, self._pile = self._pile, []
-        return pile
-
-    def rest(self, seconds: float) -> None:
-        self._is_resting = True
-        asyncio.get_running_loop().call_later(seconds, self.end_rest)
-
-    def end_rest(self) -> None:
-        self._is_resting = False
-        if self._pile:
-            self._wakeup.set()
+    epoch: int  # the number of recoveries so far
+    unready_reason: str | None
+    workers: Sequence[WorkerInfo]
+    worker_stats: Mapping[Address, WorkerStats]
+    stats: SchedulerStats
+    num_running: int
+    num_waiting: int
+    kv_cache_usage: float
+    encoder_cache_bytes: int
+    encoder_cache_pins: int
 
 
 class Coordinator:
-    """Create it on the running event loop. It owns the pipeline from then on."""
+    """The front end calls `send`, and gets outputs through `on_outputs`.
+
+    Create it on the running event loop. It owns the pipeline from then on.
+    """
 
     def __init__(
         self,
         pipeline: Pipeline,
-        scheduler_config: SchedulerConfig,
-        time_budget: TimeBudget = _NO_HURRY,
+        config: SchedulerConfig,
+        time_budget: TimeBudget = _NO_DEADLINES,
+        compile_grammar: Callable[[Grammar], GrammarMatcher] | None = None,
     ) -> None:
-        self.pipeline, workers = pipeline, pipeline.workers
+        self.pipeline, self.config, workers = pipeline, config, pipeline.workers
         has_drafter = any(worker.address == DRAFTER for worker in workers)
         self.scheduler = Scheduler(
-            scheduler_config,
+            config,
             num_devices=count_stage_devices(workers),
             has_drafter=has_drafter,
             drafter_takes_images=any(worker.takes_image_embeddings for worker in workers),
         )
+        self.on_outputs: Callable[[list[RequestOutput]], None] = lambda outputs: None
         self.epoch = 0
-        self.unready_reason: str | None = None  # why it is not serving at the moment
+        self.unready_reason: str | None = None
         self._has_given_up = False
+        self._compile_grammar = compile_grammar
         self._watchdog = Watchdog(time_budget, has_drafter)
-        self._readers: dict[str, _Reader] = {}
+        self._requests: dict[str, Request | None] = {}  # None while its grammar is being compiled
+        self._compilations: set[asyncio.Task[None]] = set()
         self._supervisor = asyncio.create_task(self._supervise())
 
+    def send(self, message: AddRequests | AbortRequest) -> None:
+        match message:
+            case AddRequests(requests, grammar):
+                self._requests |= dict.fromkeys(new.id for new in requests)
+                if grammar is None:
+                    self._add(requests)
+                else:
+                    task = asyncio.create_task(self._compile_and_add(requests, grammar))
+                    self._compilations.add(task)
+                    task.add_done_callback(self._compilations.discard)
+            case AbortRequest(request_id):
+                if request := self._requests.pop(request_id, None):
+                    self.scheduler.finish(request)
+                    self._dispatch()
+
     def check_health(self) -> None:
-        """It passes during a recovery, when requests only have to wait."""
+        """Passes during a recovery, when requests only have to wait."""
         if self._has_given_up:
             raise WorkerLostError(str(self.unready_reason))
 
-    async def generate(
-        self, request: Request, has_text: Callable[[], bool] = lambda: True
-    ) -> AsyncGenerator[Update, None]:
-        """Yield the request's tokens, merging any that piled up. Closing this aborts it.
-
-        None waits until the reader `has_text`: a first token may be only part of a character.
-        """
-        self.check_health()
-        self.scheduler.add(request)
-        reader = self._readers[request.id] = _Reader()
-        try:
-            self._dispatch()
-            while True:
-                pile = await reader.take()
-                rest = _SHORTEST_REST_S + len(self.scheduler.running) * _REST_FOR_EACH_STREAM_S
-                reader.rest(min(rest, _LONGEST_REST_S))
-                last = next((update for update in pile if update.is_last), pile[-1])
-                if token_ids := [token for update in pile for token in update.token_ids]:
-                    yield Update(request.id, token_ids, last.finish_reason)
-                if not has_text():
-                    reader.end_rest()
-                if last.error:
-                    raise last.error
-                if last.finish_reason:
-                    return
-        finally:
-            del self._readers[request.id]
-            self.scheduler.finish(request)
-            self._dispatch()
-
-    def abort(self, request: Request, error: EyrieError) -> None:
-        """Its reader gets the tokens so far, and then the error."""
-        if request.id in self._readers and not request.is_finished:
-            self.scheduler.finish(request)
-            self._tell([Update(request.id, [], error=error)])
-            self._dispatch()
+    def status(self) -> CoordinatorStatus:
+        scheduler = self.scheduler
+        return CoordinatorStatus(
+            self.epoch,
+            self.unready_reason,
+            self.pipeline.workers,
+            self.pipeline.worker_stats,
+            deepcopy(scheduler.stats),
+            len(scheduler.running),
+            len(scheduler.waiting),
+            scheduler.kv_cache.num_held / self.config.num_pages,
+            scheduler.encoder_cache.num_bytes,
+            scheduler.encoder_cache.num_pins,
+        )
 
     def close(self) -> None:
         self._give_up("the server is shutting down")
         self.pipeline.close()
+
+    async def _compile_and_add(self, requests: list[NewRequest], grammar: Grammar) -> None:
+        def compile_for_each() -> list[GrammarMatcher]:
+            assert self._compile_grammar is not None
+            matcher = self._compile_grammar(grammar)
+            return [matcher.copy() for _ in requests]
+
+        try:
+            self._add(requests, await asyncio.to_thread(compile_for_each))
+        except Exception as error:  # the front end has compiled this grammar too, so it is rare
+            failure = Failure(f"the grammar could not be compiled: {error}")
+            self._emit([RequestOutput(new.id, failure=failure) for new in requests])
+
+    def _add(self, requests: list[NewRequest], matchers: Sequence[GrammarMatcher] = ()) -> None:
+        for new, matcher in zip_longest(requests, matchers):
+            if new.id not in self._requests:  # it was aborted while its grammar was compiled
+                continue
+            try:
+                self.check_health()
+                self.scheduler.add(request := Request.of(new, matcher))
+                self._requests[new.id] = request
+            except EyrieError as error:
+                self._emit([RequestOutput(new.id, failure=Failure.of(error))])
+        self._dispatch()
 
     async def _supervise(self) -> None:
         try:
@@ -134,34 +163,34 @@ class Coordinator:
             self._crash(error)
 
     async def _serve_until_loss(self) -> WorkerLostError:
-        duties = [asyncio.create_task(duty) for duty in (self._listen(), self._watchdog.watch())]
+        tasks = [asyncio.create_task(task) for task in (self._listen(), self._watchdog.watch())]
         try:
-            ended, _ = await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             ended.pop().result()
         except WorkerLostError as loss:
             return loss
         finally:
-            for duty in duties:
-                duty.cancel()
+            for task in tasks:
+                task.cancel()
 
     async def _listen(self) -> NoReturn:
         while True:
             result = await self.pipeline.receive()
             self._watchdog.end(result)
-            self._tell(self.scheduler.apply(result))
+            self._emit(self.scheduler.apply(result))
             self._dispatch()
 
     async def _recover(self, loss: WorkerLostError) -> None:
         """Recovery is preemption: every request runs again from its prompt and its tokens."""
         logger.warning("Recovering, since %s", loss)
         self.unready_reason, started = str(loss), time.monotonic()
-        self._tell(self.scheduler.reset())
+        self._emit(self.scheduler.reset())
         addresses = [worker.address for worker in self.pipeline.workers]
-        timeout_s = {a: max(_LEAST_PATIENCE_S, self._watchdog.time_left(a)) for a in addresses}
+        timeout_s = {a: max(_MIN_DRAIN_S, self._watchdog.time_left(a)) for a in addresses}
         self._watchdog.clear()
         for attempts_left in reversed(range(_RECOVERY_ATTEMPTS)):
             try:
-                async with asyncio.timeout(max(timeout_s.values()) + _LONGEST_LOAD_S):
+                async with asyncio.timeout(max(timeout_s.values()) + _MAX_LOAD_S):
                     await self.pipeline.recover(timeout_s)
                 break
             except TimeoutError:
@@ -182,13 +211,16 @@ class Coordinator:
             for command in self.scheduler.schedule():
                 self._watchdog.start(command)
                 self.pipeline.send(command)
-        except Exception as error:  # a batch that was scheduled and not sent would never land
+            self._emit(self.scheduler.take_started())
+        except Exception as error:  # a batch that was scheduled and not sent would never retire
             self._crash(error)
 
-    def _tell(self, updates: Iterable[Update]) -> None:
-        for update in updates:
-            if reader := self._readers.get(update.request_id):
-                reader.put(update)
+    def _emit(self, outputs: list[RequestOutput]) -> None:
+        for output in outputs:
+            if output.is_last:
+                self._requests.pop(output.request_id, None)
+        if outputs:
+            self.on_outputs(outputs)
 
     def _crash(self, error: Exception) -> None:
         logger.error("the coordinator failed", exc_info=error)
@@ -197,4 +229,7 @@ class Coordinator:
     def _give_up(self, reason: str) -> None:
         self.unready_reason, self._has_given_up = reason, True
         self._supervisor.cancel()
-        self._tell(Update(key, [], error=WorkerLostError(reason)) for key in self._readers)
+        for request in filter(None, self._requests.values()):
+            self.scheduler.finish(request)
+        failure = Failure.of(WorkerLostError(reason))
+        self._emit([RequestOutput(request_id, failure=failure) for request_id in self._requests])

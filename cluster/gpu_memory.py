@@ -39,7 +39,7 @@ def count_pages(
     gpu: GpuMemory,
     page_bytes: int,
     reserved_bytes: int,
-    least_pages: int,
+    min_pages: int,
     settings: Settings,
 ) -> int:
     """`gpu` was measured after the largest steps. `reserved_bytes` are yet to be allocated."""
@@ -55,11 +55,11 @@ def count_pages(
                 f"{taken}"
             )
         return asked // page_bytes
-    if room < least_pages * page_bytes:
+    if room < min_pages * page_bytes:
         raise StartupError(
             f"{gpu} is too small: --gpu-memory-utilization {utilization} allows "
             f"{gib(utilization * gpu.total_bytes)}; {taken}; and one request's KV needs "
-            f"{gib(least_pages * page_bytes)}. Raise it, lower --max-model-len or "
+            f"{gib(min_pages * page_bytes)}. Raise it, lower --max-model-len or "
             "--max-num-batched-tokens, or use more GPUs with --pipeline-parallel-size"
         )
     return min(room // page_bytes, _MOST_PAGES) if page_bytes else _MOST_PAGES

@@ -55,7 +55,7 @@ class ScheduledSeq(_Record, frozen=True):
     request_id: str
     token_ids: list[int]  # known tokens, then `num_drafts` drafts
     start: int  # the position of the first of them
-    pages: list[int]
+    page_tables: list[list[int]]  # one for each cache group
     next_token_id: int | None = None
     sampling: SamplingParams | None = None
     num_drafts: int = 0

@@ -142,6 +142,9 @@ class Settings(_Strict):
         description="drafts a step; 0 turns the drafter off "
         "(default: as many as pay at the moment, up to the drafter's own number)",
     )
+    prompt_lookup: bool = Field(
+        True, description="where the text repeats itself, draft by copying in place of the drafter"
+    )
     speculative_config: Annotated[SpeculativeConfig, _FromJson] = Field(
         SpeculativeConfig(), description="the two settings above as JSON, in vLLM's spelling"
     )

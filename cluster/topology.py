@@ -48,7 +48,7 @@ class WorkerInfo:
     layers: range | None = None
     takes_image_embeddings: bool = False  # drafters only
     cores: frozenset[int] | None = None  # those that it is pinned to
-    arithmetic: str = ""  # which kernels it uses, in words
+    kernels: str = ""  # which kernels it uses, in words
     host: str | None = None  # its node's address
     link: Link | None = None  # to the next worker
 

@@ -12,14 +12,20 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from eyrie.cluster.errors import BusyError, EyrieError, WorkerLostError
-from eyrie.deploy.api.http import BUFFERED_BYTES, check_size, declared_size, refusal, refuse
-from eyrie.deploy.api.protocol.responses import encode, error_body
+from eyrie.deploy.api.http import (
+    BUFFERED_BYTES,
+    check_size,
+    declared_size,
+    drain_and_refuse,
+    error_response,
+)
+from eyrie.deploy.api.protocol.bodies import BODY_OF_PATH
+from eyrie.deploy.api.protocol.errors import error_body, sse_event
 from eyrie.deploy.api.uploads import UploadBuffer
 
 ENVIRONMENT = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.middlewares"}
 _HEALTH_TIMEOUT = (b"x-request-timeout-seconds", b"3")  # Serve's own header
-_TAKE_A_BODY = {"/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"}
-_OUR_PATHS = _TAKE_A_BODY | {"/health", "/metrics", "/cluster", "/version", "/openapi.json"}
+_OUR_PATHS = {*BODY_OF_PATH, "/health", "/metrics", "/cluster", "/version", "/openapi.json"}
 _PROXY_STATUSES = (404, 408, 429, 503)  # those that Serve answers with by itself
 
 
@@ -40,7 +46,7 @@ class BufferBodies:
         self._app, self.buffer = app, UploadBuffer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] not in _TAKE_A_BODY:
+        if scope["type"] != "http" or scope["path"] not in BODY_OF_PATH:
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
         try:
@@ -51,7 +57,9 @@ class BufferBodies:
         except ClientDisconnect:
             return None
         except EyrieError as error:
-            response = await refuse(request, error.with_traceback(None))  # which holds the chunks
+            response = await drain_and_refuse(
+                request, error.with_traceback(None)
+            )  # which holds the chunks
         return await response(scope, receive, send)
 
 
@@ -73,7 +81,7 @@ class ReplicaErrors:
         error: EyrieError
         if response.is_open_stream:
             error = WorkerLostError("the replica was lost in mid-answer; send the request again")
-            event = b"data: %b\n\n" % encode(error_body(error))
+            event = sse_event(error_body(error))
             await send({"type": "http.response.body", "body": event})
         elif not response.has_started:
             if response.proxy_status == 429 and path != "/health":
@@ -82,7 +90,7 @@ class ReplicaErrors:
                 error = WorkerLostError(
                     "no replica answered: it is starting, stopping or has failed"
                 )
-            await refusal(error)(scope, receive, send)
+            await error_response(error)(scope, receive, send)
         return None
 
 

@@ -1,118 +1,115 @@
-"""Consecutive layers of a target model: what one pipeline stage holds."""
+"""The consecutive layers of the target model that one pipeline stage holds.
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+Layers keep their numbers in the whole model. Auxiliary layer id k means the hidden states after k
+layers; an id on the edge between two stages belongs to the earlier stage.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import groupby
 
 from torch import Tensor
 
-from eyrie.models.backends.cpu.fused_layers import FusedLayers
-from eyrie.models.backends.reference.rope import CosSin, Rotary
-from eyrie.models.backends.runner import Runner, make_runner
-from eyrie.models.kv_cache import AttentionMetadata, PagedKV, Span
-from eyrie.models.layers.decoder_layer import DecoderLayer, Embedding, RMSNorm
+from eyrie.models.attention import AttentionMetadata, CacheAccess, ForwardContext, Span
+from eyrie.models.backends.interface import Layers, Runner
+from eyrie.models.kv_layout import KVLayout
+from eyrie.models.layers.decoder_layer import DecoderLayer
+from eyrie.models.layers.embedding import Embedding, LMHead
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import ImageEmbeddings
 from eyrie.models.spec import DecoderSpec
 
-Layers = Callable[[Tensor, CosSin, AttentionMetadata], Tensor]
-
-
-class LMHead:
-    def __init__(self, weights: Weights, spec: DecoderSpec) -> None:
-        names = spec.names
-        self._norm = RMSNorm(weights, names.final_norm, spec.hidden_size, spec.norm_eps)
-        self._logits = weights.linear(spec.hidden_size, {names.head: spec.vocab_size})
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self._logits(self._norm(hidden))
-
 
 class DecoderSlice:
-    """Reads only its own tensors: the first slice has the embeddings and the last has the head.
-
-    Layers go by their number in the whole model. Boundary k is the residual stream after k
-    layers; one on the edge between two slices belongs to the upstream slice.
-    """
+    """Loads only its own tensors. The first slice has the embeddings, and the last the LM head."""
 
     def __init__(
-        self, weights: Weights, spec: DecoderSpec, layers: range, num_pages: int, page_size: int
+        self,
+        weights: Weights,
+        spec: DecoderSpec,
+        layers: range,
+        num_pages: int,
+        page_size: int,
+        kv_layout: KVLayout | None = None,
     ) -> None:
         is_first, is_last = layers.start == 0, layers.stop == spec.num_layers
         self.embedding = Embedding(weights, spec.names.embeddings, spec) if is_first else None
         self.head = LMHead(weights, spec) if is_last else None
         body = weights.under(spec.names.body)
-        self._rotary = Rotary(spec, layers, weights.device_config)
-        self._kv = PagedKV(spec, layers, num_pages, page_size, weights.device_config)
-        self._layers = {number: DecoderLayer(body, spec, number) for number in layers}
-        self._runners: dict[tuple[int, ...], Runner] = {}
+        self._layers = [DecoderLayer(body, spec, number) for number in layers]
+        self._numbers, self._backend, self._page_size = layers, weights.backend, page_size
+        self._kv_layout = kv_layout or KVLayout.single(spec.caches)
+        self.resize_kv(num_pages)
 
     def forward(
         self,
         hidden: Tensor,
-        spans: Sequence[Span],
+        spans_by_group: Sequence[Sequence[Span]],
         aux_layer_ids: Collection[int],
         extras: Mapping[int, ImageEmbeddings],
     ) -> tuple[Tensor, list[Tensor]]:
-        """The stream after the last layer, and at those `aux_layer_ids` that are this slice's.
+        """Returns the hidden states after the last layer, and at this slice's `aux_layer_ids`.
 
-        `extras[m]` is added after layer m, before the boundary there is tapped.
+        `extras[m]` is added after layer m, before the auxiliary hidden states there are taken.
         """
-        hidden, *aux_hidden_states = self._runner(tuple(aux_layer_ids), extras)([spans], hidden)
+        accesses = [CacheAccess(kv, spans_by_group[kv.cache_group]) for kv in self._caches]
+        hidden, *aux_hidden_states = self._runner(tuple(aux_layer_ids), extras)(accesses, hidden)
         return hidden, aux_hidden_states
 
     def resize_kv(self, num_pages: int) -> None:
-        """What was cached is lost, and so are the graphs, which hold the pool's addresses."""
-        self._runners.clear()
-        self._kv = self._kv.resized(num_pages)
+        """Drops the cached KV, and the CUDA graphs, which hold the old pools' addresses."""
+        self._runners: dict[tuple[int, ...], Runner] = {}
+        self._caches = self._kv_layout.allocate(
+            self._numbers, num_pages, self._page_size, self._backend.device_config
+        )
 
     def _runner(
         self, aux_layer_ids: tuple[int, ...], extras: Mapping[int, ImageEmbeddings]
     ) -> Runner:
         if aux_layer_ids in self._runners and not extras:
             return self._runners[aux_layer_ids]
-        stretches = self._stretches({*aux_layer_ids, *(number + 1 for number in extras)})
-        step = partial(self._step, stretches, aux_layer_ids, extras)
-        if extras:  # their number varies, which a graph cannot allow for
-            return make_runner(step, self._kv, can_capture=False)
-        self._runners[aux_layer_ids] = make_runner(step, self._kv)
+        segments = self._segments({*aux_layer_ids, *(number + 1 for number in extras)})
+        forward = partial(self._forward, segments, aux_layer_ids, extras)
+        if extras:  # the number of image embeddings varies, which a CUDA graph cannot allow for
+            return self._backend.make_runner(forward, can_capture=False)
+        self._runners[aux_layer_ids] = self._backend.make_runner(forward)
         return self._runners[aux_layer_ids]
 
-    def _stretches(self, stops: Collection[int]) -> dict[range, Layers]:
-        """Layers that follow each other with one rotation, one kind of MLP and no stop between."""
-        first, *rest = self._layers
-        kinds = [(layer.rotary, type(layer.mlp)) for layer in self._kv.spec.layers]
-        starts = [n for n in rest if n in stops or kinds[n] != kinds[n - 1]]
-        stretches: dict[range, Layers] = {}
-        for start, stop in pairwise([first, *starts, first + len(self._layers)]):
-            parts = [self._layers[number] for number in range(start, stop)]
-            whole = FusedLayers.of(parts, self._kv)
-            stretches[range(start, stop)] = whole or partial(_one_by_one, parts)
-        return stretches
+    def _segments(self, cuts: Collection[int]) -> dict[int, Layers]:
+        """The layers in as few calls as the backend can make, each under the number that follows.
 
-    def _step(
+        A fused call has layers with the same cache and RoPE, and no cut between them.
+        """
+        kv_of = {number: kv for kv in self._caches for number in kv.pools}
+
+        def kind(layer: DecoderLayer) -> object:
+            dense, num_cuts = layer.as_dense(), sum(cut <= layer.number for cut in cuts)
+            return kv_of[layer.number], dense and dense.rope, num_cuts
+
+        segments: dict[int, Layers] = {}
+        for _, group in groupby(self._layers, kind):
+            layers = list(group)
+            dense = [parts for layer in layers if (parts := layer.as_dense())]
+            if dense and (fused := self._backend.fuse_layers(dense, kv_of[layers[0].number])):
+                segments[layers[-1].number + 1] = fused
+            else:
+                segments |= {layer.number + 1: layer for layer in layers}
+        return segments
+
+    def _forward(
         self,
-        stretches: Mapping[range, Layers],
+        segments: Mapping[int, Layers],
         aux_layer_ids: Collection[int],
         extras: Mapping[int, ImageEmbeddings],
-        packings: Sequence[AttentionMetadata],
+        metadata: Sequence[AttentionMetadata],
         hidden: Tensor,
     ) -> list[Tensor]:
-        (packing,) = packings
-        rotations = self._rotary(packing.positions)
-        aux_hidden_states = [hidden] if 0 in aux_layer_ids and 0 in self._layers else []
-        for numbers, layers in stretches.items():
-            hidden = layers(hidden, rotations[numbers.start], packing)
-            if extra := extras.get(numbers[-1]):
-                hidden = hidden.index_add(0, extra.indices, extra.rows)
-            if numbers.stop in aux_layer_ids:
+        context = ForwardContext(*metadata)
+        aux_hidden_states = [hidden] if 0 in aux_layer_ids and 0 in self._numbers else []
+        for num_done, layers in segments.items():
+            hidden = layers(hidden, context)
+            if extra := extras.get(num_done - 1):
+                hidden = hidden.index_add(0, extra.indices, extra.embeddings)
+            if num_done in aux_layer_ids:
                 aux_hidden_states.append(hidden)
         return [hidden, *aux_hidden_states]
-
-
-def _one_by_one(
-    layers: Sequence[DecoderLayer], hidden: Tensor, cos_sin: CosSin, packing: AttentionMetadata
-) -> Tensor:
-    for layer in layers:
-        hidden = layer(hidden, cos_sin, packing)
-    return hidden

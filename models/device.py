@@ -4,40 +4,40 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from importlib import import_module
 from importlib.util import find_spec
-from typing import Self
+from typing import Literal, Self
 
 import torch
 
-from eyrie.models.backends.cpu import abi
 from eyrie.models.errors import first_line
 from eyrie.models.host_memory import Memory, measure_host
 
 PADDED_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)  # in tokens
-_OLDEST_GPU = (8, 0)  # earlier ones have no bfloat16, and too little shared memory for the kernels
+_MIN_CAPABILITY = (
+    8,
+    0,
+)  # earlier ones have no bfloat16, and too little shared memory for the kernels
 
 
 @dataclass(frozen=True)
 class DeviceConfig:
     device: torch.device
     dtype: torch.dtype  # of activations and KV
-    prefer_native: bool = False  # use the C kernels, on a machine where they can run
-    fuse: bool = False  # use the Triton kernels, which on a CPU only the interpreter can run
-    replay: bool = False  # run fused steps at a few padded sizes: on a card, as CUDA graphs
+    backend: Literal["reference", "cpu", "triton"] = "reference"
+    cuda_graphs: bool = False  # for the Triton backend. On a CPU, batches are only padded.
 
     @classmethod
     def on_cpu(cls, dtype: str = "auto") -> Self:
         if dtype == "auto":
-            return cls(torch.device("cpu"), torch.float32, prefer_native=True)
+            return cls(torch.device("cpu"), torch.float32, "cpu")
         return cls(torch.device("cpu"), getattr(torch, dtype))
 
     @classmethod
-    def on_gpu(cls, dtype: str = "auto", replay: bool = True) -> Self:
-        """On the first card that the process sees."""
+    def on_gpu(cls, dtype: str = "auto", cuda_graphs: bool = True) -> Self:
+        """On the first GPU that the process sees."""
         precision = torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
-        has_triton = find_spec("triton") is not None
-        return cls(torch.device("cuda", 0), precision, fuse=has_triton, replay=replay)
+        backend: Literal["reference", "triton"] = "triton" if find_spec("triton") else "reference"
+        return cls(torch.device("cuda", 0), precision, backend, cuda_graphs)
 
     @classmethod
     def for_serving(cls, device: torch.device) -> Self:
@@ -48,8 +48,8 @@ class DeviceConfig:
         return self.device.type == "cuda"
 
     @property
-    def is_native(self) -> bool:
-        return self.prefer_native and abi.obstacle() is None
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
     def obstacle(self) -> str | None:
         """Why this process cannot compute here, if it cannot."""
@@ -59,19 +59,9 @@ class DeviceConfig:
             gpu = torch.cuda.get_device_properties(self.device)
         except (AssertionError, RuntimeError) as error:  # no CUDA in torch; no driver, or no card
             return first_line(error)
-        if (gpu.major, gpu.minor) < _OLDEST_GPU:
+        if (gpu.major, gpu.minor) < _MIN_CAPABILITY:
             return f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, not 8.0 or more"
-        return _find_tritons_obstacle() if self.fuse else None
-
-    def describe_arithmetic(self) -> str:
-        if self.is_native:
-            return "C kernels, with float32 sums and the weights as narrow as they are stored"
-        means = "Triton kernels" if self.fuse else "plain torch"
-        if self.fuse and self.replay:
-            means += ", replayed from CUDA graphs"
-        if self.prefer_native:
-            means += f". The faster C kernels cannot run here: {abi.obstacle()}"
-        return f"{str(self.dtype).removeprefix('torch.')} in {means}"
+        return None
 
     def memory(self) -> Memory:
         """On a card, what torch has freed and keeps for reuse counts as used."""
@@ -88,8 +78,8 @@ class DeviceConfig:
     def limit_growth(self, num_bytes: int) -> None:
         """Beyond it, this process runs out of memory, and not another on the card."""
         if self.is_cuda:
-            most = torch.cuda.memory_reserved(self.device) + num_bytes
-            share = min(1.0, most / self.memory().total_bytes)
+            max_bytes = torch.cuda.memory_reserved(self.device) + num_bytes
+            share = min(1.0, max_bytes / self.memory().total_bytes)
             torch.cuda.set_per_process_memory_fraction(share, self.device)
 
     def release_cached_memory(self) -> None:
@@ -105,9 +95,9 @@ class DeviceConfig:
 
     def send(self, tensor: torch.Tensor) -> torch.Tensor:
         """To the device, without waiting for the work that is queued there."""
-        return self.stage(tensor).to(self.device, non_blocking=tensor.is_cpu)
+        return self.pin(tensor).to(self.device, non_blocking=tensor.is_cpu)
 
-    def stage(self, tensor: torch.Tensor) -> torch.Tensor:
+    def pin(self, tensor: torch.Tensor) -> torch.Tensor:
         """Into pinned memory, which torch does not reuse until a card has read it."""
         return tensor.pin_memory() if self.is_cuda and tensor.is_cpu else tensor
 
@@ -129,14 +119,6 @@ class SideStream:
             self._stream.synchronize()
 
 
-def _find_tritons_obstacle() -> str | None:
-    try:
-        import_module("triton").runtime.driver.active.get_current_target()
-    except Exception as error:  # it builds a module of its own, with errors of many kinds
-        return f"Triton needs a C compiler and Python's headers: {first_line(error)}"
-    return None
-
-
 def has_fast_bfloat16(device: torch.device) -> bool:
     """A CPU without instructions for it multiplies bfloat16 several times slower than float32."""
     return device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
@@ -144,6 +126,3 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-META = DeviceConfig(torch.device("meta"), torch.float32)  # for checking shapes

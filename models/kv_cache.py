@@ -1,70 +1,70 @@
-"""Paged KV, and the terms in which a packed batch of sequences attends to it."""
+"""The KV cache's storage. The scheduler decides which sequence each page belongs to."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from eyrie.models.device import DeviceConfig
-from eyrie.models.layers.decoder_layer import QKV
-from eyrie.models.positions import Grid
-from eyrie.models.spec import DecoderSpec
 
-_OVERHANG = 16  # the C kernels read whole vectors, and the last may pass the pool's end
+_OVERHANG = 16  # the C kernels read whole vectors, and the last one may pass the pool's end
 
 
-class Span(NamedTuple):
-    """Consecutive tokens of one sequence. Those before `start` are already in its pages."""
-
-    start: int
-    length: int
-    pages: Sequence[int]
-    grids: Sequence[Grid] = ()
-    window_lag: int = 0  # a sliding window starts where that of a token this much earlier would
+class HeadShape(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
 
     @property
-    def end(self) -> int:
-        return self.start + self.length
+    def num_qkv_heads(self) -> int:
+        return self.num_heads + 2 * self.num_kv_heads
+
+    @property
+    def queries_per_kv(self) -> int:
+        return self.num_heads // self.num_kv_heads
 
 
-class AttentionMetadata(Protocol):
-    """What every layer needs to know about a batch, worked out once."""
+class AttentionRange(NamedTuple):
+    """The earlier tokens that a layer attends to. The default is full attention."""
 
-    positions: Tensor  # [tokens, axes], for the rotary embedding
+    window: int | None = None  # a sliding window of this many, counting the token itself
+    block: int | None = None  # only those in the same block of this size (Llama 4's chunks)
 
-    def attend(self, layer: int, heads: QKV) -> Tensor:
-        """Store the new keys and values, then attend. Returns [tokens, heads * d]."""
+    def covers(self, other: Self) -> bool:
+        """Whether this range includes every token that `other` does, at every position."""
+        if self.window:
+            return 0 < (other.window or other.block or 0) <= self.window
+        return not self.block or self == other
 
 
-Step = Callable[..., Sequence[Tensor]]  # of some packings, and then of tensors
+class KVCacheSpec(NamedTuple):
+    """The cache that one layer needs."""
+
+    heads: HeadShape
+    attention_range: AttentionRange = AttentionRange()
+
+    @property
+    def size_per_token(self) -> int:
+        """The number of elements that the layer caches for each token."""
+        return 2 * self.heads.num_kv_heads * self.heads.head_dim
 
 
+@dataclass(frozen=True, eq=False)
 class PagedKV:
-    """Storage only: which page belongs to whom is the coordinator's business."""
+    """The KV of some layers that have one head shape and use one page table."""
 
-    def __init__(
-        self,
-        spec: DecoderSpec,
-        layers: range,
-        num_pages: int,
-        page_size: int,
-        device_config: DeviceConfig,
-    ) -> None:
-        self.spec, self.layers, self.device_config = spec, layers, device_config
-        self.num_pages, self.page_size = num_pages, page_size
-        self.reaches = {spec.layers[layer].attention_range for layer in layers}
-        shape = (num_pages * page_size, 2 * spec.num_kv_heads, spec.head_dim)
-        self.pools = {
-            layer: make_pool(shape, device_config.dtype, device_config.device) for layer in layers
-        }
-
-    def resized(self, num_pages: int) -> "PagedKV":
-        return PagedKV(self.spec, self.layers, num_pages, self.page_size, self.device_config)
+    device_config: DeviceConfig
+    heads: HeadShape
+    num_pages: int
+    page_size: int
+    cache_group: int
+    attention_ranges: dict[int, AttentionRange] = field(default_factory=dict)  # by layer
+    pools: dict[int, Tensor] = field(default_factory=dict)  # by layer: [slots, k + v heads, dim]
 
 
 def make_pool(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Not zeroed, so memory is committed as it is used. No slot counts before it is written."""
-    numbers = torch.empty(math.prod(shape) + _OVERHANG, dtype=dtype, device=device)
-    return numbers[:-_OVERHANG].view(shape)
+    """Allocate without zeroing, so that the system commits the memory only as it is used."""
+    elements = torch.empty(math.prod(shape) + _OVERHANG, dtype=dtype, device=device)
+    return elements[:-_OVERHANG].view(shape)

@@ -9,25 +9,29 @@ from torch import Tensor
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def shift(logits: Tensor, places: Tensor, amounts: Tensor) -> None:
-    logits.view(-1).index_add_(0, places, amounts)
+def add_bias(logits: Tensor, flat_indices: Tensor, amounts: Tensor) -> None:
+    logits.view(-1).index_add_(0, flat_indices, amounts)
 
 
-def penalise(logits: Tensor, places: Tensor, factors: Tensor, fines: Tensor) -> None:
+def apply_penalties(
+    logits: Tensor, flat_indices: Tensor, factors: Tensor, deductions: Tensor
+) -> None:
     """Move each logit down by its factor, whichever its sign, and then by its fine."""
     flat = logits.view(-1)
-    own = flat[places]
-    flat.index_copy_(0, places, torch.where(own < 0, own * factors, own / factors) - fines)
+    own = flat[flat_indices]
+    flat.index_copy_(
+        0, flat_indices, torch.where(own < 0, own * factors, own / factors) - deductions
+    )
 
 
-def confine(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+def apply_token_masks(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     """`masks` is [rows, bytes]: a bit for each token, lowest first, set where it is allowed."""
     bits = masks[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=masks.device) & 1
-    is_barred = bits.flatten(1)[:, : logits.shape[1]] == 0
-    logits.index_copy_(0, rows, logits[rows].masked_fill_(is_barred, -torch.inf))
+    is_masked = bits.flatten(1)[:, : logits.shape[1]] == 0
+    logits.index_copy_(0, rows, logits[rows].masked_fill_(is_masked, -torch.inf))
 
 
-def rank(logits: Tensor, chosen: Tensor, count: int) -> list[list[tuple[int, float]]]:
+def top_logprobs(logits: Tensor, chosen: Tensor, count: int) -> list[list[tuple[int, float]]]:
     """Ids and log-probabilities for each row: its chosen token, then its `count` likeliest."""
     logprobs = logits.float().log_softmax(-1)
     token_ids = torch.cat([chosen[:, None], logprobs.topk(min(count, logits.shape[1])).indices], 1)

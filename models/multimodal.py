@@ -31,7 +31,7 @@ def longest_grid_side(num_cells: int, aspect_ratio: float) -> int:
 
 
 class ImageEmbeddings(NamedTuple):
-    rows: Tensor  # [n, width]
+    embeddings: Tensor  # [n, width]
     indices: Tensor  # [n], the packed token that each row belongs to
 
 
@@ -59,7 +59,7 @@ class SupportsMultiModalEmbeddings(Protocol):
 
     def fuse_embeddings(self, text: Tensor, images: ImageEmbeddings) -> Tensor:
         """Put image rows in place of their placeholders' embeddings."""
-        return text.index_copy(0, images.indices, images.rows)
+        return text.index_copy(0, images.indices, images.embeddings)
 
 
 def accepts_image_embeddings(
@@ -119,18 +119,18 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
         return settings
 
     def limit_embeddings(
-        self, settings: ImageSettings, num_rows: int, aspect_ratio: float
+        self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float
     ) -> ImageSettings:
-        """Settings that give an image at most `num_rows` rows, or else as few as it can have."""
+        """Settings that give an image at most `max_embeddings` rows, or else as few as it can have."""
         return self.low_detail_settings(settings)
 
     def limit_pixels(self, settings: ImageSettings, **areas: int) -> ImageSettings:
         """For a part's `min_pixels` and `max_pixels`. A `ValueError` refuses them."""
         raise ValueError(f'this model\'s processor has no {min(areas)}; use "detail": "low"')
 
-    def limit_size(self, settings: ImageSettings, most: int) -> ImageSettings:
-        """With no number above `most` in the processor's `size`."""
-        return settings | {"size": {k: min(v, most) for k, v in self.size_in(settings).items()}}
+    def limit_size(self, settings: ImageSettings, limit: int) -> ImageSettings:
+        """With no number above `limit` in the processor's `size`."""
+        return settings | {"size": {k: min(v, limit) for k, v in self.size_in(settings).items()}}
 
     def size_in(self, settings: ImageSettings) -> dict[str, int]:
         from transformers.image_processing_utils import get_size_dict
@@ -150,37 +150,32 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
             images_kwargs=settings | axes,
         )
 
-    def lay_out(self, inputs: Any) -> ImageLayout:
+    def get_layout(self, inputs: Any) -> ImageLayout:
         """From the result of `preprocess`. A `ValueError` refuses the image."""
-        token_ids, row_id = tuple(inputs.input_ids[0].tolist()), self.config.image_token_id
-        offsets = tuple(at for at, token_id in enumerate(token_ids) if token_id == row_id)
+        token_ids, image_token_id = tuple(inputs.input_ids[0].tolist()), self.config.image_token_id
+        offsets = tuple(at for at, token_id in enumerate(token_ids) if token_id == image_token_id)
         return ImageLayout(token_ids, offsets)
 
     def load_encoder(self, weights: Weights) -> None:
         """Sets `network` to transformers' model, in which only `encoder_modules` have weights."""
         from transformers import AutoModelForImageTextToText
 
-        from eyrie.models.backends.cpu.vision_tower import accelerate
-
         with torch.device("meta"):
             self.network: Any = AutoModelForImageTextToText.from_config(self.config)
         for name in self.encoder_modules:
-            module, own = self.network.get_submodule(name), weights.under(name)
-            if weights.device_config.is_native:
-                accelerate(module, own)
-            own.fill(module)
+            weights.under(name).load_vision_tower(self.network.get_submodule(name))
 
     @abstractmethod
     def encode(self, inputs: Any) -> Tensor:
         """One row for each of the layout's `embedding_offsets`. The inputs are already on the device."""
 
-    def after_full_embeddings(self, rows: Tensor) -> Tensor:
+    def after_full_embeddings(self, embeddings: Tensor) -> Tensor:
         """A hook on the encoder, for all of one image's rows before they are cached."""
-        return rows
+        return embeddings
 
-    def after_active_embeddings(self, rows: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
+    def after_active_embeddings(self, embeddings: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
         """A hook on the first stage, for the rows in one batch.
 
         Returns the rows to fuse, and any extra rows to add after the numbered layers.
         """
-        return rows, {}
+        return embeddings, {}

@@ -29,7 +29,7 @@ class SamplingMetadata(NamedTuple):
         return self.temperature < _GREEDY_BELOW
 
     @property
-    def is_narrow(self) -> bool:
+    def has_filters(self) -> bool:
         return not self.is_greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
     @property
@@ -38,42 +38,42 @@ class SamplingMetadata(NamedTuple):
         return -math.log(self.min_p) if self.min_p else math.inf
 
 
-def sample(logits: Tensor, draws: Sequence[SamplingMetadata]) -> list[list[int]]:
+def sample(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[list[int]]:
     """A token for each position of each draw. `logits` holds their rows in order."""
-    blocks = logits.float().split_with_sizes([len(draw.positions) for draw in draws])
-    scores = (_scores(block, draw) for block, draw in zip(blocks, draws, strict=True))
+    blocks = logits.float().split_with_sizes([len(params.positions) for params in metadata])
+    scores = (_scores(block, params) for block, params in zip(blocks, metadata, strict=True))
     return [block.max(-1).indices.tolist() for block in scores]
 
 
-def accept(drafts: Sequence[int], drawn: list[int]) -> list[int]:
+def accept(drafts: Sequence[int], sampled: list[int]) -> list[int]:
     """The target's tokens, up to and including the first that the drafts did not foresee."""
-    misses = (index for index, draft in enumerate(drafts) if draft != drawn[index])
-    return drawn[: next(misses, len(drafts)) + 1]
+    misses = (index for index, draft in enumerate(drafts) if draft != sampled[index])
+    return sampled[: next(misses, len(drafts)) + 1]
 
 
-def narrow(logits: Tensor, draw: SamplingMetadata) -> Tensor:
+def filter_logits(logits: Tensor, params: SamplingMetadata) -> Tensor:
     """At the draw's temperature, and without the tokens that `top_k`, `top_p`, `min_p` rule out."""
-    logits = logits / draw.temperature
-    if 0 < draw.top_k < logits.shape[-1]:
-        logits = _keep_from(logits, logits.topk(draw.top_k).values[:, -1:])
-    if draw.top_p < 1:
-        logits = _keep_from(logits, _nucleus_floor(logits, draw.top_p))
-    if draw.min_p:
-        logits = _keep_from(logits, logits.amax(-1, keepdim=True) - draw.min_p_margin)
+    logits = logits / params.temperature
+    if 0 < params.top_k < logits.shape[-1]:
+        logits = _mask_below(logits, logits.topk(params.top_k).values[:, -1:])
+    if params.top_p < 1:
+        logits = _mask_below(logits, _top_p_threshold(logits, params.top_p))
+    if params.min_p:
+        logits = _mask_below(logits, logits.amax(-1, keepdim=True) - params.min_p_margin)
     return logits
 
 
-def _scores(logits: Tensor, draw: SamplingMetadata) -> Tensor:
-    if draw.is_greedy:
+def _scores(logits: Tensor, params: SamplingMetadata) -> Tensor:
+    if params.is_greedy:
         return logits
-    return narrow(logits, draw) + _gumbel_noise(draw, logits.shape[-1], logits.device)
+    return filter_logits(logits, params) + _gumbel_noise(params, logits.shape[-1], logits.device)
 
 
-def _keep_from(logits: Tensor, floor: Tensor) -> Tensor:
-    return logits.masked_fill(logits < floor, -torch.inf)
+def _mask_below(logits: Tensor, threshold: Tensor) -> Tensor:
+    return logits.masked_fill(logits < threshold, -torch.inf)
 
 
-def _nucleus_floor(logits: Tensor, top_p: float) -> Tensor:
+def _top_p_threshold(logits: Tensor, top_p: float) -> Tensor:
     """The least logit in the smallest set of tokens whose probability reaches `top_p`."""
     probabilities = logits.softmax(-1)
     # Tokens below this share cannot add up to 1 - top_p, so they need no sorting.
@@ -85,9 +85,9 @@ def _nucleus_floor(logits: Tensor, top_p: float) -> Tensor:
     return best.values.gather(-1, last)
 
 
-def _gumbel_noise(draw: SamplingMetadata, vocab_size: int, device: torch.device) -> Tensor:
-    positions = torch.arange(draw.positions.start, draw.positions.stop, device=device)
-    seed = torch.tensor(signed(draw.seed), device=device)
+def _gumbel_noise(params: SamplingMetadata, vocab_size: int, device: torch.device) -> Tensor:
+    positions = torch.arange(params.positions.start, params.positions.stop, device=device)
+    seed = torch.tensor(signed(params.seed), device=device)
     streams = _split_mix(_split_mix(seed, 0), positions)
     bits = _split_mix(streams[:, None], torch.arange(vocab_size, device=device))
     # A winner needs a small uniform, and floats are finest near zero: rare tokens keep their odds.

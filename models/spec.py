@@ -1,12 +1,14 @@
-"""A decoder's dimensions as plain data, so that stages need not import transformers."""
+"""A decoder's architecture as plain data, so that the stages need not import transformers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from eyrie.models.errors import CheckpointError
+from eyrie.models.attention import ForwardContext
+from eyrie.models.backends.interface import Linear
+from eyrie.models.kv_cache import KVCacheSpec
 from eyrie.models.loading.tensor_files import Renames
 from eyrie.models.loading.weights import Weights
 
@@ -31,61 +33,48 @@ class TensorNames:
         return f"{self.body}.norm"
 
 
-class AttentionRange(NamedTuple):
-    """Which earlier tokens a layer attends to. By default, all."""
+class Mixer(Protocol):
+    """The part of a layer that mixes information between tokens, such as attention."""
 
-    window: int | None = None  # only this many, counting the token itself
-    block: int | None = None  # only those in the same block of this size
+    out: Linear  # the output projection, which the layer applies to the result of `mix`
 
-
-class QueryScaling(NamedTuple):
-    """Multiplies the query at position p by 1 + rate * log(1 + (p + offset) // period)."""
-
-    rate: float
-    period: int
-    offset: int = 0
+    def mix(self, hidden: Tensor, context: ForwardContext) -> Tensor: ...
 
 
-@dataclass(frozen=True)
-class RopeSpec:
-    frequencies: tuple[float, ...]  # head_dim / 2 of them; zeros leave the heads unturned
-    scale: float = 1.0
-    axes: tuple[int, ...] | None = None  # the `positions.Axis` of each; by default the index
-    is_interleaved: bool = False  # a head's pairs are adjacent, and not half a head apart
-    query_scaling: QueryScaling | None = None
+class MixerSpec(Protocol):
+    @property
+    def cache(self) -> KVCacheSpec: ...
+
+    def num_weights(self, hidden_size: int) -> int: ...
+
+    def load(
+        self, layer: Weights, decoder: "DecoderSpec", number: int, input_size: int
+    ) -> Mixer: ...
 
 
 class MlpSpec(Protocol):
     @property
     def active_size(self) -> int:
-        """The inner units that one token passes through."""
+        """The intermediate size that one token passes through, over all of its experts."""
 
-    def load(self, layer: Weights, width: int) -> Mlp: ...
+    def load(self, layer: Weights, hidden_size: int) -> Mlp: ...
 
 
 @dataclass(frozen=True)
 class LayerSpec:
+    mixer: MixerSpec
     mlp: MlpSpec
-    rotary: RopeSpec
-    attention_range: AttentionRange = AttentionRange()  # noqa: RUF009 - a tuple
-    qkv_bias: bool = False
-    out_bias: bool = False
-    head_norm: Literal["learnt", "weightless"] | None = None  # of each query and key head
     has_input_norm: bool = True
 
-    def __post_init__(self) -> None:
-        for size in self.attention_range:
-            if size is not None and size < 0:
-                raise CheckpointError(f"a window or block of attention cannot have {size} tokens")
+
+def _every_layer(number: int) -> bool:
+    return True
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
     hidden_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
     norm_eps: float
     max_positions: int
     layers: tuple[LayerSpec, ...]
@@ -96,29 +85,40 @@ class DecoderSpec:
         return len(self.layers)
 
     @property
-    def kv_width(self) -> int:
-        """Numbers cached for each token, in all the layers."""
-        return 2 * self.num_kv_heads * self.head_dim * self.num_layers
+    def caches(self) -> list[KVCacheSpec]:
+        return [layer.mixer.cache for layer in self.layers]
+
+    @property
+    def kv_size_per_token(self) -> int:
+        """The number of elements that all the layers together cache for each token."""
+        return sum(cache.size_per_token for cache in self.caches)
 
     @property
     def layer_costs(self) -> list[int]:
-        """The weights that a token is multiplied by in each layer. The last has the head's too."""
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        """The multiply-adds for one token in each layer. The last includes the LM head's."""
+        size = self.hidden_size
         costs = [
-            self.hidden_size * (attention + 3 * layer.mlp.active_size) for layer in self.layers
+            each.mixer.num_weights(size) + 3 * size * each.mlp.active_size for each in self.layers
         ]
-        costs[-1] += self.hidden_size * self.vocab_size
+        costs[-1] += size * self.vocab_size
         return costs
 
-    def with_layers(self, where: Callable[[int], bool] = lambda _: True, **changes: Any) -> Self:
-        """A copy in which the layers with the chosen numbers are changed."""
-        layers = (replace(old, **changes) if where(n) else old for n, old in enumerate(self.layers))
-        return replace(self, layers=tuple(layers))
+    def with_layers(self, where: Callable[[int], bool] = _every_layer, **changes: Any) -> Self:
+        """A copy with changes to the `LayerSpec` of the layers whose numbers `where` accepts."""
+        return self._with_each(where, lambda layer: replace(layer, **changes))
 
-    def with_rope(self, where: Callable[[int], bool] = lambda _: True, **changes: Any) -> Self:
-        """The same for those layers' rotary embeddings."""
-        layers = (
-            replace(old, rotary=replace(old.rotary, **changes)) if where(n) else old
-            for n, old in enumerate(self.layers)
-        )
+    def with_attention(self, where: Callable[[int], bool] = _every_layer, **changes: Any) -> Self:
+        """A copy with changes to the `AttentionSpec` of those layers."""
+        return self._with_each(where, lambda old: replace(old, mixer=replace(old.mixer, **changes)))
+
+    def with_rope(self, where: Callable[[int], bool] = _every_layer, **changes: Any) -> Self:
+        """A copy with changes to the `RopeSpec` of those layers."""
+
+        def change(old: Any) -> Any:
+            return replace(old, mixer=replace(old.mixer, rope=replace(old.mixer.rope, **changes)))
+
+        return self._with_each(where, change)
+
+    def _with_each(self, where: Callable[[int], bool], change: Callable[[Any], LayerSpec]) -> Self:
+        layers = (change(old) if where(number) else old for number, old in enumerate(self.layers))
         return replace(self, layers=tuple(layers))

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from torch import Tensor
+
+from eyrie.models.backends.interface import Backend
+from eyrie.models.backends.select import META
 from eyrie.models.decoder import DecoderSlice
-from eyrie.models.device import META
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.families import (
     idefics3,
@@ -91,8 +94,37 @@ class Target:
             tensors.tie(f"{names.embeddings}.weight", f"{names.head}.weight")
         return tensors
 
-    def count_weights(self, layers: range | None) -> int:
-        """The numbers that a stage with these layers holds, or with None, the encoder."""
+    def count_encoder_weights(self) -> int:
+        return sum(tensor.numel() for tensor in self._meta_tensors(None).values())
+
+    def weight_bytes(self, layers: range | None, backend: Backend) -> int:
+        """The memory for the weights of a stage with these layers, or with None, of the encoder."""
+        tensors = self._meta_tensors(layers)
+        table = tensors.pop(
+            f"{self.spec.names.embeddings}.weight", None
+        )  # it keeps its stored type
+        method = self.weights(backend).linear_method
+        num_bytes = sum(method.num_bytes(tensor, backend) for tensor in tensors.values())
+        return num_bytes + (0 if table is None else table.nbytes)
+
+    def weights(self, backend: Backend) -> Weights:
+        return Weights(self.tensors(), backend)
+
+    def fetch_weights(self) -> None:
+        """Download them if need be, and check their names and shapes against the configuration."""
+        self.checkpoint.fetch_weights()
+        weights = Weights(self.tensors().meta_tensors(), META)
+        try:
+            if "fc.weight" in weights:
+                raise CheckpointError(_IS_A_DRAFTER)
+            DecoderSlice(weights, self.spec, range(self.spec.num_layers), num_pages=1, page_size=1)
+            if self.vision:
+                self.vision(self.checkpoint, self.spec, {}).load_encoder(weights)
+        except ValueError as error:  # ours, and those of transformers' constructors
+            reason = first_line(error)
+            raise CheckpointError(f"cannot serve {self.checkpoint.name}: {reason}") from None
+
+    def _meta_tensors(self, layers: range | None) -> dict[str, Tensor]:
         names = self.spec.names
         if layers is None:
             modules = list(self.vision.encoder_modules) if self.vision else []
@@ -100,29 +132,8 @@ class Target:
             modules = [f"{names.body}.layers.{number}" for number in layers]
             modules += [names.embeddings] * (0 in layers)
             modules += [names.head] * (layers.stop == self.spec.num_layers)
-        prefixes, meta_tensors = (
-            tuple(f"{module}." for module in modules),
-            self.tensors().meta_tensors(),
-        )
-        return sum(
-            tensor.numel() for name, tensor in meta_tensors.items() if name.startswith(prefixes)
-        )
-
-    def fetch_weights(self) -> None:
-        """Download them if need be, and check their names and shapes against the configuration."""
-        self.checkpoint.fetch_weights()
-        meta_tensors = Weights(self.tensors().meta_tensors(), META)
-        try:
-            if "fc.weight" in meta_tensors:
-                raise CheckpointError(_IS_A_DRAFTER)
-            DecoderSlice(
-                meta_tensors, self.spec, range(self.spec.num_layers), num_pages=1, page_size=1
-            )
-            if self.vision:
-                self.vision(self.checkpoint, self.spec, {}).load_encoder(meta_tensors)
-        except ValueError as error:  # ours, and those of transformers' constructors
-            reason = first_line(error)
-            raise CheckpointError(f"cannot serve {self.checkpoint.name}: {reason}") from None
+        prefixes, tensors = tuple(f"{module}." for module in modules), self.tensors().meta_tensors()
+        return {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}
 
 
 def _refuse_unknown(raw: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("tests.kit")
 
 from eyrie.deploy.structured import matcher  # noqa: E402
+from eyrie.models import kv_layout  # noqa: E402
 from tests.kit import tiny  # noqa: E402
 from tests.kit.families import WRITERS  # noqa: E402
 from tests.kit.oracle import oracle_for  # noqa: E402
@@ -46,6 +47,12 @@ def one_thread_for_tiny_models(request):
 def no_hurry_for_grammars(monkeypatch):
     """Else how many drafts a grammar keeps would hang on the machine's speed."""
     monkeypatch.setattr(matcher, "_WALK_S", math.inf)
+
+
+@pytest.fixture(autouse=True)
+def always_group_layers_by_attention_range(monkeypatch):
+    """A tiny model has so few layers that it would otherwise get one page table for them all."""
+    monkeypatch.setattr(kv_layout, "_MAX_OVERHEAD", math.inf)
 
 
 @pytest.fixture(scope="session")

@@ -78,10 +78,12 @@ class EyrieWorker:
         return self._busy_timer.read()
 
     def start(self, plan: "PipelinePlan") -> Location:
+        from eyrie.models.backends.select import select_backend
+
         self._plan = plan
         if cores := plan.cores_of(self._address):
             os.sched_setaffinity(0, cores)  # of this thread, and those that it starts
-        if obstacle := plan.device_config.obstacle():
+        if obstacle := select_backend(plan.device_config).obstacle():
             raise UnusableGpuError(f"the GPU at {self._location.host} cannot be used: {obstacle}")
         return self._location
 
@@ -97,12 +99,13 @@ class EyrieWorker:
         with self._explaining_lack_of_memory():
             self._worker, info = load_worker(plan, self._address, node, self._send, self._defer)
         process.end_loading()
-        arithmetic = plan.device_config.describe_arithmetic()
-        print(f"Loaded; {arithmetic}", flush=True)  # Ray shows this where the app was deployed from
+        print(
+            f"Loaded; {info.kernels}", flush=True
+        )  # Ray shows this where the app was deployed from
         # Ray shows each worker only its own card, so torch knows them all by one number.
         device = info.device if gpu is None else f"cuda:{gpu}"
         cores = plan.cores_of(self._address)
-        return replace(info, device=device, cores=cores, arithmetic=arithmetic, host=host)
+        return replace(info, device=device, cores=cores, host=host)
 
     def listen(self, key: bytes | None, earlier: Sequence[LinkEndpoint]) -> LinkEndpoint:
         from eyrie.actors.transport.links import Links

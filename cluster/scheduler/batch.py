@@ -1,9 +1,11 @@
-"""A batch from the coordinator's side: packed row by row, then awaited.
+"""One batch from the scheduler's side: filled sequence by sequence, and then awaited.
 
-It has *returned* once its requests can step again, and *lands* once every worker is done with it.
-The two differ when the drafter has only its own KV to fill, which nobody need wait for.
+Its requests *resume* once the results that their next step needs have arrived. The batch *retires*
+once every worker is done with it. That is later if the drafter has only its own KV to fill.
 """
 
+from bisect import bisect_left
+from collections.abc import Iterator
 from operator import attrgetter
 
 from eyrie.cluster.messages import Batch, Command, FetchEmbeddings, ImageSlice, ScheduledSeq
@@ -13,30 +15,30 @@ from eyrie.cluster.scheduler.request import Request
 
 class InFlightBatch:
     def __init__(
-        self, ledger: EncoderCacheManager, drafter_takes_images: bool, draft_length: int
+        self, encoder_cache: EncoderCacheManager, drafter_takes_images: bool, draft_length: int
     ) -> None:
         self.draft_length = draft_length  # for its requests' next step
         self.requests: list[Request] = []
         self.seqs: list[ScheduledSeq] = []
         self.num_tokens = 0
-        self.has_verdict = False
+        self.is_sampled = False
         self.proposals: list[list[int]] | None = None
-        self.has_returned = False
-        self.num_computed: list[int] = []  # by each request, once it has returned
-        self._ledger, self._drafter_takes_images = ledger, drafter_takes_images
+        self.has_resumed = False
+        self.num_computed: list[int] = []  # by each request, known once they have resumed
+        self._encoder_cache, self._drafter_takes_images = encoder_cache, drafter_takes_images
         self._images: list[ImageSlice] = []
         self._draft_images: list[ImageSlice] = []
 
     @property
-    def can_return(self) -> bool:
-        """A verdict and its proposal come from different workers, so either may arrive first."""
+    def can_resume(self) -> bool:
+        """The sampler's and the drafter's outputs may arrive in either order."""
         is_drafted = self.proposals is not None or not any(seq.num_proposals for seq in self.seqs)
-        return self.has_verdict and is_drafted and not self.has_returned
+        return self.is_sampled and is_drafted and not self.has_resumed
 
     def add(self, request: Request, seq: ScheduledSeq) -> None:
-        self._images += self._cut_images(request, seq.start, seq.end)
+        self._images += self._slice_images(request, seq.start, seq.end)
         if self._drafter_takes_images:
-            self._draft_images += self._cut_images(request, seq.start + 1, seq.end + 1)
+            self._draft_images += self._slice_images(request, seq.start + 1, seq.end + 1)
         self.requests.append(request)
         self.seqs.append(seq)
         self.num_tokens += len(seq.token_ids)
@@ -46,20 +48,19 @@ class InFlightBatch:
         draft_images = sorted(self._draft_images, key=attrgetter("encoder"))
         batch = Batch(batch_id, self.seqs, images, draft_images)
         fetches = [
-            FetchEmbeddings(
-                batch_id, _held_by(encoder, images), _held_by(encoder, draft_images), encoder
-            )
-            for encoder in batch.encoders
+            FetchEmbeddings(batch_id, _held_by(rank, images), _held_by(rank, draft_images), rank)
+            for rank in batch.encoders
         ]
         return [*fetches, batch]
 
-    def _cut_images(self, request: Request, start: int, end: int) -> list[ImageSlice]:
-        slices = (
-            image.cut(start, end, self.num_tokens, self._ledger.encoder_of(image))
-            for image in request.pinned
-            if image.overlaps(start, end)
-        )
-        return [image_slice for image_slice in slices if image_slice.indices]
+    def _slice_images(self, request: Request, start: int, end: int) -> Iterator[ImageSlice]:
+        """The embeddings at positions `start` to `end` of the sequence that is being added."""
+        for image in request.pinned:
+            first, stop = bisect_left(image.positions, start), bisect_left(image.positions, end)
+            if indices := [at - start + self.num_tokens for at in image.positions[first:stop]]:
+                yield ImageSlice(
+                    image.digest, first, indices, self._encoder_cache.encoder_of(image)
+                )
 
 
 def _held_by(encoder: int, slices: list[ImageSlice]) -> list[ImageSlice]:

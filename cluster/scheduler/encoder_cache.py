@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from eyrie.cluster.engine_messages import PromptImage
 from eyrie.cluster.messages import Command, EncodeImage, EvictImage, ImageEncoded
-from eyrie.cluster.scheduler.request import PromptImage
 
 
 @dataclass
@@ -37,10 +37,10 @@ class EncoderCacheManager:
         return any(cache.encoding for cache in self._caches)
 
     def encoder_of(self, image: PromptImage) -> int:
-        return self._home(image.digest).rank
+        return self._cache_of(image.digest).rank
 
     def is_ready(self, image: PromptImage) -> bool:
-        return self._home(image.digest).entries[image.digest].is_ready
+        return self._cache_of(image.digest).entries[image.digest].is_ready
 
     def is_encoding(self, image: PromptImage) -> bool:
         return any(cache.encoding == image.digest for cache in self._caches)
@@ -49,21 +49,21 @@ class EncoderCacheManager:
         """Hold the image's rows, queueing it if it is new. False if pinned images leave no room."""
         if image not in self:
             idlest_first = sorted(self._caches, key=lambda cache: (cache.backlog, cache.num_bytes))
-            if not any(cache.take_on(image) for cache in idlest_first):
+            if not any(cache.enqueue(image) for cache in idlest_first):
                 return False
-        self._home(image.digest).entries[image.digest].num_pins += 1
+        self._cache_of(image.digest).entries[image.digest].num_pins += 1
         return True
 
     def unpin(self, image: PromptImage) -> None:
-        self._home(image.digest).unpin(image.digest)
+        self._cache_of(image.digest).unpin(image.digest)
 
     def take_commands(self) -> list[Command]:
         return [command for cache in self._caches for command in cache.take_commands()]
 
-    def settle(self, result: ImageEncoded) -> None:
-        self._home(result.digest).settle(result)
+    def finish_encoding(self, result: ImageEncoded) -> None:
+        self._cache_of(result.digest).finish_encoding(result)
 
-    def _home(self, digest: bytes) -> "_Cache":
+    def _cache_of(self, digest: bytes) -> "_Cache":
         return next(cache for cache in self._caches if digest in cache.entries)
 
 
@@ -86,7 +86,7 @@ class _Cache:
     def backlog(self) -> int:
         return len(self._queued) + (self.encoding is not None)
 
-    def take_on(self, image: PromptImage) -> bool:
+    def enqueue(self, image: PromptImage) -> bool:
         if not self._make_room(image.num_bytes):
             return False
         digest = image.digest
@@ -104,7 +104,7 @@ class _Cache:
         self.entries.move_to_end(digest)
         if entry.num_pins == 0 and digest in self._queued:
             del self._queued[digest]
-            self._forget(digest)
+            self._remove(digest)
 
     def take_commands(self) -> list[Command]:
         """What the encoder must do to match the ledger. Evictions come first: they make room."""
@@ -114,13 +114,13 @@ class _Cache:
             commands.append(self._queued.pop(self.encoding))
         return commands
 
-    def settle(self, result: ImageEncoded) -> None:
+    def finish_encoding(self, result: ImageEncoded) -> None:
         """Take note of a finished encoding. A failed image is forgotten, with its pins."""
         self.encoding = None
         if result.error is None:
             self.entries[result.digest].is_ready = True
         else:
-            self._forget(result.digest)
+            self._remove(result.digest)
 
     def _make_room(self, num_bytes: int) -> bool:
         shortfall = self.num_bytes + num_bytes - self._capacity_bytes
@@ -134,9 +134,9 @@ class _Cache:
         if shortfall > 0:
             return False
         for digest in victims:
-            self._forget(digest)
+            self._remove(digest)
             self._evictions.append(EvictImage(digest, self.rank))
         return True
 
-    def _forget(self, digest: bytes) -> None:
+    def _remove(self, digest: bytes) -> None:
         self.num_bytes -= self.entries.pop(digest).num_bytes

@@ -1,119 +1,159 @@
-"""The ledger of KV pages and the prefix index. A page id means the same on every worker."""
+"""Allocates KV pages, and indexes them for prefix caching. A page id holds on every worker.
+
+A request has one page table for each cache group. Entry n of a table is the page for positions
+n * page_size onwards. A sliding-window group releases the pages that its window has passed.
+"""
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Iterable
-from itertools import takewhile
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from eyrie.cluster.scheduler.config import CacheGroup, SchedulerConfig
 from eyrie.cluster.scheduler.request import Request
+
+# Stands in a page table for a released page. It is in every pool, and no attention reads it there.
+NULL_PAGE = 0
 
 
 class KVCacheManager:
-    """Each page is held by requests, blank, or idle: unheld, but still in the prefix index."""
+    """A page is held by requests, or blank, or evictable: unheld, but still in the prefix index."""
 
-    def __init__(
-        self, num_pages: int, page_size: int, *, enable_prefix_caching: bool = True
-    ) -> None:
-        self.num_pages = num_pages
-        self.page_size = page_size
-        self._enable_prefix_caching = enable_prefix_caching
-        self._holders = [0] * num_pages
-        self._blank = list(reversed(range(num_pages)))  # a stack, so warm memory is reused first
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._config, self._groups, self._page_size = config, config.cache_groups, config.page_size
+        self._ref_counts = [0] * config.num_pages
+        self._blank = list(reversed(range(config.num_pages)))  # a stack, to reuse warm memory first
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_of: dict[tuple[int, bytes], int] = {}  # by cache group and key
+        self._key_of: dict[int, tuple[int, bytes]] = {}
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._blank) + len(self._evictable)
 
     @property
     def num_held(self) -> int:
-        return self.num_pages - self.num_free
+        return self._config.num_pages - self.num_free
 
-    def is_about_to_gain(self, request: Request, others: Iterable[Request]) -> bool:
+    def is_prefix_coming(self, request: Request, others: Iterable[Request]) -> bool:
         """Whether one of `others` is yet to publish the first page that `request` would compute."""
         keys = self._keys(request, 0, len(request.token_ids))
-        page = next((n for n, key in enumerate(keys) if key not in self._page_of), None)
-        return page is not None and any(
-            self._keys(other, page, (page + 1) * self.page_size) == [keys[page]]
+        page = self._count_cached_pages(keys)
+        return page < len(keys) and any(
+            self._keys(other, page, (page + 1) * self._page_size) == [keys[page]]
             for other in others
             if other.num_published_pages <= page
         )
 
-    def admit(self, request: Request, num_slots: int, spare_pages: int) -> int | None:
-        """Give `request` its longest known prefix and room for `num_slots` positions in all.
+    def allocate(self, request: Request, num_slots: int, num_running: int) -> int | None:
+        """Give `request` its longest cached prefix, and pages for `num_slots` positions in all.
 
-        Returns the prefix's length in tokens, or None if fewer than `spare_pages` would be left.
+        A sliding-window group gets only as many as it needs at once. Returns the prefix's length in
+        tokens, or None if each of `num_running` other requests could not then grow by a page.
         """
         keys = self._keys(request, 0, len(request.token_ids))
-        prefix = [self._page_of[key] for key in takewhile(self._page_of.__contains__, keys)]
-        num_shared = sum(self._holders[page] > 0 for page in prefix)
-        if self._num_pages_for(num_slots) - num_shared + spare_pages > self.num_free:
+        num_cached = self._count_cached_pages(keys)
+        tables, prefix, num_new = [], list[int](), list[int]()
+        for number, group in enumerate(self._groups):
+            first = self._first_needed(group, num_cached)
+            cached = [self._page_of[number, key] for key in keys[first:num_cached]]
+            tables.append([NULL_PAGE] * first + cached)
+            prefix += cached
+            num_pages = self._config.pages_needed_in(group, num_slots - first * self._page_size)
+            num_new.append(num_pages - len(cached))
+        num_evictable = sum(self._ref_counts[page] == 0 for page in prefix)
+        if sum(num_new) + num_evictable + num_running * len(self._groups) > self.num_free:
             return None
         for page in prefix:
-            self._idle.pop(page, None)
-            self._holders[page] += 1
-        request.pages = prefix
-        request.num_published_pages = len(prefix)
-        self.grow(request, num_slots)
-        return request.num_published_pages * self.page_size
+            self._evictable.pop(page, None)
+            self._ref_counts[page] += 1
+        for table, count in zip(tables, num_new, strict=True):
+            table += [self._take() for _ in range(count)]
+        request.page_tables, request.num_published_pages = tables, num_cached
+        return num_cached * self._page_size
 
     def grow(self, request: Request, num_slots: int) -> bool:
-        """Extend the request's pages to `num_slots` positions. All or nothing."""
-        num_missing = self._num_pages_for(num_slots) - len(request.pages)
-        if num_missing > self.num_free:
+        """Extend all of the request's page tables to `num_slots` positions, or else none."""
+        length = -(-num_slots // self._page_size)
+        if sum(max(0, length - len(table)) for table in request.page_tables) > self.num_free:
             return False
-        request.pages += [self._take() for _ in range(num_missing)]
+        for table in request.page_tables:
+            table += [self._take() for _ in range(length - len(table))]
         return True
 
     def publish(self, request: Request, num_computed: int) -> None:
-        """Index the pages that the target and the drafter have both filled for good."""
-        for key in self._keys(request, request.num_published_pages, num_computed):
-            page = request.pages[request.num_published_pages]
-            request.num_published_pages += 1
-            if self._page_of.setdefault(key, page) == page:
-                self._key_of[page] = key
+        """Index the pages that the target and the drafter have both filled, and slide the windows."""
+        before, after = request.num_published_pages, num_computed // self._page_size
+        if after <= before:
+            return
+        keys, request.num_published_pages = self._keys(request, before, num_computed), after
+        for number, (group, table) in enumerate(
+            zip(self._groups, request.page_tables, strict=True)
+        ):
+            for key, page in zip(keys, table[before:after], strict=False):
+                if self._page_of.setdefault((number, key), page) == page:
+                    self._key_of[page] = number, key
+            for index in range(self._first_needed(group, before), self._first_needed(group, after)):
+                self._release_page(table[index])
+                table[index] = NULL_PAGE
 
     def release(self, request: Request) -> None:
-        # Tail first: it is then evicted before the head, without which it could not be found.
-        while request.pages:
-            page = request.pages.pop()
-            assert self._holders[page] > 0, f"page {page} was released twice"
-            self._holders[page] -= 1
-            if self._holders[page] > 0:
-                continue
-            if page in self._key_of:
-                self._idle[page] = None
-            else:
-                self._blank.append(page)
+        for group, table in zip(self._groups, request.page_tables, strict=True):
+            # Last page first: it is then evicted before the pages that are needed to find it.
+            for page in reversed(table[self._first_needed(group, request.num_published_pages) :]):
+                self._release_page(page)
+        request.page_tables = []
+
+    def _first_needed(self, group: CacheGroup, num_full_pages: int) -> int:
+        """The first page that a group still needs once a request has computed this many."""
+        return group.first_attended(max(0, num_full_pages * self._page_size - 1)) // self._page_size
+
+    def _count_cached_pages(self, keys: Sequence[bytes]) -> int:
+        """The length of the longest prefix for which every group has the pages that it needs."""
+        count = len(keys)
+        while True:
+            misses = (
+                page
+                for number, group in enumerate(self._groups)
+                for page in range(self._first_needed(group, count), count)
+                if (number, keys[page]) not in self._page_of
+            )
+            if (miss := next(misses, None)) is None:
+                return count
+            count = miss
 
     def _take(self) -> int:
         if self._blank:
             page = self._blank.pop()
         else:
-            page, _ = self._idle.popitem(last=False)
+            page, _ = self._evictable.popitem(last=False)
             del self._page_of[self._key_of.pop(page)]
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         return page
 
-    def _num_pages_for(self, num_slots: int) -> int:
-        return -(-num_slots // self.page_size)
+    def _release_page(self, page: int) -> None:
+        assert self._ref_counts[page] > 0, f"page {page} was released twice"
+        self._ref_counts[page] -= 1
+        if self._ref_counts[page] > 0:
+            return
+        if page in self._key_of:
+            self._evictable[page] = None
+        else:
+            self._blank.append(page)
 
     def _keys(self, request: Request, first_page: int, num_tokens: int) -> list[bytes]:
         """The keys of the full pages within `num_tokens`, from `first_page` on.
 
-        The drafter's row i is built from token i+1, so a key also covers the token after its
-        page. That also leaves every request at least one token to compute, and to sample from.
+        The drafter's KV at position i depends on token i+1, so a key also covers the token after
+        its page. That also leaves every request at least one token to compute and sample from.
         """
-        if not self._enable_prefix_caching:
+        if not self._config.enable_prefix_caching:
             return []
         keys = request.page_keys
-        num_pages = min(num_tokens, len(request.token_ids) - 1) // self.page_size
+        num_pages = min(num_tokens, len(request.token_ids) - 1) // self._page_size
         for page in range(len(keys), num_pages):
-            start, end = page * self.page_size, (page + 1) * self.page_size + 1
+            start, end = page * self._page_size, (page + 1) * self._page_size + 1
             images = [(i.digest, i.positions[0]) for i in request.images if i.overlaps(start, end)]
             parent = keys[-1] if keys else request.cache_salt
             content = (parent, request.token_ids[start:end], images)

@@ -5,7 +5,7 @@ It moves only with committed tokens, so rejected drafts, preemption and recovery
 
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Protocol, Self
 
 from msgspec.structs import replace
 
@@ -14,6 +14,8 @@ from eyrie.cluster.messages import LogitsParams
 
 class GrammarMatcher(Protocol):
     """A grammar, at the end of the answer so far."""
+
+    def copy(self) -> Self: ...
 
     def look_ahead(self, drafts: Sequence[int]) -> tuple[list[int], list[bytes]]:
         """Drafts that keep to the grammar, and a mask before each and after the last."""
@@ -24,27 +26,30 @@ class GrammarMatcher(Protocol):
 
 class LogitsState:
     def __init__(
-        self, course: LogitsParams, prompt: Iterable[int], guide: GrammarMatcher | None = None
+        self,
+        base_params: LogitsParams,
+        prompt: Iterable[int],
+        grammar: GrammarMatcher | None = None,
     ) -> None:
-        """`course` has the parts that stay the same in every step."""
-        self._course, self._guide = course, guide
-        self._counts = dict.fromkeys(prompt if course.repetition_penalty != 1 else (), 0)
+        """`base_params` has the parts that stay the same in every step."""
+        self._base_params, self._grammar = base_params, grammar
+        self._counts = dict.fromkeys(prompt if base_params.repetition_penalty != 1 else (), 0)
 
-    def steer(self, drafts: list[int]) -> tuple[list[int], LogitsParams]:
+    def prepare_step(self, drafts: list[int]) -> tuple[list[int], LogitsParams]:
         """For the next step: the drafts that are worth verifying, and its row's steering."""
-        logits_params = self._course
+        logits_params = self._base_params
         if logits_params.has_penalties:
             seen_ids, counts = array("i", self._counts), array("i", self._counts.values())
             logits_params = replace(
                 logits_params, seen_ids=seen_ids.tobytes(), counts=counts.tobytes()
             )
-        if self._guide:
-            drafts, masks = self._guide.look_ahead(drafts)
+        if self._grammar:
+            drafts, masks = self._grammar.look_ahead(drafts)
             logits_params = replace(logits_params, masks=masks)
         return drafts, logits_params
 
     def advance(self, token_ids: list[int]) -> None:
-        if self._guide:
-            self._guide.advance(token_ids)
+        if self._grammar:
+            self._grammar.advance(token_ids)
         for token_id in token_ids:
             self._counts[token_id] = self._counts.get(token_id, 0) + 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-_SHORTEST, _LONGEST = 3, 16  # after a shorter match, a trained drafter is right more often
+_MIN_NGRAM, _MAX_NGRAM = 3, 16  # after a shorter match, a trained drafter is right more often
 
 
 class NgramProposer:
@@ -11,11 +11,11 @@ class NgramProposer:
     def __init__(self) -> None:
         self._text = ""  # a character for each token, so that searching runs at the speed of C
 
-    def drafts(self, token_ids: Sequence[int], count: int) -> list[int]:
+    def propose(self, token_ids: Sequence[int], count: int) -> list[int]:
         """What followed the latest, longest earlier copy of the sequence's end; or nothing."""
         self._text += "".join(map(chr, token_ids[len(self._text) :]))
         text, source = self._text, None
-        for length in range(_SHORTEST, _LONGEST + 1):
+        for length in range(_MIN_NGRAM, _MAX_NGRAM + 1):
             if (start := text.rfind(text[-length:], 0, source or len(text) - 1)) < 0:
                 break
             source = start + length

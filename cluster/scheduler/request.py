@@ -1,56 +1,30 @@
-"""A request as the scheduler sees it: known tokens, computed tokens, and what it holds."""
+"""One sequence as the scheduler sees it: its known tokens, its computed tokens and what it holds."""
 
-from bisect import bisect_left
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Self
 
-from eyrie.cluster.messages import Grid, ImageSlice, SamplingParams, TopLogprobs
-from eyrie.cluster.scheduler.logits_state import LogitsState
+from eyrie.cluster.engine_messages import (
+    FinishReason,
+    NewRequest,
+    PromptImage,
+    RequestOutput,
+    TokenInfo,
+)
+from eyrie.cluster.messages import Grid, LogitsParams, SamplingParams, TopLogprobs
+from eyrie.cluster.scheduler.logits_state import GrammarMatcher, LogitsState
 from eyrie.cluster.scheduler.ngram import NgramProposer
 
-FinishReason = Literal["stop", "length"]
-
-# Anyone may be in flight when a worker is lost. Twice within so many tokens is suspicious.
-_PROBATION_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class PromptImage:
-    """An image at its place in a prompt."""
-
-    digest: bytes  # of the file, the page, the settings and the request's salt
-    data: bytes = field(repr=False)  # the file, kept in case its rows are evicted and needed again
-    positions: Sequence[int]  # the prompt position of each encoder row, ascending
-    num_bytes: int  # of its rows in the encoder's cache
-    grid: tuple[int, int] | None = None  # height and width, if its rotary positions follow them
-    page: int = 0  # of the image file, not of the KV cache
-    settings: dict[str, Any] = field(default_factory=dict)  # for the image processor
-    is_scaled_down: bool = False  # to fit the context or the encoder's cache
-
-    def overlaps(self, start: int, end: int) -> bool:
-        return self.positions[0] < end and start <= self.positions[-1]
-
-    def cut(self, start: int, end: int, offset: int, encoder: int) -> ImageSlice:
-        """The rows at positions `start` to `end`, for a chunk packed from index `offset`."""
-        first, stop = bisect_left(self.positions, start), bisect_left(self.positions, end)
-        indices = [position - start + offset for position in self.positions[first:stop]]
-        return ImageSlice(self.digest, first, indices, encoder)
-
-
-class TokenInfo(NamedTuple):
-    """How one token of the answer came about."""
-
-    is_drafted: bool
-    num_rejected: int  # drafts that were dropped at it
-    ranking: TopLogprobs | None
+# Any request may be in flight when a worker is lost. Twice within this many tokens is suspicious.
+_SUSPICION_TOKENS = 16
 
 
 @dataclass(eq=False)
 class Request:
     id: str
-    token_ids: list[int] = field(repr=False)  # the prompt, then every committed token
+    token_ids: list[int] = field(repr=False)  # the prompt, and then every generated token
     max_tokens: int
     sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_token_ids: frozenset[int] = frozenset()
@@ -58,29 +32,35 @@ class Request:
     logits_state: LogitsState | None = None
     cache_salt: str = field(default="", repr=False)  # only requests with one salt share pages
 
+    @classmethod
+    def of(cls, new: NewRequest, grammar: GrammarMatcher | None = None) -> Self:
+        state = None
+        if grammar or new.logits_params != LogitsParams():
+            state = LogitsState(new.logits_params, new.token_ids, grammar)
+        settings = new.max_tokens, new.sampling, new.stop_token_ids
+        return cls(new.id, list(new.token_ids), *settings, new.images, state, new.cache_salt)
+
     def __post_init__(self) -> None:
         self.num_prompt_tokens = len(self.token_ids)
         self.grids: tuple[Grid, ...] = tuple(
             (image.positions[0], *image.grid) for image in self.images if image.grid
         )
         self.num_cached_tokens = 0  # prompt tokens that the prefix cache supplied
-        self.notes: deque[TokenInfo] = deque()  # until they are read
         self.is_finished = False
-        self.started_at: float | None = None  # when it first left the queue
-        self._watched_until = self._suspect_until = 0  # in tokens
+        self.arrived_at = time.monotonic()
+        self._watched_until = self._suspect_until = 0  # lengths of `token_ids`
 
         self.num_scheduled = 0  # positions whose KV is written, or will be by a batch in flight
-        self.num_flights = 0  # batches in flight that name this request
+        self.num_in_flight = 0  # batches in flight that include this request
         self.is_sampling = False  # one of them will extend it, so there is nothing to schedule
         self.drafts: list[int] = []
-        self.echo = NgramProposer()
-        self.judged_at = 0.0  # when its last verdict came, by the pacer's clock
+        self.ngram_proposer = NgramProposer()
+        self.sampled_at = 0.0  # when its last tokens came, by `DraftLengthController`'s clock
 
-        self.pages: list[int] = []
+        self.page_tables: list[list[int]] = []  # one for each cache group, while it is running
         self.page_keys: list[bytes] = []
         self.num_published_pages = 0
-
-        # The images still to be read, in prompt order: first those pinned, then the rest.
+        # The images that are still to be read, in prompt order: first the pinned, then the rest.
         self.pinned: deque[PromptImage] = deque()
         self.unpinned: deque[PromptImage] = deque()
 
@@ -104,43 +84,43 @@ class Request:
 
     @property
     def is_suspect(self) -> bool:
+        """Whether this request may be what keeps killing workers."""
         return len(self.token_ids) < self._suspect_until
 
-    def note_loss(self) -> None:
-        """A worker was lost while the request was in hand."""
-        until = len(self.token_ids) + _PROBATION_TOKENS
+    def record_worker_loss(self) -> None:
+        """Call it if a worker was lost while it had work for this request."""
+        until = len(self.token_ids) + _SUSPICION_TOKENS
         if len(self.token_ids) < self._watched_until:
             self._suspect_until = until
         self._watched_until = until
 
-    def start_over(self) -> None:
-        """Keep its tokens, and nothing that a worker had a part in."""
-        self.num_flights, self.is_sampling = 0, False
-        self.drafts, self.pages, self.pinned = [], [], deque()
+    def reset(self) -> None:
+        """Keep the tokens, and forget everything that the workers held or were computing."""
+        self.num_in_flight, self.is_sampling = 0, False
+        self.drafts, self.page_tables, self.pinned = [], [], deque()
 
     def commit(
-        self, run: list[int], num_drafts: int, rankings: Sequence[TopLogprobs] = ()
-    ) -> tuple[list[int], FinishReason | None]:
-        """Append an accepted run up to the first token that ends the request, if one does.
+        self, sampled: list[int], num_drafts: int, logprobs: Sequence[TopLogprobs] = ()
+    ) -> RequestOutput:
+        """Append a step's tokens, up to the first one that ends the request.
 
         Raises `EyrieError`, and appends nothing, if the request's grammar has failed.
         """
         if self.logits_state:
-            self.logits_state.advance(run)
-        kept, finish_reason = self._cut_at_end(run)
+            self.logits_state.advance(sampled)
+        kept, finish_reason = self._cut_at_end(sampled)
         self.token_ids += kept
+        info = []
         for at in range(len(kept)):
-            is_drafted = at < len(run) - 1
+            is_drafted = at < len(sampled) - 1
             num_rejected = 0 if is_drafted else num_drafts - at
-            self.notes.append(
-                TokenInfo(is_drafted, num_rejected, rankings[at] if rankings else None)
-            )
-        return kept, finish_reason
+            info.append(TokenInfo(is_drafted, num_rejected, logprobs[at] if logprobs else None))
+        return RequestOutput(self.id, kept, info, finish_reason)
 
-    def _cut_at_end(self, run: list[int]) -> tuple[list[int], FinishReason | None]:
-        for count, token_id in enumerate(run, 1):
+    def _cut_at_end(self, sampled: list[int]) -> tuple[list[int], FinishReason | None]:
+        for count, token_id in enumerate(sampled, 1):
             if token_id in self.stop_token_ids:
-                return run[:count], "stop"
+                return sampled[:count], "stop"
             if count == self.num_tokens_left:
-                return run[:count], "length"
-        return run, None
+                return sampled[:count], "length"
+        return sampled, None

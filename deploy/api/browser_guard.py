@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from eyrie.cluster.errors import RequestError
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.api.http import refuse
+from eyrie.deploy.api.http import drain_and_refuse
 
 _RESERVED_DOMAINS = (".localhost", ".internal")  # as in host.docker.internal; nobody can own one
 _FORWARDING_HEADERS = (
@@ -39,7 +39,7 @@ class BrowserGuard:
                 if request.method == "POST":
                     self._check_origin(request.headers)
             except RequestError as error:
-                app = await refuse(request, error)
+                app = await drain_and_refuse(request, error)
         await app(scope, receive, send)
 
     def _check_host(self, headers: Headers) -> None:

@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, RequestError
-from eyrie.deploy.api.protocol.responses import encode, error_body
+from eyrie.deploy.api.protocol.errors import encode, error_body
 from eyrie.deploy.engine.memory_budget import Reservation
 
 MAX_BODY_BYTES = 64 << 20
@@ -99,28 +99,28 @@ def stalled() -> RequestError:
     return RequestError(f"no more of the body came for {STALL_S:g} s", 408)
 
 
-async def refuse(request: Request, error: EyrieError) -> Response:
+async def drain_and_refuse(request: Request, error: EyrieError) -> Response:
     if error.status != 408:
         await _let_the_client_finish(request)
-    return refusal(error)
+    return error_response(error)
 
 
-def refusal(error: EyrieError, headers: Mapping[str, str] | None = None) -> Response:
+def error_response(error: EyrieError, headers: Mapping[str, str] | None = None) -> Response:
     return JsonReply(error_body(error), error.status, headers or _ERROR_HEADERS.get(error.status))
 
 
 def report_errors(app: FastAPI) -> None:
     """Every kind of them, in OpenAI's shape."""
-    app.exception_handler(EyrieError)(refuse)
+    app.exception_handler(EyrieError)(drain_and_refuse)
 
     @app.exception_handler(HTTPException)
     async def report_route(request: Request, error: HTTPException) -> Response:
         await _let_the_client_finish(request)
-        return refusal(RequestError(error.detail, error.status_code), error.headers)
+        return error_response(RequestError(error.detail, error.status_code), error.headers)
 
     @app.exception_handler(Exception)
-    async def report_fault(request: Request, error: Exception) -> Response:
-        return refusal(EyrieError(f"the server failed: {type(error).__name__}"))
+    async def report_exception(request: Request, error: Exception) -> Response:
+        return error_response(EyrieError(f"the server failed: {type(error).__name__}"))
 
 
 async def _let_the_client_finish(request: Request) -> None:

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from eyrie.deploy.api.protocol.bodies import Body
-from eyrie.deploy.api.protocol.responses import Json
+from eyrie.deploy.json_values import JsonObject
 
 _SCHEMAS = "#/components/schemas/{model}"
 
@@ -24,7 +24,7 @@ class Error(BaseModel):
     error: Fault
 
 
-def describe(app: FastAPI, bodies: Mapping[str, type[Body]], has_key: bool) -> Json:
+def describe(app: FastAPI, bodies: Mapping[str, type[Body]], has_key: bool) -> JsonObject:
     """`bodies` is by the path that they are posted to."""
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     kinds: list[type[BaseModel]] = [*bodies.values(), Error]
@@ -44,6 +44,6 @@ def describe(app: FastAPI, bodies: Mapping[str, type[Body]], has_key: bool) -> J
     return document
 
 
-def _content(kind: type[BaseModel]) -> Json:
+def _content(kind: type[BaseModel]) -> JsonObject:
     schema = {"$ref": _SCHEMAS.format(model=kind.__name__)}
     return {"content": {"application/json": {"schema": schema}}}

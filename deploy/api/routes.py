@@ -21,28 +21,23 @@ from eyrie.deploy.api.browser_guard import BrowserGuard
 from eyrie.deploy.api.http import BodyReader, EventStream, JsonReply, check_key, report_errors
 from eyrie.deploy.api.playground.routes import router as playground
 from eyrie.deploy.api.protocol.bodies import (
-    Body,
+    BODY_OF_PATH,
     BodyT,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
     TokenizeBody,
 )
-from eyrie.deploy.api.protocol.responses import ChatFormatter, Formatter, Json, TextFormatter
+from eyrie.deploy.api.protocol.responses import ChatFormatter, Formatter, TextFormatter
 from eyrie.deploy.engine.engine import Engine, Read
 from eyrie.deploy.engine.memory_budget import Reservation
 from eyrie.deploy.engine.metrics import expose
-from eyrie.deploy.engine.status import Status
-
-_BODIES: dict[str, type[Body]] = {
-    "/v1/chat/completions": ChatBody,
-    "/v1/completions": CompletionBody,
-    "/tokenize": TokenizeBody,
-    "/detokenize": DetokenizeBody,
-}
+from eyrie.deploy.engine.request import GenerateRequest
+from eyrie.deploy.engine.status import ReplicaStatus
+from eyrie.deploy.json_values import JsonObject
 
 
-async def _no_peers() -> list[Status]:
+async def _no_peers() -> list[ReplicaStatus]:
     return []
 
 
@@ -50,10 +45,10 @@ def build_routes(
     engine: Engine,
     settings: Settings,
     replica: str,
-    ask_peers: Callable[[], Awaitable[list[Status]]] = _no_peers,
+    ask_peers: Callable[[], Awaitable[list[ReplicaStatus]]] = _no_peers,
 ) -> FastAPI:
-    async def survey() -> list[Status]:
-        statuses = [*await ask_peers(), Status.of(engine, replica)]
+    async def all_statuses() -> list[ReplicaStatus]:
+        statuses = [*await ask_peers(), ReplicaStatus.of(engine, replica)]
         return sorted(statuses, key=lambda status: status.replica)
 
     async def require_key(request: Request) -> None:
@@ -67,26 +62,26 @@ def build_routes(
     _add_model(guarded, engine, reader, settings.api_name)
 
     @guarded.get("/version")
-    async def version() -> Json:
+    async def version() -> JsonObject:
         return {"version": app.version}
 
     @guarded.get("/openapi.json", include_in_schema=False)
-    async def document() -> Json:
-        return await asyncio.to_thread(openapi.describe, app, _BODIES, bool(settings.api_key))
+    async def document() -> JsonObject:
+        return await asyncio.to_thread(openapi.describe, app, BODY_OF_PATH, bool(settings.api_key))
 
     @guarded.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        text = expose({status.replica: status.metrics for status in await survey()})
+        text = expose({status.replica: status.metrics for status in await all_statuses()})
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @guarded.get("/cluster")
-    async def cluster() -> Json:
-        return {"replicas": [status.describe() for status in await survey()]}
+    async def cluster() -> JsonObject:
+        return {"replicas": [status.describe() for status in await all_statuses()]}
 
     @app.get("/health", response_class=Response)
     async def health() -> Response:
         if engine.coordinator.unready_reason and all(
-            status.unready_reason for status in await survey()
+            status.coordinator.unready_reason for status in await all_statuses()
         ):
             raise WorkerLostError("no replica is ready")  # why is not for those without the key
         return Response()
@@ -113,13 +108,22 @@ def _add_generation(router: APIRouter, engine: Engine, reader: BodyReader, model
     async def respond(
         request: Request, kind: type[ChatBody | CompletionBody], formatter_kind: type[Formatter]
     ) -> Response:
-        job = await engine.admit(_body_of(request, kind, reader))
-        formatter = formatter_kind(job.stats.id, model, job.body)
-        if job.body.stream:
-            return EventStream(formatter.events(engine.stream(job)))
-        return Response(await formatter.whole(engine.stream(job)), media_type="application/json")
+        stream_options = None
 
-    may_stream: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}
+        async def read(reservation: Reservation) -> GenerateRequest:
+            nonlocal stream_options
+            body = kind.parse(await reader.read(request, reservation))
+            stream_options = body.stream_options if body.stream else None
+            return body.to_request()
+
+        processor = await engine.admit(read)
+        formatter = formatter_kind(processor.stats.id, model, processor.params)
+        outputs = engine.stream(processor)
+        if stream_options:
+            return EventStream(formatter.events(outputs, stream_options))
+        return Response(await formatter.complete_body(outputs), media_type="application/json")
+
+    may_stream: dict[int | str, JsonObject] = {200: {"content": {"text/event-stream": {}}}}
 
     @router.post("/v1/chat/completions", responses=may_stream)
     async def chat_completions(request: Request) -> Response:
@@ -141,23 +145,23 @@ def _add_model(router: APIRouter, engine: Engine, reader: BodyReader, model: str
     }
 
     @router.get("/v1/models")
-    async def list_models() -> Json:
+    async def list_models() -> JsonObject:
         return {"object": "list", "data": [model_object | context]}
 
     @router.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> Json:
+    async def retrieve_model(name: str) -> JsonObject:
         input_processor.check_model(name)
         return model_object | context
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        async with engine.receiving(_body_of(request, TokenizeBody, reader)) as (body, held):
-            tokens = await input_processor.tokenize(body, held.grow)
-        spell = input_processor.prompts.tokenizer.id_to_token
-        strings = list(map(spell, tokens)) if body.return_token_strs else None
+        async with engine.receiving(_body_of(request, TokenizeBody, reader)) as (body, reservation):
+            tokens = await input_processor.tokenize(body.to_request(), reservation.grow)
+        id_to_token = input_processor.prompts.tokenizer.id_to_token
+        strings = list(map(id_to_token, tokens)) if body.return_token_strs else None
         return JsonReply({"count": len(tokens), "tokens": tokens, "token_strs": strings} | context)
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         async with engine.receiving(_body_of(request, DetokenizeBody, reader)) as (body, _):
-            return JsonReply({"prompt": await input_processor.detokenize(body)})
+            return JsonReply({"prompt": await input_processor.detokenize(body.tokens, body.model)})

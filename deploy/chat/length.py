@@ -46,7 +46,7 @@ class LengthLimit:
             return False
         is_bulky = len(text) > tolerated * _AMPLE_CHARACTERS_PER_TOKEN
         # Repeats make the longest tokens, and so the most pieces before the count is reached.
-        count = cache(lambda piece: len(_encode(tokenizer, piece, add_special_tokens=False)))
+        count = cache(lambda chunk: len(_encode(tokenizer, chunk, add_special_tokens=False)))
         at_least = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             stop = min(start + _PIECE_CHARACTERS, len(text))

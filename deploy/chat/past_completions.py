@@ -16,24 +16,24 @@ _CONSTRAINED_OPENINGS = "{", "[", "<tool_call>"
 
 
 class PastCompletions:
-    def __init__(self, template: ChatTemplate, guard: SpecialTokenEscaper) -> None:
-        self._mark, self._boundary = guard.mark, guard.boundary
+    def __init__(self, template: ChatTemplate, escaper: SpecialTokenEscaper) -> None:
+        self._mark, self._boundary = escaper.mark, escaper.boundary
         self._padding = _find_padding(template)
 
-    def protect(self, turn: TemplateMessage) -> TemplateMessage:
+    def protect(self, message: TemplateMessage) -> TemplateMessage:
         """Marks an answer's ends, where a template could change them.
 
         One that begins with a word may have been trimmed or written by hand, and then needs the
         template's padding.
         """
-        if turn.role != "assistant" or not any(part and part.strip() for part in turn.parts):
-            return turn
-        parts = list(turn.parts)
+        if message.role != "assistant" or not any(part and part.strip() for part in message.parts):
+            return message
+        parts = list(message.parts)
         if (first := parts[0]) and (first[0].isspace() or first.startswith(_CONSTRAINED_OPENINGS)):
             parts[0] = self._boundary + first
         if (last := parts[-1]) and last[-1].isspace():
             parts[-1] = last + self._mark
-        return replace(turn, parts=tuple(parts))
+        return replace(message, parts=tuple(parts))
 
     def unpad(self, text: str) -> str:
         """`text` is what the template wrote for the protected turns."""
@@ -42,8 +42,11 @@ class PastCompletions:
 
 def _find_padding(template: ChatTemplate) -> str:
     """The whitespace that precedes a past answer, but is not in the generation prompt."""
-    question = TemplateMessage("user", ("Hi",))
-    prompt = template.attempt([question]) or ""
-    history = template.attempt([question, TemplateMessage("assistant", ("Probe",)), question]) or ""
+    user_message = TemplateMessage("user", ("Hi",))
+    prompt = template.try_render([user_message]) or ""
+    history = (
+        template.try_render([user_message, TemplateMessage("assistant", ("Probe",)), user_message])
+        or ""
+    )
     padding = history.partition("Probe")[0].removeprefix(prompt)
     return padding if padding.isspace() else ""

@@ -1,6 +1,6 @@
 """Turns a conversation into token ids, in which special tokens that people type stay text."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,7 @@ from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
 
 from eyrie.cluster.errors import RequestError, StartupError
-from eyrie.deploy.api.protocol.messages import ChatMessage, Tool
+from eyrie.deploy.chat.conversation import Conversation, ToolDefinition
 from eyrie.deploy.chat.length import LengthLimit
 from eyrie.deploy.chat.normalizer import MessageNormalizer
 from eyrie.deploy.chat.past_completions import PastCompletions
@@ -25,7 +25,7 @@ class PromptEncoder:
         self.tokenizer: Tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        self._guard = SpecialTokenEscaper(self.tokenizer)
+        self._escaper = SpecialTokenEscaper(self.tokenizer)
         self._limit = LengthLimit(self.tokenizer, max_tokens)
         self._takes_parts = processor is not None
         self._bos: str | None = tokenizer.bos_token
@@ -47,38 +47,38 @@ class PromptEncoder:
                 continue  # a model whose own template is broken can still complete prompts
             self._templates[name] = (
                 MessageNormalizer(template),
-                PastCompletions(template, self._guard),
+                PastCompletions(template, self._escaper),
             )
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt is the caller's own template, so its special tokens are special."""
         return self._limit.encode(self.tokenizer, text, add_special_tokens)
 
-    def encode_chat(
-        self,
-        messages: Sequence[ChatMessage],
-        tools: Sequence[Tool] = (),
-        template_kwargs: Mapping[str, Any] = {},
-    ) -> list[int]:
+    def encode_chat(self, conversation: Conversation) -> list[int]:
         """Each image is one marker token."""
-        normalizer, answers = self._template_for(tools)
+        tools, template_kwargs = conversation.tools, conversation.template_kwargs
+        normalizer, past_completions = self._template_for(tools)
         normalizer.template.check_variables(template_kwargs)
-        sanitizer = Sanitizer(self._guard, self._limit)
+        sanitizer = Sanitizer(self._escaper, self._limit)
         variables = sanitizer.value(dict(template_kwargs), "chat_template_kwargs")
         schemas = [sanitizer.tool(tool) for tool in tools]
-        turns = [turn for message in messages for turn in sanitizer.turns(message)]
+        messages = list(map(sanitizer.message, conversation.messages))
         if not self._takes_parts:
-            turns = [replace(t, parts=("\n".join(p or "" for p in t.parts),)) for t in turns]
-        turns = list(map(answers.protect, normalizer.fit(turns, schemas)))
-        text = answers.unpad(self._join(normalizer.template.render(turns, schemas, variables)))
+            messages = [replace(t, parts=("\n".join(p or "" for p in t.parts),)) for t in messages]
+        messages = list(map(past_completions.protect, normalizer.normalize(messages, schemas)))
+        text = past_completions.unpad(
+            self._join(normalizer.template.render(messages, schemas, variables))
+        )
         # As transformers does: a processor adds what its template left out, a tokenizer does not.
         add_special_tokens = self._takes_parts and not (self._bos and text.startswith(self._bos))
-        if self._guard.mark not in text:
+        if self._escaper.mark not in text:
             return self._limit.encode(self.tokenizer, text, add_special_tokens)
-        token_ids = self._limit.encode(self._guard.tokenizer, text, add_special_tokens)
-        return [token_id for token_id in token_ids if token_id != self._guard.boundary_id]
+        token_ids = self._limit.encode(self._escaper.tokenizer, text, add_special_tokens)
+        return [token_id for token_id in token_ids if token_id != self._escaper.boundary_id]
 
-    def _template_for(self, tools: Sequence[Tool]) -> tuple[MessageNormalizer, PastCompletions]:
+    def _template_for(
+        self, tools: Sequence[ToolDefinition]
+    ) -> tuple[MessageNormalizer, PastCompletions]:
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise RequestError(
@@ -87,11 +87,11 @@ class PromptEncoder:
             )
         return self._templates[name]
 
-    def _join(self, pieces: Iterable[str]) -> str:
+    def _join(self, chunks: Iterable[str]) -> str:
         """A template can write far more than it is given: some repeat the tools in many turns."""
         kept, num_characters = [], 0
-        for piece in pieces:
-            kept.append(piece)
-            if (num_characters := num_characters + len(piece)) > self._limit.max_characters:
+        for chunk in chunks:
+            kept.append(chunk)
+            if (num_characters := num_characters + len(chunk)) > self._limit.max_characters:
                 raise self._limit.refusal()
         return "".join(kept)

@@ -10,76 +10,86 @@ from eyrie.deploy.chat.template_message import TemplateMessage, merged
 
 
 def rewrite(
-    turns: list[TemplateMessage],
+    messages: list[TemplateMessage],
     is_foreign: Callable[[TemplateMessage], bool],
     translate: Callable[[TemplateMessage], TemplateMessage],
 ) -> list[TemplateMessage]:
     """A translated turn joins its neighbours of the same role, as roles may have to alternate."""
     result: list[TemplateMessage] = []
-    pairs = [(translate(turn), True) if is_foreign(turn) else (turn, False) for turn in turns]
+    pairs = [
+        (translate(message), True) if is_foreign(message) else (message, False)
+        for message in messages
+    ]
     for _, group in groupby(pairs, key=lambda pair: pair[0].role):
         run, translated = zip(*group, strict=True)
         result += [merged(run)] if any(translated) else run
     return result
 
 
-def developer_as_system(turns: list[TemplateMessage]) -> list[TemplateMessage]:
-    return [replace(turn, role="system") if turn.role == "developer" else turn for turn in turns]
+def developer_as_system(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    return [
+        replace(message, role="system") if message.role == "developer" else message
+        for message in messages
+    ]
 
 
-def system_as_user(turns: list[TemplateMessage]) -> list[TemplateMessage]:
-    return rewrite(turns, lambda t: t.role == "system", lambda t: replace(t, role="user"))
+def system_as_user(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    return rewrite(messages, lambda t: t.role == "system", lambda t: replace(t, role="user"))
 
 
-def system_into_last_question(
+def system_into_last_user_message(
     opening: list[TemplateMessage], rest: list[TemplateMessage]
 ) -> list[TemplateMessage]:
     """Older Mistrals put it there themselves, but only if nothing follows that question."""
-    if any(turn.has_image for turn in opening):
+    if any(message.has_image for message in opening):
         return system_as_user([*opening, *rest])
-    last = max(at for at, turn in enumerate(rest) if turn.role == "user")
+    last = max(at for at, message in enumerate(rest) if message.role == "user")
     return [*rest[:last], *system_as_user([*opening, rest[last]]), *rest[last + 1 :]]
 
 
-def drop_empty_answers(turns: list[TemplateMessage]) -> list[TemplateMessage]:
-    return [turn for turn in turns if not (turn.is_answer and turn.is_empty)] or turns
+def drop_empty_assistant_messages(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    return [
+        message for message in messages if not (message.is_assistant_text and message.is_empty)
+    ] or messages
 
 
-def merge_repeats(turns: list[TemplateMessage]) -> list[TemplateMessage]:
+def merge_repeats(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     result: list[TemplateMessage] = []
-    for (_, is_tool_use), group in groupby(turns, key=lambda turn: (turn.role, turn.is_tool_use)):
+    for (_, is_tool_use), group in groupby(
+        messages, key=lambda message: (message.role, message.is_tool_use)
+    ):
         run = list(group)
         result += run if is_tool_use or len(run) == 1 else [merged(run)]
     return result
 
 
-def open_with_question(turns: list[TemplateMessage]) -> list[TemplateMessage]:
+def open_with_user_message(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """Many applications begin with the assistant's greeting."""
-    return _open_with_empty_question(turns, lambda first: first.role == "assistant")
+    return _open_with_empty_user_message(messages, lambda first: first.role == "assistant")
 
 
-def open_without_image(turns: list[TemplateMessage]) -> list[TemplateMessage]:
+def open_without_image(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """Llama writes the tools into the first question, and takes that to be a string."""
-    return _open_with_empty_question(turns, lambda first: first.has_image)
+    return _open_with_empty_user_message(messages, lambda first: first.has_image)
 
 
-def _open_with_empty_question(
-    turns: list[TemplateMessage], is_unfit: Callable[[TemplateMessage], bool]
+def _open_with_empty_user_message(
+    messages: list[TemplateMessage], is_unfit: Callable[[TemplateMessage], bool]
 ) -> list[TemplateMessage]:
-    at = next((at for at, turn in enumerate(turns) if turn.role != "system"), None)
-    if at is None or not is_unfit(turns[at]):
-        return turns
-    return [*turns[:at], TemplateMessage("user"), *turns[at:]]
+    at = next((at for at, message in enumerate(messages) if message.role != "system"), None)
+    if at is None or not is_unfit(messages[at]):
+        return messages
+    return [*messages[:at], TemplateMessage("user"), *messages[at:]]
 
 
-def shorten_ids(turns: list[TemplateMessage]) -> list[TemplateMessage]:
+def shorten_ids(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     return [
         replace(
-            turn,
-            calls=tuple(replace(call, id=_short_id(call.id)) for call in turn.calls),
-            call_id=_short_id(turn.call_id or "") if turn.role == "tool" else None,
+            message,
+            calls=tuple(replace(call, id=_short_id(call.id)) for call in message.calls),
+            call_id=_short_id(message.call_id or "") if message.role == "tool" else None,
         )
-        for turn in turns
+        for message in messages
     ]
 
 
@@ -90,73 +100,75 @@ def _short_id(call_id: str) -> str:
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
-def set_remarks_apart(turns: list[TemplateMessage]) -> list[TemplateMessage]:
+def split_text_from_calls(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """A remark is what the assistant said in the same turn as its calls."""
     result: list[TemplateMessage] = []
-    for turn in turns:
-        if turn.calls and any(part is None or part.strip() for part in turn.parts):
-            result += replace(turn, calls=()), TemplateMessage(turn.role, calls=turn.calls)
+    for message in messages:
+        if message.calls and any(part is None or part.strip() for part in message.parts):
+            result += replace(message, calls=()), TemplateMessage(message.role, calls=message.calls)
         else:
-            result.append(turn)
+            result.append(message)
     return result
 
 
-def one_answer_per_question(turns: list[TemplateMessage]) -> list[TemplateMessage]:
+def merge_assistant_text(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """All that the assistant said between two questions goes where the last of it is."""
     result: list[TemplateMessage] = []
-    for _, group in groupby(turns, key=lambda turn: turn.role in ("user", "system")):
+    for _, group in groupby(messages, key=lambda message: message.role in ("user", "system")):
         run = list(group)
-        said = {at: turn for at, turn in enumerate(run) if turn.is_answer}
+        said = {at: message for at, message in enumerate(run) if message.is_assistant_text}
         if said:
             run[max(said)] = merged([*said.values()])
             del said[max(said)]
-        result += (turn for at, turn in enumerate(run) if at not in said)
+        result += (message for at, message in enumerate(run) if at not in said)
     return result
 
 
-def answer_before_next_question(turns: list[TemplateMessage]) -> list[TemplateMessage]:
+def close_tool_use(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """A question that was met only with calls gets an empty answer."""
     result: list[TemplateMessage] = []
     is_answered = True
-    for turn in turns:
-        if turn.role == "user" and not is_answered and result[-1].is_tool_use:
+    for message in messages:
+        if message.role == "user" and not is_answered and result[-1].is_tool_use:
             result.append(TemplateMessage("assistant"))
-        is_answered = turn.is_answer or (is_answered and turn.role != "user")
-        result.append(turn)
+        is_answered = message.is_assistant_text or (is_answered and message.role != "user")
+        result.append(message)
     return result
 
 
-def one_call_at_a_time(turns: list[TemplateMessage]) -> list[TemplateMessage]:
+def one_call_at_a_time(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """Each call is followed by its result, since such templates write no ids to pair them by."""
     result: list[TemplateMessage] = []
-    for turn, *replies in _with_their_results(turns):
-        order = {call.id: number for number, call in enumerate(turn.calls)}
+    for message, *replies in _with_their_results(messages):
+        order = {call.id: number for number, call in enumerate(message.calls)}
         replies.sort(key=lambda reply: order.get(reply.call_id or "", len(order)))
-        result += replace(turn, calls=turn.calls[:1]), *replies[:1]
-        for number, call in enumerate(turn.calls[1:], 1):
-            result += TemplateMessage(turn.role, calls=(call,)), *replies[number : number + 1]
-        result += replies[max(1, len(turn.calls)) :]
+        result += replace(message, calls=message.calls[:1]), *replies[:1]
+        for number, call in enumerate(message.calls[1:], 1):
+            result += TemplateMessage(message.role, calls=(call,)), *replies[number : number + 1]
+        result += replies[max(1, len(message.calls)) :]
     return result
 
 
-def _with_their_results(turns: list[TemplateMessage]) -> list[list[TemplateMessage]]:
+def _with_their_results(messages: list[TemplateMessage]) -> list[list[TemplateMessage]]:
     groups: list[list[TemplateMessage]] = []
-    for turn in turns:
-        if turn.role == "tool" and groups:
-            groups[-1].append(turn)
+    for message in messages:
+        if message.role == "tool" and groups:
+            groups[-1].append(message)
         else:
-            groups.append([turn])
+            groups.append([message])
     return groups
 
 
-def images_after_results(turns: list[TemplateMessage]) -> list[TemplateMessage]:
+def images_after_results(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """The images that tools returned follow in a turn of the user's."""
     result: list[TemplateMessage] = []
-    for is_result, group in groupby(turns, key=lambda turn: turn.role == "tool"):
+    for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
         run = list(group)
-        images = tuple(part for turn in run for part in turn.parts if part is None)
+        images = tuple(part for message in run for part in message.parts if part is None)
         if is_result and images:
-            run = [replace(turn, parts=("".join(filter(None, turn.parts)),)) for turn in run]
+            run = [
+                replace(message, parts=("".join(filter(None, message.parts)),)) for message in run
+            ]
             run.append(TemplateMessage("user", images))
         result += run
     return result

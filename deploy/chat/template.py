@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from eyrie.cluster.errors import RequestError
-from eyrie.deploy.api.protocol.messages import JsonObject
 from eyrie.deploy.chat.template_message import Call, TemplateMessage
+from eyrie.deploy.json_values import JsonObject
 
 _RESERVED = {
     "messages",
@@ -47,7 +47,7 @@ class ChatTemplate:
         self._takes_strings, self._takes_thinking_parts = True, False
         if takes_parts:
             self._takes_strings = "Probe" in (
-                self.attempt([TemplateMessage("user", ("Probe",))]) or ""
+                self.try_render([TemplateMessage("user", ("Probe",))]) or ""
             )
         # Mistral's templates read reasoning only from a part, so that form is tried second.
         if not self._writes_reasoning():
@@ -64,12 +64,12 @@ class ChatTemplate:
 
     def render(
         self,
-        turns: Sequence[TemplateMessage],
+        messages: Sequence[TemplateMessage],
         tools: Sequence[JsonObject],
         variables: Mapping[str, Any],
     ) -> Iterator[str]:
         ours = {
-            "messages": [self._message(turn) for turn in turns],
+            "messages": [self._message(message) for message in messages],
             "tools": list(tools) or None,
             "documents": None,
             "add_generation_prompt": True,
@@ -82,36 +82,38 @@ class ChatTemplate:
                 f"the model's chat template refused the messages: {reason}", param="messages"
             ) from None
 
-    def attempt(self, turns: Sequence[TemplateMessage], has_tools: bool = False) -> str | None:
+    def try_render(
+        self, messages: Sequence[TemplateMessage], has_tools: bool = False
+    ) -> str | None:
         """What the template writes, or None if it refuses."""
         tools = [_TOOL] if has_tools or self._is_for_tools else []
         try:
-            return "".join(self.render(turns, tools, {}))
+            return "".join(self.render(messages, tools, {}))
         except RequestError:
             return None
 
-    def _message(self, turn: TemplateMessage) -> JsonObject:
+    def _message(self, message: TemplateMessage) -> JsonObject:
         """What was not given is absent, as templates test `'tool_calls' in message`."""
         optional = {
-            "name": turn.name,
-            "tool_calls": [_tool_call(call) for call in turn.calls],
-            "tool_call_id": turn.call_id,
-            **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning),
+            "name": message.name,
+            "tool_calls": [_tool_call(call) for call in message.calls],
+            "tool_call_id": message.call_id,
+            **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning),
         }
         given = {key: value for key, value in optional.items() if value}
-        return {"role": turn.role, "content": self._content(turn), **given}
+        return {"role": message.role, "content": self._content(message), **given}
 
-    def _content(self, turn: TemplateMessage) -> str | list[dict[str, str]]:
-        if turn.reasoning and self._takes_thinking_parts:
-            return [{"type": "thinking", "thinking": turn.reasoning}, *map(_part, turn.parts)]
-        if self._takes_strings and not turn.has_image:
-            return "".join(filter(None, turn.parts))
-        return list(map(_part, turn.parts))
+    def _content(self, message: TemplateMessage) -> str | list[dict[str, str]]:
+        if message.reasoning and self._takes_thinking_parts:
+            return [{"type": "thinking", "thinking": message.reasoning}, *map(_part, message.parts)]
+        if self._takes_strings and not message.has_image:
+            return "".join(filter(None, message.parts))
+        return list(map(_part, message.parts))
 
     def _writes_reasoning(self) -> bool:
         """A template that expects a string prints the whole list of parts, which does not count."""
         answer = TemplateMessage("assistant", ("Hi",), reasoning="Probe")
-        text = self.attempt([TemplateMessage("user", ("Hi",)), answer]) or ""
+        text = self.try_render([TemplateMessage("user", ("Hi",)), answer]) or ""
         return "Probe" in text and not _PRINTED_THINKING.search(text)
 
 

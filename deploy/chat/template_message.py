@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from eyrie.deploy.api.protocol.messages import JsonObject
+from eyrie.deploy.json_values import JsonObject
 
 Parts = tuple[str | None, ...]  # None stands for an image
 
@@ -42,15 +42,17 @@ class TemplateMessage:
         return self.role == "tool" or bool(self.calls)
 
     @property
-    def is_answer(self) -> bool:
+    def is_assistant_text(self) -> bool:
         return self.role == "assistant" and not self.calls
 
 
-def merged(turns: Sequence[TemplateMessage], separator: str = "\n\n") -> TemplateMessage:
+def merged(messages: Sequence[TemplateMessage], separator: str = "\n\n") -> TemplateMessage:
     """The first turn, with the content of them all. Neighbouring texts become one part."""
-    spaced = [part for turn in turns if not turn.is_empty for part in (separator, *turn.parts)]
+    spaced = [
+        part for message in messages if not message.is_empty for part in (separator, *message.parts)
+    ]
     parts: list[str | None] = []
     for is_image, group in groupby(spaced[1:], key=lambda part: part is None):
         run = list(group)
         parts += run if is_image else ["".join(filter(None, run))]
-    return replace(turns[0], parts=tuple(parts) or ("",))
+    return replace(messages[0], parts=tuple(parts) or ("",))

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from eyrie.deploy.api.protocol.messages import JsonObject
 from eyrie.deploy.chat.template_message import TemplateMessage, merged
+from eyrie.deploy.json_values import JsonObject
 
 _INSTRUCTIONS = """\
 You can call these tools:
@@ -21,22 +21,22 @@ Write one such block for each call. Each result comes back in a <tool_response> 
 
 
 def describe_tools(
-    turns: list[TemplateMessage], tools: Sequence[JsonObject]
+    messages: list[TemplateMessage], tools: Sequence[JsonObject]
 ) -> list[TemplateMessage]:
     text = _INSTRUCTIONS.format(tools="\n".join(map(_as_json, tools)))
     description = TemplateMessage("system", (text,))
-    if turns[0].role == "system":
-        return [merged([turns[0], description]), *turns[1:]]
-    return [description, *turns]
+    if messages[0].role == "system":
+        return [merged([messages[0], description]), *messages[1:]]
+    return [description, *messages]
 
 
-def write_out_calls(turn: TemplateMessage) -> TemplateMessage:
-    if turn.role == "tool":
-        parts = ("<tool_response>\n", *turn.parts, "\n</tool_response>")
+def write_out_calls(message: TemplateMessage) -> TemplateMessage:
+    if message.role == "tool":
+        parts = ("<tool_response>\n", *message.parts, "\n</tool_response>")
         return merged([TemplateMessage("user", parts)])
-    blocks = [f"<tool_call>\n{_as_json(call.function)}\n</tool_call>" for call in turn.calls]
+    blocks = [f"<tool_call>\n{_as_json(call.function)}\n</tool_call>" for call in message.calls]
     return merged(
-        [replace(turn, calls=()), *(TemplateMessage(turn.role, (b,)) for b in blocks)], "\n"
+        [replace(message, calls=()), *(TemplateMessage(message.role, (b,)) for b in blocks)], "\n"
     )
 
 

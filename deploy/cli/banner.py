@@ -2,24 +2,11 @@
 
 import json
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from eyrie.cluster.cores import describe_cores
-from eyrie.cluster.scheduler.scheduler import SchedulerConfig
 from eyrie.cluster.settings import DEFAULT_URL, KEY_VARIABLE, ONE_TILE, Settings
 from eyrie.cluster.topology import DRAFTER, WorkerInfo
-
-
-@dataclass(frozen=True)
-class Summary:
-    """What a replica has to tell of itself, in terms that need no torch."""
-
-    workers: Sequence[WorkerInfo]
-    scheduler_config: SchedulerConfig
-    max_model_len: int
-    drafter: tuple[str, tuple[int, ...]] | None  # its name and taps
-    notices: Sequence[str]
+from eyrie.deploy.serve.summary import Summary
 
 
 def say(text: str) -> None:
@@ -41,9 +28,9 @@ def ready(settings: Settings, summary: Summary, seconds: float, stays: bool = Tr
         ),
         "",
         *(f"  {notice}." for notice in summary.notices),
-        *sorted({f"  Arithmetic: {worker.arithmetic}." for worker in workers}),
+        *sorted({f"  Arithmetic: {worker.kernels}." for worker in workers}),
         f"  A request may have {summary.max_model_len} tokens; "
-        f"the KV cache holds {scheduler_config.num_pages * scheduler_config.page_size}.",
+        f"the KV cache holds {scheduler_config.capacity_tokens}.",
         "",
         "Try it, and stop it with Ctrl-C:" if stays else "Try it:",
         "",
@@ -53,14 +40,6 @@ def ready(settings: Settings, summary: Summary, seconds: float, stays: bool = Tr
         f"  {_curl(settings, url)}",
     ]
     return "\n".join(lines)
-
-
-def describe_exposure(settings: Settings) -> str | None:
-    """A warning, if the server listens beyond loopback without a key."""
-    if settings.api_key or settings.listens_on_loopback:
-        return None
-    remedy = f"set --api-key or {KEY_VARIABLE}"
-    return f"Anyone who can reach {settings.host} may use this server; {remedy}"
 
 
 def _duty(worker: WorkerInfo, settings: Settings, summary: Summary) -> str:

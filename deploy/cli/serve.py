@@ -13,6 +13,7 @@ from eyrie.deploy.cli import banner
 from eyrie.deploy.cli.preflight import preflight
 from eyrie.deploy.serve.discovery import APP_NAME, announce
 from eyrie.deploy.serve.embedded import RayAccess, join_ray, private_ray
+from eyrie.deploy.serve.summary import Summary
 
 
 def run_server(settings: Settings) -> None:
@@ -118,7 +119,7 @@ def _ray(settings: Settings) -> Iterator[RayAccess]:
 
 
 @contextmanager
-def _deployment(settings: Settings) -> Iterator[banner.Summary]:
+def _deployment(settings: Settings) -> Iterator[Summary]:
     from eyrie.deploy.serve import rollout
 
     rollout.start_serve(settings)

@@ -8,13 +8,11 @@ from PIL.Image import Image
 from pydantic_core import to_jsonable_python
 
 from eyrie.cluster.errors import RequestError
-from eyrie.deploy.chat.surrogates import replace_lone_surrogates
 from eyrie.deploy.client.image_files import ImageLike, file_of
-from eyrie.deploy.media.urls import to_data_url
+from eyrie.deploy.json_values import replace_lone_surrogates
+from eyrie.deploy.media.urls import is_url, to_data_url
 
 Prompt = str | Sequence[Mapping[str, Any]]
-
-_SCHEMES = "http://", "https://", "data:"
 
 
 def chat_body(
@@ -53,6 +51,6 @@ def _simplify(value: Any) -> object:
 
 def _url_of(source_image: ImageLike) -> str:
     """The server fetches a link. A path is read here, with the caller's own rights."""
-    if isinstance(source_image, str) and source_image[:8].lower().startswith(_SCHEMES):
+    if isinstance(source_image, str) and is_url(source_image):
         return source_image
     return to_data_url(file_of(source_image))

@@ -107,15 +107,15 @@ class Client:
     async def achat(
         self, prompt: Prompt, *, images: Sequence[ImageLike] = (), **options: Unpack[Options]
     ) -> Reply:
-        return join([piece async for piece in self.astream(prompt, images=images, **options)])
+        return join([chunk async for chunk in self.astream(prompt, images=images, **options)])
 
     async def astream(
         self, prompt: Prompt, *, images: Sequence[ImageLike] = (), **options: Unpack[Options]
     ) -> AsyncGenerator[Reply, None]:
         body = await asyncio.to_thread(chat_body, prompt, images, options)
         with self._call("chat", body) as response:
-            async for piece in response:
-                yield _unwrap(piece)
+            async for chunk in response:
+                yield _unwrap(chunk)
 
     def tokenize(
         self,
@@ -161,7 +161,7 @@ class Client:
                 response.cancel()
 
 
-def _unwrap(piece: Result | EyrieError) -> Result:
-    if isinstance(piece, EyrieError):
-        raise piece
-    return piece
+def _unwrap(chunk: Result | EyrieError) -> Result:
+    if isinstance(chunk, EyrieError):
+        raise chunk
+    return chunk

@@ -1,32 +1,32 @@
 """Turns a request body into requests for the scheduler, or into a 400 that says what is wrong."""
 
 import asyncio
-import uuid
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from eyrie.actors.plan import PipelinePlan
+from eyrie.cluster.engine_messages import AddRequests, Grammar, NewRequest, PromptImage
 from eyrie.cluster.errors import RequestError, StartupError
-from eyrie.cluster.scheduler.request import PromptImage, Request
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.api.protocol.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from eyrie.deploy.api.protocol.image_parts import ImageFile
+from eyrie.deploy.chat.conversation import Conversation, ImageFile
 from eyrie.deploy.chat.length import context_exceeded
 from eyrie.deploy.chat.prompt_encoder import PromptEncoder
-from eyrie.deploy.engine.memory_budget import Reserve
-from eyrie.deploy.engine.params import Generation, check_token_ids, read_defaults
+from eyrie.deploy.engine.params import ResolvedParams, check_token_ids, read_defaults
+from eyrie.deploy.engine.request import GenerateRequest, TokenizeRequest
+from eyrie.deploy.media.fetch import Reserve
 from eyrie.deploy.media.loader import ImageLoader
 from eyrie.deploy.media.processor import ImageProcessor
 from eyrie.deploy.parsers.output_format import OutputConstraints, OutputFormat
-from eyrie.deploy.structured.matcher import LLGuidanceMatcher, Vocabulary
+from eyrie.deploy.structured.matcher import Vocabulary
 from eyrie.models.errors import first_line
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.configs import load_tokenizer
 from eyrie.models.multimodal import MultimodalModel
 
+MAX_UNSTREAMED_LOGPROBS = 1 << 22
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_ANSWER_TOKENS = 512  # pictures are scaled down to leave this room, or an eighth of the context
+_OUTPUT_TOKENS = 512  # pictures are scaled down to leave this room, or an eighth of the context
 
 
 class _Prompt(NamedTuple):
@@ -34,9 +34,9 @@ class _Prompt(NamedTuple):
     images: Sequence[PromptImage] = ()
 
 
-class Admitted(NamedTuple):
-    requests: list[Request]  # one for each choice: `n` for the first prompt, then for the next
-    form: OutputConstraints
+class ProcessedInput(NamedTuple):
+    message: AddRequests  # with `n` requests for the first prompt, then `n` for the next
+    constraints: OutputConstraints
 
 
 class InputProcessor:
@@ -53,7 +53,7 @@ class InputProcessor:
         if not self.prompts.tokenizer.encode("Hello", add_special_tokens=False).ids:
             raise StartupError(f"{checkpoint.name} has no tokenizer.json")
         self._loader = ImageLoader(settings, takes_images=vision is not None)
-        self._placer = ImageProcessor(plan, vision) if vision else None
+        self._images = ImageProcessor(plan, vision) if vision else None
         self._output_format = OutputFormat(
             self.prompts.tokenizer, self.prompts.chat_template, settings
         )
@@ -64,31 +64,33 @@ class InputProcessor:
         target = self._target
         return Vocabulary(self.prompts.tokenizer, target.spec.vocab_size, target.eos_token_ids)
 
-    async def admit(
-        self, body: ChatBody | CompletionBody, reserve: Reserve = lambda num_bytes: None
-    ) -> Admitted:
-        self.check_model(body.model)
-        generation = Generation(body, self._defaults, self._target)
-        if body.num_top_logprobs is not None:
+    async def process(
+        self, request: GenerateRequest, request_id: str, reserve: Reserve = lambda num_bytes: None
+    ) -> ProcessedInput:
+        self.check_model(request.model)
+        params = ResolvedParams(request.params, self._defaults, self._target)
+        if request.params.num_top_logprobs is not None:
             self.vocabulary.require("logprobs")
-        if isinstance(body, ChatBody):
-            prompts = [await self._chat_prompt(body, reserve, body.max_tokens)]
+        if isinstance(request.prompt, Conversation):
+            max_tokens = request.params.max_tokens
+            prompts = [
+                await self._chat_prompt(request.prompt, request.cache_salt, reserve, max_tokens)
+            ]
         else:
-            prompts = [await self._raw_prompt(prompt) for prompt in body.prompts]
-        return await asyncio.to_thread(self._make_requests, body, generation, prompts)
+            prompts = [await self._raw_prompt(prompt) for prompt in request.prompt]
+        return await asyncio.to_thread(self._finish, request, request_id, params, prompts)
 
-    async def tokenize(self, body: TokenizeBody, reserve: Reserve) -> list[int]:
-        self.check_model(body.model)
-        if body.messages:
-            return (await self._chat_prompt(body, reserve)).token_ids
-        text = body.prompt or ""
-        return await asyncio.to_thread(self.prompts.encode_text, text, body.add_special_tokens)
+    async def tokenize(self, request: TokenizeRequest, reserve: Reserve) -> list[int]:
+        self.check_model(request.model)
+        if isinstance(prompt := request.prompt, Conversation):
+            return (await self._chat_prompt(prompt, request.cache_salt, reserve)).token_ids
+        return await asyncio.to_thread(self.prompts.encode_text, prompt, request.add_special_tokens)
 
-    async def detokenize(self, body: DetokenizeBody) -> str:
-        self.check_model(body.model)
-        check_token_ids(body.tokens, self._target, "tokens")
+    async def detokenize(self, token_ids: list[int], model: str | None) -> str:
+        self.check_model(model)
+        check_token_ids(token_ids, self._target, "tokens")
         decode = self.prompts.tokenizer.decode_batch  # the batch form releases the GIL
-        return str((await asyncio.to_thread(decode, [body.tokens], skip_special_tokens=False))[0])
+        return str((await asyncio.to_thread(decode, [token_ids], skip_special_tokens=False))[0])
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, served := self.settings.api_name):
@@ -102,58 +104,69 @@ class InputProcessor:
         return _Prompt(prompt)
 
     async def _chat_prompt(
-        self, body: ChatBody | TokenizeBody, reserve: Reserve, max_tokens: int | None = None
+        self,
+        conversation: Conversation,
+        cache_salt: str,
+        reserve: Reserve,
+        max_tokens: int | None = None,
     ) -> _Prompt:
         # Replacing the messages frees their data URLs, before the wait for a decoding thread.
-        body.messages = messages = await self._loader.load(body.messages or [], reserve)
-        token_ids = await asyncio.to_thread(
-            self.prompts.encode_chat, messages, body.tools, body.chat_template_kwargs
-        )
-        files = [part for turn in messages for part in turn.content if isinstance(part, ImageFile)]
-        if not (files and self._placer):
+        conversation.messages = await self._loader.load(conversation.messages, reserve)
+        token_ids = await asyncio.to_thread(self.prompts.encode_chat, conversation)
+        parts = (part for message in conversation.messages for part in message.parts)
+        files = [part for part in parts if isinstance(part, ImageFile)]
+        if not (files and self._images):
             return _Prompt(token_ids)
-        self._find_room(len(token_ids), has_images=True)  # so that a hopeless one is not decoded
-        room = min(max_tokens or _ANSWER_TOKENS, _ANSWER_TOKENS, max(1, self.max_model_len // 8))
-        token_ids, images = await self._placer.place(
-            token_ids, files, self.max_model_len - room, body.cache_salt or ""
+        self._find_room(len(token_ids), has_images=True)  # before any image is decoded in vain
+        room = min(max_tokens or _OUTPUT_TOKENS, _OUTPUT_TOKENS, max(1, self.max_model_len // 8))
+        token_ids, images = await self._images.insert_images(
+            token_ids, files, self.max_model_len - room, cache_salt
         )
         self._find_room(len(token_ids), has_images=True)
         return _Prompt(token_ids, images)
 
-    def _make_requests(
-        self, body: ChatBody | CompletionBody, generation: Generation, prompts: list[_Prompt]
-    ) -> Admitted:
-        limits = []
-        for token_ids, _ in prompts:
-            limits.append(generation.max_tokens(self._find_room(len(token_ids))))
+    def _finish(
+        self,
+        request: GenerateRequest,
+        request_id: str,
+        params: ResolvedParams,
+        prompts: list[_Prompt],
+    ) -> ProcessedInput:
+        choices: list[NewRequest] = []
+        for token_ids, images in prompts:
+            max_tokens = params.max_tokens(self._find_room(len(token_ids)))
             check_token_ids(token_ids, self._target, "prompt")
             if not token_ids:
                 raise RequestError("the prompt is empty", param="prompt")
-        body.check_size_of_reply(limits)
-        form = self._output_format.form(body, prompts[0].token_ids)
-        guide = self._compile(form.grammar, body) if form.grammar else None
-        requests = [
-            Request(
-                uuid.uuid4().hex,
-                list(token_ids),
-                max_tokens,
-                generation.sampling(choice),
-                generation.stop_token_ids,
-                images,
-                generation.logits_state(token_ids, guide.copy() if guide else None),
-                body.cache_salt or "",
-            )
-            for (token_ids, images), max_tokens in zip(prompts, limits, strict=True)
-            for choice in range(body.n)
-        ]
-        return Admitted(requests, form)
+            choices += [
+                NewRequest(
+                    f"{request_id}-{len(choices) + choice}",
+                    token_ids,
+                    max_tokens,
+                    params.sampling(choice),
+                    params.stop_token_ids,
+                    images,
+                    params.logits_params(len(token_ids)),
+                    request.cache_salt,
+                )
+                for choice in range(request.params.n)
+            ]
+        _check_response_size(request, choices)
+        conversation = request.prompt if isinstance(request.prompt, Conversation) else None
+        constraints = self._output_format.constraints_for(
+            conversation, request.json_schema, prompts[0].token_ids
+        )
+        grammar = self._check_grammar(constraints.grammar, request) if constraints.grammar else None
+        return ProcessedInput(AddRequests(choices, grammar), constraints)
 
-    def _compile(self, grammar: str, body: ChatBody | CompletionBody) -> LLGuidanceMatcher:
-        param = "tools" if body.response_format.wanted is None else "response_format"
-        if body.ignore_eos:
+    def _check_grammar(self, lark: str, request: GenerateRequest) -> Grammar:
+        """The coordinator compiles its own matcher, but an error must precede the response."""
+        param = "tools" if request.json_schema is None else "response_format"
+        if request.params.ignore_eos:
             message = f"ignore_eos cannot be used with {param}, whose grammar ends the answer"
             raise RequestError(message, param="ignore_eos")
-        return self.vocabulary.compile(grammar, param)
+        self.vocabulary.compile(grammar := Grammar(lark, param))
+        return grammar
 
     def _find_room(self, num_prompt_tokens: int, has_images: bool = False) -> int:
         """The tokens left for an answer. A prompt that leaves none is refused."""
@@ -168,6 +181,19 @@ class InputProcessor:
         length = f"at least {num_prompt_tokens}" if has_images else num_prompt_tokens
         raise context_exceeded(
             self.max_model_len, f"has {length}, which leaves no room for an answer; {advice}"
+        )
+
+
+def _check_response_size(request: GenerateRequest, choices: Sequence[NewRequest]) -> None:
+    """A response that is not streamed is held in memory. The context bounds a single choice."""
+    num_top = request.params.num_top_logprobs
+    if request.is_streamed or num_top is None or len(choices) == 1:
+        return
+    if sum(choice.max_tokens for choice in choices) * (1 + num_top) > MAX_UNSTREAMED_LOGPROBS:
+        raise RequestError(
+            f"the choices could have more than {MAX_UNSTREAMED_LOGPROBS:,} logprobs in all; "
+            "lower max_tokens, or stream them",
+            param="logprobs",
         )
 
 

@@ -1,18 +1,16 @@
 """A bound on the memory that open requests hold: their bodies, image files and tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from eyrie.actors import process
+from eyrie.cluster.engine_messages import NewRequest
 from eyrie.cluster.errors import BusyError, RequestError
-from eyrie.cluster.scheduler.request import Request
 
 _TOKEN_BYTES = 40  # a Python integer, and its place in a list
 
-Reserve = Callable[[int], None]  # counts bytes that a request fetches, and may refuse them
 
-
-def count_bytes(requests: Sequence[Request]) -> int:
+def count_bytes(requests: Sequence[NewRequest]) -> int:
     """What requests hold while they wait. The choices of one prompt share its image files."""
     files = {id(image.data): len(image.data) for request in requests for image in request.images}
     return sum(files.values()) + _TOKEN_BYTES * sum(len(r.token_ids) for r in requests)

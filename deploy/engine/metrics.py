@@ -7,17 +7,17 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from eyrie.cluster.coordinator import Coordinator
+from eyrie.cluster.coordinator import CoordinatorStatus
 from eyrie.deploy.engine.engine import Engine
 
 
-def collect(engine: Engine) -> list[Metric]:
-    """One replica's."""
-    coordinator, request_logger = engine.coordinator, engine.request_logger.registry.collect()
+def collect(engine: Engine, status: CoordinatorStatus) -> list[Metric]:
+    """The metrics of one replica."""
     memory = GaugeMetricFamily(
         "eyrie:request_memory_bytes", "Bytes that open requests hold", engine.memory.used_bytes
     )
-    return [*_totals(coordinator), *_breakdowns(coordinator), memory, *request_logger]
+    labelled = _labelled(status, engine.coordinator.config.num_speculative_tokens)
+    return [*_totals(status), *labelled, memory, *engine.request_logger.registry.collect()]
 
 
 def expose(by_replica: Mapping[str, Sequence[Metric]]) -> bytes:
@@ -39,9 +39,8 @@ class _Merged(Collector):
         yield from merged.values()
 
 
-def _totals(coordinator: Coordinator) -> Iterator[Metric]:
-    scheduler = coordinator.scheduler
-    total, pages, images = scheduler.stats, scheduler.kv_cache, scheduler.encoder_cache
+def _totals(status: CoordinatorStatus) -> Iterator[Metric]:
+    total = status.stats
     counters = [
         ("prompt_tokens", total.prompt_tokens, "Tokens in prompts"),
         ("generation_tokens", total.generation_tokens, "Tokens generated"),
@@ -54,25 +53,24 @@ def _totals(coordinator: Coordinator) -> Iterator[Metric]:
         ("encoder_cache_hits", total.encoder_cache_hits, "Images that needed no encoding"),
         ("encoder_cache_misses", total.encoder_cache_misses, "Images queued for encoding"),
         ("num_preemptions", total.preemptions, "Requests sent back to wait for KV pages"),
-        ("recoveries", coordinator.epoch, "Recoveries from a lost or stalled worker"),
+        ("recoveries", status.epoch, "Recoveries from a lost or stalled worker"),
     ]
     gauges = [
-        ("ready", coordinator.unready_reason is None, "1 while it is serving"),
-        ("num_requests_running", len(scheduler.running), "Requests that hold KV pages"),
-        ("num_requests_waiting", len(scheduler.waiting), "Requests in the queue"),
-        ("kv_cache_usage_perc", pages.num_held / pages.num_pages, "KV pages held, 0 to 1"),
-        ("encoder_cache_bytes", images.num_bytes, "Bytes of image embeddings"),
-        ("encoder_cache_pins", images.num_pins, "Cached images that requests hold"),
+        ("ready", status.unready_reason is None, "1 while it is serving"),
+        ("num_requests_running", status.num_running, "Requests that hold KV pages"),
+        ("num_requests_waiting", status.num_waiting, "Requests in the queue"),
+        ("kv_cache_usage_perc", status.kv_cache_usage, "KV pages held, 0 to 1"),
+        ("encoder_cache_bytes", status.encoder_cache_bytes, "Bytes of image embeddings"),
+        ("encoder_cache_pins", status.encoder_cache_pins, "Cached images that requests hold"),
     ]
     for kind, figures in ((CounterMetricFamily, counters), (GaugeMetricFamily, gauges)):
         for name, value, meaning in figures:
             yield kind(f"eyrie:{name}", meaning, value=value)
 
 
-def _breakdowns(coordinator: Coordinator) -> Iterator[Metric]:
-    scheduler, worker_stats = coordinator.scheduler, coordinator.pipeline.worker_stats.items()
-    positions = range(scheduler.scheduler_config.num_speculative_tokens)
-    accepted = {at: scheduler.stats.accepted_by_position[at] for at in positions}
+def _labelled(status: CoordinatorStatus, num_positions: int) -> Iterator[Metric]:
+    worker_stats = status.worker_stats.items()
+    accepted = {at: status.stats.accepted_by_position[at] for at in range(num_positions)}
     yield _counter("spec_decode_num_accepted_tokens_per_pos", "Drafts kept", "position", accepted)
     yield _counter(
         "worker_busy_seconds", "Time at work", "worker", {a: v.busy_s for a, v in worker_stats}

@@ -1,101 +1,121 @@
-"""A request that has passed every check, and the pieces of reply that its tokens become."""
+"""Turns the coordinator's token ids into text, reasoning and tool calls."""
 
 import asyncio
+from dataclasses import dataclass
 
-from eyrie.cluster.scheduler.request import Request, TokenInfo
-from eyrie.cluster.scheduler.scheduler import Update
-from eyrie.deploy.api.protocol.bodies import ChatBody, CompletionBody
+from eyrie.cluster.engine_messages import RequestOutput, TokenInfo
+from eyrie.deploy.chat.conversation import Conversation
 from eyrie.deploy.engine.detokenizer import Detokenizer
-from eyrie.deploy.engine.inputs import Admitted, InputProcessor
-from eyrie.deploy.engine.replies import Logprob, Reply, Token, Usage
+from eyrie.deploy.engine.inputs import InputProcessor, ProcessedInput
+from eyrie.deploy.engine.replies import ChoiceOutput, Logprob, Token, Usage
+from eyrie.deploy.engine.request import GenerateRequest
 from eyrie.deploy.engine.request_log import RequestStats
-from eyrie.deploy.parsers.output_format import OutputConstraints
+from eyrie.deploy.parsers.events import ToolCall
+from eyrie.deploy.parsers.output_parser import OutputParser
+from eyrie.deploy.parsers.schema_check import SchemaCheck
 
 
-class Choice:
-    def __init__(
-        self, index: int, request: Request, detokenizer: Detokenizer, form: OutputConstraints
-    ):
-        self.index, self.request, self.detokenizer = index, request, detokenizer
-        self.parser, self.check = form.parser(), form.check()
-        self.has_text = self.has_calls = False
+@dataclass
+class _Choice:
+    index: int
+    detokenizer: Detokenizer
+    parser: OutputParser
+    check: SchemaCheck | None
+    num_cached_tokens: int = 0
+    has_events: bool = False
+    has_calls: bool = False
+    is_finished: bool = False
 
 
 class OutputProcessor:
-    """It holds nothing until it is streamed."""
+    """For all the choices of one request that has passed every check."""
 
     def __init__(
         self,
-        body: ChatBody | CompletionBody,
-        admitted: Admitted,
-        input_processor: InputProcessor,
+        request: GenerateRequest,
+        processed: ProcessedInput,
+        inputs: InputProcessor,
         stats: RequestStats,
     ) -> None:
-        self.body, self.stats, self._input_processor = body, stats, input_processor
-        self.choices = [
-            Choice(index, request, self._detokenizer(request, admitted.form), admitted.form)
-            for index, request in enumerate(admitted.requests)
-        ]
-        self._eos_ids = input_processor.eos_token_ids
-        self._prompts = admitted.requests[:: body.n]  # a prompt counts once
+        self.params, self.message, self.stats = request.params, processed.message, stats
+        self._inputs, constraints = inputs, processed.constraints
+        self._choices: dict[str, _Choice] = {}
+        for index, new in enumerate(self.message.requests):
+            detokenizer = Detokenizer(
+                inputs.prompts.tokenizer,
+                self.params.stop,
+                silent_ids=new.stop_token_ids,
+                preceding_ids=() if isinstance(request.prompt, Conversation) else new.token_ids,
+                markers=constraints.markers,
+                min_tokens=self.params.min_tokens,
+                splitter=constraints.splitter(),
+            )
+            self._choices[new.id] = _Choice(
+                index, detokenizer, constraints.parser(), constraints.check()
+            )
+        self._prompts = self.message.requests[:: self.params.n]  # a prompt counts once in the usage
         self._num_tokens = self._num_accepted = self._num_rejected = 0
 
     @property
-    def usage(self) -> Usage:
+    def is_finished(self) -> bool:
+        return all(choice.is_finished for choice in self._choices.values())
+
+    def has_events(self, request_id: str) -> bool:
+        return self._choices[request_id].has_events
+
+    def process(self, output: RequestOutput) -> ChoiceOutput | None:
+        """Returns None if there are no new tokens, or the choice has already met a stop string."""
+        choice = self._choices[output.request_id]
+        if output.scheduled:
+            choice.num_cached_tokens = output.scheduled.num_cached_tokens
+            if choice.index == 0:
+                self.stats.scheduled = output.scheduled
+        if choice.is_finished or not output.token_ids:
+            return None
+        text, token_texts = choice.detokenizer.extend(output.token_ids, bool(output.finish_reason))
+        reason = "stop" if choice.detokenizer.is_stopped else output.finish_reason
+        token_ids, info = (
+            output.token_ids[: len(token_texts)],
+            output.token_info[: len(token_texts)],
+        )
+        events = choice.parser.feed(text, is_last=reason is not None)
+        if choice.check:
+            choice.check.add(events)
+        choice.is_finished = reason is not None
+        choice.has_events |= bool(events)
+        choice.has_calls |= any(isinstance(event, ToolCall) for event in events)
+        self._num_tokens += len(token_ids)
+        self._num_accepted += sum(each.is_drafted for each in info)
+        self._num_rejected += sum(each.num_rejected for each in info)
+        self.stats.record_tokens(self._num_tokens)
+        wants_tokens = self.params.return_tokens or self.params.num_top_logprobs is not None
+        ends_with_eos = reason == "stop" and token_ids[-1] in self._inputs.eos_token_ids
+        return ChoiceOutput(
+            choice.index,
+            events,
+            token_ids,
+            list(map(self._token, token_ids, token_texts, info)) if wants_tokens else [],
+            "tool_calls" if choice.has_calls and ends_with_eos else reason,
+            self._usage(),
+        )
+
+    async def validate(self, request_id: str, last: ChoiceOutput) -> None:
+        """Raises `RequestError` if the choice's finished JSON breaks its schema."""
+        if check := self._choices[request_id].check:
+            await asyncio.to_thread(check.run, last.finish_reason == "length")
+
+    def _usage(self) -> Usage:
         return Usage(
-            sum(request.num_prompt_tokens for request in self._prompts),
+            sum(len(prompt.token_ids) for prompt in self._prompts),
             self._num_tokens,
-            sum(request.num_cached_tokens for request in self._prompts),
+            sum(self._choices[prompt.id].num_cached_tokens for prompt in self._prompts),
             self._num_accepted,
             self._num_rejected,
         )
 
-    def read(self, choice: Choice, update: Update) -> Reply:
-        text, spellings = choice.detokenizer.extend(update.token_ids, bool(update.finish_reason))
-        reason = "stop" if choice.detokenizer.is_stopped else update.finish_reason
-        parts = choice.parser.feed(text, is_last=reason is not None)
-        if choice.check:
-            choice.check.add(parts)
-        choice.has_text |= bool(parts.content or parts.reasoning or parts.tool_calls)
-        choice.has_calls |= bool(parts.tool_calls)
-        has_ended = reason == "stop" and update.token_ids[len(spellings) - 1] in self._eos_ids
-
-        token_ids = update.token_ids[: len(spellings)]
-        notes = [choice.request.notes.popleft() for _ in token_ids]
-        self._num_tokens += len(token_ids)
-        self._num_accepted += sum(note.is_drafted for note in notes)
-        self._num_rejected += sum(note.num_rejected for note in notes)
-        wants_tokens = self.body.return_tokens or self.body.num_top_logprobs is not None
-        return Reply(
-            parts.content,
-            token_ids,
-            "tool_calls" if choice.has_calls and has_ended else reason,
-            self.usage,
-            choice.index,
-            parts.reasoning,
-            parts.tool_calls,
-            list(map(self._token, token_ids, spellings, notes)) if wants_tokens else [],
-        )
-
-    async def check(self, choice: Choice, last: Reply) -> None:
-        """Raises RequestError if the choice's finished JSON breaks its schema."""
-        if choice.check:
-            await asyncio.to_thread(choice.check.run, last.finish_reason == "length")
-
-    def _detokenizer(self, request: Request, form: OutputConstraints) -> Detokenizer:
-        return Detokenizer(
-            self._input_processor.prompts.tokenizer,
-            self.body.stop,
-            silent_ids=request.stop_token_ids,
-            preceding_ids=() if self.body.is_chat else request.token_ids,
-            markers=form.markers,
-            min_tokens=self.body.min_tokens,
-            splitter=form.splitter(),
-        )
-
-    def _token(self, token_id: int, text: str, note: TokenInfo) -> Token:
-        if note.ranking is None:
-            return Token(token_id, text, note.is_drafted)
-        bytes_of = self._input_processor.vocabulary.bytes_of
-        chosen, *top = (Logprob(other, bytes_of(other), value) for other, value in note.ranking)
-        return Token(token_id, text, note.is_drafted, chosen, top)
+    def _token(self, token_id: int, text: str, info: TokenInfo) -> Token:
+        if info.logprobs is None:
+            return Token(token_id, text, info.is_drafted)
+        bytes_of = self._inputs.vocabulary.bytes_of
+        sampled, *top = (Logprob(other, bytes_of(other), value) for other, value in info.logprobs)
+        return Token(token_id, text, info.is_drafted, sampled, top)

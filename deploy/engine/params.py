@@ -3,15 +3,14 @@
 import hashlib
 import logging
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from pydantic import ValidationError
 
 from eyrie.cluster.errors import RequestError, describe_invalid
 from eyrie.cluster.messages import LogitsParams, SamplingParams
-from eyrie.cluster.scheduler.logits_state import GrammarMatcher, LogitsState
 from eyrie.cluster.settings import GenerationDefaults
-from eyrie.deploy.api.protocol.bodies import GenerationBody
+from eyrie.deploy.engine.request import GenerationParams
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.target import Target
 
@@ -35,23 +34,26 @@ def read_defaults(checkpoint: Checkpoint, override: GenerationDefaults) -> Gener
     return GenerationDefaults(**values | override.model_dump(exclude_unset=True))
 
 
-class Generation:
+class ResolvedParams:
     """What all of one request's choices have in common."""
 
-    def __init__(self, body: GenerationBody, defaults: GenerationDefaults, target: Target) -> None:
-        check_token_ids(body.logit_bias, target, "logit_bias")
-        check_token_ids(body.stop_token_ids, target, "stop_token_ids")
-        given = body.model_dump(include=set(GenerationDefaults.model_fields), exclude_none=True)
-        self._body, self._values = body, defaults.model_copy(update=given)
-        eos_ids = () if body.ignore_eos else target.eos_token_ids
-        self.stop_token_ids = frozenset([*eos_ids, *body.stop_token_ids])
+    def __init__(
+        self, params: GenerationParams, defaults: GenerationDefaults, target: Target
+    ) -> None:
+        check_token_ids(params.logit_bias, target, "logit_bias")
+        check_token_ids(params.stop_token_ids, target, "stop_token_ids")
+        names = GenerationDefaults.model_fields
+        given = {k: v for k, v in vars(params).items() if k in names and v is not None}
+        self._params, self._values = params, defaults.model_copy(update=given)
+        eos_ids = () if params.ignore_eos else target.eos_token_ids
+        self.stop_token_ids = frozenset([*eos_ids, *params.stop_token_ids])
 
     def max_tokens(self, room: int) -> int:
         """`room` is what the context has left. An answer that fills it ends with "length"."""
-        body = self._body
-        wanted = body.max_tokens or max(self._values.max_new_tokens or room, body.min_tokens)
-        if body.min_tokens > (limit := min(wanted, room)):
-            message = f"min_tokens is {body.min_tokens}, but the answer may have only {limit}"
+        params = self._params
+        wanted = params.max_tokens or max(self._values.max_new_tokens or room, params.min_tokens)
+        if params.min_tokens > (limit := min(wanted, room)):
+            message = f"min_tokens is {params.min_tokens}, but the answer may have only {limit}"
             raise RequestError(message, param="min_tokens")
         return limit
 
@@ -61,24 +63,21 @@ class Generation:
             values.temperature,
             values.top_p or 1,
             max(values.top_k, 0) if values.top_p else 1,  # the likeliest token is always kept
-            _seed_of(self._body.seed, choice),
+            _seed_of(self._params.seed, choice),
             values.min_p,
-            self._body.num_top_logprobs,
+            self._params.num_top_logprobs,
         )
 
-    def logits_state(
-        self, prompt: Sequence[int], guide: GrammarMatcher | None
-    ) -> LogitsState | None:
-        body = self._body
-        course = LogitsParams(
-            bias=body.logit_bias,
-            banned_token_ids=sorted(self.stop_token_ids) if body.min_tokens else [],
-            banned_until=len(prompt) + body.min_tokens if body.min_tokens else 0,
+    def logits_params(self, num_prompt_tokens: int) -> LogitsParams:
+        params = self._params
+        return LogitsParams(
+            bias=params.logit_bias,
+            banned_token_ids=sorted(self.stop_token_ids) if params.min_tokens else [],
+            banned_until=num_prompt_tokens + params.min_tokens if params.min_tokens else 0,
             repetition_penalty=self._values.repetition_penalty,
-            frequency_penalty=body.frequency_penalty,
-            presence_penalty=body.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
         )
-        return LogitsState(course, prompt, guide) if guide or course != LogitsParams() else None
 
 
 def check_token_ids(token_ids: Iterable[int], target: Target, param: str) -> None:

@@ -1,8 +1,10 @@
 """What a request gets back, before it is put into any wire format."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, Self
+
+from eyrie.deploy.parsers.events import Event, ReasoningDelta, TextDelta, ToolCall, join_calls
 
 
 @dataclass(frozen=True)
@@ -15,16 +17,6 @@ class Usage:
     # How many drafts are made goes by the clock, so equal replies may differ in these.
     accepted_drafts: int = field(default=0, compare=False)
     rejected_drafts: int = field(default=0, compare=False)
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """In a stream, a call's first piece has its `id` and `name`, and the rest add `arguments`."""
-
-    index: int
-    id: str = ""
-    name: str = ""
-    arguments: str = ""  # JSON
 
 
 @dataclass(frozen=True)
@@ -43,13 +35,28 @@ class Token:
     top_logprobs: Sequence[Logprob] = ()
 
 
+ChoiceFinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class ChoiceOutput:
+    """One item of the engine's stream: what one choice has added since its last item."""
+
+    index: int
+    events: list[Event]
+    token_ids: list[int]
+    tokens: list[Token]  # only if the request asked for logprobs or tokens
+    finish_reason: ChoiceFinishReason | None
+    usage: Usage  # so far
+
+
 @dataclass(frozen=True)
 class Reply:
     """A whole answer, or one piece of a stream. A choice's last piece has a `finish_reason`."""
 
     text: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    finish_reason: ChoiceFinishReason | None
     usage: Usage  # so far
     index: int = 0  # of the choice
     reasoning: str = ""
@@ -57,32 +64,36 @@ class Reply:
     tokens: list[Token] = field(default_factory=list)  # with `logprobs` or `return_tokens`
     others: list["Reply"] = field(default_factory=list)  # a whole answer's choices after the first
 
+    @classmethod
+    def of(cls, output: ChoiceOutput) -> Self:
+        return cls(
+            "".join(event.text for event in output.events if isinstance(event, TextDelta)),
+            output.token_ids,
+            output.finish_reason,
+            output.usage,
+            output.index,
+            "".join(event.text for event in output.events if isinstance(event, ReasoningDelta)),
+            [event for event in output.events if isinstance(event, ToolCall)],
+            output.tokens,
+        )
 
-def join(pieces: Sequence[Reply]) -> Reply:
+
+def join(chunks: Sequence[Reply]) -> Reply:
     by_choice: dict[int, list[Reply]] = {}
-    for piece in pieces:
-        by_choice.setdefault(piece.index, []).append(piece)
-    first, *others = (_join_choice(own, pieces[-1].usage) for _, own in sorted(by_choice.items()))
+    for chunk in chunks:
+        by_choice.setdefault(chunk.index, []).append(chunk)
+    first, *others = (_join_choice(own, chunks[-1].usage) for _, own in sorted(by_choice.items()))
     return replace(first, others=others)
 
 
-def _join_choice(pieces: Sequence[Reply], usage: Usage) -> Reply:
+def _join_choice(chunks: Sequence[Reply], usage: Usage) -> Reply:
     return Reply(
-        "".join(piece.text for piece in pieces),
-        [token_id for piece in pieces for token_id in piece.token_ids],
-        pieces[-1].finish_reason,
+        "".join(chunk.text for chunk in chunks),
+        [token_id for chunk in chunks for token_id in chunk.token_ids],
+        chunks[-1].finish_reason,
         usage,
-        pieces[-1].index,
-        "".join(piece.reasoning for piece in pieces),
-        join_calls(call for piece in pieces for call in piece.tool_calls),
-        [token for piece in pieces for token in piece.tokens],
+        chunks[-1].index,
+        "".join(chunk.reasoning for chunk in chunks),
+        join_calls(call for chunk in chunks for call in chunk.tool_calls),
+        [token for chunk in chunks for token in chunk.tokens],
     )
-
-
-def join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
-    calls: dict[int, ToolCall] = {}
-    for piece in pieces:
-        if begun := calls.get(piece.index):
-            piece = replace(begun, arguments=begun.arguments + piece.arguments)
-        calls[piece.index] = piece
-    return list(calls.values())

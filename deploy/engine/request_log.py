@@ -12,8 +12,8 @@ from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from eyrie.cluster.engine_messages import NewRequest, Scheduled
 from eyrie.cluster.errors import EyrieError
-from eyrie.cluster.scheduler.request import Request
 
 logger = logging.getLogger("eyrie.requests")
 
@@ -31,18 +31,19 @@ class RequestStats:
 
     def __init__(self) -> None:
         self.id = uuid.uuid4().hex
-        self._choices: Sequence[Request] = ()
-        self._arrived_at = self._queued_at = self._first_at = self._last_at = time.monotonic()
+        self._choices: Sequence[NewRequest] = ()
+        self.scheduled: Scheduled | None = None  # of the first choice
+        self._arrived_at = self._first_at = self._last_at = time.monotonic()
         self._num_tokens = self._num_first_tokens = 0
 
     @property
     def age(self) -> float:
         return time.monotonic() - self._arrived_at
 
-    def enqueue(self, choices: Sequence[Request]) -> None:
-        self._choices, self._queued_at = choices, time.monotonic()
+    def record_choices(self, choices: Sequence[NewRequest]) -> None:
+        self._choices = choices
 
-    def deliver(self, num_tokens_so_far: int) -> None:
+    def record_tokens(self, num_tokens_so_far: int) -> None:
         self._num_tokens, self._last_at = num_tokens_so_far, time.monotonic()
         if not self._num_first_tokens:
             self._num_first_tokens, self._first_at = self._num_tokens, self._last_at
@@ -56,16 +57,16 @@ class RequestStats:
         return {
             "images": len(first.images),
             **({"images_scaled_down": num_scaled} if num_scaled else {}),
-            "prompt_tokens": first.num_prompt_tokens,
-            "cached_tokens": first.num_cached_tokens,
+            "prompt_tokens": len(first.token_ids),
+            "cached_tokens": self.scheduled.num_cached_tokens if self.scheduled else 0,
             "completion_tokens": self._num_tokens,
         }
 
     def seconds(self) -> dict[str, float]:
         """Those of the timings that it got as far as."""
         seconds = {}
-        if self._choices and (started_at := self._choices[0].started_at):
-            seconds["queue"] = started_at - self._queued_at
+        if self.scheduled:
+            seconds["queue"] = self.scheduled.queue_time_s
         if self._num_first_tokens:
             seconds["first_token"] = self._first_at - self._arrived_at
         if num_later := (self._num_tokens - self._num_first_tokens) / (len(self._choices) or 1):
@@ -83,7 +84,7 @@ class RequestLogger:
         }
         self._outcomes = Counter("eyrie:requests", "Requests ended", ["outcome"], registry=registry)
 
-    def close(self, stats: RequestStats, outcome: str) -> None:
+    def log(self, stats: RequestStats, outcome: str) -> None:
         """`outcome` is a finish reason, "abort", or the HTTP status of an error."""
         self._outcomes.labels(outcome).inc()
         timings = stats.seconds()
@@ -95,12 +96,12 @@ class RequestLogger:
         logger.info("request=%s outcome=%s %s", stats.id, outcome, " ".join(fields))
 
     @contextmanager
-    def noting_failure(self, stats: RequestStats) -> Iterator[None]:
+    def logging_failure(self, stats: RequestStats) -> Iterator[None]:
         try:
             yield
         except EyrieError as error:
-            self.close(stats, str(error.status))
+            self.log(stats, str(error.status))
             raise
         except BaseException as error:  # what is no `Exception` is a cancellation
-            self.close(stats, "500" if isinstance(error, Exception) else "abort")
+            self.log(stats, "500" if isinstance(error, Exception) else "abort")
             raise

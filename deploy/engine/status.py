@@ -1,68 +1,45 @@
 """What one replica can say of itself, for routes that describe them all."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from prometheus_client.core import Metric
 
-from eyrie.cluster.scheduler.scheduler import Scheduler
-from eyrie.cluster.topology import Address, WorkerInfo, WorkerStats
+from eyrie.cluster.coordinator import CoordinatorStatus
+from eyrie.cluster.topology import WorkerInfo, WorkerStats
 from eyrie.deploy.engine import metrics
 from eyrie.deploy.engine.engine import Engine
 
 
 @dataclass(frozen=True)
-class Activity:
-    """Its fields are keys of /cluster, named as the metrics are."""
-
-    num_requests_running: int
-    num_requests_waiting: int
-    encoder_cache_hits: int
-    encoder_cache_misses: int
-
-    @classmethod
-    def of(cls, scheduler: Scheduler) -> Self:
-        total = scheduler.stats
-        requests = len(scheduler.running), len(scheduler.waiting)
-        return cls(*requests, total.encoder_cache_hits, total.encoder_cache_misses)
-
-
-@dataclass(frozen=True)
-class Status:
+class ReplicaStatus:
     replica: str
-    epoch: int
-    unready_reason: str | None
-    workers: Sequence[WorkerInfo]
-    worker_stats: Mapping[Address, WorkerStats]
-    activity: Activity
+    coordinator: CoordinatorStatus
     metrics: Sequence[Metric]
 
     @classmethod
     def of(cls, engine: Engine, replica: str) -> Self:
-        own = engine.coordinator
-        return cls(
-            replica,
-            own.epoch,
-            own.unready_reason,
-            own.pipeline.workers,
-            own.pipeline.worker_stats,
-            Activity.of(own.scheduler),
-            metrics.collect(engine),
-        )
+        status = engine.coordinator.status()
+        return cls(replica, status, metrics.collect(engine, status))
 
     def describe(self) -> dict[str, Any]:
+        """The replica's entry in /cluster."""
+        status = self.coordinator
         links = [
             {"from": str(link.sender), "to": str(link.receiver), "transport": link.transport}
-            for worker in self.workers
+            for worker in status.workers
             if (link := worker.link)
         ]
         return {
             "id": self.replica,
-            "epoch": self.epoch,
-            "ready": self.unready_reason is None,
-            **asdict(self.activity),
-            "workers": [_describe(w, self.worker_stats.get(w.address)) for w in self.workers],
+            "epoch": status.epoch,
+            "ready": status.unready_reason is None,
+            "num_requests_running": status.num_running,
+            "num_requests_waiting": status.num_waiting,
+            "encoder_cache_hits": status.stats.encoder_cache_hits,
+            "encoder_cache_misses": status.stats.encoder_cache_misses,
+            "workers": [_describe(w, status.worker_stats.get(w.address)) for w in status.workers],
             "links": links,
         }
 

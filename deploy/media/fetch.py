@@ -1,9 +1,8 @@
 """Fetches the pictures that a request links to, within limits and from allowed addresses only."""
 
 import asyncio
-import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -12,11 +11,10 @@ from aiohttp.abc import AbstractResolver
 from yarl import URL
 
 from eyrie.cluster.settings import UrlPolicy
-from eyrie.deploy.engine.memory_budget import Reserve
 from eyrie.deploy.media.addresses import is_public
+from eyrie.deploy.media.urls import is_http_url
 
-_LINK = re.compile(r"\s{0,256}https?://", re.IGNORECASE)
-_MAX_LINK_LENGTH = 16_384
+_MAX_URL_LENGTH = 16_384
 _REDIRECTS = (301, 302, 303, 307, 308)
 _LEFT_AS_WRITTEN = "%!$&'()*+,/:;=?@[]"
 _HEADERS = {
@@ -24,6 +22,9 @@ _HEADERS = {
     "Accept": "image/*, */*;q=0.5",
     "Accept-Encoding": "identity",
 }
+
+
+Reserve = Callable[[int], None]  # counts bytes that a request fetches, and may refuse them
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,13 @@ class FetchLimits:
 class FetchError(Exception):
     """The message quotes nothing that a server sent, which may not be the caller's to read."""
 
-    def __init__(self, link: str, cause: str) -> None:
+    def __init__(self, url: str, cause: str) -> None:
         super().__init__(cause)
-        self.link = link
+        self.url = url
 
 
 class _NotPublicError(OSError):
     """An `OSError`, so that the host's other addresses are still tried."""
-
-
-def is_http_url(url: str) -> bool:
-    return _LINK.match(url) is not None
 
 
 @dataclass(frozen=True)
@@ -58,23 +55,23 @@ class UrlFetcher:
     resolver: AbstractResolver | None = None
 
     async def fetch(
-        self, links: Iterable[str], reserve: Reserve = lambda num_bytes: None
+        self, urls: Iterable[str], reserve: Reserve = lambda num_bytes: None
     ) -> dict[str, bytes]:
         """The file at each link. The first failure stops the rest, as cancelling does.
 
         `reserve` is called with the size of each piece that arrives, and may refuse it by raising.
         """
-        if not (distinct := list(dict.fromkeys(links))):
+        if not (distinct := list(dict.fromkeys(urls))):
             return {}
         if self.policy == "off":
             raise FetchError(distinct[0], "links are not fetched (--image-links is off)")
         try:
             async with self._open_session() as session, asyncio.TaskGroup() as group:
                 downloads = _Downloads(session, self.limits, reserve)
-                tasks = {link: group.create_task(downloads.get(link)) for link in distinct}
+                tasks = {url: group.create_task(downloads.get(url)) for url in distinct}
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        return {link: task.result() for link, task in tasks.items()}
+        return {url: task.result() for url, task in tasks.items()}
 
     def _open_session(self) -> aiohttp.ClientSession:
         """One for each request, so that callers share no connection and no answer from DNS."""
@@ -100,9 +97,9 @@ def _public_socket(target: aiohttp.AddrInfoType) -> socket.socket:
     return socket.socket(family, kind, protocol)
 
 
-def _as_written(link: str) -> URL:
+def _as_written(url: str) -> URL:
     """aiohttp would respell escapes such as %2F, which voids a signed link."""
-    parts = urlsplit(link)
+    parts = urlsplit(url)
     path, query = (
         quote(part, _LEFT_AS_WRITTEN, errors="surrogateescape")
         for part in (parts.path, parts.query)
@@ -121,50 +118,48 @@ class _Downloads:
         self._deadline = asyncio.get_running_loop().time() + limits.request_seconds
         self._num_bytes = 0
 
-    async def get(self, link: str) -> bytes:
-        if len(link) > _MAX_LINK_LENGTH:
-            raise FetchError(link, f"its link is longer than {_MAX_LINK_LENGTH:,} characters")
+    async def get(self, url: str) -> bytes:
+        if len(url) > _MAX_URL_LENGTH:
+            raise FetchError(url, f"its link is longer than {_MAX_URL_LENGTH:,} characters")
         try:
             async with asyncio.timeout_at(self._deadline):
-                return await self._follow(link)
+                return await self._follow(url)
         except (
             aiohttp.ClientError,
             aiohttp.http.HttpProcessingError,
             OSError,
             ValueError,
         ) as error:
-            raise FetchError(link, self._explain(error)) from None
+            raise FetchError(url, self._explain(error)) from None
 
-    async def _follow(self, link: str) -> bytes:
-        place = link.strip()
+    async def _follow(self, url: str) -> bytes:
+        location = url.strip()
         for _ in range(self._limits.num_redirects + 1):
-            async with self._session.get(_as_written(place), allow_redirects=False) as response:
+            async with self._session.get(_as_written(location), allow_redirects=False) as response:
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
-                    return await self._read(link, response)
-            if not is_http_url(place := urljoin(place, response.headers["Location"])):
-                raise FetchError(
-                    link, "its link redirects to something that is not an http(s) link"
-                )
-        raise FetchError(link, f"its link redirects more than {self._limits.num_redirects} times")
+                    return await self._read(url, response)
+            if not is_http_url(location := urljoin(location, response.headers["Location"])):
+                raise FetchError(url, "its link redirects to something that is not an http(s) link")
+        raise FetchError(url, f"its link redirects more than {self._limits.num_redirects} times")
 
-    async def _read(self, link: str, response: aiohttp.ClientResponse) -> bytes:
+    async def _read(self, url: str, response: aiohttp.ClientResponse) -> bytes:
         if response.status != 200:
-            raise FetchError(link, f"its link was answered with HTTP status {response.status}")
-        self._check_size(link, response.content_length or 0)
-        pieces, size = list[bytes](), 0
-        async for piece in response.content.iter_any():  # already decompressed
-            pieces.append(piece)
-            size += len(piece)
-            self._num_bytes += len(piece)
-            self._check_size(link, size)
-            self._reserve(len(piece))
-        return await asyncio.to_thread(b"".join, pieces)
+            raise FetchError(url, f"its link was answered with HTTP status {response.status}")
+        self._check_size(url, response.content_length or 0)
+        chunks, size = list[bytes](), 0
+        async for chunk in response.content.iter_any():  # already decompressed
+            chunks.append(chunk)
+            size += len(chunk)
+            self._num_bytes += len(chunk)
+            self._check_size(url, size)
+            self._reserve(len(chunk))
+        return await asyncio.to_thread(b"".join, chunks)
 
-    def _check_size(self, link: str, size: int) -> None:
+    def _check_size(self, url: str, size: int) -> None:
         if size > (limit := self._limits.file_bytes):
-            raise FetchError(link, f"the file is larger than {limit / 2**20:g} MiB; scale it down")
+            raise FetchError(url, f"the file is larger than {limit / 2**20:g} MiB; scale it down")
         if self._num_bytes > (limit := self._limits.request_bytes):
-            raise FetchError(link, f"the request's links bring more than {limit / 2**20:g} MiB")
+            raise FetchError(url, f"the request's links bring more than {limit / 2**20:g} MiB")
 
     def _explain(self, error: Exception) -> str:
         match error:

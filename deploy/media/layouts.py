@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from eyrie.cluster.errors import StartupError
-from eyrie.deploy.api.protocol.image_parts import ImageFile
+from eyrie.deploy.chat.conversation import ImageFile
 from eyrie.deploy.media.loader import refuse_image
 from eyrie.models.errors import ImageError, first_line
 from eyrie.models.media.decode import blank_image, decode_image
@@ -55,7 +55,7 @@ class LayoutCache:
                 model.default_settings,
                 model.low_detail_settings(model.default_settings),
             ):
-                model.lay_out(model.preprocess(blank_image(64, 64), settings))
+                model.get_layout(model.preprocess(blank_image(64, 64), settings))
         except Exception as error:  # transformers validates with errors of many kinds
             raise StartupError(
                 f"the image processor of {model.checkpoint.name} fails with "
@@ -70,7 +70,7 @@ class LayoutCache:
         except ImageError as error:
             file = image_input.file
             where = f" (page {image_input.page + 1})" if file.num_pages > 1 else ""
-            raise refuse_image(file.number, file.param, f"{error}{where}") from None
+            raise refuse_image(file.number, file.source.param, f"{error}{where}") from None
 
     def _recall(self, digest: bytes) -> Measured | None:
         with self._lock:
@@ -91,7 +91,7 @@ class LayoutCache:
         pixels = decode_image(image_input.file.data, image_input.page)
         _, height, width = pixels.shape
         try:
-            layout = self.model.lay_out(self.model.preprocess(pixels, image_input.settings))
+            layout = self.model.get_layout(self.model.preprocess(pixels, image_input.settings))
         except (ValueError, RuntimeError, ArithmeticError) as error:
             reason = first_line(error)
             raise ImageError(f"the model cannot take {width}x{height} pixels: {reason}") from None

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from eyrie.actors.plan import PipelinePlan
+from eyrie.cluster.engine_messages import PromptImage
 from eyrie.cluster.errors import RequestError
-from eyrie.cluster.scheduler.request import PromptImage
-from eyrie.deploy.api.protocol.image_parts import ImageFile
+from eyrie.deploy.chat.conversation import ImageFile
 from eyrie.deploy.media.layouts import ImageInput, LayoutCache
 from eyrie.deploy.media.loader import refuse_image
 from eyrie.models.multimodal import ImageLayout, MultimodalModel
 
-_FEWEST_ROWS = 64  # a smaller picture shows too little, and the client had better get an error
+_MIN_EMBEDDINGS = 64  # a smaller picture shows too little, and the client had better get an error
 # Coarse steps, so that a picture keeps its size, and its cached KV, as a conversation grows.
 _STEP = 0.8
 
@@ -24,7 +24,7 @@ class _Sized(NamedTuple):
     is_scaled_down: bool = False
 
     @property
-    def num_rows(self) -> int:
+    def num_embeddings(self) -> int:
         return len(self.layout.embedding_offsets)
 
     @property
@@ -35,12 +35,12 @@ class _Sized(NamedTuple):
 class ImageProcessor:
     def __init__(self, plan: PipelinePlan, model: MultimodalModel) -> None:
         self._model, self._layouts = model, LayoutCache(model)
-        self._row_bytes = model.embedding_size * plan.device_config.dtype.itemsize
-        cache_rows = plan.scheduler_config.encoder_cache_bytes // self._row_bytes
-        self._most_rows = max(1, min(cache_rows, plan.max_model_len))
-        self._fewest_rows = max(1, min(_FEWEST_ROWS, self._most_rows // 16))
+        self._embedding_bytes = model.embedding_size * plan.device_config.dtype.itemsize
+        cache_embeddings = plan.scheduler_config.encoder_cache_bytes // self._embedding_bytes
+        self._max_embeddings = max(1, min(cache_embeddings, plan.max_model_len))
+        self._min_embeddings = max(1, min(_MIN_EMBEDDINGS, self._max_embeddings // 16))
 
-    async def place(
+    async def insert_images(
         self, token_ids: list[int], files: Sequence[ImageFile], max_length: int, cache_salt: str
     ) -> tuple[list[int], list[PromptImage]]:
         """Replace each marker token with its picture's layout.
@@ -56,11 +56,11 @@ class ImageProcessor:
                 f"the model's chat template placed {len(markers)} of the {len(image_inputs)} images; "
                 "put images in user messages"
             )
-        whole = [
+        originals = [
             _Sized(image_input, *await self._layouts.look_up(image_input))
             for image_input in image_inputs
         ]
-        fitted = await self._fit(whole, max_length - (len(token_ids) - len(markers)))
+        fitted = await self._fit(originals, max_length - (len(token_ids) - len(markers)))
 
         prompt, images, done = list[int](), list[PromptImage](), 0
         for number, (marker, sized) in enumerate(zip(markers, fitted, strict=True), 1):
@@ -79,47 +79,49 @@ class ImageProcessor:
         return prompt + token_ids[done:], images
 
     def _pages_of(self, file: ImageFile, cache_salt: str) -> list[ImageInput]:
-        model, options = self._model, file.image_url
+        model, options = self._model, file.source
         settings = model.default_settings
-        if options.areas:
+        if options.pixel_limits:
             try:
-                settings = model.limit_pixels(settings, **options.areas)
+                settings = model.limit_pixels(settings, **options.pixel_limits)
             except ValueError as error:
-                raise refuse_image(file.number, file.param, error, "invalid_value") from None
-        if options.detail == "low":
+                raise refuse_image(file.number, file.source.param, error, "invalid_value") from None
+        if options.is_low_detail:
             settings = model.low_detail_settings(settings)
         return [ImageInput(file, page, settings, cache_salt) for page in range(file.num_pages)]
 
-    async def _fit(self, whole: list[_Sized], max_tokens: int) -> list[_Sized]:
+    async def _fit(self, originals: list[_Sized], max_tokens: int) -> list[_Sized]:
         """The largest pictures give way first: all share one limit, which falls until they fit."""
-        fitted = whole
-        for limit in self._row_limits():
-            is_cached_whole = all(each.num_rows <= self._most_rows for each in fitted)
+        fitted = originals
+        for limit in self._embedding_limits():
+            is_cached_whole = all(each.num_embeddings <= self._max_embeddings for each in fitted)
             if is_cached_whole and sum(each.num_tokens for each in fitted) <= max_tokens:
                 break
-            expected = sum(each.num_tokens * min(1, limit / each.num_rows) for each in whole)
-            if expected <= max_tokens or limit == self._fewest_rows:
-                fitted = [await self._scale_down(each, limit) for each in whole]
+            expected = sum(
+                each.num_tokens * min(1, limit / each.num_embeddings) for each in originals
+            )
+            if expected <= max_tokens or limit == self._min_embeddings:
+                fitted = [await self._scale_down(each, limit) for each in originals]
         return fitted
 
-    def _row_limits(self) -> Iterator[int]:
-        limit = self._most_rows
-        while limit > self._fewest_rows:
+    def _embedding_limits(self) -> Iterator[int]:
+        limit = self._max_embeddings
+        while limit > self._min_embeddings:
             yield limit
             limit = int(limit * _STEP)
-        yield self._fewest_rows
+        yield self._min_embeddings
 
-    async def _scale_down(self, whole: _Sized, max_rows: int) -> _Sized:
-        if whole.num_rows <= max_rows:
-            return whole
+    async def _scale_down(self, originals: _Sized, max_embeddings: int) -> _Sized:
+        if originals.num_embeddings <= max_embeddings:
+            return originals
         settings = self._model.limit_embeddings(
-            whole.image_input.settings, max_rows, whole.aspect_ratio
+            originals.image_input.settings, max_embeddings, originals.aspect_ratio
         )
-        image_input = replace(whole.image_input, settings=settings)
+        image_input = replace(originals.image_input, settings=settings)
         smaller = _Sized(
             image_input, *await self._layouts.look_up(image_input), is_scaled_down=True
         )
-        return smaller if smaller.num_rows < whole.num_rows else whole
+        return smaller if smaller.num_embeddings < originals.num_embeddings else originals
 
     def _put_at(self, start: int, sized: _Sized) -> PromptImage:
         image_input, layout = sized.image_input, sized.layout
@@ -127,7 +129,7 @@ class ImageProcessor:
             image_input.digest,
             image_input.file.data,
             [start + offset for offset in layout.embedding_offsets],
-            sized.num_rows * self._row_bytes,
+            sized.num_embeddings * self._embedding_bytes,
             layout.grid,
             image_input.page,
             image_input.settings,

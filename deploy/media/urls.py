@@ -8,9 +8,19 @@ from urllib.parse import unquote_to_bytes
 
 from eyrie.cluster.errors import RequestError
 
-_HEADER = re.compile(r"\s{0,256}data:([^,]{0,4096}),", re.IGNORECASE)
+_HTTP_URL = re.compile(r"\s{0,256}https?://", re.IGNORECASE)
+_DATA_URL = re.compile(r"\s{0,256}data:([^,]{0,4096}),", re.IGNORECASE)
 _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _PIECE_LENGTH = 1 << 16  # other threads get their turn between pieces
+
+
+def is_http_url(url: str) -> bool:
+    return _HTTP_URL.match(url) is not None
+
+
+def is_url(text: str) -> bool:
+    """Whether the server can take this as an image's URL. Anything else is a path or base64."""
+    return is_http_url(text) or text[:5].lower() == "data:"
 
 
 def to_data_url(data: bytes) -> str:
@@ -19,7 +29,7 @@ def to_data_url(data: bytes) -> str:
 
 def from_data_url(url: str) -> bytes:
     """The media type is not consulted: the bytes say what they are."""
-    if not (header := _HEADER.match(url)):
+    if not (header := _DATA_URL.match(url)):
         raise RequestError(
             "image_url.url must be an http(s) link, or a data URL such as "
             "data:image/jpeg;base64,...; the server's own files are not read"

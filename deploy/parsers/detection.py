@@ -28,7 +28,7 @@ _CALL_FORMATS: list[tuple[Callable[[str], bool], ToolFormat]] = [
 _REASONING_TAGS = [ReasoningTags("<think>", "</think>"), ReasoningTags("[THINK]", "[/THINK]")]
 
 
-def find_call_format(
+def find_tool_format(
     asked: ToolCallFormat, template: str, added_tokens: Container[str]
 ) -> ToolFormat | None:
     """None if the template has a format of its own that is not known here."""

@@ -36,53 +36,53 @@ def _write_reasoning(reasoning: ReasoningSpec, spec: OutputSpec, lark: Lark) -> 
 
 
 def _write_text_without(calls: ToolCallSpec, lark: Lark) -> str:
-    form = calls.format
-    beginnings = [f"TEXT? {literal(opener)}" for opener in form.openers]
-    if not form.needs_opener:
-        beginnings.append(_spell_head(form, either(map(literal, calls.names))))
+    tool_format = calls.format
+    beginnings = [f"TEXT? {literal(opener)}" for opener in tool_format.openers]
+    if not tool_format.needs_opener:
+        beginnings.append(_spell_head(tool_format, either(map(literal, calls.names))))
     return f"{lark.text_without(beginnings)}?"
 
 
-def _spell_head(form: ToolFormat, name: str) -> str:
+def _spell_head(tool_format: ToolFormat, name: str) -> str:
     """Without an opener, it is text until a tool is named and the arguments are about to begin."""
-    after = spell_phrase(form.after_name).removesuffix("BLANKS?")
-    return f"BLANKS? {spell_phrase(form.opening + form.before_name)} {name} BLANKS? {after}"
+    after = spell_phrase(tool_format.after_name).removesuffix("BLANKS?")
+    return f"BLANKS? {spell_phrase(tool_format.opening + tool_format.before_name)} {name} BLANKS? {after}"
 
 
 class _CallRules:
     def __init__(self, calls: ToolCallSpec, lark: Lark) -> None:
         self._lark = lark
-        self._format = form = calls.format
-        self._gap = "GAP?" if form.has_gaps else ""
+        self._format = tool_format = calls.format
+        self._gap = "GAP?" if tool_format.has_gaps else ""
         self._arguments = {
-            spelt: f"{form.write_arguments(calls.parameters[name], lark)} {self._gap}"
+            spelt: f"{tool_format.write_arguments(calls.parameters[name], lark)} {self._gap}"
             for spelt, name in calls.names.items()
         }
         named = either(
-            f"{literal(name)} {self._gap} {self._write(form.after_name)} {arguments}"
+            f"{literal(name)} {self._gap} {self._write(tool_format.after_name)} {arguments}"
             for name, arguments in self._arguments.items()
         )
-        call = lark.rule(f"{self._write(form.before_name)} {named}")
-        end_of_call = self._write(form.after_arguments)
-        others = f"({self._write(form.separator)} {call} {end_of_call})*"
-        self._rest = (
-            f"{end_of_call} {others if calls.is_parallel else ''} {self._write(form.closing)}"
-        )
+        call = lark.rule(f"{self._write(tool_format.before_name)} {named}")
+        end_of_call = self._write(tool_format.after_arguments)
+        others = f"({self._write(tool_format.separator)} {call} {end_of_call})*"
+        self._rest = f"{end_of_call} {others if calls.is_parallel else ''} {self._write(tool_format.closing)}"
         self._rest = self._rest.strip() and lark.rule(self._rest)
-        self._calls = lark.rule(f"{self._write(form.opening)} {call} {self._rest}")
+        self._calls = lark.rule(f"{self._write(tool_format.opening)} {call} {self._rest}")
 
     def at_once(self) -> list[str]:
-        form, lark = self._format, self._lark
-        if form.needs_opener:
-            return [f"{either(map(lark.word, form.openers))} {self._gap} {self._calls}"]
+        tool_format, lark = self._format, self._lark
+        if tool_format.needs_opener:
+            return [f"{either(map(lark.word, tool_format.openers))} {self._gap} {self._calls}"]
         # An opener that is not a token of this model's is better left out than spelt.
-        openers = lark.any_token_of(form.openers)
+        openers = lark.any_token_of(tool_format.openers)
         return [self._calls, *(f"{opener} {self._gap} {self._calls}" for opener in openers)]
 
     def after_text(self) -> list[str]:
-        form = self._format
-        opened = f"{either(map(self._lark.leading_to, form.openers))} {self._gap} {self._calls}"
-        return [opened] if form.needs_opener else [opened, self._without_opener()]
+        tool_format = self._format
+        opened = (
+            f"{either(map(self._lark.leading_to, tool_format.openers))} {self._gap} {self._calls}"
+        )
+        return [opened] if tool_format.needs_opener else [opened, self._without_opener()]
 
     def _without_opener(self) -> str:
         firsts = (

@@ -7,9 +7,9 @@ from tokenizers import Tokenizer
 
 from eyrie.cluster.errors import RequestError
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.api.protocol.bodies import ChatBody, CompletionBody
-from eyrie.deploy.api.protocol.messages import Function, JsonObject, NamedTool
-from eyrie.deploy.parsers.detection import find_call_format, find_reasoning_tags
+from eyrie.deploy.chat.conversation import Conversation, ToolDefinition
+from eyrie.deploy.json_values import JsonObject
+from eyrie.deploy.parsers.detection import find_reasoning_tags, find_tool_format
 from eyrie.deploy.parsers.grammar import write_grammar
 from eyrie.deploy.parsers.output_parser import (
     ContentAndCallMatchers,
@@ -67,17 +67,22 @@ class OutputFormat:
             token.content: at for at, token in added if token.content[0] + token.content[-1] == "<>"
         }
         template, words = chat_template or "", {token.content for _, token in added}
-        self._call_format = find_call_format(settings.tool_call_parser, template, words)
+        self._tool_format = find_tool_format(settings.tool_call_parser, template, words)
         self._template_tags = find_reasoning_tags(template)
         self._vocabulary_tags = find_reasoning_tags(words)
         self._separates_reasoning = settings.reasoning_parser != "none"
 
-    def form(self, body: ChatBody | CompletionBody, prompt_ids: Sequence[int]) -> OutputConstraints:
+    def constraints_for(
+        self,
+        conversation: Conversation | None,
+        json_schema: JsonObject | None,
+        prompt_ids: Sequence[int],
+    ) -> OutputConstraints:
         """Raises RequestError for what cannot be honoured."""
-        content, schema = _compile_content(body.response_format.wanted)
+        content, schema = _compile_content(json_schema)
         spec, parameters = OutputSpec(content=content), dict[str, JsonObject]()
-        if isinstance(body, ChatBody):
-            spec, parameters = self._with_calls(spec, body)
+        if conversation:
+            spec, parameters = self._with_calls(spec, conversation)
             spec = replace(spec, reasoning=self._reasoning_spec(spec, prompt_ids))
         markers = frozenset(self._special_ids[w] for w in spec.words if w in self._special_ids)
         grammar, schemas = write_grammar(spec, self._grammar_ids), StrictSchemas(schema, parameters)
@@ -98,32 +103,32 @@ class OutputFormat:
         return ReasoningSpec(tags, has_begun, self._separates_reasoning)
 
     def _with_calls(
-        self, spec: OutputSpec, body: ChatBody
+        self, spec: OutputSpec, conversation: Conversation
     ) -> tuple[OutputSpec, dict[str, JsonObject]]:
         """It also returns the schemas of the strict tools."""
-        choice, functions = body.tool_choice, [tool.function for tool in body.tools]
-        check_size([function.parameters for function in functions], "tools")
-        form = self._call_format
-        if not functions or (choice == "none" and form is None):
+        choice, tools = conversation.tool_choice, conversation.tools
+        check_size([tool.parameters for tool in tools], "tools")
+        tool_format = self._tool_format
+        if not tools or (choice == "none" and tool_format is None):
             return spec, {}
-        if form is None:
+        if tool_format is None:
             raise RequestError(
                 "tools is not supported for this model, whose chat template writes calls in an "
                 "unknown format; if it can write a known one, name that with --tool-call-parser",
                 param="tools",
             )
         if choice == "none":
-            banned = ToolCallSpec(form, {each.name: Shape() for each in functions})
+            banned = ToolCallSpec(tool_format, {each.name: Shape() for each in tools})
             return replace(spec, banned_calls=banned), {}
-        if isinstance(choice, NamedTool):
-            functions = [each for each in functions if each.name == choice.function.name]
+        if conversation.named_tool:
+            tools = [each for each in tools if each.name == conversation.named_tool]
         deadline = CompileDeadline("tools")
-        compiled = {each.name: _compile_parameters(each, deadline) for each in functions}
+        compiled = {each.name: _compile_parameters(each, deadline) for each in tools}
         shapes = {name: shape for name, (shape, _) in compiled.items()}
         schemas = {name: schema for name, (_, schema) in compiled.items() if schema is not None}
-        is_parallel = body.parallel_tool_calls and not isinstance(choice, NamedTool)
+        is_parallel = conversation.parallel_tool_calls and not conversation.named_tool
         return replace(
-            spec, calls=ToolCallSpec(form, shapes, choice != "auto", is_parallel)
+            spec, calls=ToolCallSpec(tool_format, shapes, choice != "auto", is_parallel)
         ), schemas
 
 
@@ -144,18 +149,18 @@ def _compile_content(given: JsonObject | None) -> tuple[Shape | None, JsonObject
 
 
 def _compile_parameters(
-    function: Function, deadline: CompileDeadline
+    tool: ToolDefinition, deadline: CompileDeadline
 ) -> tuple[Shape, JsonObject | None]:
     """The shape for the grammar, and the schema for the check if the tool is strict."""
-    given = _NO_PARAMETERS if function.parameters is None else function.parameters
-    budget, is_strict = SchemaBudget(deadline), function.strict
+    given = _NO_PARAMETERS if tool.parameters is None else tool.parameters
+    budget, is_strict = SchemaBudget(deadline), tool.is_strict
     try:
         schema = normalize(given if is_strict else given | {"type": "object"}, budget, is_strict)
         shape = build_arguments(schema, budget, is_strict)
         if is_strict:
             check_schema(schema, deadline)
     except SchemaError as error:
-        message = f"the parameters of {function.name[:64]!r} cannot be compiled: {error}"
+        message = f"the parameters of {tool.name[:64]!r} cannot be compiled: {error}"
         raise RequestError(message, param="tools") from None
     return shape, schema if is_strict else None
 

@@ -1,20 +1,13 @@
 """Sorts an answer's text into reasoning, content and tool calls, as it comes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from eyrie.deploy.engine.replies import ToolCall
 from eyrie.deploy.parsers.cursor import WHITESPACE, Cursor, Parsing, Write
+from eyrie.deploy.parsers.events import Event, ReasoningDelta, TextDelta, ToolCall
 from eyrie.deploy.parsers.output_spec import OutputSpec, ReasoningSpec, ToolCallSpec
 from eyrie.deploy.parsers.phrases import Phrase, read_phrase
 from eyrie.deploy.structured.byte_matcher import ByteMatcher
-
-
-@dataclass(frozen=True)
-class ParsedText:
-    content: str = ""
-    reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -26,32 +19,44 @@ class ContentAndCallMatchers:
 
 
 class OutputParser(Protocol):
-    def feed(self, text: str, is_last: bool) -> ParsedText:
+    def feed(self, text: str, is_last: bool) -> list[Event]:
         """What is now certain. Joined, the parts are the same wherever the text was split."""
 
 
 class PlainTextParser:
-    def feed(self, text: str, is_last: bool) -> ParsedText:
-        return ParsedText(text)
+    def feed(self, text: str, is_last: bool) -> list[Event]:
+        return [TextDelta(text)] if text else []
 
 
 class ReasoningAndCallParser:
     def __init__(self, spec: OutputSpec, matchers: ContentAndCallMatchers | None) -> None:
         self._cursor, self._matchers = Cursor(), matchers
-        self._content: list[str] = []
-        self._reasoning: list[str] = []
-        self._pieces: list[tuple[ToolCall, list[str]]] = []  # each with its text of arguments
+        self._events: list[tuple[Event, list[str]]] = []  # each with the text that it has so far
         self._num_calls = 0
         self._parsing = self._read(spec)
 
-    def feed(self, text: str, is_last: bool) -> ParsedText:
+    def feed(self, text: str, is_last: bool) -> list[Event]:
         self._cursor.add(text, is_last)
         next(self._parsing, None)
-        calls = [ToolCall(c.index, c.id, c.name, "".join(texts)) for c, texts in self._pieces]
-        parts = ParsedText("".join(self._content), "".join(self._reasoning), calls)
-        for output in self._content, self._reasoning, self._pieces:
-            output.clear()
-        return parts
+        events, self._events = self._events, []
+        return [_with_text(event, "".join(texts)) for event, texts in events]
+
+    def _append(self, empty: Event, text: str) -> None:
+        """Extend the last event if it is of the same kind as `empty`, or else begin a new one."""
+        if not text:
+            return
+        if not self._events or type(self._events[-1][0]) is not type(empty):
+            self._events.append((empty, []))
+        self._events[-1][1].append(text)
+
+    def _add_content(self, text: str) -> None:
+        self._append(TextDelta(""), text)
+
+    def _add_reasoning(self, text: str) -> None:
+        self._append(ReasoningDelta(""), text)
+
+    def _add_arguments(self, text: str) -> None:
+        self._append(ToolCall(self._num_calls - 1), text)
 
     def _read(self, spec: OutputSpec) -> Parsing[None]:
         if spec.reasoning:
@@ -59,34 +64,34 @@ class ReasoningAndCallParser:
         if spec.calls:
             yield from self._read_text_and_calls(spec.calls, spec.allows_free_text)
         else:
-            self._content.append(self._cursor.release())
-            yield from self._cursor.copy_rest(self._content.append)
+            self._add_content(self._cursor.release())
+            yield from self._cursor.copy_rest(self._add_content)
 
     def _read_reasoning(self, reasoning: ReasoningSpec) -> Parsing[None]:
         cursor, tags = self._cursor, reasoning.tags
         if not (yield from _open_reasoning(reasoning, cursor)):
             return
         if not reasoning.is_separate:
-            self._content.append(cursor.release())
-            yield from cursor.copy_until([tags.end], self._content.append)
-            self._content.append(cursor.release())
+            self._add_content(cursor.release())
+            yield from cursor.copy_until([tags.end], self._add_content)
+            self._add_content(cursor.release())
             return
         yield from cursor.take_whitespace()
-        yield from cursor.copy_until([tags.end], _Trimmed(self._reasoning.append).write)
+        yield from cursor.copy_until([tags.end], _Trimmed(self._add_reasoning).write)
         yield from cursor.take_whitespace()
         cursor.release()
 
     def _read_text_and_calls(self, calls: ToolCallSpec, allows_free_text: bool) -> Parsing[None]:
-        cursor, form = self._cursor, calls.format
+        cursor, tool_format = self._cursor, calls.format
         yield from cursor.take_whitespace()
-        is_opened = bool((yield from cursor.take(*form.openers)))
-        if is_opened or (not form.needs_opener and (yield from self._may_be_calls())):
+        is_opened = bool((yield from cursor.take(*tool_format.openers)))
+        if is_opened or (not tool_format.needs_opener and (yield from self._may_be_calls())):
             yield from self._read_calls(calls)
         if not (is_opened or self._num_calls or calls.is_required):
-            content = _Trimmed(self._content.append)
+            content = _Trimmed(self._add_content)
             content.write(cursor.release())  # which only looked like a call
             # Within JSON content, an opener can only be part of a string.
-            openers = form.openers if allows_free_text else ()
+            openers = tool_format.openers if allows_free_text else ()
             if (yield from cursor.copy_until(openers, content.write)):
                 yield from self._read_calls(calls)
             else:
@@ -113,25 +118,22 @@ class ReasoningAndCallParser:
             lead = calls.format.separator
 
     def _read_call(self, calls: ToolCallSpec, lead: Phrase) -> Parsing[bool]:
-        cursor, form = self._cursor, calls.format
-        if not (yield from read_phrase(lead + form.before_name, cursor)):
+        cursor, tool_format = self._cursor, calls.format
+        if not (yield from read_phrase(lead + tool_format.before_name, cursor)):
             return False
         yield from cursor.take_whitespace()
         spelt = yield from cursor.take(*calls.names)
-        if spelt is None or not (yield from read_phrase(form.after_name, cursor)):
+        if spelt is None or not (yield from read_phrase(tool_format.after_name, cursor)):
             return False
-        self._pieces.append((ToolCall(self._num_calls, form.make_id(), calls.names[spelt]), []))
+        self._events.append(
+            (ToolCall(self._num_calls, tool_format.make_id(), calls.names[spelt]), [])
+        )
         self._num_calls += 1
         yield from cursor.take_whitespace()
-        yield from form.read_arguments(cursor, self._add_arguments)
-        yield from read_phrase(form.after_arguments, cursor)
+        yield from tool_format.read_arguments(cursor, self._add_arguments)
+        yield from read_phrase(tool_format.after_arguments, cursor)
         cursor.release()
         return True
-
-    def _add_arguments(self, text: str) -> None:
-        if not self._pieces:
-            self._pieces.append((ToolCall(self._num_calls - 1), []))
-        self._pieces[-1][1].append(text)
 
 
 class ReasoningSplitter:
@@ -140,16 +142,16 @@ class ReasoningSplitter:
     def __init__(self, reasoning: ReasoningSpec) -> None:
         self._cursor = Cursor()
         self._before: list[str] = []
-        self._answer: list[str] = []
+        self._content: list[str] = []
         self._parsing = self._read(reasoning)
 
     def split(self, text: str, is_last: bool) -> tuple[str, str]:
         """What is now certain to be reasoning, with its tags and blanks, and to be the answer."""
         self._cursor.add(text, is_last)
         next(self._parsing, None)
-        parts = "".join(self._before), "".join(self._answer)
+        parts = "".join(self._before), "".join(self._content)
         self._before.clear()
-        self._answer.clear()
+        self._content.clear()
         return parts
 
     def _read(self, reasoning: ReasoningSpec) -> Parsing[None]:
@@ -159,8 +161,8 @@ class ReasoningSplitter:
             yield from cursor.copy_until([reasoning.tags.end], self._before.append)
             yield from cursor.take_whitespace()
             self._before.append(cursor.release())
-        self._answer.append(cursor.release())
-        yield from cursor.copy_rest(self._answer.append)
+        self._content.append(cursor.release())
+        yield from cursor.copy_rest(self._content.append)
 
 
 def _open_reasoning(reasoning: ReasoningSpec, cursor: Cursor) -> Parsing[bool]:
@@ -184,3 +186,9 @@ class _Trimmed:
     def keep_whitespace(self) -> None:
         self._write("".join(self._whitespace))
         self._whitespace.clear()
+
+
+def _with_text(event: Event, text: str) -> Event:
+    return (
+        replace(event, arguments=text) if isinstance(event, ToolCall) else replace(event, text=text)
+    )

@@ -1,12 +1,12 @@
 """Holds a finished answer to its whole schemas, of which a grammar may have enforced only part."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eyrie.cluster.errors import RequestError
-from eyrie.deploy.api.protocol.messages import JsonObject
-from eyrie.deploy.engine.replies import ToolCall, join_calls
-from eyrie.deploy.parsers.output_parser import ParsedText
+from eyrie.deploy.json_values import JsonObject
+from eyrie.deploy.parsers.events import Event, TextDelta, ToolCall, join_calls
 from eyrie.deploy.parsers.output_spec import OutputSpec
 from eyrie.deploy.structured.validator import find_fault
 
@@ -28,9 +28,9 @@ class SchemaCheck:
         self._content: list[str] = []
         self._calls: list[ToolCall] = []
 
-    def add(self, parts: ParsedText) -> None:
-        self._content.append(parts.content)
-        self._calls += parts.tool_calls
+    def add(self, events: Sequence[Event]) -> None:
+        self._content += (event.text for event in events if isinstance(event, TextDelta))
+        self._calls += (event for event in events if isinstance(event, ToolCall))
 
     def run(self, is_out_of_tokens: bool) -> None:
         """Call it in a thread. Only an answer that ran out of tokens may have unfinished JSON."""

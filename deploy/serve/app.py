@@ -4,7 +4,7 @@ import asyncio
 import logging
 import pickle
 import sys
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,17 +18,17 @@ from eyrie.actors import process
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, StartupError, describe_invalid
 from eyrie.cluster.settings import NO_DRAFTER, Settings
-from eyrie.cluster.topology import WorkerInfo
 from eyrie.deploy.api.protocol.bodies import BodyT, ChatBody, DetokenizeBody, TokenizeBody
-from eyrie.deploy.cli.banner import Summary, describe_exposure
 from eyrie.deploy.engine.memory_budget import Reservation
 from eyrie.deploy.engine.replies import Reply
+from eyrie.deploy.engine.request import GenerateRequest
 from eyrie.deploy.serve.patches import patch_replica
 from eyrie.deploy.serve.peers import ask_peers, find_peers
+from eyrie.deploy.serve.summary import Summary, describe_exposure
 
 if TYPE_CHECKING:
     from eyrie.deploy.engine.engine import Read
-    from eyrie.deploy.engine.status import Status
+    from eyrie.deploy.engine.status import ReplicaStatus
 
 logger = logging.getLogger(__name__)
 
@@ -58,12 +58,17 @@ class Replica:
             timeout_s = settings.placement_timeout + settings.drain_timeout
             settings = settings.model_copy(update={"placement_timeout": timeout_s})
         pipeline, plan, notice = await launch(settings)
+        try:
+            input_processor = await asyncio.to_thread(InputProcessor, settings, plan)
+            # Built now, while there is no stream for it to stall.
+            vocabulary = await asyncio.to_thread(lambda: input_processor.vocabulary)
+        except BaseException:
+            pipeline.close()
+            raise
         time_budget = plan.time_budget(settings.stall_timeout)
-        self._coordinator = Coordinator(pipeline, plan.scheduler_config, time_budget)
-        input_processor = await asyncio.to_thread(InputProcessor, settings, plan)
-        await asyncio.to_thread(
-            lambda: input_processor.vocabulary
-        )  # now, while no stream can stall
+        self._coordinator = Coordinator(
+            pipeline, plan.scheduler_config, time_budget, vocabulary.compile
+        )
         self._engine = Engine(input_processor, self._coordinator)
         drafter_plan = plan.drafter
         drafter = (drafter_plan.name, drafter_plan.aux_layer_ids) if drafter_plan else None
@@ -84,18 +89,24 @@ class Replica:
     async def chat(self, body: dict[str, Any]) -> AsyncGenerator[Reply | EyrieError, None]:
         """What `eyrie.Client` calls. An error is yielded: raised, Ray would bury it in a trace."""
         body["stream"] = True
+
+        async def read(reservation: Reservation) -> GenerateRequest:
+            return (await _body_of(body, ChatBody)(reservation)).to_request()
+
         try:
-            job = await self._engine.admit(_body_of(body, ChatBody))
-            async with aclosing(self._engine.stream(job)) as pieces:
-                async for piece in pieces:
-                    yield piece
+            processor = await self._engine.admit(read)
+            async with aclosing(self._engine.stream(processor)) as outputs:
+                async for output in outputs:
+                    yield Reply.of(output)
         except EyrieError as error:
             yield error
 
     async def tokenize(self, body: dict[str, Any]) -> AsyncGenerator[list[int] | EyrieError, None]:
         try:
             async with self._engine.receiving(_body_of(body, TokenizeBody)) as (parsed, held):
-                token_ids = await self._engine.input_processor.tokenize(parsed, held.grow)
+                token_ids = await self._engine.input_processor.tokenize(
+                    parsed.to_request(), held.grow
+                )
             yield token_ids
         except EyrieError as error:
             yield error
@@ -103,21 +114,18 @@ class Replica:
     async def detokenize(self, body: dict[str, Any]) -> AsyncGenerator[str | EyrieError, None]:
         try:
             async with self._engine.receiving(_body_of(body, DetokenizeBody)) as (parsed, _):
-                text = await self._engine.input_processor.detokenize(parsed)
+                text = await self._engine.input_processor.detokenize(parsed.tokens, parsed.model)
             yield text
         except EyrieError as error:
             yield error
 
-    async def workers(self) -> Sequence[WorkerInfo]:
-        return self._coordinator.pipeline.workers
-
     async def summarise(self) -> Summary:
         return self._summary
 
-    def status(self) -> "Status":
-        from eyrie.deploy.engine.status import Status
+    def status(self) -> "ReplicaStatus":
+        from eyrie.deploy.engine.status import ReplicaStatus
 
-        return Status.of(self._engine, self._id)
+        return ReplicaStatus.of(self._engine, self._id)
 
     async def check_health(self) -> None:
         """Serve replaces the replica once this keeps failing: when recovery has given up."""

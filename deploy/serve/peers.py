@@ -8,19 +8,19 @@ import ray
 from ray import serve
 
 if TYPE_CHECKING:
-    from eyrie.deploy.engine.status import Status
+    from eyrie.deploy.engine.status import ReplicaStatus
 
 _TIMEOUT_S = 1.5
 
 
-async def ask_peers() -> list["Status"]:
+async def ask_peers() -> list["ReplicaStatus"]:
     """One that is still loading, or does not answer in time, is left out."""
     statuses = await asyncio.gather(*map(_ask, await asyncio.to_thread(find_peers)))
     return [status for status in statuses if status]
 
 
-async def _ask(actor: Any) -> "Status | None":
-    status: Status | None = None
+async def _ask(actor: Any) -> "ReplicaStatus | None":
+    status: ReplicaStatus | None = None
     with suppress(TimeoutError, ray.exceptions.RayActorError):
         status = await asyncio.wait_for(actor.__ray_call__.remote(_tell), _TIMEOUT_S)
     return status
@@ -39,6 +39,6 @@ def find_peers() -> list[Any]:
     return peers
 
 
-def _tell(_: object) -> "Status | None":
+def _tell(_: object) -> "ReplicaStatus | None":
     replica: Any = serve.get_replica_context().servable_object
     return replica.status() if replica else None

@@ -11,9 +11,9 @@ from ray import serve
 
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.cli.banner import Summary
 from eyrie.deploy.serve.app import bind_replica, find_http_address
 from eyrie.deploy.serve.discovery import APP_NAME
+from eyrie.deploy.serve.summary import Summary
 
 # Failures reach the user as one line from here. The traces are in Ray's log files.
 _LOGS = {"log_level": "CRITICAL", "enable_access_log": False}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from llguidance import LLParserLimits
 
-from eyrie.deploy.api.protocol.messages import JsonObject
+from eyrie.deploy.json_values import JsonObject
 
 MAX_INDENT = 32
 # These keep one mask to some milliseconds, which the coordinator's loop can spare. A row has an

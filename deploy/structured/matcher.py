@@ -9,6 +9,7 @@ from typing import Self
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
+from eyrie.cluster.engine_messages import Grammar
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.structured.lark import GRAMMAR_LIMITS
 from eyrie.models.errors import first_line
@@ -26,27 +27,30 @@ class Vocabulary:
             size = max(size, tokenizer.get_vocab_size())
             self._tokens = LLTokenizer(tokenizer.to_str(), size, sorted(eos_ids) or None)
         except ValueError as error:  # plain text can still be served
-            self._fault = first_line(error)
+            self._error = first_line(error)
 
     def require(self, param: str) -> LLTokenizer:
         if self._tokens is None:
-            message = f"{param} is not supported with this model's tokenizer: {self._fault}"
+            message = f"{param} is not supported with this model's tokenizer: {self._error}"
             raise RequestError(message, param=param)
         return self._tokens
 
     def bytes_of(self, token_id: int) -> bytes:
         return self.require("logprobs").decode_bytes([token_id])
 
-    def compile(self, grammar: str, param: str) -> "LLGuidanceMatcher":
-        """Call it in a thread. `param` is the field that asked for the grammar."""
+    def compile(self, grammar: Grammar) -> "LLGuidanceMatcher":
+        """Call it in a thread."""
+        param = grammar.param
         if not self._eos_ids:
             raise RequestError(f"{param} needs a model that has an end token", param=param)
-        make = partial(LLMatcher, self.require(param), grammar, log_level=0, limits=GRAMMAR_LIMITS)
+        make = partial(
+            LLMatcher, self.require(param), grammar.lark, log_level=0, limits=GRAMMAR_LIMITS
+        )
         matcher = make()
         matcher.compute_bitmask()  # some faults show only now
-        guide = LLGuidanceMatcher(matcher, make, self._eos_ids, param)
-        guide.advance([])
-        return guide
+        wrapped = LLGuidanceMatcher(matcher, make, self._eos_ids, param)
+        wrapped.advance([])
+        return wrapped
 
 
 @dataclass
@@ -60,32 +64,34 @@ class LLGuidanceMatcher:
     _make_matcher: Callable[[], LLMatcher]
     _eos_ids: frozenset[int]
     _param: str
-    _answer: list[int] = field(default_factory=list)
+    _accepted_ids: list[int] = field(default_factory=list)
 
     def copy(self) -> Self:
-        return replace(self, _matcher=self._matcher.deep_copy(), _answer=self._answer[:])
+        return replace(
+            self, _matcher=self._matcher.deep_copy(), _accepted_ids=self._accepted_ids[:]
+        )
 
     def look_ahead(self, drafts: Sequence[int]) -> tuple[list[int], list[bytes]]:
         found = self._walk(drafts)
         if not self._matcher.is_error():
             return found
-        self._start_over()
+        self._rebuild()
         return self._walk([])
 
     def advance(self, token_ids: list[int]) -> None:
         """A matcher that has failed stays so. A fault in `look_ahead` is thus raised here."""
         # One that has reached its grammar's end takes nothing more, not even an end token.
         token_ids = [each for each in token_ids if each not in self._eos_ids]
-        self._answer += token_ids
+        self._accepted_ids += token_ids
         if not self._matcher.is_error() and not self._matcher.consume_tokens(token_ids):
-            self._start_over()
+            self._rebuild()
         if self._matcher.is_error():
             reason = self._matcher.get_error().strip().partition("\n")[0][:300]
             raise RequestError(f"{self._param} cannot be enforced: {reason}", param=self._param)
 
-    def _start_over(self) -> None:
+    def _rebuild(self) -> None:
         self._matcher = self._make_matcher()
-        self._matcher.consume_tokens(self._answer)
+        self._matcher.consume_tokens(self._accepted_ids)
 
     def _walk(self, drafts: Sequence[int]) -> tuple[list[int], list[bytes]]:
         """Where the grammar leaves only one token, that replaces the draft."""

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from eyrie.deploy.api.protocol.messages import JsonObject
+from eyrie.deploy.json_values import JsonObject
 from eyrie.deploy.structured.json_schema.limits import CompileDeadline, SchemaError
 
 MAX_CHECKING_S = 1.0  # of processor time

@@ -8,11 +8,12 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from eyrie.models.backends.reference.rope import Rotary
-from eyrie.models.backends.runner import make_runner
+from eyrie.models.attention import AttentionMetadata, CacheAccess, ForwardContext, Span
 from eyrie.models.drafters.interface import DraftBlock
-from eyrie.models.kv_cache import AttentionMetadata, PagedKV, Span
-from eyrie.models.layers.decoder_layer import DecoderLayer, Embedding, Norm, RMSNorm
+from eyrie.models.kv_layout import KVLayout
+from eyrie.models.layers.decoder_layer import DecoderLayer
+from eyrie.models.layers.embedding import Embedding
+from eyrie.models.layers.norm import Norm, RMSNorm
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import SupportsMultiModalEmbeddings
 from eyrie.models.spec import DecoderSpec
@@ -25,7 +26,7 @@ def target_ids(d2t: Tensor) -> Tensor:
     return d2t.long() + torch.arange(len(d2t), device=d2t.device)
 
 
-class Network(Protocol):
+class DraftNetwork(Protocol):
     """A kind of drafter's arithmetic, apart from attention."""
 
     @property
@@ -33,10 +34,10 @@ class Network(Protocol):
 
     def features(self, aux_hidden_states: Tensor) -> Tensor: ...
 
-    def enter(self, features: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+    def first_layer_inputs(self, features: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         """The first layer's normed input, and its skip path."""
 
-    def leave(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def logits_and_features(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Logits over the draft vocabulary, and the features for the next step."""
 
 
@@ -53,7 +54,7 @@ class ChainSpec:
     # Whether a sliding window stays put while a chain grows, as it does in unrolled training.
     holds_window: ClassVar[bool] = False
 
-    def network(self, weights: Weights) -> Network:
+    def network(self, weights: Weights) -> DraftNetwork:
         raise NotImplementedError
 
     def target_norm(self, weights: Weights) -> Norm:
@@ -70,15 +71,21 @@ class EagleDrafter:
         self._embedding = Embedding(weights, "embed_tokens", spec.decoder)
         offsets = weights.stored("d2t", spec.draft_vocab_size)
         self._target_ids = self._device_config.indices(target_ids(offsets))
-        layers = range(spec.decoder.num_layers)
-        self._rotary = Rotary(spec.decoder, layers, self._device_config)
-        self._use(PagedKV(spec.decoder, layers, num_pages, page_size, self._device_config))
+        self._backend, self._page_size = weights.backend, page_size
+        self.resize_kv(num_pages)
 
     def resize_kv(self, num_pages: int) -> None:
-        self._use(self._kv.resized(num_pages))
+        decoder = self._spec.decoder
+        (self._kv,) = KVLayout.single(decoder.caches).allocate(
+            range(decoder.num_layers), num_pages, self._page_size, self._device_config
+        )
+        self._extend = self._backend.make_runner(self._extend_forward)
+        self._draft = self._backend.make_runner(self._draft_forward)
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
-        unfinished = self._catch_up([block.spans], block.aux_hidden_states, self.embed(block))
+        unfinished = self._extend(
+            [CacheAccess(self._kv, block.spans)], block.aux_hidden_states, self.embed(block)
+        )
         offsets = list(accumulate([0, *(span.length for span in block.spans)]))
         order, drafted = [], []
         for count in sorted(set(block.num_proposals) - {0}):  # only an answer's end wants fewer
@@ -86,8 +93,11 @@ class EagleDrafter:
             newest = self._device_config.indices(
                 [offsets[i] + block.num_valid[i] - 1 for i in chosen]
             )
-            passes = [[self._guess_span(block, i, n) for i in chosen] for n in range(1, count)]
-            (drafts,) = self._chain(passes, *(part[newest] for part in unfinished))
+            accesses = [
+                CacheAccess(self._kv, [self._draft_span(block, i, n) for i in chosen])
+                for n in range(1, count)
+            ]
+            (drafts,) = self._draft(accesses, *(part[newest] for part in unfinished))
             order += chosen
             drafted.append(drafts.flatten())
         token_ids = iter(torch.cat(drafted).tolist() if drafted else ())  # the one wait for a card
@@ -97,47 +107,47 @@ class EagleDrafter:
     def embed(self, block: DraftBlock) -> Tensor:
         return self._embedding(block.next_token_ids)
 
-    def _use(self, kv: PagedKV) -> None:
-        self._kv = kv
-        self._catch_up = make_runner(self._catch_up_step, kv)
-        self._chain = make_runner(self._chain_step, kv)
-
-    def _catch_up_step(
-        self, packings: Sequence[AttentionMetadata], aux_hidden_states: Tensor, embeddings: Tensor
+    def _extend_forward(
+        self,
+        all_metadata: Sequence[AttentionMetadata],
+        aux_hidden_states: Tensor,
+        embeddings: Tensor,
     ) -> list[Tensor]:
         """The target's real features replace the KV of earlier guesses.
 
         Rows after a rejection ride along: they are written again before anything attends to them.
         """
-        return [*self._attend(packings[0], self.network.features(aux_hidden_states), embeddings)]
+        return [
+            *self._attend(all_metadata[0], self.network.features(aux_hidden_states), embeddings)
+        ]
 
-    def _chain_step(
-        self, packings: Sequence[AttentionMetadata], attended: Tensor, hidden: Tensor
+    def _draft_forward(
+        self, all_metadata: Sequence[AttentionMetadata], attended: Tensor, hidden: Tensor
     ) -> list[Tensor]:
         """One draft from each row, and one more for each packing."""
         drafts = []
-        for packing in [*packings, None]:
-            logits, features = self.network.leave(self.network.layers[-1].finish(attended, hidden))
+        for metadata in [*all_metadata, None]:
+            logits, features = self.network.logits_and_features(
+                self.network.layers[-1].finish(attended, hidden)
+            )
             drafts.append(self._target_ids[logits.max(-1).indices])
-            if packing:
-                attended, hidden = self._attend(packing, features, self._embedding(drafts[-1]))
+            if metadata:
+                attended, hidden = self._attend(metadata, features, self._embedding(drafts[-1]))
         return [torch.stack(drafts, 1)]
 
     def _attend(
-        self, packing: AttentionMetadata, features: Tensor, embeddings: Tensor
+        self, metadata: AttentionMetadata, features: Tensor, embeddings: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Stops short of the last layer's `finish`, which only a row that drafts has use for."""
-        rotations = self._rotary(packing.positions)
-        normed, hidden = self.network.enter(features, embeddings)
-        layers = self.network.layers
-        attended = packing.attend(0, layers[0].project(normed, rotations[0]))
-        for number, (before, layer) in enumerate(pairwise(layers), 1):
+        context, layers = ForwardContext(metadata), self.network.layers
+        normed, hidden = self.network.first_layer_inputs(features, embeddings)
+        attended = layers[0].mixer.mix(normed, context)
+        for before, layer in pairwise(layers):
             hidden = before.finish(attended, hidden)
-            heads = layer.project(layer.input_norm(hidden), rotations[number])
-            attended = packing.attend(number, heads)
+            attended = layer.mixer.mix(layer.input_norm(hidden), context)
         return attended, hidden
 
-    def _guess_span(self, block: DraftBlock, index: int, num_drafted: int) -> Span:
+    def _draft_span(self, block: DraftBlock, index: int, num_drafted: int) -> Span:
         span = block.spans[index]
         start = span.start + block.num_valid[index] + num_drafted - 1
         lag = num_drafted if self._spec.holds_window else 0

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from eyrie.models.drafters.chain import ChainSpec
-from eyrie.models.layers.decoder_layer import DecoderLayer, Norm, RMSNorm, unchanged
+from eyrie.models.layers.decoder_layer import DecoderLayer
+from eyrie.models.layers.norm import Norm, RMSNorm, identity
 from eyrie.models.loading.weights import Weights
 
 
@@ -20,22 +21,24 @@ class EagleSpec(ChainSpec):
 
 class EagleNetwork:
     def __init__(self, weights: Weights, spec: EagleSpec) -> None:
-        decoder, width = spec.decoder, spec.decoder.hidden_size
+        decoder, hidden_size = spec.decoder, spec.decoder.hidden_size
         self._target_norm = spec.target_norm(weights)
-        self._fc = weights.linear(2 * width, {"fc": width}, spec.fc_bias)
+        self._fc = weights.linear(2 * hidden_size, {"fc": hidden_size}, spec.fc_bias)
         self.layers = [DecoderLayer(weights, decoder, n) for n in range(decoder.num_layers)]
         self._norm: Norm = (
-            RMSNorm(weights, "norm", width, decoder.norm_eps) if spec.has_final_norm else unchanged
+            RMSNorm(weights, "norm", hidden_size, decoder.norm_eps)
+            if spec.has_final_norm
+            else identity
         )
-        self._head = weights.linear(width, {"lm_head": spec.draft_vocab_size})
+        self._head = weights.linear(hidden_size, {"lm_head": spec.draft_vocab_size})
 
     def features(self, aux_hidden_states: Tensor) -> Tensor:
         return self._target_norm(aux_hidden_states)
 
-    def enter(self, features: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+    def first_layer_inputs(self, features: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self._fc(torch.cat([embeddings, features], -1))
         return self.layers[0].input_norm(hidden), hidden
 
-    def leave(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def logits_and_features(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         features = self._norm(hidden)
         return self._head(features), features

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from eyrie.models.drafters.chain import ChainSpec
 from eyrie.models.errors import CheckpointError
-from eyrie.models.layers.decoder_layer import DecoderLayer, Norm, RMSNorm, unchanged
+from eyrie.models.layers.decoder_layer import DecoderLayer
+from eyrie.models.layers.norm import Norm, RMSNorm, identity
 from eyrie.models.loading.weights import Weights
 from eyrie.models.spec import DecoderSpec
 
@@ -47,7 +48,7 @@ class Eagle3Network:
     def __init__(self, weights: Weights, spec: Eagle3Spec) -> None:
         self._spec = spec
         decoder, num_aux_layers = spec.decoder, len(spec.aux_layer_ids)
-        width, eps, aux_size = (
+        hidden_size, eps, aux_size = (
             decoder.hidden_size,
             decoder.norm_eps,
             num_aux_layers * spec.target_size,
@@ -63,15 +64,15 @@ class Eagle3Network:
                 for aux_index in range(num_aux_layers)
             ]
         self._fc = (
-            weights.linear(aux_size, {"fc": width}, spec.fc_bias) if spec.has_fc else unchanged
+            weights.linear(aux_size, {"fc": hidden_size}, spec.fc_bias) if spec.has_fc else identity
         )
-        self._feature_norm = RMSNorm(weights, "layers.0.hidden_norm", width, eps)
+        self._feature_norm = RMSNorm(weights, "layers.0.hidden_norm", hidden_size, eps)
         self.layers = [
-            DecoderLayer(weights, decoder, number, width if number else 2 * width)
+            DecoderLayer(weights, decoder, number, hidden_size if number else 2 * hidden_size)
             for number in range(decoder.num_layers)
         ]
-        self._norm = RMSNorm(weights, "norm", width, eps)
-        self._head = weights.linear(width, {"lm_head": spec.draft_vocab_size})
+        self._norm = RMSNorm(weights, "norm", hidden_size, eps)
+        self._head = weights.linear(hidden_size, {"lm_head": spec.draft_vocab_size})
 
     def features(self, aux_hidden_states: Tensor) -> Tensor:
         if self._aux_norms:
@@ -81,11 +82,11 @@ class Eagle3Network:
             aux_hidden_states = torch.cat([norm(part) for norm, part in parts], -1)
         return self._fc(aux_hidden_states)
 
-    def enter(self, features: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+    def first_layer_inputs(self, features: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._feature_norm(features)
         joined = torch.cat([self.layers[0].input_norm(embeddings), normed], -1)
         return joined, normed if self._spec.norm_before_residual else features
 
-    def leave(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def logits_and_features(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._norm(hidden)
         return self._head(normed), normed if self._spec.norm_output else hidden

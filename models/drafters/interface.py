@@ -6,8 +6,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from eyrie.models.device import DeviceConfig
-from eyrie.models.kv_cache import Span
+from eyrie.models.attention import Span
+from eyrie.models.backends.interface import Backend
+from eyrie.models.kv_cache import AttentionRange
 from eyrie.models.multimodal import ImageEmbeddings
 
 
@@ -48,10 +49,14 @@ class DrafterPlan(Protocol):
         """The layer boundaries of the target to tap, ascending."""
 
     @property
-    def kv_width(self) -> int:
+    def kv_size_per_token(self) -> int:
         """Numbers that it caches for each token."""
+
+    @property
+    def attention_range(self) -> AttentionRange:
+        """The earlier tokens whose pages the drafter reads."""
 
     @property
     def num_speculative_tokens(self) -> int: ...
 
-    def load(self, device_config: DeviceConfig, num_pages: int, page_size: int) -> Drafter: ...
+    def load(self, backend: Backend, num_pages: int, page_size: int) -> Drafter: ...

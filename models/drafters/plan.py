@@ -11,7 +11,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from eyrie.models.device import DeviceConfig
+from eyrie.models.backends.interface import Backend
 from eyrie.models.drafters.chain import TARGET_NORM, EagleDrafter, target_ids
 from eyrie.models.drafters.formats import (
     flat_eagle,
@@ -23,6 +23,8 @@ from eyrie.models.drafters.formats import (
 from eyrie.models.drafters.formats.drafter_config import DrafterConfig
 from eyrie.models.drafters.validate import check_dimensions, check_tensors
 from eyrie.models.errors import CheckpointError, first_line
+from eyrie.models.kv_cache import AttentionRange
+from eyrie.models.kv_layout import KVLayout
 from eyrie.models.loading.checkpoint import Checkpoint, refuse_quantised
 from eyrie.models.loading.weights import Weights
 from eyrie.models.spec import DecoderSpec
@@ -45,7 +47,9 @@ class EaglePlan:
         """`aux_layer_ids` replace the taps that the checkpoint names."""
         if mistral_eagle.recognises(checkpoint):
             checkpoint = replace(checkpoint, weight_files=(mistral_eagle.WEIGHTS,))
-        with _refusing(f"the drafter {checkpoint.name} does not fit {target.checkpoint.name}"):
+        with _reporting_errors(
+            f"the drafter {checkpoint.name} does not fit {target.checkpoint.name}"
+        ):
             # The config alone shows most misfits, and spares a download. Tensors settle the rest.
             _read(checkpoint, target.spec, (), aux_layer_ids)
             checkpoint.fetch_weights()
@@ -63,31 +67,39 @@ class EaglePlan:
         return self.drafter_config.spec.aux_layer_ids
 
     @property
-    def kv_width(self) -> int:
-        return self.drafter_config.spec.decoder.kv_width
+    def kv_size_per_token(self) -> int:
+        return self.drafter_config.spec.decoder.kv_size_per_token
+
+    @property
+    def attention_range(self) -> AttentionRange:
+        return KVLayout.single(self.drafter_config.spec.decoder.caches).group_ranges[0]
 
     @property
     def num_speculative_tokens(self) -> int:
         return self.drafter_config.num_speculative_tokens
 
-    def load(self, device_config: DeviceConfig, num_pages: int, page_size: int) -> EagleDrafter:
-        weights = self.weights(device_config)
+    def load(self, backend: Backend, num_pages: int, page_size: int) -> EagleDrafter:
+        weights = self.weights(backend)
         return self.drafter_config.drafter(weights, self.drafter_config.spec, num_pages, page_size)
 
-    def weights(self, device_config: DeviceConfig) -> Weights:
+    def weights(self, backend: Backend) -> Weights:
         """Its own tensors, and the target's for those that it leaves out."""
-        own, theirs = self.checkpoint.tensors(_RENAMES), self.target.tensors()
+        own, target_weights = self.checkpoint.tensors(_RENAMES), self.target.weights(backend)
         names, size = self.target.spec.names, self.drafter_config.spec.draft_vocab_size
-        lent: dict[str, Tensor] = {f"{TARGET_NORM}.weight": theirs[f"{names.final_norm}.weight"]}
+        borrowed: dict[str, Tensor] = {
+            f"{TARGET_NORM}.weight": target_weights[f"{names.final_norm}.weight"]
+        }
         if "d2t" not in own:
-            lent["d2t"] = torch.zeros(size, dtype=torch.int64)
+            borrowed["d2t"] = torch.zeros(size, dtype=torch.int64)
         if "embed_tokens.weight" not in own:
-            lent["embed_tokens.weight"] = theirs[f"{names.embeddings}.weight"]
+            borrowed["embed_tokens.weight"] = target_weights[f"{names.embeddings}.weight"]
         if "lm_head.weight" not in own:
-            head = theirs[f"{names.head}.weight"]
-            kept = target_ids(own["d2t"]) if "d2t" in own else slice(None)
-            lent["lm_head.weight"] = head[kept]
-        return Weights(ChainMap(lent, own), device_config)  # type: ignore[arg-type]
+            method, spec = target_weights.linear_method, self.target.spec
+            head = method.load(target_weights.stored, names.head, spec.hidden_size, spec.vocab_size)
+            if "d2t" in own:
+                head = method.select_outputs(head, target_ids(own["d2t"]))
+            borrowed |= method.as_tensors(head, "lm_head")
+        return Weights(ChainMap(borrowed, own), backend)  # type: ignore[arg-type]
 
 
 def bundled_for(target: Target) -> Checkpoint | None:
@@ -102,7 +114,7 @@ def verifier_of(checkpoint: Checkpoint) -> str | None:
     raw = checkpoint.read_json()
     if not speculators.recognises(raw):
         return None
-    with _refusing(f"cannot serve the drafter {checkpoint.name}"):
+    with _reporting_errors(f"cannot serve the drafter {checkpoint.name}"):
         return speculators.parse(raw).speculators_config.verifier.name_or_path
 
 
@@ -133,7 +145,7 @@ def _read(
 
 
 @contextmanager
-def _refusing(what: str) -> Iterator[None]:
+def _reporting_errors(what: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:

@@ -6,7 +6,7 @@ from collections import UserDict
 import torch
 from torch import Tensor
 
-from eyrie.models.device import META
+from eyrie.models.backends.select import META
 from eyrie.models.drafters.chain import TARGET_NORM, ChainSpec, EagleDrafter, target_ids
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading.tensor_files import TensorFiles
@@ -19,49 +19,51 @@ _LEFT_FROM_TRAINING = ("t2d", "verifier_", ".inv_freq")
 
 
 def check_dimensions(spec: ChainSpec, target: DecoderSpec) -> None:
-    faults = []
+    mismatches = []
     if spec.target_size != target.hidden_size:
-        faults.append(
+        mismatches.append(
             f"it reads hidden states of width {spec.target_size}, the target's are {target.hidden_size}"
         )
     if spec.decoder.vocab_size != target.vocab_size:
-        faults.append(
+        mismatches.append(
             f"its vocabulary has {spec.decoder.vocab_size} tokens, the target's {target.vocab_size}"
         )
     if len(set(spec.aux_layer_ids) & set(range(target.num_layers + 1))) != len(spec.aux_layer_ids):
-        faults.append(
+        mismatches.append(
             f"it taps the layer boundaries {list(spec.aux_layer_ids)}, which must be distinct and "
             f"within the target's {target.num_layers} (eagle_aux_hidden_state_layer_ids in "
             "--speculative-config replaces them)"
         )
     if spec.target_norm_eps is not None and spec.aux_layer_ids != (target.num_layers,):
-        faults.append(f"it can tap only layer {target.num_layers}, not {list(spec.aux_layer_ids)}")
-    if faults:
-        raise CheckpointError("; ".join(faults))
+        mismatches.append(
+            f"it can tap only layer {target.num_layers}, not {list(spec.aux_layer_ids)}"
+        )
+    if mismatches:
+        raise CheckpointError("; ".join(mismatches))
 
 
 def check_tensors(spec: ChainSpec, tensors: TensorFiles) -> None:
-    width, vocab_size = spec.decoder.hidden_size, spec.decoder.vocab_size
+    hidden_size, vocab_size = spec.decoder.hidden_size, spec.decoder.vocab_size
     if "mask_hidden" in tensors:
         raise CheckpointError("it is a parallel drafter (P-EAGLE), which is not supported")
     _check_vocabulary(spec, tensors)
     for name in ("embed_tokens.weight", "lm_head.weight"):
-        if name not in tensors and width != spec.target_size:
+        if name not in tensors and hidden_size != spec.target_size:
             raise CheckpointError(
-                f"it has no {name}, and at width {width} cannot borrow one of {spec.target_size}"
+                f"it has no {name}, and at width {hidden_size} cannot borrow one of {spec.target_size}"
             )
-    lent = {
+    borrowed = {
         "d2t": (spec.draft_vocab_size,),
-        "embed_tokens.weight": (vocab_size, width),
-        "lm_head.weight": (spec.draft_vocab_size, width),
+        "embed_tokens.weight": (vocab_size, hidden_size),
+        "lm_head.weight": (spec.draft_vocab_size, hidden_size),
         f"{TARGET_NORM}.weight": (spec.target_size,),
     }
-    meta_tensors = _Watched(
-        {name: torch.empty(shape, device="meta") for name, shape in lent.items()}
+    tracked = _ReadTracker(
+        {name: torch.empty(shape, device="meta") for name, shape in borrowed.items()}
     )
-    meta_tensors.update(tensors.meta_tensors())
-    EagleDrafter(Weights(meta_tensors, META), spec, num_pages=1, page_size=1)
-    unread = (name for name in tensors if name not in meta_tensors.read)
+    tracked.update(tensors.meta_tensors())
+    EagleDrafter(Weights(tracked, META), spec, num_pages=1, page_size=1)
+    unread = (name for name in tensors if name not in tracked.read)
     if unused := [name for name in unread if not any(m in name for m in _LEFT_FROM_TRAINING)]:
         logger.warning(
             "The drafter's config has no use for its tensors %s, so it may draft badly", unused
@@ -91,7 +93,7 @@ def _check_vocabulary(spec: ChainSpec, tensors: TensorFiles) -> None:
         )
 
 
-class _Watched(UserDict[str, Tensor]):
+class _ReadTracker(UserDict[str, Tensor]):
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         super().__init__(tensors)
         self.read: set[str] = set()

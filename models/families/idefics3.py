@@ -23,18 +23,20 @@ class Idefics3(MultimodalModel):
         return settings | {"do_image_splitting": False}
 
     def limit_embeddings(
-        self, settings: ImageSettings, num_rows: int, aspect_ratio: float
+        self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float
     ) -> ImageSettings:
-        num_tiles = num_rows // self.processor.image_seq_len - 1  # one more shows the whole image
+        num_tiles = (
+            max_embeddings // self.processor.image_seq_len - 1
+        )  # one more shows the whole image
         if (side := longest_grid_side(num_tiles, aspect_ratio)) > 1:
             return self.limit_size(settings, side * self.config.vision_config.image_size)
         return self.low_detail_settings(settings)
 
-    def lay_out(self, inputs: Any) -> ImageLayout:
+    def get_layout(self, inputs: Any) -> ImageLayout:
         side = self.config.vision_config.image_size
         if inputs.pixel_values.shape[-2:] != (side, side):
             raise ValueError(f"max_image_size must be {side}, the size of the encoder's tiles")
-        return super().lay_out(inputs)
+        return super().get_layout(inputs)
 
     def encode(self, inputs: Any) -> Tensor:
         # The processor stretches every tile to the full square, so none has padding to mask.

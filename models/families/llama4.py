@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from eyrie.models.families import llama
+from eyrie.models.kv_cache import AttentionRange
 from eyrie.models.layers.mlp import DenseMlpSpec
 from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import ImageSettings, MultimodalModel
-from eyrie.models.spec import AttentionRange, DecoderSpec, Mlp, QueryScaling, RopeSpec, TensorNames
+from eyrie.models.rope import QueryScaling, RopeSpec
+from eyrie.models.spec import DecoderSpec, Mlp, TensorNames
 
 
 def describe(config: Any) -> DecoderSpec:
@@ -26,27 +28,24 @@ def describe(config: Any) -> DecoderSpec:
 
 def describe_text(config: Any) -> DecoderSpec:
     spec = llama.plain_decoder(config, "llama4_text").with_rope(is_interleaved=True)
-    spec = spec.with_layers(
-        mlp=DenseMlpSpec(config.intermediate_size_mlp, name="feed_forward"),
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-    )
+    spec = spec.with_layers(mlp=DenseMlpSpec(config.intermediate_size_mlp, name="feed_forward"))
+    spec = spec.with_attention(qkv_bias=config.attention_bias, out_bias=config.attention_bias)
     if config.use_qk_norm:  # it follows the rotation, which keeps lengths but for its scale
-        spec = spec.with_layers(head_norm="weightless").with_rope(scale=1.0)
-    growth = QueryScaling(config.attn_scale, config.floor_scale, offset=1)
-    unturned = RopeSpec(
-        (0.0,) * (spec.head_dim // 2),
-        query_scaling=growth if config.attn_temperature_tuning else None,
+        spec = spec.with_attention(head_norm="weightless").with_rope(scale=1.0)
+    scaling = QueryScaling(config.attn_scale, config.floor_scale, offset=1)
+    no_rope = RopeSpec(
+        (0.0,) * (spec.caches[0].heads.head_dim // 2),
+        query_scaling=scaling if config.attn_temperature_tuning else None,
     )
-    mixture = MoeSpec(
-        config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
-    )
+    moe = MoeSpec(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size)
     blocks = AttentionRange(block=config.attention_chunk_size)
     return (
         # Despite its name, `no_rope_layers` has a 1 for each layer that does rotate.
-        spec.with_layers(lambda n: not config.no_rope_layers[n], rotary=unturned, head_norm=None)
-        .with_layers(lambda n: config.layer_types[n] == "chunked_attention", attention_range=blocks)
-        .with_layers(lambda n: n in config.moe_layers, mlp=mixture)
+        spec.with_attention(lambda n: not config.no_rope_layers[n], rope=no_rope, head_norm=None)
+        .with_attention(
+            lambda n: config.layer_types[n] == "chunked_attention", attention_range=blocks
+        )
+        .with_layers(lambda n: n in config.moe_layers, mlp=moe)
     )
 
 
@@ -62,20 +61,20 @@ class MoeSpec:
     def active_size(self) -> int:
         return (self.top_k + 1) * self.intermediate_size
 
-    def load(self, layer: Weights, width: int) -> Mlp:
-        weights, inner = layer.under("feed_forward"), self.intermediate_size
-        router = weights.linear(width, {"router": self.num_experts})
-        shared = DenseMlpSpec(inner, name="shared_expert").load(weights, width)
+    def load(self, layer: Weights, hidden_size: int) -> Mlp:
+        weights, size = layer.under("feed_forward"), self.intermediate_size
+        router = weights.linear(hidden_size, {"router": self.num_experts})
+        shared = DenseMlpSpec(size, name="shared_expert").load(weights, hidden_size)
         experts = load_experts(
-            weights.under("experts"), self.num_experts, width, inner, is_transposed=True
+            weights.under("experts"), self.num_experts, hidden_size, size, is_transposed=True
         )
 
-        def mix(rows: Tensor) -> Tensor:
-            scores, choices = router(rows).topk(self.top_k)
-            routed = experts(rows[:, None] * scores.sigmoid()[..., None], choices)
-            return shared(rows) + routed.sum(1)
+        def forward(hidden: Tensor) -> Tensor:
+            scores, expert_ids = router(hidden).topk(self.top_k)
+            routed = experts(hidden[:, None] * scores.sigmoid()[..., None], expert_ids)
+            return shared(hidden) + routed.sum(1)
 
-        return mix
+        return forward
 
 
 class Llama4(MultimodalModel):
@@ -85,11 +84,11 @@ class Llama4(MultimodalModel):
         return settings | {"max_patches": 1}
 
     def limit_embeddings(
-        self, settings: ImageSettings, num_rows: int, aspect_ratio: float
+        self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float
     ) -> ImageSettings:
         tower = self.config.vision_config
-        tile_rows = (tower.image_size // tower.patch_size) ** 2 // self.processor.downsample_ratio
-        num_tiles = max(1, num_rows // tile_rows - 1)  # one more shows the whole image
+        per_tile = (tower.image_size // tower.patch_size) ** 2 // self.processor.downsample_ratio
+        num_tiles = max(1, max_embeddings // per_tile - 1)  # one more shows the whole image
         most = settings.get("max_patches") or self.processor.image_processor.max_patches
         return settings | {"max_patches": min(num_tiles, most)}
 

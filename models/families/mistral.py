@@ -3,12 +3,14 @@
 from typing import Any
 
 from eyrie.models.families import llama
-from eyrie.models.spec import AttentionRange, DecoderSpec, QueryScaling
+from eyrie.models.kv_cache import AttentionRange
+from eyrie.models.rope import QueryScaling
+from eyrie.models.spec import DecoderSpec
 
 
 def describe(config: Any) -> DecoderSpec:
     spec = llama.plain_decoder(config, "mistral", "ministral3")
-    spec = spec.with_layers(attention_range=AttentionRange(config.sliding_window))
+    spec = spec.with_attention(attention_range=AttentionRange(config.sliding_window))
     if rate := config.rope_parameters.get("llama_4_scaling_beta"):
         period = config.rope_parameters["original_max_position_embeddings"]
         return spec.with_rope(query_scaling=QueryScaling(rate, period))

@@ -42,10 +42,12 @@ class Pixtral(MultimodalModel):
         return self.limit_embeddings(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
 
     def limit_embeddings(
-        self, settings: ImageSettings, num_rows: int, aspect_ratio: float
+        self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float
     ) -> ImageSettings:
-        row_side = self.processor.patch_size * self.processor.spatial_merge_size
-        return self.limit_size(settings, longest_grid_side(num_rows, aspect_ratio) * row_side)
+        pixels_per_side = self.processor.patch_size * self.processor.spatial_merge_size
+        return self.limit_size(
+            settings, longest_grid_side(max_embeddings, aspect_ratio) * pixels_per_side
+        )
 
     def preprocess(self, pixels: Pixels, settings: ImageSettings) -> Any:
         """The processor fails on a picture so thin that shrinking leaves it less than a pixel."""
@@ -61,8 +63,8 @@ class Pixtral(MultimodalModel):
         features = self.network.model.get_image_features(
             pixel_values=inputs.pixel_values, image_sizes=inputs.image_sizes
         )
-        rows: Tensor = features.pooler_output[0]
-        return rows
+        embeddings: Tensor = features.pooler_output[0]
+        return embeddings
 
 
 class Mistral3(Pixtral):
@@ -73,5 +75,5 @@ class Mistral3(Pixtral):
         # keeps every layer's states: a gigabyte for a large one.
         model, sizes = self.network.model, inputs.image_sizes
         patches = model.vision_tower(inputs.pixel_values, sizes).last_hidden_state[0]
-        rows: Tensor = model.multi_modal_projector(patches, sizes)
-        return rows
+        embeddings: Tensor = model.multi_modal_projector(patches, sizes)
+        return embeddings

@@ -7,5 +7,5 @@ from eyrie.models.spec import DecoderSpec
 
 
 def describe(config: Any) -> DecoderSpec:
-    spec = llama.plain_decoder(config, "qwen2", "qwen2_5_vl_text").with_layers(qkv_bias=True)
+    spec = llama.plain_decoder(config, "qwen2", "qwen2_5_vl_text").with_attention(qkv_bias=True)
     return llama.with_windows(spec, config.layer_types, config.sliding_window)

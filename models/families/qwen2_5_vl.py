@@ -9,7 +9,7 @@ from torch import Tensor
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import qwen2
 from eyrie.models.multimodal import LOW_DETAIL_GRID, ImageLayout, ImageSettings, MultimodalModel
-from eyrie.models.positions import Axis
+from eyrie.models.rope import Axis
 from eyrie.models.spec import DecoderSpec, TensorNames
 
 _RENAMES = (
@@ -28,9 +28,10 @@ def describe(config: Any) -> DecoderSpec:
 
 def with_sectioned_mrope(spec: DecoderSpec, sections: Sequence[int]) -> DecoderSpec:
     """The first frequencies go by time, the next by height and the last by width."""
-    if len(sections) != 3 or 2 * sum(sections) != spec.head_dim:
+    num_frequencies = spec.caches[0].heads.head_dim // 2
+    if len(sections) != 3 or sum(sections) != num_frequencies:
         raise CheckpointError(
-            f"mrope_section {list(sections)} is not three parts of {spec.head_dim // 2} frequencies"
+            f"mrope_section {list(sections)} is not three parts of {num_frequencies} frequencies"
         )
     time, height, width = sections
     return spec.with_rope(
@@ -55,30 +56,30 @@ class QwenVL(MultimodalModel):
         return self.limit_embeddings(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
 
     def limit_embeddings(
-        self, settings: ImageSettings, num_rows: int, aspect_ratio: float
+        self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float
     ) -> ImageSettings:
         tower = self.config.vision_config
-        row_area = (tower.patch_size * tower.spatial_merge_size) ** 2
-        return self.limit_size(settings, num_rows * row_area)
+        pixels_per_embedding = (tower.patch_size * tower.spatial_merge_size) ** 2
+        return self.limit_size(settings, max_embeddings * pixels_per_embedding)
 
     def limit_pixels(self, settings: ImageSettings, **areas: int) -> ImageSettings:
         """A request cannot raise the server's own maximum, which bounds the encoder's memory."""
         if "max_pixels" in areas:
             settings = self.limit_size(settings, areas["max_pixels"])
         size = self.size_in(settings)
-        least, most = areas.get("min_pixels", size["shortest_edge"]), size["longest_edge"]
-        if least > most:
-            raise ValueError(f"min_pixels is {least}, but it may have at most {most} pixels")
+        least, limit = areas.get("min_pixels", size["shortest_edge"]), size["longest_edge"]
+        if least > limit:
+            raise ValueError(f"min_pixels is {least}, but it may have at most {limit} pixels")
         return settings | {"size": size | {"shortest_edge": least}}
 
-    def lay_out(self, inputs: Any) -> ImageLayout:
+    def get_layout(self, inputs: Any) -> ImageLayout:
         tower = self.config.vision_config
         if inputs.pixel_values.shape[1] != 3 * tower.temporal_patch_size * tower.patch_size**2:
             raise ValueError(f"patch_size must be {tower.patch_size}, as the encoder's is")
         _, height, width = (inputs.image_grid_thw[0] // tower.spatial_merge_size).tolist()
-        return replace(super().lay_out(inputs), grid=(height, width))
+        return replace(super().get_layout(inputs), grid=(height, width))
 
     def encode(self, inputs: Any) -> Tensor:
         features = self.network.model.visual(inputs.pixel_values, inputs.image_grid_thw)
-        rows: Tensor = features.pooler_output
-        return rows
+        embeddings: Tensor = features.pooler_output
+        return embeddings

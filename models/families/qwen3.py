@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from eyrie.models.families import llama
+from eyrie.models.kv_cache import AttentionRange
 from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
-from eyrie.models.spec import AttentionRange, DecoderSpec, Mlp
+from eyrie.models.spec import DecoderSpec, Mlp
 
 
 def describe(config: Any) -> DecoderSpec:
@@ -17,14 +18,16 @@ def describe(config: Any) -> DecoderSpec:
 
 
 def describe_moe(config: Any) -> DecoderSpec:
-    spec = dense_decoder(config).with_layers(attention_range=AttentionRange(config.sliding_window))
+    spec = dense_decoder(config).with_attention(
+        attention_range=AttentionRange(config.sliding_window)
+    )
     return with_experts(spec, config, norm_topk_prob=config.norm_topk_prob)
 
 
 def dense_decoder(config: Any) -> DecoderSpec:
     spec = llama.plain_decoder(config, "qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text")
     bias = config.attention_bias
-    return spec.with_layers(head_norm="learnt", qkv_bias=bias, out_bias=bias)
+    return spec.with_attention(head_norm="learnt", qkv_bias=bias, out_bias=bias)
 
 
 def with_experts(spec: DecoderSpec, config: Any, norm_topk_prob: bool) -> DecoderSpec:
@@ -48,20 +51,22 @@ class MoeSpec:
     def active_size(self) -> int:
         return self.top_k * self.intermediate_size
 
-    def load(self, layer: Weights, width: int) -> Mlp:
-        router = layer.linear(width, {"mlp.gate": self.num_experts})
+    def load(self, layer: Weights, hidden_size: int) -> Mlp:
+        router = layer.linear(hidden_size, {"mlp.gate": self.num_experts})
         stored = layer.under("mlp.experts")
         # Stacks come both ways round. As in transformers, the shape tells which.
-        is_transposed = "down_proj" in stored and stored["down_proj"].shape[-2] != width
+        is_transposed = "down_proj" in stored and stored["down_proj"].shape[-2] != hidden_size
         experts = load_experts(
-            stored, self.num_experts, width, self.intermediate_size, is_transposed
+            stored, self.num_experts, hidden_size, self.intermediate_size, is_transposed
         )
 
-        def mix(rows: Tensor) -> Tensor:
-            shares, choices = router(rows).softmax(-1, dtype=torch.float32).topk(self.top_k)
+        def forward(hidden: Tensor) -> Tensor:
+            routing_weights, expert_ids = (
+                router(hidden).softmax(-1, dtype=torch.float32).topk(self.top_k)
+            )
             if self.norm_topk_prob:
-                shares = shares / shares.sum(-1, keepdim=True)
-            outputs = experts(rows[:, None].expand(-1, self.top_k, -1), choices)
-            return (outputs * shares.to(rows.dtype)[..., None]).sum(1)
+                routing_weights = routing_weights / routing_weights.sum(-1, keepdim=True)
+            outputs = experts(hidden[:, None].expand(-1, self.top_k, -1), expert_ids)
+            return (outputs * routing_weights.to(hidden.dtype)[..., None]).sum(1)
 
-        return mix
+        return forward

@@ -10,7 +10,7 @@ from torch import Tensor
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import qwen3
 from eyrie.models.families.qwen2_5_vl import QwenVL
-from eyrie.models.positions import Axis
+from eyrie.models.rope import Axis
 from eyrie.models.spec import DecoderSpec, TensorNames
 
 
@@ -29,9 +29,10 @@ def with_interleaved_mrope(spec: DecoderSpec, sections: Sequence[int]) -> Decode
     """Frequencies go by time, height and width in turn. Time takes those that are left over."""
     if len(sections) != 3:
         raise CheckpointError(f"mrope_section {list(sections)} does not have three parts")
-    turns = (Axis.TIME, Axis.HEIGHT, Axis.WIDTH)
+    cycle = (Axis.TIME, Axis.HEIGHT, Axis.WIDTH)
     axes = (
-        turns[n % 3] if n // 3 < sections[n % 3] else Axis.TIME for n in range(spec.head_dim // 2)
+        cycle[n % 3] if n // 3 < sections[n % 3] else Axis.TIME
+        for n in range(spec.caches[0].heads.head_dim // 2)
     )
     return spec.with_rope(axes=tuple(axes))
 
@@ -45,6 +46,6 @@ class Qwen3VL(QwenVL):
         features = self.network.model.visual(inputs.pixel_values, inputs.image_grid_thw)
         return torch.cat([features.pooler_output, *features.deepstack_features], -1)
 
-    def after_active_embeddings(self, rows: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
-        rows, *extras = rows.split(self.spec.hidden_size, -1)
-        return rows, dict(enumerate(extras))
+    def after_active_embeddings(self, embeddings: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
+        embeddings, *extras = embeddings.split(self.spec.hidden_size, -1)
+        return embeddings, dict(enumerate(extras))

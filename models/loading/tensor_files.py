@@ -9,6 +9,7 @@ from zipfile import is_zipfile
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import _getdtype
 from torch import Tensor
 
 from eyrie.models.errors import CheckpointError, first_line
@@ -18,6 +19,7 @@ Renames = tuple[tuple[str, str], ...]  # regular expressions and their replaceme
 
 class _Entry(NamedTuple):
     shape: Sequence[int]
+    dtype: torch.dtype
     read: Callable[[], Tensor]
 
 
@@ -42,7 +44,10 @@ class TensorFiles(Mapping[str, Tensor]):
 
     def meta_tensors(self) -> dict[str, Tensor]:
         """Tensors with shapes and no data. Building a model from them checks that it fits."""
-        return {name: torch.empty(e.shape, device="meta") for name, e in self._entries.items()}
+        return {
+            name: torch.empty(e.shape, dtype=e.dtype, device="meta")
+            for name, e in self._entries.items()
+        }
 
     def __getitem__(self, name: str) -> Tensor:
         return self._entries[name].read()
@@ -64,11 +69,16 @@ def _list_safetensors(path: Path) -> dict[str, _Entry]:
         return tensor
 
     with safe_open(path, "pt") as file:
-        names = file.keys()
-        return {n: _Entry(file.get_slice(n).get_shape(), partial(read, n)) for n in names}
+        views = {name: file.get_slice(name) for name in file.offset_keys()}
+        return {
+            name: _Entry(view.get_shape(), _getdtype(view.get_dtype()), partial(read, name))
+            for name, view in sorted(views.items())
+        }
 
 
 def _list_pickle(path: Path) -> dict[str, _Entry]:
     """`weights_only` keeps the file from running code. Mapped, it is read only where it is used."""
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
-    return {name: _Entry(tensor.shape, tensor.detach) for name, tensor in tensors.items()}
+    return {
+        name: _Entry(tensor.shape, tensor.dtype, tensor.detach) for name, tensor in tensors.items()
+    }

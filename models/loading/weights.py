@@ -1,22 +1,27 @@
 """Turns named tensors into the pieces that layers are made of, checking each one's shape."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
-import torch
 from torch import Tensor, nn
 
-from eyrie.models.backends.reference.linear import Linear, make_linear
+from eyrie.models.backends.interface import Backend, Linear
 from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError
+from eyrie.models.loading.linear_method import LinearMethod
 
 
 @dataclass(frozen=True)
 class Weights:
     tensors: Mapping[str, Tensor]
-    device_config: DeviceConfig
+    backend: Backend
+    linear_method: LinearMethod = field(default_factory=LinearMethod)
     prefix: str = ""
+
+    @property
+    def device_config(self) -> DeviceConfig:
+        return self.backend.device_config
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.tensors
@@ -39,8 +44,8 @@ class Weights:
             )
         return tensor
 
-    def vector(self, name: str, width: int) -> Tensor:
-        return self.device_config.put(self.stored(name, width))
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.device_config.put(self.stored(name, size))
 
     def linear(
         self,
@@ -49,21 +54,20 @@ class Weights:
         bias: bool = False,
         order: Tensor | None = None,
     ) -> Linear:
-        """One product for all the named modules, with their outputs side by side, or in `order`."""
-
-        def join(kind: str, *shape: int) -> Tensor:
-            parts = [
-                self.stored(f"{name}.{kind}", out, *shape)
-                for name, out in out_features_by_module.items()
-            ]
-            return torch.cat(parts) if order is None else torch.cat(parts)[order]
-
-        return make_linear(
-            join("weight", in_features), join("bias") if bias else None, self.device_config
+        """One fused layer for all the named modules. `order` permutes its outputs."""
+        method, modules = self.linear_method, out_features_by_module.items()
+        fused = method.fuse(
+            [method.load(self.stored, n, in_features, out, bias) for n, out in modules]
         )
+        if order is not None:
+            fused = method.select_outputs(fused, order)
+        return method.build(fused, self.backend)
 
-    def fill(self, module: nn.Module) -> None:
+    def load_vision_tower(self, module: nn.Module) -> None:
         """Load a library's module, which may have been built on the meta device."""
+        self.backend.patch_vision_tower(
+            module, lambda name, size, out, bias: self.linear(size, {name: out}, bias)
+        )
         state = {
             name: self.device_config.put(self.stored(name, *tensor.shape))
             for name, tensor in module.state_dict().items()

@@ -6,7 +6,7 @@ from typing import Self
 
 from torch import Tensor
 
-from eyrie.models.device import META
+from eyrie.models.backends.select import META
 from eyrie.models.drafters.chain import target_ids
 from eyrie.models.drafters.eagle3 import Eagle3Spec, default_aux_layer_ids
 from eyrie.models.drafters.formats import speculators
@@ -28,9 +28,10 @@ class DraftInit:
     @classmethod
     def fresh(cls, target: Target, recipe: Recipe, vocabulary: Tensor) -> Self:
         """One layer of the target's shape, between the target's embeddings and its head."""
-        spec, names, theirs = target.spec, target.spec.names, target.tensors()
+        spec, names, target_tensors = target.spec, target.spec.names, target.tensors()
+        heads = spec.caches[-1].heads
         config = Eagle3Config(
-            speculators_config=_naming(target),
+            speculators_config=_speculators_config(target),
             transformer_layer_config={
                 "model_type": "llama",
                 "vocab_size": spec.vocab_size,
@@ -38,9 +39,9 @@ class DraftInit:
                 "intermediate_size": spec.layers[-1].mlp.active_size,
                 "hidden_act": "silu",
                 "num_hidden_layers": 1,
-                "num_attention_heads": spec.num_heads,
-                "num_key_value_heads": spec.num_kv_heads,
-                "head_dim": spec.head_dim,
+                "num_attention_heads": heads.num_heads,
+                "num_key_value_heads": heads.num_kv_heads,
+                "head_dim": heads.head_dim,
                 "rms_norm_eps": spec.norm_eps,
                 "max_position_embeddings": spec.max_positions,
                 "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
@@ -53,9 +54,9 @@ class DraftInit:
             norm_output=True,
         )
         tensors = {
-            "embed_tokens.weight": theirs[f"{names.embeddings}.weight"],
-            "norm.weight": theirs[f"{names.final_norm}.weight"],
-            "lm_head.weight": theirs[f"{names.head}.weight"][vocabulary],
+            "embed_tokens.weight": target_tensors[f"{names.embeddings}.weight"],
+            "norm.weight": target_tensors[f"{names.final_norm}.weight"],
+            "lm_head.weight": target_tensors[f"{names.head}.weight"][vocabulary],
         }
         return cls(config, vocabulary, tensors)
 
@@ -70,7 +71,7 @@ class DraftInit:
         layers = stored_layers(raw, list(tensors)) if is_flat else raw["transformer_layer_config"]
         shared = {f.name: getattr(spec, f.name) for f in fields(spec)}
         config = Eagle3Config(
-            speculators_config=_naming(plan.target),
+            speculators_config=_speculators_config(plan.target),
             transformer_layer_config=layers | {"model_type": layer_type_of(tensors)},
             eagle_aux_hidden_state_layer_ids=list(spec.aux_layer_ids),
             **{name: value for name, value in shared.items() if name in Eagle3Config.model_fields},
@@ -84,13 +85,17 @@ class DraftInit:
 
     def drafting(self, vocabulary: Tensor, target: Target) -> Self:
         """With other tokens, if its head is rows of the target's. One of its own cannot change."""
-        theirs = target.tensors()[f"{target.spec.names.head}.weight"]
-        if not theirs[self.vocabulary].bfloat16().equal(self.tensors["lm_head.weight"].bfloat16()):
+        target_tensors = target.tensors()[f"{target.spec.names.head}.weight"]
+        if (
+            not target_tensors[self.vocabulary]
+            .bfloat16()
+            .equal(self.tensors["lm_head.weight"].bfloat16())
+        ):
             return self
-        tensors = {**self.tensors, "lm_head.weight": theirs[vocabulary]}
+        tensors = {**self.tensors, "lm_head.weight": target_tensors[vocabulary]}
         return replace(self, vocabulary=vocabulary, tensors=tensors)
 
 
-def _naming(target: Target) -> SpeculatorsConfig:
+def _speculators_config(target: Target) -> SpeculatorsConfig:
     verifier = Verifier(name_or_path=target.checkpoint.name, architectures=[target.architecture])
     return SpeculatorsConfig(verifier=verifier)

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from safetensors.torch import save
 from torch import Tensor
 
-from eyrie.models.backends.reference.rope import Rotary
+from eyrie.models.backends.reference.backend import ReferenceBackend
 from eyrie.models.device import DeviceConfig
-from eyrie.models.layers.decoder_layer import Embedding, RMSNorm
-from eyrie.models.loading.weights import Weights
+from eyrie.models.layers.embedding import Embedding
+from eyrie.models.layers.norm import RMSNorm
 from eyrie.models.target import Target
 from eyrie.models.training.features import Example
 from eyrie.models.training.init import DraftInit
@@ -30,9 +30,14 @@ class DraftModel:
         self._init, self._device_config = init, device_config
         self.device = device_config.device
         spec, names = target.spec, target.spec.names
-        theirs = Weights(target.tensors(), device_config)
-        self._target_norm = RMSNorm(theirs, names.final_norm, spec.hidden_size, spec.norm_eps)
-        self._target_head = device_config.put(theirs[f"{names.head}.weight"][init.vocabulary])
+        self._backend = ReferenceBackend(device_config)  # the kernels have no gradients
+        target_weights = target.weights(self._backend)
+        self._target_norm = RMSNorm(
+            target_weights, names.final_norm, spec.hidden_size, spec.norm_eps
+        )
+        self._target_head = device_config.put(
+            target_weights[f"{names.head}.weight"][init.vocabulary]
+        )
         self._vocabulary = device_config.indices(init.vocabulary)
         self._is_drafted = torch.zeros(
             spec.vocab_size, dtype=torch.bool, device=device_config.device
@@ -43,8 +48,7 @@ class DraftModel:
         drafter = init.config.describe(spec)
         self._drafter = drafter
         self._assemble(init.tensors)
-        self._rotary = Rotary(drafter.decoder, range(1), device_config)
-        self._window = drafter.decoder.layers[0].attention_range.window
+        self._window = drafter.decoder.caches[0].attention_range.window
         self.parameters = self._weights.parameters
 
     def loss(self, batch: TrainingBatch, recipe: Recipe) -> Tensor:
@@ -85,7 +89,7 @@ class DraftModel:
         }
 
     def _assemble(self, tensors: Mapping[str, Tensor]) -> None:
-        self._weights = TrainableWeights(tensors, self._device_config)
+        self._weights = TrainableWeights(tensors, self._backend)
         self._network = self._drafter.network(self._weights)
         self._embedding = Embedding(self._weights, "embed_tokens", self._drafter.decoder)
 
@@ -100,4 +104,4 @@ class DraftModel:
         )
 
     def _unroll(self, batch: TrainingBatch, num_steps: int) -> Iterator[UnrolledStep]:
-        return unroll(self._network, self._embedding, self._rotary, batch, num_steps)
+        return unroll(self._network, self._embedding, batch, num_steps)

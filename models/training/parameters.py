@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eyrie.models.backends.reference.linear import Linear
+from eyrie.models.backends.interface import Linear
 from eyrie.models.loading.weights import Weights
 
 _FROZEN = "lm_head"
@@ -21,8 +21,8 @@ class TrainableWeights(Weights):
     parameters: list[nn.Parameter] = field(default_factory=list)
     trainable: dict[str, Tensor] = field(default_factory=dict)  # views that follow the parameters
 
-    def vector(self, name: str, width: int) -> Tensor:
-        return self._make_parameter({name: torch.ones(width)})
+    def vector(self, name: str, hidden_size: int) -> Tensor:
+        return self._make_parameter({name: torch.ones(hidden_size)})
 
     def linear(
         self,
@@ -57,6 +57,6 @@ class TrainableWeights(Weights):
         return parameter
 
 
-def _in_float32(product: Linear) -> Linear:
+def _in_float32(linear: Linear) -> Linear:
     """Under autocast, the residual stream, the norms and the loss are to stay in float32."""
-    return lambda rows: product(rows).float()
+    return lambda hidden: linear(hidden).float()

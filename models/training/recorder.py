@@ -6,9 +6,10 @@ from typing import Self
 import numpy as np
 import torch
 
-from eyrie.models.device import DeviceConfig
+from eyrie.models.attention import Span
+from eyrie.models.backends.interface import Backend
 from eyrie.models.drafters.interface import DraftBlock
-from eyrie.models.kv_cache import Span
+from eyrie.models.kv_cache import AttentionRange
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.training.features import Example
 
@@ -18,16 +19,17 @@ class Recorder:
 
     name = "recorder"
     num_speculative_tokens = 0
+    attention_range = AttentionRange()
 
-    def __init__(self, taps: Sequence[int], target: DecoderSpec) -> None:
-        wanted = [*taps, target.num_layers]
+    def __init__(self, aux_layer_ids: Sequence[int], target: DecoderSpec) -> None:
+        wanted = [*aux_layer_ids, target.num_layers]
         self.aux_layer_ids = tuple(sorted(set(wanted)))
-        self.kv_width = len(wanted) * target.hidden_size
+        self.kv_size_per_token = len(wanted) * target.hidden_size
         self._order = [self.aux_layer_ids.index(boundary) for boundary in wanted]
         self._chunks: dict[str, list[np.ndarray]] = {}
         self._ends: dict[str, int] = {}
 
-    def load(self, device_config: DeviceConfig, num_pages: int, page_size: int) -> Self:
+    def load(self, backend: Backend, num_pages: int, page_size: int) -> Self:
         self._page_size = page_size
         self.resize_kv(num_pages)
         return self
@@ -35,11 +37,11 @@ class Recorder:
     def resize_kv(self, num_pages: int) -> None:
         # bfloat16, because a first token's activations can overflow float16. NumPy has no such
         # type, but copies single rows far faster than torch, so it is given their bits.
-        self._pool = np.empty((num_pages * self._page_size, self.kv_width), np.int16)
+        self._pool = np.empty((num_pages * self._page_size, self.kv_size_per_token), np.int16)
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
-        taps = block.aux_hidden_states.chunk(len(self.aux_layer_ids), 1)
-        states = torch.cat([taps[at] for at in self._order], 1).bfloat16().cpu()
+        parts = block.aux_hidden_states.chunk(len(self.aux_layer_ids), 1)
+        states = torch.cat([parts[at] for at in self._order], 1).bfloat16().cpu()
         rest = states.view(torch.int16).numpy()
         for request_id, span in zip(block.request_ids, block.spans, strict=True):
             chunk, rest = rest[: span.length], rest[span.length :]
@@ -54,11 +56,11 @@ class Recorder:
         """As much of the answer as has states. A request that was cut off may have none."""
         self._ends.pop(request_id, None)
         chunks = self._chunks.pop(request_id, [])
-        num_rows = min(sum(map(len, chunks)), len(token_ids) - 1)
-        if num_rows < num_prompt_tokens:
+        num_states = min(sum(map(len, chunks)), len(token_ids) - 1)
+        if num_states < num_prompt_tokens:
             return None
-        kept = torch.tensor(token_ids[: num_rows + 1])
-        states = torch.from_numpy(np.concatenate(chunks)[:num_rows]).view(torch.bfloat16)
+        kept = torch.tensor(token_ids[: num_states + 1])
+        states = torch.from_numpy(np.concatenate(chunks)[:num_states]).view(torch.bfloat16)
         return Example(kept, num_prompt_tokens, states)
 
     def _slots(self, span: Span, start: int, end: int) -> list[int]:

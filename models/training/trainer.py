@@ -27,7 +27,7 @@ _CPU_PART_TOKENS = 700
 
 @dataclass
 class Progress:
-    tokens_per_update: int = 1024  # that of a stored state which does not say
+    tokens_per_update: int
     num_updates: int = 0
     num_tokens: int = 0
     share: float = 0.0  # of the run that is done, by its tokens or by its time: whichever is more

@@ -6,15 +6,16 @@ own keys since. It should foresee what the target says at i+1+t.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
 
-from eyrie.models.backends.reference.rope import Rotary
+from eyrie.models.backends.reference.rope import apply_rope
 from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.eagle3 import Eagle3Network
-from eyrie.models.layers.decoder_layer import Embedding
+from eyrie.models.layers.attention import Attention
+from eyrie.models.layers.embedding import Embedding
 from eyrie.models.training.attention import UnrolledAttention
 from eyrie.models.training.features import Example
 
@@ -34,7 +35,7 @@ class TrainingBatch(NamedTuple):
     def pack(
         cls,
         examples: Sequence[Example],
-        width: int,
+        hidden_size: int,
         window: int | None,
         device_config: DeviceConfig,
     ) -> Self:
@@ -47,13 +48,13 @@ class TrainingBatch(NamedTuple):
         states = device_config.send(torch.cat([example.states for example in examples]))
         return cls(
             UnrolledAttention(lengths, counts, window, device_config),
-            device_config.put(states[:, :-width]),
+            device_config.put(states[:, :-hidden_size]),
             device_config.indices(torch.cat([e.token_ids[-len(e.states) :] for e in examples])),
             # Rotary embeddings see only distances, so each example may count from its first row.
             device_config.indices(torch.cat([torch.arange(length) for length in lengths])),
             drafting,
             device_config.indices(num_later),
-            device_config.put(states[drafting, -width:]),
+            device_config.put(states[drafting, -hidden_size:]),
         )
 
 
@@ -68,30 +69,34 @@ class UnrolledStep(NamedTuple):
 def unroll(
     network: Eagle3Network,
     embedding: Embedding,
-    rotary: Rotary,
     batch: TrainingBatch,
     num_steps: int,
 ) -> Iterator[UnrolledStep]:
     (layer,), drafting = network.layers, batch.drafting
-    own = torch.arange(len(drafting), device=drafting.device)
+    attention, own = (
+        cast(Attention, layer.mixer),
+        torch.arange(len(drafting), device=drafting.device),
+    )
+
+    def project(hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return apply_rope(attention.project(hidden, attention.rope(positions[:, None])))
 
     # Prompt rows are needed for their keys only.
-    joined, residual = network.enter(
+    joined, residual = network.first_layer_inputs(
         network.features(batch.aux_hidden_states), embedding(batch.next_token_ids)
     )
-    queries, first_keys = layer.project(joined, rotary(batch.positions[:, None])[0]).turn()
+    queries, first_keys = project(joined, batch.positions)
     queries, residual = queries.index_select(0, drafting), residual.index_select(0, drafting)
     later_keys: list[Tensor] = []
 
     for depth in range(1, num_steps + 1):
         attended = batch.attention.attend(queries, first_keys, later_keys)
-        logits, features = network.leave(layer.finish(attended, residual))
+        logits, features = network.logits_and_features(layer.finish(attended, residual))
         is_valid = batch.num_later >= depth
         ahead = own + depth * is_valid
         yield UnrolledStep(logits, ahead, is_valid)
         if depth < num_steps:
             token_ids = batch.next_token_ids[drafting[ahead]]
-            joined, residual = network.enter(features, embedding(token_ids))
-            cos_sin = rotary(batch.positions[drafting, None] + depth)[0]
-            queries, new_keys = layer.project(joined, cos_sin).turn()
+            joined, residual = network.first_layer_inputs(features, embedding(token_ids))
+            queries, new_keys = project(joined, batch.positions[drafting] + depth)
             later_keys.append(new_keys)

@@ -10,13 +10,13 @@ from eyrie.actors.encoder import EncoderWorker
 from eyrie.cluster.messages import Batch, DraftInput, EncodeImage, FetchEmbeddings
 from eyrie.cluster.topology import DRAFTER, Address
 from eyrie.deploy.structured.matcher import LLGuidanceMatcher
-from eyrie.models.backends import triton as kernels
-from eyrie.models.backends.triton import cuda_graphs as replay
-from eyrie.models.decoder import LMHead
+from eyrie.models.backends.triton import cuda_graphs
+from eyrie.models.backends.triton.kernels import elementwise
 from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.chain import EagleDrafter
 from eyrie.models.families.idefics3 import Idefics3
-from eyrie.models.layers.decoder_layer import DecoderLayer, Embedding
+from eyrie.models.layers.decoder_layer import DecoderLayer
+from eyrie.models.layers.embedding import Embedding, LMHead
 from tests.kit import tiny
 from tests.kit.eagle import PlainEagle
 from tests.kit.fake_gpu import GPU, FakeGpu, RefusedError, is_on_gpu
@@ -24,7 +24,7 @@ from tests.kit.families import VISION, WRITERS
 from tests.kit.rig import Rig
 from tests.kit.tiny import WIDE
 
-PLACEMENT = DeviceConfig(GPU, torch.bfloat16, fuse=True, replay=True)
+DEVICE_CONFIG = DeviceConfig(GPU, torch.bfloat16, "triton", cuda_graphs=True)
 CUTS = [1, 2]  # each of the three stages has a layer that deepstack rows follow
 FIRST, LAST = Address("stage", 0), Address("stage", len(CUTS))
 MOST_WAITS = {LAST: 1, DRAFTER: 1}  # for a message; the others may not wait at all
@@ -37,7 +37,7 @@ SAMPLINGS = [
 
 
 @dataclass(frozen=True)
-class TemplateMessage:
+class Handled:
     """A worker's handling of one message."""
 
     address: Address
@@ -47,34 +47,34 @@ class TemplateMessage:
 
 
 def serve(
-    model, drafter, has_images=False, device_config=PLACEMENT, most_waits=MOST_WAITS, **options
+    model, drafter, has_images=False, device_config=DEVICE_CONFIG, most_waits=MOST_WAITS, **options
 ):
     """Answers a batch with each kind of sampling, and holds every worker to the rules."""
-    turns = []
+    history = []
     with FakeGpu() as gpu:
         rig = Rig(model, drafter, CUTS, device_config=device_config)
         for address, worker in rig.pipeline.by_address.items():
-            worker.handle = checked(worker, address, gpu, most_waits.get(address, 0), turns)
+            worker.handle = checked(worker, address, gpu, most_waits.get(address, 0), history)
         for number, sampling in enumerate(SAMPLINGS):
             parts = (WIDE, "?") if has_images and number == 0 else (str(number),)
             rig.add(*parts, max_tokens=3 + number % 2, **{"ignore_eos": True} | sampling | options)
         rig.run()
-    assert [update.error for update in rig.updates if update.error] == []
+    assert [each.failure for each in rig.outputs if each.failure] == []
     assert rig.stats.draft_tokens > 0
     assert any(len(set(block.num_proposals) - {0}) > 1 for block in rig.blocks), "chains alike"
     for address in LAST, DRAFTER:
-        assert any(turn.waits for turn in turns if turn.address == address)
-    return gpu, turns
+        assert any(handled.waits for handled in history if handled.address == address)
+    return gpu, history
 
 
-def checked(worker, address, gpu, most_waits, turns):
+def checked(worker, address, gpu, most_waits, history):
     handle = worker.handle
 
     def check(message, tensors):
         assert_placed(tensors, f"sent to {address}")
         gpu.waits.clear()
         handle(message, tensors)
-        turns.append(TemplateMessage(address, message, set(tensors), list(gpu.waits)))
+        history.append(Handled(address, message, set(tensors), list(gpu.waits)))
         if isinstance(message, EncodeImage):  # towers read their grids, but no step waits for them
             assert_placed(worker.cache, "cached")
         else:
@@ -89,26 +89,26 @@ def assert_placed(tensors, fate):
         assert tensor.dtype == torch.bfloat16, f"{name} is {fate} as {tensor.dtype}"
 
 
-def received(turns, address, kind):
+def received(history, address, kind):
     """The names of the tensors that came with such messages."""
-    chosen = (t for t in turns if t.address == address and isinstance(t.message, kind))
-    return {name for turn in chosen for name in turn.tensors}
+    chosen = (t for t in history if t.address == address and isinstance(t.message, kind))
+    return {name for handled in chosen for name in handled.tensors}
 
 
 @pytest.fixture(params=["padded", "unpadded"])
 def is_padded(request, monkeypatch):
     if request.param == "unpadded":
-        monkeypatch.setattr(replay, "_MOST_PAGES", -1)  # every batch is too large for a graph
+        monkeypatch.setattr(cuda_graphs, "_MAX_PAGES", -1)  # every batch is too large for a graph
     return request.param == "padded"
 
 
 @pytest.mark.parametrize("family", WRITERS)
 def test_every_family_with_eagle3(model_of, drafter, family, is_padded):
-    gpu, turns = serve(model_of(family), drafter, has_images=family in VISION)
+    gpu, history = serve(model_of(family), drafter, has_images=family in VISION)
     assert {"_norm", "_rope_and_store", "_attend", "_best_of_each_block"} <= set(gpu.launches)
     assert (gpu.num_captures > 0) == is_padded
-    assert received(turns, FIRST, FetchEmbeddings) == ({"images"} if family in VISION else set())
-    assert ("extra.2" in received(turns, LAST, Batch)) == family.startswith("qwen3_vl")
+    assert received(history, FIRST, FetchEmbeddings) == ({"images"} if family in VISION else set())
+    assert ("extra.2" in received(history, LAST, Batch)) == family.startswith("qwen3_vl")
 
 
 @pytest.mark.parametrize(
@@ -117,8 +117,8 @@ def test_every_family_with_eagle3(model_of, drafter, family, is_padded):
 )
 def test_the_first_eagle(model_of, tmp_path, family, model_type, takes_images, is_padded):
     drafter = PlainEagle(model_type).write(tmp_path)
-    _, turns = serve(model_of(family), drafter, has_images=takes_images)
-    assert ("draft_images" in received(turns, DRAFTER, DraftInput)) == takes_images
+    _, history = serve(model_of(family), drafter, has_images=takes_images)
+    assert ("draft_images" in received(history, DRAFTER, DraftInput)) == takes_images
 
 
 @pytest.mark.parametrize("option", ["norm_before_fc", "fc_norm"])
@@ -137,7 +137,7 @@ def test_steering_adds_no_wait_and_logprobs_add_two(model_of, drafter, monkeypat
 
 
 def test_without_triton_only_the_sampler_waits_more(model_of, drafter):
-    plain = replace(PLACEMENT, fuse=False)
+    plain = replace(DEVICE_CONFIG, backend="reference")
     gpu, _ = serve(model_of("qwen3_vl"), drafter, True, plain, MOST_WAITS | {LAST: math.inf})
     assert gpu.launches == []
 
@@ -155,7 +155,7 @@ def add_host_rows(rows):
     ("owner", "method", "fault", "complaint"),
     [
         (DecoderLayer, "finish", add_host_rows, "mixes the card"),
-        (Embedding, "__call__", torch.Tensor.cpu, "mixes the card"),
+        (Embedding, "__call__", torch.Tensor.cpu, "_norm was given a host tensor"),
         (DecoderLayer, "finish", read, "a graph cannot hold item"),
         (Idefics3, "fuse_embeddings", read, "too many waits in .*stage.*item at .*test_devices"),
         (LMHead, "__call__", read, "too many waits in .*stage.*item.*tolist"),
@@ -184,7 +184,7 @@ REFUSED = {
     "adding to a host number": lambda x, host: host[0].add_(x[0]),
     "a weight never loaded": lambda x, host: x * torch.ones(4, device="meta"),
     "numpy": lambda x, host: x.numpy(),
-    "a kernel": lambda x, host: kernels.rms_norm(x[None], host, 1e-6),
+    "a kernel": lambda x, host: elementwise.rms_norm(x[None], host, 1e-6),
 }
 WAITING = {
     "item": lambda x, host: x[0].item(),
@@ -208,8 +208,8 @@ FREE = {
     "a host number": lambda x, host: x * host[0],
     "indices": lambda x, host: x[x.long()],
     "a range": lambda x, host: x + torch.arange(4, device=x.device),
-    "pinned memory": lambda x, host: PLACEMENT.send(host),
-    "a kernel": lambda x, host: kernels.rms_norm(x[None], x, 1e-6),
+    "pinned memory": lambda x, host: DEVICE_CONFIG.send(host),
+    "a kernel": lambda x, host: elementwise.rms_norm(x[None], x, 1e-6),
 }
 
 
@@ -244,4 +244,4 @@ def test_the_gpu_allows(gpu, case):
 
 def test_a_graph_cannot_hold_a_copy_from_the_host(gpu):
     with pytest.raises(RefusedError, match="graph"):
-        gpu.capture(lambda: PLACEMENT.indices([1]))
+        gpu.capture(lambda: DEVICE_CONFIG.indices([1]))

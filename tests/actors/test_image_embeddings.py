@@ -101,9 +101,9 @@ def test_a_wrong_row_count_fails_that_request_alone(vision_model, oracle):
     rig = Rig(vision_model, target=with_family(vision_model, DropsARow))
     bad, good = rig.add(TALL), rig.add(WIDE)
     rig.run()
-    (failure,) = (update for update in rig.updates if update.error)
+    (failure,) = (each for each in rig.outputs if each.failure)
     assert failure.request_id == bad.id
-    assert "gave [11, 32] rows, not [12, 32]" in str(failure.error)
+    assert "gave [11, 32] rows, not [12, 32]" in str(failure.failure.as_error())
     oracle.assert_greedy((WIDE,), 12, output(good))
 
 

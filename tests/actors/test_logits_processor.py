@@ -14,7 +14,7 @@ from llguidance import LLParserLimits
 from eyrie.deploy.structured import matcher as vocabulary
 from tests.kit import tiny
 from tests.kit.oracle import assert_same
-from tests.kit.rig import Rig, Scripted, output
+from tests.kit.rig import Rig, Scripted, logprobs_of, output
 from tests.kit.tiny import EOS, WIDE
 
 BYTES = tiny.tokenizer().backend_tokenizer
@@ -76,7 +76,7 @@ def test_logprobs_of_accepted_replaced_and_bonus_tokens_are_the_models_own(
     for rig in [plain, *rigs_that_draft(vision_model, baseline)]:
         rig.add("A neighbour that wants none, and one that wants more", ignore_eos=True)
         rig.add("More", logprobs=True, top_logprobs=9)
-        rankings = torch.tensor([note.ranking for note in run(rig, **options).notes])
+        rankings = logprobs_of(run(rig, **options))
         assert rankings[..., 0].tolist() == token_ids.tolist()
         assert_same(rankings[..., 1], expected.gather(1, token_ids))
 
@@ -191,7 +191,7 @@ def test_steering_survives_the_loss_of_a_batch_in_flight(vision_model, plain, dr
     rig.scheduler.reset()
     rig.run()
     assert request.token_ids == baseline.token_ids
-    assert_same(*(torch.tensor([n.ranking for n in r.notes]) for r in (request, baseline)))
+    assert_same(logprobs_of(request), logprobs_of(baseline))
 
 
 def test_a_grammar_that_gives_out_fails_only_its_own_request(vision_model, drafter, monkeypatch):
@@ -202,9 +202,9 @@ def test_a_grammar_that_gives_out_fails_only_its_own_request(vision_model, draft
         "Hi", response_format={"type": "json_object", "schema": schema}, max_tokens=400
     )
     assert len(rig.answer("Hi", max_tokens=100, ignore_eos=True)) == 100
-    (failure,) = (update for update in rig.updates if update.error)
-    assert (failure.request_id, failure.error.status) == (doomed.id, 400)
-    assert "response_format cannot be enforced" in str(failure.error)
+    (failure,) = (each for each in rig.outputs if each.failure)
+    assert (failure.request_id, failure.failure.as_error().status) == (doomed.id, 400)
+    assert "response_format cannot be enforced" in str(failure.failure.as_error())
     assert doomed.num_output_tokens > 0
 
 
@@ -213,10 +213,10 @@ def test_drafts_do_not_use_up_a_grammar(vision_model, plain, monkeypatch):
     schema = {"type": "string", "pattern": "[aeiou].{6}x$", "maxLength": 40}
     options = {"response_format": {"type": "json_object", "schema": schema}, "max_tokens": 200}
     expected, starts = plain.answer("Hi", **options), []
-    start_over = vocabulary.LLGuidanceMatcher._start_over
+    start_over = vocabulary.LLGuidanceMatcher._rebuild
     monkeypatch.setattr(vocabulary, "GRAMMAR_LIMITS", LLParserLimits(max_lexer_states=400))
     monkeypatch.setattr(
-        vocabulary.LLGuidanceMatcher, "_start_over", lambda guide: starts.append(start_over(guide))
+        vocabulary.LLGuidanceMatcher, "_rebuild", lambda guide: starts.append(start_over(guide))
     )
     rig = Rig(vision_model, Stubborn([token("a"), token("b"), token("e")]))
     assert rig.answer("Hi", **options) == expected

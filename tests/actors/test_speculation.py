@@ -57,7 +57,7 @@ def test_draft_logits_equal_the_reference_after_any_number_of_accepted_drafts(
     """The real drafter runs, but the coordinator is handed scripted drafts in place of its own."""
     drafter = tiny.write_drafter(tmp_path, **options)
     script = plain_run(vision_model, *PARTS, max_tokens=30, ignore_eos=True)
-    _, aux_layer_ids = oracle.forward(PARTS, output(script))
+    _, hidden_states = oracle.forward(PARTS, output(script))
     reference = PlainEagle3(drafter, oracle)
 
     rig = Rig(vision_model, drafter, [3])
@@ -65,7 +65,7 @@ def test_draft_logits_equal_the_reference_after_any_number_of_accepted_drafts(
     while not rig.draft_logits:
         rig.step()
     for num_right in 3, 0, 2, 1, 0, 3:
-        expected = reference.draft(aux_layer_ids, request.token_ids, 3)
+        expected = reference.draft(hidden_states, request.token_ids, 3)
         assert_same(torch.cat(rig.draft_logits[-3:]), expected)
         assert request.drafts == reference.target_ids[expected.argmax(-1)].tolist()
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from eyrie.actors.stage import StageWorker
+from eyrie.models.backends.select import select_backend
+from eyrie.models.device import DeviceConfig
 from eyrie.models.loading.tensor_files import TensorFiles
 from tests.kit import tiny
 from tests.kit.oracle import PlainEagle3, assert_same
@@ -23,8 +25,8 @@ def test_every_stage_cut_gives_the_reference_taps_and_draft_logits(
     drafter, parts = tiny.write_drafter(tmp_path, aux_hidden_states), (WIDE, "?")
     prompt = oracle.inputs(*parts).input_ids[0].tolist()
     first_token = oracle.greedy(parts, 1)[0]
-    logits, aux_layer_ids = oracle.forward(parts)
-    draft_logits = PlainEagle3(drafter, oracle).draft(aux_layer_ids, prompt + first_token, 3)
+    logits, hidden_states = oracle.forward(parts)
+    draft_logits = PlainEagle3(drafter, oracle).draft(hidden_states, prompt + first_token, 3)
     for cuts in EVERY_CUT:
         rig = Rig(vision_model, drafter, cuts)
         rig.add(*parts)
@@ -33,7 +35,7 @@ def test_every_stage_cut_gives_the_reference_taps_and_draft_logits(
         assert_same(rig.logits[0], logits[-1:])
         assert_same(
             rig.valid_aux_hidden_states(),
-            torch.cat([aux_layer_ids[aux_index] for aux_index in aux_hidden_states], -1),
+            torch.cat([hidden_states[layer] for layer in aux_hidden_states], -1),
         )
         assert_same(torch.cat(rig.draft_logits), draft_logits)
 
@@ -57,6 +59,6 @@ def test_a_stage_reads_only_its_own_tensors(vision_model, monkeypatch):
     owned = [["embed_tokens", 0, 1], [2, 3, 4], [5, 6, 7, "norm", "lm_head"]]
     for rank, expected in enumerate(owned):
         read.clear()
-        StageWorker(plan, rank, send=None)
+        StageWorker(plan, select_backend(DeviceConfig.on_cpu()), rank, send=None)
         parts = {n.removeprefix("model.text_model.").removeprefix("layers.") for n in read}
         assert {part.split(".")[0] for part in parts} == set(map(str, expected))

@@ -8,7 +8,7 @@ from tests.kit.families import VISION, WRITERS
 from tests.kit.oracle import PlainEagle3, assert_same, oracle_for
 from tests.kit.rig import Rig, Scripted, output
 from tests.kit.tiny import WIDE
-from tests.kit.triton_device import FUSED, REPLAYED
+from tests.kit.triton_device import GRAPHED, TRITON
 
 # Between them these have head norms of both kinds, blocks, experts, three axes and extra rows.
 IN_CI = ["llama4_text", "qwen3_vl"]
@@ -26,19 +26,19 @@ def exact_convolutions():
 )
 def test_logits_and_taps(model_of, family):
     model, parts = model_of(family), (WIDE,) if family in VISION else ("Hello",)
-    rig = Rig(model, Scripted([]), [3], device_config=REPLAYED)
+    rig = Rig(model, Scripted([]), [3], device_config=GRAPHED)
     answer = rig.answer(*parts, max_tokens=2, ignore_eos=True)
-    logits, aux_layer_ids = oracle_for(model).forward(parts, answer[:-1])
+    logits, hidden_states = oracle_for(model).forward(parts, answer[:-1])
     assert_same(torch.cat(rig.logits).cpu(), logits[-2:])
     assert_same(
         rig.valid_aux_hidden_states().cpu(),
-        torch.cat([aux_layer_ids[aux_index] for aux_index in (2, 4, 5)], -1),
+        torch.cat([hidden_states[layer] for layer in (2, 4, 5)], -1),
     )
 
 
 @pytest.mark.parametrize(
     "device_config",
-    [pytest.param(FUSED, marks=pytest.mark.gpu), REPLAYED],
+    [pytest.param(TRITON, marks=pytest.mark.gpu), GRAPHED],
     ids=["eager", "replayed"],
 )
 def test_drafts_and_text_of_a_batch(tmp_path, device_config):

@@ -8,7 +8,7 @@ import torch
 from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.warmup import make_warmup_batches, warm_up
 from eyrie.cluster.gpu_memory import GpuMemory
-from eyrie.cluster.scheduler.scheduler import SchedulerConfig
+from eyrie.cluster.scheduler.config import SchedulerConfig
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import ENCODER, Address
 from eyrie.models.device import PADDED_SIZES
@@ -58,17 +58,18 @@ def on_gpus(model, num_gpus, **values):
 
 def test_gpus_get_bfloat16_graphs_and_larger_steps(text_model):
     plan, _ = on_gpus(text_model, 1)
-    assert (plan.device_config.dtype, plan.device_config.replay) == (torch.bfloat16, True)
+    assert (plan.device_config.dtype, plan.device_config.cuda_graphs) == (torch.bfloat16, True)
     assert plan.scheduler_config.max_num_batched_tokens == 2048
     eager = on_gpus(text_model, 1, enforce_eager=True, dtype="float16")[0].device_config
-    assert (eager.dtype, eager.replay) == (torch.float16, False)
+    assert (eager.dtype, eager.cuda_graphs) == (torch.float16, False)
 
 
 def test_workers_on_a_gpu_share_its_budget_and_the_fullest_sets_the_pool(vision_model, drafter):
     values = {"drafter": str(drafter), "stage_layers": "2,6", "gpu_memory_utilization": 1}
     plan, settings = on_gpus(vision_model, 2, encoder_cache_memory_bytes=8192, **values)
-    layer = 16 * 2 * plan.target.spec.num_kv_heads * plan.target.spec.head_dim * 2
-    first, last = 2 * layer, 6 * layer + 16 * plan.drafter.kv_width * 2
+    heads = plan.target.spec.caches[0].heads
+    layer = 16 * 2 * heads.num_kv_heads * heads.head_dim * 2
+    first, last = 2 * layer, 6 * layer + 16 * plan.drafter.kv_size_per_token * 2
     assert [plan.page_bytes(gpu) for gpu in plan.gpus] == [first, last]
 
     def fit(*free_bytes):
@@ -88,5 +89,6 @@ def test_weights_are_counted_before_they_are_loaded(model_of, family):
     network = oracle_for(model_of(family)).model
     held = sum(p.numel() for _, p in network.named_parameters(remove_duplicate=False))
     final_norm = plan.target.spec.hidden_size
-    assert sum(map(plan.weight_bytes, plan.addresses)) == 2 * (held - final_norm)
+    table = network.get_input_embeddings().weight.numel()  # it stays in float32, so counts twice
+    assert sum(map(plan.weight_bytes, plan.addresses)) == 2 * (held - final_norm + table)
     assert min(map(plan.weight_bytes, [ENCODER, Address("stage", 1)])) > 0

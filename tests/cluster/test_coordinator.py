@@ -3,13 +3,24 @@ import asyncio
 import pytest
 
 from eyrie.cluster.coordinator import Coordinator
+from eyrie.cluster.engine_messages import AddRequests, NewRequest
 from eyrie.cluster.errors import WorkerLostError
 from eyrie.cluster.messages import SamplerOutput
-from eyrie.cluster.scheduler.scheduler import SchedulerConfig
+from eyrie.cluster.scheduler.config import SchedulerConfig
 from eyrie.cluster.topology import DRAFTER, ENCODER, Address, WorkerInfo, count_stage_devices
+from eyrie.deploy.engine.coordinator_client import CoordinatorClient
 from tests.kit.simulation import make_request
 
 LIMITS = SchedulerConfig(64, 4, 0, max_num_seqs=8, max_num_batched_tokens=4)
+
+
+async def generate(coordinator, request, *has_text):
+    """Requests of one coordinator share a client, as they do in the front end."""
+    coordinator.client = getattr(coordinator, "client", None) or CoordinatorClient(coordinator)
+    message = AddRequests([NewRequest(request.id, request.token_ids, request.max_tokens)])
+    async for output in coordinator.client.generate(message, *has_text):
+        if output.token_ids:
+            yield output
 
 
 class SilentPipeline:
@@ -28,8 +39,8 @@ class SilentPipeline:
 def test_one_batch_is_in_flight_for_each_distinct_device(devices, expected):
     async def run():
         pipeline = SilentPipeline(devices)
-        updates = Coordinator(pipeline, LIMITS).generate(make_request(*[0] * 40))
-        reader = asyncio.ensure_future(anext(updates))
+        outputs = generate(Coordinator(pipeline, LIMITS), make_request(*[0] * 40))
+        reader = asyncio.ensure_future(anext(outputs))
         await asyncio.sleep(0)
         reader.cancel()
         return len(pipeline.commands)
@@ -62,12 +73,12 @@ class InstantPipeline:
 
 @pytest.mark.parametrize("num_streams", [1, 32, 128])
 def test_tokens_gather_but_the_first_and_last_never_wait(monkeypatch, num_streams):
-    monkeypatch.setattr("eyrie.cluster.coordinator._REST_FOR_EACH_STREAM_S", 100)
-    monkeypatch.setattr("eyrie.cluster.coordinator._LONGEST_REST_S", 100)
+    monkeypatch.setattr("eyrie.deploy.engine.coordinator_client._INTERVAL_PER_STREAM_S", 100)
+    monkeypatch.setattr("eyrie.deploy.engine.coordinator_client._MAX_INTERVAL_S", 100)
 
     async def read(coordinator, first_token):
-        updates = coordinator.generate(make_request(first_token, max_tokens=6))
-        return [len(update.token_ids) async for update in updates]
+        outputs = generate(coordinator, make_request(first_token, max_tokens=6))
+        return [len(output.token_ids) async for output in outputs]
 
     async def run():
         coordinator = Coordinator(InstantPipeline(), LIMITS)
@@ -78,14 +89,16 @@ def test_tokens_gather_but_the_first_and_last_never_wait(monkeypatch, num_stream
 
 
 def test_no_token_waits_until_there_is_text(monkeypatch):
-    monkeypatch.setattr("eyrie.cluster.coordinator._SHORTEST_REST_S", 100)
-    monkeypatch.setattr("eyrie.cluster.coordinator._LONGEST_REST_S", 100)
+    monkeypatch.setattr("eyrie.deploy.engine.coordinator_client._MIN_INTERVAL_S", 100)
+    monkeypatch.setattr("eyrie.deploy.engine.coordinator_client._MAX_INTERVAL_S", 100)
 
     async def run():
         sizes, request = [], make_request(0, max_tokens=30)
-        updates = Coordinator(InstantPipeline(), LIMITS).generate(request, lambda: len(sizes) > 2)
-        async for update in updates:
-            sizes.append(len(update.token_ids))
+        outputs = generate(
+            Coordinator(InstantPipeline(), LIMITS), request, lambda _: len(sizes) > 2
+        )
+        async for output in outputs:
+            sizes.append(len(output.token_ids))
         return sizes
 
     assert len(asyncio.run(run())) == 4
@@ -97,11 +110,11 @@ def test_tokens_that_gathered_are_sent_even_if_no_more_come():
         send, pipeline.send = pipeline.send, lambda batch: batch.id < 3 and send(batch)
         coordinator = Coordinator(pipeline, LIMITS)
         coordinator.scheduler.add(make_request(1, max_tokens=9))
-        updates = coordinator.generate(make_request(0, max_tokens=9))
+        outputs = generate(coordinator, make_request(0, max_tokens=9))
         async with asyncio.timeout(30):
             tokens = []
             while len(tokens) < 3:
-                tokens += (await anext(updates)).token_ids
+                tokens += (await anext(outputs)).token_ids
             return tokens
 
     assert asyncio.run(run()) == [1, 2, 3]
@@ -111,10 +124,10 @@ def test_a_failure_right_after_a_token_reaches_the_reader():
     async def run():
         pipeline = InstantPipeline()
         send, pipeline.send = pipeline.send, lambda batch: send(batch) if batch.id < 1 else 1 / 0
-        updates = Coordinator(pipeline, LIMITS).generate(make_request(0))
-        assert (await anext(updates)).token_ids == [1]
+        outputs = generate(Coordinator(pipeline, LIMITS), make_request(0))
+        assert (await anext(outputs)).token_ids == [1]
         with pytest.raises(WorkerLostError, match="ZeroDivisionError"):
-            await asyncio.wait_for(anext(updates), 30)
+            await asyncio.wait_for(anext(outputs), 30)
 
     asyncio.run(run())
 
@@ -125,7 +138,7 @@ def test_a_batch_that_cannot_be_sent_fails_its_readers_and_the_health_check():
         pipeline.send = lambda command: 1 / 0
         coordinator = Coordinator(pipeline, LIMITS)
         with pytest.raises(WorkerLostError, match="ZeroDivisionError"):
-            await anext(coordinator.generate(make_request(0)))
+            await anext(generate(coordinator, make_request(0)))
         with pytest.raises(WorkerLostError):
             coordinator.check_health()
 

@@ -77,7 +77,7 @@ def test_a_long_request_outlives_any_number_of_losses_that_are_not_its_doing():
     request = run.add(make_request(0, max_tokens=300))
     while not request.is_finished:
         enough = request.num_output_tokens + 20
-        while run.step() and (request.num_output_tokens < enough or not request.num_flights):
+        while run.step() and (request.num_output_tokens < enough or not request.num_in_flight):
             pass
         run.lose_workers()
     assert run.outputs[request.id] == expected_output(request)

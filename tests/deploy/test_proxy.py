@@ -6,7 +6,8 @@ import pytest
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.testclient import TestClient
 
-from eyrie.deploy.api import routes, uploads
+from eyrie.deploy.api import uploads
+from eyrie.deploy.api.protocol.bodies import BODY_OF_PATH
 from eyrie.deploy.proxy import BufferBodies, ReplicaErrors
 
 CHAT = "/v1/chat/completions"
@@ -38,7 +39,7 @@ def test_other_responses_pass_unchanged(path, original):
 
 
 @pytest.mark.parametrize("connection", ["keep-alive", "close"])
-@pytest.mark.parametrize("path", routes._BODIES)
+@pytest.mark.parametrize("path", BODY_OF_PATH)
 def test_an_oversized_body_never_reaches_the_proxy(path, connection, monkeypatch):
     monkeypatch.setattr("eyrie.deploy.api.http.MAX_BODY_BYTES", 1 << 20)
     http = TestClient(BufferBodies(PlainTextResponse("taken")), headers={"connection": connection})

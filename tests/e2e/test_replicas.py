@@ -13,7 +13,7 @@ import pytest
 import eyrie
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.cli.banner import describe_exposure
+from eyrie.deploy.serve.summary import describe_exposure
 from tests.kit.quiet import watched_environment
 from tests.kit.rig import chat, replies
 from tests.kit.server import EYRIE, KEY, Endpoint, is_alive, wait_until

@@ -12,10 +12,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from eyrie.models.backends import triton as kernels
+from eyrie.models.backends.select import select_backend
+from eyrie.models.backends.triton.kernels import elementwise, moe
+from eyrie.models.kv_cache import AttentionRange
 from eyrie.models.sampling import SamplingMetadata
-from eyrie.models.spec import AttentionRange
-from tests.kit.triton_device import FUSED
+from tests.kit.triton_device import TRITON
 from tests.models.backends.test_triton import DECODING, PREFILL, attend, noise
 
 shared_memory = {}
@@ -40,15 +41,18 @@ def compile_instead(kernel, *arguments, run=JITFunction.run, **options):
 
 if __name__ == "__main__":
     JITFunction.run = compile_instead
-    device_config, rows = replace(FUSED, dtype=torch.bfloat16), noise(2, 4096, dtype=torch.bfloat16)
+    device_config, rows = (
+        replace(TRITON, dtype=torch.bfloat16),
+        noise(2, 4096, dtype=torch.bfloat16),
+    )
     attend(device_config, torch.bfloat16, DECODING, (32, 8, 128), AttentionRange(window=6), True)
     attend(device_config, torch.bfloat16, PREFILL, (32, 8, 128), AttentionRange(block=8), False)
-    kernels.rms_norm(rows, rows[0], 0.1)
-    kernels.add_and_norm(rows, rows, rows[0], 0.1)
-    kernels.silu_and_mul(rows)
-    kernels.sample(rows, [SamplingMetadata(range(2), 1, 0.5, 0, 0)], device_config)
+    elementwise.rms_norm(rows, rows[0], 0.1)
+    elementwise.add_and_norm(rows, rows, rows[0], 0.1)
+    elementwise.silu_and_mul(rows)
+    select_backend(device_config).sample(rows, [SamplingMetadata(range(2), 1, 0.5, 0, 0)])
     stack = torch.empty(128, 1536, 2048, dtype=torch.bfloat16, device="meta")  # Qwen3-30B-A3B's
     for count in (1, 512, 2048):  # one for each shape of tile
-        groups = kernels.group_by_expert(stack.new_empty(count, 8, dtype=torch.int64), len(stack))
-        kernels.grouped_matmul(stack.new_empty(count, 8, 2048), stack, groups)
+        groups = moe.group_by_expert(stack.new_empty(count, 8, dtype=torch.int64), len(stack))
+        moe.grouped_matmul(stack.new_empty(count, 8, 2048), stack, groups)
     print(json.dumps(shared_memory))

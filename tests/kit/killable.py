@@ -6,13 +6,10 @@ from contextlib import asynccontextmanager
 import httpx2
 
 from eyrie.actors.local import LocalPipeline
-from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.settings import Settings
-from eyrie.cluster.watchdog import TimeBudget
 from eyrie.deploy.api.routes import build_routes
-from eyrie.deploy.engine.engine import Engine
 from eyrie.deploy.engine.inputs import InputProcessor
-from tests.kit.rig import make_plan
+from tests.kit.rig import make_engine, make_plan
 
 
 class KillablePipeline(LocalPipeline):
@@ -36,15 +33,14 @@ class KillablePipeline(LocalPipeline):
 async def serving(model, drafter="none", grace=float("inf"), **values):
     plan, _ = make_plan(model, drafter, [3], max_num_batched_tokens=16, max_num_seqs=2)
     settings = Settings(model=str(model), max_num_seqs=2, **values)
-    coordinator = Coordinator(KillablePipeline(plan), plan.scheduler_config, TimeBudget(grace))
-    engine = Engine(InputProcessor(settings, plan), coordinator)
+    engine = make_engine(InputProcessor(settings, plan), KillablePipeline(plan), plan, grace)
     transport = httpx2.ASGITransport(build_routes(engine, settings, "r1"))
     try:
         async with asyncio.timeout(60), httpx2.AsyncClient(transport=transport) as http:
             http.base_url = "http://test"
             yield engine, http
     finally:
-        coordinator.close()
+        engine.coordinator.close()
 
 
 async def until(condition):

@@ -1,17 +1,19 @@
 """Made-up models that write each format of tool calls, and a walk through their grammars."""
 
 import json
+from dataclasses import replace
 from functools import cache, cached_property
 
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from eyrie.cluster.engine_messages import Grammar
 from eyrie.cluster.errors import RequestError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.api.protocol.bodies import ChatBody
-from eyrie.deploy.engine.replies import join_calls
+from eyrie.deploy.engine.replies import ChoiceOutput, Reply
+from eyrie.deploy.parsers.events import join_calls
 from eyrie.deploy.parsers.output_format import OutputFormat
-from eyrie.deploy.parsers.output_parser import ParsedText
 from eyrie.deploy.structured.lark import GRAMMAR_LIMITS
 from eyrie.deploy.structured.matcher import Vocabulary
 
@@ -99,21 +101,25 @@ class Answer:
         body = ChatBody.parse({"messages": [{"role": "user", "content": "?"}], **fields})
         output_format = _output_format(template, marker_kind, **settings or {})
         self._vocabulary = _vocabulary(marker_kind)
-        self.form = output_format.form(body, self.tokenizer.encode(prompt).ids)
+        request, prompt_ids = body.to_request(), self.tokenizer.encode(prompt).ids
+        self.constraints = output_format.constraints_for(
+            request.prompt, request.json_schema, prompt_ids
+        )
 
     def read(self, *pieces):
         """The content, the reasoning, and each call's name and text of arguments."""
         parts = self.read_whole(*pieces)
-        return parts.content, parts.reasoning, [(c.name, c.arguments) for c in parts.tool_calls]
+        return parts.text, parts.reasoning, [(c.name, c.arguments) for c in parts.tool_calls]
 
-    def read_whole(self, *pieces):
-        parser = self.form.parser()
-        parts = [parser.feed(piece, at == len(pieces)) for at, piece in enumerate(pieces, 1)]
-        return ParsedText(
-            "".join(part.content for part in parts),
-            "".join(part.reasoning for part in parts),
-            join_calls(call for part in parts for call in part.tool_calls),
-        )
+    def events(self, *chunks):
+        parser = self.constraints.parser()
+        return [
+            e for at, text in enumerate(chunks, 1) for e in parser.feed(text, at == len(chunks))
+        ]
+
+    def read_whole(self, *chunks):
+        reply = Reply.of(ChoiceOutput(0, self.events(*chunks), [], [], None, None))
+        return replace(reply, tool_calls=join_calls(reply.tool_calls))
 
     def read_every_way(self, text):
         whole = self.read(text)
@@ -124,8 +130,8 @@ class Answer:
 
     def fault(self, text, is_out_of_tokens=False):
         """What the check of a finished answer says of it, if anything."""
-        if check := self.form.check():
-            check.add(self.read_whole(text))
+        if check := self.constraints.check():
+            check.add(self.events(text))
             try:
                 check.run(is_out_of_tokens)
             except RequestError as error:
@@ -137,16 +143,18 @@ class Answer:
 
     @cached_property
     def _first_matcher(self):
-        matcher = LLMatcher(self._guide, self.form.grammar, log_level=0, limits=GRAMMAR_LIMITS)
+        matcher = LLMatcher(
+            self._guide, self.constraints.grammar, log_level=0, limits=GRAMMAR_LIMITS
+        )
         assert not matcher.is_error(), matcher.get_error()
         return matcher
 
     def guide(self):
-        return self._vocabulary.compile(self.form.grammar, "grammar")
+        return self._vocabulary.compile(Grammar(self.constraints.grammar, "grammar"))
 
     def allows(self, text, spelt=False):
         """With `spelt`, markers too are given byte by byte."""
-        if self.form.grammar is None:
+        if self.constraints.grammar is None:
             return True
         pieces = text if spelt else [text]
         token_ids = [i for piece in pieces for i in self.tokenizer.encode(piece).ids]
@@ -188,6 +196,6 @@ class Answer:
 
     def _text_of(self, token_ids):
         added = self.tokenizer.get_added_tokens_decoder()
-        dropped = {at for at, token in added.items() if token.special} - self.form.markers
+        dropped = {at for at, token in added.items() if token.special} - self.constraints.markers
         kept = [at for at in token_ids if at not in dropped]
         return self.tokenizer.decode(kept, skip_special_tokens=False)

@@ -1,6 +1,8 @@
 """The real scheduler and workers in one thread, with probes on what they compute."""
 
 import asyncio
+import math
+import uuid
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cache
@@ -10,15 +12,19 @@ import torch
 from eyrie.actors.local import LocalPipeline
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.coordinator import Coordinator
-from eyrie.cluster.scheduler.scheduler import Scheduler, SchedulerConfig
+from eyrie.cluster.scheduler.config import SchedulerConfig
+from eyrie.cluster.scheduler.request import Request
+from eyrie.cluster.scheduler.scheduler import Scheduler
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import DRAFTER, Address
+from eyrie.cluster.watchdog import TimeBudget
 from eyrie.deploy.api.protocol.bodies import ChatBody
 from eyrie.deploy.engine.engine import Engine
 from eyrie.deploy.engine.inputs import InputProcessor
-from eyrie.deploy.engine.replies import join
+from eyrie.deploy.engine.replies import Reply, join
 from eyrie.deploy.media.urls import to_data_url
 from eyrie.models.drafters.chain import EagleDrafter
+from eyrie.models.kv_cache import AttentionRange
 from tests.kit.tiny import VOCAB_SIZE
 
 
@@ -36,8 +42,15 @@ def chat(*parts, **options):
     return {"messages": [message(*parts)], "temperature": 0, "max_tokens": 12} | options
 
 
+def process(input_processor, body):
+    return input_processor.process(body.to_request(), uuid.uuid4().hex)
+
+
 def admit(input_processor, *parts, **options):
-    return asyncio.run(input_processor.admit(ChatBody.parse(chat(*parts, **options)))).requests[0]
+    """The request as the scheduler would get it."""
+    message, _ = asyncio.run(process(input_processor, ChatBody.parse(chat(*parts, **options))))
+    grammar = message.grammar and input_processor.vocabulary.compile(message.grammar)
+    return Request.of(message.requests[0], grammar)
 
 
 @cache
@@ -81,7 +94,7 @@ class Rig:
             drafter_takes_images=any(w.takes_image_embeddings for w in self.pipeline.workers),
         )
         self.stats = self.scheduler.stats
-        self.updates = []
+        self.outputs = []
         self.logits, self.blocks, self.draft_logits = [], [], []
 
         last = self.pipeline.by_address[Address("stage", len(self.plan.stages) - 1)]
@@ -89,17 +102,22 @@ class Rig:
         if worker := self.pipeline.by_address.get(DRAFTER):
             _watch(worker.drafter, "propose", lambda block, _: self.blocks.append(block))
             if isinstance(worker.drafter, EagleDrafter):
-                _watch(worker.drafter.network, "leave", lambda _, r: self.draft_logits.append(r[0]))
+                _watch(
+                    worker.drafter.network,
+                    "logits_and_features",
+                    lambda _, r: self.draft_logits.append(r[0]),
+                )
 
     def add(self, *parts, **options):
         request = admit(self.input_processor, *parts, **options)
         self.scheduler.add(request)
+        request.rig = self
         return request
 
     def step(self):
         commands = self.scheduler.schedule()
         for result in [result for command in commands for result in self.pipeline.run(command)]:
-            self.updates += self.scheduler.apply(result)
+            self.outputs += self.scheduler.apply(result)
         return bool(commands)
 
     def run(self):
@@ -134,6 +152,11 @@ def output(request):
     return request.token_ids[request.num_prompt_tokens :]
 
 
+def logprobs_of(request):
+    own = (each for each in request.rig.outputs if each.request_id == request.id)
+    return torch.tensor([info.logprobs for each in own for info in each.token_info])
+
+
 def assert_idle(scheduler):
     assert (scheduler.running, list(scheduler.waiting)) == ([], [])
     assert (scheduler.kv_cache.num_held, scheduler.encoder_cache.num_pins) == (0, 0)
@@ -148,9 +171,10 @@ class Scripted:
     num_speculative_tokens: int = 3
     name = "scripted"
     aux_layer_ids = (2, 4, 5)
-    kv_width = 0
+    kv_size_per_token = 0
+    attention_range = AttentionRange(window=1)
 
-    def load(self, device_config, num_pages, page_size):
+    def load(self, backend, num_pages, page_size):
         return self
 
     def propose(self, block):
@@ -165,19 +189,29 @@ class Scripted:
         return proposals
 
 
+def make_engine(input_processor, pipeline, plan, grace=math.inf):
+    compile_grammar = input_processor.vocabulary.compile
+    coordinator = Coordinator(pipeline, plan.scheduler_config, TimeBudget(grace), compile_grammar)
+    return Engine(input_processor, coordinator)
+
+
 @asynccontextmanager
 async def running_engine(*arguments, input_processor=None, runner=LocalPipeline, **changes):
     plan, usual = make_plan(*arguments, **changes)
-    engine = Engine(input_processor or usual, Coordinator(runner(plan), plan.scheduler_config))
+    engine = make_engine(input_processor or usual, runner(plan), plan)
     try:
         yield engine
     finally:
         engine.coordinator.close()
 
 
+def reading(body):
+    return lambda _: asyncio.sleep(0, ChatBody.parse(body).to_request())
+
+
 async def reply_to(engine, body):
-    job = await engine.admit(lambda _: asyncio.sleep(0, ChatBody.parse(body)))
-    return join([piece async for piece in engine.stream(job)])
+    processor = await engine.admit(reading(body))
+    return join([Reply.of(output) async for output in engine.stream(processor)])
 
 
 def replies(bodies, *arguments, **changes):

@@ -6,8 +6,9 @@ Each link keeps its order, but the links are served in any order.
 """
 
 from collections import defaultdict, deque
-from itertools import accumulate, count
+from itertools import accumulate, count, product
 
+from eyrie.cluster.engine_messages import PromptImage
 from eyrie.cluster.messages import (
     Batch,
     DraftOutput,
@@ -17,8 +18,9 @@ from eyrie.cluster.messages import (
     ImageEncoded,
     SamplerOutput,
 )
-from eyrie.cluster.scheduler.request import PromptImage, Request
-from eyrie.cluster.scheduler.scheduler import Scheduler, SchedulerConfig
+from eyrie.cluster.scheduler.config import SchedulerConfig
+from eyrie.cluster.scheduler.request import Request
+from eyrie.cluster.scheduler.scheduler import Scheduler
 
 PLACEHOLDER, WRAPPER, VOCAB_SIZE = 7, 8, 3
 IMAGE_ROWS, IMAGE_BYTES = 4, 100
@@ -180,11 +182,16 @@ class Simulation:
         images, draft_images = self._image_rows(batch.images), self._image_rows(batch.draft_images)
         runs, aux_hidden_states, offset = [], [], 0
         for seq in batch.seqs:
-            known = [self._target_kv[self._slot(seq, at)] for at in range(seq.start)]
-            assert known == self._true_states(seq)[: seq.start]
+            true = self._true_states(seq)[: seq.start]
+            for group in range(len(seq.page_tables)):
+                for at in self._attended(seq, group):
+                    assert self._target_kv[self._slot(seq, at, group)] == (group, true[at])
             inputs = [images.get(at, token) for at, token in enumerate(seq.token_ids, offset)]
-            states = list(accumulate(inputs, _chain, initial=known[-1] if known else 0))[1:]
-            self._target_kv |= {self._slot(seq, at): s for at, s in enumerate(states, seq.start)}
+            states = list(accumulate(inputs, _chain, initial=true[-1] if true else 0))[1:]
+            for group, (at, state) in product(
+                range(len(seq.page_tables)), enumerate(states, seq.start)
+            ):
+                self._target_kv[self._slot(seq, at, group)] = group, state
             run = [_next_token(s) for s in states[-seq.num_drafts - 1 :]] if seq.sampling else []
             agreed = [draft == token for draft, token in zip(seq.drafts, run, strict=False)]
             runs.append(run[: [*agreed, False].index(False) + 1])
@@ -203,7 +210,8 @@ class Simulation:
             if self.drafter == "images":
                 seen = _inputs(request, len(seen))
             true = list(zip(self._true_states(seq)[: seq.start], seen[1:], strict=False))
-            assert [self._drafter_kv[self._slot(seq, at)] for at in range(seq.start)] == true
+            for at in self._attended(seq, -1):
+                assert self._drafter_kv[self._slot(seq, at, -1)] == true[at]
 
             known = seq.token_ids[1 : len(seq.token_ids) - seq.num_drafts]
             tokens = known + (run or [seq.next_token_id])
@@ -211,7 +219,9 @@ class Simulation:
             written = list(zip(states, following, strict=False))
             last = max(seq.end, seq.start + len(written) + seq.num_proposals - 1)
             for at in range(seq.start, last):
-                self._drafter_kv[self._slot(seq, at)] = (written[at - seq.start :] or ["draft"])[0]
+                self._drafter_kv[self._slot(seq, at, -1)] = (
+                    written[at - seq.start :] or ["draft"]
+                )[0]
 
             drafts, state = [], _chain(*written[-1])
             for _ in range(seq.num_proposals):
@@ -223,17 +233,20 @@ class Simulation:
     def _on_coordinator(self, result):
         self._take(self.scheduler.apply(result))
 
-    def _take(self, updates):
-        for update in updates:
-            self.outputs[update.request_id] += update.token_ids
-            if update.error:
-                self.errors[update.request_id] = update.error
+    def _take(self, outputs):
+        for output in outputs:
+            self.outputs[output.request_id] += output.token_ids
+            if output.failure:
+                self.errors[output.request_id] = output.failure
 
     def _true_states(self, seq):
         request = self.requests[seq.request_id]
         return list(accumulate(_inputs(request, len(request.token_ids)), _chain, initial=0))[1:]
 
-    def _slot(self, seq, position):
-        return seq.pages[
-            position // self.scheduler_config.page_size
-        ], position % self.scheduler_config.page_size
+    def _attended(self, seq, group):
+        """The earlier positions whose KV the step reads. The drafter is in the last group."""
+        return range(self.scheduler_config.cache_groups[group].first_attended(seq.start), seq.start)
+
+    def _slot(self, seq, position, group):
+        page, offset = divmod(position, self.scheduler_config.page_size)
+        return seq.page_tables[group][page], offset

@@ -139,7 +139,7 @@ class Prompter:
     def ids(self, *messages, tools=(), variables=None):
         fields = {"messages": messages, "tools": tools, "chat_template_kwargs": variables}
         body = TokenizeBody.parse(fields)
-        return self.writer.encode_chat(body.messages, body.tools, body.chat_template_kwargs)
+        return self.writer.encode_chat(body.to_request().prompt)
 
     def text(self, *messages, **options):
         return self.tokenizer.decode(self.ids(*messages, **options))

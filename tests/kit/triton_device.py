@@ -10,8 +10,8 @@ from eyrie.models.device import DeviceConfig, best_device
 pytest.importorskip("triton")
 
 PLAIN = DeviceConfig(best_device(), torch.float32)
-FUSED = replace(PLAIN, fuse=True)
-REPLAYED = replace(FUSED, replay=True)
+TRITON = replace(PLAIN, backend="triton")
+GRAPHED = replace(TRITON, cuda_graphs=True)
 # The interpreter cannot multiply bfloat16.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from eyrie.models.attention import Span
+from eyrie.models.backends.select import select_backend
 from eyrie.models.decoder import DecoderSlice
 from eyrie.models.device import DeviceConfig
-from eyrie.models.kv_cache import Span
 from eyrie.models.loading.checkpoint import Checkpoint
-from eyrie.models.loading.weights import Weights
 from eyrie.models.target import Target
 from tests.kit.oracle import assert_same
 
@@ -14,13 +14,13 @@ SPANS = [Span(0, 5, [3, 1]), Span(0, 2, [0]), Span(0, 2, [2])]
 
 def whole_decoder(model, device_config):
     target = Target.read(Checkpoint.find(str(model)))
-    weights = Weights(target.tensors(), device_config)
+    weights = target.weights(select_backend(device_config))
     return DecoderSlice(weights, target.spec, range(target.spec.num_layers), 8, 4)
 
 
 def run(decoder, device_config, spans):
     token_ids = device_config.indices([at for span in spans for at in range(span.start, span.end)])
-    return decoder.head(decoder.forward(decoder.embedding(token_ids), spans, [], {})[0])
+    return decoder.head(decoder.forward(decoder.embedding(token_ids), [spans], [], {})[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -50,11 +50,11 @@ def test_logits_and_taps_while_prefilling_and_decoding(model, prompts, cuts):
     for parts in prompts:
         rig = Rig(model, Scripted([]), cuts)
         answer = rig.answer(*parts, ignore_eos=True)
-        logits, aux_layer_ids = oracle_for(model).forward(parts, answer[:-1])
+        logits, hidden_states = oracle_for(model).forward(parts, answer[:-1])
         assert_same(torch.cat(rig.logits), logits[-len(answer) :])
         assert_same(
             rig.valid_aux_hidden_states(),
-            torch.cat([aux_layer_ids[aux_index] for aux_index in TAPS], -1),
+            torch.cat([hidden_states[layer] for layer in TAPS], -1),
         )
 
 
@@ -62,8 +62,8 @@ def test_every_chunk_size_gives_the_same_logits_taps_and_draft_logits(model, pro
     """So chunks end before, at both ends of, inside and after each image."""
     oracle, parts = oracle_for(model), prompts[1]
     tokens = oracle.inputs(*parts).input_ids[0].tolist() + oracle.greedy(parts, 1)[0]
-    logits, aux_layer_ids = oracle.forward(parts)
-    draft_logits = PlainEagle3(drafter, oracle).draft(aux_layer_ids, tokens, 3)
+    logits, hidden_states = oracle.forward(parts)
+    draft_logits = PlainEagle3(drafter, oracle).draft(hidden_states, tokens, 3)
     for size in range(1, len(tokens)):
         rig = Rig(model, drafter, CUTS[size % 3], max_num_batched_tokens=size, num_devices=2)
         rig.add(*parts)
@@ -72,7 +72,7 @@ def test_every_chunk_size_gives_the_same_logits_taps_and_draft_logits(model, pro
         assert_same(rig.logits[0], logits[-1:])
         assert_same(
             rig.valid_aux_hidden_states(),
-            torch.cat([aux_layer_ids[aux_index] for aux_index in TAPS], -1),
+            torch.cat([hidden_states[layer] for layer in TAPS], -1),
         )
         assert_same(torch.cat(rig.draft_logits), draft_logits)
 
@@ -117,20 +117,20 @@ def test_a_prefix_hit_that_ends_inside_an_image(model, prompts, drafter, number)
     oracle, parts = oracle_for(model), prompts[1]
     rig = Rig(model, drafter, [1, 2], max_num_batched_tokens=4)
     first = rig.add(*parts)
-    rows = first.images[number].positions
-    while first.num_scheduled < rows[2]:
+    positions = first.images[number].positions
+    while first.num_scheduled < positions[2]:
         rig.step()
     rig.scheduler.finish(first)
     rig.blocks.clear()
     second = rig.add(*parts, max_tokens=16)
     rig.run()
 
-    assert rows[0] < second.num_cached_tokens <= rows[-1]
+    assert positions[0] < second.num_cached_tokens <= positions[-1]
     assert rig.stats.encoder_cache_misses == 2
     oracle.assert_greedy(parts, 16, output(second))
-    logits, aux_layer_ids = oracle.forward(parts, output(second)[:-1])
+    logits, hidden_states = oracle.forward(parts, output(second)[:-1])
     assert_same(rig.logits[0], logits[-16:-15])
-    aux_hidden_states = torch.cat([aux_layer_ids[aux_index] for aux_index in TAPS], -1)
+    aux_hidden_states = torch.cat([hidden_states[layer] for layer in TAPS], -1)
     assert_same(rig.valid_aux_hidden_states(), aux_hidden_states[second.num_cached_tokens :])
 
 
@@ -160,3 +160,18 @@ def test_every_worker_computes_in_its_placements_dtype(model, prompts, drafter, 
     assert {tensor.dtype for tensor in computed} == {getattr(torch, dtype)}
     expected = oracle_for(model).forward(prompts[1])[0][-1:]
     assert torch.cosine_similarity(rig.logits[0].float(), expected) > 0.99
+
+
+@pytest.mark.parametrize("family", ["mistral", "ministral", "llama4_text"])
+def test_pages_that_a_window_has_passed_are_used_again(model):
+    """The cache is too small to hold the request in every layer."""
+    parts, length = ("A long question. " * 2,), 40
+    limits = {"max_num_batched_tokens": 4, "enable_prefix_caching": False}
+    probe = Rig(model, **limits)
+    num_tokens = probe.add(*parts).num_prompt_tokens + length
+    rig = Rig(model, num_pages=probe.scheduler.config.pages_needed(num_tokens), **limits)
+    assert rig.scheduler.config.capacity_tokens < 0.75 * num_tokens
+    completion = rig.answer(*parts, max_tokens=length, ignore_eos=True)
+    assert_same(
+        torch.cat(rig.logits), oracle_for(model).forward(parts, completion[:-1])[0][-length:]
+    )

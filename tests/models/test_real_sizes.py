@@ -10,8 +10,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.settings import Settings
+from eyrie.models.backends.select import META
 from eyrie.models.decoder import DecoderSlice
-from eyrie.models.device import META
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading import tensor_files
 from eyrie.models.loading.weights import Weights
@@ -43,7 +43,9 @@ def test_each_tensor_is_read_by_exactly_one_worker(tmp_path, monkeypatch, name, 
 
     readers, read = Counter(), set()
     entries = {
-        name: tensor_files._Entry(tensor.shape, lambda name=name: read.add(name) or saved[name])
+        name: tensor_files._Entry(
+            tensor.shape, tensor.dtype, lambda name=name: read.add(name) or saved[name]
+        )
         for name, tensor in saved.items()
     }
     (tmp_path / "model.safetensors").touch()

@@ -27,8 +27,8 @@ def test_unrolled_steps_give_the_draft_logits_of_serving(vision_model, oracle, t
     request = rig.add("Hello there")
     rig.step()
     token_ids = request.token_ids + request.drafts  # as if the target had agreed with them
-    _, aux_layer_ids = oracle.forward(("Hello there",), token_ids[request.num_prompt_tokens : -1])
-    states = torch.cat([aux_layer_ids[at] for at in (2, 4, 5, 8)], -1)
+    _, hidden_states = oracle.forward(("Hello there",), token_ids[request.num_prompt_tokens : -1])
+    states = torch.cat([hidden_states[at] for at in (2, 4, 5, 8)], -1)
     example = Example(torch.tensor(token_ids), request.num_prompt_tokens, states)
     other = Example(torch.arange(6), 4, torch.randn(5, states.shape[1]))
 
@@ -97,6 +97,6 @@ def test_updates_grow_with_the_data_but_a_resumed_run_keeps_its_own(text_model, 
     draft_model = DraftModel(target, init, DeviceConfig.on_cpu("float32"), seed=0)
     trainer = Trainer(draft_model, SimpleNamespace(num_tokens=num_tokens), Recipe())
     assert trainer.progress.tokens_per_update == size
-    unsized = {"num_updates": 7, "num_tokens": 7300, "share": 0.1}
-    trainer.restore(trainer.state() | {"progress": unsized})
+    saved = {"tokens_per_update": 1024, "num_updates": 7, "num_tokens": 7300, "share": 0.1}
+    trainer.restore(trainer.state() | {"progress": saved})
     assert (trainer.progress.tokens_per_update, trainer.progress.num_updates) == (1024, 7)

@@ -1,8 +1,10 @@
 """Request bodies. HTTP and the handle both come through here, so both get the same checks."""
 
+import dataclasses
 import json
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -17,10 +19,10 @@ from pydantic import (
 )
 
 from eyrie.cluster.errors import RequestError, describe_invalid, locate_invalid
+from eyrie.deploy.api.protocol.conversion import to_messages, to_tools
 from eyrie.deploy.api.protocol.lenient import RequestModel
 from eyrie.deploy.api.protocol.messages import (
     FAIL_FAST,
-    JsonObject,
     Messages,
     NamedTool,
     ResponseFormat,
@@ -29,12 +31,13 @@ from eyrie.deploy.api.protocol.messages import (
     describe_unsupported,
 )
 from eyrie.deploy.api.protocol.neutral_fields import NEUTRAL_VALUES, is_neutral
-from eyrie.deploy.chat.surrogates import replace_lone_surrogates
+from eyrie.deploy.chat.conversation import Conversation
+from eyrie.deploy.engine.request import GenerateRequest, GenerationParams, TokenizeRequest
+from eyrie.deploy.json_values import JsonObject, replace_lone_surrogates
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_JSON_VALUES = 1 << 20
-MAX_UNSTREAMED_LOGPROBS = 1 << 22
 
 _MIN_BIAS = -100
 _PENALTIES_OFF = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
@@ -136,8 +139,6 @@ class StreamOptions(RequestModel):
 class GenerationBody(Body):
     """Where a default is None, the checkpoint's generation config decides."""
 
-    is_chat: ClassVar[bool]
-
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -194,28 +195,19 @@ class GenerationBody(Body):
         """None if no log-probabilities are wanted; 0 for those of the chosen tokens alone."""
         raise NotImplementedError
 
-    def drop_prompt(self) -> None:
-        """Free what is large and has become tokens or a grammar, since a request may wait long."""
-        for name in type(self).model_fields.keys() & {"messages", "tools", "prompts"}:
-            setattr(self, name, [])
-        self.response_format = ResponseFormat()
-        (self.model_extra or {}).clear()
+    def to_request(self) -> GenerateRequest:
+        """The fields of `GenerationParams` have OpenAI's names."""
+        params = GenerationParams(
+            **{f.name: getattr(self, f.name) for f in dataclasses.fields(GenerationParams)}
+        )
+        schema, salt = self.response_format.wanted, self.cache_salt or ""
+        return GenerateRequest(self._prompt(), params, schema, self.model, salt, self.stream)
 
-    def check_size_of_reply(self, limits: list[int]) -> None:
-        """`limits` is the most tokens for each prompt. One choice is bounded by the context."""
-        if self.stream or self.num_top_logprobs is None or self.n * len(limits) == 1:
-            return
-        if self.n * sum(limits) * (1 + self.num_top_logprobs) > MAX_UNSTREAMED_LOGPROBS:
-            raise RequestError(
-                f"the choices could have more than {MAX_UNSTREAMED_LOGPROBS:,} logprobs in all; "
-                "lower max_tokens, or stream them",
-                param="logprobs",
-            )
+    def _prompt(self) -> Conversation | Sequence[str | list[int]]:
+        raise NotImplementedError
 
 
 class ChatBody(GenerationBody):
-    is_chat = True
-
     messages: Messages
     chat_template_kwargs: JsonObject = Field({})
     tools: Tools = Field([])
@@ -241,10 +233,19 @@ class ChatBody(GenerationBody):
     def num_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
+    def _prompt(self) -> Conversation:
+        choice = self.tool_choice
+        return Conversation(
+            to_messages(self.messages),
+            to_tools(self.tools),
+            self.chat_template_kwargs,
+            "required" if isinstance(choice, NamedTool) else choice,
+            choice.function.name if isinstance(choice, NamedTool) else None,
+            self.parallel_tool_calls,
+        )
+
 
 class CompletionBody(GenerationBody):
-    is_chat = False
-
     prompts: Annotated[
         list[_Prompt],
         FAIL_FAST,
@@ -267,6 +268,9 @@ class CompletionBody(GenerationBody):
     def num_top_logprobs(self) -> int | None:
         return self.logprobs
 
+    def _prompt(self) -> Sequence[str | list[int]]:
+        return self.prompts
+
 
 class TokenizeBody(Body):
     """A `prompt` as /v1/completions reads it, or `messages` as /v1/chat/completions does."""
@@ -284,6 +288,22 @@ class TokenizeBody(Body):
             raise ValueError("give either prompt or messages")
         return self
 
+    def to_request(self) -> TokenizeRequest:
+        prompt: Conversation | str = self.prompt or ""
+        if self.messages:
+            prompt = Conversation(
+                to_messages(self.messages), to_tools(self.tools), self.chat_template_kwargs
+            )
+        return TokenizeRequest(prompt, self.add_special_tokens, self.model, self.cache_salt or "")
+
 
 class DetokenizeBody(Body):
     tokens: TokenIds
+
+
+BODY_OF_PATH: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}

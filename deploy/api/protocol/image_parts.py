@@ -6,20 +6,20 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from eyrie.deploy.api.protocol.lenient import RequestModel
 
-_Area = Annotated[int, Field(ge=1, lt=2**31)]
-_AREAS = "min_pixels", "max_pixels"
+_NumPixels = Annotated[int, Field(ge=1, lt=2**31)]
+_PIXEL_LIMITS = "min_pixels", "max_pixels"
 _UNSUPPORTED = "resized_height", "resized_width"
 
 
 class ImageUrl(RequestModel):
     url: str
     detail: str = "auto"  # only "low" has an effect
-    min_pixels: _Area | None = None
-    max_pixels: _Area | None = None
+    min_pixels: _NumPixels | None = None
+    max_pixels: _NumPixels | None = None
 
     @property
-    def areas(self) -> dict[str, int]:
-        return self.model_dump(include=set(_AREAS), exclude_none=True)
+    def pixel_limits(self) -> dict[str, int]:
+        return self.model_dump(include=set(_PIXEL_LIMITS), exclude_none=True)
 
 
 class ImagePart(BaseModel):
@@ -42,13 +42,3 @@ class ImagePart(BaseModel):
         for name in given.keys() & _UNSUPPORTED:
             raise ValueError(f"an image's {name!r} is not supported; resize the image itself")
         return part | {"image_url": given}
-
-
-class ImageFile(ImagePart):
-    """An image part whose file has been decoded from its URL or fetched, and replaces the URL."""
-
-    data: bytes = Field(repr=False)
-    file_hash: bytes
-    num_pages: int
-    number: int  # among the request's images, from 1
-    param: str  # where the request has it, as in messages.0.content.1

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -19,14 +19,13 @@ from eyrie.cluster.errors import suggest
 from eyrie.deploy.api.protocol import sdk_parts
 from eyrie.deploy.api.protocol.image_parts import ImagePart
 from eyrie.deploy.api.protocol.lenient import RequestModel
+from eyrie.deploy.json_values import JsonObject
 
 MAX_PARTS = 10_000
 MAX_TOOLS = 256
 
 # Else every bad item of a list gets an error object, hundreds of times the size of the item.
 FAIL_FAST = Field(fail_fast=True)
-
-JsonObject = dict[str, Any]
 
 
 def _refuse_unknown(fields: object, *known: str) -> None:
@@ -124,7 +123,7 @@ def _sort_parts(message: JsonObject) -> JsonObject:
     return message | {
         "content": parts,
         "reasoning_content": message["reasoning_content"] or "".join(thoughts) or None,
-        "tool_calls": sdk_parts.join_calls(message["tool_calls"], calls),
+        "tool_calls": sdk_parts.merge_calls(message["tool_calls"], calls),
     }
 
 

@@ -1,36 +1,24 @@
 """Replies and errors in the shapes that OpenAI's clients expect."""
 
-import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 
-from eyrie.cluster.errors import EyrieError, RequestError
-from eyrie.deploy.engine.replies import Logprob, Reply, Token, ToolCall, Usage, join
-
-if TYPE_CHECKING:
-    from eyrie.deploy.api.protocol.bodies import GenerationBody
-
-Json = dict[str, Any]
+from eyrie.cluster.errors import EyrieError
+from eyrie.deploy.api.protocol.bodies import StreamOptions
+from eyrie.deploy.api.protocol.errors import error_body, sse_event
+from eyrie.deploy.engine.replies import ChoiceOutput, Logprob, Reply, Token, Usage, join
+from eyrie.deploy.engine.request import GenerationParams
+from eyrie.deploy.json_values import JsonObject
+from eyrie.deploy.parsers.events import ToolCall
 
 _TOKENS = "return_tokens"  # among the lists, where a completion's logprobs have "tokens" too
-
-
-def error_body(error: EyrieError) -> Json:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
-    return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
-
-
-def encode(content: Json) -> bytes:
-    # ASCII only: some clients take U+2028 and its like for the end of a line.
-    return json.dumps(content, separators=(",", ":")).encode()
 
 
 class _EncodedLists:
@@ -41,7 +29,7 @@ class _EncodedLists:
         for name, entries in lists.items():
             self._runs[name].append(msgspec.json.encode(entries)[1:-1])
 
-    def joined(self) -> Json:
+    def joined(self) -> JsonObject:
         return {
             name: msgspec.Raw(b"[%b]" % b",".join(filter(None, runs)))
             for name, runs in self._runs.items()
@@ -54,21 +42,22 @@ class Formatter:
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    logprobs_padding: ClassVar[Json] = {}
+    logprobs_padding: ClassVar[JsonObject] = {}
 
-    def __init__(self, request_id: str, model: str, body: "GenerationBody") -> None:
-        self._body = body
+    def __init__(self, request_id: str, model: str, params: GenerationParams) -> None:
+        self._params = params
         identifier = f"{self.id_prefix}-{request_id}"
-        self._identity: Json = {"id": identifier, "created": int(time.time()), "model": model}
+        self._identity: JsonObject = {"id": identifier, "created": int(time.time()), "model": model}
 
-    async def whole(self, pieces: AsyncGenerator[Reply, None]) -> bytes:
+    async def complete_body(self, outputs: AsyncGenerator[ChoiceOutput, None]) -> bytes:
         """Tokens are encoded as they come. All at once, they could hold up the loop for seconds."""
-        bare, lists = [], defaultdict[int, _EncodedLists](_EncodedLists)
-        async with aclosing(pieces):
-            async for piece in pieces:
-                lists[piece.index].extend(self._lists(piece))
-                bare.append(replace(piece, tokens=[]))
-        reply = join(bare)
+        parts, lists = [], defaultdict[int, _EncodedLists](_EncodedLists)
+        async with aclosing(outputs):
+            async for output in outputs:
+                part = Reply.of(output)
+                lists[part.index].extend(self._lists(part))
+                parts.append(replace(part, tokens=[]))
+        reply = join(parts)
         choices = [
             self._choice(own, self._message(own), lists[own.index].joined())
             for own in (reply, *reply.others)
@@ -76,85 +65,91 @@ class Formatter:
         content = {"object": self.whole_object, "choices": choices, "usage": _usage(reply.usage)}
         return msgspec.json.encode(self._identity | content)
 
-    async def events(self, pieces: AsyncGenerator[Reply, None]) -> AsyncGenerator[bytes, None]:
+    async def events(
+        self, outputs: AsyncGenerator[ChoiceOutput, None], options: StreamOptions
+    ) -> AsyncGenerator[bytes, None]:
         """Server-sent events. A stream that fails ends with an error, and without [DONE]."""
-        options = self._body.stream_options
         chunk = self._identity | {"object": self.chunk_object}
         openings = self._openings()
         try:
-            async with aclosing(pieces):
-                async for piece in pieces:
-                    if not _has_news(piece):
+            async with aclosing(outputs):
+                async for output in outputs:
+                    part = Reply.of(output)
+                    if not _has_content(part):
                         continue
-                    news = self._choice(piece, self._delta(piece), self._lists(piece))
-                    choices, openings = [*openings, news], []
+                    changed = self._choice(part, self._delta(part), self._lists(part))
+                    choices, openings = [*openings, changed], []
                     if options.include_usage:
                         is_wanted = options.continuous_usage_stats
-                        chunk["usage"] = _usage(piece.usage) if is_wanted else None
-                    yield b"".join(_event(chunk | {"choices": [choice]}) for choice in choices)
+                        chunk["usage"] = _usage(part.usage) if is_wanted else None
+                    yield b"".join(sse_event(chunk | {"choices": [choice]}) for choice in choices)
         except EyrieError as error:
-            yield _event(error_body(error))
+            yield sse_event(error_body(error))
             return
         if options.include_usage:
-            yield _event(chunk | {"choices": [], "usage": _usage(piece.usage)})
+            yield sse_event(chunk | {"choices": [], "usage": _usage(part.usage)})
         yield b"data: [DONE]\n\n"
 
-    def _lists(self, piece: Reply) -> dict[str, list[Any]]:
+    def _lists(self, part: Reply) -> dict[str, list[Any]]:
         """All that has an entry for each token."""
-        lists = {} if self._body.num_top_logprobs is None else self._logprobs(piece)
-        if self._body.return_tokens:
+        lists = {} if self._params.num_top_logprobs is None else self._logprobs(part)
+        if self._params.return_tokens:
             lists[_TOKENS] = [
                 {"id": token.id, "text": token.text, "drafted": token.is_drafted}
-                for token in piece.tokens
+                for token in part.tokens
             ]
         return lists
 
-    def _choice(self, reply: Reply, content: Json, lists: Json) -> Json:
+    def _choice(self, reply: Reply, content: JsonObject, lists: JsonObject) -> JsonObject:
         tokens = {"tokens": lists.pop(_TOKENS)} if _TOKENS in lists else {}
         logprobs = lists | self.logprobs_padding if lists else None
         ending = {"logprobs": logprobs, **tokens, "finish_reason": reply.finish_reason}
         return {"index": reply.index} | content | ending
 
-    def _openings(self) -> list[Json]:
+    def _openings(self) -> list[JsonObject]:
         return []
 
-    def _message(self, reply: Reply) -> Json:
+    def _message(self, reply: Reply) -> JsonObject:
         raise NotImplementedError
 
-    def _delta(self, piece: Reply) -> Json:
+    def _delta(self, part: Reply) -> JsonObject:
         raise NotImplementedError
 
-    def _logprobs(self, reply: Reply) -> Json:
+    def _logprobs(self, reply: Reply) -> JsonObject:
         raise NotImplementedError
 
 
 class ChatFormatter(Formatter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    logprobs_padding: ClassVar[Json] = {"refusal": None}
+    logprobs_padding: ClassVar[JsonObject] = {"refusal": None}
 
-    def _openings(self) -> list[Json]:
+    def _openings(self) -> list[JsonObject]:
         """Empty and in order: OpenAI's SDK would count logprobs here twice, and misfile a gap."""
         empty = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
-        return [{"index": at, **empty, "finish_reason": None} for at in range(self._body.n)]
+        return [{"index": at, **empty, "finish_reason": None} for at in range(self._params.n)]
 
-    def _message(self, reply: Reply) -> Json:
+    def _message(self, reply: Reply) -> JsonObject:
         content = None if reply.tool_calls and not reply.text else reply.text
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        message: JsonObject = {"role": "assistant", "content": content, "refusal": None}
         if reply.tool_calls:
             message["tool_calls"] = list(map(_call, reply.tool_calls))
         return {"message": message | _reasoning(reply)}
 
-    def _delta(self, piece: Reply) -> Json:
-        delta = _reasoning(piece)
-        if piece.text or not (piece.reasoning or piece.tool_calls):
-            delta["content"] = piece.text
-        if piece.tool_calls:
-            delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.tool_calls]
+    def _delta(self, part: Reply) -> JsonObject:
+        delta = _reasoning(part)
+        if part.text or not (part.reasoning or part.tool_calls):
+            delta["content"] = part.text
+        if part.tool_calls:
+            delta["tool_calls"] = [{"index": call.index} | _call(call) for call in part.tool_calls]
         return {"delta": delta}
 
-    def _logprobs(self, reply: Reply) -> Json:
-        def entry(of: Logprob) -> Json:
-            return {"token": _spell(of), "logprob": of.logprob, "bytes": list(of.utf8)}
+    def _logprobs(self, reply: Reply) -> JsonObject:
+        def entry(logprob: Logprob) -> JsonObject:
+            return {
+                "token": _token_text(logprob),
+                "logprob": logprob.logprob,
+                "bytes": list(logprob.utf8),
+            }
 
         content = [
             entry(_chosen(token)) | {"top_logprobs": list(map(entry, token.top_logprobs))}
@@ -166,42 +161,45 @@ class ChatFormatter(Formatter):
 class TextFormatter(Formatter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, request_id: str, model: str, body: "GenerationBody") -> None:
-        super().__init__(request_id, model, body)
+    def __init__(self, request_id: str, model: str, params: GenerationParams) -> None:
+        super().__init__(request_id, model, params)
         self._num_characters = Counter[int]()  # so far, by choice
 
-    def _message(self, reply: Reply) -> Json:
+    def _message(self, reply: Reply) -> JsonObject:
         return {"text": reply.text}
 
-    def _delta(self, piece: Reply) -> Json:
-        return self._message(piece)
+    def _delta(self, part: Reply) -> JsonObject:
+        return self._message(part)
 
-    def _logprobs(self, reply: Reply) -> Json:
+    def _logprobs(self, reply: Reply) -> JsonObject:
         tokens, start = reply.tokens, self._num_characters[reply.index]
         *offsets, end = accumulate((len(token.text) for token in tokens), initial=start)
         self._num_characters[reply.index] = end
         return {
-            "tokens": [_spell(_chosen(token)) for token in tokens],
+            "tokens": [_token_text(_chosen(token)) for token in tokens],
             "token_logprobs": [_chosen(token).logprob for token in tokens],
             "top_logprobs": [
-                {_spell(of): of.logprob for of in (*token.top_logprobs, _chosen(token))}
+                {
+                    _token_text(logprob): logprob.logprob
+                    for logprob in (*token.top_logprobs, _chosen(token))
+                }
                 for token in tokens
             ],
             "text_offset": offsets,
         }
 
 
-def _has_news(piece: Reply) -> bool:
-    return any((piece.text, piece.reasoning, piece.tool_calls, piece.tokens, piece.finish_reason))
+def _has_content(part: Reply) -> bool:
+    return any((part.text, part.reasoning, part.tool_calls, part.tokens, part.finish_reason))
 
 
-def _reasoning(reply: Reply) -> Json:
+def _reasoning(reply: Reply) -> JsonObject:
     """Under both of the names that clients look for."""
     names = ("reasoning_content", "reasoning") if reply.reasoning else ()
     return dict.fromkeys(names, reply.reasoning)
 
 
-def _call(call: ToolCall) -> Json:
+def _call(call: ToolCall) -> JsonObject:
     if not call.id:
         return {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
@@ -213,11 +211,11 @@ def _chosen(token: Token) -> Logprob:
     return token.logprob
 
 
-def _spell(of: Logprob) -> str:
-    return of.utf8.decode(errors="backslashreplace")
+def _token_text(logprob: Logprob) -> str:
+    return logprob.utf8.decode(errors="backslashreplace")
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: Usage) -> JsonObject:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
@@ -228,7 +226,3 @@ def _usage(usage: Usage) -> Json:
             "rejected_prediction_tokens": usage.rejected_drafts,
         },
     }
-
-
-def _event(content: Json) -> bytes:
-    return b"data: %b\n\n" % encode(content)

@@ -8,6 +8,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from eyrie.deploy.media.urls import is_url
+
 _TEXT_TYPES = "text", "input_text", "output_text", "text-plain"
 _IMAGE_TYPES = "image_url", "image", "input_image"
 _MEDIA_TYPES = "file", "input_file", "media", "document", "audio", "input_audio", "video_url"
@@ -26,7 +28,6 @@ _REASONING_KEYS = (
 )
 _KEYS_OF_PARTS = "content", "tool_calls", "output", "value", "summary", *_REASONING_KEYS
 
-_SCHEMES = "http://", "https://", "data:"
 
 Fields = dict[str, Any]
 
@@ -76,7 +77,7 @@ def read_message(message: Fields) -> Fields:
     }
 
 
-def join_calls(listed: list[Any], from_parts: list[Fields]) -> list[Any]:
+def merge_calls(listed: list[Any], from_parts: list[Fields]) -> list[Any]:
     """LangChain sends each call both in `tool_calls` and as a part."""
     ids = {str(call.get("id") or "") for call in listed if isinstance(call, dict)}
     return listed + [call for call in from_parts if call["id"] not in ids]
@@ -170,7 +171,7 @@ def _read_image(part: Fields) -> Image:
     source = _nested(part, "image_url", "source", "file")
     url = _first(source, "url", "image_url")
     if isinstance(data := _first(source, "data", "base64", "image", "file_data"), str) and not url:
-        url = data if data[:8].lower().startswith(_SCHEMES) else f"data:;base64,{data}"
+        url = data if is_url(data) else f"data:;base64,{data}"
     if not isinstance(url, str):
         raise ValueError(f"a part of type {_type_of(part)!r} needs a url, or an image in base64")
     return Image(part | {"type": "image_url", "image_url": source | {"url": url}})

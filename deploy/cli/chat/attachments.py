@@ -7,15 +7,14 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from eyrie.cluster.errors import EyrieError
-from eyrie.deploy.media.urls import to_data_url
+from eyrie.deploy.media.urls import is_url, to_data_url
 
 _MAX_BYTES = 256 << 20  # beyond what the server takes; this only keeps a film out of memory
 
 
 def image_part(source: str) -> dict[str, Any]:
     """A link is the server's to fetch."""
-    is_http_url = source.lower().startswith(("http://", "https://", "data:"))
-    url = source if is_http_url else to_data_url(_read(source))
+    url = source if is_url(source) else to_data_url(_read(source))
     return {"type": "image_url", "image_url": {"url": url}}
 
 

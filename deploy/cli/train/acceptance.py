@@ -22,10 +22,10 @@ class Acceptance:
     ) -> None:
         """`guesses[n]` are the drafts after token n of the answer."""
         self.num_answers += 1
-        known, echo = num_prompt_tokens + 1, NgramProposer()
+        known, proposer = num_prompt_tokens + 1, NgramProposer()
         while known < len(token_ids):
             following = token_ids[known : known + NUM_DRAFTS + 1]
-            copied = echo.drafts(token_ids[:known], NUM_DRAFTS) if self.prompt_lookup else []
+            copied = proposer.propose(token_ids[:known], NUM_DRAFTS) if self.prompt_lookup else []
             drafts = copied or guesses[known - num_prompt_tokens - 1]
             run = accept(drafts[: len(following) - 1], following)
             for position in range(len(run) - 1):

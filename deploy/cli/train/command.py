@@ -143,7 +143,7 @@ def _continue_from(name: str, target: Target) -> DraftInit:
 def _feature_spec_of(init: DraftInit | None, target: Target) -> FeatureSpec:
     if init:
         drafter = init.config.describe(target.spec)
-        return FeatureSpec(drafter.aux_layer_ids, drafter.decoder.layers[0].attention_range.window)
+        return FeatureSpec(drafter.aux_layer_ids, drafter.decoder.caches[0].attention_range.window)
     if target.spec.num_layers < 7:  # the usual taps would not be distinct and in order
         raise StartupError(f"the target has {target.spec.num_layers} layers; Eagle-3 needs 7")
     return FeatureSpec.usual(target.spec)
@@ -152,15 +152,18 @@ def _feature_spec_of(init: DraftInit | None, target: Target) -> FeatureSpec:
 def _for_recording(plan: PipelinePlan, recorder: Recorder) -> PipelinePlan:
     """Nobody waits for a stream here, so batches are as large as memory allows."""
     device_config = DeviceConfig.for_serving(best_device())
-    spec, scheduler_config = plan.target.spec, plan.scheduler_config
-    token_bytes = (spec.kv_width + recorder.kv_width) * device_config.dtype.itemsize
+    recording = replace(plan, drafter=recorder, device_config=device_config)
+    spec, scheduler_config = plan.target.spec, recording.scheduler_config
+    token_bytes = (
+        spec.kv_size_per_token + recorder.kv_size_per_token
+    ) * device_config.dtype.itemsize
     num_seqs, num_tokens = (
         (384, 1024) if device_config.is_cuda else (scheduler_config.max_num_seqs, 512)
     )
     # Finished answers fill whatever pool there is, so it is no larger than running ones can use.
     num_slots = max(num_seqs * _USUAL_LENGTH, spec.max_positions)
     num_slots = min(num_slots, device_config.memory().total_bytes // 6 // token_bytes)
-    num_pages = num_slots // scheduler_config.page_size
+    num_pages = num_slots // scheduler_config.page_size * len(recording.kv_layout.group_ranges)
     scheduler_config = replace(
         scheduler_config,
         num_pages=num_pages,
@@ -168,9 +171,7 @@ def _for_recording(plan: PipelinePlan, recorder: Recorder) -> PipelinePlan:
         max_num_batched_tokens=num_tokens,
     )
     return replace(
-        plan,
-        drafter=recorder,
-        device_config=device_config,
+        recording,
         scheduler_config=scheduler_config,
         max_model_len=min(spec.max_positions, scheduler_config.max_request_tokens),
     )

@@ -28,7 +28,7 @@ Skip = Callable[[str, str], None]  # is told what cannot be used, and why
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation:
+class TrainingConversation:
     """Small, however large its text and pictures: they are read when its turn comes."""
 
     origin: str  # where to find it, for a message
@@ -40,7 +40,7 @@ class Conversation:
     is_held_out: bool = False  # answered greedily, and used only to judge the drafter
 
 
-def find_conversations(data: Path | None, per_image: int, skip: Skip) -> list[Conversation]:
+def find_conversations(data: Path | None, per_image: int, skip: Skip) -> list[TrainingConversation]:
     """Shuffled by subject, so that a run which is cut short has seen a fair sample."""
     if data is None:
         found = _built_in()
@@ -50,7 +50,7 @@ def find_conversations(data: Path | None, per_image: int, skip: Skip) -> list[Co
         found = _from_file(data, skip)
     else:
         raise StartupError(f"--data {data} is neither a folder nor a file")
-    distinct: dict[object, Conversation] = {}
+    distinct: dict[object, TrainingConversation] = {}
     for conversation in found:
         key = (conversation.identity, json.dumps(conversation.image_settings))
         distinct.setdefault(key, conversation)
@@ -69,7 +69,7 @@ def find_conversations(data: Path | None, per_image: int, skip: Skip) -> list[Co
     return [replace(c, is_held_out=c.subject in held_out) for c in conversations]
 
 
-def _built_in() -> Iterator[Conversation]:
+def _built_in() -> Iterator[TrainingConversation]:
     def read(turns: Sequence[str]) -> list[ChatMessage]:
         pairs = (("user", turn) for turn in turns)
         messages = [
@@ -79,10 +79,10 @@ def _built_in() -> Iterator[Conversation]:
 
     for turns in built_in_chats():
         subject = _digest(turns[0].encode())
-        yield Conversation(repr(turns[0]), subject, tuple(turns), partial(read, turns))
+        yield TrainingConversation(repr(turns[0]), subject, tuple(turns), partial(read, turns))
 
 
-def _about_images(folder: Path, per_image: int, skip: Skip) -> Iterator[Conversation]:
+def _about_images(folder: Path, per_image: int, skip: Skip) -> Iterator[TrainingConversation]:
     def read(file: Path, question: str) -> list[ChatMessage]:
         image = ImagePart(type="image_url", image_url=ImageUrl(url=to_data_url(file.read_bytes())))
         return [ChatMessage(role="user", content=[image, TextPart(type="text", text=question)])]
@@ -101,10 +101,12 @@ def _about_images(folder: Path, per_image: int, skip: Skip) -> Iterator[Conversa
             skip(origin, str(error))
             continue
         for question in random.Random(content).sample(QUESTIONS, per_image):
-            yield Conversation(origin, content, (content, question), partial(read, file, question))
+            yield TrainingConversation(
+                origin, content, (content, question), partial(read, file, question)
+            )
 
 
-def _from_file(path: Path, skip: Skip) -> Iterator[Conversation]:
+def _from_file(path: Path, skip: Skip) -> Iterator[TrainingConversation]:
     def read(record: Record) -> list[ChatMessage]:
         return _parse(record, path.parent)[0].messages
 
@@ -117,7 +119,7 @@ def _from_file(path: Path, skip: Skip) -> Iterator[Conversation]:
         except (RequestError, OSError, ValueError, RecursionError) as error:
             skip(record.origin, first_line(error))
             continue
-        yield Conversation(
+        yield TrainingConversation(
             record.origin, subject, (identity,), partial(read, record), image_settings, body.tools
         )
 

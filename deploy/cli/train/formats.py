@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from eyrie.cluster.errors import suggest
-from eyrie.deploy.api.protocol.messages import JsonObject
 from eyrie.deploy.cli.train.record_images import PLACEHOLDER, image_part, place_images
+from eyrie.deploy.json_values import JsonObject
 
 _USERS, _ASSISTANTS = ("human", "user"), ("gpt", "assistant", "bot", "chatgpt", "bing", "bard")
 _ROLES = (

@@ -5,9 +5,8 @@ import re
 from base64 import b64decode
 from pathlib import Path
 
-from eyrie.deploy.api.protocol.messages import JsonObject
-from eyrie.deploy.media.fetch import is_http_url
-from eyrie.deploy.media.urls import to_data_url
+from eyrie.deploy.json_values import JsonObject
+from eyrie.deploy.media.urls import is_url, to_data_url
 from eyrie.models.media.decode import SUFFIXES
 
 PLACEHOLDER = {"type": "image"}  # a part that stands for the record's next picture
@@ -54,7 +53,7 @@ def place_images(messages: list[JsonObject], record: JsonObject) -> None:
 
 def as_url(source: str, folder: Path) -> str:
     """A relative path is tried in `folder` and then in the working one, as by LLaMA-Factory."""
-    if is_http_url(source) or source[:5].lower() == "data:":
+    if is_url(source):
         return source
     name = os.path.expanduser(source.removeprefix("file://"))  # noqa: PTH111 - it never raises
     paths = list(dict.fromkeys([(folder / name).absolute(), Path(name).absolute()]))

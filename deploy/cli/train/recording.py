@@ -3,29 +3,31 @@
 import asyncio
 import gc
 import json
-import logging
 import math
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
 from tqdm import tqdm
 
 from eyrie.actors.local import LocalPipeline
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.coordinator import Coordinator
+from eyrie.cluster.engine_messages import AddRequests
 from eyrie.cluster.errors import EyrieError, RequestError, StartupError, WorkerLostError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.api.protocol.bodies import ChatBody
 from eyrie.deploy.api.protocol.messages import ChatMessage, TextPart
-from eyrie.deploy.cli.train.conversations import Conversation, Skip
+from eyrie.deploy.cli.train.conversations import Skip, TrainingConversation
 from eyrie.deploy.cli.train.workspace import Workspace, cut_short
+from eyrie.deploy.engine.coordinator_client import CoordinatorClient
 from eyrie.deploy.engine.inputs import InputProcessor
-from eyrie.models import multimodal
 from eyrie.models.training.features import Example
 from eyrie.models.training.recorder import Recorder
 
@@ -36,7 +38,7 @@ async def record_answers(
     settings: Settings,
     plan: PipelinePlan,
     workspace: Workspace,
-    conversations: Sequence[Conversation],
+    conversations: Sequence[TrainingConversation],
     skip: Skip,
     deadline: float = math.inf,
 ) -> None:
@@ -79,13 +81,17 @@ class _FeatureRecorder:
     ) -> None:
         assert isinstance(plan.drafter, Recorder)
         self._recorder, self._scheduler_config = plan.drafter, plan.scheduler_config
-        with _without_image_warning():
-            self._coordinator = Coordinator(LocalPipeline(plan), plan.scheduler_config)
+        self._coordinator = Coordinator(
+            LocalPipeline(plan),
+            plan.scheduler_config,
+            compile_grammar=lambda grammar: input_processor.vocabulary.compile(grammar),
+        )
+        self._client = CoordinatorClient(self._coordinator)
         self._input_processor, self._workspace = input_processor, workspace
         self._skip, self._progress = skip, progress
 
     async def run(
-        self, conversations: Sequence[Conversation], last_start: float, deadline: float
+        self, conversations: Sequence[TrainingConversation], last_start: float, deadline: float
     ) -> None:
         queue = iter(conversations)
         work = (
@@ -98,7 +104,7 @@ class _FeatureRecorder:
             self._coordinator.close()
 
     async def _work(
-        self, queue: Iterator[Conversation], last_start: float, deadline: float
+        self, queue: Iterator[TrainingConversation], last_start: float, deadline: float
     ) -> None:
         while time.monotonic() < last_start and (conversation := next(queue, None)):
             try:
@@ -109,7 +115,7 @@ class _FeatureRecorder:
                 self._skip(conversation.origin, str(error))
             self._progress.update()
 
-    async def _converse(self, conversation: Conversation, deadline: float) -> None:
+    async def _converse(self, conversation: TrainingConversation, deadline: float) -> None:
         """The target takes each assistant turn itself, and sees its own earlier answers."""
         try:
             turns = _split_turns(await asyncio.to_thread(conversation.read))
@@ -132,7 +138,11 @@ class _FeatureRecorder:
             history.append(ChatMessage(role="assistant", content=[part]))
 
     async def _answer(
-        self, messages: list[ChatMessage], conversation: Conversation, path: Path, deadline: float
+        self,
+        messages: list[ChatMessage],
+        conversation: TrainingConversation,
+        path: Path,
+        deadline: float,
     ) -> None:
         body = ChatBody(
             messages=messages,
@@ -140,36 +150,32 @@ class _FeatureRecorder:
             temperature=0 if conversation.is_held_out else _TEMPERATURE,
             seed=int(path.stem[:15], 16),
         )
-        request, is_whole = None, False
+        request, generated, is_whole = None, list[int](), False
         seconds = None if deadline == math.inf else deadline - time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                (request,), _ = await self._input_processor.admit(body)
-                request.max_tokens = min(request.max_tokens, self._workspace.max_tokens)
-                async with aclosing(self._coordinator.generate(request)) as updates:
-                    async for _ in updates:
-                        pass
+                message, _ = await self._input_processor.process(
+                    body.to_request(), uuid.uuid4().hex
+                )
+                max_tokens = min(message.requests[0].max_tokens, self._workspace.max_tokens)
+                request = structs.replace(message.requests[0], max_tokens=max_tokens)
+                async with aclosing(
+                    self._client.generate(AddRequests([request], message.grammar), lambda _: False)
+                ) as outputs:
+                    async for output in outputs:
+                        generated += output.token_ids
                 is_whole = True
         if request is None:
             return
-        if example := self._recorder.take(request.id, request.token_ids, request.num_prompt_tokens):
+        if example := self._recorder.take(
+            request.id, request.token_ids + generated, len(request.token_ids)
+        ):
             example = example.within(self._workspace.feature_spec.window)
             if not example.states.isfinite().all():
                 raise RequestError("the target's hidden states overflowed on it")
             example.save(path if is_whole else cut_short(path))
         if is_whole:
             cut_short(path).unlink(missing_ok=True)
-
-
-@contextmanager
-def _without_image_warning() -> Iterator[None]:
-    """Nothing is being served, so what the drafter's stand-in can see is no news."""
-    level = multimodal.logger.level
-    multimodal.logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        multimodal.logger.setLevel(level)
 
 
 def _split_turns(messages: Sequence[ChatMessage]) -> list[list[ChatMessage]]:

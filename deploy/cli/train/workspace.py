@@ -13,7 +13,7 @@ import torch
 
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.cli.train.conversations import Conversation
+from eyrie.deploy.cli.train.conversations import TrainingConversation
 from eyrie.models.drafters.eagle3 import default_aux_layer_ids
 from eyrie.models.errors import first_line
 from eyrie.models.loading.checkpoint import NAMED_TEMPLATES
@@ -73,10 +73,10 @@ class Workspace:
         self._claim(target)
         (folder / "features").mkdir(exist_ok=True)
 
-    def image_settings(self, conversation: Conversation) -> dict[str, Any]:
+    def image_settings(self, conversation: TrainingConversation) -> dict[str, Any]:
         return self._settings.image_settings | dict(conversation.image_settings)
 
-    def answer_path(self, conversation: Conversation, turn: int) -> Path:
+    def answer_path(self, conversation: TrainingConversation, turn: int) -> Path:
         """Named for all that decides its content, so that a rerun can tell that it is done."""
         facts = [
             self._settings.model,
@@ -94,7 +94,7 @@ class Workspace:
             return twin if twin.exists() else path
         return path
 
-    def answers_to(self, conversation: Conversation) -> list[Path]:
+    def answers_to(self, conversation: TrainingConversation) -> list[Path]:
         paths = list(takewhile(Path.exists, (self.answer_path(conversation, n) for n in count())))
         cut = cut_short(self.answer_path(conversation, len(paths)))
         return [*paths, cut] if cut.exists() else paths

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from eyrie.deploy.api.protocol.messages import JsonObject
+from eyrie.deploy.json_values import JsonObject
 from eyrie.deploy.structured.json_schema import limits
 from eyrie.deploy.structured.json_schema.limits import SchemaBudget, SchemaError
 from eyrie.deploy.structured.json_schema.references import References

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
 
-from eyrie.deploy.api.protocol.messages import JsonObject
+from eyrie.deploy.json_values import JsonObject
 from eyrie.deploy.structured.byte_matcher import ByteMatcher
 from eyrie.deploy.structured.lark import either, json_lexeme
 

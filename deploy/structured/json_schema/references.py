@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urljoin
 
-from eyrie.deploy.api.protocol.messages import JsonObject
+from eyrie.deploy.json_values import JsonObject
 
 _MAX_URI_LENGTH = 2000
 

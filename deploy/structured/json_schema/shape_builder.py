@@ -7,7 +7,7 @@ import json
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from eyrie.deploy.api.protocol.messages import JsonObject
+from eyrie.deploy.json_values import JsonObject
 from eyrie.deploy.structured.json_schema import limits
 from eyrie.deploy.structured.json_schema.limits import SchemaBudget, SchemaError
 from eyrie.deploy.structured.json_schema.normalize import TYPES

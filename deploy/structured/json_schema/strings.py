@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from eyrie.deploy.api.protocol.messages import JsonObject
+from eyrie.deploy.json_values import JsonObject
 from eyrie.deploy.structured.byte_matcher import ByteMatcher
 from eyrie.deploy.structured.json_schema import limits
 from eyrie.deploy.structured.json_schema.limits import SchemaBudget

@@ -61,11 +61,11 @@ class RopeConfig(Structure):
     )
 
 
-class CosSin(Structure):
+class CosSinBuffers(Structure):
     _fields_ = _fields(cos=c_void_p, sin=c_void_p)
 
 
-class HeadNorms(Structure):
+class HeadNormParams(Structure):
     _fields_ = _fields(query_scale=c_void_p, key_scale=c_void_p, eps=c_double)
 
 
@@ -78,7 +78,7 @@ class Layer(Structure):
         input_scale=c_void_p,
         mlp_scale=c_void_p,
         eps=c_double,
-        head_norms=HeadNorms,
+        head_norms=HeadNormParams,
         cache=Cache,
     )
 
@@ -96,9 +96,21 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "silu_and_mul": (c_void_p, c_int64, c_int64, c_void_p),
     "gelu": (c_void_p, c_int64, c_int64, c_void_p),
     "store_and_attend": (*_ATTENDING, c_void_p, c_void_p, c_void_p, c_void_p),
-    "compute_cos_sin": (POINTER(RopeConfig), c_void_p, c_int64, POINTER(CosSin)),
-    "rope_and_attend": (*_ATTENDING, POINTER(HeadNorms), POINTER(CosSin), c_void_p, c_void_p),
-    "run_layers": (POINTER(Layer), c_int64, POINTER(Batch), POINTER(CosSin), *[c_void_p] * 3),
+    "compute_cos_sin": (POINTER(RopeConfig), c_void_p, c_int64, POINTER(CosSinBuffers)),
+    "rope_and_attend": (
+        *_ATTENDING,
+        POINTER(HeadNormParams),
+        POINTER(CosSinBuffers),
+        c_void_p,
+        c_void_p,
+    ),
+    "run_layers": (
+        POINTER(Layer),
+        c_int64,
+        POINTER(Batch),
+        POINTER(CosSinBuffers),
+        *[c_void_p] * 3,
+    ),
     "sample": (c_void_p, POINTER(SampleParams), c_int64, c_int64, c_void_p),
 }
 

@@ -5,17 +5,17 @@ from torch import Tensor
 from eyrie.models.backends.cpu.abi import address, library
 
 
-def rms_norm(rows: Tensor, scale: Tensor, eps: float) -> Tensor:
-    rows, out, (*_, width) = rows.contiguous(), rows.new_empty(rows.shape), rows.shape
-    given = address(rows, *rows.shape), address(scale, width)
-    library().rms_norm(*given, eps, rows.numel() // width, width, out.data_ptr())
+def rms_norm(hidden: Tensor, scale: Tensor, eps: float) -> Tensor:
+    hidden, out, (*_, width) = hidden.contiguous(), hidden.new_empty(hidden.shape), hidden.shape
+    given = address(hidden, *hidden.shape), address(scale, width)
+    library().rms_norm(*given, eps, hidden.numel() // width, width, out.data_ptr())
     return out
 
 
-def layer_norm(rows: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
-    rows, out, (*_, width) = rows.contiguous(), rows.new_empty(rows.shape), rows.shape
-    given = address(rows, *rows.shape), address(scale, width), address(shift, width)
-    library().layer_norm(*given, eps, rows.numel() // width, width, out.data_ptr())
+def layer_norm(hidden: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    hidden, out, (*_, width) = hidden.contiguous(), hidden.new_empty(hidden.shape), hidden.shape
+    given = address(hidden, *hidden.shape), address(scale, width), address(shift, width)
+    library().layer_norm(*given, eps, hidden.numel() // width, width, out.data_ptr())
     return out
 
 
@@ -28,8 +28,8 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
     return out
 
 
-def gelu(rows: Tensor) -> Tensor:
+def gelu(hidden: Tensor) -> Tensor:
     """In its tanh form."""
-    rows, out, (*_, width) = rows.contiguous(), rows.new_empty(rows.shape), rows.shape
-    library().gelu(address(rows, *rows.shape), rows.numel() // width, width, out.data_ptr())
+    hidden, out, (*_, width) = hidden.contiguous(), hidden.new_empty(hidden.shape), hidden.shape
+    library().gelu(address(hidden, *hidden.shape), hidden.numel() // width, width, out.data_ptr())
     return out

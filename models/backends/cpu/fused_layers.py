@@ -1,59 +1,52 @@
-"""Dense decoder layers in one call, with no Python between their operators."""
+"""Runs consecutive dense layers in one C call, with no Python between their operators."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import cast
 
 from torch import Tensor
 
+from eyrie.models.attention import ForwardContext
 from eyrie.models.backends.cpu.abi import Layer, address, library
 from eyrie.models.backends.cpu.attention import (
     CpuAttentionMetadata,
-    describe_cache,
-    describe_norms,
-    describe_rotation,
+    cache_struct,
+    cos_sin_struct,
+    norms_struct,
 )
 from eyrie.models.backends.cpu.linear import PackedLinear
-from eyrie.models.backends.reference.rope import CosSin
-from eyrie.models.kv_cache import AttentionMetadata, PagedKV
-from eyrie.models.layers.decoder_layer import DecoderLayer, RMSNorm
-from eyrie.models.layers.mlp import GatedMlp
+from eyrie.models.backends.interface import DenseLayer
+from eyrie.models.kv_cache import PagedKV
 
 
 class FusedLayers:
-    """Does what calling each `DecoderLayer` in turn does, bit for bit."""
+    """Gives the same bits as calling each `DecoderLayer` in turn."""
 
-    def __init__(self, parts: Sequence[DecoderLayer], kv: PagedKV, layers: Sequence[Layer]) -> None:
-        self._parts, self._kv = parts, kv  # they own the memory that `layers` point to
-        self._layers, self._width = (Layer * len(layers))(*layers), layers[0].qkv.in_features
-        attention = max(layer.qkv.out_features + layer.out.in_features for layer in layers)
-        mlp = max(layer.gate_up.out_features + layer.down.in_features for layer in layers)
-        self._scratch_width = 2 * self._width + max(attention, mlp)
+    def __init__(self, layers: Sequence[DenseLayer], kv: PagedKV) -> None:
+        self._layers, self._kv = layers, kv  # they own the memory that the structs point to
+        structs = [_layer_struct(layer, kv) for layer in layers]
+        self._structs, self._hidden_size = (
+            (Layer * len(structs))(*structs),
+            len(layers[0].mlp_scale),
+        )
+        attention = max(layer.qkv.out_features + layer.out.in_features for layer in structs)
+        mlp = max(layer.gate_up.out_features + layer.down.in_features for layer in structs)
+        self._scratch_size = 2 * self._hidden_size + max(attention, mlp)
 
-    @classmethod
-    def of(cls, parts: Sequence[DecoderLayer], kv: PagedKV) -> Self | None:
-        """None if a layer has experts, or any other part that C does not have."""
-        layers = [layer for part in parts if (layer := _describe(part, kv))]
-        return cls(parts, kv, layers) if len(layers) == len(parts) else None
-
-    def __call__(self, hidden: Tensor, cos_sin: CosSin, packing: AttentionMetadata) -> Tensor:
-        assert isinstance(packing, CpuAttentionMetadata) and packing.kv is self._kv
-        count, turn = packing.batch.num_tokens, describe_rotation(cos_sin, *packing.shape)
-        scratch, out = hidden.new_empty(count * self._scratch_width), hidden.new_empty(hidden.shape)
-        buffers = address(hidden, count, self._width), scratch.data_ptr(), out.data_ptr()
-        library().run_layers(self._layers, len(self._layers), packing.batch, turn, *buffers)
+    def __call__(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        first = self._layers[0]
+        metadata = context.metadata[first.number]
+        assert isinstance(metadata, CpuAttentionMetadata) and metadata.kv is self._kv
+        count = metadata.batch.num_tokens
+        cos_sin = cos_sin_struct(context.cos_sin(first.rope), *metadata.shape)
+        scratch, out = hidden.new_empty(count * self._scratch_size), hidden.new_empty(hidden.shape)
+        buffers = address(hidden, count, self._hidden_size), scratch.data_ptr(), out.data_ptr()
+        library().run_layers(self._structs, len(self._structs), metadata.batch, cos_sin, *buffers)
         return out
 
 
-def _describe(parts: DecoderLayer, kv: PagedKV) -> Layer | None:
-    if not (isinstance(parts.mlp, GatedMlp) and isinstance(parts.input_norm, RMSNorm)):
-        return None
-    products = parts.qkv, parts.out, parts.mlp.gate_up, parts.mlp.down
-    matrices = [product.matrix for product in products if isinstance(product, PackedLinear)]
-    if len(matrices) < len(products):
-        return None
-    scales = (
-        address(norm.scale, kv.spec.hidden_size) for norm in (parts.input_norm, parts.mlp_norm)
-    )
-    head_norms = describe_norms(parts.head_norms, kv.spec.head_dim)
-    cache = describe_cache(kv, parts.number)
-    return Layer(*matrices, *scales, parts.mlp_norm.eps, head_norms, cache)
+def _layer_struct(layer: DenseLayer, kv: PagedKV) -> Layer:
+    linears = layer.qkv, layer.out, layer.gate_up, layer.down
+    matrices = [cast(PackedLinear, linear).matrix for linear in linears]
+    scales = (address(s, matrices[0].in_features) for s in (layer.input_scale, layer.mlp_scale))
+    head_norms = norms_struct(layer.head_norms, kv.heads.head_dim)
+    return Layer(*matrices, *scales, layer.eps, head_norms, cache_struct(kv, layer.number))

@@ -7,7 +7,7 @@ from torch import Tensor
 from eyrie.models.backends.cpu.abi import Matrix, address, library, panel_width
 from eyrie.models.backends.cpu.memory import allocate
 
-FORMATS = (torch.bfloat16, torch.float16, torch.float32)
+WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class PackedLinear:
@@ -18,16 +18,16 @@ class PackedLinear:
         self.matrix = Matrix(
             self._panels.data_ptr(),
             None if self._bias is None else address(self._bias, self.out_features),
-            FORMATS.index(weight.dtype),
+            WEIGHT_DTYPES.index(weight.dtype),
             self.in_features,
             self.out_features,
         )
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        rows, leading = rows.contiguous(), rows.shape[:-1]
+    def __call__(self, hidden: Tensor) -> Tensor:
+        hidden, leading = hidden.contiguous(), hidden.shape[:-1]
         given, out = (
-            address(rows, *leading, self.in_features),
-            rows.new_empty(*leading, self.out_features),
+            address(hidden, *leading, self.in_features),
+            hidden.new_empty(*leading, self.out_features),
         )
         library().matmul(self.matrix, given, leading.numel(), None, out.data_ptr())
         return out

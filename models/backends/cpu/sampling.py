@@ -8,26 +8,28 @@ import torch
 from torch import Tensor
 
 from eyrie.models.backends.cpu import abi
-from eyrie.models.sampling import SamplingMetadata, narrow
+from eyrie.models.sampling import SamplingMetadata, filter_logits
 
 
-def sample(logits: Tensor, draws: Sequence[SamplingMetadata]) -> list[list[int]]:
-    counts = [len(draw.positions) for draw in draws]
-    if any(draw.is_narrow for draw in draws):
-        pairs = zip(logits.split_with_sizes(counts), draws, strict=True)
-        logits = torch.cat([narrow(rows, draw) if draw.is_narrow else rows for rows, draw in pairs])
+def sample(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[list[int]]:
+    counts = [len(params.positions) for params in metadata]
+    if any(params.has_filters for params in metadata):
+        pairs = zip(logits.split_with_sizes(counts), metadata, strict=True)
+        logits = torch.cat(
+            [filter_logits(rows, params) if params.has_filters else rows for rows, params in pairs]
+        )
     each = [
-        abi.SampleParams(draw.seed % 2**64, position, _temperature_left(draw))
-        for draw in draws
-        for position in draw.positions
+        abi.SampleParams(params.seed % 2**64, position, _temperature_left(params))
+        for params in metadata
+        for position in params.positions
     ]
     shape, token_ids = (len(each), logits.shape[1]), (c_int64 * len(each))()
     abi.library().sample(
         abi.address(logits, *shape), (abi.SampleParams * len(each))(*each), *shape, token_ids
     )
-    drawn = iter(token_ids)
-    return [list(islice(drawn, count)) for count in counts]
+    sampled = iter(token_ids)
+    return [list(islice(sampled, count)) for count in counts]
 
 
-def _temperature_left(draw: SamplingMetadata) -> float:
-    return 0 if draw.is_greedy else 1 if draw.is_narrow else draw.temperature
+def _temperature_left(params: SamplingMetadata) -> float:
+    return 0 if params.is_greedy else 1 if params.has_filters else params.temperature

@@ -11,11 +11,12 @@ from transformers.activations import GELUTanh
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from eyrie.models.attention import Span
 from eyrie.models.backends.cpu.abi import Cache, address, library
-from eyrie.models.backends.cpu.attention import lay_out
+from eyrie.models.backends.cpu.attention import make_batch
 from eyrie.models.backends.cpu.elementwise import gelu, layer_norm
-from eyrie.models.kv_cache import Span, make_pool
-from eyrie.models.loading.weights import Weights
+from eyrie.models.backends.interface import LoadLinear
+from eyrie.models.kv_cache import make_pool
 
 _ATTENTION = "eyrie"
 _PAGE = 16
@@ -27,39 +28,39 @@ class _Kernel(nn.Module):
         self.forward = kernel
 
 
-def accelerate(tower: nn.Module, weights: Weights) -> None:
+def patch_modules(tower: nn.Module, load_linear: LoadLinear) -> None:
     """Call it before the tower is filled, so that no float32 copy of a matrix is ever made."""
     for name, part in list(tower.named_modules()):
         if name and type(part) is nn.Linear:
-            shape = part.in_features, {name: part.out_features}
-            tower.set_submodule(name, _Kernel(weights.linear(*shape, part.bias is not None)))
+            linear = load_linear(name, part.in_features, part.out_features, part.bias is not None)
+            tower.set_submodule(name, _Kernel(linear))
         elif type(part) is nn.LayerNorm and part.bias is not None and part.bias.ndim == 1:
             part.forward = partial(_layer_norm, part)  # type: ignore[method-assign]
         elif type(part) is nn.Conv2d:
-            part.register_forward_hook(_patch_by_patch)
+            part.register_forward_hook(_to_channels_last)
         elif isinstance(part, GELUTanh):
             tower.set_submodule(name, _Kernel(gelu))
         elif getattr(getattr(part, "config", None), "_attn_implementation", None) == "sdpa":
             part.config._attn_implementation = _ATTENTION
 
 
-def _layer_norm(norm: nn.LayerNorm, rows: Tensor) -> Tensor:
-    return layer_norm(rows, norm.weight, norm.bias, norm.eps)
+def _layer_norm(norm: nn.LayerNorm, hidden: Tensor) -> Tensor:
+    return layer_norm(hidden, norm.weight, norm.bias, norm.eps)
 
 
-def _patch_by_patch(_: nn.Module, __: object, patches: Tensor) -> Tensor:
+def _to_channels_last(_: nn.Module, __: object, patches: Tensor) -> Tensor:
     """The residual stream inherits this order in memory, and then no norm has to transpose it."""
     return patches.contiguous(memory_format=torch.channels_last)
 
 
-def attend_everywhere(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def attend_unmasked(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """From three of [pictures, heads, tokens, d] to [pictures, tokens, heads, d]."""
     count, num_heads, length, head_dim = queries.shape
     each = -(-length // _PAGE)  # pages for a picture
     pool = make_pool((count, each, num_heads, 2, _PAGE, head_dim), torch.float32, keys.device)
     cache = Cache(pool.data_ptr(), _PAGE, num_heads, num_heads, head_dim, is_causal=0, scale=scale)
     spans = [Span(0, length, range(n * each, (n + 1) * each)) for n in range(count)]
-    batch = lay_out(spans, 1, count * each, _PAGE)
+    batch = make_batch(spans, 1, count * each, _PAGE)
     inputs = [part.transpose(1, 2).contiguous() for part in (queries, keys, values)]
     out = torch.empty_like(inputs[0])
     given = (address(part, count, length, num_heads, head_dim) for part in inputs)
@@ -68,12 +69,17 @@ def attend_everywhere(queries: Tensor, keys: Tensor, values: Tensor, scale: floa
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **how: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
 ) -> tuple[Tensor, None]:
-    is_causal = how.get("is_causal", getattr(module, "is_causal", True))
+    is_causal = options.get("is_causal", getattr(module, "is_causal", True))
     if is_causal or attention_mask is not None or not query.shape == key.shape == value.shape:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **how)
-    return attend_everywhere(query, key, value, how.get("scaling") or key.shape[-1] ** -0.5), None
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    return attend_unmasked(query, key, value, options.get("scaling") or key.shape[-1] ** -0.5), None
 
 
 AttentionInterface.register(_ATTENTION, _attention)

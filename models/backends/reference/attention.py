@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eyrie.models.kv_cache import PagedKV, Span
-from eyrie.models.layers.decoder_layer import QKV
-from eyrie.models.positions import mrope_positions
-from eyrie.models.spec import AttentionRange
+from eyrie.models.attention import QKV, Span
+from eyrie.models.backends.reference.rope import apply_rope
+from eyrie.models.kv_cache import AttentionRange, PagedKV
+from eyrie.models.rope import mrope_positions
 
 
 @dataclass(frozen=True)
@@ -29,21 +29,18 @@ class ReferenceAttentionMetadata:
     """A `AttentionMetadata` in plain torch, which copies each context out of its pages."""
 
     def __init__(self, kv: PagedKV, spans: Sequence[Span]) -> None:
-        self._kv, self._device_config, self._page_size = kv, kv.device_config, kv.page_size
+        self.kv, self._device_config, self._page_size = kv, kv.device_config, kv.page_size
         positions = [mrope_positions(span.start, span.end, span.grids) for span in spans]
         slots = [self._slots(span, np.arange(span.start, span.end)) for span in spans]
         self.positions = self._device_config.indices(np.concatenate(positions))
         self._new_slots = self._device_config.indices(np.concatenate(slots))
         self._groups_for = {
-            attention_range: self._groups(spans, attention_range) for attention_range in kv.reaches
+            each: self._groups(spans, each) for each in {*kv.attention_ranges.values()}
         }
 
-    def attend(self, layer: int, heads: QKV) -> Tensor:
-        pool, groups = (
-            self._kv.pools[layer],
-            self._groups_for[self._kv.spec.layers[layer].attention_range],
-        )
-        queries, keys_values = heads.turn()
+    def attend(self, layer: int, qkv: QKV) -> Tensor:
+        pool, groups = self.kv.pools[layer], self._groups_for[self.kv.attention_ranges[layer]]
+        queries, keys_values = apply_rope(qkv)
         pool.index_copy_(0, self._new_slots, keys_values)
         if len(groups) == 1:
             return _attend_group(pool, groups[0], queries)
@@ -58,19 +55,19 @@ class ReferenceAttentionMetadata:
         return slots
 
     def _groups(self, spans: Sequence[Span], attention_range: AttentionRange) -> list[_Group]:
-        alike = defaultdict(list)
+        buckets = defaultdict(list)
         for span, offset in zip(spans, accumulate([0, *(s.length for s in spans)]), strict=False):
             earliest = _earliest_keys(span, attention_range)
             # Contexts within a factor of two, so that padding at most doubles the work.
             size = int(span.end - earliest[0]).bit_length()
-            alike[span.length, size].append((span, offset, earliest))
-        return [self._group(members) for members in alike.values()]
+            buckets[span.length, size].append((span, offset, earliest))
+        return [self._group(members) for members in buckets.values()]
 
     def _group(self, members: list[tuple[Span, int, np.ndarray]]) -> _Group:
-        width = max(span.end - earliest[0] for span, _, earliest in members)
+        context_len = max(span.end - earliest[0] for span, _, earliest in members)
         tokens, context, is_visible = [], [], []
         for span, offset, earliest in members:
-            keys, queries = earliest[0] + np.arange(width), np.arange(span.start, span.end)
+            keys, queries = earliest[0] + np.arange(context_len), np.arange(span.start, span.end)
             tokens.append(offset + np.arange(span.length))
             # Padding repeats the span's last slot: an unwritten one might hold a NaN.
             context.append(self._slots(span, np.minimum(keys, span.end - 1)))
@@ -96,9 +93,9 @@ def _earliest_keys(span: Span, attention_range: AttentionRange) -> np.ndarray:
 
 
 def _attend_group(pool: Tensor, group: _Group, queries: Tensor) -> Tensor:
-    num_spans, _, length, width = group.mask.shape
+    num_spans, _, length, context_len = group.mask.shape
     head_dim = queries.shape[-1]
-    context = pool.index_select(0, group.context).view(num_spans, width, -1, head_dim)
+    context = pool.index_select(0, group.context).view(num_spans, context_len, -1, head_dim)
     keys, values = context.transpose(1, 2).chunk(2, 1)
     queries = queries.view(num_spans, length, -1, head_dim).transpose(1, 2)
     attended = F.scaled_dot_product_attention(queries, keys, values, group.mask, enable_gqa=True)

@@ -1,50 +1,46 @@
-"""Rotary embeddings. Angles are computed for each batch, so there is no table to outgrow."""
+"""RoPE in plain torch. Angles are computed for each batch, so no table limits the context."""
 
 import torch
 from torch import Tensor
 
-from eyrie.models.backends.cpu.rope import Rotator
+from eyrie.models.attention import QKV
 from eyrie.models.device import DeviceConfig
-from eyrie.models.positions import Axis
-from eyrie.models.spec import DecoderSpec, RopeSpec
-
-CosSin = tuple[Tensor, Tensor]  # cosines and signed sines, each [tokens, q + k + v heads, d]
+from eyrie.models.kv_cache import HeadShape
+from eyrie.models.rope import Axis, CosSin, RopeSpec
 
 
-class Rotary:
-    """Serves some layers of a decoder. Those that are alike share one rotation."""
-
-    def __init__(self, spec: DecoderSpec, layers: range, device_config: DeviceConfig) -> None:
-        kinds = {spec.layers[number].rotary: None for number in layers}
-        self._kinds = [
-            Rotator(spec, kind) if device_config.is_native else _Kind(spec, kind, device_config)
-            for kind in kinds
-        ]
-        self._kind_of = {n: list(kinds).index(spec.layers[n].rotary) for n in layers}
-
-    def __call__(self, positions: Tensor) -> dict[int, CosSin]:
-        """Each layer's rotation, from positions [tokens, axes]."""
-        rotations = [kind(positions) for kind in self._kinds]
-        return {number: rotations[kind] for number, kind in self._kind_of.items()}
-
-
-class _Kind:
-    def __init__(self, decoder: DecoderSpec, spec: RopeSpec, device_config: DeviceConfig) -> None:
+class ReferenceRope:
+    def __init__(self, spec: RopeSpec, heads: HeadShape, device_config: DeviceConfig) -> None:
         self._spec, self._device_config = spec, device_config
         half = torch.tensor(spec.frequencies, device=device_config.device)
-        self._frequencies = torch.cat([-half, half])  # the sign of a rotation's first half
+        self._frequencies = torch.cat([-half, half])  # the first half's sines are negative
         self._axes = device_config.indices(2 * (spec.axes or (Axis.INDEX,) * len(half)))
-        # Value heads are turned by no angle, so that one product rotates the fused projection.
-        heads = device_config.indices(range(decoder.num_heads + 2 * decoder.num_kv_heads))[:, None]
-        self._is_query = heads < decoder.num_heads
-        self._is_turned = heads < decoder.num_heads + decoder.num_kv_heads
+        # Value heads get an angle of zero, so that one multiply rotates the whole fused projection.
+        head_ids = device_config.indices(range(heads.num_qkv_heads))[:, None]
+        self._is_query = head_ids < heads.num_heads
+        self._is_rotated = head_ids < heads.num_heads + heads.num_kv_heads
 
     def __call__(self, positions: Tensor) -> CosSin:
         angles = positions.index_select(1, self._axes)[:, None] * self._frequencies
         scale: Tensor | float = self._spec.scale
-        if growth := self._spec.query_scaling:
-            periods = (positions[:, Axis.INDEX, None, None] + growth.offset) // growth.period
-            scale = scale * (1 + self._is_query * growth.rate * periods.log1p())
-        cos = torch.where(self._is_turned, angles.cos() * scale, 1.0)
-        sin = torch.where(self._is_turned, angles.sin() * scale, 0.0)
+        if scaling := self._spec.query_scaling:
+            periods = (positions[:, Axis.INDEX, None, None] + scaling.offset) // scaling.period
+            scale = scale * (1 + self._is_query * scaling.rate * periods.log1p())
+        cos = torch.where(self._is_rotated, angles.cos() * scale, 1.0)
+        sin = torch.where(self._is_rotated, angles.sin() * scale, 0.0)
         return self._device_config.put(cos), self._device_config.put(sin)
+
+
+def apply_rope(qkv: QKV) -> tuple[Tensor, Tensor]:
+    """Norm and rotate the heads. Returns the queries, and the keys followed by the values."""
+    heads, num_queries, norms, (cos, sin) = qkv
+    _, num_heads, head_dim = heads.shape
+    num_keys = (num_heads - num_queries) // 2
+    if norms:
+        queries, keys, values = heads.split_with_sizes([num_queries, num_keys, num_keys], 1)
+        queries = torch.rms_norm(queries, [head_dim], norms.query_scale, norms.eps)
+        keys = torch.rms_norm(keys, [head_dim], norms.key_scale, norms.eps)
+        heads = torch.cat([queries, keys, values], 1)
+    heads = torch.addcmul(heads * cos, heads.roll(head_dim // 2, -1), sin)
+    queries, keys_values = heads.split_with_sizes([num_queries, 2 * num_keys], 1)
+    return queries, keys_values

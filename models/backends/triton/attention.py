@@ -7,11 +7,11 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
-from eyrie.models.backends.triton.paged_attention import Tile, TileShape, attend
-from eyrie.models.backends.triton.rope import rope_and_store
-from eyrie.models.kv_cache import PagedKV, Span
-from eyrie.models.layers.decoder_layer import QKV
-from eyrie.models.positions import Axis, mrope_positions
+from eyrie.models.attention import QKV, Span
+from eyrie.models.backends.triton.kernels.paged_attention import Tile, TileShape, attend
+from eyrie.models.backends.triton.kernels.rope import rope_and_store
+from eyrie.models.kv_cache import PagedKV
+from eyrie.models.rope import Axis, mrope_positions
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
@@ -20,7 +20,7 @@ def pack_metadata(kv: PagedKV, spans: Sequence[Span], size: int) -> np.ndarray:
     """Positions, slots and tiles, each padded to `size` rows; and then every span's pages."""
     offsets = list(accumulate((span.length for span in spans), initial=0))
     first_pages = list(accumulate((len(span.pages) for span in spans), initial=0))
-    step = TileShape.choose(kv.spec, size).tile_tokens
+    step = TileShape.choose(kv.heads, size).tile_tokens
     work = [
         (offset + at, min(step, span.length - at), span.start + at, first_page, span.window_lag)
         for span, offset, first_page in zip(spans, offsets, first_pages, strict=False)
@@ -50,28 +50,25 @@ def metadata_length(size: int, num_pages: int) -> int:
 
 
 class TritonAttentionMetadata:
-    """A `AttentionMetadata` that reads a `pack_metadata` on the device. The host need not know what is in it."""
+    """A `AttentionMetadata` that reads a `packed` on the device. The host need not know what is in it."""
 
-    def __init__(self, kv: PagedKV, pack_metadata: Tensor, size: int) -> None:
-        self._kv, self._shape = kv, TileShape.choose(kv.spec, size)
-        self.positions, self._slots, self._tiles, self._pages = _sections(pack_metadata, size)
+    def __init__(self, kv: PagedKV, packed: Tensor, size: int) -> None:
+        self.kv, self._shape = kv, TileShape.choose(kv.heads, size)
+        self.positions, self._slots, self._tiles, self._pages = _sections(packed, size)
 
-    def attend(self, layer: int, heads: QKV) -> Tensor:
-        kv, pool = self._kv, self._kv.pools[layer]
-        queries, attention_range = (
-            rope_and_store(heads, pool, self._slots),
-            kv.spec.layers[layer].attention_range,
-        )
+    def attend(self, layer: int, qkv: QKV) -> Tensor:
+        pool, attention_range = self.kv.pools[layer], self.kv.attention_ranges[layer]
+        queries, page_size = rope_and_store(qkv, pool, self._slots), self.kv.page_size
         return attend(
-            queries, pool, self._tiles, self._pages, kv.page_size, attention_range, self._shape
+            queries, pool, self._tiles, self._pages, page_size, attention_range, self._shape
         )
 
 
-def _sections(pack_metadata: Array, size: int) -> tuple[Array, Array, Array, Array]:
+def _sections(packed: Array, size: int) -> tuple[Array, Array, Array, Array]:
     slots, tiles, pages = size * len(Axis), size * (len(Axis) + 1), metadata_length(size, 0)
     return (
-        pack_metadata[:slots].reshape(size, -1),
-        pack_metadata[slots:tiles],
-        pack_metadata[tiles:pages].reshape(size, -1),
-        pack_metadata[pages:],
+        packed[:slots].reshape(size, -1),
+        packed[slots:tiles],
+        packed[tiles:pages].reshape(size, -1),
+        packed[pages:],
     )

@@ -1,7 +1,7 @@
-"""Runs a step through the kernels, and from a CUDA graph where one fits.
+"""Runs a forward pass through the Triton kernels, from a CUDA graph if the batch fits one.
 
-Launching a step's hundreds of kernels takes longer than a small batch takes to run. So a step is
-recorded once for each of a few padded sizes, reading buffers that stay where they are.
+Launching a pass's hundreds of kernels takes longer than a small batch takes to run. So the pass is
+captured once for each of a few padded sizes, and reads its inputs from fixed buffers.
 """
 
 import gc
@@ -9,93 +9,83 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from eyrie.models.attention import CacheAccess, Span
+from eyrie.models.backends.interface import ForwardPass
 from eyrie.models.backends.triton.attention import (
     TritonAttentionMetadata,
     metadata_length,
     pack_metadata,
 )
-from eyrie.models.device import PADDED_SIZES
-from eyrie.models.kv_cache import PagedKV, Span, Step
+from eyrie.models.device import PADDED_SIZES, DeviceConfig
+from eyrie.models.kv_cache import PagedKV
 
-_MOST_PAGES = 2**16  # a batch that names more is slow enough to hide its launches
-
+_MAX_PAGES = 2**16  # a batch with more pages is slow enough to hide its kernel launches
 _Run = Callable[[], Sequence[Tensor]]
 
 
 class TritonRunner:
-    """A `Runner`. To be recorded, its step must never wait for the device."""
+    """A `Runner`. To be captured, its forward pass must never wait for the GPU."""
 
-    def __init__(self, step: Step, kv: PagedKV, can_capture: bool) -> None:
-        self._step, self._kv = step, kv
-        self._sizes = PADDED_SIZES if can_capture and kv.device_config.replay else ()
+    def __init__(
+        self, forward: ForwardPass, device_config: DeviceConfig, can_capture: bool
+    ) -> None:
+        self._forward, self._device_config = forward, device_config
+        self._sizes = PADDED_SIZES if can_capture and device_config.cuda_graphs else ()
         self._graphs: dict[tuple[int, int], _CapturedGraph] = {}
-        self._capturer = (
-            GraphCapturer(kv.device_config.device) if kv.device_config.is_cuda else None
-        )
+        self._capturer = GraphCapturer(device_config.device) if device_config.is_cuda else None
 
     @torch.inference_mode()
-    def __call__(self, passes: Sequence[Sequence[Span]], *inputs: Tensor) -> Sequence[Tensor]:
+    def __call__(self, accesses: Sequence[CacheAccess], *inputs: Tensor) -> Sequence[Tensor]:
         count = len(inputs[0])
         size = next((size for size in self._sizes if size >= count), None)
-        num_pages = max((sum(len(span.pages) for span in spans) for spans in passes), default=0)
-        if size is None or num_pages > _MOST_PAGES:
-            packed_metadata = [
-                torch.from_numpy(pack_metadata(self._kv, spans, count)) for spans in passes
-            ]
-            metadata = [
-                TritonAttentionMetadata(self._kv, self._kv.device_config.send(one), count)
-                for one in packed_metadata
-            ]
-            return self._step(metadata, *inputs)
-        if (key := (size, len(passes))) not in self._graphs:
-            self._graphs[key] = _CapturedGraph(self._step, self._kv, *key, inputs, self._capturer)
-        return self._graphs[key]([pack_metadata(self._kv, spans, size) for spans in passes], inputs)
+        num_pages = max((sum(len(s.pages) for s in each.spans) for each in accesses), default=0)
+        if size is None or num_pages > _MAX_PAGES:
+            return self._forward([self._upload(access, count) for access in accesses], *inputs)
+        if (key := (size, len(accesses))) not in self._graphs:
+            caches = [access.kv for access in accesses]
+            self._graphs[key] = _CapturedGraph(self._forward, caches, size, inputs, self._capturer)
+        return self._graphs[key]([access.spans for access in accesses], inputs)
+
+    def _upload(self, access: CacheAccess, size: int) -> TritonAttentionMetadata:
+        packed = torch.from_numpy(pack_metadata(*access, size))
+        return TritonAttentionMetadata(access.kv, self._device_config.send(packed), size)
 
 
 class _CapturedGraph:
     def __init__(
         self,
-        step: Step,
-        kv: PagedKV,
+        forward: ForwardPass,
+        caches: Sequence[PagedKV],
         size: int,
-        num_passes: int,
-        like: Sequence[Tensor],
+        example_inputs: Sequence[Tensor],
         capturer: "GraphCapturer | None",
     ) -> None:
-        self._device_config = kv.device_config
-        self._inputs = [rows.new_zeros(size, *rows.shape[1:]) for rows in like]
-        length = metadata_length(size, _MOST_PAGES)
-        self._metadata_buffers = [
-            like[0].new_zeros(length, dtype=torch.int32) for _ in range(num_passes)
+        self._size = size
+        self._inputs = [each.new_zeros(size, *each.shape[1:]) for each in example_inputs]
+        length = metadata_length(size, _MAX_PAGES)
+        self._buffers = [
+            (kv, self._inputs[0].new_zeros(length, dtype=torch.int32)) for kv in caches
         ]
-        self._fill(
-            [pack_metadata(kv, [], size)] * num_passes
-        )  # all padding, so recording stores no KV
-        run = partial(
-            step,
-            [TritonAttentionMetadata(kv, buffer, size) for buffer in self._metadata_buffers],
-            *self._inputs,
-        )
+        self._fill([[]] * len(caches))  # all padding, so that capturing stores no KV
+        metadata = [TritonAttentionMetadata(kv, buffer, size) for kv, buffer in self._buffers]
+        run = partial(forward, metadata, *self._inputs)
         self._replay = capturer.capture(run) if capturer else run
 
-    def __call__(
-        self, packed_metadata: Sequence[np.ndarray], inputs: Sequence[Tensor]
-    ) -> list[Tensor]:
+    def __call__(self, spans: Sequence[Sequence[Span]], inputs: Sequence[Tensor]) -> list[Tensor]:
         count = len(inputs[0])
-        self._fill(packed_metadata)
-        for buffer, rows in zip(self._inputs, inputs, strict=True):
-            buffer[:count] = rows
-        # Copies, because the next replay of any graph may overwrite the originals.
-        return [rows[:count].clone() for rows in self._replay()]
+        self._fill(spans)
+        for buffer, given in zip(self._inputs, inputs, strict=True):
+            buffer[:count] = given
+        # The outputs are copied, because the next replay of any graph may overwrite them.
+        return [output[:count].clone() for output in self._replay()]
 
-    def _fill(self, packed_metadata: Sequence[np.ndarray]) -> None:
-        for buffer, array in zip(self._metadata_buffers, packed_metadata, strict=True):
-            staged = self._device_config.stage(torch.from_numpy(array))
-            buffer[: len(array)].copy_(staged, non_blocking=True)
+    def _fill(self, spans_by_access: Sequence[Sequence[Span]]) -> None:
+        for (kv, buffer), spans in zip(self._buffers, spans_by_access, strict=True):
+            packed = torch.from_numpy(pack_metadata(kv, spans, self._size))
+            buffer[: len(packed)].copy_(kv.device_config.pin(packed), non_blocking=True)
 
 
 class GraphCapturer:

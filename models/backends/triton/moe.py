@@ -1,115 +1,32 @@
-"""Products in which each row has its own expert's matrix. The host never learns who chose what.
+"""Experts as grouped matmuls. No shape depends on the routing, so a CUDA graph can hold them."""
 
-One kernel lists each expert's rows. In the other, a program multiplies one tile, a few rows of one
-list, by some columns of that expert's matrix. An expert that no row chose is not read.
-"""
-
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-_GROUP_BLOCK = 1024
+from eyrie.models.backends.interface import ExpertMatrices
+from eyrie.models.backends.triton.kernels.elementwise import silu_and_mul
+from eyrie.models.backends.triton.kernels.moe import group_by_expert, grouped_matmul
+from eyrie.models.device import DeviceConfig
 
 
-class Groups(NamedTuple):
-    members: Tensor  # [experts, tokens * k]: each expert's rows, and then unwritten memory
-    counts: Tensor  # [experts]
+class StackedExperts:
+    def __init__(
+        self, matrices: Iterable[ExpertMatrices], num_experts: int, device_config: DeviceConfig
+    ) -> None:
+        device, dtype = device_config.device, device_config.dtype
+        for number, pair in enumerate(matrices):
+            if number == 0:
+                self._gate_up, self._down = (
+                    torch.empty(num_experts, *each.shape, device=device, dtype=dtype)
+                    for each in pair
+                )
+            # Copied in place, so that the GPU never holds a layer twice.
+            self._gate_up[number], self._down[number] = pair
 
-
-def group_by_expert(choices: Tensor, num_experts: int) -> Groups:
-    """`choices` is [tokens, k]."""
-    num_rows = choices.numel()
-    members = choices.new_empty(num_experts, num_rows, dtype=torch.int32)
-    counts = members.new_empty(num_experts)
-    _group[(num_experts,)](choices.contiguous(), members, counts, num_rows, BLOCK=_GROUP_BLOCK)
-    return Groups(members, counts)
-
-
-def grouped_matmul(rows: Tensor, stack: Tensor, groups: Groups) -> Tensor:
-    """Rows [tokens, k, in], each times its expert's matrix in `stack` [experts, out, in]."""
-    num_tokens, top_k, _ = rows.shape
-    num_experts, out_features, in_features = stack.shape
-    assert rows.stride(2) == 1 and stack.is_contiguous()
-    num_rows = num_tokens * top_k
-    tile_rows = min(max(triton.next_power_of_2(triton.cdiv(num_rows, num_experts)), 16), 64)
-    # Few rows are bound by reading weights, which takes many programs and long reads.
-    columns, depth_bytes = (64, 256) if tile_rows < 64 else (128, 128)
-    # Enough for any choices: at worst, every chosen expert's last tile has one row.
-    num_tiles = (num_rows + min(num_experts, num_rows) * (tile_rows - 1)) // tile_rows
-    products = rows.new_empty(num_tokens, top_k, out_features)
-    _grouped_matmul[num_tiles, triton.cdiv(out_features, columns)](
-        rows,
-        stack,
-        *groups,
-        products,
-        num_rows,
-        *rows.stride()[:2],
-        CHOSEN=top_k,
-        EXPERTS=num_experts,
-        EXPERT_BLOCK=triton.next_power_of_2(num_experts),
-        OUT=out_features,
-        IN=in_features,
-        ROWS=tile_rows,
-        COLUMNS=columns,
-        DEPTH=depth_bytes // rows.itemsize,
-        num_stages=4,
-    )
-    return products
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def _group(choices, members, counts, num_rows, BLOCK: tl.constexpr):
-    expert, count = tl.program_id(0).to(tl.int64), 0
-    for first_row in range(0, num_rows, BLOCK):
-        row = first_row + tl.arange(0, BLOCK)
-        is_member = tl.load(choices + row, row < num_rows, -1) == expert
-        ones = is_member.to(tl.int32)
-        tl.store(members + expert * num_rows + count + tl.cumsum(ones) - 1, row, is_member)
-        count += tl.sum(ones)
-    tl.store(counts + expert, count)
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def _grouped_matmul(
-    rows,
-    stack,
-    members,
-    counts,
-    products,
-    num_rows,
-    token_stride,
-    choice_stride,
-    CHOSEN: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    EXPERT_BLOCK: tl.constexpr,
-    OUT: tl.constexpr,
-    IN: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-):
-    # Tiles are numbered expert by expert, so programs that share weights run at the same time.
-    tile, number = tl.program_id(0), tl.arange(0, EXPERT_BLOCK)
-    num_tiles = tl.cdiv(tl.load(counts + number, number < EXPERTS, 0), ROWS)
-    is_earlier = tl.cumsum(num_tiles) <= tile
-    expert = tl.sum(is_earlier.to(tl.int64))
-    if expert >= EXPERTS:
-        return
-
-    place = (tile - tl.sum(tl.where(is_earlier, num_tiles, 0))) * ROWS + tl.arange(0, ROWS)
-    is_row = (place < tl.load(counts + expert))[:, None]
-    row = tl.load(members + expert * num_rows + place[:, None], is_row, 0).to(tl.int64)
-    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    inputs = rows + row // CHOSEN * token_stride + row % CHOSEN * choice_stride
-    matrix = stack + (expert * OUT + column) * IN
-
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(0, IN, DEPTH):
-        depth = first + tl.arange(0, DEPTH)
-        values = tl.load(inputs + depth[None, :], is_row & (depth[None, :] < IN), 0.0)
-        weights = tl.load(matrix + depth[:, None], (column < OUT) & (depth[:, None] < IN), 0.0)
-        total = tl.dot(values, weights, total, input_precision="ieee")
-    tl.store(products + row * OUT + column, total, is_row & (column < OUT))
+    def __call__(self, hidden: Tensor, expert_ids: Tensor) -> Tensor:
+        groups = group_by_expert(expert_ids, len(self._down))
+        gate_up = grouped_matmul(hidden, self._gate_up, groups)
+        activations = silu_and_mul(gate_up.flatten(0, 1)).unflatten(0, expert_ids.shape)
+        return grouped_matmul(activations, self._down, groups)

@@ -39,7 +39,7 @@ def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> 
             "so it is a whole model and not an EAGLE drafter"
         )
     # Trainers differ in the biases and the two outer norms, and their configs do not say.
-    decoder = decoder.with_layers(qkv_bias="layers.0.self_attn.q_proj.bias" in tensors)
+    decoder = decoder.with_attention(qkv_bias="layers.0.self_attn.q_proj.bias" in tensors)
     has_first_norm = "layers.0.input_layernorm.weight" in tensors
     spec = EagleSpec(
         decoder=decoder.with_layers(lambda n: n == 0, has_input_norm=has_first_norm),

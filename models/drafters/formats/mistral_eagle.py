@@ -10,7 +10,8 @@ from eyrie.models.drafters.formats import flat_eagle
 from eyrie.models.drafters.formats.drafter_config import DrafterConfig
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading.checkpoint import Checkpoint
-from eyrie.models.spec import DecoderSpec, QueryScaling
+from eyrie.models.rope import QueryScaling
+from eyrie.models.spec import DecoderSpec
 
 CONFIG = "params.json"
 WEIGHTS = "consolidated.safetensors"

@@ -25,6 +25,8 @@ from eyrie.cluster.messages import (
     ScheduledSeq,
 )
 from eyrie.cluster.topology import ENCODER, FIRST_STAGE
+from eyrie.models.backends.select import select_backend
+from eyrie.models.device import DeviceConfig
 from tests.kit.links import THERE, linked, linked_to_a_process
 from tests.kit.rig import make_plan
 from tests.kit.tiny import TALL, WIDE, WIDTH
@@ -51,7 +53,7 @@ def ends(request):
 
 def test_messages_and_tensors_arrive_whole_and_in_order(ends):
     sender, receiver = ends
-    row = ScheduledSeq("r", [1, 2], 3, [4], sampling=SamplingParams(0.5, seed=2**64 - 1))
+    row = ScheduledSeq("r", [1, 2], 3, [[4]], sampling=SamplingParams(0.5, seed=2**64 - 1))
     tensors = {"hidden": torch.randn(3000, 700), "taps": torch.randn(5, 3).bfloat16().T}
     for number in range(3):  # more than a socket's buffers hold, so sending cannot have waited
         sender.send(FIRST_STAGE, Batch(number, [row], SLICES, []), tensors)
@@ -143,9 +145,14 @@ def test_a_packed_buffer_that_never_comes_is_an_error_but_a_slow_receiver_is_not
 
 def test_the_first_stage_keeps_batches_in_order_when_image_rows_come_late(vision_model):
     sent = []
-    stage = StageWorker(make_plan(vision_model, cuts=[4])[0], 0, lambda _, m, __: sent.append(m.id))
-    stage.handle(Batch(0, [ScheduledSeq("r", [1, 2], 0, [0], 3)], SLICES, []), {})
-    stage.handle(Batch(1, [ScheduledSeq("r", [3], 2, [0], 4)], [], []), {})
+    stage = StageWorker(
+        make_plan(vision_model, cuts=[4])[0],
+        select_backend(DeviceConfig.on_cpu()),
+        0,
+        lambda _, m, __: sent.append(m.id),
+    )
+    stage.handle(Batch(0, [ScheduledSeq("r", [1, 2], 0, [[0]], 3)], SLICES, []), {})
+    stage.handle(Batch(1, [ScheduledSeq("r", [3], 2, [[0]], 4)], [], []), {})
     assert sent == []
     stage.handle(FetchEmbeddings(0, SLICES, []), {"images": torch.zeros(2, WIDTH)})
     assert sent == [0, 1]
@@ -154,7 +161,10 @@ def test_the_first_stage_keeps_batches_in_order_when_image_rows_come_late(vision
 def test_the_encoder_hands_out_cached_rows_while_it_encodes(vision_model):
     sent, jobs = [], []
     encoder = EncoderWorker(
-        make_plan(vision_model)[0], lambda _, m, t: sent.append((m, t)), jobs.append
+        make_plan(vision_model)[0],
+        select_backend(DeviceConfig.on_cpu()),
+        lambda _, m, t: sent.append((m, t)),
+        jobs.append,
     )
     encoder.handle(EncodeImage(b"a", WIDE, 12), {})
     jobs.pop()()

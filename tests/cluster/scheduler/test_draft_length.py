@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 
 from eyrie.cluster.messages import DraftOutput, SamplerOutput
+from eyrie.cluster.scheduler.config import SchedulerConfig
 from eyrie.cluster.scheduler.draft_length import DraftLengthController
-from eyrie.cluster.scheduler.scheduler import Scheduler, SchedulerConfig
+from eyrie.cluster.scheduler.scheduler import Scheduler
 from tests.kit.simulation import make_request
 
 LONGEST = 4

@@ -20,6 +20,6 @@ def by_brute_force(tokens, count):
 
 @given(st.lists(st.sampled_from([0, 0xD800, 262_143]), min_size=1, max_size=60), st.integers(0, 5))
 def test_drafts_continue_the_latest_longest_match_as_the_sequence_grows(tokens, count):
-    echo = NgramProposer()
+    proposer = NgramProposer()
     for end in range(1, len(tokens) + 1, 2):
-        assert echo.drafts(tokens[:end], count) == by_brute_force(tokens[:end], count)
+        assert proposer.propose(tokens[:end], count) == by_brute_force(tokens[:end], count)

@@ -6,7 +6,8 @@ import pytest
 
 from eyrie.cluster.errors import RequestError
 from eyrie.cluster.messages import SamplerOutput
-from eyrie.cluster.scheduler.scheduler import Scheduler, SchedulerConfig
+from eyrie.cluster.scheduler.config import CacheGroup, SchedulerConfig
+from eyrie.cluster.scheduler.scheduler import Scheduler
 from tests.kit.rig import assert_idle
 from tests.kit.simulation import BROKEN, IMAGE_BYTES, Simulation, expected_output, make_request
 
@@ -150,7 +151,7 @@ def test_a_page_is_shared_only_once_the_drafter_has_written_it():
     run.run(stalled=["drafter"])
     second = run.add(make_request(*[0] * 9))
     run.run(stalled=["drafter"])
-    assert not second.pages
+    assert not second.page_tables
     finish(run, first, second)
     assert second.num_cached_tokens == 8
 
@@ -273,3 +274,34 @@ def test_a_crowded_pipeline_keeps_a_batch_queued(num_stages, num_requests, sizes
 
 def test_one_prompts_chunks_follow_each_other_down_the_pipeline():
     assert time_through(4, [make_request(*[0] * 640, max_tokens=1)]) == (13, 10)
+
+
+@pytest.mark.parametrize("drafter", [None, "text"])
+def test_a_sliding_window_serves_a_request_far_longer_than_the_cache(drafter):
+    run = simulation(
+        num_pages=12,
+        max_num_batched_tokens=4,
+        drafter=drafter,
+        cache_groups=(CacheGroup(window=6),),
+    )
+    finish(run, run.add(make_request(*[0, 1] * 100, max_tokens=200)))
+    assert run.scheduler.stats.preemptions == 0
+
+
+def test_only_the_full_attention_group_keeps_a_long_requests_pages():
+    run = simulation(num_pages=80, cache_groups=(CacheGroup(), CacheGroup(window=4)))
+    request = run.add(make_request(*[0] * 100, max_tokens=20))
+    while len(request.token_ids) < 110:
+        run.step()
+    assert run.scheduler.kv_cache.num_held <= 55 + 4
+    finish(run, request)
+
+
+def test_a_prefix_hit_needs_only_the_pages_in_the_window():
+    run = simulation(num_pages=12, max_num_batched_tokens=4, cache_groups=(CacheGroup(window=4),))
+    first = run.add(make_request(*[0] * 60, max_tokens=1))
+    finish(run, first)
+    follow_up, shorter = make_request(*first.token_ids, 1), make_request(*[0] * 11)
+    for request in follow_up, shorter:
+        finish(run, run.add(request))
+    assert (follow_up.num_cached_tokens, shorter.num_cached_tokens) == (60, 0)

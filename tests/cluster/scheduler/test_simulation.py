@@ -4,9 +4,13 @@ import random
 from collections import Counter
 from types import SimpleNamespace
 
+from eyrie.cluster.scheduler.config import CacheGroup, SchedulerConfig
 from eyrie.cluster.scheduler.draft_length import DraftLengthController
 from tests.kit.rig import assert_idle
 from tests.kit.simulation import BROKEN, Simulation, expected_output, make_request
+
+FULL, WINDOW, BLOCK = CacheGroup(), CacheGroup(window=3), CacheGroup(block=4)
+CACHE_GROUPS = [(FULL,)] * 4 + [(WINDOW,), (BLOCK,), (FULL, WINDOW), (WINDOW, BLOCK, FULL)]
 
 
 def random_request(chance):
@@ -19,12 +23,15 @@ def simulate(seed):
     chance = random.Random(seed)
     requests = [random_request(chance) for _ in range(12)]
     page_size = chance.choice([1, 2, 3])
-    longest = max(request.num_prompt_tokens + request.max_tokens for request in requests) + 3
+    budget, groups = chance.choice([1, 3, 8, 32]), chance.choice(CACHE_GROUPS)
+    longest = max(request.num_prompt_tokens + request.max_tokens for request in requests)
+    config = SchedulerConfig(0, page_size, 0, 0, budget, 3, cache_groups=groups)
     simulation = Simulation(
         chance,
         page_size=page_size,
-        num_pages=-(-longest // page_size) + chance.choice([0, 2, 20]),
-        max_num_batched_tokens=chance.choice([1, 3, 8, 32]),
+        num_pages=config.pages_needed(longest) + chance.choice([0, 2, 20]),
+        max_num_batched_tokens=budget,
+        cache_groups=groups,
         max_num_seqs=chance.choice([2, 8]),
         num_devices=chance.randint(1, 4),
         drafter=chance.choice([None, "text", "images"]),
@@ -32,7 +39,7 @@ def simulate(seed):
     )
     if simulation.drafter and chance.random() < 0.5:
         simulation.scheduler.draft_length_controller = SimpleNamespace(
-            choose=lambda _, most: chance.choice([0, 0, 1, 3]),
+            choose=lambda _, max_length: chance.choice([0, 0, 1, 3]),
             observe=DraftLengthController(3).observe,
         )
     aborted, loss_rate = set(), chance.choice([0, 0.1, 0.7])

@@ -24,7 +24,7 @@ from eyrie.cluster.errors import EyrieError
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import FIRST_STAGE, Link, WorkerStats
 from eyrie.deploy.api.routes import build_routes
-from eyrie.deploy.engine.status import Activity, Status
+from eyrie.deploy.engine.status import ReplicaStatus
 from tests.kit.browser import CHROMIUM, DESKTOP, PHONE, drop, figures, headless_browser, paste
 from tests.kit.images import noise
 from tests.kit.playground import (
@@ -253,23 +253,27 @@ def test_the_key_is_asked_for_and_kept_only_in_the_tab(page, site):
 
 
 def test_the_diagram_shows_each_replica_as_it_is(page, site, portal):
-    own = portal.call(Status.of, site.engine, "a")
-    stage = own.workers[1]
-    linked = replace(stage, link=Link(FIRST_STAGE, own.workers[2].address, "nccl"), device=MARKUP)
+    own = portal.call(ReplicaStatus.of, site.engine, "a")
+    stage = own.coordinator.workers[1]
+    linked = replace(
+        stage, link=Link(FIRST_STAGE, own.coordinator.workers[2].address, "nccl"), device=MARKUP
+    )
 
     class HalfBusy(dict):
         def get(self, address):
             return WorkerStats(time.monotonic() / 2, 0)
 
+    busy = replace(
+        own.coordinator,
+        workers=[linked, own.coordinator.workers[2]],
+        worker_stats=HalfBusy(),
+        num_running=3,
+        num_waiting=1,
+    )
+    recovering = replace(own.coordinator, unready_reason="a worker ended")
     site.peers += [
-        replace(
-            own,
-            replica="b",
-            workers=[linked, own.workers[2]],
-            worker_stats=HalfBusy(),
-            activity=Activity(3, 1, 0, 0),
-        ),
-        replace(own, replica="c", unready_reason="a worker ended"),
+        replace(own, replica="b", coordinator=busy),
+        replace(own, replica="c", coordinator=recovering),
     ]
     page.reload()
     expect(page.locator(".replica .state")).to_have_text(["Idle", "Working", "Recovering"])

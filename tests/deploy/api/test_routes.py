@@ -15,7 +15,6 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.api import routes
-from eyrie.deploy.api.protocol import bodies as schema
 from tests.kit import tiny
 from tests.kit.live import live_server
 from tests.kit.rig import chat, running_engine
@@ -141,7 +140,7 @@ def test_equal_prompts_of_one_request_get_their_own_random_numbers(http):
 
 
 def test_too_many_logprobs_for_one_reply_must_be_streamed(http, monkeypatch):
-    monkeypatch.setattr(schema, "MAX_UNSTREAMED_LOGPROBS", 20)
+    monkeypatch.setattr("eyrie.deploy.engine.inputs.MAX_UNSTREAMED_LOGPROBS", 20)
     body = chat("x", logprobs=True, top_logprobs=1)
     assert "or stream them" in http.post(CHAT, json=body | {"n": 2}).json()["error"]["message"]
     for change in {"n": 1}, {"n": 2, "stream": True}, {"n": 2, "max_tokens": 5}:
@@ -163,8 +162,8 @@ def test_only_an_allowed_origin_may_read_replies(http, origin, is_allowed):
 
 
 def test_json_that_breaks_its_schema_is_never_a_success(http):
-    schema = {"enum": [1, 2], "not": {"type": "integer"}}
-    body = chat("x", response_format=JSON | {"schema": schema})
+    bodies = {"enum": [1, 2], "not": {"type": "integer"}}
+    body = chat("x", response_format=JSON | {"schema": bodies})
     whole = http.post(CHAT, json=body)
     error = whole.json()["error"]
     assert (whole.status_code, error["code"]) == (400, "json_validate_failed")

@@ -125,7 +125,7 @@ def test_a_model_that_reasons_and_then_calls_two_tools(tmp_path, drafter, monkey
     words.save_pretrained(model)
     script = [*words.encode(f"<think>\nTwo jobs.\n</think>\n\n{SCRIPTS[parser]}"), tiny.EOS]
     ask = {"model": MODEL, "messages": [message("Go")], "tools": [SIGHTING, PING]}
-    steer = sampler.steer
+    steer = sampler.apply_logits_params
 
     def favour_the_script(logits, rows, device_config):
         """As a bias, so that the grammar still has the last word."""
@@ -137,7 +137,7 @@ def test_a_model_that_reasons_and_then_calls_two_tools(tmp_path, drafter, monkey
     with live_server(model, drafter, num_pages=1024, tool_call_parser=parser) as (url, _):
         create = connect(url).chat.completions.create
         start = create(**ask, max_tokens=1).usage.prompt_tokens
-        monkeypatch.setattr(sampler, "steer", favour_the_script)
+        monkeypatch.setattr(sampler, "apply_logits_params", favour_the_script)
         for choice in create(**ask).choices[0], final(connect(url), **ask).choices[0]:
             reply = choice.message
             assert (choice.finish_reason, reply.content or None) == ("tool_calls", None)

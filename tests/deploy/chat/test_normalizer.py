@@ -156,7 +156,7 @@ def test_no_image_is_moved_past_another():
         TemplateMessage("assistant", calls=(Call("1", "f", {}),)),
         TemplateMessage("tool", (None, "4")),
     )
-    texts = (part for turn in normalizer.fit(turns, []) for part in turn.parts if part)
+    texts = (part for turn in normalizer.normalize(turns, []) for part in turn.parts if part)
     assert "".join(texts).replace("\n", "") == "01234"
 
 

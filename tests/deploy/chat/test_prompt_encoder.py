@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, processors
 
 from eyrie.cluster.errors import RequestError, StartupError
-from eyrie.deploy.api.protocol.messages import ChatMessage
 from eyrie.deploy.chat import length, special_tokens
+from eyrie.deploy.chat.conversation import Conversation, Message
 from eyrie.deploy.chat.prompt_encoder import PromptEncoder
 from eyrie.deploy.chat.sanitizer import MAX_DEPTH
 from tests.kit import tiny
@@ -114,7 +114,9 @@ def test_a_chat_template_setting_replaces_the_model_s():
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = BARE
     writer = PromptEncoder(tokenizer, None, 100, chat_template=PLAIN)
-    assert tokenizer.decode(writer.encode_chat([ChatMessage(**user("Q"))])) == "[user|Q]"
+    assert (
+        tokenizer.decode(writer.encode_chat(Conversation([Message("user", ["Q"])]))) == "[user|Q]"
+    )
     assert writer.chat_template == PLAIN
 
 

@@ -3,11 +3,12 @@
 import asyncio
 from dataclasses import replace
 
+import msgspec
 import pytest
 
+from eyrie.cluster.engine_messages import AbortRequest, AddRequests, RequestOutput
 from eyrie.cluster.errors import BusyError, EyrieError, WorkerLostError
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.api.protocol.bodies import ChatBody
 from eyrie.deploy.engine.inputs import InputProcessor
 from tests.kit import tiny
 from tests.kit.rig import (
@@ -16,6 +17,7 @@ from tests.kit.rig import (
     assert_idle,
     chat,
     make_plan,
+    reading,
     replies,
     reply_to,
     running_engine,
@@ -111,7 +113,7 @@ def test_choices_differ_share_their_prompt_and_repeat_with_their_seed(vision_mod
 def test_the_end_of_a_request_frees_all_its_choices(text_model, ending):
     async def run():
         async with running_engine(text_model, max_num_seqs=2) as engine:
-            coordinator, scheduler = engine.coordinator, engine.coordinator.scheduler
+            scheduler = engine.coordinator.scheduler
             body = chat("Hi", n=4, max_tokens=400, ignore_eos=True)
             doomed = asyncio.create_task(reply_to(engine, body))
             while not scheduler.stats.decode_steps:  # noqa: ASYNC110
@@ -119,7 +121,7 @@ def test_the_end_of_a_request_frees_all_its_choices(text_model, ending):
             if ending == "cancel":
                 doomed.cancel()
             else:
-                coordinator.abort(scheduler.running[1], EyrieError("one choice failed"))
+                engine._client.abort(scheduler.running[1].id, EyrieError("one choice failed"))
             with pytest.raises(asyncio.CancelledError if ending == "cancel" else EyrieError):
                 await doomed
             await reply_to(engine, chat("Hi"))
@@ -142,14 +144,14 @@ def test_each_choice_takes_a_place_in_the_queue(text_model):
 def test_an_admitted_request_keeps_its_places_until_it_starts_or_they_lapse(
     text_model, monkeypatch
 ):
-    monkeypatch.setattr("eyrie.deploy.engine.engine._PROMISE_S", 0.5)
+    monkeypatch.setattr("eyrie.deploy.engine.engine._HOLD_S", 0.5)
     input_processor = InputProcessor(
         Settings(max_num_seqs=2, max_waiting_requests=1), make_plan(text_model)[0]
     )
 
     async def run():
         async with running_engine(text_model, input_processor=input_processor) as engine:
-            await engine.admit(lambda _: asyncio.sleep(0, ChatBody.parse(chat("Hi", n=3))))
+            await engine.admit(reading(chat("Hi", n=3)))
             with pytest.raises(BusyError):
                 await reply_to(engine, chat("Hi"))
             await asyncio.sleep(0.6)
@@ -196,5 +198,54 @@ def test_a_failed_worker_ends_every_request_with_an_error(text_model):
                 assert (type(error), error.status) == (WorkerLostError, 503)
             with pytest.raises(WorkerLostError, match="no room"):
                 await reply_to(engine, chat("Later"))
+
+    asyncio.run(run())
+
+
+def test_the_front_end_and_the_coordinator_exchange_only_plain_data(vision_model, drafter):
+    """Every message is encoded and decoded on its way, as it would be between processes."""
+    schema = {"type": "json_object", "schema": {"enum": ["one", "two"]}}
+    bodies = [
+        chat(
+            tiny.WIDE,
+            "?",
+            n=2,
+            temperature=1,
+            seed=1,
+            logprobs=True,
+            top_logprobs=2,
+            logit_bias={9: 1},
+        ),
+        chat("JSON", response_format=schema, frequency_penalty=1),
+    ]
+    bodies.append(chat("Hi", stop=replies([chat("Hi")], vision_model)[0].text[1:3]))
+
+    def through_bytes(deliver, kind):
+        def send(message):
+            deliver(msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=kind))
+
+        return send
+
+    async def run():
+        async with running_engine(vision_model, drafter) as engine:
+            coordinator = engine.coordinator
+            coordinator.send = through_bytes(coordinator.send, AddRequests | AbortRequest)
+            coordinator.on_outputs = through_bytes(coordinator.on_outputs, list[RequestOutput])
+            return [await reply_to(engine, body) for body in bodies]
+
+    assert asyncio.run(run()) == replies(bodies, vision_model, drafter)
+
+
+def test_a_request_that_is_aborted_while_its_grammar_compiles_never_runs(text_model):
+    async def run():
+        async with running_engine(text_model) as engine:
+            processor = await engine.admit(
+                reading(chat("Hi", response_format={"type": "json_object"}))
+            )
+            engine.coordinator.send(processor.message)
+            engine.coordinator.send(AbortRequest(processor.message.requests[0].id))
+            await asyncio.gather(*engine.coordinator._compilations)
+            assert_idle(engine.coordinator.scheduler)
+            assert engine.coordinator.scheduler.stats.prefix_cache_queries == 0
 
     asyncio.run(run())

@@ -16,7 +16,7 @@ from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.deploy.media import layouts
 from tests.kit import tiny
 from tests.kit.oracle import oracle_for
-from tests.kit.rig import admit, chat, make_plan, message, replies
+from tests.kit.rig import admit, chat, make_plan, message, process, replies
 from tests.kit.tiny import TALL, WIDE
 
 BYTES = tiny.tokenizer().backend_tokenizer
@@ -72,9 +72,9 @@ def test_no_text_in_any_parts_becomes_a_special_token(input_processor, parts):
 
 
 def test_a_raw_prompts_special_tokens_are_special(input_processor):
-    request = asyncio.run(input_processor.admit(CompletionBody.parse({"prompt": "<s>"}))).requests[
-        0
-    ]
+    request = asyncio.run(
+        process(input_processor, CompletionBody.parse({"prompt": "<s>"}))
+    ).message.requests[0]
     assert request.token_ids == [tiny.BOS]
 
 
@@ -88,7 +88,7 @@ def test_a_known_image_is_not_decoded_again(vision_model, monkeypatch):
 
 def test_slow_images_block_nobody_and_are_dropped_on_cancel(vision_model, monkeypatch):
     fresh, decoded, decode = admission_for(vision_model), [], layouts.decode_image
-    asyncio.run(fresh.admit(ChatBody.parse(chat(WIDE))))
+    asyncio.run(process(fresh, ChatBody.parse(chat(WIDE))))
     may_finish = threading.Event()
 
     def slowly(data, page):
@@ -98,10 +98,10 @@ def test_slow_images_block_nobody_and_are_dropped_on_cancel(vision_model, monkey
 
     async def run():
         bodies = [chat(tiny.image(n + 10), TALL) for n in range(20)]
-        slow = [asyncio.create_task(fresh.admit(ChatBody.parse(body))) for body in bodies]
+        slow = [asyncio.create_task(process(fresh, ChatBody.parse(body))) for body in bodies]
         while len(decoded) < 2:
             for parts in ("Hi",), (WIDE,):
-                await fresh.admit(ChatBody.parse(chat(*parts)))
+                await process(fresh, ChatBody.parse(chat(*parts)))
         for task in slow[1:]:
             task.cancel()
         await asyncio.wait(slow[1:])
@@ -109,7 +109,7 @@ def test_slow_images_block_nobody_and_are_dropped_on_cancel(vision_model, monkey
         return await slow[0]
 
     monkeypatch.setattr(layouts, "decode_image", slowly)
-    assert len(asyncio.run(run()).requests[0].images) == 2
+    assert len(asyncio.run(run()).message.requests[0].images) == 2
     assert len(decoded) <= 4  # of 21: the two that had begun, and the survivor's
 
 

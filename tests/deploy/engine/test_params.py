@@ -22,7 +22,9 @@ def ask(text_model, tmp_path):
         input_processor = InputProcessor(settings, PipelinePlan.build(settings))
         request = admit(input_processor, "Hi", **{"temperature": None, "max_tokens": None} | fields)
         penalty = (
-            request.logits_state.steer([])[1].repetition_penalty if request.logits_state else 1
+            request.logits_state.prepare_step([])[1].repetition_penalty
+            if request.logits_state
+            else 1
         )
         how = request.sampling
         return how.temperature, how.top_p, how.top_k, how.min_p, penalty, request.max_tokens

@@ -99,7 +99,7 @@ def test_recovery_that_keeps_failing_gives_up_and_tells_everyone(text_model):
 
 
 def test_a_recovery_that_hangs_is_given_up(text_model, monkeypatch):
-    for name in "_LEAST_PATIENCE_S", "_LONGEST_LOAD_S":
+    for name in "_MIN_DRAIN_S", "_MAX_LOAD_S":
         monkeypatch.setattr(f"eyrie.cluster.coordinator.{name}", 0.01)
 
     async def run():

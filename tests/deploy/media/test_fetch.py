@@ -314,5 +314,5 @@ async def test_the_first_failure_names_its_link_and_stops_the_others():
     async with serving({"/slow": stall, "/bad": fail_later}) as site:
         with pytest.raises(FetchError) as caught:
             await fetch(site.link("/slow"), site.link("/bad"))
-        assert caught.value.link == site.link("/bad")
+        assert caught.value.url == site.link("/bad")
         await stall.ended.wait()

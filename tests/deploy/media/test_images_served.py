@@ -242,7 +242,7 @@ def count_rows(model, size, is_low_detail):
         if is_low_detail
         else model.default_settings
     )
-    return len(model.lay_out(model.preprocess(blank_image(*size), settings)).embedding_offsets)
+    return len(model.get_layout(model.preprocess(blank_image(*size), settings)).embedding_offsets)
 
 
 @pytest.mark.parametrize("family", VISION)

@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 
 from eyrie.deploy.engine.detokenizer import Detokenizer
+from eyrie.deploy.parsers.events import ReasoningDelta, TextDelta
 from tests.kit.output_formats import (
     MARKER_KINDS,
     TEMPLATES,
@@ -33,7 +34,7 @@ either_beginning = pytest.mark.parametrize(
 @either_beginning
 def test_reasoning_is_kept_apart_at_every_split(kind, prompt, start):
     answer = Answer(TAGS, kind, prompt)
-    assert answer.form.grammar is None
+    assert answer.constraints.grammar is None
     text = f"{start}Is 1 </ 2?\n\nYes.\n</think>\n\nIt is </think> so. "
     assert answer.read_every_way(text) == ("It is </think> so. ", "Is 1 </ 2?\n\nYes.", [])
 
@@ -48,7 +49,7 @@ def test_reasoning_that_is_cut_off_is_still_reasoning(prompt, start):
 @pytest.mark.parametrize("stop", ["\n", "."])
 def test_a_stop_string_ends_the_answer_and_not_the_reasoning(kind, prompt, start, stop):
     answer = Answer(TAGS, kind, prompt)
-    form, text = answer.form, f"{start}Hm.\nSo.\n</think>\n\nYes{stop}No"
+    form, text = answer.constraints, f"{start}Hm.\nSo.\n</think>\n\nYes{stop}No"
     detokenizer = Detokenizer(
         answer.tokenizer, [stop], markers=form.markers, splitter=form.splitter()
     )
@@ -84,7 +85,10 @@ def test_mistral_has_its_own_tags(kind):
 def test_tags_that_only_the_vocabulary_has_are_read_but_never_offered_by_a_grammar():
     answer = Answer()
     assert answer.read("<think>a</think>b") == ("b", "a", [])
-    assert {answer.tokenizer.id_to_token(i) for i in answer.form.markers} == {"<think>", "</think>"}
+    assert {answer.tokenizer.id_to_token(i) for i in answer.constraints.markers} == {
+        "<think>",
+        "</think>",
+    }
     assert not Answer(**JSON).allows('<think>a</think>{"n": 1}')
     assert Answer(marker_kind="text").read("<think>a</think>b")[1] == ""
 
@@ -142,3 +146,13 @@ def test_with_the_parser_off_reasoning_stays_in_the_content(prompt, start):
 def test_with_the_parser_off_a_model_may_not_begin_reasoning_that_would_spoil_its_json():
     answer = Answer(TAGS, settings=LEFT_IN, **JSON)
     assert answer.allows('{"n": 1}') and not answer.allows('<think>a</think>{"n": 1}')
+
+
+def test_events_come_in_the_order_that_the_model_wrote_them():
+    answer = Answer(TEMPLATES["hermes"] + "<think>", tools=[tool("f")])
+    events = answer.events(f"<think>Hm</think>Well.{spell_calls('hermes', [('f', {})] * 2)}")
+    assert events[:2] == [ReasoningDelta("Hm"), TextDelta("Well.")]
+    assert [(call.index, call.name, call.arguments) for call in events[2:]] == [
+        (0, "f", "{}"),
+        (1, "f", "{}"),
+    ]

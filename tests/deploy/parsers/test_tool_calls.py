@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from eyrie.cluster.errors import RequestError
-from eyrie.deploy.parsers.detection import find_call_format
+from eyrie.deploy.parsers.detection import find_tool_format
 from eyrie.deploy.parsers.tool_formats.hermes import HERMES
 from eyrie.deploy.parsers.tool_formats.llama import LLAMA
 from eyrie.deploy.parsers.tool_formats.mistral import MISTRAL_ARGS, MISTRAL_LIST
@@ -96,9 +96,9 @@ def test_calls_read_the_same_at_every_split(form, choice):
 
 @each_format
 def test_arguments_stream_as_they_come_after_a_first_piece_with_id_and_name(form):
-    parser = answer_in(form).form.parser()
+    parser = answer_in(form).constraints.parser()
     text = spell_calls(form, [GET, ALL])
-    pieces = [call for letter in text for call in parser.feed(letter, False).tool_calls]
+    pieces = [call for letter in text for call in parser.feed(letter, False)]
     heads = [piece for piece in pieces if piece.id or piece.name]
     assert [(head.index, head.name) for head in heads] == [(0, "get"), (1, "get_all")]
     assert pieces[0] is heads[0] and len(pieces) > 20
@@ -145,7 +145,7 @@ def test_a_call_that_is_cut_off_neither_leaks_as_text_nor_passes_for_whole(form,
     answer = answer_in(form, tool_choice=choice)
     text = OPENERS[form] + spell_calls(form, [GET, NOTE])
     whole = answer.read(text)[2]
-    opener = next(filter(text.startswith, answer.form.spec.calls.format.openers))
+    opener = next(filter(text.startswith, answer.constraints.spec.calls.format.openers))
     for at in range(len(opener) if choice == "auto" else 0, len(text)):
         content, _, found = answer.read(text[:at])
         assert content == ""
@@ -190,7 +190,7 @@ def test_drafts_are_taken_back_at_every_position(form, kind, choice):
 @pytest.mark.parametrize("choice", ["auto", "required", NAMED], ids=str)
 def test_whatever_the_grammar_allows_reads_back_as_valid_calls(form, kind, choice):
     rng, answer = random.Random(form + kind), answer_in(form, kind, tool_choice=choice)
-    start = "So. " + answer.form.spec.calls.format.openers[0] if choice == "auto" else ""
+    start = "So. " + answer.constraints.spec.calls.format.openers[0] if choice == "auto" else ""
     for _ in range(4):
         text = answer.walk(rng, start)
         content, _, found = answer.read(text)
@@ -320,17 +320,17 @@ def test_any_name_is_called_or_refused_for_a_format_that_cannot_spell_it(form, n
     ],
 )
 def test_the_format_is_the_one_that_the_prompt_asks_for(template, asked, tokens, found):
-    assert find_call_format(asked, template, tokens) is found
+    assert find_tool_format(asked, template, tokens) is found
 
 
 def test_an_unknown_format_is_refused_unless_no_call_is_wanted():
     with pytest.raises(RequestError, match="--tool-call-parser"):
         Answer("{{ tools }}", tools=TOOLS)
-    assert Answer("{{ tools }}", tools=TOOLS, tool_choice="none").form.grammar is None
+    assert Answer("{{ tools }}", tools=TOOLS, tool_choice="none").constraints.grammar is None
 
 
 @each_format
 def test_without_tools_the_answer_is_free_and_untouched(form):
     answer, text = answer_in(form, tools=[]), spell_calls(form, [GET])
-    assert answer.form.grammar is None
+    assert answer.constraints.grammar is None
     assert answer.read(text) == (text, "", [])

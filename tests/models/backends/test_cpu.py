@@ -9,26 +9,24 @@ import torch
 import torch.nn.functional as F
 
 from eyrie.models import sampling
-from eyrie.models.backends.cpu import abi, build
-from eyrie.models.backends.cpu import elementwise as rows
-from eyrie.models.backends.cpu import sampling as draw
-from eyrie.models.backends.cpu import vision_tower as tower
-from eyrie.models.backends.cpu.attention import CpuAttentionMetadata
-from eyrie.models.backends.cpu.fused_layers import FusedLayers
-from eyrie.models.backends.cpu.linear import FORMATS, PackedLinear
-from eyrie.models.backends.reference.linear import PlainLinear, make_linear
-from eyrie.models.backends.reference.rope import Rotary
-from eyrie.models.backends.runner import make_runner
+from eyrie.models.attention import CacheAccess, ForwardContext, Span
+from eyrie.models.backends.cpu import abi, build, elementwise, vision_tower
+from eyrie.models.backends.cpu import sampling as cpu_sampling
+from eyrie.models.backends.cpu.linear import WEIGHT_DTYPES, PackedLinear
+from eyrie.models.backends.select import select_backend
 from eyrie.models.device import DeviceConfig
-from eyrie.models.kv_cache import PagedKV, Span
-from eyrie.models.layers import mlp
-from eyrie.models.layers.decoder_layer import QKV, DecoderLayer, RMSNorm
+from eyrie.models.kv_cache import AttentionRange
+from eyrie.models.kv_layout import KVLayout
+from eyrie.models.layers.decoder_layer import DecoderLayer
+from eyrie.models.layers.mlp import DenseMlpSpec
 from eyrie.models.loading.weights import Weights
+from eyrie.models.rope import QueryScaling
 from eyrie.models.sampling import SamplingMetadata
-from eyrie.models.spec import AttentionRange, DecoderSpec, LayerSpec, QueryScaling, RopeSpec
+from eyrie.models.spec import DecoderSpec, LayerSpec
+from tests.kit.attention import attention_spec, make_attention
 from tests.kit.oracle import assert_same
 
-NATIVE, PLAIN = DeviceConfig.on_cpu("auto"), DeviceConfig.on_cpu("float32")
+CPU, PLAIN = DeviceConfig.on_cpu("auto"), DeviceConfig.on_cpu("float32")
 PAGE_SIZE, NUM_PAGES = 5, 200
 
 
@@ -54,19 +52,19 @@ def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("count", "fed", "out"),
     [(0, 3, 2), (1, 1, 1), (4, 576, 960), (5, 17, 9), (203, 33, 65), (97, 2999, 403)],
 )
 def test_a_product_gives_float32s_answer(dtype, count, fed, out):
     weight, bias = (noise(out, fed) / fed**0.5).to(dtype), noise(out).to(dtype)
-    packed, given = make_linear(weight, bias, NATIVE), noise(fed, count).T
+    packed, given = select_backend(CPU).make_linear(weight, bias), noise(fed, count).T
     assert isinstance(packed, PackedLinear)
-    assert_same(packed(given), PlainLinear(weight.float(), bias.float())(given))
+    assert_same(packed(given), select_backend(PLAIN).make_linear(weight, bias)(given))
 
 
-@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
 def test_no_weight_is_rounded(dtype):
     finfo = torch.finfo(dtype)
     weight = torch.tensor([[finfo.max, -finfo.tiny, 1 + finfo.eps]], dtype=dtype)
@@ -92,49 +90,38 @@ def test_row_kernels(width):
     wide[:4, 0] = torch.tensor([0, -200, 200, 1e-30])
     half = wide[:, :width]
     close = torch.testing.assert_close
-    close(rows.rms_norm(half, scale, 0.1), torch.rms_norm(half, (width,), scale, 0.1))
+    close(elementwise.rms_norm(half, scale, 0.1), torch.rms_norm(half, (width,), scale, 0.1))
     shift = noise(2, width)[0]
-    close(rows.layer_norm(half, scale, shift, 0.1), F.layer_norm(half, (width,), scale, shift, 0.1))
-    close(rows.silu_and_mul(wide), mlp.silu_and_mul(wide))
-    close(rows.gelu(half), F.gelu(half, approximate="tanh"))
+    close(
+        elementwise.layer_norm(half, scale, shift, 0.1),
+        F.layer_norm(half, (width,), scale, shift, 0.1),
+    )
+    close(elementwise.silu_and_mul(wide), select_backend(PLAIN).silu_and_mul(wide))
+    close(elementwise.gelu(half), F.gelu(half, approximate="tanh"))
 
 
 def pages(count, first):
     return random.Random(first).sample(range(first, first + count), count)
 
 
-def describe(heads, attention_range=AttentionRange(), **options):  # noqa: B008 - a tuple
-    half = heads[2] // 2
-    rotary = RopeSpec(tuple(0.7**n for n in range(half)), axes=tuple(n % 4 for n in range(half)))
-    layer = LayerSpec(mlp.DenseMlpSpec(45, bias=True), rotary, attention_range, **options)
-    return DecoderSpec(0, 21, *heads, 0.1, 0, (layer,))
-
-
 @pytest.mark.parametrize("changes", [{}, {"scale": 1.3, "query_scaling": QueryScaling(0.1, 7, 1)}])
 def test_a_rotation(changes):
-    spec = describe((6, 2, 38))
-    layer = replace(spec.layers[0], rotary=replace(spec.layers[0].rotary, **changes))
+    spec = attention_spec((6, 2, 38))
     positions = (noise(33, 4).abs() * 10 ** torch.linspace(0, 5, 33)[:, None]).long()
-    turns = (Rotary(replace(spec, layers=(layer,)), range(1), each) for each in (NATIVE, PLAIN))
-    torch.testing.assert_close(*(turn(positions) for turn in turns))
+    rope_spec = replace(spec.rope, **changes)
+    ropes = (select_backend(each).get_rope(rope_spec, spec.heads) for each in (CPU, PLAIN))
+    torch.testing.assert_close(*(rope(positions) for rope in ropes))
 
 
 def attend(device_config, spec, batches, has_norms=False):
-    """What each batch in turn attends to. Slots that hold no context hold NaN."""
-    kv = PagedKV(spec, range(1), NUM_PAGES, PAGE_SIZE, device_config)
-    kv.pools[0].fill_(torch.nan)
-    scales = {f"{n}.weight": 1 + noise(n + 1, spec.head_dim)[0] / 4 for n in (0, 1)}
-    norms = [RMSNorm(Weights(scales, device_config), name, spec.head_dim, 0.1) for name in "01"]
-    turns = Rotary(spec, range(1), device_config)
-    sequence = noise(300, spec.num_heads + 2 * spec.num_kv_heads, spec.head_dim)
-
-    def step(packings, given):
-        heads = QKV(given, spec.num_heads, has_norms and norms, turns(packings[0].positions)[0])
-        return packings[0].attend(0, heads)
-
-    run = make_runner(step, kv)
+    """The attention's output for each batch in turn. Slots that hold no context hold NaN."""
+    scales = [1 + noise(n + 1, spec.heads.head_dim)[0] / 4 for n in (0, 1)]
+    run, _ = make_attention(
+        device_config, spec, NUM_PAGES, PAGE_SIZE, scales if has_norms else None
+    )
+    sequence = noise(300, spec.heads.num_qkv_heads, spec.heads.head_dim)
     return torch.cat(
-        [run([spans], torch.cat([sequence[s.start : s.end] for s in spans])) for spans in batches]
+        [run(spans, torch.cat([sequence[s.start : s.end] for s in spans])) for spans in batches]
     )
 
 
@@ -145,25 +132,25 @@ def attend(device_config, spec, batches, has_norms=False):
 )
 @pytest.mark.parametrize("heads", [(3, 1, 14), (2, 2, 64), (14, 2, 80), (40, 1, 2)], ids=str)
 def test_attention_over_the_keys_that_it_stored(heads, attention_range):
-    long, short, pictured = pages(60, 0), pages(20, 60), pages(7, 80)
+    long, short, with_image = pages(60, 0), pages(20, 60), pages(7, 80)
     batches = [
-        [Span(0, 258, long), Span(0, 70, short), Span(0, 5, pictured)],
+        [Span(0, 258, long), Span(0, 70, short), Span(0, 5, with_image)],
         [Span(258, 1, long)],
         [
             Span(0, 1, [90]),
             Span(70, 4, short, window_lag=2),
-            Span(5, 23, pictured, grids=[(7, 2, 3)]),
+            Span(5, 23, with_image, grids=[(7, 2, 3)]),
         ],
     ]
-    case = describe(heads, attention_range), batches, heads[1] == 2
-    assert_same(attend(NATIVE, *case), attend(PLAIN, *case))
+    case = attention_spec(heads, attention_range), batches, heads[1] == 2
+    assert_same(attend(CPU, *case), attend(PLAIN, *case))
 
 
 @pytest.mark.parametrize("attention_range", [AttentionRange(), AttentionRange(window=60)], ids=str)
 def test_a_token_attends_to_the_same_bits_however_its_sequence_is_cut(attention_range):
-    spec, own = describe((6, 2, 16), attention_range), pages(30, 0)
+    spec, own = attention_spec((6, 2, 16), attention_range), pages(30, 0)
     whole, *cuts = (
-        attend(NATIVE, spec, [[Span(start, size, own)] for start in range(0, 140, size)])
+        attend(CPU, spec, [[Span(start, size, own)] for start in range(0, 140, size)])
         for size in (140, 1, 4, 7)
     )
     assert all(torch.equal(cut, whole) for cut in cuts)
@@ -172,13 +159,13 @@ def test_a_token_attends_to_the_same_bits_however_its_sequence_is_cut(attention_
 @pytest.mark.parametrize("span", [Span(4, 2, [0]), Span(0, 1, [NUM_PAGES]), Span(0, 1, [-1])])
 def test_a_span_outside_its_pages_never_reaches_c(span):
     with pytest.raises(ValueError, match="outside"):
-        attend(NATIVE, describe((1, 1, 2)), [[span]])
+        attend(CPU, attention_spec((1, 1, 2)), [[span]])
 
 
 def test_a_towers_attention():
     queries, keys, values = noise(3, 2, 101, 3, 18).transpose(2, 3)
     expected = F.scaled_dot_product_attention(queries, keys, values, scale=0.3).transpose(1, 2)
-    assert_same(tower.attend_everywhere(queries, keys, values, 0.3), expected)
+    assert_same(vision_tower.attend_unmasked(queries, keys, values, 0.3), expected)
 
 
 class Invented(Weights):
@@ -186,27 +173,29 @@ class Invented(Weights):
         return (noise(len(self.prefix + name), *shape)[0] / 4).bfloat16()
 
 
-def test_whole_layers_do_what_their_parts_do():
-    spec = describe((4, 2, 10), qkv_bias=True, out_bias=True, head_norm="learnt")
-    spec = replace(spec, layers=(*spec.layers, replace(spec.layers[0], mlp=mlp.DenseMlpSpec(70))))
+def test_fused_layers_do_what_their_parts_do():
+    attention = attention_spec((4, 2, 10), qkv_bias=True, out_bias=True, head_norm="learnt")
+    mlps = DenseMlpSpec(45, bias=True), DenseMlpSpec(70)
+    spec = DecoderSpec(0, 21, 0.1, 0, tuple(LayerSpec(attention, mlp) for mlp in mlps))
     hidden, spans = noise(12, spec.hidden_size), [Span(0, 9, [3, 1]), Span(0, 3, [0])]
 
-    def run(device_config, is_whole):
-        kv = PagedKV(spec, range(2), NUM_PAGES, PAGE_SIZE, device_config)
-        first, second = (
-            DecoderLayer(Invented({}, device_config), spec, number) for number in (0, 1)
-        )
-        cos_sin = Rotary(spec, range(2), PLAIN)(CpuAttentionMetadata(kv, spans).positions)[0]
+    def run(device_config, is_fused):
+        backend = select_backend(device_config)
+        (kv,) = KVLayout.single(spec.caches).allocate(range(2), NUM_PAGES, PAGE_SIZE, device_config)
+        first, second = (DecoderLayer(Invented({}, backend), spec, number) for number in (0, 1))
 
-        def step(packings):
-            if is_whole:
-                return FusedLayers.of([first, second], kv)(hidden, cos_sin, *packings)
-            return second(first(hidden, cos_sin, *packings), cos_sin, *packings)
+        def forward(metadata):
+            context = ForwardContext(*metadata)
+            if is_fused:
+                return backend.fuse_layers([first.as_dense(), second.as_dense()], kv)(
+                    hidden, context
+                )
+            return second(first(hidden, context), context)
 
-        return make_runner(step, kv)([spans])
+        return backend.make_runner(forward)([CacheAccess(kv, spans)])
 
-    assert torch.equal(run(NATIVE, True), run(NATIVE, False))
-    assert_same(run(NATIVE, True), run(PLAIN, False))
+    assert torch.equal(run(CPU, True), run(CPU, False))
+    assert_same(run(CPU, True), run(PLAIN, False))
 
 
 @pytest.mark.parametrize("vocab_size", [7, 5003])
@@ -224,4 +213,4 @@ def test_a_seed_draws_the_tokens_that_it_does_in_torch(vocab_size):
     ]
     logits = noise(40 * len(draws), vocab_size).half().float() - 5  # some are tied
     logits[0, [3, -1]] = 9
-    assert draw.sample(logits, draws) == sampling.sample(logits, draws)
+    assert cpu_sampling.sample(logits, draws) == sampling.sample(logits, draws)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from eyrie.models.backends.cpu import abi, build
-from eyrie.models.backends.reference.linear import PlainLinear, make_linear
+from eyrie.models.backends.reference.backend import ReferenceBackend
+from eyrie.models.backends.select import select_backend
 from eyrie.models.device import DeviceConfig
 from tests.models.backends.test_cpu import forget_the_library
 
@@ -21,11 +22,13 @@ def empty_cache(tmp_path, monkeypatch):
     forget_the_library()
 
 
+def cpu_backend(dtype="auto"):
+    return select_backend(DeviceConfig.on_cpu(dtype))
+
+
 def assert_torch_stands_in(reason):
-    assert reason in DeviceConfig.on_cpu().describe_arithmetic()
-    assert isinstance(
-        make_linear(torch.ones(3, 2).half(), None, DeviceConfig.on_cpu()), PlainLinear
-    )
+    assert reason in cpu_backend().describe()
+    assert type(cpu_backend()) is ReferenceBackend
 
 
 def test_they_are_built_once_and_need_no_compiler_on_the_path(monkeypatch):
@@ -33,8 +36,8 @@ def test_they_are_built_once_and_need_no_compiler_on_the_path(monkeypatch):
     assert abi.obstacle() is None
     forget_the_library()
     monkeypatch.setattr(sys, "executable", "/bin/false")
-    assert DeviceConfig.on_cpu().describe_arithmetic().startswith("C kernels")
-    assert DeviceConfig.on_cpu("float32").describe_arithmetic() == "float32 in plain torch"
+    assert cpu_backend().describe().startswith("C kernels")
+    assert cpu_backend("float32").describe() == "float32 in plain torch"
 
 
 @pytest.mark.slow
@@ -75,7 +78,7 @@ def test_loading_weights_starts_no_thread(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert abi.obstacle() is None
     before = psutil.Process().num_threads()
-    product = make_linear(torch.ones(3, 2).half(), None, DeviceConfig.on_cpu())
+    product = cpu_backend().make_linear(torch.ones(3, 2).half(), None)
     assert psutil.Process().num_threads() == before
     product(torch.ones(1, 2))
     assert psutil.Process().num_threads() == before + 2

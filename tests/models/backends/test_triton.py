@@ -7,18 +7,15 @@ import pytest
 import torch
 
 from eyrie.models import sampling
-from eyrie.models.backends import triton as kernels
-from eyrie.models.backends.reference.attention import ReferenceAttentionMetadata
-from eyrie.models.backends.reference.rope import Rotary
-from eyrie.models.backends.runner import make_runner
-from eyrie.models.kv_cache import PagedKV, Span
-from eyrie.models.layers import mlp
-from eyrie.models.layers.decoder_layer import QKV, RMSNorm
+from eyrie.models.attention import Span
+from eyrie.models.backends.select import select_backend
+from eyrie.models.backends.triton.kernels import elementwise, moe
+from eyrie.models.kv_cache import AttentionRange
 from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
 from eyrie.models.sampling import SamplingMetadata
-from eyrie.models.spec import AttentionRange, DecoderSpec, LayerSpec, RopeSpec
-from tests.kit.triton_device import DTYPES, FUSED, PLAIN, REPLAYED, assert_within_rounding
+from tests.kit.attention import attention_spec, make_attention
+from tests.kit.triton_device import DTYPES, GRAPHED, PLAIN, TRITON, assert_within_rounding
 
 PAGE_SIZE, NUM_PAGES = 4, 160
 
@@ -51,39 +48,27 @@ def test_row_kernels(width, dtype):
     def norm(values):
         return torch.rms_norm(values.float(), (width,), scale.float(), 0.1)
 
-    assert_within_rounding(kernels.rms_norm(rows, scale, 0.1), norm(rows))
-    total, normed = kernels.add_and_norm(rows, more, scale, 0.1)
+    assert_within_rounding(elementwise.rms_norm(rows, scale, 0.1), norm(rows))
+    total, normed = elementwise.add_and_norm(rows, more, scale, 0.1)
     assert_within_rounding(total, rows.float() + more)
     assert_within_rounding(normed, norm(rows.float() + more))
-    assert_within_rounding(kernels.silu_and_mul(wide), mlp.silu_and_mul(wide.float()))
+    assert_within_rounding(
+        elementwise.silu_and_mul(wide), select_backend(PLAIN).silu_and_mul(wide.float())
+    )
 
 
 def attend(device_config, stored_as, spans, heads, attention_range, has_norms):
-    """The attended rows and the pool afterwards. Slots that hold no context hold NaN."""
-    num_heads, num_kv_heads, head_dim = heads
-    half = head_dim // 2
-    rotary = RopeSpec(tuple(0.7**n for n in range(half)), axes=tuple(n % 4 for n in range(half)))
-    spec = DecoderSpec(
-        0, 0, *heads, 0.1, 0, (LayerSpec(mlp.DenseMlpSpec(0), rotary, attention_range),)
+    """The attention's output, and the pool afterwards. Slots that hold no context hold NaN."""
+    spec, head_dim = attention_spec(heads, attention_range), heads[2]
+    scales = [1 + noise(n + 1, head_dim, dtype=stored_as)[0] / 4 for n in (0, 1)]
+    run, pool = make_attention(
+        device_config, spec, NUM_PAGES, PAGE_SIZE, scales if has_norms else None
     )
-    kv = PagedKV(spec, range(1), NUM_PAGES, PAGE_SIZE, device_config)
-    pool = kv.pools[0].fill_(torch.nan)
     for span in spans:
         slots = [span.pages[n // PAGE_SIZE] * PAGE_SIZE + n % PAGE_SIZE for n in range(span.start)]
         pool[slots] = device_config.put(noise(span.start, *pool.shape[1:], dtype=stored_as))
-    scales = {f"{n}.weight": 1 + noise(n + 1, head_dim, dtype=stored_as)[0] / 4 for n in (0, 1)}
-    norms = [RMSNorm(Weights(scales, device_config), name, head_dim, 0.1) for name in "01"]
-    turns = Rotary(spec, range(1), device_config)
-
-    def step(packings, rows):
-        cos_sin = turns(packings[0].positions)[0]
-        return [packings[0].attend(0, QKV(rows, num_heads, has_norms and norms, cos_sin))]
-
-    count = sum(span.length for span in spans)
-    rows = device_config.put(noise(count, num_heads + 2 * num_kv_heads, head_dim, dtype=stored_as))
-    if device_config.fuse:
-        return *make_runner(step, kv)([spans], rows), pool
-    return *step([ReferenceAttentionMetadata(kv, spans)], rows), pool
+    shape = sum(span.length for span in spans), spec.heads.num_qkv_heads, head_dim
+    return run(spans, device_config.put(noise(*shape, dtype=stored_as))), pool
 
 
 def assert_attends_as_its_twin(device_config, *case):
@@ -100,14 +85,14 @@ def assert_attends_as_its_twin(device_config, *case):
 )
 @pytest.mark.parametrize("spans", [DECODING, MIXED, PREFILL], ids=["decoding", "mixed", "prefill"])
 def test_attention_and_the_keys_that_it_stores(spans, attention_range):
-    assert_attends_as_its_twin(FUSED, spans, (3, 1, 12), attention_range, False)
+    assert_attends_as_its_twin(TRITON, spans, (3, 1, 12), attention_range, False)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("heads", [(2, 2, 32), (14, 2, 80)], ids=str)
 def test_padded_attention_with_head_norms(heads, dtype):
     assert_attends_as_its_twin(
-        replace(REPLAYED, dtype=dtype), MIXED[:2], heads, AttentionRange(), True
+        replace(GRAPHED, dtype=dtype), MIXED[:2], heads, AttentionRange(), True
     )
 
 
@@ -123,9 +108,9 @@ CHOICES = {  # among 5 experts
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("case", CHOICES)
 def test_each_row_is_multiplied_by_its_experts_matrix(case, dtype):
-    choices = FUSED.indices(CHOICES[case])
+    choices = TRITON.indices(CHOICES[case])
     rows, stack = noise(*choices.shape, 131, dtype=dtype), noise(5, 133, 131, dtype=dtype) / 8
-    products = kernels.grouped_matmul(rows, stack, kernels.group_by_expert(choices, 5))
+    products = moe.grouped_matmul(rows, stack, moe.group_by_expert(choices, 5))
     by_all = torch.einsum("tki,eoi->tkeo", rows.float(), stack.float())
     assert_within_rounding(products, by_all.take_along_dim(choices[..., None, None], 2)[:, :, 0])
 
@@ -137,10 +122,10 @@ def test_experts_are_unharmed_by_padding_and_by_unchosen_weights(dtype):
     for stack in stacks.values():
         stack[2] = torch.nan
     fused, plain = (
-        load_experts(Weights(stacks, device_config), 5, 37, 21, is_transposed=True)
-        for device_config in (replace(FUSED, dtype=dtype), PLAIN)
+        load_experts(Weights(stacks, select_backend(device_config)), 5, 37, 21, is_transposed=True)
+        for device_config in (replace(TRITON, dtype=dtype), PLAIN)
     )
-    choices = FUSED.indices(CHOICES["an unused expert"])
+    choices = TRITON.indices(CHOICES["an unused expert"])
     rows = noise(len(choices), 1, 37, dtype=dtype)
     rows[-2], rows[-1] = 0, torch.nan
     rows = rows.expand(-1, 2, -1)
@@ -162,4 +147,4 @@ def test_a_seed_draws_the_tokens_that_it_does_on_the_cpu(vocab_size):
     ]
     logits = noise(6 * len(draws), vocab_size, dtype=torch.float16)  # so that some are tied
     logits[0, [3, -1]] = 9
-    assert kernels.sample(logits, draws, FUSED) == sampling.sample(logits.cpu(), draws)
+    assert select_backend(TRITON).sample(logits, draws) == sampling.sample(logits.cpu(), draws)

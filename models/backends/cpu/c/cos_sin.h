@@ -17,12 +17,12 @@ typedef struct {
 // Each is [tokens, query, key and value heads, head_dim].
 typedef struct {
     float *cos, *sin;
-} CosSin;
+} CosSinBuffers;
 
 typedef struct {
     const RopeConfig *rope;
     const int64_t *positions;
-    const CosSin *cos_sin;
+    const CosSinBuffers *cos_sin;
 } CosSinJob;
 
 static void cos_sin_item(const void *job, int64_t token) {
@@ -52,6 +52,6 @@ static void cos_sin_item(const void *job, int64_t token) {
 
 // `positions` is [tokens, NUM_AXES].
 EXPORT void compute_cos_sin(const RopeConfig *rope, const int64_t *positions, int64_t num_tokens,
-                          const CosSin *cos_sin) {
+                          const CosSinBuffers *cos_sin) {
     parallel_for(cos_sin_item, &(CosSinJob){rope, positions, cos_sin}, num_tokens);
 }

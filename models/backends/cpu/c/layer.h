@@ -8,12 +8,12 @@ typedef struct {
     Matrix qkv, out, gate_up, down;
     const float *input_scale, *mlp_scale;
     double eps;
-    HeadNorms head_norms;
+    HeadNormParams head_norms;
     Cache cache;
 } Layer;
 
 // `out` may be `hidden`.
-static void run_layer(const Layer *layer, const Batch *batch, const CosSin *cos_sin,
+static void run_layer(const Layer *layer, const Batch *batch, const CosSinBuffers *cos_sin,
                       const float *hidden, float *scratch, float *out) {
     int64_t count = batch->num_tokens, width = layer->qkv.in_features;
     float *normed = scratch, *middle = normed + count * width, *wide = middle + count * width;
@@ -34,7 +34,7 @@ static void run_layer(const Layer *layer, const Batch *batch, const CosSin *cos_
 // For each token, `scratch` has room for twice the model's width, and for the widest of the
 // attentions' and the MLPs' own inputs and outputs together.
 EXPORT void run_layers(const Layer *layers, int64_t num_layers, const Batch *batch,
-                       const CosSin *cos_sin, const float *hidden, float *scratch, float *out) {
+                       const CosSinBuffers *cos_sin, const float *hidden, float *scratch, float *out) {
     for (int64_t n = 0; n < num_layers; n++)
         run_layer(layers + n, batch, cos_sin, n ? out : hidden, scratch, out);
 }

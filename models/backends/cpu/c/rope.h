@@ -9,13 +9,13 @@
 typedef struct {
     const float *query_scale, *key_scale;  // null in a model that has none
     double eps;
-} HeadNorms;
+} HeadNormParams;
 
 typedef struct {
     const Cache *cache;
     const Batch *batch;
-    const HeadNorms *norms;
-    const CosSin *cos_sin;
+    const HeadNormParams *norms;
+    const CosSinBuffers *cos_sin;
     float *heads;
 } RopeJob;
 
@@ -69,8 +69,8 @@ static void rope_item(const void *job, int64_t item) {
 }
 
 // `heads` is [tokens, query, key and value heads, head_dim], and is turned in place.
-EXPORT void rope_and_attend(const Cache *cache, const Batch *batch, const HeadNorms *norms,
-                            const CosSin *cos_sin, float *heads, float *out) {
+EXPORT void rope_and_attend(const Cache *cache, const Batch *batch, const HeadNormParams *norms,
+                            const CosSinBuffers *cos_sin, float *heads, float *out) {
     parallel_for(rope_item, &(RopeJob){cache, batch, norms, cos_sin, heads},
               divide_up(batch->num_tokens, ITEM_TOKENS));
     int64_t num_heads = cache->num_heads + 2 * cache->num_kv_heads;

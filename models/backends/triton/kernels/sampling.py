@@ -14,19 +14,23 @@ _BLOCK = 2048
 
 
 def sample(
-    logits: Tensor, draws: Sequence[SamplingMetadata], device_config: DeviceConfig
+    logits: Tensor, metadata: Sequence[SamplingMetadata], device_config: DeviceConfig
 ) -> list[list[int]]:
     count, vocab_size = logits.shape
-    rows = [draw for draw in draws for _ in draw.positions]
-    streams = device_config.indices([(signed(d.seed), at) for d in draws for at in d.positions])
+    row_params = [params for params in metadata for _ in params.positions]
+    streams = device_config.indices([(signed(d.seed), at) for d in metadata for at in d.positions])
     temperatures = device_config.send(
-        torch.tensor([0.0 if draw.is_greedy else float(draw.temperature) for draw in rows])
+        torch.tensor(
+            [0.0 if params.is_greedy else float(params.temperature) for params in row_params]
+        )
     )
-    floors = None
-    if cut := [n for n, draw in enumerate(rows) if _is_cut(draw, vocab_size)]:
-        where = device_config.indices(cut)
-        least = _floors(logits[where], [rows[n] for n in cut], temperatures[where], device_config)
-        floors = torch.full_like(temperatures, -torch.inf).index_copy_(0, where, least)
+    min_logits = None
+    if filtered := [n for n, params in enumerate(row_params) if _needs_sort(params, vocab_size)]:
+        where = device_config.indices(filtered)
+        least = _min_logits(
+            logits[where], [row_params[n] for n in filtered], temperatures[where], device_config
+        )
+        min_logits = torch.full_like(temperatures, -torch.inf).index_copy_(0, where, least)
 
     scores = temperatures.new_empty(count, triton.cdiv(vocab_size, _BLOCK))
     winners = torch.empty_like(scores, dtype=torch.int32)
@@ -34,47 +38,63 @@ def sample(
         logits.contiguous(),
         streams,
         temperatures,
-        floors,
+        min_logits,
         scores,
         winners,
         VOCAB=vocab_size,
         BLOCK=_BLOCK,
     )
-    drawn = iter(winners.gather(1, scores.argmax(1, keepdim=True)).flatten().tolist())
-    return [[next(drawn) for _ in draw.positions] for draw in draws]
+    sampled = iter(winners.gather(1, scores.argmax(1, keepdim=True)).flatten().tolist())
+    return [[next(sampled) for _ in params.positions] for params in metadata]
 
 
-def _is_cut(draw: SamplingMetadata, vocab_size: int) -> bool:
-    return not draw.is_greedy and (draw.top_p < 1 or 0 < draw.top_k < vocab_size or draw.min_p > 0)
+def _needs_sort(params: SamplingMetadata, vocab_size: int) -> bool:
+    return not params.is_greedy and (
+        params.top_p < 1 or 0 < params.top_k < vocab_size or params.min_p > 0
+    )
 
 
-def _floors(
-    logits: Tensor, rows: list[SamplingMetadata], temperatures: Tensor, device_config: DeviceConfig
+def _min_logits(
+    logits: Tensor,
+    row_params: list[SamplingMetadata],
+    temperatures: Tensor,
+    device_config: DeviceConfig,
 ) -> Tensor:
     """The least logit in each row that `top_k`, then `top_p` and then `min_p` keep."""
     vocab_size = logits.shape[1]
     ranked = logits.sort(descending=True).values.float()
-    last = device_config.indices([[min(draw.top_k or vocab_size, vocab_size) - 1] for draw in rows])
+    last = device_config.indices(
+        [[min(params.top_k or vocab_size, vocab_size) - 1] for params in row_params]
+    )
     kth = ranked.gather(1, last)
     mass = (ranked / temperatures[:, None]).masked_fill(ranked < kth, -torch.inf).softmax(1)
     # Rounding could make a sum reach 1 early, and a top_p of 1 must cut nothing.
-    top_p = device_config.send(torch.tensor([[d.top_p if d.top_p < 1 else 2.0] for d in rows]))
+    top_p = device_config.send(
+        torch.tensor([[d.top_p if d.top_p < 1 else 2.0] for d in row_params])
+    )
     least = ranked.gather(1, (mass.cumsum(1) < top_p).sum(1, keepdim=True).minimum(last))[:, 0]
     margins = device_config.send(
-        torch.tensor([draw.min_p_margin * draw.temperature for draw in rows])
+        torch.tensor([params.min_p_margin * params.temperature for params in row_params])
     )
     return least.maximum(ranked[:, 0] - margins)
 
 
 @triton.jit
 def _best_of_each_block(
-    logits, streams, temperatures, floors, scores, winners, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    logits,
+    streams,
+    temperatures,
+    min_logits,
+    scores,
+    winners,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = block * BLOCK + tl.arange(0, BLOCK)
     score = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf")).to(tl.float32)
-    if floors is not None:
-        score = tl.where(score < tl.load(floors + row), -float("inf"), score)
+    if min_logits is not None:
+        score = tl.where(score < tl.load(min_logits + row), -float("inf"), score)
     temperature = tl.load(temperatures + row)
     if temperature > 0:
         seed, position = tl.load(streams + 2 * row), tl.load(streams + 2 * row + 1)

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eyrie.models.positions import mrope_positions
+from eyrie.models.rope import mrope_positions
 
 SIDES = st.integers(1, 4)
 

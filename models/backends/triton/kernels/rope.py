@@ -4,29 +4,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eyrie.models.layers.decoder_layer import QKV
+from eyrie.models.attention import QKV
 
-_HEADS_A_PROGRAM = 8
+_HEADS_PER_PROGRAM = 8
 
 
-def rope_and_store(heads: QKV, pool: Tensor, slots: Tensor) -> Tensor:
+def rope_and_store(qkv: QKV, pool: Tensor, slots: Tensor) -> Tensor:
     """Returns the queries. A token whose slot is negative is padding, and is not stored."""
-    count, num_heads, head_dim = heads.rows.shape
-    queries = heads.rows.new_empty(count, heads.num_queries, head_dim)
-    query_scale, key_scale = (norm.scale for norm in heads.norms) if heads.norms else (None, None)
-    _rope_and_store[count, triton.cdiv(num_heads, _HEADS_A_PROGRAM)](
-        heads.rows.contiguous(),
-        *(factors.contiguous() for factors in heads.cos_sin),
+    count, num_heads, head_dim = qkv.heads.shape
+    queries = qkv.heads.new_empty(count, qkv.num_query_heads, head_dim)
+    query_scale, key_scale, eps = qkv.norms or (None, None, 0.0)
+    _rope_and_store[count, triton.cdiv(num_heads, _HEADS_PER_PROGRAM)](
+        qkv.heads.contiguous(),
+        *(factors.contiguous() for factors in qkv.cos_sin),
         query_scale,
         key_scale,
         slots,
         queries,
         pool,
-        heads.norms[0].eps if heads.norms else 0.0,
-        QUERY_HEADS=heads.num_queries,
+        eps,
+        QUERY_HEADS=qkv.num_query_heads,
         KV_HEADS=pool.shape[1] // 2,
         DIM=head_dim,
-        HEAD_BLOCK=_HEADS_A_PROGRAM,
+        HEAD_BLOCK=_HEADS_PER_PROGRAM,
         HALF_BLOCK=triton.next_power_of_2(head_dim // 2),
     )
     return queries
@@ -34,7 +34,7 @@ def rope_and_store(heads: QKV, pool: Tensor, slots: Tensor) -> Tensor:
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
 def _rope_and_store(
-    rows,
+    heads,
     cosines,
     sines,
     query_scale,
@@ -55,8 +55,8 @@ def _rope_and_store(
     head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
     column = tl.arange(0, HALF_BLOCK)[None, :]
     inside, is_query = (head < HEADS) & (column < HALF), head < QUERY_HEADS
-    places = (token * HEADS + head) * DIM + column
-    front, back = _halves(rows + places, inside, HALF)
+    offsets = (token * HEADS + head) * DIM + column
+    front, back = _halves(heads + offsets, inside, HALF)
 
     if query_scale is not None:
         inverse = tl.rsqrt(tl.sum(front * front + back * back, 1, keep_dims=True) / DIM + eps)
@@ -66,8 +66,8 @@ def _rope_and_store(
         front *= tl.where(is_value, 1.0, inverse * tl.where(is_query, query_front, key_front))
         back *= tl.where(is_value, 1.0, inverse * tl.where(is_query, query_back, key_back))
 
-    cos_front, cos_back = _halves(cosines + places, inside, HALF)
-    sin_front, sin_back = _halves(sines + places, inside, HALF)
+    cos_front, cos_back = _halves(cosines + offsets, inside, HALF)
+    sin_front, sin_back = _halves(sines + offsets, inside, HALF)
     front, back = front * cos_front + back * sin_front, back * cos_back + front * sin_back
 
     as_query = queries + (token * QUERY_HEADS + head) * DIM + column

@@ -13,11 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eyrie.models.spec import AttentionRange, DecoderSpec
+from eyrie.models.kv_cache import AttentionRange, HeadShape
 
 _ENOUGH_PROGRAMS = 512
-_MOST_SPLITS = 32
-_USUAL_SPAN = 4  # a token and its drafts
+_MAX_SPLITS = 32
+_TYPICAL_SPAN = 4  # a token and its drafts
 
 
 class Tile(NamedTuple):
@@ -38,11 +38,11 @@ class TileShape(NamedTuple):
     num_splits: int
 
     @classmethod
-    def choose(cls, spec: DecoderSpec, num_tokens: int) -> Self:
-        group = spec.num_heads // spec.num_kv_heads
-        rows = max(16 if num_tokens <= 256 else 64, triton.next_power_of_2(group * _USUAL_SPAN))
-        splits = _ENOUGH_PROGRAMS // (num_tokens * spec.num_kv_heads)
-        return cls(rows // group, rows, min(max(splits, 1), _MOST_SPLITS))
+    def choose(cls, heads: HeadShape, num_tokens: int) -> Self:
+        group = heads.queries_per_kv
+        rows = max(16 if num_tokens <= 256 else 64, triton.next_power_of_2(group * _TYPICAL_SPAN))
+        splits = _ENOUGH_PROGRAMS // (num_tokens * heads.num_kv_heads)
+        return cls(rows // group, rows, min(max(splits, 1), _MAX_SPLITS))
 
 
 def attend(
@@ -58,17 +58,17 @@ def attend(
     count, num_heads, head_dim = queries.shape
     num_kv_heads, dim_block = pool.shape[1] // 2, max(16, triton.next_power_of_2(head_dim))
     parts = attended = torch.empty_like(queries)
-    masses = None
+    logsumexp = None
     if shape.num_splits > 1:
-        masses = queries.new_empty(count * num_heads, shape.num_splits, dtype=torch.float32)
-        parts = masses.new_empty(*masses.shape, head_dim)
+        logsumexp = queries.new_empty(count * num_heads, shape.num_splits, dtype=torch.float32)
+        parts = logsumexp.new_empty(*logsumexp.shape, head_dim)
     _attend[len(tiles), num_kv_heads, shape.num_splits](
         queries,
         pool,
         tiles,
         pages,
         parts,
-        masses,
+        logsumexp,
         math.log2(math.e) / math.sqrt(head_dim),
         shape.num_splits,
         WINDOW=attention_range.window or 0,
@@ -82,15 +82,15 @@ def attend(
         KEYS=64 if dim_block * queries.itemsize <= 256 else 32,  # to fit in shared memory
         num_stages=2,
     )
-    if masses is not None:
-        _merge[(len(masses),)](
+    if logsumexp is not None:
+        _merge[(len(logsumexp),)](
             parts,
-            masses,
+            logsumexp,
             attended,
             shape.num_splits,
             DIM=head_dim,
             DIM_BLOCK=dim_block,
-            SPLIT_BLOCK=_MOST_SPLITS,
+            SPLIT_BLOCK=_MAX_SPLITS,
         )
     return attended.flatten(1)
 
@@ -102,7 +102,7 @@ def _attend(
     tiles,
     pages,
     parts,
-    masses,
+    logsumexp,
     scale,
     num_splits,
     WINDOW: tl.constexpr,
@@ -130,13 +130,13 @@ def _attend(
     earliest = _earliest(position, lag, WINDOW, BLOCK)
 
     low, high = _earliest(start, lag, WINDOW, BLOCK), start + num_tokens
-    share = tl.cdiv(high - low, num_splits * KEYS) * KEYS
-    begin = low + split * share
-    stop = tl.minimum(begin + share, high)
+    split_len = tl.cdiv(high - low, num_splits * KEYS) * KEYS
+    begin = low + split * split_len
+    stop = tl.minimum(begin + split_len, high)
 
     # The softmax is kept as a running one, in base 2. A row may see none of a split's keys.
-    peak = tl.full([ROWS], -1e30, tl.float32)
-    mass = tl.zeros([ROWS], tl.float32)
+    max_score = tl.full([ROWS], -1e30, tl.float32)
+    weight_sum = tl.zeros([ROWS], tl.float32)
     total = tl.zeros([ROWS, DIM_BLOCK], tl.float32)
     for first_key in range(begin, stop, KEYS):
         key = first_key + tl.arange(0, KEYS)
@@ -149,17 +149,17 @@ def _attend(
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
         is_visible = (earliest[:, None] <= key[None, :]) & (key[None, :] <= position[:, None])
         scores = tl.where(is_visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(max_score - new_max)
+        max_score, weight_sum = new_max, weight_sum * decay + tl.sum(weights, 1)
         total *= decay[:, None]
         total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
 
-    mass = tl.maximum(mass, 1e-30)
+    weight_sum = tl.maximum(weight_sum, 1e-30)
     part = head * num_splits + split
-    tl.store(parts + part[:, None] * DIM + column, total / mass[:, None], inside)
-    if masses is not None:
-        tl.store(masses + part, peak + tl.log2(mass), token < num_tokens)
+    tl.store(parts + part[:, None] * DIM + column, total / weight_sum[:, None], inside)
+    if logsumexp is not None:
+        tl.store(logsumexp + part, max_score + tl.log2(weight_sum), token < num_tokens)
 
 
 @triton.jit
@@ -176,7 +176,7 @@ def _earliest(position, lag, WINDOW: tl.constexpr, BLOCK: tl.constexpr):
 @triton.jit(do_not_specialize=["num_splits"])
 def _merge(
     parts,
-    masses,
+    logsumexp,
     attended,
     num_splits,
     DIM: tl.constexpr,
@@ -185,7 +185,7 @@ def _merge(
 ):
     head, split, column = tl.program_id(0), tl.arange(0, SPLIT_BLOCK), tl.arange(0, DIM_BLOCK)
     part, is_part = head * num_splits + split, split < num_splits
-    logs = tl.load(masses + part, is_part, -float("inf"))
+    logs = tl.load(logsumexp + part, is_part, -float("inf"))
     inside = is_part[:, None] & (column < DIM)[None, :]
     rows = tl.load(parts + part[:, None] * DIM + column[None, :], inside, 0.0)
     weights = tl.exp2(logs - tl.max(logs))

@@ -8,13 +8,15 @@ from torch import Tensor
 _GATE_BLOCK = 1024
 
 
-def rms_norm(rows: Tensor, scale: Tensor, eps: float) -> Tensor:
-    return _launch_norm(rows, None, scale, eps)[1]
+def rms_norm(hidden: Tensor, scale: Tensor, eps: float) -> Tensor:
+    return _launch_norm(hidden, None, scale, eps)[1]
 
 
-def add_and_norm(rows: Tensor, more: Tensor, scale: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_and_norm(
+    hidden: Tensor, addend: Tensor, scale: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
     """The sum, and its norm."""
-    return _launch_norm(rows, more.contiguous(), scale, eps)
+    return _launch_norm(hidden, addend.contiguous(), scale, eps)
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
@@ -22,25 +24,25 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
     count, width = len(gate_up), gate_up.shape[1] // 2
     gated = gate_up.new_empty(count, width)
     grid = (count, triton.cdiv(width, _GATE_BLOCK))
-    _gate[grid](gate_up.contiguous(), gated, WIDTH=width, BLOCK=_GATE_BLOCK)
+    _silu_and_mul[grid](gate_up.contiguous(), gated, WIDTH=width, BLOCK=_GATE_BLOCK)
     return gated
 
 
 def _launch_norm(
-    rows: Tensor, more: Tensor | None, scale: Tensor, eps: float
+    hidden: Tensor, addend: Tensor | None, scale: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    count, width = rows.shape
-    assert rows.stride(1) == 1
-    normed = rows.new_empty(count, width)
-    total = rows if more is None else torch.empty_like(normed)
+    count, width = hidden.shape
+    assert hidden.stride(1) == 1
+    normed = hidden.new_empty(count, width)
+    total = hidden if addend is None else torch.empty_like(normed)
     block = triton.next_power_of_2(width)
     _norm[(count,)](
-        rows,
-        more,
+        hidden,
+        addend,
         scale,
         total,
         normed,
-        rows.stride(0),
+        hidden.stride(0),
         eps,
         WIDTH=width,
         BLOCK=block,
@@ -50,20 +52,22 @@ def _launch_norm(
 
 
 @triton.jit
-def _norm(rows, more, scale, total, normed, stride, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _norm(
+    hidden, addend, scale, total, normed, stride, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside, places = columns < WIDTH, row * WIDTH + columns
-    values = tl.load(rows + row * stride + columns, inside, 0.0).to(tl.float32)
+    inside, offsets = columns < WIDTH, row * WIDTH + columns
+    values = tl.load(hidden + row * stride + columns, inside, 0.0).to(tl.float32)
     weights = tl.load(scale + columns, inside, 0.0).to(tl.float32)
-    if more is not None:
-        values += tl.load(more + places, inside, 0.0).to(tl.float32)
-        tl.store(total + places, values, inside)
+    if addend is not None:
+        values += tl.load(addend + offsets, inside, 0.0).to(tl.float32)
+        tl.store(total + offsets, values, inside)
     inverse = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(normed + places, values * inverse * weights, inside)
+    tl.store(normed + offsets, values * inverse * weights, inside)
 
 
 @triton.jit
-def _gate(gate_up, gated, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _silu_and_mul(gate_up, gated, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, gates = columns < WIDTH, gate_up + row * 2 * WIDTH + columns
     gate = tl.load(gates, inside, 0.0).to(tl.float32)

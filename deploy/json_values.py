@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+JsonObject = dict[str, Any]
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 

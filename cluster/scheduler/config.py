@@ -1,0 +1,72 @@
+"""The scheduler's limits, and the KV pages that a request needs under them."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from eyrie.cluster.engine_messages import PromptImage
+from eyrie.cluster.errors import RequestError
+
+
+class CacheGroup(NamedTuple):
+    """Layers that share a page table. With neither field set, they have full attention."""
+
+    window: int | None = None  # a token attends to this many tokens, counting itself
+    block: int | None = None  # a token attends only within its own block of this size
+
+    def first_attended(self, position: int) -> int:
+        if self.window:
+            return max(0, position - self.window + 1)
+        return position - position % self.block if self.block else 0
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    num_pages: int
+    page_size: int
+    encoder_cache_bytes: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_speculative_tokens: int = 0
+    adaptive_draft_length: bool = False  # if set, `num_speculative_tokens` is only the maximum
+    enable_prefix_caching: bool = True
+    num_encoders: int = 1
+    prompt_lookup: bool = True  # n-gram drafts replace the drafter's where the text repeats itself
+    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+
+    @property
+    def capacity_tokens(self) -> int:
+        """The tokens that the KV cache holds while no request has outgrown a sliding window."""
+        return self.num_pages // len(self.cache_groups) * self.page_size
+
+    @property
+    def max_request_tokens(self) -> int:
+        """The longest request that the KV cache can serve."""
+        return bisect_right(range(1, 2**31), self.num_pages, key=self.pages_needed)
+
+    def pages_needed(self, num_tokens: int) -> int:
+        """The most pages that a request of this length needs at once, with room for drafts."""
+        num_slots = num_tokens + self.num_speculative_tokens
+        return sum(self.pages_needed_in(group, num_slots) for group in self.cache_groups)
+
+    def pages_needed_in(self, group: CacheGroup, num_slots: int) -> int:
+        """A window needs pages for itself and for one step. It slides a whole page at a time."""
+        if reach := group.window or group.block:
+            step = self.max_num_batched_tokens + self.num_speculative_tokens
+            num_slots = min(num_slots, reach + step + 2 * self.page_size)
+        return -(-num_slots // self.page_size)
+
+    def check_fits(self, num_tokens: int, images: Iterable[PromptImage]) -> None:
+        """Refuse a request that could not run even alone, as it would block the queue for ever."""
+        if self.pages_needed(num_tokens) > self.num_pages:
+            raise RequestError(
+                f"the request needs {num_tokens} tokens of KV cache, which holds "
+                f"{self.max_request_tokens}; shorten it or raise --kv-cache-memory-bytes"
+            )
+        for image in images:
+            if image.num_bytes > self.encoder_cache_bytes:
+                raise RequestError(
+                    f"an image needs {image.num_bytes} bytes of encoder cache, which holds "
+                    f"{self.encoder_cache_bytes}; raise --encoder-cache-memory-bytes"
+                )

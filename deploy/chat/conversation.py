@@ -1,0 +1,64 @@
+"""A conversation in terms that belong to no API. Each protocol converts its own messages to these."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from eyrie.deploy.json_values import JsonObject
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    url: str = field(repr=False)  # an http(s) URL or a data URL
+    param: str  # where the API request has the image, as in messages.0.content.1
+    is_low_detail: bool = False
+    pixel_limits: dict[str, int] = field(default_factory=dict)  # min_pixels and max_pixels
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """An image whose file has been fetched, or decoded from its data URL."""
+
+    source: ImageSource  # without its URL, to free the memory
+    number: int  # among the request's images, from 1
+    data: bytes = field(repr=False)
+    file_hash: bytes
+    num_pages: int
+
+
+ContentPart = str | ImageSource | ImageFile
+
+
+@dataclass(frozen=True)
+class PastToolCall:
+    id: str
+    name: str
+    arguments: str | JsonObject
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str  # system, developer, user, assistant or tool
+    parts: Sequence[ContentPart] = ()
+    tool_calls: Sequence[PastToolCall] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+    reasoning: str | None = None
+
+
+@dataclass(frozen=True)
+class ToolDefinition:
+    name: str
+    description: str | None = None
+    parameters: JsonObject | None = None
+    is_strict: bool = False
+
+
+@dataclass
+class Conversation:
+    messages: list[Message]
+    tools: Sequence[ToolDefinition] = ()
+    template_kwargs: JsonObject = field(default_factory=dict)
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    named_tool: str | None = None  # if set, exactly one call to this tool is required
+    parallel_tool_calls: bool = True

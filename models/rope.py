@@ -1,0 +1,61 @@
+"""Rotary position embeddings (RoPE): their settings, and the positions that they are given.
+
+A position is not a KV slot. Under M-RoPE, an image takes fewer positions than it has tokens.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+Grid = tuple[int, int, int]  # the index of an image's first token, its height and its width
+CosSin = tuple[Tensor, Tensor]  # cosines and signed sines, each [tokens, q + k + v heads, head_dim]
+Rope = Callable[[Tensor], CosSin]  # takes positions [tokens, axes]
+
+
+class Axis(IntEnum):
+    INDEX = 0  # the token's index in its sequence, which images do not affect
+    TIME = 1
+    HEIGHT = 2
+    WIDTH = 3
+
+
+class QueryScaling(NamedTuple):
+    """Multiplies the query at position p by 1 + rate * log(1 + (p + offset) // period)."""
+
+    rate: float
+    period: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    frequencies: tuple[float, ...]  # head_dim / 2 of them; all zeros means no rotation (NoPE)
+    scale: float = 1.0
+    axes: tuple[int, ...] | None = None  # the `Axis` of each frequency; by default the index
+    is_interleaved: bool = False  # rotates adjacent pairs, and not pairs half a head apart
+    query_scaling: QueryScaling | None = None
+
+
+def mrope_positions(start: int, end: int, grids: Sequence[Grid]) -> np.ndarray:
+    """[tokens, axes] for the tokens from `start` to `end` of a sequence with these grids.
+
+    Text advances on every axis. A grid's cells share a time and count along its height and width,
+    and the text after it goes on from its longer side.
+    """
+    positions = np.arange(start, end)[:, None].repeat(len(Axis), 1)
+    spatial, num_saved = positions[:, Axis.TIME :], 0
+    for first, height, width in grids:
+        stop, saving = first + height * width, height * width - max(height, width)
+        if stop <= start:
+            num_saved += saving
+        elif first < end:
+            cells = np.arange(max(first, start), min(stop, end)) - first
+            places = np.stack([np.zeros_like(cells), *np.divmod(cells, width)], 1)
+            spatial[first + cells - start] += places - cells[:, None]
+            spatial[stop - start :] -= saving
+    spatial -= num_saved
+    return positions
