@@ -1,7 +1,6 @@
 """Reads a setting's value from the text that a flag or a YAML file gives."""
 
 import json
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from contextlib import suppress
 from pathlib import Path
 
@@ -58,8 +57,7 @@ def read_template(source: object) -> object:
     name = repr(str(source)[:300])
     try:
         content = Path(source).expanduser().read_bytes()
-        is_utf16 = content.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
+        text = content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
     except (OSError, RuntimeError, UnicodeError) as error:
         reason = getattr(error, "strerror", error)
         raise ValueError(f"cannot read {name}: {reason}; give a Jinja file, or its text") from None

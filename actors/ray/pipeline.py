@@ -5,7 +5,7 @@ import concurrent.futures
 import logging
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -194,11 +194,11 @@ class RayPipeline:
     async def _call_all(self, method: str, *arguments: object) -> dict[Address, Any]:
         return await self._for_each(lambda a: self._handles[a].call(method, *arguments))
 
-    async def _for_each(self, job: Callable[[Address], Awaitable[T]]) -> dict[Address, T]:
-        """All at once. The first to fail ends the rest."""
-        tasks = {address: asyncio.ensure_future(job(address)) for address in self._plan.addresses}
+    async def _for_each(self, job: Callable[[Address], Coroutine[Any, Any, T]]) -> dict[Address, T]:
+        """Run the job for every worker at once. The first failure cancels the rest."""
         try:
-            return dict(zip(tasks, await asyncio.gather(*tasks.values()), strict=True))
-        finally:
-            for task in tasks.values():
-                task.cancel()
+            async with asyncio.TaskGroup() as group:
+                tasks = {a: group.create_task(job(a)) for a in self._plan.addresses}
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return {address: task.result() for address, task in tasks.items()}

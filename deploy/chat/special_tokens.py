@@ -10,8 +10,6 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 MARK_CHARACTERS = 16
 
-_WINDOW_CHARACTERS = 1 << 16  # a search holds the GIL to its end
-
 
 class SpecialTokenEscaper:
     """Breaks typed special tokens with a secret mark, which its tokenizer later deletes.
@@ -48,10 +46,9 @@ class SpecialTokenEscaper:
 
         The beginning of one counts too at the end of the text, as the next part could complete it.
         """
-        for first in range(0, len(text), _WINDOW_CHARACTERS):
-            start, stop = first - 1, first + _WINDOW_CHARACTERS + self._longest
-            while match := self._whole.search(text, start + 1, stop):  # `finditer` misses overlaps
-                yield (start := match.start())
+        start = -1
+        while match := self._whole.search(text, start + 1):  # `finditer` would miss overlaps
+            yield (start := match.start())
         end = len(text.rstrip())
         tail = range(max(0, end - self._longest), end)
         yield from (start for start in tail if text[start:end] in self._beginnings)

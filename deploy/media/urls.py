@@ -3,7 +3,7 @@
 import base64
 import binascii
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
 
 from eyrie.cluster.errors import RequestError
@@ -11,7 +11,7 @@ from eyrie.cluster.errors import RequestError
 _HTTP_URL = re.compile(r"\s{0,256}https?://", re.IGNORECASE)
 _DATA_URL = re.compile(r"\s{0,256}data:([^,]{0,4096}),", re.IGNORECASE)
 _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
-_PIECE_LENGTH = 1 << 16  # other threads get their turn between pieces
+_CHUNK_LENGTH = 1 << 16  # unquoting takes about 80 bytes of memory for each character
 
 
 def is_http_url(url: str) -> bool:
@@ -35,27 +35,20 @@ def from_data_url(url: str) -> bytes:
             "data:image/jpeg;base64,...; the server's own files are not read"
         )
     is_base64 = "base64" in (part.strip() for part in header[1].lower().split(";"))
-    pieces = _unquoted_pieces(url, header.end())
     try:
-        return b"".join(_from_base64(pieces) if is_base64 else pieces)
+        data = b"".join(_unquote_in_chunks(url, header.end()))
+        if not is_base64:
+            return data
+        digits = data.translate(_TO_STANDARD_ALPHABET, delete=b"= \t\r\n\f")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except (binascii.Error, UnicodeEncodeError):
         raise RequestError("image_url.url does not hold valid base64, or is cut short") from None
 
 
-def _unquoted_pieces(url: str, start: int) -> Iterator[bytes]:
+def _unquote_in_chunks(url: str, start: int) -> Iterator[bytes]:
     while start < len(url):
-        end = start + _PIECE_LENGTH
+        end = start + _CHUNK_LENGTH
         if (escape := url.find("%", end - 2, end)) >= 0:
             end = escape
         yield unquote_to_bytes(url[start:end])
         start = end
-
-
-def _from_base64(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    digits = b""
-    for piece in pieces:
-        digits += piece.translate(_TO_STANDARD_ALPHABET, delete=b"= \t\r\n\f")
-        whole = len(digits) - len(digits) % 4
-        yield binascii.a2b_base64(digits[:whole], strict_mode=True)
-        digits = digits[whole:]
-    yield binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)

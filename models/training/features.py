@@ -11,7 +11,7 @@ from torch import Tensor
 from eyrie.models.errors import CheckpointError
 from eyrie.models.training.atomic import replacing
 
-_VERSION = "2"  # files with none are version 1, which always has the whole prompt's states
+_VERSION = "2"
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,10 @@ class PlainEagle3:
         self._locate = mrope_positions or (lambda count: torch.arange(count)[:, None])
         self.config = json.loads((folder / "config.json").read_text())
         self.layer = self.config["transformer_layer_config"]
-        self.tensors = load_file(folder / "model.safetensors")
+        stored = load_file(folder / "model.safetensors")
+        self.tensors = {
+            name: t.float() if t.is_floating_point() else t for name, t in stored.items()
+        }
         count = self.config["draft_vocab_size"]
         self.target_ids = torch.arange(count) + self.tensors.get("d2t", 0)
         model = oracle.model

@@ -1,7 +1,6 @@
 """The records of a data file, which is JSON Lines or one JSON array."""
 
 import json
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -19,10 +18,12 @@ class Record(NamedTuple):
 
 def find_records(path: Path) -> Iterator[Record]:
     """An array is held in memory. A line is read from the file each time that it is loaded."""
-    items = _read_array(path)
-    if items is None:
-        yield from _find_lines(path)
-        return
+    try:
+        if (items := _read_array(path)) is None:
+            yield from _find_lines(path)
+            return
+    except UnicodeError as error:
+        raise StartupError(f"--data {path} is not valid text: {error}") from None
     for index in range(len(items)):
         yield Record(f"item {index + 1} of {str(path)!r}", partial(items.__getitem__, index))
 
@@ -30,7 +31,7 @@ def find_records(path: Path) -> Iterator[Record]:
 def _read_array(path: Path) -> list[object] | None:
     """None if the file is JSON Lines."""
     with _open_text(path) as file:
-        if not file.read(4096).removeprefix(_BOM).lstrip().startswith("["):
+        if not file.read(4096).lstrip().startswith("["):
             return None
     try:
         items: list[object] = json.loads(path.read_bytes())
@@ -55,15 +56,13 @@ def _load_line(path: Path, offset: int) -> object:
         file.seek(offset)
         line = file.readline()
     try:
-        return json.loads(line.encode(errors="surrogateescape").decode("utf-8-sig"))
+        return json.loads(line.encode(errors="surrogateescape"))
     except ValueError as error:
         raise ValueError(f"it is not JSON in UTF-8: {error}") from None
 
 
 def _open_text(path: Path) -> TextIO:
-    """Bytes that are no text spoil only their own line."""
+    """Bytes that are not valid UTF-8 spoil only their own line."""
     with path.open("rb") as file:
-        is_utf16 = file.read(2) in (BOM_UTF16_LE, BOM_UTF16_BE)  # as PowerShell writes
-    if is_utf16:
-        return path.open(encoding="utf-16", errors="backslashreplace", newline="\n")
-    return path.open(encoding="utf-8", errors="surrogateescape", newline="\n")
+        encoding = json.detect_encoding(file.read(4))
+    return path.open(encoding=encoding, errors="surrogateescape", newline="\n")

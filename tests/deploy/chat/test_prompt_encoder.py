@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, processors
 
 from eyrie.cluster.errors import RequestError, StartupError
-from eyrie.deploy.chat import length, special_tokens
+from eyrie.deploy.chat import length
 from eyrie.deploy.chat.conversation import Conversation, Message
 from eyrie.deploy.chat.prompt_encoder import PromptEncoder
 from eyrie.deploy.chat.sanitizer import MAX_DEPTH
@@ -216,12 +216,6 @@ def test_pieces_of_a_special_token_do_not_join_into_one(pieces):
     assert special(as_parts + as_messages) == []
     assert ours.tokenizer.decode(as_parts) == "".join(pieces).strip()
     assert ours.tokenizer.decode(as_messages) == "".join(map(str.strip, pieces))
-
-
-def test_a_special_token_is_found_where_the_search_is_cut(monkeypatch):
-    monkeypatch.setattr(special_tokens, "_WINDOW_CHARACTERS", 8)
-    for offset in range(9):
-        assert special(prompter(BARE).ids(user("a" * offset + "<end_of_utterance><s>a"))) == []
 
 
 def test_a_special_token_that_is_matched_after_normalising_stays_text_too():

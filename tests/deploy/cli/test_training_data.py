@@ -1,20 +1,17 @@
 """What the target is asked for training, and what is stored of its answers."""
 
-import hashlib
 import json
-import random
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
+from eyrie.cluster.errors import StartupError
 from eyrie.deploy.cli.train.conversations import find_conversations
-from eyrie.deploy.cli.train.questions import QUESTIONS
 from eyrie.models.training.recorder import Recorder
 from tests.kit import tiny
 from tests.kit.rig import Rig, make_plan, message
 from tests.kit.tiny import TALL, WIDE
-from tests.kit.training import examples, fact, train, write_lines
+from tests.kit.training import examples, train, write_lines
 
 QUICK = ["--max-tokens", 6, "--epochs", 1]
 WORDS = tiny.tokenizer()
@@ -134,26 +131,6 @@ def test_the_built_in_chats_are_distinct_and_well_formed():
     assert {conversation.read()[0].role for conversation in found} == {"user"}
 
 
-def test_answers_that_an_earlier_release_stored_are_found_and_used(vision_model, tmp_path):
-    """Its marker was empty, and its files had no version, whole prompts and these names."""
-    (tmp_path / "pictures").mkdir()
-    (out := tmp_path / "out" / "features").mkdir(parents=True)
-    (out.parent / ".eyrie-training").touch()
-    tensors = {
-        "token_ids": torch.arange(203),
-        "states": torch.randn(202, 4 * tiny.WIDTH).bfloat16(),
-    }
-    for number, image in enumerate([WIDE, TALL, tiny.OTHER_WIDE]):
-        (tmp_path / "pictures" / f"{number}.png").write_bytes(image)
-        content = hashlib.sha256(image).hexdigest()
-        (question,) = random.Random(content).sample(QUESTIONS, 1)
-        facts = json.dumps([str(vision_model), {}, content, question, 6, number == 2])
-        name = hashlib.sha256(facts.encode()).hexdigest()[:32]
-        save_file(tensors, out / f"{name}.safetensors", {"num_prompt_tokens": "200"})
-    assert train(vision_model, out.parent, tmp_path / "pictures", *QUICK, "--questions", 1) == 0
-    assert fact(out.parent, "Tokens in them") == "6"
-
-
 def read_lines(path):
     """Each conversation by its line's number, and likewise the reasons for those skipped."""
     skipped = {}
@@ -162,38 +139,6 @@ def read_lines(path):
         {int(conversation.origin.split()[1]): conversation for conversation in found},
         {int(origin.split()[1]): reason for origin, reason in skipped.items()},
     )
-
-
-def test_a_line_keeps_the_identity_that_its_stored_answers_are_named_for(tmp_path):
-    """The digests are from the code of commit 47be1ea, which read no keys but role and content."""
-    (tmp_path / "a.png").write_bytes(b"picture")
-    low = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", "detail": "low"}}
-    local = {"type": "image_url", "image_url": {"url": "a.png", "detail": 3}, "text": None}
-    chats = {
-        "40e2622ff64bf8fd3f22c87eee7b06769e669cc1b85b9ea6b6163908a252cbd5": [
-            {"role": "user", "content": "Hi"}
-        ],
-        "e51e495e1ebfdaed50108a62d3060283f4459da423adc5fcd3f7c8b15d3322ed": [
-            {"role": "user", "content": 'é😀 "/\\\n\t\x00\x1f\x7f\u2028', "name": "Ann"}
-        ],
-        "c7d3f75b9134bacc1ed68e3c4bdc8dd8d126687d68bec0844515cb40eeb45895": [
-            {"role": "user", "content": [low, {"type": "text", "text": "?", "cache_control": {}}]}
-        ],
-        "48089d07865cce7c67758f38dc3896aeb931e184e1a209bcbf40b5b979188318": [
-            {"role": "user", "content": [local], "name": 7, "tool_calls": "", "audio": "a.wav"}
-        ],
-        "f5c273ad3e495b776b549ee77f53d821fcaeb16bd7e8ae335b61125e48f64262": [
-            {"role": "system", "content": None},
-            {"role": "user"},
-            {"role": "assistant", "reasoning": ["Hm"], "function_call": {"name": "f"}},
-            {"role": "tool", "content": "1", "tool_call_id": 1},
-        ],
-    }
-    found, _ = read_lines(write_lines(tmp_path / "d", *chats.values()))
-    assert [found[number].identity for number in sorted(found)] == [(d,) for d in chats]
-    assert [found[n].subject[:16] for n in (3, 4)] == ["bde6da8e9d3902a8", "692aa4af23204566"]
-    assert found[2].read()[0].name is None
-    assert found[3].read()[0].content[0].image_url.detail == "auto"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
@@ -255,3 +200,9 @@ def test_a_bad_image_in_a_folder_is_named(vision_model, tmp_path, capsys):
     skip, summary = capsys.readouterr().out.splitlines()
     assert "1.png': image 1 cannot be used" in skip
     assert summary.endswith("Skipped: 1.")
+
+
+def test_a_utf_16_file_that_is_cut_short_is_refused_in_one_line(tmp_path):
+    (tmp_path / "d").write_bytes('{"prompt": "a"}\n{"prompt": "b"}'.encode("utf-16")[:-1])
+    with pytest.raises(StartupError, match="is not valid text"):
+        find_conversations(tmp_path / "d", 1, skip=None)

@@ -32,7 +32,7 @@ SPELLINGS = {
 def test_every_spelling_gives_the_same_bytes_wherever_its_pieces_end(spelling, monkeypatch):
     assert {"+", "/", "="} <= set(TEXT)
     for length in 3, 4, 5, 7, 1 << 16:
-        monkeypatch.setattr(urls, "_PIECE_LENGTH", length)
+        monkeypatch.setattr(urls, "_CHUNK_LENGTH", length)
         assert from_data_url(SPELLINGS[spelling]) == DATA
 
 
