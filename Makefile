@@ -5,10 +5,10 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml deploy/constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Eyrie needs Python 3.11 or newer: try make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-compile --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint deploy/constraints.txt --editable '.[dev]'
 	@# On every core, where pip would use one. A few packages ship files for other Pythons.
 	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@
@@ -23,7 +23,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# make test ARGS='-k steering'
+# make test ARGS='-k prefix_cache'
 test: lint
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)

@@ -14,7 +14,7 @@ COPY actors /src/actors
 COPY cluster /src/cluster
 COPY deploy /src/deploy
 COPY models /src/models
-RUN pip install --no-cache-dir 'ray[serve]==2.61.0' /src
+RUN pip install --no-cache-dir --constraint /src/deploy/constraints.txt /src
 
 RUN useradd --create-home --uid 1000 ray
 USER 1000

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the checkout that holds this script into ~/.eyrie/venv.
 #
-#     install.sh head [PACKAGE...]    also notes the version of every package
+#     install.sh head [PACKAGE...]    takes the tested versions, and notes what it installed
 #     install.sh worker               takes the head's versions, however much later it joins
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -22,10 +22,9 @@ if [[ ! -x $pip ]]; then
 fi
 
 rm -rf "$checkout/build"  # setuptools would reuse what an earlier install left there
-packages=('ray[serve]==2.61.0' "$checkout" "$@")
 if [[ $role == head ]]; then
-    "$pip" install --progress-bar off "${packages[@]}"
+    "$pip" install --progress-bar off --constraint "$checkout/deploy/constraints.txt" "$checkout" "$@"
     "$pip" list --format freeze --exclude eyrie-serve > "$versions"
 else
-    "$pip" install --progress-bar off --constraint "$versions" "${packages[@]}"
+    "$pip" install --progress-bar off --constraint "$versions" "$checkout" "$@"
 fi

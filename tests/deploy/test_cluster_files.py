@@ -4,6 +4,7 @@ import json
 import os
 import pkgutil
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
@@ -98,12 +100,34 @@ def test_a_torch_whose_loader_can_run_code_is_not_accepted():
     assert "2.9.1" not in torch.specifier
 
 
-def test_every_file_pins_the_ray_of_pyproject(service):
-    (ray,) = [r for r in map(Requirement, PROJECT["dependencies"]) if r.name == "ray"]
-    (version,) = [specifier.version for specifier in ray.specifier]
-    for name in "install.sh", "Dockerfile":
-        assert re.findall(r"'ray\[serve\](.*?)'", (FOLDER / name).read_text()) == [f"=={version}"]
-    assert service["rayClusterConfig"]["rayVersion"] == version
+def pinned_versions():
+    lines = (CHECKOUT / "deploy/constraints.txt").read_text().splitlines()
+    pins = (line.split("==") for line in lines if not line.startswith("#"))
+    return {canonicalize_name(name): version for name, version in pins}
+
+
+def test_the_constraints_pin_every_dependency_to_a_version_that_pyproject_allows(service):
+    pinned = pinned_versions()
+    needed = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["dev"]
+    for requirement in map(Requirement, needed):
+        assert pinned[canonicalize_name(requirement.name)] in requirement.specifier
+    assert service["rayClusterConfig"]["rayVersion"] == pinned["ray"]
+
+
+@pytest.mark.parametrize("file", [CHECKOUT / "Makefile", FOLDER / "Dockerfile"])
+def test_make_and_the_dockerfile_install_with_the_constraints(file):
+    (install,) = [line for line in file.read_text().splitlines() if "pip install" in line]
+    assert re.search(r"--constraint \S*deploy/constraints.txt", install)
+
+
+def test_the_head_installs_with_the_constraints_and_a_worker_with_the_heads_versions(tmp_path):
+    copy = tmp_path / "checkout/deploy/clusters"  # the script deletes its checkout's build/
+    shutil.copytree(FOLDER, copy)
+    put(tmp_path / ".eyrie/venv/bin/pip", '#!/bin/sh\necho "$@"')
+    for role, expected in ("head", copy / "../constraints.txt"), ("worker", ".eyrie/versions.txt"):
+        words = run_on_node(tmp_path, f"bash '{copy}/install.sh' {role}").split()
+        given = Path(words[words.index("--constraint") + 1])
+        assert given.resolve() == (tmp_path / expected).resolve()
 
 
 def test_a_node_takes_the_operators_variables_but_stays_quiet(tmp_path):
