@@ -1,1 +1,1 @@
-"""The workers, the links between them, and two ways to run them: on Ray and in one process."""
+"""The workers, the transport between them, and two ways to run them: on Ray or in one process."""

@@ -1,4 +1,4 @@
-"""Sizes the KV cache and the encoder cache on CPUs, from the model and the memory that is free."""
+"""Sizes the KV cache and the encoder cache on CPUs, from the model and the free memory."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -11,33 +11,33 @@ from eyrie.cluster.placement import WorkerGroup
 from eyrie.cluster.settings import Settings
 
 _UTILIZATION = 0.9
-_FRONT_END_BYTES = 3 << 29  # for open requests, and for decoding their pictures
-_MAX_IMAGE_EMBEDDINGS = 16_384  # Qwen-VL's processor allows so many, and the others fewer
-_ENCODING_FACTOR = 4  # an encoder's working memory, over the bytes of the rows that it is making
+_FRONT_END_BYTES = 3 << 29  # for open requests, and for decoding their images
+_MAX_IMAGE_EMBEDDINGS = 16_384  # the limit of Qwen-VL's processor; the others allow fewer
+_ENCODING_FACTOR = 4  # an encoder's working memory, as a multiple of its output's size
 
 
 @dataclass(frozen=True)
 class HostMemory:
-    """One node, once this replica's workers on it have loaded their weights."""
+    """One node's memory, after this replica's workers on it have loaded their weights."""
 
     workers: WorkerGroup
     total_bytes: int
     free_bytes: int
-    own_bytes: int  # of those workers
-    num_replicas: int = 1  # that may come to share the node
+    own_bytes: int  # the memory that those workers use
+    num_replicas: int = 1  # the replicas that may come to share the node
 
     @property
     def room(self) -> int:
-        """Other replicas may not have loaded yet, and caches take memory only as they fill."""
+        """The bytes for caches. Other replicas may not have loaded yet, or filled their caches."""
         share = self.total_bytes // self.num_replicas - self.own_bytes
         room = min(share, self.free_bytes // self.num_replicas)
         return int(_UTILIZATION * room) - _FRONT_END_BYTES
 
 
 def fit_caches(plan: PipelinePlan, hosts: Sequence[HostMemory], settings: Settings) -> PipelinePlan:
-    """Both get room for the longest request that every node can hold. A flag overrides either.
+    """Size both caches for the longest request that every node can hold, unless a flag sets one.
 
-    A small model's caches are rounded up to the usual sizes, to hold many requests.
+    A small model's caches are rounded up to the default sizes, so that they hold many requests.
     """
     vision, scheduler_config = plan.vision_model(), plan.scheduler_config
     embedding_bytes = vision.embedding_size * plan.device_config.dtype.itemsize if vision else 0
@@ -67,7 +67,7 @@ def fit_caches(plan: PipelinePlan, hosts: Sequence[HostMemory], settings: Settin
         for host in hosts:
             _check_fits(host, num_pages * plan.page_bytes(host.workers), longest)
 
-    # The usual sizes need no margin, so they hold on a machine that is too small for one.
+    # The default sizes keep no margin, so that they also work on a machine too small for one.
     spare_bytes = min(host.free_bytes // host.num_replicas for host in hosts)
     if not settings.kv_cache_memory_bytes:
         default_bytes = min(CPU_KV_BYTES, spare_bytes // 3)

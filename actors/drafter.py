@@ -1,4 +1,4 @@
-"""The drafter's worker: pairs each verified batch's taps with the tokens that followed them."""
+"""The drafter's worker. It pairs each batch's auxiliary hidden states with the next tokens."""
 
 import torch
 
@@ -30,9 +30,9 @@ class DrafterWorker:
         assert isinstance(message, DraftInput)
         batch = message.batch
         next_token_ids, num_valid = [], []
-        for seq, run in zip(batch.seqs, message.token_ids, strict=True):
+        for seq, accepted in zip(batch.seqs, message.token_ids, strict=True):
             known = seq.token_ids[1 : len(seq.token_ids) - seq.num_drafts]
-            following = known + (run if seq.next_token_id is None else [seq.next_token_id])
+            following = known + (accepted if seq.next_token_id is None else [seq.next_token_id])
             num_valid.append(len(following))
             next_token_ids += following + [0] * (len(seq.token_ids) - len(following))
         images = None
@@ -52,7 +52,7 @@ class DrafterWorker:
         self._send(COORDINATOR, DraftOutput(batch.id, self.drafter.propose(block)), {})
 
     def forget(self) -> None:
-        """No KV slot counts before it is written again."""
+        """There is nothing to drop: a KV slot is always written again before it is read."""
 
     def resize_kv(self, num_pages: int) -> None:
         self.drafter.resize_kv(num_pages)

@@ -1,4 +1,4 @@
-"""The encoder: turns pictures into rows, stores them, and hands out slices of them."""
+"""The vision encoder's worker. It turns images into embeddings, caches them and sends slices."""
 
 import logging
 from collections.abc import Callable
@@ -28,13 +28,13 @@ from eyrie.models.media.decode import blank_image, decode_image
 logger = logging.getLogger(__name__)
 
 Defer = Callable[[Callable[[], None]], object]
-_LARGE_IMAGE = (4096, 4096)  # processors scale it down to the most that they allow
-_LARGE_FILE_BYTES = 1 << 20  # decoding one leaves the allocator with hundreds of free megabytes
-_SLACK_BYTES = 512 << 20  # for other shapes of picture, and for rows on their way out
+_LARGE_IMAGE = (4096, 4096)  # processors scale this down to the largest size that they allow
+_LARGE_FILE_BYTES = 1 << 20  # decoding such a file leaves hundreds of freed megabytes in the heap
+_SLACK_BYTES = 512 << 20  # for other aspect ratios, and for embeddings that are being sent
 
 
 class EncoderWorker:
-    """Encoding takes seconds, so it is given to `defer`; cached rows keep flowing meanwhile."""
+    """Encoding takes seconds, so it runs through `defer` while cached embeddings are still sent."""
 
     def __init__(self, plan: PipelinePlan, backend: Backend, send: Send, defer: Defer) -> None:
         model = plan.vision_model()
@@ -45,7 +45,7 @@ class EncoderWorker:
         self._device_config = plan.device_config
         self.cache: dict[bytes, Tensor] = {}  # bounded by the coordinator's `EncoderCacheManager`
         self._side_stream = SideStream(self._device_config)
-        if plan.gpus:  # so that the memory it takes is counted before the KV pool is sized
+        if plan.gpus:  # encode once now, so that its memory is counted before the KV cache is sized
             blank = blank_image(*_LARGE_IMAGE)
             self._compute_embeddings(model.preprocess(blank, model.default_settings))
         if any(a.role == "encoder" for gpu in plan.gpus if len(gpu) > 1 for a in gpu):
@@ -70,7 +70,7 @@ class EncoderWorker:
         self.cache.clear()
 
     def resize_kv(self, num_pages: int) -> None:
-        """It has none."""
+        """An encoder has no KV cache."""
 
     def _encode(self, command: EncodeImage) -> None:
         try:
@@ -80,7 +80,9 @@ class EncoderWorker:
             embeddings = self._compute_embeddings(inputs)
             expected = [command.num_embeddings, self._model.embedding_size]
             if list(embeddings.shape) != expected:
-                raise ValueError(f"the encoder gave {list(embeddings.shape)} rows, not {expected}")
+                raise ValueError(
+                    f"the encoder gave {list(embeddings.shape)} embeddings, not {expected}"
+                )
         except Exception as error:  # only the requests that wait for this image fail
             logger.exception("an image could not be encoded")
             self._send(COORDINATOR, ImageEncoded(command.digest, first_line(error)), {})

@@ -1,4 +1,4 @@
-"""Builds the worker for an address, however it is going to be run."""
+"""Builds the worker for an address, on Ray or in the local pipeline."""
 
 import os
 from dataclasses import replace

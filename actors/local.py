@@ -15,7 +15,7 @@ from eyrie.cluster.topology import COORDINATOR, Address, WorkerInfo, WorkerStats
 
 
 class LocalPipeline:
-    """A `Pipeline` whose workers take turns on one thread."""
+    """A `Pipeline` whose workers all run on one thread."""
 
     def __init__(self, plan: PipelinePlan) -> None:
         self._queue: deque[tuple[Address, Message, Tensors]] = deque()
@@ -34,7 +34,7 @@ class LocalPipeline:
         return {}
 
     def run(self, command: Command) -> list[Result]:
-        """Carry out an order and all that follows from it, on the calling thread."""
+        """Carry out a command, and every message that follows from it, on the calling thread."""
         self._post(destination(command), command, {})
         results = []
         while self._queue:

@@ -1,7 +1,7 @@
-"""Applies the rows' steering to a batch's logits. Each position sees the drafts before it.
+"""Applies each sequence's logit bias, penalties and grammar masks to a batch's logits.
 
-The host lays out the few entries that change, so a batch takes the same few device calls whatever
-its size.
+Each position counts the drafts before it as generated. The host lists the few entries that change,
+so a batch takes the same few kernel launches whatever its size.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,18 +16,18 @@ from eyrie.cluster.messages import LogitsParams, ScheduledSeq
 from eyrie.models.device import DeviceConfig
 from eyrie.models.logits import add_bias, apply_penalties, apply_token_masks
 
-# Finite, so that a grammar which allows nothing but a barred token still has its way.
+# The bias is finite, so that a banned token is still sampled if a grammar allows no other.
 _BAN_BIAS = -1e9
 
 _Columns = tuple[NDArray[Any], ...]
 
 
 class _SeqLogits(NamedTuple):
-    """One row's share of the logits."""
+    """One sequence's share of the logits."""
 
     logits_params: LogitsParams
     seq: ScheduledSeq
-    logit_rows: NDArray[np.int64]  # [positions], which lines of the logits are its own
+    logit_rows: NDArray[np.int64]  # [positions], the rows of the logits that belong to it
     vocab_size: int
 
     def flat_indices(self, token_ids: NDArray[Any]) -> NDArray[np.int64]:
@@ -37,7 +37,7 @@ class _SeqLogits(NamedTuple):
 def apply_logits_params(
     logits: Tensor, seqs: Sequence[ScheduledSeq], device_config: DeviceConfig
 ) -> Tensor:
-    """`logits` has a line for each draw of each of `seqs`, and is left as it is."""
+    """`logits` has a row for each sampled position of each sequence. It is not modified."""
     per_seq, stop = [], 0
     for seq in seqs:
         start, stop = stop, stop + seq.num_drafts + 1

@@ -1,4 +1,4 @@
-"""Works out, from the settings and the checkpoints' small files, what every worker will hold."""
+"""Works out what every worker will load, from the settings and the checkpoints' config files."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -26,13 +26,13 @@ from eyrie.models.target import Target
 
 PAGE_SIZE = 16
 CPU_KV_BYTES, CPU_ENCODER_CACHE_BYTES = 1 << 30, 256 << 20
-_SLOWEST_CPU, _SLOWEST_GPU = 2e9, 2e11  # multiply-adds a second
+_SLOWEST_CPU, _SLOWEST_GPU = 2e9, 2e11  # multiply-adds per second
 _MAX_PATCHES_PER_EMBEDDING = 16
 
 
 @dataclass(frozen=True)
 class PipelinePlan:
-    """Plain data: each worker builds itself from a copy."""
+    """Plain data. Each worker builds itself from its own copy."""
 
     target: Target
     drafter: DrafterPlan | None
@@ -59,7 +59,7 @@ class PipelinePlan:
 
     @classmethod
     def build(cls, settings: Settings, num_gpus: int = 0) -> Self:
-        """Refuse what cannot work, and only then download the target's weights."""
+        """Refuse settings that cannot work, and only then download the target's weights."""
         check_cores(settings)
         plan = cls.validate(settings, num_gpus)
         plan.target.fetch_weights()
@@ -67,9 +67,9 @@ class PipelinePlan:
 
     @classmethod
     def validate(cls, settings: Settings, num_gpus: int = 0) -> Self:
-        """The same, short of the target's weights.
+        """Make the plan without downloading the target's weights.
 
-        Its caches are provisional, until the workers have loaded and their memory is measured.
+        Its cache sizes are provisional until the workers have loaded and their memory is measured.
         """
         target, own_drafter = _find_target(settings.target_name)
         spec = target.spec
@@ -102,7 +102,10 @@ class PipelinePlan:
         return self._with_cpu_pages(settings)
 
     def fit_to_gpus(self, gpus: Sequence[GpuMemory], settings: Settings) -> Self:
-        """A page has one number on every worker, so the fullest card sets how many there are."""
+        """Size the KV cache.
+
+        Page ids hold on every worker, so the fullest GPU sets their number.
+        """
         cache_bytes = self.scheduler_config.encoder_cache_bytes
         num_pages = min(
             count_pages(
@@ -117,7 +120,7 @@ class PipelinePlan:
         return self._with_pages(num_pages)._checked_against(settings)
 
     def fetch_here(self) -> Self:
-        """For a worker on another node, whose downloads may go to another folder."""
+        """The plan for a worker on another node, whose downloads may go to another folder."""
         target = replace(self.target, checkpoint=self.target.checkpoint.fetch_here())
         if isinstance(drafter := self.drafter, EaglePlan):
             drafter = replace(drafter, checkpoint=drafter.checkpoint.fetch_here(), target=target)
@@ -131,7 +134,7 @@ class PipelinePlan:
         return encoders + stages + ([DRAFTER] if self.drafter else [])
 
     def cores_of(self, address: Address) -> frozenset[int] | None:
-        """The drafter takes turns with the last stage. The encoder goes wherever there is room."""
+        """The drafter shares the last stage's cores. Encoders are not pinned."""
         if address.role == "encoder" or not self.stage_cores:
             return None
         return self.stage_cores[-1 if address == DRAFTER else address.rank]
@@ -146,7 +149,10 @@ class PipelinePlan:
         return self.scheduler_config.page_size * size * self.device_config.dtype.itemsize
 
     def weight_bytes(self, address: Address) -> int:
-        """Of the target's weights. A drafter's are few beside them, and show once it has loaded."""
+        """The memory for a worker's share of the target.
+
+        A drafter is measured once it has loaded.
+        """
         if address == DRAFTER:
             return 0
         layers = None if address.role == "encoder" else self.stages[address.rank]
@@ -171,7 +177,7 @@ class PipelinePlan:
         return self.target.vision(self.target.checkpoint, self.target.spec, self.image_settings)
 
     def _with_cpu_pages(self, settings: Settings) -> Self:
-        """A page's bytes on all the workers come from one budget."""
+        """On CPUs, one memory budget covers a page's bytes on all the workers."""
         page_bytes, memory = (
             self.page_bytes(self.addresses),
             self.device_config.memory().total_bytes,
@@ -202,7 +208,7 @@ class PipelinePlan:
 
 
 def _find_target(name: str) -> tuple[Target, Checkpoint | None]:
-    """The target, and any drafter that comes with it. `name` may be that of the drafter."""
+    """The target, and the drafter that comes with it if one does. `name` may name a drafter."""
     checkpoint = Checkpoint.find(name)
     if verifier := verifier_of(checkpoint):
         try:

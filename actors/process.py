@@ -24,14 +24,14 @@ def end_loading() -> None:
     trim()
     with suppress(AttributeError):
         libc = ctypes.CDLL(None)
-        # Or each layer's tensors would be handed back to the system, and faulted in again.
+        # Otherwise each layer's tensors would be returned to the system, and faulted in again.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def trim() -> None:
     """Hand freed memory back to the system. glibc keeps any that lies below memory in use."""
-    with suppress(AttributeError):  # only glibc has this, and only glibc needs telling
+    with suppress(AttributeError):  # only glibc has this function, and only glibc needs it
         ctypes.CDLL(None).malloc_trim(0)
 
 

@@ -1,4 +1,7 @@
-"""The end of the last stage. Verification is sampling: draw at each draft, and keep what agrees."""
+"""Samples at the last stage.
+
+To verify drafts, it samples at each one and keeps those that match.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -37,28 +40,32 @@ def sample_and_verify(
         return SamplerOutput(batch.id, [[] for _ in batch.seqs])
     logits = head(hidden[device_config.indices(indices)] if len(indices) < len(hidden) else hidden)
     sampled = iter(backend.sample(apply_logits_params(logits, seqs, device_config), metadata))
-    runs = [accept(seq.drafts, next(sampled)) if seq.sampling else [] for seq in batch.seqs]
-    return SamplerOutput(batch.id, runs, _compute_logprobs(logits, batch.seqs, runs, device_config))
+    all_accepted = [accept(seq.drafts, next(sampled)) if seq.sampling else [] for seq in batch.seqs]
+    return SamplerOutput(
+        batch.id, all_accepted, _compute_logprobs(logits, batch.seqs, all_accepted, device_config)
+    )
 
 
 def _compute_logprobs(
     logits: Tensor,
     seqs: Sequence[ScheduledSeq],
-    runs: Sequence[list[int]],
+    all_accepted: Sequence[list[int]],
     device_config: DeviceConfig,
 ) -> dict[int, list[TopLogprobs]]:
-    """The model's own log-probabilities for the kept tokens of the rows that want them."""
+    """The logprobs of the kept tokens, from the unprocessed logits, where they were asked for."""
     counts, logit_rows, chosen, start = dict[int, int](), list[int](), list[int](), 0
-    for index, (seq, run) in enumerate(zip(seqs, runs, strict=True)):
+    for index, (seq, accepted) in enumerate(zip(seqs, all_accepted, strict=True)):
         if seq.sampling is None:
             continue
         if (count := seq.sampling.num_top_logprobs) is not None:
             counts[index] = count
-            logit_rows += range(start, start + len(run))
-            chosen += run
+            logit_rows += range(start, start + len(accepted))
+            chosen += accepted
         start += seq.num_drafts + 1
     if not counts:
         return {}
     own = logits[device_config.indices(logit_rows)]
     logprobs = iter(top_logprobs(own, device_config.indices(chosen), max(counts.values())))
-    return {at: [next(logprobs)[: 1 + count] for _ in runs[at]] for at, count in counts.items()}
+    return {
+        at: [next(logprobs)[: 1 + count] for _ in all_accepted[at]] for at, count in counts.items()
+    }

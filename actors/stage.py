@@ -1,7 +1,7 @@
-"""A pipeline stage. The first also embeds and fuses images; the last also samples and verifies.
+"""A pipeline stage. The first also embeds tokens and images, and the last also samples.
 
-Tensors that pass between stages: `hidden`, the `aux_hidden_states` so far, `extra.M` for image rows that are
-due after a later layer M, and `draft_images` for a drafter that takes them.
+These tensors pass between stages: `hidden`, the `aux_hidden_states` so far, `extra.M` for image
+embeddings that are added after a later layer M, and `draft_images` for a drafter that takes them.
 """
 
 from collections import defaultdict, deque
@@ -46,7 +46,8 @@ class StageWorker:
             assert isinstance(message, Batch)
             self._run(message, dict(tensors))
             return
-        # A batch and its image rows come from different senders. Batches must keep their order.
+        # A batch and its image embeddings come from different senders. Batches must keep their
+        # order.
         match message:
             case Batch():
                 self._batches.append(message)

@@ -1,6 +1,6 @@
-"""Made-up batches that take a pipeline through every shape of step, the largest included.
+"""Dummy batches that take a pipeline through every shape of step, including the largest.
 
-They compile its kernels, record its graphs and show how much memory a step can need.
+They compile the kernels, capture the CUDA graphs and show how much memory a step can need.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from eyrie.cluster.scheduler.config import SchedulerConfig
 from eyrie.cluster.topology import DRAFTER, Pipeline
 
 _COSTLIEST = SamplingParams(temperature=1.0, top_p=0.5, num_top_logprobs=1)  # it sorts the logits
-# Each way to draw, and whether under a grammar, which has the logits copied into float32.
+# Each way to sample, with and without a grammar, which has the logits copied to float32.
 _SAMPLING_MODES = [
     (_COSTLIEST, True),
     (SamplingParams(), False),
@@ -23,7 +23,7 @@ _SAMPLING_MODES = [
 async def warm_up(
     pipeline: Pipeline, scheduler_config: SchedulerConfig, sizes: Iterable[int]
 ) -> None:
-    """Only for an idle pipeline with nothing cached, since every row writes to page 0."""
+    """The pipeline must be idle and have nothing cached, since every sequence writes to page 0."""
     has_drafter = any(worker.address == DRAFTER for worker in pipeline.workers)
     for batch in make_warmup_batches(scheduler_config, sizes):
         pipeline.send(batch)
@@ -32,7 +32,7 @@ async def warm_up(
 
 
 def make_warmup_batches(scheduler_config: SchedulerConfig, sizes: Iterable[int]) -> Iterator[Batch]:
-    """The largest come first, so that the rest fit in the memory that they leave."""
+    """The largest batches come first, so that the others reuse their memory."""
     budget, longest = (
         scheduler_config.max_num_batched_tokens,
         scheduler_config.num_speculative_tokens,

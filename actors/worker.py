@@ -1,4 +1,4 @@
-"""What every worker is: a plain object that is handed messages, and sends others on."""
+"""The interface of a worker: a plain object that handles messages and sends others on."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -22,7 +22,7 @@ class Worker(Protocol):
     def handle(self, message: Message, tensors: Tensors) -> None: ...
 
     def forget(self) -> None:
-        """Drop whatever the coordinator's ledgers knew of. They are empty again."""
+        """Drop all cached state. The scheduler has emptied its caches after a recovery."""
 
     def resize_kv(self, num_pages: int) -> None: ...
 

@@ -1,8 +1,8 @@
-"""Tokens a step through `eyrie serve`, by `/metrics`, for several kinds of prompt.
+"""The mean acceptance length through `eyrie serve`, by `/metrics`, for several kinds of prompt.
 
     python benchmarks/acceptance.py [flags for eyrie serve]
 
-Every photo in benchmarks/photos is asked each question of prompts.py, with 3 drafts a step.
+Every photo in benchmarks/photos is asked each question of prompts.py, with 3 drafts per step.
 Nothing is timed.
 """
 
@@ -28,7 +28,7 @@ def mean_acceptance_length(
     with ThreadPoolExecutor(NUM_STREAMS) as streams:
         tokens = sum(streams.map(count_tokens, range(len(prompts))))
     steps = eyrie.metric("decode_steps") - steps_before
-    return {"tokens": tokens, "tokens_a_step": round(tokens / steps, 2)}
+    return {"tokens": tokens, "acceptance_length": round(tokens / steps, 2)}
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import base64
 import json
 import time
+from collections import Counter
 from dataclasses import dataclass
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -76,16 +77,24 @@ class Server:
             families = text_string_to_metric_families(response.read().decode())
         return next(f.samples[0].value for f in families if f.name == f"eyrie:{name}")
 
-    def family(self) -> list[psutil.Process]:
+    def busy_seconds(self) -> Counter[str]:
+        """Each worker's time at work so far. The first reading asks for a fresh heartbeat."""
+        for _ in range(2):
+            time.sleep(0.5)
+            with fetch(f"{self.url}/cluster") as response:
+                (replica,) = json.load(response)["replicas"]
+        return Counter({worker["name"]: worker["busy_seconds"] for worker in replica["workers"]})
+
+    def processes(self) -> list[psutil.Process]:
         everyone = [self.process, *self.process.children(recursive=True)]
         return [process for process in everyone if process.status() != psutil.STATUS_ZOMBIE]
 
     def memory_gb(self) -> float:
         """PSS, in which a page that processes share counts once."""
-        return sum(process.memory_full_info().pss for process in self.family()) / 1e9
+        return sum(process.memory_full_info().pss for process in self.processes()) / 1e9
 
     def idle_cores(self, seconds: float = 10) -> float:
-        family = self.family()
-        before = sum(sum(process.cpu_times()[:2]) for process in family)
+        processes = self.processes()
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
         time.sleep(seconds)
-        return (sum(sum(process.cpu_times()[:2]) for process in family) - before) / seconds
+        return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / seconds

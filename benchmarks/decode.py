@@ -107,9 +107,9 @@ def main() -> None:
     figures = {
         "answers": len(ours),
         "tokens": sum(answer.num_tokens for answer in ours),
-        "tokens_a_step": sum(answer.num_tokens - 1 for answer in ours) / steps,
-        "eyrie_tokens_a_second": speed(ours),
-        "transformers_tokens_a_second": speed(theirs),
+        "acceptance_length": sum(answer.num_tokens - 1 for answer in ours) / steps,
+        "eyrie_tokens_per_second": speed(ours),
+        "transformers_tokens_per_second": speed(theirs),
         "speed_up": speed(ours) / speed(theirs),
     }
     differences = [

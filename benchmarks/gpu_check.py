@@ -2,7 +2,7 @@
 
     python benchmarks/gpu_check.py [--device cpu]
 
-It needs a card with 48 GB. With `--device cpu` it makes the same checks at toy size, in Triton's
+It needs a GPU with 48 GB. With `--device cpu` it makes the same checks at toy size, in Triton's
 interpreter, and times nothing. It exits with an error if a check fails.
 """
 
@@ -163,7 +163,7 @@ def share_of_bandwidth(model: torch.nn.Module, decode_ms: float) -> dict[str, fl
     source, copy = torch.randn(2, 2**29, device=model.device)
     limit = 2 * source.nbytes / milliseconds(lambda: copy.copy_(source))
     share = weights / decode_ms / limit
-    return {"copy_gb_a_second": round(limit / 1e6), "share_when_decoding": round(share, 3)}
+    return {"copy_gb_per_second": round(limit / 1e6), "share_when_decoding": round(share, 3)}
 
 
 @torch.inference_mode()
@@ -208,7 +208,7 @@ def main() -> None:
     if device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     elif not torch.cuda.is_available():
-        sys.exit("torch finds no CUDA card; --device cpu checks what can be checked without one")
+        sys.exit("torch finds no CUDA GPU; --device cpu checks what can be checked without one")
     figures, failed = check(device)
     print(json.dumps(figures, indent=2), flush=True)
     DeviceConfig.for_serving(device).release_cached_memory()

@@ -3,7 +3,7 @@
     python benchmarks/gpu_handover.py [--device cuda|cpu]
 
 A second process echoes what it is sent: by CUDA IPC, through the host, and by NCCL if there is a
-second card. On the CPU, shared memory and Gloo stand in. Every echo must equal its original. A
+second GPU. On the CPU, shared memory and Gloo stand in. Every echo must equal its original. A
 round trip is timed until the echo is complete on the device.
 """
 
@@ -105,7 +105,7 @@ def run_echo(pipe: Connection, near: torch.device) -> None:
 
 
 def stall(device: torch.device) -> None:
-    """Holds up the work that follows for about 50 ms. On a card, the host runs on meanwhile."""
+    """Holds up the work that follows for about 50 ms. On a GPU, the host runs on meanwhile."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda._sleep(100_000_000)  # clock cycles

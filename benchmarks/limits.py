@@ -70,20 +70,20 @@ def post(server: Server, body: bytes | Iterator[bytes]) -> str:
     return "200"
 
 
-def resident_mb(family: list[psutil.Process]) -> float:
-    return sum(process.memory_info().rss for process in family) / 1e6
+def resident_mb(processes: list[psutil.Process]) -> float:
+    return sum(process.memory_info().rss for process in processes) / 1e6
 
 
 def watch(server: Server, body: dict[str, Any], is_chunked: bool = False) -> str:
     """Memory is the peak of all the server's processes, above where it began."""
-    family, content = server.family(), json.dumps(body).encode()
+    processes, content = server.processes(), json.dumps(body).encode()
     chunks = (content[at : at + CHUNK_BYTES] for at in range(0, len(content), CHUNK_BYTES))
-    sizes, started = [resident_mb(family)], time.perf_counter()
+    sizes, started = [resident_mb(processes)], time.perf_counter()
     with ThreadPoolExecutor() as threads:
         outcome = threads.submit(post, server, chunks if is_chunked else content)
         while not outcome.done():
             time.sleep(0.01)
-            sizes.append(resident_mb(family))
+            sizes.append(resident_mb(processes))
     seconds, added_mb = time.perf_counter() - started, max(sizes) - sizes[0]
     return f"{seconds:5.2f} s {added_mb:5.0f} MB  {outcome.result()}"
 
@@ -137,16 +137,16 @@ async def send_burst(server: Server) -> Counter[int]:
 
 
 def watch_burst(server: Server) -> str:
-    family = server.family()
-    sizes, started = [resident_mb(family)], time.perf_counter()
+    processes = server.processes()
+    sizes, started = [resident_mb(processes)], time.perf_counter()
     with ThreadPoolExecutor() as threads:
         statuses = threads.submit(asyncio.run, send_burst(server))
         while not statuses.done():
             time.sleep(0.05)
-            sizes.append(resident_mb(family))
+            sizes.append(resident_mb(processes))
     seconds = time.perf_counter() - started
     time.sleep(5)
-    added_mb, kept_mb = max(sizes) - sizes[0], resident_mb(family) - sizes[0]
+    added_mb, kept_mb = max(sizes) - sizes[0], resident_mb(processes) - sizes[0]
     counts = ", ".join(f"{n} x {status}" for status, n in sorted(statuses.result().items()))
     return f"{seconds:5.0f} s {added_mb:5.0f} MB  {counts}; {kept_mb:.0f} MB stay after 5 s"
 

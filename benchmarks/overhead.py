@@ -28,7 +28,7 @@ def measure(server: Server, num_streams: int) -> str:
         replies = list(threads.map(lambda question: server.ask(question, **fields), questions))
     speed = sum(reply.num_tokens for reply in replies) / (time.perf_counter() - started)
     first_ms = 1000 * statistics.median(reply.first_token_s for reply in replies)
-    return f"{num_streams:>3} streams: first token {first_ms:.0f} ms, {speed:.0f} tokens a second"
+    return f"{num_streams:>3} streams: first token {first_ms:.0f} ms, {speed:.0f} tokens per second"
 
 
 def main() -> None:

@@ -40,9 +40,9 @@ class Line(NamedTuple):
 
 
 LINES = [
-    Line("One stream, tokens a second", "one_stream_tok_s"),
+    Line("One stream, tokens per second", "one_stream_tok_s"),
     Line("The same without a drafter", "one_stream_tok_s", UNDRAFTED),
-    Line("Eight streams, tokens a second", "eight_streams_tok_s"),
+    Line("Eight streams, tokens per second", "eight_streams_tok_s"),
     Line("First token for a new photo, s", "new_photo_s"),
     Line("First token for a photo seen before, s", "known_photo_s"),
     Line("Longest pause while new photos arrive, s", "longest_pause_s"),

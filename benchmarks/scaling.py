@@ -45,7 +45,7 @@ class Load(NamedTuple):
 
 
 def throughput(server: Server, load: Load, turn: int, max_tokens: int = MAX_TOKENS) -> float:
-    """Tokens a second over wall time, on known photos at one tile.
+    """Tokens per second over wall time, on known photos at one tile.
 
     Each question is new, and so has some prefill. Answers are sampled, or they would loop and be
     easy to copy. Half as many requests again arrive as the first ones end.
@@ -78,7 +78,7 @@ def take_turns(flags: dict[str, list[str]], *loads: Load) -> dict[str, dict[str,
 
 
 def streams() -> object:
-    return take_turns({"tokens_a_second": ["--max-num-seqs", "80"]}, Load(8), Load(80))
+    return take_turns({"tokens_per_second": ["--max-num-seqs", "80"]}, Load(8), Load(80))
 
 
 def drafts() -> object:
@@ -117,10 +117,10 @@ def prompts() -> object:
 
 def peak_growth_mb(server: Server, length: int) -> tuple[int, float]:
     """The tokens in a new prompt of about `length`, and the most memory that it adds, KV too."""
-    family = server.family()
+    processes = server.processes()
 
     def resident() -> int:
-        return sum(process.memory_info().rss for process in family)
+        return sum(process.memory_info().rss for process in processes)
 
     words = random.choices(["the", "cat", "sat", "on", "a", "red", "mat"], k=length - 10)
     before = peak = resident()

@@ -124,7 +124,9 @@ class Soak:
     def _take_weights(self) -> dict[str, float]:
         """The total counts Ray's object store, which its processes have mapped."""
         was_ready = self._server.metric("ready")
-        sizes = {process: process.memory_full_info().pss / 1e6 for process in self._server.family()}
+        sizes = {
+            process: process.memory_full_info().pss / 1e6 for process in self._server.processes()
+        }
         named = {pid: name for name, pid in self._find_workers().items()}
         if not (was_ready and self._server.metric("ready")):
             return {}  # a worker is being replaced, and its memory would be missing

@@ -1,1 +1,1 @@
-"""The coordinator: all state and every decision, with neither tensors nor Ray."""
+"""The coordinator and its scheduler, which hold all state. Nothing here uses tensors or Ray."""

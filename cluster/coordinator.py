@@ -181,7 +181,7 @@ class Coordinator:
             self._dispatch()
 
     async def _recover(self, loss: WorkerLostError) -> None:
-        """Recovery is preemption: every request runs again from its prompt and its tokens."""
+        """Recovery preempts every request, which then runs again from the tokens that it has."""
         logger.warning("Recovering, since %s", loss)
         self.unready_reason, started = str(loss), time.monotonic()
         self._emit(self.scheduler.reset())
@@ -198,7 +198,7 @@ class Coordinator:
             except WorkerLostError as error:
                 if not attempts_left:
                     raise
-                logger.warning("Recovering anew, since %s", error)
+                logger.warning("Recovering again, since %s", error)
         self.epoch, self.unready_reason = self.epoch + 1, None
         self.scheduler.num_devices = count_stage_devices(self.pipeline.workers)
         logger.warning("Serving again after %.0f s", time.monotonic() - started)

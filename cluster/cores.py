@@ -1,13 +1,13 @@
-"""Sets of CPU cores as people write them: `0-3,8|4-7` is two sets."""
+"""Parses and prints sets of CPU cores. For example, `0-3,8|4-7` is two sets."""
 
 import re
 from itertools import combinations
 
-_MOST_CORES = 8192  # Linux's own limit
+_MAX_CORES = 8192  # Linux's own limit
 
 
 def parse_core_sets(written: object) -> list[frozenset[int]]:
-    """From such text, or from a list whose items are numbers, lists of them or text."""
+    """`written` is such text, or a list whose items are numbers, lists of numbers or text."""
     parts = written if isinstance(written, list | tuple) else str(written).split("|")
     sets = [_parse_set(part) for part in parts]
     for first, second in combinations(sets, 2):
@@ -28,7 +28,7 @@ def _parse_set(written: object) -> frozenset[int]:
     for item in items or [""]:
         match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", str(item))
         run = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not run or run.stop > _MOST_CORES:
+        if not run or run.stop > _MAX_CORES:
             raise ValueError(f"{item!r} is not a core such as 4, nor a range such as 4-7")
         cores.update(run)
     return frozenset(cores)

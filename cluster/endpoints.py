@@ -1,4 +1,4 @@
-"""Where a pipeline's processes turned out to be, and so how tensors pass between them."""
+"""Where a pipeline's processes were placed, and which transport each link therefore uses."""
 
 import shutil
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ LOOPBACK = "127.0.0.1"
 class Location(NamedTuple):
     node: str
     host: str = LOOPBACK  # the node's address in the cluster
-    gpu: str | None = None  # Ray's name for it on that node
+    gpu: str | None = None  # Ray's id for the GPU on that node
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,18 @@ class LinkEndpoint:
     location: Location
     folder: Path
     port: int | None = None
-    store_port: int | None = None  # where the receiver of its channel finds it
+    store_port: int | None = None  # the port of its torch.distributed store
 
 
 def remove_folders(endpoints: Iterable[LinkEndpoint], here: Location) -> None:
-    """A process that was killed leaves its own, and only another on its node can remove it."""
+    """Remove the folders of processes on this node. A killed process leaves its own behind."""
     for endpoint in endpoints:
         if endpoint.location.node == here.node:
             shutil.rmtree(endpoint.folder, ignore_errors=True)
 
 
 def plan_links(locations: Mapping[Address, Location], choice: TransportChoice) -> list[Link]:
-    """`locations` are the workers', in the order in which tensors flow."""
+    """`locations` has the workers in the order in which tensors flow."""
     pairs = [(a, FIRST_STAGE if a.role == "encoder" else after) for a, after in pairwise(locations)]
     return [
         Link(sender, receiver, _choose_transport(locations[sender], locations[receiver], choice))
@@ -50,4 +50,4 @@ def _choose_transport(sender: Location, receiver: Location, choice: TransportCho
         return "socket"
     if sender.gpu is None or receiver.gpu is None:
         return "gloo" if choice == "distributed" else "socket"
-    return "cuda-ipc" if sender == receiver else "nccl"  # NCCL refuses two ranks on one card
+    return "cuda-ipc" if sender == receiver else "nccl"  # NCCL refuses two ranks on one GPU

@@ -1,4 +1,4 @@
-"""Failures that are the caller's to read: each message names the cause and the way out."""
+"""Errors that users read. Each message names the cause and the way out."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -17,9 +17,9 @@ class EyrieError(Exception):
 
 
 class RequestError(EyrieError):
-    """One request cannot be served as it stands. No other is affected.
+    """One request cannot be served as it stands. No other request is affected.
 
-    `param` is the field at fault, and `code` is OpenAI's name for the fault, if it has one.
+    `param` is the field at fault, and `code` is OpenAI's code for the error, if it has one.
     """
 
     def __init__(
@@ -45,14 +45,14 @@ class UnusableGpuError(StartupError):
 
 
 class WorkerLostError(EyrieError):
-    """A worker ended, and took its share of every request's state with it."""
+    """A worker has died or stalled, and the KV that it held is gone."""
 
     def __init__(self, message: str, status: int = 503) -> None:
         super().__init__(message, status)
 
 
 def describe_invalid(error: ValidationError) -> str:
-    """One line about the first fault. It leaves out the value, which may be huge or secret."""
+    """One line about the first error. It leaves out the value, which may be huge or secret."""
     fault = error.errors(include_url=False, include_input=False)[0]
     message = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":
@@ -61,13 +61,13 @@ def describe_invalid(error: ValidationError) -> str:
 
 
 def locate_invalid(error: ValidationError) -> str | None:
-    """A step in angle brackets is our own tag for one side of a union."""
+    """The path of the invalid field, without our `<tags>` for the sides of a union."""
     steps = map(str, error.errors(include_url=False, include_input=False)[0]["loc"])
     return ".".join(step[:64] for step in steps if step[:1] + step[-1:] != "<>") or None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a complaint about `name`: the known name that it nearly is, if there is one."""
-    # The name may be a stranger's, and comparing takes time in proportion to its length.
+    """A "did you mean" ending for an error about `name`, or "" if no known name is close."""
+    # The name may come from a request, and comparing takes time in proportion to its length.
     nearest = get_close_matches(name[:64].lower(), list(known), n=1, cutoff=0.75)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""How much of a GPU's memory its workers leave for KV pages."""
+"""Works out how many KV pages fit in the GPU memory that the workers leave free."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ from eyrie.cluster.errors import StartupError
 from eyrie.cluster.placement import WorkerGroup
 from eyrie.cluster.settings import Settings
 
-_MOST_PAGES = 2**20  # a small model on a large card could have more than is worth keeping books on
+_MAX_PAGES = 2**20  # a small model on a large GPU could have more than are worth tracking
 
 
 @dataclass(frozen=True)
 class GpuMemory:
-    """One card at one moment. What is in use counts every process on it, ours or not."""
+    """One GPU at one moment. `used_bytes` counts every process on it, including other programs."""
 
     workers: WorkerGroup
     total_bytes: int
@@ -21,11 +21,11 @@ class GpuMemory:
         return int(utilization * self.total_bytes) - self.used_bytes
 
     def __str__(self) -> str:
-        return f"the {gib(self.total_bytes)} card of {', '.join(map(str, self.workers))}"
+        return f"the {gib(self.total_bytes)} GPU of {', '.join(map(str, self.workers))}"
 
 
 def check_weights_fit(gpu: GpuMemory, weight_bytes: int, settings: Settings) -> None:
-    """Before any are loaded, which can take minutes."""
+    """Call it before the weights are loaded, which can take minutes."""
     share = 1.0 if settings.kv_cache_memory_bytes else settings.gpu_memory_utilization
     if weight_bytes > gpu.room(share):
         raise StartupError(
@@ -36,13 +36,9 @@ def check_weights_fit(gpu: GpuMemory, weight_bytes: int, settings: Settings) -> 
 
 
 def count_pages(
-    gpu: GpuMemory,
-    page_bytes: int,
-    reserved_bytes: int,
-    min_pages: int,
-    settings: Settings,
+    gpu: GpuMemory, page_bytes: int, reserved_bytes: int, min_pages: int, settings: Settings
 ) -> int:
-    """`gpu` was measured after the largest steps. `reserved_bytes` are yet to be allocated."""
+    """`gpu` was measured after warm-up. `reserved_bytes` are yet to be allocated."""
     asked, utilization = settings.kv_cache_memory_bytes, settings.gpu_memory_utilization
     taken = f"weights, working memory and other programs take {gib(gpu.used_bytes)}"
     if reserved_bytes:
@@ -62,7 +58,7 @@ def count_pages(
             f"{gib(min_pages * page_bytes)}. Raise it, lower --max-model-len or "
             "--max-num-batched-tokens, or use more GPUs with --pipeline-parallel-size"
         )
-    return min(room // page_bytes, _MOST_PAGES) if page_bytes else _MOST_PAGES
+    return min(room // page_bytes, _MAX_PAGES) if page_bytes else _MAX_PAGES
 
 
 def gib(num_bytes: float) -> str:

@@ -1,13 +1,11 @@
-"""Everything that crosses a process boundary during serving. Tensors travel beside these."""
+"""The messages between the coordinator and the workers. Tensors travel beside them."""
 
 from typing import Any
 
 from msgspec import Struct
 
-Grid = tuple[int, int, int]  # the position of an image's first row, its height and its width
-TopLogprobs = list[
-    tuple[int, float]
-]  # ids and log-probabilities: the chosen token, then the likeliest
+Grid = tuple[int, int, int]  # the position of an image's first token, its height and width
+TopLogprobs = list[tuple[int, float]]  # ids and logprobs: the sampled token, then the likeliest
 
 
 class _Record(Struct, frozen=True, array_like=True):
@@ -28,17 +26,17 @@ class SamplingParams(_Record, frozen=True):
 
 
 class LogitsParams(_Record, frozen=True):
-    """What is done to a row's logits before its draws, in this order."""
+    """The changes to a sequence's logits before sampling, in the order that they are applied."""
 
     bias: dict[int, float] = {}
     banned_token_ids: list[int] = []
-    banned_until: int = 0  # the first position at which they may be drawn
+    banned_until: int = 0  # the first position at which the banned tokens may be sampled
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    seen_ids: bytes = b""  # int32: the distinct tokens, before the drafts, that penalties fall on
-    counts: bytes = b""  # int32: how often the answer has each; 0 for one of the prompt's
-    masks: list[bytes] = []  # for each draw, a bit for each token that the grammar allows
+    seen_ids: bytes = b""  # int32: the distinct tokens before the drafts that are penalised
+    counts: bytes = b""  # int32: how often each was generated; 0 if it is only in the prompt
+    masks: list[bytes] = []  # for each sampled position, a bit for each token that is allowed
 
     @property
     def has_penalties(self) -> bool:
@@ -46,10 +44,10 @@ class LogitsParams(_Record, frozen=True):
 
 
 class ScheduledSeq(_Record, frozen=True):
-    """One request's share of a batch. It describes itself, so workers keep nothing per request.
+    """One request's part of a batch. It is complete, so workers keep no state per request.
 
-    A row that reaches the request's newest token has `sampling`. A chunk that stops short of it
-    has `next_token_id` instead, which the drafter pairs with the chunk's last feature.
+    A sequence that reaches the request's newest token has `sampling`. A prefill chunk that stops
+    short has `next_token_id` instead, which the drafter pairs with the chunk's last hidden state.
     """
 
     request_id: str
@@ -60,7 +58,7 @@ class ScheduledSeq(_Record, frozen=True):
     sampling: SamplingParams | None = None
     num_drafts: int = 0
     num_proposals: int = 0  # drafts to make for the next step
-    grids: tuple[Grid, ...] = ()  # the request's, from which its rotary positions follow
+    grids: tuple[Grid, ...] = ()  # the request's images, from which M-RoPE positions follow
     logits_params: LogitsParams | None = None
 
     @property
@@ -73,35 +71,35 @@ class ScheduledSeq(_Record, frozen=True):
 
     @property
     def sampled_positions(self) -> range:
-        """Of the tokens to draw: one in place of each draft, and one after the last."""
+        """The positions to sample: one in place of each draft, and one after the last."""
         return range(self.end - self.num_drafts, self.end + 1)
 
 
 class ImageSlice(_Record, frozen=True):
-    """Consecutive rows of one cached image, and the packed token that each belongs to."""
+    """Consecutive embeddings of one cached image, with their tokens' indices in the batch."""
 
     digest: bytes
     first_embedding: int
     indices: list[int]
-    encoder: int = 0  # the one that has it
+    encoder: int = 0  # the rank of the encoder that has the image
 
 
 class Batch(_Message, frozen=True):
-    """Coordinator to the first stage, then from stage to stage. Slices go by their encoder."""
+    """Coordinator to the first stage, and on from stage to stage. Slices are sorted by encoder."""
 
     id: int
     seqs: list[ScheduledSeq]
     images: list[ImageSlice]
-    draft_images: list[ImageSlice]  # shifted by one; only for a drafter that takes image rows
+    draft_images: list[ImageSlice]  # shifted by one, for a drafter that takes image embeddings
 
     @property
     def encoders(self) -> list[int]:
-        """Those that send it rows."""
+        """The ranks of the encoders that send embeddings for this batch."""
         return sorted({cut.encoder for cut in self.images + self.draft_images})
 
 
 class EncodeImage(_Message, frozen=True):
-    """Coordinator to encoder: encode this file, and keep its rows until `EvictImage`."""
+    """Coordinator to encoder: encode this file, and keep its embeddings until `EvictImage`."""
 
     digest: bytes
     data: bytes
@@ -119,7 +117,7 @@ class EvictImage(_Message, frozen=True):
 
 
 class FetchEmbeddings(_Message, frozen=True):
-    """Coordinator to encoder, then on to the first stage with the rows that it names."""
+    """Coordinator to encoder, and on to the first stage with the embeddings that it names."""
 
     batch_id: int
     images: list[ImageSlice]
@@ -135,29 +133,29 @@ class ImageEncoded(_Message, frozen=True):
 
 
 class SamplerOutput(_Message, frozen=True):
-    """Last stage to coordinator: each row's accepted drafts, then the target's own next token."""
+    """Last stage to coordinator: each sequence's accepted drafts, and then the next token."""
 
     batch_id: int
-    token_ids: list[list[int]]  # empty for a row without sampling
-    logprobs: dict[int, list[TopLogprobs]] = {}  # by row, where they are wanted
+    token_ids: list[list[int]]  # empty for a sequence without `sampling`
+    logprobs: dict[int, list[TopLogprobs]] = {}  # by the index of each sequence that asked for them
 
 
 class DraftInput(_Message, frozen=True):
-    """Last stage to drafter, with the taps."""
+    """Last stage to drafter, with the auxiliary hidden states."""
 
     batch: Batch
     token_ids: list[list[int]]
 
 
 class DraftOutput(_Message, frozen=True):
-    """Drafter to coordinator: each row's drafts for its next step."""
+    """Drafter to coordinator: each sequence's drafts for its next step."""
 
     batch_id: int
     token_ids: list[list[int]]
 
 
 class Halt(_Message, frozen=True):
-    """To a worker's process: stop taking messages."""
+    """Coordinator to any worker: stop handling messages."""
 
 
 Command = Batch | EncodeImage | EvictImage | FetchEmbeddings

@@ -1,4 +1,4 @@
-"""Which workers are placed together, and what each such group asks of the cluster."""
+"""Decides which workers share a GPU or a node, and the Ray resources that each group asks for."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,8 @@ from typing import NamedTuple
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.topology import DRAFTER, Address
 
-WorkerGroup = tuple[Address, ...]  # the workers on one card, or on one node
-_TRACE = 0.001  # of a custom resource: enough to be pinned by, and no limit on replicas
+WorkerGroup = tuple[Address, ...]  # the workers on one GPU, or on one node
+_TRACE = 0.001  # this much of a custom resource pins a worker without limiting the replicas
 
 
 class Bundle(NamedTuple):
@@ -17,7 +17,7 @@ class Bundle(NamedTuple):
 
 
 def assign_devices(addresses: Sequence[Address], count: int) -> tuple[WorkerGroup, ...]:
-    """Stages get devices of their own first. Neighbours in the pipeline are neighbours here."""
+    """Group the workers onto `count` devices, in pipeline order. Stages get their own first."""
     if count >= len(addresses):
         return tuple((address,) for address in addresses)
     stages = [address for address in addresses if address.role == "stage"]
@@ -31,12 +31,16 @@ def assign_devices(addresses: Sequence[Address], count: int) -> tuple[WorkerGrou
 
 
 def gpu_bundles(gpus: Sequence[WorkerGroup], pins: Mapping[str, str]) -> list[Bundle]:
-    """A card's node must have what each of its workers is pinned to."""
+    """One bundle for each GPU, with the custom resources of all of its workers."""
     return [Bundle(gpu, {"GPU": 1.0} | _pinned(gpu, pins)) for gpu in gpus]
 
 
 def cpu_bundles(addresses: Sequence[Address], count: int, pins: Mapping[str, str]) -> list[Bundle]:
-    """The drafter stays with the last stage, whose taps it reads. Other pins part company."""
+    """One bundle for each node and custom resource.
+
+    The drafter stays with the last stage, whose hidden states it reads, unless it is pinned
+    elsewhere.
+    """
     others = [address for address in addresses if address != DRAFTER]
     nodes = {a: node for node, group in enumerate(assign_devices(others, count)) for a in group}
     places = {address: (nodes[address], _pin_of(address, pins)) for address in others}

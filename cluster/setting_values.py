@@ -22,7 +22,7 @@ def split_commas(value: object) -> object:
 
 
 def read_pairs(value: object) -> object:
-    """JSON, or vLLM's older spelling: image=4,video=0."""
+    """Read JSON, or vLLM's older spelling: image=4,video=0."""
     if not isinstance(value, str) or "=" not in value:
         return read_json(value)
     pairs = (pair.partition("=") for pair in value.split(",") if pair.strip())
@@ -30,14 +30,14 @@ def read_pairs(value: object) -> object:
 
 
 def read_names(value: object) -> object:
-    """A JSON list, or names with commas between them."""
+    """Read a JSON list, or names with commas between them."""
     if isinstance(value, str) and not value.lstrip().startswith("["):
         return [name.strip() for name in value.split(",")]
     return read_json(value)
 
 
 def off_is(choice: str) -> BeforeValidator:
-    """People have several words for it, and YAML reads a bare `off` or `no` as False."""
+    """Read any word for "off" as `choice`. YAML turns a bare `off` or `no` into False."""
     words = "off", "no", "none", "false"
     return BeforeValidator(
         lambda value: choice if value is not None and str(value).lower() in words else value
@@ -49,7 +49,7 @@ def is_jinja(text: str) -> bool:
 
 
 def read_template(source: object) -> object:
-    """A file is read here, since a replica may run on a node that lacks it."""
+    """Returns a template's text. A file is read now, since a replica's node may lack it."""
     if not isinstance(source, str | Path):
         return source
     if isinstance(source, str) and is_jinja(source):
@@ -62,7 +62,7 @@ def read_template(source: object) -> object:
         reason = getattr(error, "strerror", error)
         raise ValueError(f"cannot read {name}: {reason}; give a Jinja file, or its text") from None
     with suppress(ValueError, LookupError, TypeError):
-        text = json.loads(text)["chat_template"]  # as a checkpoint's own files hold it
+        text = json.loads(text)["chat_template"]  # the form of a checkpoint's chat_template.json
     if not (isinstance(text, str) and is_jinja(text)):
         raise ValueError(f"{name} holds no Jinja template")
     return text

@@ -1,4 +1,4 @@
-"""The one model behind the command's flags, the YAML file and `build_app`."""
+"""The settings, in one model for the command's flags, the YAML file and `build_app`."""
 
 import os
 from collections.abc import Mapping
@@ -51,7 +51,7 @@ _DraftLength = Annotated[int, Field(ge=0, le=16)]
 
 
 def with_field_names(values: Mapping[Any, Any]) -> dict[str, Any]:
-    """Keys may be spelt as flags are (`max-num-seqs`) or as fields are. The last one counts."""
+    """Keys may be spelt as flags (`max-num-seqs`) or as fields. Of two spellings, the last wins."""
     return {str(key).replace("-", "_"): value for key, value in values.items()}
 
 
@@ -66,8 +66,9 @@ class SpeculativeConfig(_Strict):
     num_speculative_tokens: _DraftLength | None = None
     method: Literal["eagle", "eagle3"] | None = None  # the checkpoint decides its kind
     draft_tensor_parallel_size: Literal[1] | None = None
-    max_model_len: PositiveInt | None = None  # has no effect: a drafter goes as far as its target
-    # Replaces the checkpoint's. k is the residual stream after k of the target's layers.
+    # Has no effect, since a drafter has its target's length.
+    max_model_len: PositiveInt | None = None
+    # Replaces the checkpoint's ids. Id k means the hidden states after k of the target's layers.
     eagle_aux_hidden_state_layer_ids: list[int] | None = Field(None, min_length=1)
 
 
@@ -77,7 +78,7 @@ class MultimodalLimits(_Strict):
 
 
 class GenerationDefaults(_Strict):
-    """For requests that leave these out. The names are those of generation_config.json."""
+    """Sampling values for requests that leave them out, under generation_config.json's names."""
 
     temperature: float = Field(1.0, ge=0, allow_inf_nan=False)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -89,7 +90,7 @@ class GenerationDefaults(_Strict):
 
 class Settings(_Strict):
     model: _Name | None = Field(
-        None, description=f"a hub name or a folder (default: {DEFAULT_MODEL}, one tile an image)"
+        None, description=f"a hub name or a folder (default: {DEFAULT_MODEL}, one tile per image)"
     )
     host: _Name = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="the port to listen on")
@@ -101,13 +102,17 @@ class Settings(_Strict):
     )
     stage_cores: _CoreSets | None = Field(
         None,
-        description="CPU cores of its own for each stage, as in '0-3|4-7' "
-        "(default: the stages take turns with all the cores)",
+        description="dedicated CPU cores for each stage, as in '0-3|4-7' "
+        "(default: the stages share all the cores)",
     )
-    num_encoders: PositiveInt = Field(1, description="vision encoders, each with its own cache")
-    num_replicas: PositiveInt | None = Field(None, description="whole pipelines (default: 1)")
+    num_encoders: PositiveInt = Field(
+        1, description="the number of vision encoders, each with its own cache"
+    )
+    num_replicas: PositiveInt | None = Field(
+        None, description="the number of replicas (default: 1)"
+    )
     autoscaling_config: Annotated[dict[str, Any] | None, _FromJson] = Field(
-        None, description='Serve\'s, as JSON, in place of --num-replicas: {"max_replicas": 4}'
+        None, description='Serve\'s autoscaling settings as JSON: {"max_replicas": 4}'
     )
     num_nodes: PositiveInt | None = Field(
         None,
@@ -139,19 +144,19 @@ class Settings(_Strict):
     )
     num_speculative_tokens: _DraftLength | None = Field(
         None,
-        description="drafts a step; 0 turns the drafter off "
-        "(default: as many as pay at the moment, up to the drafter's own number)",
+        description="draft tokens per step; 0 turns the drafter off "
+        "(default: chosen from measured speed, up to the drafter's own number)",
     )
     prompt_lookup: bool = Field(
         True, description="where the text repeats itself, draft by copying in place of the drafter"
     )
     speculative_config: Annotated[SpeculativeConfig, _FromJson] = Field(
-        SpeculativeConfig(), description="the two settings above as JSON, in vLLM's spelling"
+        SpeculativeConfig(), description="--drafter and its draft length in vLLM's JSON"
     )
     max_model_len: int | None = Field(
         None,
         ge=2,
-        description="the most tokens in a prompt and its answer "
+        description="the most tokens in a prompt and its completion "
         "(default: the model's limit, or what the KV cache holds if that is less)",
     )
     max_num_seqs: PositiveInt = Field(64, description="the most requests that run at once")
@@ -167,7 +172,7 @@ class Settings(_Strict):
         None, description="seconds after which a request ends with a 504 (default: no limit)"
     )
     stall_timeout: _Seconds = Field(
-        60, description="seconds that a step may take beyond an allowance for its arithmetic"
+        60, description="seconds that a step may take beyond an allowance for its computation"
     )
     drain_timeout: _Seconds = Field(
         60, description="seconds for running requests to finish, on SIGTERM or a redeploy"
@@ -215,12 +220,11 @@ class Settings(_Strict):
         "mistral; auto goes by the chat template",
     )
     reasoning_parser: Annotated[ReasoningFormat, off_is("none")] = Field(
-        "auto",
-        description="auto keeps reasoning apart from the answer; none leaves it in",
+        "auto", description="auto separates reasoning from the content; none leaves it in"
     )
     image_links: Annotated[UrlPolicy, off_is("off")] = Field(
         "public",
-        description="which links to images are fetched: off, public, or all, which includes "
+        description="which image URLs are fetched: off, public, or all, which includes "
         "private, loopback and link-local addresses",
     )
     api_key: SecretStr | None = Field(
@@ -265,7 +269,7 @@ class Settings(_Strict):
     @field_validator("autoscaling_config")
     @classmethod
     def _check_max_replicas(cls, config: dict[str, Any] | None) -> dict[str, Any] | None:
-        """Serve checks the rest, but this one is needed before Serve is loaded."""
+        """Serve checks the other keys, but this one is needed before Serve is imported."""
         most = (config or {}).get("max_replicas", 1)
         with suppress(ValueError, TypeError, OverflowError):
             if int(most) >= 1:

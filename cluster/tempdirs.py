@@ -11,10 +11,10 @@ _PREFIX, _LOCK = "eyrie-", "eyrie-owner.lock"
 
 
 class PrivateTempDir:
-    """Only its user can enter it. Its path is short, since a socket's may not pass 107 bytes.
+    """A folder that only its user can enter. Its path is short enough to hold a Unix socket.
 
-    Its process holds a lock on a file in it, which the kernel drops however the process ends. So
-    making a folder can also remove those beside it that killed processes have left.
+    The process holds a lock on a file in it, which the kernel drops however the process ends. So
+    making a folder also removes the neighbouring ones that killed processes have left.
     """
 
     def __init__(self, inside: str | None = None) -> None:
@@ -39,7 +39,7 @@ class PrivateTempDir:
 
 
 def list_private_temp_dirs() -> list[Path]:
-    """This user's, wherever its servers on this machine are likely to keep them."""
+    """This user's folders, in the places where a server on this machine would make them."""
     parents = {_default_parent(), Path("/tmp")}
     return [folder for parent in parents for folder in _list_own_folders(parent)]
 
@@ -54,13 +54,13 @@ def _list_own_folders(parent: Path) -> list[Path]:
 
 
 def _remove_if_abandoned(folder: Path) -> None:
-    """A folder without the lock file only shares our prefix, and is left alone."""
+    """A folder without the lock file is not ours, and is left alone."""
     with suppress(OSError), (folder / _LOCK).open("r+b") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         shutil.rmtree(folder)
 
 
 def _default_parent() -> Path:
-    """Short enough for the sockets that Ray keeps 75 characters further down."""
+    """A short path, since Ray puts its sockets 75 characters deeper and the limit is 107."""
     preferred = tempfile.gettempdir()
     return Path(preferred if len(preferred) <= 16 else "/tmp")

@@ -1,4 +1,4 @@
-"""Who is in a pipeline, what each holds, and what the coordinator needs of the whole."""
+"""The workers of a pipeline, the split of layers among stages, and the `Pipeline` interface."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ Transport = Literal["socket", "cuda-ipc", "nccl", "gloo"]
 
 
 class Link(NamedTuple):
-    """How tensors get from one worker to the next."""
+    """The connection over which one worker sends tensors to the next."""
 
     sender: Address
     receiver: Address
@@ -47,8 +47,8 @@ class WorkerInfo:
     device: str
     layers: range | None = None
     takes_image_embeddings: bool = False  # drafters only
-    cores: frozenset[int] | None = None  # those that it is pinned to
-    kernels: str = ""  # which kernels it uses, in words
+    cores: frozenset[int] | None = None  # the CPU cores that it is pinned to
+    kernels: str = ""  # its backend and precision, in words
     host: str | None = None  # its node's address
     link: Link | None = None  # to the next worker
 
@@ -59,7 +59,7 @@ class WorkerStats(NamedTuple):
 
 
 class Pipeline(Protocol):
-    """A set of loaded workers. Orders to one worker arrive in the order they were sent."""
+    """A set of loaded workers. Commands to one worker arrive in the order that they were sent."""
 
     workers: Sequence[WorkerInfo]
 
@@ -69,14 +69,14 @@ class Pipeline(Protocol):
     def send(self, command: Command) -> None: ...
 
     async def receive(self) -> Result:
-        """The next report from any worker. Raises `WorkerLostError` once one has ended."""
+        """The next result from any worker. Raises `WorkerLostError` once a worker has ended."""
 
     async def recover(self, timeout_s: Mapping[Address, float]) -> None:
-        """Begin an epoch in which no earlier message arrives, and no worker holds anything.
+        """Begin a new epoch, in which no earlier message arrives and no worker caches anything.
 
         Workers that are lost, or still busy after their `timeout_s`, are replaced.
-        `WorkerLostError` means that another was lost meanwhile, and `StartupError` that trying
-        again is no use.
+        `WorkerLostError` means that another worker was lost meanwhile. `StartupError` means that a
+        retry would fail too.
         """
 
     def close(self) -> None: ...
@@ -87,7 +87,7 @@ def destination(command: Command) -> Address:
 
 
 def balance_stages(layer_costs: Sequence[int], num_stages: int) -> list[int]:
-    """The layers for each stage that make the dearest one cheapest, then the next dearest."""
+    """Each stage's number of layers, such that the slowest stage is fastest, and then the next."""
     num_layers, totals = len(layer_costs), [0, *accumulate(layer_costs)]
     if num_stages > num_layers:
         raise StartupError(
@@ -96,7 +96,7 @@ def balance_stages(layer_costs: Sequence[int], num_stages: int) -> list[int]:
 
     @cache
     def best(first: int, count: int) -> tuple[list[int], list[int]]:
-        """For `count` stages from layer `first` on: their costs, dearest first, and sizes."""
+        """The costs (highest first) and sizes of `count` stages from layer `first` on."""
         if count == 1:
             return [totals[-1] - totals[first]], [num_layers - first]
         options = []
@@ -118,9 +118,9 @@ def split_layers(num_layers: int, sizes: Sequence[int]) -> tuple[range, ...]:
 
 
 def count_stage_devices(workers: Sequence[WorkerInfo]) -> int:
-    """How many batches can be worked on at once. Workers that share a device only take turns.
+    """The number of batches that the stages can work on at once.
 
-    A drafter's own device does not count. Its turn is short, and to fill it with a second batch
-    the stages would read their weights twice for the same requests.
+    A drafter's own device does not count. Its step is short, and to keep it busy with a second
+    batch the stages would have to read their weights twice for the same requests.
     """
     return len({(w.node, w.device, w.cores) for w in workers if w.address.role == "stage"})

@@ -1,4 +1,4 @@
-"""Notices a pipeline that has stopped answering, although its processes live."""
+"""Notices a pipeline that has stopped answering although its processes are alive."""
 
 import asyncio
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ _TICK_S = 1.0
 
 @dataclass(frozen=True)
 class TimeBudget:
-    """In seconds: far slower than any healthy pipeline."""
+    """The seconds allowed for work. They are far more than any healthy pipeline needs."""
 
-    grace: float  # for any order, on top of the rest
+    grace: float  # added once to every command
     per_token: float = 0.0
-    per_token_pair: float = 0.0  # one of which attends to the other
+    per_token_pair: float = 0.0  # for each query and key in attention
     per_image_embedding: float = 0.0
 
     def of(self, command: Batch | EncodeImage) -> float:
@@ -37,7 +37,7 @@ class _Task:
 
 
 class Watchdog:
-    """Its clock counts its own ticks, so a pause of the whole machine is blamed on no worker."""
+    """Its clock counts its own ticks, so that a pause of the whole machine blames no worker."""
 
     def __init__(self, time_budget: TimeBudget, has_drafter: bool) -> None:
         self._time_budget, self._has_drafter = time_budget, has_drafter
@@ -46,7 +46,7 @@ class Watchdog:
         self._now = 0.0
 
     def time_left(self, worker: Address) -> float:
-        """Until all that it may be working on is due."""
+        """The seconds until all the work that this worker may have is overdue."""
         tasks = self._images if worker.role == "encoder" else self._batches
         return max((task.due - self._now for task in tasks.values()), default=0.0)
 

@@ -1,1 +1,1 @@
-"""What people touch: the Serve application, the OpenAI routes, the client and the commands."""
+"""What users call: the Serve application, the HTTP API, the Python client and the commands."""

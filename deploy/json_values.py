@@ -1,4 +1,4 @@
-"""Reads half of a surrogate pair as U+FFFD. JavaScript leaves one where it cuts an emoji in two."""
+"""JSON values as requests carry them."""
 
 import re
 from typing import Any
@@ -9,7 +9,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def replace_lone_surrogates(value: Any) -> Any:
-    """In the strings and keys of a JSON value. A string that has none is shared, not copied."""
+    """Replace half a surrogate pair with U+FFFD, in every string and key of a JSON value.
+
+    JavaScript leaves one where it cuts an emoji in two. A string that has none is not copied.
+    """
     if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Runs in Serve's HTTP proxies, and answers what no replica can answer in time.
+"""Middleware for Serve's HTTP proxies, which buffers uploads and reports missing replicas.
 
 Left alone, a proxy holds a request until a replica is up, gives a 404 for an application that is
 not deployed, drops a request whose replica dies, and takes any number of bodies of any size into
@@ -26,7 +26,7 @@ from eyrie.deploy.api.uploads import UploadBuffer
 ENVIRONMENT = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.middlewares"}
 _HEALTH_TIMEOUT = (b"x-request-timeout-seconds", b"3")  # Serve's own header
 _OUR_PATHS = {*BODY_OF_PATH, "/health", "/metrics", "/cluster", "/version", "/openapi.json"}
-_PROXY_STATUSES = (404, 408, 429, 503)  # those that Serve answers with by itself
+_PROXY_STATUSES = (404, 408, 429, 503)  # the statuses that Serve itself answers with
 
 
 def middlewares() -> list[Middleware]:
@@ -57,9 +57,8 @@ class BufferBodies:
         except ClientDisconnect:
             return None
         except EyrieError as error:
-            response = await drain_and_refuse(
-                request, error.with_traceback(None)
-            )  # which holds the chunks
+            # The traceback would keep the body in memory.
+            response = await drain_and_refuse(request, error.with_traceback(None))
         return await response(scope, receive, send)
 
 
@@ -80,7 +79,7 @@ class ReplicaErrors:
 
         error: EyrieError
         if response.is_open_stream:
-            error = WorkerLostError("the replica was lost in mid-answer; send the request again")
+            error = WorkerLostError("the replica was lost in mid-stream; send the request again")
             event = sse_event(error_body(error))
             await send({"type": "http.response.body", "body": event})
         elif not response.has_started:
@@ -95,7 +94,7 @@ class ReplicaErrors:
 
 
 class _WatchedResponse:
-    """Passes a replica's response on, and holds back Serve's own errors, which are not JSON."""
+    """Forwards a replica's response, and holds back Serve's own errors, which are not JSON."""
 
     def __init__(self, send: Send) -> None:
         self._send = send

@@ -1,4 +1,4 @@
-"""Caption pictures through the Serve handle of a running `eyrie serve`, without HTTP.
+"""Caption images through the Serve handle of a running `eyrie serve`, without HTTP.
 
 python examples/handle.py benchmarks/photos/cat.jpg benchmarks/photos/rocket.jpg
 """

@@ -1,4 +1,4 @@
-"""Stream the description of a picture, with the openai client.
+"""Stream the description of an image, with the openai client.
 
 python examples/openai_picture.py benchmarks/photos/cat.jpg
 """

@@ -1,1 +1,1 @@
-"""The maths: decoder slices, model families, drafters and sampling. Nothing here knows Ray."""
+"""The models: layers, families, drafters, kernels and sampling. Nothing here imports Ray."""

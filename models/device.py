@@ -1,4 +1,4 @@
-"""Where a worker computes, and in which precision."""
+"""A worker's device, precision and choice of backend, and the operations on that device."""
 
 import gc
 from collections.abc import Iterator
@@ -13,10 +13,7 @@ from eyrie.models.errors import first_line
 from eyrie.models.host_memory import Memory, measure_host
 
 PADDED_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)  # in tokens
-_MIN_CAPABILITY = (
-    8,
-    0,
-)  # earlier ones have no bfloat16, and too little shared memory for the kernels
+_MIN_CAPABILITY = (8, 0)  # earlier GPUs lack bfloat16, and the shared memory for the kernels
 
 
 @dataclass(frozen=True)
@@ -52,19 +49,19 @@ class DeviceConfig:
         return str(self.dtype).removeprefix("torch.")
 
     def obstacle(self) -> str | None:
-        """Why this process cannot compute here, if it cannot."""
+        """The reason why this process cannot use the device, or None if it can."""
         if not self.is_cuda:
             return None
         try:
             gpu = torch.cuda.get_device_properties(self.device)
-        except (AssertionError, RuntimeError) as error:  # no CUDA in torch; no driver, or no card
+        except (AssertionError, RuntimeError) as error:  # no CUDA in torch; no driver, or no GPU
             return first_line(error)
         if (gpu.major, gpu.minor) < _MIN_CAPABILITY:
             return f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, not 8.0 or more"
         return None
 
     def memory(self) -> Memory:
-        """On a card, what torch has freed and keeps for reuse counts as used."""
+        """On a GPU, memory that torch has freed and keeps for reuse counts as used."""
         if not self.is_cuda:
             return measure_host()
         self.synchronize()
@@ -76,7 +73,7 @@ class DeviceConfig:
             torch.cuda.synchronize(self.device)
 
     def limit_growth(self, num_bytes: int) -> None:
-        """Beyond it, this process runs out of memory, and not another on the card."""
+        """Cap this process's GPU memory, so that it is the one to run out, and not a neighbour."""
         if self.is_cuda:
             max_bytes = torch.cuda.memory_reserved(self.device) + num_bytes
             share = min(1.0, max_bytes / self.memory().total_bytes)
@@ -94,16 +91,16 @@ class DeviceConfig:
         return self.send(torch.as_tensor(values, dtype=torch.int64))
 
     def send(self, tensor: torch.Tensor) -> torch.Tensor:
-        """To the device, without waiting for the work that is queued there."""
+        """Copy a tensor to the device, without waiting for the work that is queued there."""
         return self.pin(tensor).to(self.device, non_blocking=tensor.is_cpu)
 
     def pin(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Into pinned memory, which torch does not reuse until a card has read it."""
+        """Copy a tensor to pinned memory, which torch does not reuse until the GPU has read it."""
         return tensor.pin_memory() if self.is_cuda and tensor.is_cpu else tensor
 
 
 class SideStream:
-    """For long work that must not hold up what another thread queues on the same card."""
+    """A CUDA stream for long work, which must not hold up another thread's work on the same GPU."""
 
     def __init__(self, device_config: DeviceConfig) -> None:
         self._stream = torch.cuda.Stream(device_config.device) if device_config.is_cuda else None
@@ -112,7 +109,7 @@ class SideStream:
 
     @contextmanager
     def use(self) -> Iterator[None]:
-        """Ends once the work has run, so that any stream may read its results."""
+        """The context ends once its work has run, so that any stream may read the results."""
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             yield
         if self._stream:

@@ -1,4 +1,4 @@
-"""Failures that the person who supplied a file can mend."""
+"""Errors in a checkpoint or an image, which whoever supplied the file can fix."""
 
 
 class CheckpointError(ValueError):
@@ -6,10 +6,10 @@ class CheckpointError(ValueError):
 
 
 class ImageError(ValueError):
-    """A file is not a picture that the model can take."""
+    """A file is not an image that the model can take."""
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error. A heading that ends in a colon takes its next line."""
+    """The gist of another library's error. A first line that ends in a colon gets the next too."""
     first, *rest = [line.strip() for line in str(error).strip().splitlines()] or [""]
     return " ".join([first, *rest[: first.endswith(":")]]) or type(error).__name__

@@ -33,7 +33,10 @@ def measure_host(root: Path = Path("/")) -> Memory:
 
 
 def _cgroup_limits(root: Path) -> Iterator[Memory]:
-    """Of this process's cgroup and each one above it. A container may see only the topmost."""
+    """The limits of this process's cgroup and those above it.
+
+    A container may see only the top one.
+    """
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controller, name = line.split(":", 2)

@@ -1,12 +1,13 @@
-"""Changes to a batch's logits before a draw, and log-probabilities after it.
+"""Changes to a batch's logits before sampling, and logprobs after it.
 
-A place is an index into the flattened logits. Each change is made in place, without a wait.
+Each change is made in place, without waiting for the GPU. `flat_indices` index the flattened
+logits.
 """
 
 import torch
 from torch import Tensor
 
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def add_bias(logits: Tensor, flat_indices: Tensor, amounts: Tensor) -> None:
@@ -16,7 +17,7 @@ def add_bias(logits: Tensor, flat_indices: Tensor, amounts: Tensor) -> None:
 def apply_penalties(
     logits: Tensor, flat_indices: Tensor, factors: Tensor, deductions: Tensor
 ) -> None:
-    """Move each logit down by its factor, whichever its sign, and then by its fine."""
+    """Lower each logit by its factor (the repetition penalty), and then by its deduction."""
     flat = logits.view(-1)
     own = flat[flat_indices]
     flat.index_copy_(
@@ -32,9 +33,9 @@ def apply_token_masks(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
 
 
 def top_logprobs(logits: Tensor, chosen: Tensor, count: int) -> list[list[tuple[int, float]]]:
-    """Ids and log-probabilities for each row: its chosen token, then its `count` likeliest."""
+    """For each row, the ids and logprobs of its sampled token and then its `count` likeliest."""
     logprobs = logits.float().log_softmax(-1)
     token_ids = torch.cat([chosen[:, None], logprobs.topk(min(count, logits.shape[1])).indices], 1)
-    values = logprobs.gather(1, token_ids).nan_to_num(_LEAST_LOGPROB).clamp(min=_LEAST_LOGPROB)
+    values = logprobs.gather(1, token_ids).nan_to_num(_MIN_LOGPROB).clamp(min=_MIN_LOGPROB)
     rows = zip(token_ids.tolist(), values.tolist(), strict=True)
     return [list(zip(*row, strict=True)) for row in rows]

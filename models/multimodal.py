@@ -1,4 +1,4 @@
-"""The contract between a vision family and the framework, and who may consume image rows."""
+"""The interface of a vision family, and of any model that consumes image embeddings."""
 
 import logging
 import math
@@ -19,20 +19,20 @@ from eyrie.models.spec import DecoderSpec
 
 logger = logging.getLogger(__name__)
 
-LOW_DETAIL_GRID = 16  # rows a side, in the families that have no tiles
+LOW_DETAIL_GRID = 16  # embeddings along each side, in the families that have no tiles
 
 ImageSettings = dict[str, Any]  # keyword arguments for transformers' image processor
 
 
 def longest_grid_side(num_cells: int, aspect_ratio: float) -> int:
-    """Of the largest grid that covers an image of this shape with at most `num_cells` cells."""
+    """The longer side of the largest grid with this aspect ratio and at most `num_cells`."""
     sides = range(1, num_cells + 1)
     return max((n for n in sides if n * math.ceil(n / aspect_ratio) <= num_cells), default=0)
 
 
 class ImageEmbeddings(NamedTuple):
-    embeddings: Tensor  # [n, width]
-    indices: Tensor  # [n], the packed token that each row belongs to
+    embeddings: Tensor  # [n, hidden size]
+    indices: Tensor  # [n], the index in the batch of each one's token
 
 
 @dataclass(frozen=True)
@@ -40,48 +40,48 @@ class ImageLayout:
     """The tokens that stand for one image in a prompt."""
 
     token_ids: tuple[int, ...]
-    embedding_offsets: tuple[int, ...]  # which of them take an encoder row; the rest are plain text
-    grid: tuple[int, int] | None = None  # height and width, if its rotary positions follow them
+    embedding_offsets: tuple[int, ...]  # the tokens that take an embedding; the rest are plain text
+    grid: tuple[int, int] | None = None  # height and width, for M-RoPE
 
     def __post_init__(self) -> None:
         if not self.embedding_offsets:
             raise ValueError("the processor wrote no token with the model's image_token_id")
         if self.grid and math.prod(self.grid) != len(self.embedding_offsets):
             raise ValueError(
-                f"{len(self.embedding_offsets)} rows do not fill a grid of {self.grid}"
+                f"{len(self.embedding_offsets)} embeddings do not fill a grid of {self.grid}"
             )
 
 
 class SupportsMultiModalEmbeddings(Protocol):
-    """A model that consumes the encoder's rows. It says so by inheriting from this."""
+    """A model declares that it consumes image embeddings by inheriting from this."""
 
     supports_multimodal_embeddings: ClassVar[bool] = True
 
     def fuse_embeddings(self, text: Tensor, images: ImageEmbeddings) -> Tensor:
-        """Put image rows in place of their placeholders' embeddings."""
+        """Put the image embeddings in place of their placeholder tokens' embeddings."""
         return text.index_copy(0, images.indices, images.embeddings)
 
 
 def accepts_image_embeddings(
     drafter: object, target_takes_images: bool
 ) -> TypeGuard[SupportsMultiModalEmbeddings]:
-    """The one place that decides whether a loaded drafter is sent image rows."""
+    """The one place that decides whether a loaded drafter is sent image embeddings."""
     if not target_takes_images:
         return False
     if getattr(drafter, "supports_multimodal_embeddings", False) is True:
         return True
     logger.warning(
-        "%s does not take image embeddings: it sees images through the target's taps only",
+        "%s takes no image embeddings, and sees images only through the target's hidden states",
         type(drafter).__name__,
     )
     return False
 
 
 class MultimodalModel(SupportsMultiModalEmbeddings):
-    """What a vision family implements. Caching, chunking and routing are the framework's.
+    """What a vision family implements. The framework does the caching, chunking and routing.
 
     Three processes each hold an instance and use their own part of it, so construction must be
-    cheap: the front end lays images out, the encoder encodes them, the first stage fuses them.
+    cheap. The front end lays images out, the encoder encodes them, and the first stage fuses them.
     """
 
     encoder_modules: ClassVar[tuple[str, ...]]  # their names in transformers' model
@@ -101,7 +101,7 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
 
     @property
     def embedding_size(self) -> int:
-        """The width of a cached row. A family with extra embeddings packs them side by side."""
+        """The size of a cached embedding. A family with extra embeddings concatenates them."""
         return self.spec.hidden_size
 
     @cached_property
@@ -115,21 +115,21 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
         return dict(self.image_settings)
 
     def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
-        """For `detail: "low"`. It must never give an image more rows."""
+        """The settings for `detail: "low"`. They must never give an image more embeddings."""
         return settings
 
     def limit_embeddings(
         self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float
     ) -> ImageSettings:
-        """Settings that give an image at most `max_embeddings` rows, or else as few as it can have."""
+        """Settings that give an image at most `max_embeddings`, or else as few as it can have."""
         return self.low_detail_settings(settings)
 
     def limit_pixels(self, settings: ImageSettings, **areas: int) -> ImageSettings:
-        """For a part's `min_pixels` and `max_pixels`. A `ValueError` refuses them."""
+        """Settings for a request's `min_pixels` and `max_pixels`. A `ValueError` refuses them."""
         raise ValueError(f'this model\'s processor has no {min(areas)}; use "detail": "low"')
 
     def limit_size(self, settings: ImageSettings, limit: int) -> ImageSettings:
-        """With no number above `limit` in the processor's `size`."""
+        """Settings in which no number of the processor's `size` is above `limit`."""
         return settings | {"size": {k: min(v, limit) for k, v in self.size_in(settings).items()}}
 
     def size_in(self, settings: ImageSettings) -> dict[str, int]:
@@ -140,8 +140,8 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
         )
 
     def preprocess(self, pixels: Pixels, settings: ImageSettings) -> Any:
-        """What transformers' processor makes of a prompt that is this image alone."""
-        axes = {"input_data_format": "channels_first"}  # or it guesses, and may err on a tiny image
+        """Run transformers' processor on a prompt that consists of this image alone."""
+        axes = {"input_data_format": "channels_first"}  # its guess can be wrong for a tiny image
         return self.processor(
             text=self.processor.image_token,
             images=[pixels],
@@ -151,7 +151,7 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
         )
 
     def get_layout(self, inputs: Any) -> ImageLayout:
-        """From the result of `preprocess`. A `ValueError` refuses the image."""
+        """`inputs` is the result of `preprocess`. A `ValueError` refuses the image."""
         token_ids, image_token_id = tuple(inputs.input_ids[0].tolist()), self.config.image_token_id
         offsets = tuple(at for at, token_id in enumerate(token_ids) if token_id == image_token_id)
         return ImageLayout(token_ids, offsets)
@@ -167,15 +167,15 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
 
     @abstractmethod
     def encode(self, inputs: Any) -> Tensor:
-        """One row for each of the layout's `embedding_offsets`. The inputs are already on the device."""
+        """One embedding for each of the layout's `embedding_offsets`. `inputs` is on the device."""
 
     def after_full_embeddings(self, embeddings: Tensor) -> Tensor:
-        """A hook on the encoder, for all of one image's rows before they are cached."""
+        """A hook in the encoder, for all of one image's embeddings before they are cached."""
         return embeddings
 
     def after_active_embeddings(self, embeddings: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
-        """A hook on the first stage, for the rows in one batch.
+        """A hook in the first stage, for the image embeddings of one batch.
 
-        Returns the rows to fuse, and any extra rows to add after the numbered layers.
+        Returns the embeddings to fuse, and any extra ones to add after the numbered layers.
         """
         return embeddings, {}

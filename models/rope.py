@@ -41,10 +41,10 @@ class RopeSpec:
 
 
 def mrope_positions(start: int, end: int, grids: Sequence[Grid]) -> np.ndarray:
-    """[tokens, axes] for the tokens from `start` to `end` of a sequence with these grids.
+    """The positions [tokens, axes] of the tokens from `start` to `end` of a sequence.
 
     Text advances on every axis. A grid's cells share a time and count along its height and width,
-    and the text after it goes on from its longer side.
+    and the text after it continues from its longer side.
     """
     positions = np.arange(start, end)[:, None].repeat(len(Axis), 1)
     spatial, num_saved = positions[:, Axis.TIME :], 0

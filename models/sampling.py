@@ -1,7 +1,7 @@
-"""Draws tokens so that a seed gives one text, whatever the batch, the stages or the drafter.
+"""Samples tokens so that a seed gives one text, whatever the batch, the stages or the drafter.
 
-A draw is the argmax of the logits plus Gumbel noise, and the noise is a hash of (seed, position,
-token id). With no generator state to advance, verifying drafts is only drawing at each of them.
+A sample is the argmax of the logits plus Gumbel noise, and the noise is a hash of the seed, the
+position and the token id. No generator has a state, so verifying a draft is sampling at it.
 """
 
 import math
@@ -15,9 +15,9 @@ _GREEDY_BELOW = 1e-5
 
 
 class SamplingMetadata(NamedTuple):
-    """How to sample at one sequence's consecutive rows of logits."""
+    """How to sample from one sequence's consecutive rows of logits."""
 
-    positions: range  # of the tokens being drawn
+    positions: range  # of the tokens being sampled
     temperature: float
     top_p: float
     top_k: int
@@ -34,25 +34,25 @@ class SamplingMetadata(NamedTuple):
 
     @property
     def min_p_margin(self) -> float:
-        """How far below the best a logit may be under `min_p`, at the draw's temperature."""
+        """How far `min_p` lets a logit be below the best, after the temperature is applied."""
         return -math.log(self.min_p) if self.min_p else math.inf
 
 
 def sample(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[list[int]]:
-    """A token for each position of each draw. `logits` holds their rows in order."""
+    """A token for each position of each sequence. `logits` has their rows in that order."""
     blocks = logits.float().split_with_sizes([len(params.positions) for params in metadata])
     scores = (_scores(block, params) for block, params in zip(blocks, metadata, strict=True))
     return [block.max(-1).indices.tolist() for block in scores]
 
 
 def accept(drafts: Sequence[int], sampled: list[int]) -> list[int]:
-    """The target's tokens, up to and including the first that the drafts did not foresee."""
+    """The sampled tokens, up to and including the first that differs from its draft."""
     misses = (index for index, draft in enumerate(drafts) if draft != sampled[index])
     return sampled[: next(misses, len(drafts)) + 1]
 
 
 def filter_logits(logits: Tensor, params: SamplingMetadata) -> Tensor:
-    """At the draw's temperature, and without the tokens that `top_k`, `top_p`, `min_p` rule out."""
+    """Divide by the temperature, and mask the tokens that `top_k`, `top_p` or `min_p` rule out."""
     logits = logits / params.temperature
     if 0 < params.top_k < logits.shape[-1]:
         logits = _mask_below(logits, logits.topk(params.top_k).values[:, -1:])
@@ -74,7 +74,7 @@ def _mask_below(logits: Tensor, threshold: Tensor) -> Tensor:
 
 
 def _top_p_threshold(logits: Tensor, top_p: float) -> Tensor:
-    """The least logit in the smallest set of tokens whose probability reaches `top_p`."""
+    """The lowest logit in the smallest set of tokens whose probability reaches `top_p`."""
     probabilities = logits.softmax(-1)
     # Tokens below this share cannot add up to 1 - top_p, so they need no sorting.
     negligible = (1 - top_p) / logits.shape[-1]
@@ -90,7 +90,7 @@ def _gumbel_noise(params: SamplingMetadata, vocab_size: int, device: torch.devic
     seed = torch.tensor(signed(params.seed), device=device)
     streams = _split_mix(_split_mix(seed, 0), positions)
     bits = _split_mix(streams[:, None], torch.arange(vocab_size, device=device))
-    # A winner needs a small uniform, and floats are finest near zero: rare tokens keep their odds.
+    # A rare token wins only with a tiny uniform. Floats are finest near zero, so it keeps its odds.
     uniform = (_shift(bits, 1).float() * 2.0**-63).clamp_(2.0**-64, 1 - 2.0**-24)
     return -torch.log(-torch.log1p(-uniform))
 

@@ -17,7 +17,7 @@ Mlp = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class TensorNames:
-    """Where a decoder's tensors are, going by the names of transformers' modules."""
+    """Where a decoder's tensors are, under the names of transformers' modules."""
 
     body: str = "model"  # holds embed_tokens, layers and norm
     head: str = "lm_head"

@@ -70,7 +70,8 @@ class Target:
         try:
             _refuse_unknown(raw)
             config = load_config(checkpoint)
-            family = FAMILIES[config.model_type]  # which may be more exact than the file's
+            # This type may be more exact than the one in the file.
+            family = FAMILIES[config.model_type]
             spec, eos_ids = family.describe(config), _eos_ids(checkpoint, config)
         except Exception as error:  # transformers validates with errors of many kinds
             raise CheckpointError(f"cannot serve {checkpoint.name}: {first_line(error)}") from None
@@ -79,7 +80,7 @@ class Target:
 
     @property
     def adapter_notice(self) -> str | None:
-        """For whoever starts Eyrie, who may take the base weights for their fine-tune."""
+        """A warning for users who may take the base weights for their fine-tune."""
         if not self.checkpoint.has_adapter:
             return None
         return (
@@ -100,9 +101,8 @@ class Target:
     def weight_bytes(self, layers: range | None, backend: Backend) -> int:
         """The memory for the weights of a stage with these layers, or with None, of the encoder."""
         tensors = self._meta_tensors(layers)
-        table = tensors.pop(
-            f"{self.spec.names.embeddings}.weight", None
-        )  # it keeps its stored type
+        # The embedding table keeps its stored type.
+        table = tensors.pop(f"{self.spec.names.embeddings}.weight", None)
         method = self.weights(backend).linear_method
         num_bytes = sum(method.num_bytes(tensor, backend) for tensor in tensors.values())
         return num_bytes + (0 if table is None else table.nbytes)
@@ -111,7 +111,7 @@ class Target:
         return Weights(self.tensors(), backend)
 
     def fetch_weights(self) -> None:
-        """Download them if need be, and check their names and shapes against the configuration."""
+        """Download the weights if need be, and check their names and shapes against the config."""
         self.checkpoint.fetch_weights()
         weights = Weights(self.tensors().meta_tensors(), META)
         try:
@@ -120,7 +120,7 @@ class Target:
             DecoderSlice(weights, self.spec, range(self.spec.num_layers), num_pages=1, page_size=1)
             if self.vision:
                 self.vision(self.checkpoint, self.spec, {}).load_encoder(weights)
-        except ValueError as error:  # ours, and those of transformers' constructors
+        except ValueError as error:  # our own errors, and those of transformers' constructors
             reason = first_line(error)
             raise CheckpointError(f"cannot serve {self.checkpoint.name}: {reason}") from None
 

@@ -1,4 +1,4 @@
-"""The base pictures on disk, and the manifest that lists them."""
+"""The base images on disk, and the manifest that lists them."""
 
 import json
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class LabelledImage:
 
 
 def save(folder: Path, images: Sequence[LabelledImage]) -> None:
-    """The manifest is written last, so that it vouches for the pictures."""
+    """The manifest is written last, so that it vouches for the images."""
     (folder / IMAGES).mkdir(parents=True, exist_ok=True)
     lines = []
     for number, labelled in enumerate(images):
@@ -42,7 +42,7 @@ def save(folder: Path, images: Sequence[LabelledImage]) -> None:
 
 
 def load(folder: Path) -> dict[str, Label]:
-    """Each picture's label, by its path from the folder."""
+    """Each image's label, by its path from the folder."""
     labels = {}
     for line in (folder / MANIFEST).read_text().splitlines():
         fields = json.loads(line)

@@ -1,6 +1,6 @@
 """Photographs, drawings and cut-outs from Debian 12's packages. Needs apt-get and dpkg.
 
-None is a library's sample picture, since people benchmark on those. Each package's `copyright`
+None is a library's sample image, since people benchmark on those. Each package's `copyright`
 file names the authors and the licences.
 """
 
@@ -40,7 +40,7 @@ class Source:
 
     kind: str
     package: str
-    pattern: str  # a regular expression, found in the path of each picture
+    pattern: str  # a regular expression, found in the path of each image
     limit: int | None = None
     num_held_out: int = 0
 
@@ -108,7 +108,7 @@ def fonts(root: Path, packages: list[str]) -> list[Path]:
 
 
 def collect(root: Path, chance: random.Random) -> list[LabelledImage]:
-    """The photographs that are held out have no part in any other picture."""
+    """The photographs that are held out have no part in any other image."""
     found = _find(root, chance)
     subjects = Counter(_subject(path) for paths in found.values() for path in paths)
     images, scenes = [], []

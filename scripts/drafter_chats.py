@@ -1,4 +1,4 @@
-"""Which conversations are held about which pictures, as lines for `eyrie train-drafter`."""
+"""Which conversations are held about which images, as lines for `eyrie train-drafter`."""
 
 import json
 import random
@@ -9,7 +9,7 @@ from image_questions import FOLLOW_UPS, HELD_OUT, LONG, OPEN, PAIRS, SPECIFIC, a
 
 from eyrie.deploy.cli.train.built_in_chats import built_in_chats
 
-CHATS_PER_IMAGE = 11  # encoding a picture costs as much as six answers
+CHATS_PER_IMAGE = 11  # encoding an image costs as much as six answers
 CHATS_PER_HELD_OUT_IMAGE = 6
 TILED_SHARE = 0.06
 
@@ -41,9 +41,9 @@ def distinct(questions: str, count: int, chance: random.Random) -> list[str]:
 
 
 def training_chats(labels: dict[str, Label], chance: random.Random) -> list[Chat]:
-    """A picture's chats are adjacent, so that it need be encoded only once."""
+    """An image's chats are adjacent, so that it need be encoded only once."""
     groups = [[Chat(turns)] for turns in built_in_chats()]
-    partner = None  # the last picture at one tile
+    partner = None  # the last image at one tile
     for url in chance.sample(list(labels), len(labels)):
         is_tiled = chance.random() < TILED_SHARE
         questions = distinct(LONG, chance.choice((8, 8, 8, 9)), chance)

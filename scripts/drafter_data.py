@@ -2,10 +2,10 @@
 
     python scripts/drafter_data.py FOLDER
 
-The first phase writes pictures/ and manifest.jsonl. It needs Debian 12's apt-get and dpkg, and is
+The first phase writes images/ and manifest.jsonl. It needs Debian 12's apt-get and dpkg, and is
 skipped when the manifest is there. The second needs only Pillow, and writes variants/,
 train.jsonl, validation.jsonl (other photographs, other questions), validation-5.jsonl (the same
-at several tiles) and validation-text.jsonl (no pictures).
+at several tiles) and validation-text.jsonl (no images).
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What is asked about the pictures. Bars part the questions, and brackets hold alternatives."""
+"""What is asked about the images. Bars part the questions, and brackets hold alternatives."""
 
 import random
 import re

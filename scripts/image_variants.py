@@ -1,4 +1,4 @@
-"""Crops and retouchings of a picture, about which the target says different things."""
+"""Crops and retouchings of an image, about which the target says different things."""
 
 import random
 import shutil
@@ -18,7 +18,7 @@ OTHER_ZOOMS = [(0.65, 0.95)]
 
 
 def write_variants(folder: Path, labels: dict[str, Label]) -> dict[str, Label]:
-    """The variants' labels by path. Each picture has its own seed, so any pool gives the same."""
+    """The variants' labels by path. Each image has its own seed, so any pool gives the same."""
     if (folder / VARIANTS).exists():
         shutil.rmtree(folder / VARIANTS)
     (folder / VARIANTS).mkdir()

@@ -61,7 +61,7 @@ def test_stored_features_are_used_and_none_is_recorded_again(out, data, more, nu
     before = features(out)
     assert train("target", out, data, *QUICK, *more) == 0
     assert features(out) == before
-    assert int(fact(Path(out), "Answers trained on")) >= num_trained
+    assert int(fact(Path(out), "Completions trained on")) >= num_trained
 
 
 def test_an_interrupted_training_resumes_with_its_weights_and_its_optimiser(monkeypatch):

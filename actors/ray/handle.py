@@ -1,4 +1,4 @@
-"""The coordinator's hold on one worker's Ray actor: calls to it, and its heartbeat."""
+"""The coordinator's handle on one worker's Ray actor. It makes calls and follows the heartbeat."""
 
 import asyncio
 from contextlib import suppress
@@ -11,26 +11,24 @@ from eyrie.cluster.errors import EyrieError, StartupError, UnusableGpuError, Wor
 from eyrie.cluster.topology import Address, WorkerInfo
 from eyrie.models.errors import first_line
 
-# OpenMP's default spin after each product would take the cores from the next worker in the ring.
+# OpenMP's default spin after each matmul would take the cores from the next worker.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
 _BEAT_S = 1.0
-# Between beats. A Ray call takes milliseconds from the cores that the model is on.
+# The interval between heartbeats. Each Ray call takes milliseconds from the model's cores.
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.2, 3.0
 # Loading a library from a cold disk keeps every other thread of a process waiting.
-_MOST_MISSED_BEATS, _MOST_MISSED_WHILE_LOADING = 10, 180
+_MAX_MISSED_BEATS, _MAX_MISSED_WHILE_LOADING = 10, 180
 _ACTOR_CLASS = cast(Any, ray.remote)(concurrency_groups={"heartbeat": 1})(EyrieWorker)
 
 
 class WorkerHandle:
     def __init__(self, address: Address, bundle: dict[str, Any], num_threads: int | None) -> None:
         self.address = address
-        self.info: WorkerInfo | None = None  # once it has loaded
+        self.info: WorkerInfo | None = None  # set once the worker has loaded
         self._busy_s = 0.0
         self._was_read = asyncio.Event()
         self._is_healthy = True
-        self.serve_task: asyncio.Task[None] | None = (
-            None  # its serving, which ends in a halt or a fault
-        )
+        self.serve_task: asyncio.Task[None] | None = None  # ends at a halt or an error
         self._actor = _ACTOR_CLASS.options(
             max_restarts=0,  # a worker that was silently restarted would have an empty KV cache
             enable_task_events=False,
@@ -40,15 +38,15 @@ class WorkerHandle:
         self._heartbeat = asyncio.create_task(self._follow_heartbeat())
 
     def read_busy_s(self) -> float:
-        """As of the last beat, and brings the next one forward.
+        """The worker's busy time as of the last heartbeat. Reading it brings the next one forward.
 
-        So a reader who keeps asking is one reading behind, and nobody else pays for that.
+        So heartbeats are frequent only while someone is watching.
         """
         self._was_read.set()
         return self._busy_s
 
     async def call(self, method: str, *arguments: object) -> Any:
-        """Raises `WorkerLostError` if it or its peer is lost, and `StartupError` if it fails."""
+        """Raises `WorkerLostError` if a worker is lost, and `StartupError` if the call fails."""
         result = _as_future(getattr(self._actor, method).remote(*arguments))
         await asyncio.wait([result, self._heartbeat], return_when=asyncio.FIRST_COMPLETED)
         if not result.done():
@@ -68,7 +66,7 @@ class WorkerHandle:
         self.serve_task.add_done_callback(_ignore_exception)
 
     async def drain(self, timeout_s: float) -> bool:
-        """After `Halt`. Whether it has let go of its links and its work in time, and can go on."""
+        """Call it after `Halt`. Returns whether the worker went idle in time and can be kept."""
         with suppress(EyrieError, TimeoutError):
             async with asyncio.timeout(timeout_s):
                 if self.serve_task:
@@ -80,7 +78,7 @@ class WorkerHandle:
         return False
 
     def request_cleanup(self) -> Any:
-        """For a caller that cannot await: a future of the worker's removing its files."""
+        """Ask the worker to remove its files. Returns a future, for a caller that cannot await."""
         return self._actor.unlink.remote().future()
 
     def kill(self) -> None:
@@ -96,18 +94,21 @@ class WorkerHandle:
         except EyrieError as error:
             self._is_healthy = False
             raise WorkerLostError(str(error)) from None
-        if link_error:  # of a link, and so of its other end
+        if link_error:  # the worker at the link's other end is the one that failed
             raise WorkerLostError(link_error)
 
     async def _follow_heartbeat(self) -> str:
-        """Returns how it ended. Beats are counted, so a pause of our own blames nobody."""
+        """Returns how the worker was lost.
+
+        Missed beats are counted instead of timed, so that a pause of this process blames no worker.
+        """
         method = self._actor.beat.options(concurrency_group="heartbeat")
         while True:
             beat = _as_future(method.remote())
             num_missed = 0
             while not (await asyncio.wait([beat], timeout=_BEAT_S))[0]:
                 num_missed += 1
-                if num_missed >= (_MOST_MISSED_BEATS if self.info else _MOST_MISSED_WHILE_LOADING):
+                if num_missed >= (_MAX_MISSED_BEATS if self.info else _MAX_MISSED_WHILE_LOADING):
                     return f"has had no heartbeat for {num_missed * _BEAT_S:.0f} s"
             if error := beat.exception():
                 return f"ended: {first_line(error)}"
@@ -129,6 +130,6 @@ def _as_future(reference: Any) -> asyncio.Future[Any]:
 
 
 def _ignore_exception(ended: asyncio.Future[Any]) -> None:
-    """Keeps asyncio from logging a fault that nobody had cause to read."""
+    """Keep asyncio from logging an exception that nobody needed to read."""
     if not ended.cancelled():
         ended.exception()

@@ -1,4 +1,4 @@
-"""From settings to a pipeline that is ready to serve, on the GPUs that Ray has or on the CPU."""
+"""Starts a pipeline from the settings, on the GPUs that Ray has or on the CPU."""
 
 import asyncio
 from typing import NamedTuple
@@ -14,12 +14,12 @@ from eyrie.cluster.settings import Settings
 
 class Launch(NamedTuple):
     pipeline: RayPipeline
-    plan: PipelinePlan  # with the KV pool that the pipeline really has
+    plan: PipelinePlan  # with the cache sizes that the pipeline really has
     notice: str | None = None
 
 
 async def launch(settings: Settings) -> Launch:
-    """GPUs that were only found, and not asked for, give way to the CPU if they cannot be used."""
+    """If GPUs were detected but not asked for, and cannot be used, this falls back to the CPU."""
     plan = await asyncio.to_thread(PipelinePlan.build, settings, settings.gpus_among(count_gpus()))
     try:
         return await start_pipeline(plan, settings)
@@ -48,7 +48,7 @@ async def start_pipeline(plan: PipelinePlan, settings: Settings) -> Launch:
 async def _load_on_gpus(
     pipeline: RayPipeline, plan: PipelinePlan, settings: Settings
 ) -> PipelinePlan:
-    """Workers rehearse on one KV page. What their largest steps leave over becomes the pool."""
+    """The workers warm up with one KV page. The memory that is then left becomes the KV cache."""
     for gpu in await pipeline.measure():
         check_weights_fit(gpu, sum(map(plan.weight_bytes, gpu.workers)), settings)
     await pipeline.load()

@@ -1,4 +1,4 @@
-"""Runs each worker as a Ray actor, and replaces those that are lost. `Links` carries the steps."""
+"""Runs each worker as a Ray actor, and replaces lost ones. Steps travel over `Links`."""
 
 import asyncio
 import concurrent.futures
@@ -30,13 +30,13 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _CONNECT_TIMEOUT_S, _CLEANUP_TIMEOUT_S = 120, 2
-_REPLACEMENT_TIMEOUT_S = 120  # open streams are waiting, and cannot for as long as a new node takes
+_REPLACEMENT_TIMEOUT_S = 120  # open streams cannot wait for as long as a new node takes to start
 
 
 class RayPipeline:
-    """A `Pipeline`, once `start` and `load` have run. Its actors end when the caller does.
+    """A `Pipeline`, once `start` and `load` have run. Its actors end when their creator does.
 
-    Each epoch has new links, so no message can pass from one to the next.
+    Each recovery begins an epoch with new links, so no message from before it can arrive.
     """
 
     def __init__(self, plan: PipelinePlan, worker_placement: WorkerPlacement) -> None:
@@ -62,14 +62,17 @@ class RayPipeline:
         await self._link()
 
     async def measure(self) -> list[GpuMemory]:
-        """Halts the workers, which answer no call while they serve. Nothing may be in flight."""
+        """Measure each GPU's memory. No batch may be in flight.
+
+        The workers are halted first, since they answer no Ray call while they serve.
+        """
         self._halt()
         memory = await self._call_all("measure")
-        # Workers start CUDA as they are measured, so the last on a card sees the most in use.
+        # Workers start CUDA as they are measured, so the last on a GPU sees the most in use.
         return [GpuMemory(gpu, *max(memory[a] for a in gpu)) for gpu in self._plan.gpus]
 
     async def measure_hosts(self, num_replicas: int) -> list[HostMemory]:
-        """As `measure`, for workers on CPUs. Replicas are taken to spread evenly over the nodes."""
+        """Measure each node's memory. Replicas are assumed to spread evenly over the nodes."""
         self._halt()
         memory, own = await self._call_all("measure"), await self._call_all("count_own_bytes")
         nodes = {address: self._locations[address].node for address in self._plan.addresses}
@@ -87,7 +90,7 @@ class RayPipeline:
         ]
 
     async def resize_caches(self, plan: PipelinePlan) -> None:
-        """After measuring: to one that differs only in the sizes of its caches."""
+        """Call it after measuring, with a plan that differs only in the sizes of its caches."""
         self._plan = plan
         await self._call_all("resize_kv", plan.scheduler_config.num_pages)
         await self._resume()
@@ -166,8 +169,8 @@ class RayPipeline:
             )
         except TimeoutError:
             raise StartupError(
-                f"the workers did not connect in {_CONNECT_TIMEOUT_S} s; open the ports between their "
-                "nodes, or try --tensor-transport socket"
+                f"the workers did not connect in {_CONNECT_TIMEOUT_S} s; open the ports between "
+                "their nodes, or try --tensor-transport socket"
             ) from None
         onward = {link.sender: link for link in links}
         infos = (self._handles[address].info for address in locations)
@@ -177,7 +180,7 @@ class RayPipeline:
     async def _resume(self) -> None:
         for handle in self._handles.values():
             handle.resume()
-        if self._plan.gpus:  # a new worker has no graphs, and nor has a new pool
+        if self._plan.gpus:  # CUDA graphs must be captured again for a new worker or a new KV cache
             await warm_up(self, self._plan.scheduler_config, PADDED_SIZES)
 
     def _halt(self) -> None:

@@ -1,4 +1,4 @@
-"""Finds each worker its seat in the Ray cluster: on the caller's node, or in a placement group."""
+"""Places the workers in the Ray cluster: on the caller's node, or in a placement group."""
 
 import asyncio
 import math
@@ -33,7 +33,7 @@ def find_cpu_nodes() -> set[str]:
 def choose_bundles(
     addresses: Sequence[Address], gpus: Sequence[WorkerGroup], settings: Settings
 ) -> list[Bundle]:
-    """No seats, if the workers are to stay on the caller's node and reserve nothing."""
+    """Returns no bundles if the workers are to stay on the caller's node and reserve nothing."""
     pins = settings.worker_resources
     if gpus:
         return gpu_bundles(gpus, pins)
@@ -44,23 +44,23 @@ def choose_bundles(
 
 
 class WorkerPlacement:
-    """Its placement group ends with `release`, or with the actor or program that made it.
+    """Holds a placement group until `release`, or until the process that made it ends.
 
-    When a node is lost, Ray moves its seats to others that have room.
+    When a node is lost, Ray moves its bundles to other nodes that have room.
     """
 
     def __init__(self, bundles: Sequence[Bundle], timeout_s: float) -> None:
         self._bundles, self._timeout_s = bundles, timeout_s
         self._bundle_index: dict[WorkerGroup, int] = {}
         self._group = None
-        if bundles:  # cards talk fastest within a node; CPUs gain only from more nodes
+        if bundles:  # GPUs communicate fastest within a node, while CPUs gain only from more nodes
             strategy = "PACK" if "GPU" in bundles[0].resources else "SPREAD"
             self._group = ray.util.placement_group(
                 [bundle.resources for bundle in bundles], strategy
             )
 
     async def wait(self, at_most_s: float = math.inf) -> None:
-        """Nodes may still be joining, or an earlier replica letting go of its seats."""
+        """Wait for the bundles. Nodes may still be joining, or an old replica releasing them."""
         if self._group is None:
             return
         timeout_s = min(self._timeout_s, at_most_s)
@@ -72,7 +72,10 @@ class WorkerPlacement:
         self._bundle_index = self._bundle_index or self._assign(table["bundles_to_node_id"])
 
     def options(self, address: Address) -> dict[str, Any]:
-        """For the worker's actor. Workers take turns on a node's cores, so none holds any."""
+        """The options for a worker's actor.
+
+        Workers share a node's cores, so none reserves a CPU.
+        """
         if self._group is None:
             strategy = NodeAffinitySchedulingStrategy(_here(), soft=False)
             return {"num_cpus": 0, "scheduling_strategy": strategy}
@@ -89,7 +92,10 @@ class WorkerPlacement:
         return dict(await asyncio.to_thread(ray.util.placement_group_table, self._group))
 
     def _assign(self, nodes: dict[int, str]) -> dict[WorkerGroup, int]:
-        """Ray orders like bundles anyhow. Sorted, a batch enters each node once, and ours first."""
+        """Match worker groups to bundles, since Ray places equal bundles in any order.
+
+        They are sorted by node, so that a batch enters each node once, and the coordinator's first.
+        """
         free = sorted(nodes, key=lambda index: (nodes[index] != _here(), nodes[index]))
         indices = {}
         for group, resources in self._bundles:

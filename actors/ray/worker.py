@@ -1,4 +1,4 @@
-"""The body of a worker's Ray actor. It imports torch only once it is running."""
+"""The body of a worker's Ray actor. It imports torch only after the actor has started."""
 
 import os
 import threading
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # Encoding shares its cores with decoding, and yields to it without being starved.
 _ENCODING_NICENESS = 5
-_THREADS_BESIDE_A_GPU = 4  # for loading weights and preprocessing pictures
+_THREADS_BESIDE_A_GPU = 4  # for loading weights and preprocessing images
 
 
 def find_location() -> Location:
@@ -35,7 +35,7 @@ def find_location() -> Location:
 
 
 class Stopwatch(ContextDecorator):
-    """Runs while any thread is inside it. A reading includes the work that is under way."""
+    """Counts the time during which any thread is inside it, including work that is under way."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._lock = clock, threading.Lock()
@@ -61,12 +61,12 @@ class Stopwatch(ContextDecorator):
 
 
 class EyrieWorker:
-    """It is told to `start` and `load`; then in each epoch to `listen`, `connect` and `serve`."""
+    """The calls are `start` and `load`, and then `listen`, `connect` and `serve` in each epoch."""
 
     def __init__(self, address: Address, num_threads: int | None) -> None:
         self._address, self._location = address, find_location()
         self._busy_timer = Stopwatch()
-        # Before torch reads it. Under `ray up`, a worker inherits a 1.
+        # Set this before torch reads it. Under `ray up`, a worker would inherit a value of 1.
         os.environ["OMP_NUM_THREADS"] = str(num_threads or _count_threads(self._location))
         process.begin_loading()
 
@@ -74,7 +74,7 @@ class EyrieWorker:
         return str(self._address)  # Ray labels the actor's log lines with this
 
     def beat(self) -> float:
-        """Answered on a thread of its own, with the seconds of work done so far."""
+        """The heartbeat, which has its own thread. Returns the seconds of work done so far."""
         return self._busy_timer.read()
 
     def start(self, plan: "PipelinePlan") -> Location:
@@ -82,7 +82,7 @@ class EyrieWorker:
 
         self._plan = plan
         if cores := plan.cores_of(self._address):
-            os.sched_setaffinity(0, cores)  # of this thread, and those that it starts
+            os.sched_setaffinity(0, cores)  # this also applies to the threads that this one starts
         if obstacle := select_backend(plan.device_config).obstacle():
             raise UnusableGpuError(f"the GPU at {self._location.host} cannot be used: {obstacle}")
         return self._location
@@ -99,10 +99,8 @@ class EyrieWorker:
         with self._explaining_lack_of_memory():
             self._worker, info = load_worker(plan, self._address, node, self._send, self._defer)
         process.end_loading()
-        print(
-            f"Loaded; {info.kernels}", flush=True
-        )  # Ray shows this where the app was deployed from
-        # Ray shows each worker only its own card, so torch knows them all by one number.
+        print(f"Loaded; {info.kernels}", flush=True)  # Ray forwards this to the driver
+        # Ray shows each worker only its own GPU, so torch would call every one of them cuda:0.
         device = info.device if gpu is None else f"cuda:{gpu}"
         cores = plan.cores_of(self._address)
         return replace(info, device=device, cores=cores, host=host)
@@ -119,19 +117,20 @@ class EyrieWorker:
         self._links.connect(endpoints, links)
 
     def serve(self) -> str | None:
-        """Until `Halt`, which lets Ray's calls in again. Returns what broke, if a link did."""
+        """Handle messages until `Halt`. Returns the error if a link failed."""
         try:
             with self._explaining_lack_of_memory():
                 while not isinstance((received := self._links.receive())[0], Halt):
                     with self._busy_timer:
                         self._worker.handle(*received)
-                    del received  # or its tensors would stay on the card while the next ones arrive
+                    # Otherwise its tensors would stay on the GPU while the next ones arrive.
+                    del received
         except WorkerLostError as error:
             return str(error)
         return None
 
     def unlink(self) -> None:
-        """Ends the epoch. It returns only if all the work that was begun does."""
+        """End the epoch. This returns only once all the work that was begun has finished."""
         self._background.submit(int).result()
         self._worker.forget()
         if hasattr(self, "_links"):
@@ -142,7 +141,7 @@ class EyrieWorker:
         return self._plan.device_config.memory()
 
     def count_own_bytes(self) -> int:
-        """Without the libraries, which every process on the node shares."""
+        """This process's memory, without the libraries that it shares with other processes."""
         memory = psutil.Process().memory_info()
         return int(memory.rss - getattr(memory, "shared", 0))
 
@@ -166,7 +165,7 @@ class EyrieWorker:
         except torch.OutOfMemoryError:
             total, used = self.measure()
             raise StartupError(
-                f"its card ran out of memory, with {gib(used)} of {gib(total)} in use; lower "
+                f"its GPU ran out of memory, with {gib(used)} of {gib(total)} in use; lower "
                 "--max-num-batched-tokens or the size of images (--mm-processor-kwargs), or use "
                 "more GPUs with --pipeline-parallel-size"
             ) from None

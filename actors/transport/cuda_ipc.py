@@ -1,14 +1,14 @@
-"""Hands tensors to another process on the same card, through buffers that both have mapped.
+"""Passes tensors to another process on the same GPU, through buffers that both have mapped.
 
-The sender owns the buffers. Each goes round this cycle, and neither end's stream ever waits for
-the other's, so a process that dies cannot leave the survivor's stream stuck:
+The sender owns the buffers. Neither end's stream ever waits for the other's, so a process that dies
+cannot leave the survivor's stream stuck. Each buffer goes through this cycle:
 
-1. The sender marks it busy, queues the copy in, records its interprocess event and sends a ticket.
-2. The receiver sees the event complete, and queues the copy out.
-3. Once that copy has run, the receiver marks it free. Only then is the event recorded again.
+- The sender queues the copy in, records its event, marks the buffer busy and sends a handle.
+- The receiver sees the event complete, and queues the copy out.
+- Once that copy has run, the receiver marks the buffer free for the sender to use again.
 
-Each buffer has a file in the sender's folder. Its first byte is the mark, and the sender holds a
-lock on it, which ends with the sender. On the CPU the file holds the buffer's contents too.
+Each buffer has a file in the sender's folder. The file's first byte is the busy mark, and the
+sender holds a lock on it for as long as it lives. On the CPU the file also holds the tensors.
 """
 
 import fcntl
@@ -29,30 +29,30 @@ from eyrie.actors.worker import Tensors
 from eyrie.cluster.errors import WorkerLostError
 
 MIN_BUFFER_BYTES = 2**20  # every decode step fits, so that none needs a new mapping
-MAX_BUFFERS = 32  # for each link: a receiver that has stopped must not fill the card
+MAX_BUFFERS = 32  # for each link, so that a stalled receiver cannot fill the GPU
 MAX_SPARE_BUFFERS = 4
 _FREE, _BUSY = 0, 1
-_SPIN_S, _SLEEP_S = 0.02, 0.0002  # spin through a decode step, and nap through a prefill
+_SPIN_S, _SLEEP_S = 0.02, 0.0002  # poll through a decode step, and sleep through a prefill
 
 
 class _CudaHandles(msgspec.Struct, array_like=True):
-    # Handle, size and offset; then the file and place of torch's count of mappings, which keeps
-    # the memory allocated for as long as the receiver has it mapped.
+    # The memory's handle, size and offset. Then the file and offset of torch's reference count,
+    # which keeps the memory allocated while the receiver has it mapped.
     memory: tuple[bytes, int, int, bytes, int]
     event: bytes
 
 
 class BufferHandle(msgspec.Struct, array_like=True, tag=True):
-    """Travels in a message's header, in place of its tensors."""
+    """Travels in a message's header, in place of the tensors."""
 
     link: str
     buffer: str  # the name of its file
     cuda: _CudaHandles | None
-    pool: list[str]  # every buffer that the link still has: the receiver unmaps the rest
+    pool: list[str]  # every buffer that the link still has; the receiver unmaps the rest
 
 
 class BufferPool:
-    """The sending end of one link. Tickets must be sent in the order in which `put` gave them."""
+    """The sending end of one link. Send the handles in the order in which `put` returned them."""
 
     def __init__(self, folder: Path, link: str, device: torch.device) -> None:
         self._folder, self._link, self._device = folder, link, device
@@ -61,7 +61,7 @@ class BufferPool:
     # Inference mode may write to any buffer, whichever mode that was made in.
     @torch.inference_mode()
     def put(self, specs: Sequence[TensorSpec], tensors: Tensors) -> BufferHandle | None:
-        """Queues a copy on the current stream. None if `MAX_BUFFERS` messages are unread."""
+        """Queue a copy on the current stream. Returns None if `MAX_BUFFERS` messages are unread."""
         buffer = self._find_buffer(packed_bytes(specs))
         if buffer is None:
             return None
@@ -73,7 +73,7 @@ class BufferPool:
             self._buffers.pop().close()
 
     def _find_buffer(self, num_bytes: int) -> "_Buffer | None":
-        """The smallest free one that fits, or a new one. Frees what a burst has left over."""
+        """The smallest free buffer that fits, or a new one. Surplus free buffers are closed."""
         spare = sorted((b for b in self._buffers if b.is_free), key=lambda b: b.num_bytes)
         found = next((b for b in spare if b.num_bytes >= num_bytes), None)
         for surplus in [b for b in spare if b is not found][:-MAX_SPARE_BUFFERS]:
@@ -97,7 +97,7 @@ class BufferReader:
     def take(
         self, buffer_handle: BufferHandle, specs: Sequence[TensorSpec], device: torch.device
     ) -> Tensors:
-        """Copies that are the caller's own. Raises `WorkerLostError` if the sender has gone."""
+        """Returns copies of the tensors. Raises `WorkerLostError` if the sender has died."""
         self.release()
         for name in self._mapped.keys() - buffer_handle.pool:
             self._mapped.pop(name).close()
@@ -115,7 +115,7 @@ class BufferReader:
         return tensors
 
     def release(self) -> None:
-        """Gives back the last buffer. It waits for the copy out, so queue other work first."""
+        """Give the last buffer back. This waits for the copy out, so queue other work first."""
         if self._last_read:
             self._last_read.release()
             self._last_read = None
@@ -139,7 +139,7 @@ class _Buffer:
         if on_gpu:
             self._bytes = torch.empty(num_bytes, dtype=torch.uint8, device=device)
             self._filled = torch.cuda.Event(interprocess=True)
-            self._filled.record(torch.cuda.current_stream(device))  # binds it to this card
+            self._filled.record(torch.cuda.current_stream(device))  # binds it to this GPU
             memory = self._bytes.untyped_storage()._share_cuda_()[1:6]
             self.cuda = _CudaHandles(memory, self._filled.ipc_handle())
         else:
@@ -172,14 +172,14 @@ class _MappedBuffer:
             try:
                 self._bytes, self._filled = _open_on_gpu(buffer_handle.cuda, device)
             except RuntimeError:
-                _require_sender(self._file)  # which may have died since
+                _require_sender(self._file)  # the sender may have died since the check above
                 raise
             self._emptied = torch.cuda.Event()
         else:
             self._bytes = _contents(self._shared)
 
     def read(self, specs: Sequence[TensorSpec], device: torch.device) -> Tensors:
-        # Polled, since nothing can cancel a stream's wait for an event whose process has died.
+        # The event is polled, since nothing can cancel a stream's wait for a dead process's event.
         spin_until = time.monotonic() + _SPIN_S
         _require_sender(self._file)
         while self._filled is not None and not self._filled.query():
@@ -201,7 +201,7 @@ class _MappedBuffer:
 
 
 def _open_on_gpu(handles: _CudaHandles, device: torch.device) -> tuple[Tensor, torch.cuda.Event]:
-    # The sender may know the card by another number. This also starts CUDA, as mapping needs.
+    # The sender may know the GPU by another number. This also starts CUDA, as mapping needs.
     buffer = torch.empty(0, dtype=torch.uint8, device=device if device.type == "cuda" else "cuda")
     # b"" and False: torch is not to make this stream wait for an event of the sender's.
     storage = torch.UntypedStorage._new_shared_cuda(

@@ -1,8 +1,8 @@
-"""Hands tensors to another device through torch.distributed: NCCL on cards, Gloo on CPUs.
+"""Sends tensors to another device through torch.distributed: NCCL on GPUs, and Gloo on CPUs.
 
-A channel is a group of two, and goes one way. A receive is posted only once a header has announced
-its send, and no channel leads back upstream, so ends that wait for each other never form a cycle.
-Neither library checks who its peer is: between nodes they need a network that is trusted.
+A channel is a process group of two, and carries tensors one way. A receive is posted only after a
+header has announced its send, and no channel leads upstream, so the ends cannot deadlock. Neither
+library authenticates its peer, so between nodes they need a trusted network.
 """
 
 import os
@@ -26,23 +26,24 @@ from eyrie.cluster.errors import WorkerLostError
 from eyrie.cluster.topology import Link
 from eyrie.models.errors import first_line
 
-# A send waits for the receiver to work through its queue, so only a lost one takes this long.
+# A send waits for the receiver to work through its queue. Only a lost receiver takes this long.
 SEND_TIMEOUT = timedelta(minutes=30)
-# A receive waits only for the sender's card to finish one batch, and for the wire.
+# A receive waits only for the sender's GPU to finish one batch, and for the transfer.
 RECEIVE_TIMEOUT = timedelta(seconds=30)
-_SPIN_S = 0.05  # through a decode step, since NCCL's own wait naps for a millisecond at a time
+_SPIN_S = 0.05  # poll through a decode step, since NCCL's own wait sleeps 1 ms at a time
 _SENDER, _RECEIVER, _TAG = 0, 1, 0
 _NCCL_ENVIRONMENT = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # a fault ends the channel, and not the process
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # an error ends the channel, and not the process
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # else the store is polled for requests to dump
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # else a fault holds the channel for a minute
+    # Otherwise an error blocks the channel for a minute.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
 }
 
 
 class Channel:
-    """Making one end waits for the other, and carries a first parcel: that is when NCCL connects.
+    """Constructing one end waits for the other, and sends an empty buffer to make NCCL connect.
 
-    The sender passes in the `listener` that is behind its contact's `store_port`.
+    The sender passes in the `listener` socket that is bound to its endpoint's `store_port`.
     """
 
     def __init__(
@@ -70,18 +71,18 @@ class Channel:
                 self.receive([])
 
     def send(self, specs: Sequence[TensorSpec], tensors: Tensors) -> None:
-        """Does not wait. NCCL sends on a stream of its own, beside the next batch's work."""
+        """Returns at once. NCCL sends on its own stream, alongside the next batch's work."""
         packed_buffer = self._make_buffer(specs)
         pack(packed_buffer, specs, tensors)
         with self._reporting_errors():
             work = self._group.send([packed_buffer], _RECEIVER, _TAG)
-        # Gloo drops a send that nobody holds. NCCL's parcel is kept by torch's allocator, and
-        # waiting for it would hold up the current stream.
+        # Gloo drops a send if nothing holds its work object. With NCCL, torch's allocator keeps the
+        # buffer, and waiting would block the current stream.
         if self._device.type != "cuda":
             self._waiter.submit(work.wait)
 
     def receive(self, specs: Sequence[TensorSpec]) -> Tensors:
-        """Waits on the host, so that nothing is queued behind a parcel that may never come."""
+        """Waits on the host, so that no GPU work is queued behind a buffer that may never come."""
         packed_buffer = self._make_buffer(specs)
         with self._reporting_errors():
             work = self._group.recv([packed_buffer], _SENDER, _TAG)
@@ -94,7 +95,7 @@ class Channel:
         return unpack(packed_buffer, specs)
 
     def close(self) -> None:
-        """Parcels that have not been received are lost."""
+        """Buffers that have not been received are lost."""
         self._group.abort()
         self._waiter.shutdown(wait=False, cancel_futures=True)
 
@@ -119,7 +120,7 @@ def _file_store(sender: LinkEndpoint) -> c10d.Store:
 
 
 def _network_store(sender: LinkEndpoint, listener: socket.socket | None) -> c10d.Store:
-    """Left to bind a port itself, the store would listen on every interface."""
+    """The store gets our socket, since it would itself listen on every interface."""
     assert sender.store_port is not None
     return c10d.TCPStore(
         sender.location.host,

@@ -1,8 +1,8 @@
 """Direct links between the processes of one pipeline, so that a step makes no Ray call.
 
-A message is a msgpack header on a socket: nothing from one is unpickled. Its tensors follow as raw
-frames, or wait in a buffer on the card that both ends share (`ipc`), or go through
-torch.distributed (`channels`).
+A message is a msgpack header on a socket, and nothing is ever unpickled. Its tensors follow as raw
+frames, or wait in a shared GPU buffer (`cuda_ipc`), or go through torch.distributed
+(`distributed`).
 """
 
 import socket
@@ -40,10 +40,10 @@ _decoder = msgspec.msgpack.Decoder(_Header)
 
 
 class Links:
-    """One process's ends. It sends tensors to one other process at most.
+    """One process's ends of its links. A process sends tensors to at most one other process.
 
-    Each process makes its own, and then calls `connect` with everyone's `endpoint`. Only a pipeline
-    that spans nodes needs a `key`.
+    Each process makes its own `Links`, and then calls `connect` with everyone's `endpoint`. Only a
+    pipeline that spans nodes needs a `key`.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Links:
     def connect(
         self, endpoints: Mapping[Address, LinkEndpoint], links: Sequence[Link] = ()
     ) -> None:
-        """A channel waits for its other end, so all must be given the links in one order."""
+        """Give every process `links` in the same order, since channels wait for their peers."""
         self._sockets.endpoints = endpoints
         for link in links:
             is_sender = link.sender == self._address
@@ -92,7 +92,7 @@ class Links:
             self._listener.close()  # unless a store has taken it over
 
     def send(self, to: Address, message: Message, tensors: Tensors) -> None:
-        """The caller may then free its tensors, or overwrite them on the current stream."""
+        """Once this returns, the caller may free the tensors or overwrite them on its stream."""
         specs = [TensorSpec.of(name, tensor) for name, tensor in tensors.items()]
         outgoing, header = (
             self._outgoing if tensors else None,
@@ -108,7 +108,7 @@ class Links:
                 self._send_frames(to, header(specs, "frames"), *map(_to_frame, tensors.values()))
 
     def receive(self, timeout_s: float | None = None) -> tuple[Message, Tensors]:
-        """The tensors are the caller's own, and ready for work on the current stream."""
+        """The caller owns the tensors, which are ready for work on the current stream."""
         for incoming in self._incoming.values():
             if isinstance(incoming, BufferReader):
                 incoming.release()
@@ -119,7 +119,7 @@ class Links:
         return header.message, self._collect(header, frames)
 
     async def receive_async(self) -> Message:
-        """For the coordinator, which is sent no tensors."""
+        """Receive a message in the coordinator, which is never sent tensors."""
         return _decoder.decode((await self._sockets.receive_async())[0]).message
 
     def close(self) -> None:
@@ -127,7 +127,8 @@ class Links:
         ends = [end for end in (self._outgoing, *self._incoming.values()) if end]
         with self._sending:
             self._sockets.close()
-            # All at once: on a card, closing one may wait for a kernel that another has to abort.
+            # Close them all at once: on a GPU, closing one may wait for a kernel that another must
+            # abort.
             with ThreadPoolExecutor(len(ends) or 1) as threads:
                 list(threads.map(lambda end: end.close(), ends))
         if self._listener:

@@ -1,4 +1,4 @@
-"""A message's tensors side by side in one buffer of bytes, so that they travel as one."""
+"""Packs a message's tensors side by side into one flat buffer, so that they travel together."""
 
 import math
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def pack(buffer: Tensor, specs: Sequence[TensorSpec], tensors: Tensors) -> None:
 
 
 def unpack(buffer: Tensor, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
-    """Views of the buffer."""
+    """The tensors as views of the buffer."""
     views, start = {}, 0
     for spec in specs:
         views[spec.name] = buffer[start : start + spec.num_bytes].view(spec.dtype).view(spec.shape)

@@ -1,8 +1,8 @@
-"""One process's inbox, and its connections to the others'. Each connection keeps its order.
+"""One process's ZeroMQ inbox, and its connections to the other inboxes. Each keeps its order.
 
-On a node they are files in folders that only their user can enter. Between nodes they are TCP,
-encrypted by CurveZMQ. Its handshake needs the listener's public key and never reveals it, so the
-pipeline's one pair of keys, handed out through Ray, also keeps strangers out.
+On one node they are Unix sockets, in folders that only their user can enter. Between nodes they are
+TCP, encrypted by CurveZMQ. The handshake needs the listener's public key and never reveals it. So
+the pipeline's one key pair, which is handed out through Ray, also keeps strangers out.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ def make_key() -> bytes:
 
 
 class Sockets:
-    """With a key, it listens on the node's address too."""
+    """With a `key`, the inbox also listens on the node's address."""
 
     def __init__(self, location: Location, folder: Path, key: bytes | None) -> None:
         self._location, self._key = location, key
@@ -28,7 +28,7 @@ class Sockets:
         # Sending never blocks. The scheduler's bound on batches in flight bounds the queues.
         self._context.setsockopt(zmq.SNDHWM, 0)
         self._context.setsockopt(zmq.IPV6, ":" in location.host)
-        # Or a firewall may forget a connection that is idle.
+        # Without keep-alives, a firewall may drop an idle connection.
         self._context.setsockopt(zmq.TCP_KEEPALIVE, 1)
         self._context.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 60)
         self._inbox = self._context.socket(zmq.PULL)

@@ -1,7 +1,7 @@
-"""Chooses how many tokens to draft, from how often drafts are right and what they cost.
+"""Chooses how many tokens to draft, from the measured acceptance rates and the drafts' cost.
 
-Now and then a step tries one draft more or fewer, and its time is compared with its neighbours'.
-Such ratios hold while the machine's own speed drifts.
+Now and then a step tries one draft more or fewer, and its time is compared with the previous
+step's. Such ratios stay valid while the machine's own speed drifts.
 """
 
 import time
@@ -14,17 +14,17 @@ from typing import NamedTuple
 
 from eyrie.cluster.scheduler.batch import InFlightBatch
 
-_PRIOR_ACCEPTANCE = 0.7  # the chance of a first draft, before any has been verified
-_DECAY = 0.995  # the weight that a step leaves to the verdicts before it
-_MIN_GAIN = 1.05  # for less, there is no hurry to learn what a draft costs
-_FREE_TOKENS = 8  # until steps are timed, so many rows are taken to cost what one does
+_PRIOR_ACCEPTANCE = 0.7  # assumed until some drafts have been verified
+_DECAY = 0.995  # each step multiplies the weight of earlier steps by this
+_MIN_GAIN = 1.05  # a draft that would gain less than this is seldom tried
+_FREE_TOKENS = 8  # until steps are timed, this many tokens are assumed to cost what one does
 _TRY_KNOWN_ONE_IN, _TRY_UNKNOWN_ONE_IN = 32, 4
 _MIN_SAMPLES, _MAX_SAMPLES = 13, 21
-_MIN_COST_RATIO = 1.02  # noise can hide a draft's cost, but none is free
+_MIN_COST_RATIO = 1.02  # noise can hide a draft's cost, but no draft is free
 
 
 class _AcceptanceRates:
-    """Of each draft being right, if those before it were."""
+    """For each position, how often its draft is accepted if the earlier ones were."""
 
     def __init__(self, num_positions: int) -> None:
         self._tried, self._accepted = [0.0] * num_positions, [0.0] * num_positions
@@ -39,7 +39,7 @@ class _AcceptanceRates:
         self._accepted = [count * _DECAY for count in self._accepted]
 
     def mean_acceptance_length(self) -> list[float]:
-        """For each length from 0. A place that is seldom tried is taken to be like the last."""
+        """One value for each draft length from 0. An untried position gets the previous rate."""
         rates = [_PRIOR_ACCEPTANCE]
         for tried, accepted in zip(self._tried, self._accepted, strict=True):
             rates.append((accepted + rates[-1]) / (tried + 1))
@@ -47,7 +47,7 @@ class _AcceptanceRates:
 
 
 class _CostRatio:
-    """How much longer a step takes with one more draft."""
+    """How many times longer a step takes with one more draft."""
 
     def __init__(self, num_requests: int, length: int) -> None:
         num_tokens = (max(_FREE_TOKENS, num_requests * (n + 1)) for n in (length + 1, length))
@@ -60,7 +60,7 @@ class _CostRatio:
         return len(self.samples) >= _MIN_SAMPLES
 
     def add(self, factor: float, step: int) -> None:
-        self.samples.append(min(factor, 2))  # beyond that it never pays, so a stall counts as 2
+        self.samples.append(min(factor, 2))  # a draft never pays above 2, so cap outliers there
         self.factor, self.measured_at = max(_MIN_COST_RATIO, median(self.samples)), step
 
 
@@ -81,8 +81,8 @@ class DraftLengthController:
         self._cost_ratios: dict[int, list[_CostRatio]] = {}
         self._latest: dict[int, _Step] = {}  # by the number of requests
         self._num_steps = 0
-        # A request's step also waits for the other flights. So it counts only if they had the same
-        # length, and a trial lasts for long enough that they do. None: it had prefill.
+        # A request's step also waits for the other batches in flight. So a step is timed only if
+        # they had the same draft length, and a trial lasts until they do. None stands for prefill.
         self._recent = deque[int | None]([None], maxlen=2 * num_batches - 1)
         self._trial_steps = 3 * num_batches - 2
 
@@ -92,7 +92,7 @@ class DraftLengthController:
         gains = self._acceptance.mean_acceptance_length()
         speeds = list(map(truediv, gains, costs))
         best = speeds.index(max(speeds))
-        # Surcharge n lies between lengths n and n + 1.
+        # Ratio n compares the draft lengths n and n + 1.
         adjacent = [n for n in (best - 1, best) if 0 <= n < len(ratios)]
         stalest = min(adjacent, key=lambda n: ratios[n].measured_at, default=None)
         if stalest is None:
@@ -103,7 +103,7 @@ class DraftLengthController:
         return best - 1 if stalest < best else best + 1
 
     def observe(self, batch: InFlightBatch, sampled: Sequence[Sequence[int]]) -> None:
-        """Call it with each verdict, before that is committed."""
+        """Call it with each batch's sampled tokens, before they are committed."""
         self._num_steps += 1
         self._acceptance.decay()
         for seq, token_ids in zip(batch.seqs, sampled, strict=True):
@@ -111,7 +111,7 @@ class DraftLengthController:
         length, now = max(seq.num_drafts for seq in batch.seqs), self._clock()
         self._recent.append(length if all(r.is_decoding for r in batch.requests) else None)
         if set(self._recent) == {length}:
-            # From one verdict to the next, the same drafts are first made and then verified.
+            # Between two samplings of a request, the same drafts are first made and then verified.
             seconds = now - max(request.sampled_at for request in batch.requests)
             self._compare(len(batch.seqs), _Step(length, max(seconds, 1e-9)))
         for request in batch.requests:
@@ -129,7 +129,7 @@ class DraftLengthController:
         self._latest[num_requests] = step
 
     def _cost_ratios_for(self, num_requests: int) -> list[_CostRatio]:
-        """Batches within a factor of two in size share them."""
+        """Batches whose sizes are within a factor of two share their ratios."""
         size = 1 << (num_requests.bit_length() - 1)
         if size not in self._cost_ratios:
             self._cost_ratios[size] = [

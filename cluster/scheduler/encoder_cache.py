@@ -1,4 +1,4 @@
-"""The ledger of the encoders' caches: byte-bounded LRUs, whose rows the encoders only store."""
+"""Decides which images each encoder caches. Each cache is an LRU that is bounded by bytes."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ class _Entry:
 
 
 class EncoderCacheManager:
-    """An image lives on one encoder. A new one goes to the least busy that has room for it."""
+    """An image is cached on one encoder. A new image goes to the least busy encoder with room."""
 
     def __init__(self, capacity_bytes: int, num_encoders: int = 1) -> None:
-        self.capacity_bytes = capacity_bytes  # of each
+        self.capacity_bytes = capacity_bytes  # of each encoder
         self._caches = [_Cache(rank, capacity_bytes) for rank in range(num_encoders)]
 
     def __contains__(self, image: PromptImage) -> bool:
@@ -46,7 +46,7 @@ class EncoderCacheManager:
         return any(cache.encoding == image.digest for cache in self._caches)
 
     def pin(self, image: PromptImage) -> bool:
-        """Hold the image's rows, queueing it if it is new. False if pinned images leave no room."""
+        """Keep the image cached, and queue it if it is new. Returns False if there is no room."""
         if image not in self:
             idlest_first = sorted(self._caches, key=lambda cache: (cache.backlog, cache.num_bytes))
             if not any(cache.enqueue(image) for cache in idlest_first):
@@ -68,10 +68,11 @@ class EncoderCacheManager:
 
 
 class _Cache:
-    """An image is queued, then encoding, then ready. It takes up its room from the first pin.
+    """One encoder's cache. An image is queued, then encoding, then ready, and takes room
+    throughout.
 
-    The encoder gets one image at a time, so one whose requests have all left is never started.
-    An image being encoded is never evicted, so an `EvictImage` cannot overtake the rows it means.
+    The encoder gets one image at a time, so an image whose requests have all left is never started.
+    An image that is being encoded is never evicted, so an eviction cannot overtake its encoding.
     """
 
     def __init__(self, rank: int, capacity_bytes: int) -> None:
@@ -107,7 +108,7 @@ class _Cache:
             self._remove(digest)
 
     def take_commands(self) -> list[Command]:
-        """What the encoder must do to match the ledger. Evictions come first: they make room."""
+        """The commands that bring the encoder up to date. Evictions come first, to make room."""
         commands, self._evictions = self._evictions, []
         if self.encoding is None and self._queued:
             self.encoding = next(iter(self._queued))
@@ -115,7 +116,7 @@ class _Cache:
         return commands
 
     def finish_encoding(self, result: ImageEncoded) -> None:
-        """Take note of a finished encoding. A failed image is forgotten, with its pins."""
+        """Mark the image as ready. If encoding failed, remove it together with its pins."""
         self.encoding = None
         if result.error is None:
             self.entries[result.digest].is_ready = True

@@ -83,7 +83,7 @@ class KVCacheManager:
         return True
 
     def publish(self, request: Request, num_computed: int) -> None:
-        """Index the pages that the target and the drafter have both filled, and slide the windows."""
+        """Index the pages that every worker has filled, and release those behind a window."""
         before, after = request.num_published_pages, num_computed // self._page_size
         if after <= before:
             return

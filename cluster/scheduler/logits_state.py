@@ -1,6 +1,6 @@
-"""What one request does to its logits before a draw: penalties, biases and a grammar.
+"""One request's state for logits processing: its token counts for penalties, and its grammar.
 
-It moves only with committed tokens, so rejected drafts, preemption and recovery leave no mark.
+It changes only with committed tokens, so rejected drafts and preemption leave nothing to undo.
 """
 
 from array import array
@@ -13,12 +13,12 @@ from eyrie.cluster.messages import LogitsParams
 
 
 class GrammarMatcher(Protocol):
-    """A grammar, at the end of the answer so far."""
+    """A grammar's state after the tokens that have been generated so far."""
 
     def copy(self) -> Self: ...
 
     def look_ahead(self, drafts: Sequence[int]) -> tuple[list[int], list[bytes]]:
-        """Drafts that keep to the grammar, and a mask before each and after the last."""
+        """Returns the drafts that the grammar allows, and a mask before each and after the last."""
 
     def advance(self, token_ids: list[int]) -> None:
         """Raises `EyrieError` if the grammar cannot be followed any further."""
@@ -31,12 +31,12 @@ class LogitsState:
         prompt: Iterable[int],
         grammar: GrammarMatcher | None = None,
     ) -> None:
-        """`base_params` has the parts that stay the same in every step."""
+        """`base_params` has the fields that stay the same in every step."""
         self._base_params, self._grammar = base_params, grammar
         self._counts = dict.fromkeys(prompt if base_params.repetition_penalty != 1 else (), 0)
 
     def prepare_step(self, drafts: list[int]) -> tuple[list[int], LogitsParams]:
-        """For the next step: the drafts that are worth verifying, and its row's steering."""
+        """Returns the drafts that are worth verifying, and the `LogitsParams` for the next step."""
         logits_params = self._base_params
         if logits_params.has_penalties:
             seen_ids, counts = array("i", self._counts), array("i", self._counts.values())

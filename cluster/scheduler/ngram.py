@@ -1,4 +1,4 @@
-"""Drafts by copying. Text that has begun to repeat something earlier usually goes on doing so."""
+"""Prompt lookup: drafts by copying, since text that has begun to repeat usually goes on."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ class NgramProposer:
         self._text = ""  # a character for each token, so that searching runs at the speed of C
 
     def propose(self, token_ids: Sequence[int], count: int) -> list[int]:
-        """What followed the latest, longest earlier copy of the sequence's end; or nothing."""
+        """The tokens after the longest, latest earlier match of the sequence's end, if any."""
         self._text += "".join(map(chr, token_ids[len(self._text) :]))
         text, source = self._text, None
         for length in range(_MIN_NGRAM, _MAX_NGRAM + 1):
@@ -21,5 +21,5 @@ class NgramProposer:
             source = start + length
         if source is None:
             return []
-        following = text[source : source + count]  # a short loop goes round again
+        following = text[source : source + count]  # a match near the end is repeated
         return [ord(following[n % len(following)]) for n in range(count)]

@@ -1,4 +1,4 @@
-"""One sequence as the scheduler sees it: its known tokens, its computed tokens and what it holds."""
+"""One sequence in the scheduler: its known tokens, its computed tokens and what it holds."""
 
 import time
 from collections import deque

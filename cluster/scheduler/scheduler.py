@@ -58,7 +58,7 @@ class Scheduler:
         self.waiting.append(request)
 
     def finish(self, request: Request) -> None:
-        """End a request in any state. What it holds is freed once no batch in flight includes it."""
+        """End a request in any state. Its pages are freed once no batch in flight uses them."""
         if request.is_finished:
             return
         request.is_finished = True
@@ -84,7 +84,7 @@ class Scheduler:
         return commands
 
     def take_started(self) -> list[RequestOutput]:
-        """An output for each request that `schedule` has taken from the queue since the last call."""
+        """An output for each request that has left the queue since the last call."""
         started, self._started = self._started, []
         return started
 

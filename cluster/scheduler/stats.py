@@ -1,4 +1,4 @@
-"""Running totals of what the scheduler has done."""
+"""Running totals of what the scheduler has done, for the metrics."""
 
 from collections import Counter
 from dataclasses import dataclass, field

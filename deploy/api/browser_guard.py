@@ -45,7 +45,7 @@ class BrowserGuard:
     def _check_host(self, headers: Headers) -> None:
         settings, host = self._settings, headers.get("host", "").lower()
         if not (settings.listens_on_loopback or settings.allowed_hosts):
-            return  # it was opened to the network, under names that we cannot know
+            return  # the server was opened to the network, under names that we cannot know
         name, port = _split_host(host)
         if not _is_public_domain(name) or {name, "*"} & {*map(str.lower, settings.allowed_hosts)}:
             return
@@ -61,7 +61,7 @@ class BrowserGuard:
 
     def _check_origin(self, headers: Headers) -> None:
         if (origin := headers.get("origin")) is None:
-            return  # browsers send one with every POST
+            return  # browsers send an Origin with every POST
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         if media_type == "application/json":
             return  # a browser sends that to another origin only if its preflight was allowed
@@ -81,7 +81,7 @@ def _split_host(host: str) -> tuple[str, str]:
 
 
 def _is_public_domain(name: str) -> bool:
-    """Whether a stranger could control what it resolves to."""
+    """Whether someone else could control what the name resolves to."""
     with suppress(ValueError):
         ip_address(name.strip("[]"))
         return False

@@ -1,4 +1,4 @@
-"""HTTP's side of every route: the key, the body, a stream of events, and errors."""
+"""What every HTTP route shares: the API key, reading the body, event streams and errors."""
 
 import asyncio
 import io
@@ -38,7 +38,10 @@ class JsonReply(JSONResponse):
 
 
 class EventStream(StreamingResponse):
-    """Closes its events however the response ends; Starlette leaves that to the collector."""
+    """Closes its generator however the response ends.
+
+    Starlette leaves that to the garbage collector.
+    """
 
     def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
         super().__init__(events, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
@@ -110,7 +113,7 @@ def error_response(error: EyrieError, headers: Mapping[str, str] | None = None) 
 
 
 def report_errors(app: FastAPI) -> None:
-    """Every kind of them, in OpenAI's shape."""
+    """Give every kind of error a response in OpenAI's shape."""
     app.exception_handler(EyrieError)(drain_and_refuse)
 
     @app.exception_handler(HTTPException)
@@ -128,7 +131,8 @@ async def _let_the_client_finish(request: Request) -> None:
     will_close = request.headers.get("connection", "").lower() == "close"
     if will_close and BUFFERED_BYTES not in request.scope:
         chunks = request.stream()
-        with suppress(TimeoutError, ClientDisconnect, RuntimeError):  # the last if all was read
+        # The last means that the body was read already.
+        with suppress(TimeoutError, ClientDisconnect, RuntimeError):
             async with asyncio.timeout(STALL_S):
                 while await asyncio.wait_for(anext(chunks, b""), _LINGER_S):
                     pass

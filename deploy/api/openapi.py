@@ -25,7 +25,7 @@ class Error(BaseModel):
 
 
 def describe(app: FastAPI, bodies: Mapping[str, type[Body]], has_key: bool) -> JsonObject:
-    """`bodies` is by the path that they are posted to."""
+    """`bodies` maps each path to the model of the body that is posted to it."""
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     kinds: list[type[BaseModel]] = [*bodies.values(), Error]
     _, schemas = models_json_schema([(kind, "validation") for kind in kinds], ref_template=_SCHEMAS)

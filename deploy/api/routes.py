@@ -83,7 +83,8 @@ def build_routes(
         if engine.coordinator.unready_reason and all(
             status.coordinator.unready_reason for status in await all_statuses()
         ):
-            raise WorkerLostError("no replica is ready")  # why is not for those without the key
+            # The reason is not shown, since this route needs no key.
+            raise WorkerLostError("no replica is ready")
         return Response()
 
     app.include_router(guarded)

@@ -23,7 +23,7 @@ from eyrie.deploy.api import http
 
 BUFFER_BYTES = 128 << 20
 MAX_PAUSED = 256  # the HTTP server holds about 300 KB for each
-SLOW_S = 5.0  # spent waiting for one client, over its whole upload
+SLOW_S = 5.0  # a client is slow once its upload has kept us waiting this long in all
 _TICK_S = 1.0
 
 
@@ -90,7 +90,9 @@ class UploadBuffer:
         raise http.stalled()
 
     async def _wait_for_room(self, upload: Upload) -> None:
-        """The oldest may overfill the buffer, or a buffer of partial bodies would never drain."""
+        """The oldest upload may overfill the buffer, or else a buffer of partial bodies would never
+        drain.
+        """
         while self.num_bytes > BUFFER_BYTES and upload is not next(iter(self._holders)):
             if self._num_paused >= MAX_PAUSED:
                 raise BusyError("too many uploads are waiting; try again shortly")

@@ -1,1 +1,1 @@
-"""Turns a conversation into token ids. `writer.py` is the way in."""
+"""Turns a conversation into token ids. `prompt_encoder.py` is the entry point."""

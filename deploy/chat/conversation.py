@@ -1,4 +1,4 @@
-"""A conversation in terms that belong to no API. Each protocol converts its own messages to these."""
+"""A conversation in terms that belong to no API. Each protocol converts its messages to these."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Refuses a prompt that is far too long, at a cost that its length does not set."""
+"""Refuses a prompt that is far too long, without tokenising all of it."""
 
 from functools import cache
 
@@ -28,7 +28,7 @@ class LengthLimit:
     def __init__(self, tokenizer: Tokenizer, max_tokens: int) -> None:
         self.max_tokens = max_tokens
         longest = max(map(len, tokenizer.get_vocab()), default=1)
-        # The guard's mark takes no token, and may follow a token of one character.
+        # The escaper's mark takes no token, and may follow a token of one character.
         self.max_characters = max_tokens * max(longest, 1 + MARK_CHARACTERS)
 
     def encode(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
@@ -40,12 +40,13 @@ class LengthLimit:
         return context_exceeded(self.max_tokens, "is far longer; shorten it")
 
     def _is_hopeless(self, tokenizer: Tokenizer, text: str) -> bool:
-        """Encoding takes a hundred times a text's size in memory, so this counts in pieces."""
+        """Encoding takes a hundred times a text's size in memory, so this counts in chunks."""
         tolerated = 2 * self.max_tokens
         if len(text) <= max(_PIECE_CHARACTERS, tolerated // _MAX_TOKENS_PER_CHARACTER):
             return False
         is_bulky = len(text) > tolerated * _AMPLE_CHARACTERS_PER_TOKEN
-        # Repeats make the longest tokens, and so the most pieces before the count is reached.
+        # Repetitive text makes the longest tokens, and so needs the most chunks. Its counts are
+        # cached.
         count = cache(lambda chunk: len(_encode(tokenizer, chunk, add_special_tokens=False)))
         at_least = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):

@@ -1,6 +1,6 @@
-"""Rearranges a conversation where its template would drop a part of it, or refuse it.
+"""Rearranges a conversation where its chat template would drop a part of it, or refuse it.
 
-What a template can take is found by trying it. A conversation that it can take is left as it is.
+What a template accepts is found by trying it. A conversation that it accepts is left as it is.
 """
 
 import re
@@ -138,7 +138,7 @@ class MessageNormalizer:
         return text is not None and len(set(re.findall(r"Probe\d+", text))) == next(numbers)
 
     def _shows_image(self, *messages: TemplateMessage) -> bool:
-        """In the last turn, with tools. A template that expects a string there prints the list."""
+        """Whether the template writes an image in the last message, when there are tools."""
         *earlier, last = messages
         with_image = [*earlier, replace(last, parts=(None, *last.parts))]
         text = self.template.try_render(with_image, has_tools=True)

@@ -1,8 +1,8 @@
-"""Shows the model its past answers as it wrote them, so that the prefix cache holds them too.
+"""Writes past completions with the tokens that the model generated, so that the prefix cache hits.
 
-An answer followed the generation prompt directly, and began with a new token. Written back by a
-template, it may instead be trimmed, follow one more space, or share a token with what precedes it.
-Only the answer's text decides what is done, so every replica writes the same prompt.
+A completion followed the generation prompt directly, and began with a new token. A template that
+writes it back may trim it, put a space before it, or merge its first token with the one before.
+Only the completion's text decides what is done, so every replica writes the same prompt.
 """
 
 from dataclasses import replace
@@ -21,10 +21,10 @@ class PastCompletions:
         self._padding = _find_padding(template)
 
     def protect(self, message: TemplateMessage) -> TemplateMessage:
-        """Marks an answer's ends, where a template could change them.
+        """Mark the ends of an assistant's message where a template could change them.
 
-        One that begins with a word may have been trimmed or written by hand, and then needs the
-        template's padding.
+        A message that begins with a word may have been trimmed by the client, so it keeps the
+        padding.
         """
         if message.role != "assistant" or not any(part and part.strip() for part in message.parts):
             return message
@@ -36,12 +36,12 @@ class PastCompletions:
         return replace(message, parts=tuple(parts))
 
     def unpad(self, text: str) -> str:
-        """`text` is what the template wrote for the protected turns."""
+        """`text` is what the template wrote for the protected messages."""
         return text.replace(self._padding + self._boundary, self._boundary)
 
 
 def _find_padding(template: ChatTemplate) -> str:
-    """The whitespace that precedes a past answer, but is not in the generation prompt."""
+    """The whitespace that precedes a past completion, but is not in the generation prompt."""
     user_message = TemplateMessage("user", ("Hi",))
     prompt = template.try_render([user_message]) or ""
     history = (

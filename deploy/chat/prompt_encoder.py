@@ -21,7 +21,7 @@ class PromptEncoder:
     def __init__(
         self, tokenizer: Any, processor: Any, max_tokens: int, chat_template: str | None = None
     ) -> None:
-        """The first two are transformers'. A text-only model has no processor."""
+        """`tokenizer` and `processor` are transformers'. A text-only model has no processor."""
         self.tokenizer: Tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
@@ -55,7 +55,7 @@ class PromptEncoder:
         return self._limit.encode(self.tokenizer, text, add_special_tokens)
 
     def encode_chat(self, conversation: Conversation) -> list[int]:
-        """Each image is one marker token."""
+        """In the result, each image is one marker token."""
         tools, template_kwargs = conversation.tools, conversation.template_kwargs
         normalizer, past_completions = self._template_for(tools)
         normalizer.template.check_variables(template_kwargs)
@@ -88,7 +88,10 @@ class PromptEncoder:
         return self._templates[name]
 
     def _join(self, chunks: Iterable[str]) -> str:
-        """A template can write far more than it is given: some repeat the tools in many turns."""
+        """Bound the text.
+
+        A template can write far more than it is given, by repeating the tools.
+        """
         kept, num_characters = [], 0
         for chunk in chunks:
             kept.append(chunk)

@@ -14,7 +14,10 @@ def rewrite(
     is_foreign: Callable[[TemplateMessage], bool],
     translate: Callable[[TemplateMessage], TemplateMessage],
 ) -> list[TemplateMessage]:
-    """A translated turn joins its neighbours of the same role, as roles may have to alternate."""
+    """Translate some messages.
+
+    Each joins its neighbours of the same role, as roles may alternate.
+    """
     result: list[TemplateMessage] = []
     pairs = [
         (translate(message), True) if is_foreign(message) else (message, False)
@@ -40,7 +43,7 @@ def system_as_user(messages: list[TemplateMessage]) -> list[TemplateMessage]:
 def system_into_last_user_message(
     opening: list[TemplateMessage], rest: list[TemplateMessage]
 ) -> list[TemplateMessage]:
-    """Older Mistrals put it there themselves, but only if nothing follows that question."""
+    """Older Mistral templates put it there themselves, but only if no message follows."""
     if any(message.has_image for message in opening):
         return system_as_user([*opening, *rest])
     last = max(at for at, message in enumerate(rest) if message.role == "user")
@@ -69,7 +72,7 @@ def open_with_user_message(messages: list[TemplateMessage]) -> list[TemplateMess
 
 
 def open_without_image(messages: list[TemplateMessage]) -> list[TemplateMessage]:
-    """Llama writes the tools into the first question, and takes that to be a string."""
+    """Llama writes the tools into the first user message, and expects that to be a string."""
     return _open_with_empty_user_message(messages, lambda first: first.has_image)
 
 
@@ -101,7 +104,7 @@ def _short_id(call_id: str) -> str:
 
 
 def split_text_from_calls(messages: list[TemplateMessage]) -> list[TemplateMessage]:
-    """A remark is what the assistant said in the same turn as its calls."""
+    """An assistant's message that has both text and calls becomes two messages."""
     result: list[TemplateMessage] = []
     for message in messages:
         if message.calls and any(part is None or part.strip() for part in message.parts):
@@ -112,7 +115,7 @@ def split_text_from_calls(messages: list[TemplateMessage]) -> list[TemplateMessa
 
 
 def merge_assistant_text(messages: list[TemplateMessage]) -> list[TemplateMessage]:
-    """All that the assistant said between two questions goes where the last of it is."""
+    """All the assistant's text between two user messages moves to where the last of it is."""
     result: list[TemplateMessage] = []
     for _, group in groupby(messages, key=lambda message: message.role in ("user", "system")):
         run = list(group)
@@ -125,7 +128,7 @@ def merge_assistant_text(messages: list[TemplateMessage]) -> list[TemplateMessag
 
 
 def close_tool_use(messages: list[TemplateMessage]) -> list[TemplateMessage]:
-    """A question that was met only with calls gets an empty answer."""
+    """If only tool use came between two user messages, add an empty assistant's message."""
     result: list[TemplateMessage] = []
     is_answered = True
     for message in messages:
@@ -160,7 +163,7 @@ def _with_their_results(messages: list[TemplateMessage]) -> list[list[TemplateMe
 
 
 def images_after_results(messages: list[TemplateMessage]) -> list[TemplateMessage]:
-    """The images that tools returned follow in a turn of the user's."""
+    """The images that tools returned move to a user message after the results."""
     result: list[TemplateMessage] = []
     for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
         run = list(group)

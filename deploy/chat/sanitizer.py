@@ -1,4 +1,4 @@
-"""Reads what a caller sent into values that are safe to hand to a chat template."""
+"""Copies a caller's messages and tools into values that are safe to give to a chat template."""
 
 import json
 from itertools import islice
@@ -19,9 +19,9 @@ _MIN_ITEMS = 1 << 17
 
 
 class Sanitizer:
-    """Serves one request, and bounds the work on it.
+    """Sanitises one request, and bounds the work on it.
 
-    An item is a JSON value or a typed special token. In a prompt, each takes a token or more.
+    An item is a JSON value or a typed special token. In a prompt, each takes at least one token.
     """
 
     def __init__(self, escaper: SpecialTokenEscaper, limit: LengthLimit) -> None:
@@ -51,7 +51,7 @@ class Sanitizer:
         return {"type": "function", "function": self.value(function, "tools")}
 
     def value(self, value: Any, param: str, depth: int = 0) -> Any:
-        """A copy of a JSON value, with the special tokens in its strings and keys defused."""
+        """A copy of a JSON value, with the special tokens in its strings and keys escaped."""
         if depth > MAX_DEPTH:
             raise _too_deep(param)
         self._spend(num_items=1)

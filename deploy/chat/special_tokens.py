@@ -1,4 +1,4 @@
-"""Keeps the special tokens that people type from being read as special."""
+"""Keeps special tokens that users type from being tokenised as special tokens."""
 
 import re
 import secrets
@@ -29,8 +29,9 @@ class SpecialTokenEscaper:
         steps = [normalizers.Replace(self.mark, ""), *filter(None, [plain.normalizer])]
         self.tokenizer.normalizer = normalizers.Sequence(steps)
 
-        # No token spans a boundary. It is a special token, whose id the caller leaves out.
-        # Some SentencePiece tokenizers put a space after each of those. They just delete it.
+        # No token spans a boundary. It is a special token, whose id the caller leaves out. Some
+        # SentencePiece tokenizers put a space after every special token, so for them it is only
+        # deleted.
         self.boundary = self.mark * 2
         if not _adds_space_after_special_tokens(plain, special):
             self.tokenizer.add_special_tokens([AddedToken(self.boundary, normalized=False)])
@@ -42,9 +43,9 @@ class SpecialTokenEscaper:
         self._longest = max(map(len, whole), default=0)
 
     def find(self, text: str) -> Iterator[int]:
-        """Where special tokens start, each at least once.
+        """The index at which each special token starts.
 
-        The beginning of one counts too at the end of the text, as the next part could complete it.
+        An incomplete one at the end of the text counts too, since the next part could complete it.
         """
         start = -1
         while match := self._whole.search(text, start + 1):  # `finditer` would miss overlaps
@@ -65,7 +66,7 @@ def _adds_space_after_special_tokens(tokenizer: Tokenizer, special: list[AddedTo
 
 
 def _any_of(sorted_words: list[str]) -> str:
-    """A pattern in the shape of a trie. A flat one tries thousands of tokens at every `<`."""
+    """A pattern in the shape of a trie. A flat one would try thousands of tokens at every `<`."""
     if not sorted_words[0]:
         return ""
     branches = [

@@ -1,4 +1,4 @@
-"""Renders a chat template as transformers does, but piece by piece, so that it can be stopped."""
+"""Renders a chat template as transformers does, but in chunks, so that it can be stopped."""
 
 import inspect
 import re
@@ -43,7 +43,7 @@ class ChatTemplate:
         self._compiled = _compile_jinja_template(text)
         self._special_tokens = special_tokens
         self.variables = meta.find_undeclared_variables(self._compiled.environment.parse(text))
-        # Some templates take only strings in system and assistant turns. Others drop them.
+        # Some templates take only strings in system and assistant messages. Others drop strings.
         self._takes_strings, self._takes_thinking_parts = True, False
         if takes_parts:
             self._takes_strings = "Probe" in (
@@ -93,7 +93,7 @@ class ChatTemplate:
             return None
 
     def _message(self, message: TemplateMessage) -> JsonObject:
-        """What was not given is absent, as templates test `'tool_calls' in message`."""
+        """Empty fields are left out, since templates test `'tool_calls' in message`."""
         optional = {
             "name": message.name,
             "tool_calls": [_tool_call(call) for call in message.calls],

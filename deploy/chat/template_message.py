@@ -1,4 +1,4 @@
-"""A conversation on its way to a chat template."""
+"""A message as a chat template will get it: sanitised, and with None for each image."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -47,7 +47,7 @@ class TemplateMessage:
 
 
 def merged(messages: Sequence[TemplateMessage], separator: str = "\n\n") -> TemplateMessage:
-    """The first turn, with the content of them all. Neighbouring texts become one part."""
+    """The first message, with the content of them all. Neighbouring texts become one part."""
     spaced = [
         part for message in messages if not message.is_empty for part in (separator, *message.parts)
     ]

@@ -1,4 +1,4 @@
-"""What `eyrie serve` tells the person who started it."""
+"""The lines that `eyrie serve` and `eyrie deploy` print at start-up."""
 
 import json
 import shlex
@@ -16,21 +16,21 @@ def say(text: str) -> None:
 def ready(settings: Settings, summary: Summary, seconds: float, stays: bool = True) -> str:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{settings.port}"
-    scheduler_config, workers = summary.scheduler_config, summary.workers
+    config, workers = summary.scheduler_config, summary.workers
     lines = [
         "",
         f"Eyrie is serving {settings.api_name} at {url} (ready in {seconds:.0f} s)",
         "",
         *(
             f"  {worker.address!s:<9} pid {worker.pid:<8} {worker.device:<6} "
-            f"{_duty(worker, settings, summary)}"
+            f"{_describe_worker(worker, settings, summary)}"
             for worker in workers
         ),
         "",
         *(f"  {notice}." for notice in summary.notices),
-        *sorted({f"  Arithmetic: {worker.kernels}." for worker in workers}),
+        *sorted({f"  Backend: {worker.kernels}." for worker in workers}),
         f"  A request may have {summary.max_model_len} tokens; "
-        f"the KV cache holds {scheduler_config.capacity_tokens}.",
+        f"the KV cache holds {config.capacity_tokens}.",
         "",
         "Try it, and stop it with Ctrl-C:" if stays else "Try it:",
         "",
@@ -42,17 +42,17 @@ def ready(settings: Settings, summary: Summary, seconds: float, stays: bool = Tr
     return "\n".join(lines)
 
 
-def _duty(worker: WorkerInfo, settings: Settings, summary: Summary) -> str:
+def _describe_worker(worker: WorkerInfo, settings: Settings, summary: Summary) -> str:
     if worker.address.role == "encoder":
         if settings.model is None and settings.image_settings == ONE_TILE:
-            return "one 512-pixel tile an image; --mm-processor-kwargs gives more detail"
+            return "one 512-pixel tile per image; --mm-processor-kwargs gives more detail"
         return f"image settings: {json.dumps(settings.image_settings or 'from the checkpoint')}"
     if worker.address == DRAFTER and summary.drafter:
         name, aux_layer_ids = summary.drafter
         layer_list = ", ".join(map(str, aux_layer_ids))
-        scheduler_config = summary.scheduler_config
-        length = f"{'up to ' * scheduler_config.adaptive_draft_length}{scheduler_config.num_speculative_tokens}"
-        return f"{name}, {length} drafts a step from layer boundaries {layer_list}"
+        config = summary.scheduler_config
+        length = f"{'up to ' * config.adaptive_draft_length}{config.num_speculative_tokens}"
+        return f"{name}, {length} draft tokens per step, from auxiliary layers {layer_list}"
     assert worker.layers is not None
     cores = f", on cores {describe_cores(worker.cores)}" if worker.cores else ""
     return f"layers {worker.layers[0]} to {worker.layers[-1]}{cores}"

@@ -13,13 +13,7 @@ from setproctitle import setproctitle
 
 from eyrie.cluster.errors import EyrieError, StartupError, suggest
 from eyrie.cluster.setting_values import is_jinja
-from eyrie.cluster.settings import (
-    DEFAULT_URL,
-    KEY_VARIABLE,
-    NO_DRAFTER,
-    Settings,
-    with_field_names,
-)
+from eyrie.cluster.settings import DEFAULT_URL, KEY_VARIABLE, NO_DRAFTER, Settings, with_field_names
 from eyrie.models.errors import CheckpointError
 from eyrie.models.training.recipe import Recipe
 
@@ -87,7 +81,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 class _Command(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Names a misspelt flag alone: the usage is long, and the flag's value may be a key."""
+        """Report only the misspelt flag: the usage is long, and its value may be a key."""
         options, unknown = super().parse_known_args(args, namespace)
         for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
             names = (known.lstrip("-") for known in self._option_string_actions)
@@ -119,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     deploy.set_defaults(run=_deploy)
     deploy.add_argument(
-        "--wait-for-nodes", type=count, metavar="N", help="first wait until the cluster has so many"
+        "--wait-for-nodes", type=count, metavar="N", help="first wait until the cluster has N nodes"
     )
     _add_every_setting(deploy)
 
@@ -127,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     chat.set_defaults(run=_chat)
     _add_chat_flags(chat)
 
-    train = command("train-drafter", "Train an Eagle-3 drafter on a model's own answers.")
+    train = command("train-drafter", "Train an Eagle-3 drafter on a model's own completions.")
     train.set_defaults(run=_train_drafter)
     _add_training_flags(train)
     return parser
@@ -135,17 +129,19 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_chat_flags(chat: argparse.ArgumentParser) -> None:
     chat.add_argument("--url", default=DEFAULT_URL, help=f"the server (default: {DEFAULT_URL})")
-    chat.add_argument("--api-key", metavar="KEY", help=f"its key (default: ${KEY_VARIABLE})")
+    chat.add_argument(
+        "--api-key", metavar="KEY", help=f"the server's API key (default: ${KEY_VARIABLE})"
+    )
     chat.add_argument("--system-prompt", metavar="TEXT", help="instructions for the model")
     chat.add_argument(
         "--image",
         dest="images",
         action="append",
-        metavar="PICTURE",
-        help="a path or a link, sent with the first message; may be repeated",
+        metavar="IMAGE",
+        help="a path or a URL, sent with the first message; may be repeated",
     )
     chat.add_argument(
-        "-q", "--quick", metavar="MESSAGE", help="print the answer to this, and leave"
+        "-q", "--quick", metavar="MESSAGE", help="print the reply to this message, and exit"
     )
 
 
@@ -154,7 +150,7 @@ def _add_training_flags(train: argparse.ArgumentParser) -> None:
     train.add_argument(
         "--data",
         type=Path,
-        help="a folder of pictures, or a JSON file of conversations (default: built-in text chats)",
+        help="a folder of images, or a JSON file of conversations (default: built-in text chats)",
     )
     train.add_argument("--out", type=Path, required=True, help="a folder for the drafter")
     train.add_argument(
@@ -164,9 +160,9 @@ def _add_training_flags(train: argparse.ArgumentParser) -> None:
         "--init-from", metavar="DRAFTER", help="an Eagle-3 drafter to continue, or 'bundled'"
     )
     for flag, name, default, summary in (
-        ("--questions", "per_image", 6, "questions for each picture"),
-        ("--max-tokens", "max_tokens", 160, "the longest answer"),
-        ("--epochs", "epochs", Recipe.epochs, "the most passes over the answers"),
+        ("--questions", "per_image", 6, "questions for each image"),
+        ("--max-tokens", "max_tokens", 160, "the most tokens in a completion"),
+        ("--epochs", "epochs", Recipe.epochs, "the most passes over the completions"),
     ):
         summary += f" (default: {default})"
         train.add_argument(flag, dest=name, type=count, default=default, metavar="N", help=summary)
@@ -197,7 +193,10 @@ def _help(name: str) -> str:
 
 
 def duration(text: str) -> float:
-    """In seconds. A bare number is refused, since people mean different units by one."""
+    """Parse a time to seconds.
+
+    A bare number is refused, since people mean different units by it.
+    """
     parts = re.fullmatch(r"(?:([\d.]+)h)?(?:([\d.]+)m)?(?:([\d.]+)s)?", text)
     units = zip(parts.groups("0"), (3600, 60, 1), strict=True) if parts else ()
     if (seconds := sum(float(number) * unit for number, unit in units)) <= 0:
@@ -206,7 +205,7 @@ def duration(text: str) -> float:
 
 
 def count(text: str) -> int:
-    """argparse names this function in its complaint: "invalid count value"."""
+    """argparse uses this function's name in its error message: "invalid count value"."""
     if int(text) < 1:
         raise ValueError(text)
     return int(text)

@@ -38,7 +38,7 @@ def preflight(settings: Settings) -> list[Address]:
             f"the check of {settings.target_name} ended with status {child.exitcode}{advice}"
         ) from None
     finally:
-        child.kill()  # it may have downloads to wait for
+        child.kill()  # it may still be waiting for downloads
         child.join()
     if isinstance(outcome, StartupError):
         raise outcome
@@ -58,7 +58,7 @@ def _report(settings: Settings, parent: Connection) -> None:
 
 
 def _end_with_parent() -> None:
-    """However that ends, no download is left running."""
+    """Kill this process group when the parent ends, so that no download is left running."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os.killpg(0, signal.SIGKILL)
@@ -69,7 +69,7 @@ def _examine(settings: Settings) -> list[Address]:
 
     if settings.ray_address is None:
         check_cores(settings)
-    plan = PipelinePlan.validate(settings, _foresee_gpus(settings))
+    plan = PipelinePlan.validate(settings, _expected_gpus(settings))
 
     from eyrie.deploy.engine.inputs import InputProcessor
 
@@ -78,8 +78,8 @@ def _examine(settings: Settings) -> list[Address]:
     return plan.addresses
 
 
-def _foresee_gpus(settings: Settings) -> int:
-    """Where there may be some, what fits in memory is left for the replica to find out."""
+def _expected_gpus(settings: Settings) -> int:
+    """The GPUs to plan for. If there may be any, only the replica can tell what fits in memory."""
     import torch
 
     if settings.ray_address:

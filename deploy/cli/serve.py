@@ -1,4 +1,4 @@
-"""`eyrie serve` and `eyrie deploy`: refuse early what cannot work, deploy, say how to use it."""
+"""`eyrie serve` and `eyrie deploy`: check the settings, deploy, and print how to use the server."""
 
 import os
 import signal
@@ -41,7 +41,7 @@ def run_server(settings: Settings) -> None:
 
 
 def run_deploy(settings: Settings, num_nodes: int) -> None:
-    """Returns once the cluster serves, and leaves it so."""
+    """Returns once the cluster is serving, and leaves it running."""
     started = time.monotonic()
     settings = settings.model_copy(update={"ray_address": settings.ray_address or "auto"})
     banner.say(f"Fetching and checking {settings.target_name}")
@@ -86,7 +86,10 @@ def _on_stop_signals(handler: Callable[..., None] | signal.Handlers) -> None:
 
 
 def _leave(*_: object) -> None:
-    """There is nothing to clean up yet, and an exception would wait for a download to end."""
+    """Exit at once.
+
+    There is nothing to clean up yet, and an exception would wait for a download.
+    """
     os._exit(0)
 
 

@@ -19,7 +19,7 @@ def chat_body(
     prompt: Prompt, images: Sequence[ImageLike], options: Mapping[str, Any]
 ) -> dict[str, Any]:
     if isinstance(images, Image | bytes | str | os.PathLike):
-        raise TypeError("images must be a list, even of one picture")
+        raise TypeError("images must be a list, even of one image")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     body = as_plain_data({"messages": messages, **options})
     if images and messages:
@@ -50,7 +50,7 @@ def _simplify(value: Any) -> object:
 
 
 def _url_of(source_image: ImageLike) -> str:
-    """The server fetches a link. A path is read here, with the caller's own rights."""
+    """The server fetches a URL. A path is read here, with the caller's own permissions."""
     if isinstance(source_image, str) and is_url(source_image):
         return source_image
     return to_data_url(file_of(source_image))

@@ -1,4 +1,4 @@
-"""Calls a deployment through its Serve handle, with the checks and the answers of HTTP."""
+"""Calls a deployment through its Serve handle, with the same checks and replies as over HTTP."""
 
 import asyncio
 import logging
@@ -100,7 +100,7 @@ class Client:
     def stream(
         self, prompt: Prompt, *, images: Sequence[ImageLike] = (), **options: Unpack[Options]
     ) -> Generator[Reply, None, None]:
-        """The answer in pieces. Closing the generator aborts the request."""
+        """The reply in chunks. Closing the generator aborts the request."""
         with self._call("chat", chat_body(prompt, images, options)) as response:
             yield from map(_unwrap, response)
 

@@ -1,4 +1,4 @@
-"""The file of a picture that a Python caller gives as pixels, a path or bytes."""
+"""Gets the file for an image that a Python caller gives as a PIL image, a path or bytes."""
 
 import io
 import os
@@ -17,7 +17,7 @@ ImageLike = Image.Image | bytes | bytearray | str | os.PathLike[str]
 
 
 def file_of(source_image: ImageLike) -> bytes:
-    """A PIL image is read as the server reads a file, since PNG cannot hold all that it may."""
+    """A PIL image is converted as the server converts a file, since PNG lacks some of its modes."""
     if isinstance(source_image, bytes | bytearray):
         return bytes(source_image)
     if not isinstance(source_image, Image.Image):
@@ -32,9 +32,9 @@ def file_of(source_image: ImageLike) -> bytes:
 
 
 def _unchanged_file(image: ImageFile) -> bytes | None:
-    """The file of an image that is still as it was opened, in which the server may find more.
+    """The original file of a PIL image that has not been changed since it was opened.
 
-    Pillow shows one page at a time, and cannot load all that the server can.
+    The server may find more in it: Pillow shows one page at a time, and cannot load every file.
     """
     is_first = image.info["primary"] if isinstance(image, HeifImageFile) else image.tell() == 0
     is_loaded = image._im is not None  # Pillow has no public way to ask

@@ -1,4 +1,4 @@
-# Eyrie on EC2, with one L4 card a node. This file has been checked against Ray's schema, and never
+# Eyrie on EC2, with one L4 GPU a node. This file has been checked against Ray's schema, and never
 # launched. Fill in `ImageId`, and from the root of the checkout run
 #
 #     pip install boto3

@@ -1,4 +1,4 @@
-# Eyrie on Compute Engine, with one L4 card a node. This file has been checked against Ray's schema,
+# Eyrie on Compute Engine, with one L4 GPU a node. This file has been checked against Ray's schema,
 # and never launched. Fill in `project_id`, and from the root of the checkout run
 #
 #     pip install google-api-python-client cryptography
@@ -24,7 +24,7 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     node_config: &machine
       machineType: g2-standard-8
-      scheduling: {onHostMaintenance: TERMINATE}  # a machine with a card cannot be migrated
+      scheduling: {onHostMaintenance: TERMINATE}  # a machine with a GPU cannot be migrated
       disks:
         - boot: true
           autoDelete: true

@@ -64,7 +64,7 @@ spec:
           spec:
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-            # Eyrie needs compute capability 8.0 or more. Among mixed cards, name an instance type:
+            # Eyrie needs compute capability 8.0 or more. Among mixed GPUs, name an instance type:
             # nodeSelector: {node.kubernetes.io/instance-type: g6.2xlarge}  # or g2-standard-8
             containers:
               - name: ray-worker

@@ -1,4 +1,8 @@
-"""Turns tokens into text as they come, without splitting a character or leaking a stop string."""
+"""Turns tokens into text as they come, without splitting a character or leaking a stop string.
+
+`tokenizers.decoders.DecodeStream` is not used: it takes quadratic time over a run of tokens that
+end in mid-character, and it cannot flush them.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -22,14 +26,14 @@ class Detokenizer:
         min_tokens: int = 0,
         splitter: ReasoningSplitter | None = None,
     ) -> None:
-        """`preceding_ids` is text that this continues, which decides on a leading space.
+        """`preceding_ids` is the text that this continues, which decides whether a space leads.
 
-        Of the special tokens, only `markers` are spelt out. None of the first `min_tokens` tokens
-        completes a stop string, and neither does what the `splitter` finds to be reasoning.
+        Of the special tokens, only `markers` are written out. A stop string cannot end within the
+        first `min_tokens` tokens, nor within what the `splitter` finds to be reasoning.
         """
         self.is_stopped = False
         self._tokenizer, self._stop, self._silent_ids = tokenizer, stop, silent_ids
-        self._markers, self._num_spared = markers, min_tokens
+        self._markers, self._num_exempt = markers, min_tokens
         self._splitter = splitter if stop else None
         # A token's text depends on those before it, so new ones are decoded behind a few old ones.
         endings = (list(preceding_ids[-count:]) for count in range(1, _MAX_CONTEXT_TOKENS))
@@ -39,26 +43,28 @@ class Detokenizer:
         self._held = ""  # text that may yet turn out to begin a stop string
 
     def extend(self, token_ids: list[int], is_last: bool) -> tuple[str, list[str]]:
-        """The text that is now certain, and what each token added, up to one that met a stop."""
-        spellings: list[str] = []
+        """Returns the text that is now certain, and each token's text up to one that met a stop
+        string.
+        """
+        token_texts: list[str] = []
         reasoning = ""
         for count, token_id in enumerate(token_ids, 1):
             is_end = is_last and count == len(token_ids)
-            spellings.append(answer := self._spell(token_id, is_end))
+            token_texts.append(content := self._decode_next(token_id, is_end))
             if self._splitter:
-                before, answer = self._splitter.split(answer, is_end)
+                before, content = self._splitter.split(content, is_end)
                 reasoning += before
             num_old = len(self._held)
-            self._held += answer
-            self._num_spared -= 1
-            if self._num_spared < 0 and (end := self._find_stop(num_old)) is not None:
+            self._held += content
+            self._num_exempt -= 1
+            if self._num_exempt < 0 and (end := self._find_stop(num_old)) is not None:
                 self.is_stopped = True
-                return reasoning + self._held[:end], spellings
-        certain = len(self._held) if is_last else self._first_doubt()
+                return reasoning + self._held[:end], token_texts
+        certain = len(self._held) if is_last else self._first_possible_stop()
         text, self._held = self._held[:certain], self._held[certain:]
-        return reasoning + text, spellings
+        return reasoning + text, token_texts
 
-    def _spell(self, token_id: int, is_last: bool) -> str:
+    def _decode_next(self, token_id: int, is_last: bool) -> str:
         if token_id in self._silent_ids:
             return self._read(is_last)
         if token_id in self._markers:
@@ -85,7 +91,9 @@ class Detokenizer:
         return fresh
 
     def _shorten(self, text: str) -> str:
-        """Tokens that never end on a whole character must not all be decoded again each time."""
+        """Drop old tokens, so that a run which never ends on a whole character is not decoded
+        again.
+        """
         if not text:
             self._new_ids = []
             return ""
@@ -95,7 +103,7 @@ class Detokenizer:
         self._num_read = len(tail) - num_open
         return unread[: len(unread) - num_open]
 
-    def _first_doubt(self) -> int:
+    def _first_possible_stop(self) -> int:
         for at in range(len(self._held)):
             if any(stop.startswith(self._held[at:]) for stop in self._stop):
                 return at

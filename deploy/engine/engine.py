@@ -1,4 +1,4 @@
-"""The one path that every request takes, over HTTP or a handle, with or without Ray."""
+"""The path of every request, over HTTP or a handle: queue limits, timeouts and streaming."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
@@ -77,8 +77,8 @@ class Engine:
     async def receiving(self, read: Read[T]) -> AsyncIterator[tuple[T, Reservation]]:
         """Read a body, and hold a place in the queue while the caller tokenises it.
 
-        A request that there is no room for is refused before it is read. It takes its place only
-        afterwards, so that a slow upload keeps nobody out.
+        If the queue is full, the request is refused before it is read. It takes its place only
+        after it is read, so that a slow upload keeps nobody out.
         """
         self._check_room(1)
         try:
@@ -100,7 +100,7 @@ class Engine:
             self._num_admitting -= 1
 
     def _hold_places(self, request_ids: list[str]) -> None:
-        """They lapse, since a client may leave before its stream is ever started."""
+        """The places expire, since a client may leave before its stream is ever started."""
         self._held_ids.update(request_ids)
         lapse = self._held_ids.difference_update
         asyncio.get_running_loop().call_later(_HOLD_S, lapse, request_ids)
@@ -119,7 +119,7 @@ class Engine:
 
     @contextmanager
     def _timing_out(self, processor: OutputProcessor) -> Iterator[None]:
-        """By a timer, which fires even while a slow client keeps the stream suspended."""
+        """Uses a timer, which fires even while a slow client keeps the stream suspended."""
         if (limit := self._settings.request_timeout) is None:
             yield
             return

@@ -1,4 +1,4 @@
-"""Turns a request body into requests for the scheduler, or into a 400 that says what is wrong."""
+"""Turns a `GenerateRequest` into token ids for the coordinator, or into a 400 that says why not."""
 
 import asyncio
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from eyrie.models.multimodal import MultimodalModel
 
 MAX_UNSTREAMED_LOGPROBS = 1 << 22
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_OUTPUT_TOKENS = 512  # pictures are scaled down to leave this room, or an eighth of the context
+_OUTPUT_TOKENS = 512  # images are scaled down to leave this much room, or an eighth of the context
 
 
 class _Prompt(NamedTuple):
@@ -40,7 +40,7 @@ class ProcessedInput(NamedTuple):
 
 
 class InputProcessor:
-    """Tokenising and decoding run in threads, a piece at a time, so cancelling stops the work."""
+    """Tokenising and image decoding run in threads, step by step, so that cancelling stops them."""
 
     def __init__(self, settings: Settings, plan: PipelinePlan) -> None:
         self.settings, self._plan, self._target = settings, plan, plan.target
@@ -163,13 +163,13 @@ class InputProcessor:
         """The coordinator compiles its own matcher, but an error must precede the response."""
         param = "tools" if request.json_schema is None else "response_format"
         if request.params.ignore_eos:
-            message = f"ignore_eos cannot be used with {param}, whose grammar ends the answer"
+            message = f"ignore_eos cannot be used with {param}, whose grammar ends the completion"
             raise RequestError(message, param="ignore_eos")
         self.vocabulary.compile(grammar := Grammar(lark, param))
         return grammar
 
     def _find_room(self, num_prompt_tokens: int, has_images: bool = False) -> int:
-        """The tokens left for an answer. A prompt that leaves none is refused."""
+        """The tokens left for the completion. A prompt that leaves none is refused."""
         if (room := self.max_model_len - num_prompt_tokens) > 0:
             return room
         advice = "shorten it, or send fewer images" if has_images else "shorten it"
@@ -180,7 +180,7 @@ class InputProcessor:
             advice += f". The KV cache sets this length, and {flag} sets its size"
         length = f"at least {num_prompt_tokens}" if has_images else num_prompt_tokens
         raise context_exceeded(
-            self.max_model_len, f"has {length}, which leaves no room for an answer; {advice}"
+            self.max_model_len, f"has {length}, which leaves no room for a completion; {advice}"
         )
 
 

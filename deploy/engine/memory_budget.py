@@ -23,7 +23,7 @@ class MemoryBudget:
 
     @contextmanager
     def reserve(self, num_bytes: int = 0) -> Iterator["Reservation"]:
-        """`num_bytes` are in memory already and were checked before, so they are never refused."""
+        """`num_bytes` are in memory already and were checked earlier, so they are never refused."""
         reservation = Reservation(self, num_bytes)
         self.used_bytes += num_bytes
         try:
@@ -40,7 +40,7 @@ class Reservation:
         self._budget, self.num_bytes = budget, num_bytes
 
     def check(self, num_bytes: int) -> None:
-        """Refuse the request unless it could hold so many bytes in all."""
+        """Refuse the request unless it could hold this many bytes in all."""
         capacity, others = self._budget.capacity_bytes, self._budget.used_bytes - self.num_bytes
         if num_bytes > capacity:
             raise RequestError(

@@ -1,4 +1,4 @@
-"""The figures for Prometheus, under vLLM's names where it has them."""
+"""The Prometheus metrics, under vLLM's names where it has them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -44,19 +44,19 @@ def _totals(status: CoordinatorStatus) -> Iterator[Metric]:
     counters = [
         ("prompt_tokens", total.prompt_tokens, "Tokens in prompts"),
         ("generation_tokens", total.generation_tokens, "Tokens generated"),
-        ("decode_steps", total.decode_steps, "Steps of requests after their first token"),
-        ("spec_decode_num_drafts", total.drafts, "Such steps that verified drafts"),
+        ("decode_steps", total.decode_steps, "Steps after a request's first token"),
+        ("spec_decode_num_drafts", total.drafts, "Decode steps that verified drafts"),
         ("spec_decode_num_draft_tokens", total.draft_tokens, "Draft tokens verified"),
         ("spec_decode_num_accepted_tokens", total.accepted_tokens, "Draft tokens accepted"),
         ("prefix_cache_queries", total.prefix_cache_queries, "Prompt tokens looked up"),
-        ("prefix_cache_hits", total.prefix_cache_hits, "Prompt tokens found"),
+        ("prefix_cache_hits", total.prefix_cache_hits, "Prompt tokens found in the cache"),
         ("encoder_cache_hits", total.encoder_cache_hits, "Images that needed no encoding"),
         ("encoder_cache_misses", total.encoder_cache_misses, "Images queued for encoding"),
         ("num_preemptions", total.preemptions, "Requests sent back to wait for KV pages"),
         ("recoveries", status.epoch, "Recoveries from a lost or stalled worker"),
     ]
     gauges = [
-        ("ready", status.unready_reason is None, "1 while it is serving"),
+        ("ready", status.unready_reason is None, "1 while the replica is serving"),
         ("num_requests_running", status.num_running, "Requests that hold KV pages"),
         ("num_requests_waiting", status.num_waiting, "Requests in the queue"),
         ("kv_cache_usage_perc", status.kv_cache_usage, "KV pages held, 0 to 1"),
@@ -71,12 +71,20 @@ def _totals(status: CoordinatorStatus) -> Iterator[Metric]:
 def _labelled(status: CoordinatorStatus, num_positions: int) -> Iterator[Metric]:
     worker_stats = status.worker_stats.items()
     accepted = {at: status.stats.accepted_by_position[at] for at in range(num_positions)}
-    yield _counter("spec_decode_num_accepted_tokens_per_pos", "Drafts kept", "position", accepted)
     yield _counter(
-        "worker_busy_seconds", "Time at work", "worker", {a: v.busy_s for a, v in worker_stats}
+        "spec_decode_num_accepted_tokens_per_pos", "Drafts accepted", "position", accepted
     )
     yield _counter(
-        "worker_restarts", "Replacements", "worker", {a: v.num_restarts for a, v in worker_stats}
+        "worker_busy_seconds",
+        "Time spent computing",
+        "worker",
+        {a: v.busy_s for a, v in worker_stats},
+    )
+    yield _counter(
+        "worker_restarts",
+        "Times the worker was replaced",
+        "worker",
+        {a: v.num_restarts for a, v in worker_stats},
     )
 
 

@@ -1,4 +1,4 @@
-"""How a request's tokens are to be drawn: by its own fields, or by the checkpoint's defaults."""
+"""Resolves a request's sampling parameters against the checkpoint's defaults."""
 
 import hashlib
 import logging
@@ -35,7 +35,7 @@ def read_defaults(checkpoint: Checkpoint, override: GenerationDefaults) -> Gener
 
 
 class ResolvedParams:
-    """What all of one request's choices have in common."""
+    """The parameters that all of one request's choices have in common."""
 
     def __init__(
         self, params: GenerationParams, defaults: GenerationDefaults, target: Target
@@ -49,11 +49,11 @@ class ResolvedParams:
         self.stop_token_ids = frozenset([*eos_ids, *params.stop_token_ids])
 
     def max_tokens(self, room: int) -> int:
-        """`room` is what the context has left. An answer that fills it ends with "length"."""
+        """`room` is what the context has left. A completion that fills it ends with "length"."""
         params = self._params
         wanted = params.max_tokens or max(self._values.max_new_tokens or room, params.min_tokens)
         if params.min_tokens > (limit := min(wanted, room)):
-            message = f"min_tokens is {params.min_tokens}, but the answer may have only {limit}"
+            message = f"min_tokens is {params.min_tokens}, but the completion may have only {limit}"
             raise RequestError(message, param="min_tokens")
         return limit
 
@@ -88,7 +88,10 @@ def check_token_ids(token_ids: Iterable[int], target: Target, param: str) -> Non
 
 
 def _seed_of(seed: int | None, choice: int) -> int:
-    """Hashed, since with a sum the second choice of one seed would be the first of the next."""
+    """The choice is hashed in.
+
+    With a sum, one seed's second choice would be the next seed's first.
+    """
     if seed is None:
         return secrets.randbits(64)
     if choice == 0:

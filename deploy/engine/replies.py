@@ -1,4 +1,4 @@
-"""What a request gets back, before it is put into any wire format."""
+"""What a request gets back, in terms that belong to no API."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,12 +9,12 @@ from eyrie.deploy.parsers.events import Event, ReasoningDelta, TextDelta, ToolCa
 
 @dataclass(frozen=True)
 class Usage:
-    """Of all of a request's choices together."""
+    """The token counts of all of a request's choices together."""
 
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int  # prompt tokens that the prefix cache supplied
-    # How many drafts are made goes by the clock, so equal replies may differ in these.
+    # The draft length depends on timing, so equal replies may differ in these.
     accepted_drafts: int = field(default=0, compare=False)
     rejected_drafts: int = field(default=0, compare=False)
 
@@ -22,7 +22,7 @@ class Usage:
 @dataclass(frozen=True)
 class Logprob:
     token_id: int
-    utf8: bytes  # which may be only part of a character
+    utf8: bytes  # this may be only part of a character
     logprob: float
 
 
@@ -30,7 +30,7 @@ class Logprob:
 class Token:
     id: int
     text: str  # the characters that it completes
-    is_drafted: bool = field(compare=False)  # the drafter foresaw it
+    is_drafted: bool = field(compare=False)  # it was an accepted draft
     logprob: Logprob | None = None
     top_logprobs: Sequence[Logprob] = ()
 
@@ -52,7 +52,7 @@ class ChoiceOutput:
 
 @dataclass(frozen=True)
 class Reply:
-    """A whole answer, or one piece of a stream. A choice's last piece has a `finish_reason`."""
+    """A whole reply, or one chunk of a stream. A choice's last chunk has a `finish_reason`."""
 
     text: str
     token_ids: list[int]
@@ -62,7 +62,7 @@ class Reply:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)  # with `logprobs` or `return_tokens`
-    others: list["Reply"] = field(default_factory=list)  # a whole answer's choices after the first
+    others: list["Reply"] = field(default_factory=list)  # a whole reply's choices after the first
 
     @classmethod
     def of(cls, output: ChoiceOutput) -> Self:

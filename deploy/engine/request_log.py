@@ -1,6 +1,6 @@
-"""What each request leaves behind: its timings in histograms, and one line in the log.
+"""Records each request's timings in histograms, and in one line of the log.
 
-The line holds numbers and our own words only. An error's message may quote the request, so it is
+The line holds only numbers and our own words. An error's message may quote the request, so it is
 left out.
 """
 
@@ -19,15 +19,15 @@ logger = logging.getLogger("eyrie.requests")
 
 _BUCKETS_S = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
 _TIMINGS = {
-    "queue": ("request_queue_time_seconds", "From admission until it got KV pages"),
+    "queue": ("request_queue_time_seconds", "Time in the scheduler's queue"),
     "first_token": ("time_to_first_token_seconds", "From arrival to the first token"),
-    "each_token": ("request_time_per_output_token_seconds", "A request's mean after its first"),
+    "each_token": ("request_time_per_output_token_seconds", "Mean time per later token"),
     "total": ("e2e_request_latency_seconds", "From arrival to the end, if it finished"),
 }
 
 
 class RequestStats:
-    """One request, from its arrival."""
+    """One API request's counts and timings, from its arrival."""
 
     def __init__(self) -> None:
         self.id = uuid.uuid4().hex
@@ -49,7 +49,7 @@ class RequestStats:
             self._num_first_tokens, self._first_at = self._num_tokens, self._last_at
 
     def counts(self) -> dict[str, int]:
-        """Of its first prompt, and of all its answers."""
+        """The counts for its first prompt, and the completion tokens of all its choices."""
         if not self._choices:
             return {}
         first = self._choices[0]
@@ -63,7 +63,7 @@ class RequestStats:
         }
 
     def seconds(self) -> dict[str, float]:
-        """Those of the timings that it got as far as."""
+        """The timings of the stages that the request has reached."""
         seconds = {}
         if self.scheduled:
             seconds["queue"] = self.scheduled.queue_time_s
@@ -102,6 +102,6 @@ class RequestLogger:
         except EyrieError as error:
             self.log(stats, str(error.status))
             raise
-        except BaseException as error:  # what is no `Exception` is a cancellation
+        except BaseException as error:  # anything that is not an `Exception` is a cancellation
             self.log(stats, "500" if isinstance(error, Exception) else "abort")
             raise

@@ -1,4 +1,4 @@
-"""What one replica can say of itself, for routes that describe them all."""
+"""One replica's status, for the routes that describe all the replicas."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

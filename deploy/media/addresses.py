@@ -23,7 +23,7 @@ _NOT_PUBLIC = [
         "224.0.0.0/3",  # multicast, reserved and broadcast
         "2001::/23",  # protocols, among them Teredo, which wraps an IPv4 address
         "2001:db8::/32",  # documentation
-        "2002::/16",  # 6to4, which does too
+        "2002::/16",  # 6to4, which also wraps an IPv4 address
         "3fff::/20",  # documentation
     )
 ]
@@ -32,7 +32,10 @@ _NAT64 = ip_network("64:ff9b::/96")  # how a machine with only IPv6 reaches an I
 
 
 def is_public(host: str) -> bool:
-    """False for anything but an address in its usual spelling: libraries differ on the others."""
+    """Returns False unless `host` is an address in its usual spelling.
+
+    Libraries differ on the rest.
+    """
     try:
         address = ip_address(host)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Fetches the pictures that a request links to, within limits and from allowed addresses only."""
+"""Fetches a request's image URLs, within limits and only from the addresses that are allowed."""
 
 import asyncio
 import socket
@@ -37,7 +37,7 @@ class FetchLimits:
 
 
 class FetchError(Exception):
-    """The message quotes nothing that a server sent, which may not be the caller's to read."""
+    """The message quotes nothing from the remote server, which may be private."""
 
     def __init__(self, url: str, cause: str) -> None:
         super().__init__(cause)
@@ -45,7 +45,7 @@ class FetchError(Exception):
 
 
 class _NotPublicError(OSError):
-    """An `OSError`, so that the host's other addresses are still tried."""
+    """This is an `OSError`, so that aiohttp still tries the host's other addresses."""
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,14 @@ class UrlFetcher:
     async def fetch(
         self, urls: Iterable[str], reserve: Reserve = lambda num_bytes: None
     ) -> dict[str, bytes]:
-        """The file at each link. The first failure stops the rest, as cancelling does.
+        """The file at each URL. The first failure cancels the other downloads.
 
-        `reserve` is called with the size of each piece that arrives, and may refuse it by raising.
+        `reserve` is called with the size of each chunk that arrives, and may refuse it by raising.
         """
         if not (distinct := list(dict.fromkeys(urls))):
             return {}
         if self.policy == "off":
-            raise FetchError(distinct[0], "links are not fetched (--image-links is off)")
+            raise FetchError(distinct[0], "URLs are not fetched (--image-links is off)")
         try:
             async with self._open_session() as session, asyncio.TaskGroup() as group:
                 downloads = _Downloads(session, self.limits, reserve)
@@ -74,7 +74,7 @@ class UrlFetcher:
         return {url: task.result() for url, task in tasks.items()}
 
     def _open_session(self) -> aiohttp.ClientSession:
-        """One for each request, so that callers share no connection and no answer from DNS."""
+        """Each request has its own session, so callers share no connection or DNS result."""
         connector = aiohttp.TCPConnector(
             limit=self.limits.num_at_once,
             resolver=self.resolver,
@@ -85,7 +85,7 @@ class UrlFetcher:
             headers=_HEADERS,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
-            trust_env=False,  # a proxy would hide the address, and .netrc lend out passwords
+            trust_env=False,  # a proxy would hide the address, and .netrc would send passwords
         )
 
 
@@ -98,7 +98,7 @@ def _public_socket(target: aiohttp.AddrInfoType) -> socket.socket:
 
 
 def _as_written(url: str) -> URL:
-    """aiohttp would respell escapes such as %2F, which voids a signed link."""
+    """Keep the URL's escapes. aiohttp would rewrite some, such as %2F, which voids a signed URL."""
     parts = urlsplit(url)
     path, query = (
         quote(part, _LEFT_AS_WRITTEN, errors="surrogateescape")
@@ -109,7 +109,7 @@ def _as_written(url: str) -> URL:
 
 
 class _Downloads:
-    """Those of one request, which share a deadline and an allowance of bytes."""
+    """The downloads of one request, which share a deadline and a limit on bytes."""
 
     def __init__(
         self, session: aiohttp.ClientSession, limits: FetchLimits, reserve: Reserve
@@ -120,7 +120,7 @@ class _Downloads:
 
     async def get(self, url: str) -> bytes:
         if len(url) > _MAX_URL_LENGTH:
-            raise FetchError(url, f"its link is longer than {_MAX_URL_LENGTH:,} characters")
+            raise FetchError(url, f"its URL is longer than {_MAX_URL_LENGTH:,} characters")
         try:
             async with asyncio.timeout_at(self._deadline):
                 return await self._follow(url)
@@ -139,12 +139,12 @@ class _Downloads:
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     return await self._read(url, response)
             if not is_http_url(location := urljoin(location, response.headers["Location"])):
-                raise FetchError(url, "its link redirects to something that is not an http(s) link")
-        raise FetchError(url, f"its link redirects more than {self._limits.num_redirects} times")
+                raise FetchError(url, "its URL redirects to something that is not an http(s) URL")
+        raise FetchError(url, f"its URL redirects more than {self._limits.num_redirects} times")
 
     async def _read(self, url: str, response: aiohttp.ClientResponse) -> bytes:
         if response.status != 200:
-            raise FetchError(url, f"its link was answered with HTTP status {response.status}")
+            raise FetchError(url, f"its URL was answered with HTTP status {response.status}")
         self._check_size(url, response.content_length or 0)
         chunks, size = list[bytes](), 0
         async for chunk in response.content.iter_any():  # already decompressed
@@ -159,24 +159,22 @@ class _Downloads:
         if size > (limit := self._limits.file_bytes):
             raise FetchError(url, f"the file is larger than {limit / 2**20:g} MiB; scale it down")
         if self._num_bytes > (limit := self._limits.request_bytes):
-            raise FetchError(url, f"the request's links bring more than {limit / 2**20:g} MiB")
+            raise FetchError(url, f"the request's URLs bring more than {limit / 2**20:g} MiB")
 
     def _explain(self, error: Exception) -> str:
         match error:
             case aiohttp.ClientConnectorError(os_error=_NotPublicError()):
-                return (
-                    "its link leads to an address that is not public; --image-links all allows it"
-                )
+                return "its URL leads to an address that is not public; --image-links all allows it"
             case TimeoutError():
                 seconds = self._limits.request_seconds
-                return f"it did not arrive in the {seconds:g} seconds that a request's links get"
+                return f"it did not arrive in the {seconds:g} seconds that a request's URLs get"
             case aiohttp.ClientConnectorDNSError():
-                return "its link's host was not found"
+                return "its host was not found"
             case aiohttp.ClientSSLError():
-                return "its link's host failed the TLS handshake, or its certificate is not trusted"
+                return "its host failed the TLS handshake, or its certificate is not trusted"
             case aiohttp.ClientConnectorError():
-                return "its link's host could not be reached"
+                return "its host could not be reached"
             case ValueError():
-                return "its link is not a valid URL"
+                return "its URL is not a valid URL"
             case _:
-                return "its link's host broke off, or did not answer in HTTP"
+                return "its host broke off, or did not answer in HTTP"

@@ -1,4 +1,4 @@
-"""Identifies pictures, and remembers which prompt tokens each one becomes."""
+"""Hashes images, and caches the prompt tokens that each one becomes."""
 
 import asyncio
 import hashlib
@@ -22,7 +22,7 @@ _CAPACITY = 1024
 
 @dataclass(frozen=True)
 class ImageInput:
-    """One page of a file, with the settings that the processor is to get it with."""
+    """One page of a file, with its settings for the image processor."""
 
     file: ImageFile
     page: int
@@ -31,7 +31,7 @@ class ImageInput:
 
     @cached_property
     def digest(self) -> bytes:
-        """Of the whole file, so that its shape, palette and orientation all count."""
+        """The hash covers the whole file, so that its shape, palette and orientation all count."""
         rest = json.dumps([self.page, self.settings, self.cache_salt], sort_keys=True)
         return hashlib.sha256(self.file.file_hash + rest.encode()).digest()
 
@@ -42,14 +42,15 @@ class Measured(NamedTuple):
 
 
 class LayoutCache:
-    """A known picture is neither decoded nor preprocessed again."""
+    """An image that is in the cache is neither decoded nor preprocessed again."""
 
     def __init__(self, model: MultimodalModel) -> None:
         self.model = model
         self._known: OrderedDict[bytes, Measured] = OrderedDict()
         self._lock = threading.Lock()
-        # Few, as a large picture takes much memory; apart, so that no other request waits for one.
-        self._threads = ThreadPoolExecutor(2, "eyrie-pictures")
+        # There are few threads, since a large image takes much memory. They are a separate pool, so
+        # that requests without new images never wait for them.
+        self._threads = ThreadPoolExecutor(2, "eyrie-images")
         try:
             for settings in (
                 model.default_settings,
@@ -79,7 +80,7 @@ class LayoutCache:
             return self._known.get(digest)
 
     def _learn(self, image_input: ImageInput) -> Measured:
-        # An earlier job may have had the same picture.
+        # An earlier job may have had the same image.
         measured = self._recall(image_input.digest) or self._measure(image_input)
         with self._lock:
             self._known[image_input.digest] = measured

@@ -1,4 +1,4 @@
-"""Gets the file of each image in a conversation, from its data URL or its link."""
+"""Gets the file of each image in a conversation, from its data URL or its http(s) URL."""
 
 import asyncio
 import hashlib
@@ -20,7 +20,7 @@ class ImageLoader:
         self._fetcher = UrlFetcher(settings.image_links)
 
     async def load(self, messages: Sequence[Message], reserve: Reserve) -> list[Message]:
-        """A copy with an `ImageFile` for each `ImageSource`. `reserve` is told of each byte fetched."""
+        """A copy with an `ImageFile` for each `ImageSource`. `reserve` counts fetched bytes."""
         sources = [
             part for each in messages for part in each.parts if isinstance(part, ImageSource)
         ]

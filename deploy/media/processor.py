@@ -1,4 +1,4 @@
-"""Puts a request's pictures into its prompt, scaled down if they would not fit otherwise."""
+"""Puts a request's images into its prompt, and scales them down if they would not fit."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,8 +12,8 @@ from eyrie.deploy.media.layouts import ImageInput, LayoutCache
 from eyrie.deploy.media.loader import refuse_image
 from eyrie.models.multimodal import ImageLayout, MultimodalModel
 
-_MIN_EMBEDDINGS = 64  # a smaller picture shows too little, and the client had better get an error
-# Coarse steps, so that a picture keeps its size, and its cached KV, as a conversation grows.
+_MIN_EMBEDDINGS = 64  # a smaller image shows too little, so the client gets an error instead
+# Coarse steps, so that an image keeps its size, and its cached KV, as a conversation grows.
 _STEP = 0.8
 
 
@@ -43,9 +43,9 @@ class ImageProcessor:
     async def insert_images(
         self, token_ids: list[int], files: Sequence[ImageFile], max_length: int, cache_salt: str
     ) -> tuple[list[int], list[PromptImage]]:
-        """Replace each marker token with its picture's layout.
+        """Replace each marker token with its image's layout.
 
-        The result passes `max_length` only if it does so with every picture at its smallest.
+        The result passes `max_length` only if it does so with every image at its smallest.
         """
         image_inputs = [
             image_input for file in files for image_input in self._pages_of(file, cache_salt)
@@ -53,8 +53,8 @@ class ImageProcessor:
         markers = [at for at, token in enumerate(token_ids) if token == self._model.marker_id]
         if len(markers) != len(image_inputs):
             raise RequestError(
-                f"the model's chat template placed {len(markers)} of the {len(image_inputs)} images; "
-                "put images in user messages"
+                f"the model's chat template placed {len(markers)} of the {len(image_inputs)} "
+                "images; put images in user messages"
             )
         originals = [
             _Sized(image_input, *await self._layouts.look_up(image_input))
@@ -66,8 +66,8 @@ class ImageProcessor:
         for number, (marker, sized) in enumerate(zip(markers, fitted, strict=True), 1):
             prompt += token_ids[done:marker]
             image = self._put_at(len(prompt), sized)
-            # With a token between any two images no step needs both, even for a drafter that
-            # reads one row ahead. A cache that holds one image can then serve any prompt.
+            # With a token between any two images no step needs both, even for a drafter that reads
+            # one token ahead. A cache that holds one image can then serve any prompt.
             if images and images[-1].positions[-1] + 1 == image.positions[0]:
                 raise RequestError(
                     f"the model's chat template leaves no token between images {number - 1} and "
@@ -91,7 +91,7 @@ class ImageProcessor:
         return [ImageInput(file, page, settings, cache_salt) for page in range(file.num_pages)]
 
     async def _fit(self, originals: list[_Sized], max_tokens: int) -> list[_Sized]:
-        """The largest pictures give way first: all share one limit, which falls until they fit."""
+        """The largest images shrink first: they all share one limit, which falls until they fit."""
         fitted = originals
         for limit in self._embedding_limits():
             is_cached_whole = all(each.num_embeddings <= self._max_embeddings for each in fitted)

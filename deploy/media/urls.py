@@ -1,4 +1,4 @@
-"""Pictures as they travel in a request body."""
+"""Image URLs: tells their kinds apart, and encodes and decodes data URLs."""
 
 import base64
 import binascii
@@ -28,10 +28,10 @@ def to_data_url(data: bytes) -> str:
 
 
 def from_data_url(url: str) -> bytes:
-    """The media type is not consulted: the bytes say what they are."""
+    """The media type is ignored, since the bytes themselves show the format."""
     if not (header := _DATA_URL.match(url)):
         raise RequestError(
-            "image_url.url must be an http(s) link, or a data URL such as "
+            "image_url.url must be an http(s) URL, or a data URL such as "
             "data:image/jpeg;base64,...; the server's own files are not read"
         )
     is_base64 = "base64" in (part.strip() for part in header[1].lower().split(";"))

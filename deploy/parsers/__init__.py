@@ -1,1 +1,1 @@
-"""How a model spells JSON, tool calls and reasoning: a grammar to hold it to, and a reader."""
+"""Parses reasoning and tool calls out of a completion, and writes the grammar that it follows."""

@@ -1,7 +1,7 @@
-"""A place in text that is still arriving.
+"""A position in text that is still arriving.
 
 A parser is a generator that is written as if it had the whole text, and yields where it must wait
-for more. So it cannot matter where the text was split, and it never has to start again.
+for more. So its result does not depend on how the text was split, and it never starts again.
 """
 
 import re
@@ -29,28 +29,28 @@ class Cursor:
         self._text, self._at, self._is_complete = self._text[self._at :] + text, 0, is_last
 
     def release(self) -> str:
-        """What was taken since the last release: syntax, or text that only looked like it."""
+        """Returns the text taken since the last release, which may have only looked like syntax."""
         held, self._held = self._held, []
         return "".join(held)
 
     def put_back(self) -> None:
-        """Takes back all that was taken since the last release."""
+        """Rewind to the last release."""
         self._text, self._at = self.release() + self._text[self._at :], 0
 
     def take_arrived(self) -> Parsing[str]:
-        """Some more text, or nothing at the end."""
+        """Take whatever text has arrived. Returns "" at the end."""
         yield from self.peek()
         self._held.append(self._advance(len(self._text)))
         return self._held[-1]
 
     def peek(self) -> Parsing[str]:
-        """The next character, or nothing at the end."""
+        """The next character, or "" at the end."""
         while self._at == len(self._text) and not self._is_complete:
             yield
         return self._text[self._at : self._at + 1]
 
     def take(self, *words: str) -> Parsing[str | None]:
-        """The longest of `words` that comes next."""
+        """Take the longest of `words` that comes next, if any does."""
         while not self._is_complete and any(map(self._may_become, words)):
             yield
         present = (word for word in words if self._text.startswith(word, self._at))
@@ -65,7 +65,7 @@ class Cursor:
         return self.take_run(_WHITESPACE)
 
     def copy_run(self, run: re.Pattern[str], write: Write) -> Parsing[None]:
-        """`run` is any number of characters of one class."""
+        """`run` must match any number of characters of one class."""
         while (yield from self.peek()):
             match = run.match(self._text, self._at)
             if not match or not match[0]:
@@ -76,7 +76,7 @@ class Cursor:
         return self.copy_run(_ANYTHING, write)
 
     def copy_until(self, markers: Collection[str], write: Write) -> Parsing[bool]:
-        """Takes the first marker, and says whether there was one."""
+        """Copy the text before the first marker, and take it. Returns whether there was one."""
         initials = re.escape("".join(marker[0] for marker in markers))
         harmless = re.compile(f"[^{initials}]*") if markers else _ANYTHING
         while (yield from self.peek()):
@@ -87,7 +87,7 @@ class Cursor:
         return False
 
     def copy_json(self, write: Write) -> Parsing[None]:
-        """One value. Only its end is looked for: the grammar has seen to the rest."""
+        """Copy one JSON value. This only looks for its end, since the grammar keeps it valid."""
         depth = 0
         while True:
             yield from self.copy_run(_BETWEEN_PUNCTUATION, write)

@@ -31,9 +31,9 @@ _REASONING_TAGS = [ReasoningTags("<think>", "</think>"), ReasoningTags("[THINK]"
 def find_tool_format(
     asked: ToolCallFormat, template: str, added_tokens: Container[str]
 ) -> ToolFormat | None:
-    """None if the template has a format of its own that is not known here."""
+    """Returns None if the template has a format of its own that Eyrie does not know."""
     if not _knows_tools(template):
-        return HERMES  # in which the prompt then describes the tools, whatever was asked
+        return HERMES  # Eyrie then describes the tools in this format, whatever was asked
     if asked == "auto":
         return next((found for fits, found in _CALL_FORMATS if fits(template)), None)
     has_args = "[ARGS]" in (template if "[TOOL_CALLS]" in template else added_tokens)

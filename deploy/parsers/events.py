@@ -16,7 +16,7 @@ class ReasoningDelta:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """In a stream, a call's first piece has its `id` and `name`, and the rest add `arguments`."""
+    """In a stream, a call's first event has its `id` and `name`, and later ones add `arguments`."""
 
     index: int
     id: str = ""

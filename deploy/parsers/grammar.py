@@ -1,4 +1,4 @@
-"""The grammar of a whole answer: perhaps reasoning, and then text, JSON or tool calls."""
+"""Writes a whole completion's grammar: optional reasoning, and then text, JSON or tool calls."""
 
 from collections.abc import Mapping
 
@@ -11,16 +11,16 @@ from eyrie.deploy.structured.lark import Lark, either, literal
 
 def write_grammar(spec: OutputSpec, token_ids: Mapping[str, int]) -> str | None:
     lark = Lark(token_ids)
-    answers = [] if spec.content is None else [write_json(spec.content, lark)]
+    alternatives = [] if spec.content is None else [write_json(spec.content, lark)]
     if spec.calls:
         rules = _CallRules(spec.calls, lark)
-        answers += ["TEXT?", *rules.after_text()] if spec.allows_free_text else rules.at_once()
+        alternatives += ["TEXT?", *rules.after_text()] if spec.allows_free_text else rules.at_once()
     elif spec.banned_calls and spec.allows_free_text:
-        answers.append(_write_text_without(spec.banned_calls, lark))
-    if not answers:
+        alternatives.append(_write_text_without(spec.banned_calls, lark))
+    if not alternatives:
         return None
     reasoning = _write_reasoning(spec.reasoning, spec, lark) if spec.reasoning else ""
-    return lark.finish(f"{reasoning} {either(answers)}")
+    return lark.finish(f"{reasoning} {either(alternatives)}")
 
 
 def _write_reasoning(reasoning: ReasoningSpec, spec: OutputSpec, lark: Lark) -> str:
@@ -36,53 +36,56 @@ def _write_reasoning(reasoning: ReasoningSpec, spec: OutputSpec, lark: Lark) -> 
 
 
 def _write_text_without(calls: ToolCallSpec, lark: Lark) -> str:
-    tool_format = calls.format
-    beginnings = [f"TEXT? {literal(opener)}" for opener in tool_format.openers]
-    if not tool_format.needs_opener:
-        beginnings.append(_spell_head(tool_format, either(map(literal, calls.names))))
+    fmt = calls.format
+    beginnings = [f"TEXT? {literal(opener)}" for opener in fmt.openers]
+    if not fmt.needs_opener:
+        beginnings.append(_spell_head(fmt, either(map(literal, calls.names))))
     return f"{lark.text_without(beginnings)}?"
 
 
-def _spell_head(tool_format: ToolFormat, name: str) -> str:
-    """Without an opener, it is text until a tool is named and the arguments are about to begin."""
-    after = spell_phrase(tool_format.after_name).removesuffix("BLANKS?")
-    return f"BLANKS? {spell_phrase(tool_format.opening + tool_format.before_name)} {name} BLANKS? {after}"
+def _spell_head(fmt: ToolFormat, name: str) -> str:
+    """The start of a call without an opener.
+
+    It counts as text until its arguments are about to begin.
+    """
+    after = spell_phrase(fmt.after_name).removesuffix("BLANKS?")
+    return f"BLANKS? {spell_phrase(fmt.opening + fmt.before_name)} {name} BLANKS? {after}"
 
 
 class _CallRules:
     def __init__(self, calls: ToolCallSpec, lark: Lark) -> None:
         self._lark = lark
-        self._format = tool_format = calls.format
-        self._gap = "GAP?" if tool_format.has_gaps else ""
+        self._format = fmt = calls.format
+        self._gap = "GAP?" if fmt.has_gaps else ""
         self._arguments = {
-            spelt: f"{tool_format.write_arguments(calls.parameters[name], lark)} {self._gap}"
+            spelt: f"{fmt.write_arguments(calls.parameters[name], lark)} {self._gap}"
             for spelt, name in calls.names.items()
         }
         named = either(
-            f"{literal(name)} {self._gap} {self._write(tool_format.after_name)} {arguments}"
+            f"{literal(name)} {self._gap} {self._write(fmt.after_name)} {arguments}"
             for name, arguments in self._arguments.items()
         )
-        call = lark.rule(f"{self._write(tool_format.before_name)} {named}")
-        end_of_call = self._write(tool_format.after_arguments)
-        others = f"({self._write(tool_format.separator)} {call} {end_of_call})*"
-        self._rest = f"{end_of_call} {others if calls.is_parallel else ''} {self._write(tool_format.closing)}"
+        call = lark.rule(f"{self._write(fmt.before_name)} {named}")
+        end_of_call = self._write(fmt.after_arguments)
+        others = f"({self._write(fmt.separator)} {call} {end_of_call})*"
+        self._rest = (
+            f"{end_of_call} {others if calls.is_parallel else ''} {self._write(fmt.closing)}"
+        )
         self._rest = self._rest.strip() and lark.rule(self._rest)
-        self._calls = lark.rule(f"{self._write(tool_format.opening)} {call} {self._rest}")
+        self._calls = lark.rule(f"{self._write(fmt.opening)} {call} {self._rest}")
 
     def at_once(self) -> list[str]:
-        tool_format, lark = self._format, self._lark
-        if tool_format.needs_opener:
-            return [f"{either(map(lark.word, tool_format.openers))} {self._gap} {self._calls}"]
-        # An opener that is not a token of this model's is better left out than spelt.
-        openers = lark.any_token_of(tool_format.openers)
+        fmt, lark = self._format, self._lark
+        if fmt.needs_opener:
+            return [f"{either(map(lark.word, fmt.openers))} {self._gap} {self._calls}"]
+        # An optional opener is offered only if the model has a token for it.
+        openers = lark.any_token_of(fmt.openers)
         return [self._calls, *(f"{opener} {self._gap} {self._calls}" for opener in openers)]
 
     def after_text(self) -> list[str]:
-        tool_format = self._format
-        opened = (
-            f"{either(map(self._lark.leading_to, tool_format.openers))} {self._gap} {self._calls}"
-        )
-        return [opened] if tool_format.needs_opener else [opened, self._without_opener()]
+        fmt = self._format
+        opened = f"{either(map(self._lark.leading_to, fmt.openers))} {self._gap} {self._calls}"
+        return [opened] if fmt.needs_opener else [opened, self._without_opener()]
 
     def _without_opener(self) -> str:
         firsts = (

@@ -1,4 +1,4 @@
-"""Decides the form of each request's answer, in the way that the served model writes."""
+"""Works out what a request's completion may contain, in the format that the model writes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,19 +32,19 @@ from eyrie.deploy.structured.json_schema.shape_builder import build_arguments, b
 from eyrie.deploy.structured.json_schema.shapes import Shape
 from eyrie.deploy.structured.validator import check_schema
 
-_NUM_ENDING_TOKENS = 32  # enough for a tag and its blank lines, even at a token for each byte
+_NUM_ENDING_TOKENS = 32  # enough for a tag and its whitespace, even at one token per byte
 _NO_PARAMETERS: JsonObject = {"additionalProperties": False}
 
 
 @dataclass(frozen=True)
 class OutputConstraints:
-    grammar: str | None  # Lark for the whole answer but its end token; None if it is free
-    markers: frozenset[int]  # the special tokens that the reader must be given spelt out
+    grammar: str | None  # Lark for the whole completion except its end token; None for free text
+    markers: frozenset[int]  # the special tokens that the parser must be given as text
     spec: OutputSpec
     schemas: StrictSchemas
     matchers: ContentAndCallMatchers | None
 
-    # Each choice has one of each of these.
+    # Each choice gets its own parser, splitter and check.
 
     def parser(self) -> OutputParser:
         is_plain = not (self.spec.reasoning or self.spec.calls)
@@ -78,7 +78,7 @@ class OutputFormat:
         json_schema: JsonObject | None,
         prompt_ids: Sequence[int],
     ) -> OutputConstraints:
-        """Raises RequestError for what cannot be honoured."""
+        """Raises `RequestError` for a schema or a tool that cannot be enforced."""
         content, schema = _compile_content(json_schema)
         spec, parameters = OutputSpec(content=content), dict[str, JsonObject]()
         if conversation:
@@ -89,8 +89,9 @@ class OutputFormat:
         return OutputConstraints(grammar, markers, spec, schemas, _compile_matchers(spec))
 
     def _reasoning_spec(self, spec: OutputSpec, prompt_ids: Sequence[int]) -> ReasoningSpec | None:
-        # A model that never reasons may share its vocabulary with one that does. Where a grammar
-        # denies it the word that it wants, it must not be offered a tag instead.
+        # A model that never reasons may share its vocabulary with one that does. If a grammar
+        # denies such a model the token that it wants, it must not be offered a reasoning tag
+        # instead.
         tags = self._template_tags or (self._vocabulary_tags if spec.allows_free_text else None)
         if tags is None:
             return None
@@ -105,7 +106,7 @@ class OutputFormat:
     def _with_calls(
         self, spec: OutputSpec, conversation: Conversation
     ) -> tuple[OutputSpec, dict[str, JsonObject]]:
-        """It also returns the schemas of the strict tools."""
+        """Returns the spec with the tools added, and the schemas of the strict tools."""
         choice, tools = conversation.tool_choice, conversation.tools
         check_size([tool.parameters for tool in tools], "tools")
         tool_format = self._tool_format

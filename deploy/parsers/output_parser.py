@@ -1,4 +1,4 @@
-"""Sorts an answer's text into reasoning, content and tool calls, as it comes."""
+"""Parses a completion's text into reasoning, content and tool-call events as it arrives."""
 
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -12,7 +12,7 @@ from eyrie.deploy.structured.byte_matcher import ByteMatcher
 
 @dataclass(frozen=True)
 class ContentAndCallMatchers:
-    """The grammars of JSON content and of calls, where no marker tells them apart."""
+    """Tells JSON content from a call by their grammars, where no marker does."""
 
     content: ByteMatcher
     calls: ByteMatcher
@@ -20,7 +20,7 @@ class ContentAndCallMatchers:
 
 class OutputParser(Protocol):
     def feed(self, text: str, is_last: bool) -> list[Event]:
-        """What is now certain. Joined, the parts are the same wherever the text was split."""
+        """The events that are now certain. Joined, they are the same however the text was split."""
 
 
 class PlainTextParser:
@@ -89,18 +89,19 @@ class ReasoningAndCallParser:
             yield from self._read_calls(calls)
         if not (is_opened or self._num_calls or calls.is_required):
             content = _Trimmed(self._add_content)
-            content.write(cursor.release())  # which only looked like a call
+            content.write(cursor.release())  # this text only looked like a call
             # Within JSON content, an opener can only be part of a string.
             openers = tool_format.openers if allows_free_text else ()
             if (yield from cursor.copy_until(openers, content.write)):
                 yield from self._read_calls(calls)
             else:
                 content.keep_whitespace()
-        # The grammar allows only syntax here: the calls' closing, or the stump of one more.
+        # The grammar allows only syntax here: the calls' closing, or the start of a call that was
+        # cut off.
         yield from cursor.copy_rest(lambda _: None)
 
     def _may_be_calls(self) -> Parsing[bool]:
-        """JSON that only the content's grammar has bound must not be read as a call."""
+        """Returns False for JSON that matches the content's grammar but not that of the calls."""
         if self._matchers is None:
             return True
         cursor = self._cursor
@@ -137,7 +138,7 @@ class ReasoningAndCallParser:
 
 
 class ReasoningSplitter:
-    """Finds where the answer begins, and drops nothing. Stop strings apply only from there."""
+    """Finds where the content begins, and drops no text. Stop strings apply only from there."""
 
     def __init__(self, reasoning: ReasoningSpec) -> None:
         self._cursor = Cursor()
@@ -146,7 +147,7 @@ class ReasoningSplitter:
         self._parsing = self._read(reasoning)
 
     def split(self, text: str, is_last: bool) -> tuple[str, str]:
-        """What is now certain to be reasoning, with its tags and blanks, and to be the answer."""
+        """The text that is now certain to be reasoning (with its tags), and to be content."""
         self._cursor.add(text, is_last)
         next(self._parsing, None)
         parts = "".join(self._before), "".join(self._content)
@@ -171,7 +172,7 @@ def _open_reasoning(reasoning: ReasoningSpec, cursor: Cursor) -> Parsing[bool]:
 
 
 class _Trimmed:
-    """Holds back the blanks at the end of a text, as they may only lead up to a marker."""
+    """Holds back the whitespace at the end of a text, since a marker may follow it."""
 
     def __init__(self, write: Write) -> None:
         self._write = write

@@ -1,4 +1,4 @@
-"""What one answer may consist of. Its grammar and its reader are both made from this."""
+"""What one completion may consist of. Its grammar and its parser are both made from this."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ class ReasoningTags:
 @dataclass(frozen=True)
 class ReasoningSpec:
     tags: ReasoningTags
-    has_begun: bool  # in the prompt
-    is_separate: bool  # from the content
+    has_begun: bool  # the prompt ends with the start tag
+    is_separate: bool  # reasoning is reported separately from the content
 
 
 @dataclass(frozen=True)
 class ToolCallSpec:
     format: ToolFormat
-    parameters: Mapping[str, Shape]  # of each tool that may be called
+    parameters: Mapping[str, Shape]  # by the name of each tool that may be called
     is_required: bool = False
     is_parallel: bool = False
 
@@ -38,8 +38,9 @@ class ToolCallSpec:
 class OutputSpec:
     reasoning: ReasoningSpec | None = None
     calls: ToolCallSpec | None = None
-    content: Shape | None = None  # if it is JSON
-    banned_calls: ToolCallSpec | None = None  # to tools that the prompt lists all the same
+    content: Shape | None = None  # set if the content must be JSON
+    # With tool_choice "none": tools that the prompt lists but that may not be called.
+    banned_calls: ToolCallSpec | None = None
 
     @property
     def allows_free_text(self) -> bool:
@@ -47,6 +48,6 @@ class OutputSpec:
 
     @property
     def words(self) -> list[str]:
-        """All that the reader looks for."""
+        """Every marker that the parser looks for."""
         tags = [self.reasoning.tags.start, self.reasoning.tags.end] if self.reasoning else []
         return tags + (self.calls.format.words if self.calls else [])

@@ -1,4 +1,4 @@
-"""The fixed words around a call's name and arguments, written to a grammar and read from text."""
+"""The fixed words around a call's name and arguments, which the grammar and the parser share."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class OptionalWords:
 
 @dataclass(frozen=True)
 class CharacterRun:
-    """Characters that mean nothing to us, such as an id that the model makes up."""
+    """Characters that the parser skips, such as a call id that the model makes up."""
 
     characters: str  # a regular expression's class
     count: int
@@ -30,12 +30,12 @@ Phrase: TypeAlias = tuple[str | OptionalWords | CharacterRun, ...]
 
 
 def write_phrase(phrase: Phrase, lark: Lark, gap: str) -> str:
-    """Each word may have a `gap` after it."""
+    """The phrase as a grammar rule, in which each word may have a `gap` after it."""
     return _write(phrase, lark.word, gap)
 
 
 def spell_phrase(phrase: Phrase) -> str:
-    """As part of a terminal: exactly the text that `read_phrase` takes."""
+    """The phrase as part of a terminal, which matches exactly the text that `read_phrase` takes."""
     return _write(phrase, literal, "BLANKS?")
 
 
@@ -52,7 +52,7 @@ def _write(phrase: Phrase, write_word: Callable[[str], str], gap: str) -> str:
 
 
 def read_phrase(phrase: Phrase, cursor: Cursor) -> Parsing[bool]:
-    """Takes as much as fits, and says whether that was all of it."""
+    """Take as much of the phrase as matches. Returns whether that was all of it."""
     for word in phrase:
         yield from cursor.take_whitespace()
         match word:

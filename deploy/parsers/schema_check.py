@@ -1,4 +1,4 @@
-"""Holds a finished answer to its whole schemas, of which a grammar may have enforced only part."""
+"""Validates a finished completion's JSON, since a grammar may enforce only part of a schema."""
 
 import json
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ from eyrie.deploy.structured.validator import find_fault
 @dataclass(frozen=True)
 class StrictSchemas:
     content: JsonObject | None
-    parameters: dict[str, JsonObject]  # of each strict tool
+    parameters: dict[str, JsonObject]  # by the name of each strict tool
 
     def __bool__(self) -> bool:
         return self.content is not None or bool(self.parameters)
 
 
 class SchemaCheck:
-    """One for each choice."""
+    """Collects one choice's content and calls, and validates them at the end."""
 
     def __init__(self, schemas: StrictSchemas, spec: OutputSpec) -> None:
         self._schemas, self._reasoning = schemas, spec.reasoning
@@ -33,7 +33,10 @@ class SchemaCheck:
         self._calls += (event for event in events if isinstance(event, ToolCall))
 
     def run(self, is_out_of_tokens: bool) -> None:
-        """Call it in a thread. Only an answer that ran out of tokens may have unfinished JSON."""
+        """Call it in a thread.
+
+        Only a completion that ran out of tokens may have unfinished JSON.
+        """
         texts = [
             (call.arguments, schema, f"the call to {call.name[:64]!r}", "tools")
             for call in join_calls(self._calls)
@@ -52,6 +55,6 @@ class SchemaCheck:
 
 def _is_whole(text: str) -> bool:
     try:
-        return not isinstance(json.loads(text), int | float)  # which may have lost digits
+        return not isinstance(json.loads(text), int | float)  # a number may have been cut short
     except (ValueError, RecursionError):
         return False

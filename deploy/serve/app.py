@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Serve is to let in more than our own queue holds, so that a 429 and /health get through.
+# Serve must let in more requests than our own queue holds, so that a 429 and /health get through.
 _SPARE_PLACES = 256
 _ENVIRONMENT = {
     # Nothing here blocks the loop, and a second thread would cost every token a hop.
@@ -54,7 +54,8 @@ class Replica:
         from eyrie.deploy.engine.engine import Engine
         from eyrie.deploy.engine.inputs import InputProcessor
 
-        if await asyncio.to_thread(find_peers):  # one may be draining, in the seats that we need
+        # A peer may be draining, and still hold the bundles that we need.
+        if await asyncio.to_thread(find_peers):
             timeout_s = settings.placement_timeout + settings.drain_timeout
             settings = settings.model_copy(update={"placement_timeout": timeout_s})
         pipeline, plan, notice = await launch(settings)
@@ -87,7 +88,10 @@ class Replica:
         return self._routes
 
     async def chat(self, body: dict[str, Any]) -> AsyncGenerator[Reply | EyrieError, None]:
-        """What `eyrie.Client` calls. An error is yielded: raised, Ray would bury it in a trace."""
+        """`eyrie.Client` calls this.
+
+        Errors are yielded, since Ray would bury a raised one in a trace.
+        """
         body["stream"] = True
 
         async def read(reservation: Reservation) -> GenerateRequest:
@@ -128,7 +132,7 @@ class Replica:
         return ReplicaStatus.of(self._engine, self._id)
 
     async def check_health(self) -> None:
-        """Serve replaces the replica once this keeps failing: when recovery has given up."""
+        """Fails once recovery has given up. Serve then replaces the replica."""
         self._coordinator.check_health()
 
     async def __del__(self) -> None:
@@ -169,10 +173,7 @@ def bind_replica(settings: Settings) -> serve.Application:
         health_check_timeout_s=10,
         max_constructor_retry_count=1,
         health_check_period_s=2,
-        ray_actor_options={
-            "num_cpus": 0,
-            "runtime_env": {"env_vars": _ENVIRONMENT},
-        },
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}},
     )
     application: serve.Application = deployment.bind(_with_absolute_paths(settings))
     return application
@@ -193,14 +194,14 @@ def _scaling(settings: Settings) -> dict[str, Any]:
 
 
 def find_http_address() -> tuple[str | None, int]:
-    """Where Serve's proxies really listen: whoever started Serve first decided that."""
+    """The address that Serve's proxies listen on, which whoever first started Serve chose."""
     client = serve.context._get_global_client()
     assert client is not None
     return client.http_config.host, client.http_config.port
 
 
 def _log_to_stdout() -> None:
-    """Ray keeps it in the replica's log file, and shows it where the app was deployed from."""
+    """Ray copies stdout to the replica's log file, and to the program that deployed the app."""
     handler, ours = logging.StreamHandler(sys.stdout), logging.getLogger("eyrie")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     ours.addHandler(handler)

@@ -1,4 +1,4 @@
-"""How `Client.connect()` finds a running `eyrie serve`: a file that only its user can read."""
+"""Lets `Client.connect()` find a running `eyrie serve`, through a file private to its user."""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _FILENAME = "server.json"
 
 
 @dataclass(frozen=True)
-class _Notice:
+class _ServerRecord:
     access: RayAccess
     port: int
     pid: int
@@ -27,27 +27,27 @@ class _Notice:
 
 @contextmanager
 def announce(access: RayAccess, port: int) -> Iterator[None]:
-    notice = _Notice(access, port, os.getpid(), psutil.Process().create_time())
+    record = _ServerRecord(access, port, os.getpid(), psutil.Process().create_time())
     with PrivateTempDir() as folder:
         (folder / _FILENAME).touch(0o600)
-        (folder / _FILENAME).write_bytes(msgspec.json.encode(notice))
+        (folder / _FILENAME).write_bytes(msgspec.json.encode(record))
         yield
 
 
 def find_server(port: int | None) -> RayAccess:
     """This user's newest server on this machine, or the one on `port`."""
-    notices = [notice for folder in list_private_temp_dirs() if (notice := _read(folder))]
-    if matches := [notice for notice in notices if port in (None, notice.port)]:
-        return max(matches, key=lambda notice: notice.started).access
+    records = [record for folder in list_private_temp_dirs() if (record := _read(folder))]
+    if matches := [record for record in records if port in (None, record.port)]:
+        return max(matches, key=lambda record: record.started).access
     where = f"on port {port}" if port else "on this machine"
     raise EyrieError(
         f"no `eyrie serve` of yours is ready {where}; start one, or give a Ray address"
     )
 
 
-def _read(folder: Path) -> _Notice | None:
+def _read(folder: Path) -> _ServerRecord | None:
     with suppress(OSError, msgspec.DecodeError, psutil.Error):
-        notice = msgspec.json.decode((folder / _FILENAME).read_bytes(), type=_Notice)
-        if abs(psutil.Process(notice.pid).create_time() - notice.started) < 2:
-            return notice
+        record = msgspec.json.decode((folder / _FILENAME).read_bytes(), type=_ServerRecord)
+        if abs(psutil.Process(record.pid).create_time() - record.started) < 2:
+            return record
     return None

@@ -1,4 +1,7 @@
-"""A private Ray on loopback, which contacts nobody and leaves the user's own Ray files alone."""
+"""Starts a private Ray on loopback.
+
+It contacts no other host, and leaves the user's Ray files alone.
+"""
 
 import atexit
 import logging
@@ -46,7 +49,8 @@ _OBJECT_STORE_BYTES = 256 << 20  # only request bodies pass through it
 @dataclass(frozen=True)
 class RayAccess:
     address: str
-    token_path: str | None = None  # None: the cluster is the user's, and so are the credentials
+    # None for the user's own cluster, which uses the user's credentials.
+    token_path: str | None = None
 
 
 def init() -> None:
@@ -59,7 +63,7 @@ def init() -> None:
 
 @contextmanager
 def private_ray() -> Iterator[RayAccess]:
-    """On leaving, every process of the cluster has ended and its files are gone."""
+    """When the context ends, every process of the cluster has ended and its files are gone."""
     others = set(psutil.Process().children())
     with PrivateTempDir() as folder:
         token_path = folder / "token"
@@ -106,7 +110,7 @@ def join_ray(access: RayAccess) -> None:
 
 
 def _import_ray(token_path: Path | None = None) -> Any:
-    """With a token's path, first set this process up for the private cluster that it opens."""
+    """Import Ray. With a `token_path`, first set this process up for that private cluster."""
     if token_path:
         os.environ.update(_QUIET, RAY_AUTH_TOKEN_PATH=str(token_path))
         os.environ.pop("RAY_AUTH_TOKEN", None)  # it would win over the path
@@ -130,7 +134,7 @@ def _stand_in_home(folder: Path) -> Iterator[str]:
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     real_home = str(Path.home())
-    # Only this program's workers get the real home back. Those of one that joins need these.
+    # Only this program's workers get the real home back. Those of a program that joins need these.
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ.setdefault("XDG_CACHE_HOME", f"{real_home}/.cache")
     os.environ["HOME"] = str(folder)

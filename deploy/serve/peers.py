@@ -14,7 +14,7 @@ _TIMEOUT_S = 1.5
 
 
 async def ask_peers() -> list["ReplicaStatus"]:
-    """One that is still loading, or does not answer in time, is left out."""
+    """A replica that is still loading, or does not answer in time, is left out."""
     statuses = await asyncio.gather(*map(_ask, await asyncio.to_thread(find_peers)))
     return [status for status in statuses if status]
 
@@ -22,7 +22,7 @@ async def ask_peers() -> list["ReplicaStatus"]:
 async def _ask(actor: Any) -> "ReplicaStatus | None":
     status: ReplicaStatus | None = None
     with suppress(TimeoutError, ray.exceptions.RayActorError):
-        status = await asyncio.wait_for(actor.__ray_call__.remote(_tell), _TIMEOUT_S)
+        status = await asyncio.wait_for(actor.__ray_call__.remote(_own_status), _TIMEOUT_S)
     return status
 
 
@@ -34,11 +34,11 @@ def find_peers() -> list[Any]:
     actors: Any = ray.util.list_named_actors(all_namespaces=True)
     for actor in actors:
         if actor["name"].startswith(prefix) and actor["name"] != own_name:
-            with suppress(ValueError):  # it has just gone
+            with suppress(ValueError):  # the replica has just ended
                 peers.append(ray.get_actor(**actor))
     return peers
 
 
-def _tell(_: object) -> "ReplicaStatus | None":
+def _own_status(_: object) -> "ReplicaStatus | None":
     replica: Any = serve.get_replica_context().servable_object
     return replica.status() if replica else None

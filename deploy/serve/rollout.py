@@ -1,4 +1,4 @@
-"""Puts the application on a Ray that this process has joined, and takes it off again."""
+"""Deploys the application on a Ray cluster that this process has joined, and removes it again."""
 
 import logging
 import re
@@ -50,11 +50,11 @@ def is_deployed() -> bool:
 
 
 def roll_out(settings: Settings) -> Summary:
-    """It replaces any earlier deployment, whose running requests are left to finish."""
+    """This replaces any earlier deployment, whose running requests are left to finish."""
     with _in_one_line():
         try:
             handle = serve.run(bind_replica(settings), name=APP_NAME, logging_config=_LOGS)
-        except RuntimeError as error:  # which says only that the replica failed, and not why
+        except RuntimeError as error:  # this error says only that the replica failed, and not why
             app = serve.status().applications.get(APP_NAME)
             reports = [status.message for status in app.deployments.values()] if app else []
             raise StartupError("\n".join([str(error), *reports])) from None
@@ -71,7 +71,7 @@ def withdraw() -> None:
 
 @contextmanager
 def _in_one_line() -> Iterator[None]:
-    """Serve reports a replica's failure as text, trace and all."""
+    """Reduce Serve's report of a replica's failure, which includes a traceback, to its cause."""
     try:
         yield
     except Exception as error:

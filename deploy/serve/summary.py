@@ -10,12 +10,12 @@ from eyrie.cluster.topology import WorkerInfo
 
 @dataclass(frozen=True)
 class Summary:
-    """What a replica has to tell of itself, in terms that need no torch."""
+    """Plain data, so that the command can read it without importing torch."""
 
     workers: Sequence[WorkerInfo]
     scheduler_config: SchedulerConfig
     max_model_len: int
-    drafter: tuple[str, tuple[int, ...]] | None  # its name and taps
+    drafter: tuple[str, tuple[int, ...]] | None  # its name and its auxiliary layer ids
     notices: Sequence[str]
 
 

@@ -1,4 +1,4 @@
-"""Asks llguidance about a grammar by bytes, without the model's vocabulary."""
+"""Matches text against an llguidance grammar byte by byte, without the model's vocabulary."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -25,19 +25,19 @@ class ByteMatcher:
         lark = Lark({})
         grammar = lark.finish(lark.lexeme(body))
         matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=_LEXEME_LIMITS)
-        matcher.compute_bitmask()  # some faults show only now
+        matcher.compute_bitmask()  # some errors show only when a mask is computed
         return cls(matcher)
 
     @property
     def error(self) -> str:
-        """Why it does not compile or matches nothing, if that is so."""
+        """Why the grammar does not compile or matches nothing, or "" if it is sound."""
         return self._matcher.get_error()
 
     def copy(self) -> Self:
         return type(self)(self._matcher.deep_copy())
 
     def advance(self, text: str) -> bool:
-        """Says whether the grammar allows the text next. If not, the matcher is of no more use."""
+        """Returns whether the grammar allows the text next. If not, discard the matcher."""
         token_ids = list(text.encode())
         return self._matcher.try_consume_tokens(token_ids) == len(token_ids)
 

@@ -8,17 +8,18 @@ from llguidance import LLParserLimits
 from eyrie.deploy.json_values import JsonObject
 
 MAX_INDENT = 32
-# These keep one mask to some milliseconds, which the coordinator's loop can spare. A row has an
-# item for each property that may come next, and the initial fuel is for all of a request's tools.
+# These limits keep a mask to a few milliseconds, which the coordinator's loop can spare. An Earley
+# row has an item for each property that may come next. The initial fuel covers all of the tools.
 GRAMMAR_LIMITS = LLParserLimits(
     max_items_in_row=10_000, initial_lexer_fuel=10_000_000, verbose_errors=False
 )
 
-# All that may stand between two words. A model that is denied what it wants to say turns to
-# blanks, and would write them until its tokens ran out.
+# The whitespace allowed between two JSON tokens. It is bounded, since a model that is denied the
+# token that it wants turns to whitespace, and would write it until its tokens ran out.
 _GAP = rf"[ ]|\n{{1,2}}[ \t]{{0,{MAX_INDENT}}}"
 _COMMON = [
-    # So set, these rules share their lexer with the `%json` ones, and alternatives can mix them.
+    # With this option the rules share their lexer with the `%json` ones, so alternatives can mix
+    # them.
     '%llguidance {"ignore_once": true}',
     "gap: GAP?",
     f"GAP: /{_GAP}/",
@@ -43,7 +44,7 @@ class Lark:
         return self._names.setdefault((body, options), f"rule{len(self._names)}")
 
     def new_name(self) -> str:
-        """For a rule that is referred to before it is defined."""
+        """A name for a rule that is referred to before it is defined."""
         self._num_reserved += 1
         return f"part{self._num_reserved}"
 
@@ -57,7 +58,7 @@ class Lark:
         return self._names.setdefault((body, ""), f"LEXEME{len(self._names)}")
 
     def text_without(self, terminals: Iterable[str]) -> str:
-        """Any text that begins with none of them."""
+        """A terminal for any text that begins with none of `terminals`."""
         body = f"TEXT & ~({either(terminals)} TEXT?)"
         return self._names.setdefault((body, ""), f"TEXT{len(self._names)}")
 
@@ -65,11 +66,14 @@ class Lark:
         return f"<[{self._token_ids[word]}]>" if word in self._token_ids else literal(word)
 
     def trigger(self, terminal: str) -> str:
-        """Ends the free text that it competes with, the moment that it matches."""
+        """A lazy rule, which ends the free text that it competes with as soon as it matches."""
         return self.rule(terminal, "[lazy]")
 
     def leading_to(self, marker: str, lead: str = "TEXT") -> str:
-        """A reader sees only text, so a marker that is spelt out must count as its token does."""
+        """Text up to a marker.
+
+        The parser sees only text, so a spelt-out marker counts as its token.
+        """
         spelt = self.trigger(f"{lead}? {literal(marker)}")
         return f"({spelt} | {lead}? {self.word(marker)})" if marker in self._token_ids else spelt
 
@@ -83,7 +87,7 @@ def literal(text: str) -> str:
 
 
 def json_lexeme(schema: JsonObject) -> str:
-    """A string or a number, as llguidance writes it."""
+    """A lexeme for a string or a number, which llguidance compiles from this schema."""
     return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
 
 

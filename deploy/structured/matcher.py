@@ -1,4 +1,4 @@
-"""The tokens as bytes, and grammars over them. Both are llguidance's work."""
+"""llguidance's view of the vocabulary, and its matchers, which give a grammar's token masks."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -14,11 +14,11 @@ from eyrie.cluster.errors import RequestError
 from eyrie.deploy.structured.lark import GRAMMAR_LIMITS
 from eyrie.models.errors import first_line
 
-_WALK_S = 0.002  # after which a request's other drafts are not worth the wait of everyone else
+_WALK_S = 0.002  # the time for one request's masks, after which its remaining drafts are dropped
 
 
 class Vocabulary:
-    """Building it holds the interpreter's lock for up to a second, so do that before serving."""
+    """Building it holds the GIL for up to a second, so do that before serving."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: Collection[int]) -> None:
         self._eos_ids = frozenset(eos_ids)
@@ -47,7 +47,7 @@ class Vocabulary:
             LLMatcher, self.require(param), grammar.lark, log_level=0, limits=GRAMMAR_LIMITS
         )
         matcher = make()
-        matcher.compute_bitmask()  # some faults show only now
+        matcher.compute_bitmask()  # some errors show only when a mask is computed
         wrapped = LLGuidanceMatcher(matcher, make, self._eos_ids, param)
         wrapped.advance([])
         return wrapped
@@ -55,9 +55,10 @@ class Vocabulary:
 
 @dataclass
 class LLGuidanceMatcher:
-    """A matcher and its copies share a budget of states, which even a rejected draft draws on.
+    """A `GrammarMatcher`.
 
-    So one that gives out is made anew. Only if that one fails too is the grammar at fault.
+    A matcher and its copies share a budget of lexer states, which even a rejected draft uses up. So
+    a matcher that fails is rebuilt, and only if the new one fails too is the grammar at fault.
     """
 
     _matcher: LLMatcher
@@ -79,8 +80,8 @@ class LLGuidanceMatcher:
         return self._walk([])
 
     def advance(self, token_ids: list[int]) -> None:
-        """A matcher that has failed stays so. A fault in `look_ahead` is thus raised here."""
-        # One that has reached its grammar's end takes nothing more, not even an end token.
+        """A matcher that has failed stays failed, so an error in `look_ahead` is raised here."""
+        # A matcher at its grammar's end takes no more tokens, not even an end token.
         token_ids = [each for each in token_ids if each not in self._eos_ids]
         self._accepted_ids += token_ids
         if not self._matcher.is_error() and not self._matcher.consume_tokens(token_ids):
@@ -94,7 +95,7 @@ class LLGuidanceMatcher:
         self._matcher.consume_tokens(self._accepted_ids)
 
     def _walk(self, drafts: Sequence[int]) -> tuple[list[int], list[bytes]]:
-        """Where the grammar leaves only one token, that replaces the draft."""
+        """Where the grammar allows only one token, that token replaces the draft."""
         deadline = time.thread_time() + _WALK_S
         kept, masks = list[int](), [self._matcher.compute_bitmask()]
         for draft in drafts:

@@ -1,4 +1,4 @@
-"""Checks JSON against a whole schema, in a process that may be lost. Call it in a thread."""
+"""Validates JSON against a whole schema, in a child process that may be killed. Use a thread."""
 
 import atexit
 import json
@@ -17,7 +17,7 @@ _PROGRAM = Path(__file__).with_name("validator_process.py")
 
 
 class _Process:
-    """It ends by itself when its input closes, and so with the server."""
+    """The child exits when its input closes, and therefore when the server does."""
 
     def __init__(self) -> None:
         command, pipe = [sys.executable, "-P", str(_PROGRAM)], subprocess.PIPE
@@ -27,11 +27,11 @@ class _Process:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, question: bytes) -> bytes:
+    def call(self, request_line: bytes) -> bytes:
         """The reply is empty if the process has ended."""
         assert self._process.stdin and self._process.stdout
         with suppress(BrokenPipeError):
-            self._process.stdin.write(question + b"\n")
+            self._process.stdin.write(request_line + b"\n")
             self._process.stdin.flush()
         return self._process.stdout.readline()
 
@@ -45,22 +45,22 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 def check_schema(schema: JsonObject, deadline: CompileDeadline) -> None:
-    """Raises SchemaError if no answer could be checked against it."""
-    fault, spent_s = _ask(schema, None)
+    """Raises `SchemaError` if no JSON could be validated against the schema."""
+    fault, spent_s = _call(schema, None)
     if fault:
         raise SchemaError(fault)
     deadline.add_spent(spent_s)
 
 
 def find_fault(schema: JsonObject, text: str) -> str | None:
-    """What is wrong with the JSON, as the end of a sentence about it."""
-    return _ask(schema, text)[0]
+    """What is wrong with the JSON, as the end of a sentence about it, or None."""
+    return _call(schema, text)[0]
 
 
-def _ask(schema: JsonObject, text: str | None) -> tuple[str | None, float]:
+def _call(schema: JsonObject, text: str | None) -> tuple[str | None, float]:
     """Each thread has a process to itself, so a slow check delays no other."""
-    question, process = json.dumps([schema, text, MAX_CHECKING_S]).encode(), _take_process()
-    reply = process.ask(question)
+    request_line, process = json.dumps([schema, text, MAX_CHECKING_S]).encode(), _take_process()
+    reply = process.call(request_line)
     if reply and len(_idle) < _MAX_IDLE:
         _idle.append(process)
     else:

@@ -19,7 +19,7 @@ _MAX_QUOTED = 200
 
 
 def find_fault(schema: dict[str, Any], text: str | None) -> str | None:
-    """Of the text, or without one, of the schema itself."""
+    """What is wrong with the text or, if there is no text, with the schema itself."""
     try:
         validator = Draft202012Validator(schema, validate_formats=True, offline=True)
     except ValueError as error:
@@ -40,7 +40,7 @@ def find_fault(schema: dict[str, Any], text: str | None) -> str | None:
 
 
 def _find_cause(error: ValidationError) -> ValidationError:
-    """A union's fault is that of the alternative that was meant, if the others are plainly not."""
+    """For a union, the error of the one alternative that was plainly meant, if there is one."""
     branches: list[list[ValidationError]] = getattr(error.kind, "context", [])
     meant = [faults for faults in branches if not any(_rules_out(f, error) for f in faults)]
     return _find_cause(meant[0][0]) if len(meant) == 1 and meant[0] else error

@@ -27,7 +27,7 @@ class Runner(Protocol):
 
 class Experts(Protocol):
     def __call__(self, hidden: Tensor, expert_ids: Tensor) -> Tensor:
-        """Pass `hidden` [tokens, k, size] through the experts that `expert_ids` [tokens, k] names."""
+        """Pass `hidden` [tokens, k, size] through the experts in `expert_ids` [tokens, k]."""
 
 
 class DenseLayer(NamedTuple):
@@ -80,7 +80,7 @@ class Backend(Protocol):
         """`can_capture` says that `forward` could be captured in a CUDA graph."""
 
     def fuse_layers(self, layers: Sequence[DenseLayer], kv: PagedKV) -> Layers | None:
-        """One call for consecutive layers with the same RoPE, or None if there is no such kernel."""
+        """One call for consecutive layers with one RoPE, or None if there is no such kernel."""
 
     def patch_vision_tower(self, tower: nn.Module, load_linear: LoadLinear) -> None:
         """Replace modules of a transformers model with kernels, before its weights are loaded."""

@@ -1,1 +1,1 @@
-"""Drafters: they guess the next few tokens from the target's hidden states."""
+"""Drafters, which propose the next few tokens from the target's hidden states."""

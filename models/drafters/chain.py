@@ -1,4 +1,4 @@
-"""Drafts one token after another, each from the state that gave the last: all the EAGLEs' loop."""
+"""The drafting loop of EAGLE and Eagle-3: one token after another, each from the last's state."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import SupportsMultiModalEmbeddings
 from eyrie.models.spec import DecoderSpec
 
-TARGET_NORM = "target_norm"  # the name under which the target's final norm is lent
+TARGET_NORM = "target_norm"  # the name under which a drafter borrows the target's final norm
 
 
 def target_ids(d2t: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def target_ids(d2t: Tensor) -> Tensor:
 
 
 class DraftNetwork(Protocol):
-    """A kind of drafter's arithmetic, apart from attention."""
+    """What differs between kinds of drafter: the computation before and after the layers."""
 
     @property
     def layers(self) -> Sequence[DecoderLayer]: ...
@@ -35,10 +35,10 @@ class DraftNetwork(Protocol):
     def features(self, aux_hidden_states: Tensor) -> Tensor: ...
 
     def first_layer_inputs(self, features: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        """The first layer's normed input, and its skip path."""
+        """The first layer's normed input, and its residual."""
 
     def logits_and_features(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits over the draft vocabulary, and the features for the next step."""
+        """The logits over the draft vocabulary, and the features for the next step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +48,10 @@ class ChainSpec:
     target_size: int
     draft_vocab_size: int
     fc_bias: bool = False
-    # If set, the one tap is the target's last boundary, and is read through its final norm.
+    # If set, the drafter reads only the target's last hidden states, through its final norm.
     target_norm_eps: float | None = None
 
-    # Whether a sliding window stays put while a chain grows, as it does in unrolled training.
+    # Whether the sliding window stays in place while drafting, as it does in unrolled training.
     holds_window: ClassVar[bool] = False
 
     def network(self, weights: Weights) -> DraftNetwork:
@@ -63,7 +63,7 @@ class ChainSpec:
 
 
 class EagleDrafter:
-    """Drafts greedily. It embeds an image's placeholder id, so it declares no image support."""
+    """Drafts greedily. It embeds an image's placeholder token, and takes no image embeddings."""
 
     def __init__(self, weights: Weights, spec: ChainSpec, num_pages: int, page_size: int) -> None:
         self._spec, self._device_config = spec, weights.device_config
@@ -88,7 +88,8 @@ class EagleDrafter:
         )
         offsets = list(accumulate([0, *(span.length for span in block.spans)]))
         order, drafted = [], []
-        for count in sorted(set(block.num_proposals) - {0}):  # only an answer's end wants fewer
+        # They differ only at a completion's end.
+        for count in sorted(set(block.num_proposals) - {0}):
             chosen = [i for i, wanted in enumerate(block.num_proposals) if wanted == count]
             newest = self._device_config.indices(
                 [offsets[i] + block.num_valid[i] - 1 for i in chosen]
@@ -100,7 +101,8 @@ class EagleDrafter:
             (drafts,) = self._draft(accesses, *(part[newest] for part in unfinished))
             order += chosen
             drafted.append(drafts.flatten())
-        token_ids = iter(torch.cat(drafted).tolist() if drafted else ())  # the one wait for a card
+        # The step's only wait for the GPU.
+        token_ids = iter(torch.cat(drafted).tolist() if drafted else ())
         proposals = {i: list(islice(token_ids, block.num_proposals[i])) for i in order}
         return [proposals.get(i, []) for i in range(len(block.spans))]
 
@@ -113,9 +115,10 @@ class EagleDrafter:
         aux_hidden_states: Tensor,
         embeddings: Tensor,
     ) -> list[Tensor]:
-        """The target's real features replace the KV of earlier guesses.
+        """Write the KV for the target's hidden states, in place of that of the earlier drafts.
 
-        Rows after a rejection ride along: they are written again before anything attends to them.
+        Positions after a rejection are computed too, but are written again before any token reads
+        them.
         """
         return [
             *self._attend(all_metadata[0], self.network.features(aux_hidden_states), embeddings)
@@ -124,7 +127,7 @@ class EagleDrafter:
     def _draft_forward(
         self, all_metadata: Sequence[AttentionMetadata], attended: Tensor, hidden: Tensor
     ) -> list[Tensor]:
-        """One draft from each row, and one more for each packing."""
+        """Draft one token for each sequence, and one more for each entry of `all_metadata`."""
         drafts = []
         for metadata in [*all_metadata, None]:
             logits, features = self.network.logits_and_features(
@@ -138,7 +141,7 @@ class EagleDrafter:
     def _attend(
         self, metadata: AttentionMetadata, features: Tensor, embeddings: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Stops short of the last layer's `finish`, which only a row that drafts has use for."""
+        """Stops before the last layer's `finish`, which only the positions that draft need."""
         context, layers = ForwardContext(metadata), self.network.layers
         normed, hidden = self.network.first_layer_inputs(features, embeddings)
         attended = layers[0].mixer.mix(normed, context)
@@ -155,7 +158,7 @@ class EagleDrafter:
 
 
 class MultimodalEagleDrafter(EagleDrafter, SupportsMultiModalEmbeddings):
-    """One that was trained on the encoder's rows, in place of the placeholder's embedding."""
+    """A drafter that was trained on image embeddings, in place of the placeholder token's."""
 
     def embed(self, block: DraftBlock) -> Tensor:
         text = super().embed(block)

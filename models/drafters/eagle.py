@@ -1,4 +1,4 @@
-"""The first EAGLE: a few ordinary layers foresee the state that the target's head will read."""
+"""The first EAGLE: a few ordinary layers predict the hidden state that the LM head will read."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Eagle-3: its first layer reads a mix of several of the target's layers beside the next token."""
+"""Eagle-3: its first layer reads several of the target's hidden states and the next token."""
 
 from dataclasses import dataclass
 
@@ -22,9 +22,9 @@ def default_aux_layer_ids(target: DecoderSpec) -> list[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3Spec(ChainSpec):
-    norm_before_fc: bool = False  # one norm over all the taps
-    fc_norm: bool = False  # one norm for each tap
-    norm_before_residual: bool = False  # the skip path starts from the normed feature
+    norm_before_fc: bool = False  # one norm over all the auxiliary hidden states
+    fc_norm: bool = False  # one norm for each auxiliary layer
+    norm_before_residual: bool = False  # the residual starts from the normed features
     norm_output: bool = False  # the next step is fed the normed state
 
     holds_window = True
@@ -35,7 +35,7 @@ class Eagle3Spec(ChainSpec):
 
     @property
     def has_fc(self) -> bool:
-        """One that reads only what the target's head does has nothing to mix."""
+        """A drafter that reads only the target's last hidden states has no layers to combine."""
         return self.target_norm_eps is None
 
     def network(self, weights: Weights) -> "Eagle3Network":
@@ -43,7 +43,7 @@ class Eagle3Spec(ChainSpec):
 
 
 class Eagle3Network:
-    """The arithmetic that serving and training share. Each attends in its own way."""
+    """Serving and training share this, and each computes attention in its own way."""
 
     def __init__(self, weights: Weights, spec: Eagle3Spec) -> None:
         self._spec = spec

@@ -1,4 +1,4 @@
-"""What the cluster asks of any drafter: a block of features in, a few token ids out."""
+"""The interface of a drafter: a batch's hidden states go in, and a few token ids come out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,28 +14,26 @@ from eyrie.models.multimodal import ImageEmbeddings
 
 @dataclass(frozen=True)
 class DraftBlock:
-    """A batch that the target has just run. Row i pairs its features at i with token i+1."""
+    """A batch that the target has just run. Position i pairs its hidden states with token i+1."""
 
     request_ids: Sequence[str]
     spans: Sequence[Span]
-    num_valid: Sequence[int]  # each span's rows before its first rejected draft
+    num_valid: Sequence[int]  # each span's tokens before its first rejected draft
     num_proposals: Sequence[int]
-    aux_hidden_states: Tensor  # [tokens, boundaries * target width]
+    aux_hidden_states: Tensor  # [tokens, auxiliary layers * the target's hidden size]
     next_token_ids: Tensor  # [tokens]
-    images: ImageEmbeddings | None = (
-        None  # for `next_token_ids`; only if the drafter declares support
-    )
+    images: ImageEmbeddings | None = None  # for `next_token_ids`, if the drafter takes them
 
 
 class Drafter(Protocol):
     def propose(self, block: DraftBlock) -> list[list[int]]:
-        """For each span, at most `num_proposals` target ids to follow its last valid next token.
+        """For each span, at most `num_proposals` token ids to follow its last valid next token.
 
-        It is called for every batch, also one that wants no proposals, so its KV has no holes.
+        It is called for every batch, even one that wants no drafts, so that its KV has no holes.
         """
 
     def resize_kv(self, num_pages: int) -> None:
-        """What was cached is lost."""
+        """Drops the cached KV."""
 
 
 class DrafterPlan(Protocol):
@@ -46,11 +44,11 @@ class DrafterPlan(Protocol):
 
     @property
     def aux_layer_ids(self) -> tuple[int, ...]:
-        """The layer boundaries of the target to tap, ascending."""
+        """The target's layers to read, ascending. Id k means the hidden states after k layers."""
 
     @property
     def kv_size_per_token(self) -> int:
-        """Numbers that it caches for each token."""
+        """The number of elements that the drafter caches for each token."""
 
     @property
     def attention_range(self) -> AttentionRange:

@@ -1,4 +1,4 @@
-"""Finds an EAGLE or Eagle-3 checkpoint in any format, and lends it what it leaves to the target."""
+"""Reads an EAGLE or Eagle-3 checkpoint in any format. Missing tensors come from the target."""
 
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Sequence
@@ -44,13 +44,14 @@ class EaglePlan:
     def read(
         cls, checkpoint: Checkpoint, target: Target, aux_layer_ids: Sequence[int] | None = None
     ) -> Self:
-        """`aux_layer_ids` replace the taps that the checkpoint names."""
+        """`aux_layer_ids` replace the ones that the checkpoint names."""
         if mistral_eagle.recognises(checkpoint):
             checkpoint = replace(checkpoint, weight_files=(mistral_eagle.WEIGHTS,))
         with _reporting_errors(
             f"the drafter {checkpoint.name} does not fit {target.checkpoint.name}"
         ):
-            # The config alone shows most misfits, and spares a download. Tensors settle the rest.
+            # The config alone shows most mismatches, and spares a download. The tensors show the
+            # rest.
             _read(checkpoint, target.spec, (), aux_layer_ids)
             checkpoint.fetch_weights()
             tensors = checkpoint.tensors(_RENAMES)
@@ -83,7 +84,7 @@ class EaglePlan:
         return self.drafter_config.drafter(weights, self.drafter_config.spec, num_pages, page_size)
 
     def weights(self, backend: Backend) -> Weights:
-        """Its own tensors, and the target's for those that it leaves out."""
+        """The drafter's own tensors, and the target's in place of those that it leaves out."""
         own, target_weights = self.checkpoint.tensors(_RENAMES), self.target.weights(backend)
         names, size = self.target.spec.names, self.drafter_config.spec.draft_vocab_size
         borrowed: dict[str, Tensor] = {
@@ -152,5 +153,5 @@ def _reporting_errors(what: str) -> Iterator[None]:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"]))
         raise CheckpointError(f"{what}: in its config, {where}: {fault['msg']}") from None
-    except Exception as error:  # ours; and transformers validates with errors of many kinds
+    except Exception as error:  # our own, and the many kinds that transformers' validation raises
         raise CheckpointError(f"{what}: {first_line(error)}") from None

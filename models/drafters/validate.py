@@ -1,4 +1,4 @@
-"""Checks that a drafter fits its target. One that does not would run, and never be right."""
+"""Checks that a drafter fits its target. One that does not would run, but never be accepted."""
 
 import logging
 from collections import UserDict
@@ -22,7 +22,8 @@ def check_dimensions(spec: ChainSpec, target: DecoderSpec) -> None:
     mismatches = []
     if spec.target_size != target.hidden_size:
         mismatches.append(
-            f"it reads hidden states of width {spec.target_size}, the target's are {target.hidden_size}"
+            f"it reads hidden states of width {spec.target_size}, "
+            f"the target's are {target.hidden_size}"
         )
     if spec.decoder.vocab_size != target.vocab_size:
         mismatches.append(
@@ -30,13 +31,13 @@ def check_dimensions(spec: ChainSpec, target: DecoderSpec) -> None:
         )
     if len(set(spec.aux_layer_ids) & set(range(target.num_layers + 1))) != len(spec.aux_layer_ids):
         mismatches.append(
-            f"it taps the layer boundaries {list(spec.aux_layer_ids)}, which must be distinct and "
+            f"it reads the auxiliary layers {list(spec.aux_layer_ids)}, which must be distinct and "
             f"within the target's {target.num_layers} (eagle_aux_hidden_state_layer_ids in "
             "--speculative-config replaces them)"
         )
     if spec.target_norm_eps is not None and spec.aux_layer_ids != (target.num_layers,):
         mismatches.append(
-            f"it can tap only layer {target.num_layers}, not {list(spec.aux_layer_ids)}"
+            f"it can read only layer {target.num_layers}, not {list(spec.aux_layer_ids)}"
         )
     if mismatches:
         raise CheckpointError("; ".join(mismatches))
@@ -50,7 +51,8 @@ def check_tensors(spec: ChainSpec, tensors: TensorFiles) -> None:
     for name in ("embed_tokens.weight", "lm_head.weight"):
         if name not in tensors and hidden_size != spec.target_size:
             raise CheckpointError(
-                f"it has no {name}, and at width {hidden_size} cannot borrow one of {spec.target_size}"
+                f"it has no {name}, and at width {hidden_size} "
+                f"cannot borrow one of {spec.target_size}"
             )
     borrowed = {
         "d2t": (spec.draft_vocab_size,),

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: an image becomes square tiles, each a fixed run of rows, on a Llama."""
+"""Idefics3 and SmolVLM: an image becomes square tiles of a fixed number of tokens, on a Llama."""
 
 from dataclasses import replace
 from typing import Any
@@ -25,9 +25,8 @@ class Idefics3(MultimodalModel):
     def limit_embeddings(
         self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float
     ) -> ImageSettings:
-        num_tiles = (
-            max_embeddings // self.processor.image_seq_len - 1
-        )  # one more shows the whole image
+        # One more tile shows the whole image.
+        num_tiles = max_embeddings // self.processor.image_seq_len - 1
         if (side := longest_grid_side(num_tiles, aspect_ratio)) > 1:
             return self.limit_size(settings, side * self.config.vision_config.image_size)
         return self.low_detail_settings(settings)

@@ -1,4 +1,4 @@
-"""Llama, and the plain decoder that every other family describes itself as a change to."""
+"""Llama, and the plain decoder that every other family starts from."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -77,5 +77,7 @@ def _read_rope(config: Any, head_dim: int) -> RopeSpec:
         raise CheckpointError(f"rotary scaling {kind!r} is not supported, only {supported}")
     rope = LlamaRotaryEmbedding(config)
     if (num_rotated := 2 * len(rope.inv_freq)) != head_dim:
-        raise CheckpointError(f"it rotates {num_rotated} of a head's {head_dim} numbers, not all")
+        raise CheckpointError(
+            f"it rotates {num_rotated} of a head's {head_dim} dimensions, not all"
+        )
     return RopeSpec(tuple(rope.inv_freq.tolist()), float(rope.attention_scaling))

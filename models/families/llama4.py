@@ -1,7 +1,7 @@
-"""Llama 4: tiles with separator tokens, on a decoder with experts and two kinds of attention.
+"""Llama 4: image tiles with separator tokens, on a decoder with experts.
 
-Most layers rotate adjacent pairs and attend within fixed blocks. Every fourth has no rotation,
-sees everything, and has queries that grow with their position.
+Most layers have interleaved RoPE and chunked attention. Every fourth layer has no RoPE, has full
+attention, and scales its queries by their position.
 """
 
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ def describe_text(config: Any) -> DecoderSpec:
     spec = llama.plain_decoder(config, "llama4_text").with_rope(is_interleaved=True)
     spec = spec.with_layers(mlp=DenseMlpSpec(config.intermediate_size_mlp, name="feed_forward"))
     spec = spec.with_attention(qkv_bias=config.attention_bias, out_bias=config.attention_bias)
-    if config.use_qk_norm:  # it follows the rotation, which keeps lengths but for its scale
+    if config.use_qk_norm:  # the norm comes after RoPE, so it cancels RoPE's scale
         spec = spec.with_attention(head_norm="weightless").with_rope(scale=1.0)
     scaling = QueryScaling(config.attn_scale, config.floor_scale, offset=1)
     no_rope = RopeSpec(
@@ -51,7 +51,10 @@ def describe_text(config: Any) -> DecoderSpec:
 
 @dataclass(frozen=True)
 class MoeSpec:
-    """The chosen experts' inputs are weighted by a sigmoid. One more expert takes every token."""
+    """A sigmoid of the router's score weights each expert's input.
+
+    A shared expert takes all tokens.
+    """
 
     num_experts: int
     top_k: int

@@ -1,4 +1,4 @@
-"""Mistral: a sliding window in all layers, or in some. Ministral 3's queries grow with position."""
+"""Mistral: a sliding window in all layers or in some. Ministral 3 scales queries by position."""
 
 from typing import Any
 

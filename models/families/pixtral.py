@@ -1,4 +1,4 @@
-"""Mistral3, and Pixtral in LLaVA's wrapper: a grid of rows, with a break token after each line."""
+"""Mistral3, and Pixtral in LLaVA's wrapper: a grid of patches, with a break token per row."""
 
 from dataclasses import replace
 from typing import Any
@@ -50,7 +50,7 @@ class Pixtral(MultimodalModel):
         )
 
     def preprocess(self, pixels: Pixels, settings: ImageSettings) -> Any:
-        """The processor fails on a picture so thin that shrinking leaves it less than a pixel."""
+        """The processor fails on an image so thin that shrinking leaves it less than a pixel."""
         size = settings.get("size") or self.processor.image_processor.size
         edge = size if isinstance(size, int) else size.get("longest_edge")
         _, height, width = pixels.shape
@@ -68,11 +68,11 @@ class Pixtral(MultimodalModel):
 
 
 class Mistral3(Pixtral):
-    """Its projector merges neighbouring patches."""
+    """Mistral3's projector merges neighbouring patches."""
 
     def encode(self, inputs: Any) -> Tensor:
-        # Not `get_image_features`, which fails on an image that is small enough to be one row, and
-        # keeps every layer's states: a gigabyte for a large one.
+        # `get_image_features` is not used: it fails on an image that gives only one embedding, and
+        # it keeps every layer's hidden states, which is a gigabyte for a large image.
         model, sizes = self.network.model, inputs.image_sizes
         patches = model.vision_tower(inputs.pixel_values, sizes).last_hidden_state[0]
         embeddings: Tensor = model.multi_modal_projector(patches, sizes)

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: an image is one grid of rows, and rotary positions have three axes."""
+"""Qwen2.5-VL: an image is one grid of embeddings, and positions have three axes (M-RoPE)."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ def describe(config: Any) -> DecoderSpec:
 
 
 def with_sectioned_mrope(spec: DecoderSpec, sections: Sequence[int]) -> DecoderSpec:
-    """The first frequencies go by time, the next by height and the last by width."""
+    """The first frequencies follow the time axis, the next the height and the last the width."""
     num_frequencies = spec.caches[0].heads.head_dim // 2
     if len(sections) != 3 or sum(sections) != num_frequencies:
         raise CheckpointError(

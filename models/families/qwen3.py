@@ -40,12 +40,12 @@ def with_experts(spec: DecoderSpec, config: Any, norm_topk_prob: bool) -> Decode
 
 @dataclass(frozen=True)
 class MoeSpec:
-    """The chosen experts' outputs are weighted by their shares of a softmax over all."""
+    """Each chosen expert's output is weighted by its probability in a softmax over all experts."""
 
     num_experts: int
     top_k: int
     intermediate_size: int
-    norm_topk_prob: bool  # the chosen shares are scaled to a sum of 1
+    norm_topk_prob: bool  # the routing weights are scaled to a sum of 1
 
     @property
     def active_size(self) -> int:
@@ -54,7 +54,7 @@ class MoeSpec:
     def load(self, layer: Weights, hidden_size: int) -> Mlp:
         router = layer.linear(hidden_size, {"mlp.gate": self.num_experts})
         stored = layer.under("mlp.experts")
-        # Stacks come both ways round. As in transformers, the shape tells which.
+        # Checkpoints store the stacks either way round. As in transformers, the shape tells which.
         is_transposed = "down_proj" in stored and stored["down_proj"].shape[-2] != hidden_size
         experts = load_experts(
             stored, self.num_experts, hidden_size, self.intermediate_size, is_transposed

@@ -1,4 +1,4 @@
-"""Qwen3-VL: as Qwen2.5-VL, with "deepstack" rows that are added after each of the first layers."""
+"""Qwen3-VL: Qwen2.5-VL with "deepstack" embeddings, which are added after its first layers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ def describe_moe(config: Any) -> DecoderSpec:
 
 
 def with_interleaved_mrope(spec: DecoderSpec, sections: Sequence[int]) -> DecoderSpec:
-    """Frequencies go by time, height and width in turn. Time takes those that are left over."""
+    """The frequencies cycle through time, height and width. Time takes those that are left over."""
     if len(sections) != 3:
         raise CheckpointError(f"mrope_section {list(sections)} does not have three parts")
     cycle = (Axis.TIME, Axis.HEIGHT, Axis.WIDTH)

@@ -8,7 +8,7 @@ from eyrie.models.spec import DecoderSpec
 
 
 class Embedding:
-    """The table stays in its stored precision; only the rows that are looked up are widened."""
+    """The table stays in its stored type. Only the rows that are looked up are converted."""
 
     def __init__(self, weights: Weights, name: str, spec: DecoderSpec) -> None:
         table = weights.stored(f"{name}.weight", spec.vocab_size, spec.hidden_size)

@@ -1,4 +1,4 @@
-"""Finds a checkpoint by hub name or folder, and reads its small files."""
+"""Finds a checkpoint by hub name or folder, and reads its config files."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.loading.tensor_files import Renames, TensorFiles
 
-# For tokenizers and processors.
+# The options for loading a tokenizer or a processor.
 LOAD_OPTIONS: dict[str, Any] = {
     "trust_remote_code": False,
     # Where mistral-common is installed, transformers would prefer its tokenizer, which has neither
@@ -42,12 +42,12 @@ class Checkpoint:
     name: str
     folder: Path
     is_from_hub: bool = False
-    # In order of preference. Each may be split into shards, with an index.
+    # The files in order of preference. Each may be split into shards, with an index.
     weight_files: tuple[str, ...] = ("model.safetensors", "pytorch_model.bin")
 
     @classmethod
     def find(cls, name: str) -> Self:
-        """Fetch all but the weights, so that an unsuitable model is refused before they are."""
+        """Download all but the weights, so that an unsuitable model can be refused early."""
         folder = Path(os.path.expanduser(name))  # noqa: PTH111 - `Path` raises for an unknown user
         if folder.is_dir():
             return cls(name, folder.resolve())
@@ -63,10 +63,10 @@ class Checkpoint:
                 return
 
     def fetch_here(self) -> Self:
-        """The same revision, weights and all, on another machine than the one that found it."""
+        """Download the same revision, with its weights, on another machine."""
         if not self.is_from_hub:
             if not self.folder.is_dir():
-                raise CheckpointError(f"its node has no folder {self.folder}; every node needs it")
+                raise CheckpointError(f"this node has no folder {self.folder}; every node needs it")
             return self
         here = replace(self, folder=_download(self.name, _SMALL_FILES, self.folder.name))
         here.fetch_weights()
@@ -77,7 +77,7 @@ class Checkpoint:
 
     @property
     def has_adapter(self) -> bool:
-        """PEFT's files, such as a LoRA's."""
+        """Whether the folder has PEFT's files, as a LoRA does."""
         return self.has("adapter_config.json") or any(self.folder.glob("adapter_model.*"))
 
     def read_json(self, filename: str = "config.json") -> dict[str, Any]:

@@ -64,7 +64,7 @@ def _with_declared_types(raw: dict[str, Any], config_class: Any) -> dict[str, An
 
 
 def _convert(value: Any, declared: Any) -> Any:
-    """To the declared type, if the model's code would have done the same with either."""
+    """Convert a value to its declared type, where that cannot change the model's behaviour."""
     types = get_args(declared) or (declared,)
     if type(value) in types:
         return value

@@ -38,12 +38,18 @@ class TensorFiles(Mapping[str, Tensor]):
                 self._entries[name] = entry
 
     def tie(self, first: str, second: str) -> None:
-        """Let either name stand for the other. As in transformers, two stored tensors stay two."""
+        """Let either name stand for the other, if only one is stored.
+
+        transformers does the same.
+        """
         if entry := self._entries.get(first) or self._entries.get(second):
             self._entries = {first: entry, second: entry} | self._entries
 
     def meta_tensors(self) -> dict[str, Tensor]:
-        """Tensors with shapes and no data. Building a model from them checks that it fits."""
+        """Tensors with shapes and types but no data.
+
+        Building a model from them checks that it fits.
+        """
         return {
             name: torch.empty(e.shape, dtype=e.dtype, device="meta")
             for name, e in self._entries.items()
@@ -77,7 +83,10 @@ def _list_safetensors(path: Path) -> dict[str, _Entry]:
 
 
 def _list_pickle(path: Path) -> dict[str, _Entry]:
-    """`weights_only` keeps the file from running code. Mapped, it is read only where it is used."""
+    """`weights_only` keeps the file from running code.
+
+    It is mapped, so only used parts are read.
+    """
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
     return {
         name: _Entry(tensor.shape, tensor.dtype, tensor.detach) for name, tensor in tensors.items()

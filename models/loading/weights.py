@@ -1,4 +1,4 @@
-"""Turns named tensors into the pieces that layers are made of, checking each one's shape."""
+"""Loads the parts of a layer from a checkpoint's named tensors, and checks each one's shape."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -35,7 +35,7 @@ class Weights:
         return self.tensors[self.prefix + name]
 
     def stored(self, name: str, *shape: int) -> Tensor:
-        """The tensor as the checkpoint has it."""
+        """The tensor in the type that the checkpoint stores it in."""
         tensor = self[name]
         if tensor.shape != shape:
             raise CheckpointError(
@@ -64,7 +64,7 @@ class Weights:
         return method.build(fused, self.backend)
 
     def load_vision_tower(self, module: nn.Module) -> None:
-        """Load a library's module, which may have been built on the meta device."""
+        """Load a transformers module, which may have been built on the meta device."""
         self.backend.patch_vision_tower(
             module, lambda name, size, out, bias: self.linear(size, {name: out}, bias)
         )

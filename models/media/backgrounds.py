@@ -1,4 +1,4 @@
-"""Chooses the colour that a picture with transparency is laid on."""
+"""Chooses the background colour for an image with transparency."""
 
 from collections.abc import Iterable
 
@@ -13,11 +13,11 @@ _TONE_OF_LUMA = np.digitize(np.arange(256), (100, 200)).astype(np.uint8)
 
 
 def choose_background(strips: Iterable[Image]) -> str:
-    """White, unless that would hide light writing: then black, or grey if some is dark too.
+    """White, unless that would hide light text. Then black, or grey if there is dark text too.
 
-    The tones at the corners of what is opaque decide. Writing has many, and the light rules of a
-    table or a chart have few. A light card with round corners has light corners too, but it fills
-    its picture, and has other tones inside.
+    The tones at the corners of the opaque shapes decide. Text has many corners, and the light rules
+    of a table or a chart have few. A light panel with round corners has light corners too, but it
+    fills its image and has other tones inside.
     """
     corners, area, num_pixels = np.zeros(3), np.zeros(3), 0
     last_row = None
@@ -35,7 +35,7 @@ def choose_background(strips: Iterable[Image]) -> str:
 
 
 def _weigh_corners(pixels: NDArray[np.uint8]) -> NDArray[np.intp]:
-    """By tone. `pixels` is [height, width, luma and alpha]; a level or upright edge counts 0."""
+    """The corners' weight for each tone. `pixels` is [height, width, luma and alpha]."""
     twist = np.abs(np.diff(np.diff(pixels[..., 1].astype(np.int16), axis=0), axis=1))
     rows, columns = np.nonzero(twist)
     squares = pixels[np.add.outer(rows, [0, 0, 1, 1]), np.add.outer(columns, [0, 1, 0, 1])]

@@ -21,7 +21,7 @@ class _Levels(NamedTuple):
 
 
 def rgb_strips(image: Image.Image) -> Iterator[Image.Image]:
-    """The picture from top to bottom."""
+    """The image's strips in sRGB, from top to bottom."""
     levels, transform = _levels_of(image), transform_to_srgb(image)
 
     def converted() -> Iterator[Image.Image]:
@@ -48,7 +48,7 @@ def rescale_transparent_colour(image: Image.Image) -> None:
 
 
 def _levels_of(image: Image.Image) -> _Levels | None:
-    """For grey of more than 8 bits, which Pillow would clip."""
+    """The black and white levels of grey that has more than 8 bits, which Pillow would clip."""
     if image.mode in ("I", "F"):
         return _guess_levels(image)
     if not image.mode.startswith("I;16"):
@@ -60,7 +60,7 @@ def _levels_of(image: Image.Image) -> _Levels | None:
 
 
 def _guess_levels(image: Image.Image) -> _Levels:
-    """32 bits have no agreed range: take the first usual one that fits, or else the values' own."""
+    """32-bit grey has no agreed range. Take the first usual one that fits, or the values' own."""
     low, high = np.inf, -np.inf
     for values in map(np.asarray, strips(image)):
         if (finite := values[np.isfinite(values)]).size:
@@ -85,7 +85,7 @@ def _to_eight_bits(strip: Image.Image, levels: _Levels) -> Image.Image:
 
 
 def _to_srgb(strip: Image.Image, transform: ImageCmsTransform | None) -> Image.Image:
-    """RGBA if it has transparency, and otherwise RGB."""
+    """Returns RGBA if the strip has transparency, and otherwise RGB."""
     if strip.mode in _STRAIGHT_ALPHA:
         strip = strip.convert(_STRAIGHT_ALPHA[strip.mode])
     if strip.has_transparency_data:

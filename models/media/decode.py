@@ -1,4 +1,4 @@
-"""Decodes a picture file into the upright RGB pixels that a viewer would show."""
+"""Decodes an image file into the upright RGB pixels that a viewer would show."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,8 +18,8 @@ SUFFIXES = {suffix for known in FORMATS for suffix in known.suffixes}
 MAX_PIXELS = 120_000_000  # a 108-megapixel camera gives 12,000 by 9,000
 MAX_SIDE = 100_000  # each row has a cost of its own, however short it is
 
-# By EXIF orientation: whether the file's rows are the upright picture's columns, and then the
-# direction that its rows and its columns are counted in.
+# By EXIF orientation: whether the file's rows are the upright image's columns, and the directions
+# of its rows and columns. `ImageOps.exif_transpose` would make another copy of the whole image.
 _ORIENTATIONS = {
     1: (False, 1, 1),
     2: (False, 1, -1),
@@ -34,13 +34,13 @@ _TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side; scal
 
 
 def count_pages(data: bytes) -> int:
-    """A TIFF, a HEIC or an AVIF may hold several pictures. Nothing is decoded to count them."""
+    """A TIFF, a HEIC or an AVIF may hold several images. Nothing is decoded to count them."""
     with _reading(data) as kind:
         return len(kind.pages.find(data))
 
 
 def decode_image(data: bytes, page: int = 0) -> Pixels:
-    """Of an animation, the first frame."""
+    """For an animation, this decodes the first frame."""
     with _reading(data) as kind, kind.open(data, page) as image:
         _check_size(image)
         return pixels_of(image)
@@ -48,7 +48,7 @@ def decode_image(data: bytes, page: int = 0) -> Pixels:
 
 def pixels_of(image: Image.Image) -> Pixels:
     rescale_transparent_colour(image)
-    image.load()  # the readers of TIFF and HEIC turn the picture here, and drop its orientation
+    image.load()  # the TIFF and HEIC readers rotate the image here, and drop its orientation
     is_sideways, down, across = _ORIENTATIONS[_orientation_of(image)]
     shape = (image.width, image.height) if is_sideways else (image.height, image.width)
     upright = np.empty((3, *shape), np.uint8)
@@ -79,7 +79,7 @@ def _reading(data: bytes) -> Iterator[Format]:
 
 
 def _check_size(image: Image.Image) -> None:
-    """A TIFF's tiles are decoded whole, and may be larger than the picture."""
+    """A TIFF's tiles are decoded whole, and may be larger than the image."""
     tags = getattr(image, "tag_v2", {})
     tile = tags.get(ExifTags.Base.TileWidth, 0), tags.get(ExifTags.Base.TileLength, 0)
     for subject, (width, height) in ("it has", image.size), ("its tiles have", tile):
@@ -90,6 +90,6 @@ def _check_size(image: Image.Image) -> None:
 def _orientation_of(image: Image.Image) -> int:
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation)
-    except Exception:  # editors often damage this block, and viewers show the picture all the same
+    except Exception:  # editors often damage this block, and viewers show the image all the same
         return 1
     return int(orientation) if orientation in _ORIENTATIONS else 1

@@ -1,4 +1,4 @@
-"""Tells a picture's format from its first bytes, and opens it without decoding any pixels."""
+"""Tells an image's format from its first bytes, and opens it without decoding any pixels."""
 
 import re
 from collections.abc import Callable
@@ -13,10 +13,11 @@ _HEAD_BYTES = 2048
 
 
 class Pages(NamedTuple):
-    """How a format holds several pictures. The frames of an animation are not pages."""
+    """How a format holds several images. The frames of an animation are not pages."""
 
     find: Callable[[bytes], list[int]] = lambda data: [0]
-    extract: Callable[[bytes, int], bytes] = lambda data, page: data  # as a file of its own
+    # Returns the page as a file of its own.
+    extract: Callable[[bytes, int], bytes] = lambda data, page: data
 
 
 class Format(NamedTuple):
@@ -33,8 +34,8 @@ class Format(NamedTuple):
 _HEIF = Pages(heif.find_pages, heif.extract_page)
 _TIFF = Pages(tiff.find_pages, tiff.extract_page)
 
-# Not `Image.open`: some of its readers start outside programs, and it takes a damaged file for one
-# of an unknown format. AVIF and HEIC share a container, whose general brands are mif1 and msf1.
+# `Image.open` is not used: some of its readers start outside programs, and it takes a damaged file
+# for one of an unknown format. AVIF and HEIC share a container, with the brands mif1 and msf1.
 FORMATS = (
     Format("JPEG", (".jpg", ".jpeg"), rb"\xff\xd8\xff", jpeg.open_jpeg),
     Format("PNG", (".png",), rb"\x89PNG", png.open_png),
@@ -52,7 +53,7 @@ _OTHER_FILES = {
     "an HTML page": _TEXT_START + rb"(<[?!].*)?<(!doctype html|html|head|body)\b",
     "an SVG drawing": _TEXT_START + rb"(<[?!].*)?<svg\b",
     "a PDF document": rb"%PDF-",
-    "a JPEG XL picture": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "a JPEG XL image": rb"\xff\x0a|\0\0\0\x0cJXL ",
     "still in base64": rb"data:|/9j/|iVBORw0K",
 }
 
@@ -66,6 +67,4 @@ def identify(data: bytes) -> Format:
             return known
     others = (name for name, signature in _OTHER_FILES.items() if starts_with(signature))
     names = ", ".join(known.name for known in FORMATS)
-    raise ImageError(
-        f"it is {next(others, 'not a picture in a known format')}; send one of {names}"
-    )
+    raise ImageError(f"it is {next(others, 'not an image in a known format')}; send one of {names}")

@@ -1,4 +1,4 @@
-"""Converts a picture's colours to sRGB, from its ICC profile or its code points (ITU-T H.273)."""
+"""Converts an image's colours to sRGB, from its ICC profile or its code points (ITU-T H.273)."""
 
 import io
 import struct
@@ -26,12 +26,12 @@ _D50 = np.array([0.9642, 1, 0.8249])  # the white that ICC profiles are adapted 
 _BRADFORD = np.array(
     [[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]]
 )
-_HDR_WHITE_NITS = 203  # of paper or text, by ITU-R BT.2408
+_HDR_WHITE_NITS = 203  # the brightness of paper, by ITU-R BT.2408
 _HDR_KNEE = 0.75
 
 
 def transform_to_srgb(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
-    """None if the picture is in sRGB already, or its profile is missing, damaged or unsuitable."""
+    """Returns None if the image is in sRGB already, or its profile is missing or unusable."""
     if not (icc := image.info.get("icc_profile") or _profile_from_code_points(image)):
         return None
     try:

@@ -1,1 +1,1 @@
-"""Trains an Eagle-3 drafter from files of the target's features."""
+"""Trains an Eagle-3 drafter on stored features: the target's completions and hidden states."""

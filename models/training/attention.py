@@ -56,7 +56,8 @@ class UnrolledAttention:
             places[tile.first_query :][: tile.num_queries] = range(
                 number * _TILE, number * _TILE + tile.num_queries
             )
-        self._places = device_config.indices(places)  # of each drafting row among the padded ones
+        # The index of each drafting row among the padded ones.
+        self._places = device_config.indices(places)
 
     def attend(self, queries: Tensor, first: Tensor, later: Sequence[Tensor]) -> Tensor:
         """`first` has every row's keys and values, and each of `later` the drafting rows'."""

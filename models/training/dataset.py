@@ -1,4 +1,4 @@
-"""The stored answers that a drafter learns from. Only their sizes are held in memory."""
+"""The stored features that a drafter is trained on. Only their sizes are held in memory."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eyrie.models.training.features import Example
 
-_LEAST_UPDATES_AN_EPOCH = 16
+_MIN_UPDATES_PER_EPOCH = 16
 
 
 class FeatureDataset:
@@ -21,14 +21,17 @@ class FeatureDataset:
         self.num_tokens = 0
         for path in paths:
             example = Example.load(path)
-            answer = example.answer_ids
-            self._uses.index_add_(0, answer, torch.ones_like(answer))
-            self.num_tokens += len(answer)
-            # Prompts count for a little, or a batch of one-word answers would hold hundreds.
-            self._costs.append(max(len(answer), len(example.states) // 8))
+            completion = example.completion_ids
+            self._uses.index_add_(0, completion, torch.ones_like(completion))
+            self.num_tokens += len(completion)
+            # Prompts count a little, or else a batch would hold hundreds of one-word completions.
+            self._costs.append(max(len(completion), len(example.states) // 8))
 
     def most_frequent(self, count: int, favoured: Tensor | None = None) -> Tensor:
-        """Ascending ids. Ties go to the favoured, then to the lower id: usually the commoner."""
+        """The most frequent token ids, ascending.
+
+        Ties go to the `favoured`, then to the lower id.
+        """
         scores = 2 * self._uses
         if favoured is not None:
             scores[favoured] += 1
@@ -37,8 +40,10 @@ class FeatureDataset:
     def batches(
         self, num_tokens: int, epochs: int, seed: int, skip: int
     ) -> Iterator[list[Example]]:
-        """Shuffled batches of about `num_tokens` answer tokens, without the first `skip`."""
-        num_tokens = min(num_tokens, self.num_tokens // _LEAST_UPDATES_AN_EPOCH)
+        """Shuffled batches of about `num_tokens` completion tokens, without the first `skip`
+        batches.
+        """
+        num_tokens = min(num_tokens, self.num_tokens // _MIN_UPDATES_PER_EPOCH)
         for paths in islice(
             self._shuffle_into_batches(num_tokens, epochs, random.Random(seed)), skip, None
         ):

@@ -1,4 +1,4 @@
-"""One answer of the target with its hidden states, in memory and on disk."""
+"""One completion by the target with its hidden states, in memory and on disk."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,10 +16,10 @@ _VERSION = "2"
 
 @dataclass(frozen=True)
 class Example:
-    token_ids: Tensor  # [tokens], the prompt and then the answer
+    token_ids: Tensor  # [tokens], the prompt and then the completion
     num_prompt_tokens: int
-    # [rows, (taps + 1) * width]: the drafter's taps, then the stream after the last layer. The rows
-    # end at the last token but one, and may begin part of the way through the prompt.
+    # [positions, (auxiliary layers + 1) * hidden size]: the auxiliary hidden states, and then the
+    # last layer's. They end at the last token but one, and may begin inside the prompt.
     states: Tensor
 
     def save(self, path: Path) -> None:
@@ -38,11 +38,13 @@ class Example:
             raise CheckpointError(f"{path} is damaged; delete it, and run this again") from None
 
     @property
-    def answer_ids(self) -> Tensor:
+    def completion_ids(self) -> Tensor:
         return self.token_ids[self.num_prompt_tokens :]
 
     def within(self, window: int | None) -> Self:
-        """Without the prompt's rows that a drafter with this window never attends to."""
+        """A copy without the prompt's hidden states that a drafter with this window never attends
+        to.
+        """
         if not window:
             return self
-        return replace(self, states=self.states[-(window + len(self.answer_ids) - 1) :])
+        return replace(self, states=self.states[-(window + len(self.completion_ids) - 1) :])

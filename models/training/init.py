@@ -1,4 +1,4 @@
-"""Where a drafter's training starts: from nothing, or from an existing Eagle-3 checkpoint."""
+"""A drafter's starting weights: new ones, or those of an existing Eagle-3 checkpoint."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -26,7 +26,7 @@ class DraftInit:
     tensors: Mapping[str, Tensor]  # starting values, with embeddings and a head
 
     @classmethod
-    def fresh(cls, target: Target, recipe: Recipe, vocabulary: Tensor) -> Self:
+    def from_scratch(cls, target: Target, recipe: Recipe, vocabulary: Tensor) -> Self:
         """One layer of the target's shape, between the target's embeddings and its head."""
         spec, names, target_tensors = target.spec, target.spec.names, target.tensors()
         heads = spec.caches[-1].heads
@@ -61,8 +61,8 @@ class DraftInit:
         return cls(config, vocabulary, tensors)
 
     @classmethod
-    def continuing(cls, plan: EaglePlan) -> Self:
-        """It keeps its shape and taps, and is stored in the speculators format."""
+    def from_checkpoint(cls, plan: EaglePlan) -> Self:
+        """The drafter keeps its shape and auxiliary layers, in the speculators format."""
         spec, tensors = plan.drafter_config.spec, plan.weights(META).tensors
         if not isinstance(spec, Eagle3Spec) or spec.decoder.num_layers != 1:
             raise CheckpointError(f"cannot continue {plan.name}: only a one-layer Eagle-3 can be")
@@ -79,12 +79,12 @@ class DraftInit:
         if config.describe(plan.target.spec) != spec:
             raise CheckpointError(
                 f"cannot continue {plan.name}: the speculators format has no room for three-axis "
-                "positions, a bias in fc, a width other than the target's or a drafter without taps"
+                "positions, a bias in fc, another hidden size or a drafter without auxiliary layers"
             )
         return cls(config, target_ids(tensors["d2t"]), tensors)
 
-    def drafting(self, vocabulary: Tensor, target: Target) -> Self:
-        """With other tokens, if its head is rows of the target's. One of its own cannot change."""
+    def with_vocabulary(self, vocabulary: Tensor, target: Target) -> Self:
+        """Change the draft vocabulary, unless the drafter has trained an LM head of its own."""
         target_tensors = target.tensors()[f"{target.spec.names.head}.weight"]
         if (
             not target_tensors[self.vocabulary]

@@ -1,4 +1,4 @@
-"""An Eagle-3 drafter whose weights can be learnt: its loss, its guesses and its checkpoint."""
+"""A trainable Eagle-3 drafter: its loss, its drafts and its checkpoint files."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -68,18 +68,23 @@ class DraftModel:
 
     @torch.no_grad()
     def draft(self, example: Example, num_drafts: int) -> list[list[int]]:
-        """What serving drafts after each token of the answer, up to the first that is wrong."""
+        """The drafts that serving would make after each completion token, up to the first wrong
+        one.
+        """
         batch = self.pack([example])
         choices = [step.logits.argmax(-1) for step in self._unroll(batch, num_drafts)]
         drafts: list[list[int]] = self._vocabulary[torch.stack(choices, 1)].tolist()
         return drafts
 
     def round_as_saved(self) -> None:
-        """So that it guesses as its checkpoint will. It learns no more after this."""
+        """Round the weights, so that it drafts as its checkpoint will.
+
+        Do not train it after this.
+        """
         self._assemble(self._as_saved())
 
     def checkpoint_files(self) -> dict[str, bytes]:
-        """With the embeddings, as the `speculators` package leaves absent ones unset."""
+        """The files include the embeddings, which `speculators` would leave unset."""
         init, tensors = self._init, self._as_saved()
         tensors["d2t"] = init.vocabulary - torch.arange(len(init.vocabulary))
         tensors["t2d"] = self._is_drafted.cpu()

@@ -42,7 +42,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def _iterate(matrix: Tensor) -> Tensor:
-    """Each step corrects the rounding of the last, so short floats will do."""
+    """Each step corrects the rounding of the last, so bfloat16 is precise enough."""
     a, b, c = _NEWTON_SCHULZ
     for _ in range(5):
         gram = matrix @ matrix.T
@@ -51,7 +51,10 @@ def _iterate(matrix: Tensor) -> Tensor:
 
 
 def _iterate_on_gram(matrix: Tensor) -> Tensor:
-    """The same in less arithmetic. Rounding grows twelvefold at each step, so it needs float32."""
+    """`_iterate` with fewer operations.
+
+    Rounding grows twelvefold at each step, so it needs float32.
+    """
     a, b, c = _NEWTON_SCHULZ
     gram, identity = matrix @ matrix.T, torch.eye(len(matrix), device=matrix.device)
     total = factor = a * identity + b * gram + c * gram @ gram

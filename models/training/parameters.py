@@ -1,4 +1,4 @@
-"""Weights that can be learnt, under their checkpoint names."""
+"""Trainable weights, under their checkpoint names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ _FROZEN = "lm_head"
 
 @dataclass(frozen=True)
 class TrainableWeights(Weights):
-    """`tensors` are starting points, and the rest start fresh. Only the head is not learnt."""
+    """`tensors` are starting values, and missing ones are initialised. The LM head is frozen."""
 
     parameters: list[nn.Parameter] = field(default_factory=list)
     trainable: dict[str, Tensor] = field(default_factory=dict)  # views that follow the parameters
@@ -58,5 +58,5 @@ class TrainableWeights(Weights):
 
 
 def _in_float32(linear: Linear) -> Linear:
-    """Under autocast, the residual stream, the norms and the loss are to stay in float32."""
+    """Under autocast, this keeps the residual stream, the norms and the loss in float32."""
     return lambda hidden: linear(hidden).float()

@@ -1,4 +1,4 @@
-"""The choices that make up a training run. Plain data, so that `--help` needs no torch."""
+"""The hyperparameters of a training run. They are plain data, so that `--help` needs no torch."""
 
 from dataclasses import dataclass
 
@@ -15,4 +15,4 @@ class Recipe:
 
     # These shape a new drafter. One that is continued keeps its own sizes.
     draft_vocab_size: int = 4096
-    window: int = 128  # with one, a long prompt looks no different from training's short ones
+    window: int = 128  # a sliding window makes a long prompt look like training's short ones

@@ -1,4 +1,4 @@
-"""Takes a drafter's place in the pipeline, so that training sees the taps that serving will."""
+"""Takes the drafter's place in the pipeline, and records the hidden states that it is sent."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -15,7 +15,7 @@ from eyrie.models.training.features import Example
 
 
 class Recorder:
-    """Its own `DrafterPlan`. It keeps states in pages, as a drafter does KV, for prefix hits."""
+    """A drafter and its own `DrafterPlan`. It keeps hidden states in pages, for prefix hits."""
 
     name = "recorder"
     num_speculative_tokens = 0
@@ -35,8 +35,8 @@ class Recorder:
         return self
 
     def resize_kv(self, num_pages: int) -> None:
-        # bfloat16, because a first token's activations can overflow float16. NumPy has no such
-        # type, but copies single rows far faster than torch, so it is given their bits.
+        # The states are bfloat16, because a first token's activations can overflow float16. NumPy
+        # copies single rows far faster than torch, but lacks that type, so it is given their bits.
         self._pool = np.empty((num_pages * self._page_size, self.kv_size_per_token), np.int16)
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
@@ -53,7 +53,10 @@ class Recorder:
         return [[] for _ in block.spans]
 
     def take(self, request_id: str, token_ids: list[int], num_prompt_tokens: int) -> Example | None:
-        """As much of the answer as has states. A request that was cut off may have none."""
+        """The part of a completion that has hidden states.
+
+        A request that was cut off may have none.
+        """
         self._ends.pop(request_id, None)
         chunks = self._chunks.pop(request_id, [])
         num_states = min(sum(map(len, chunks)), len(token_ids) - 1)

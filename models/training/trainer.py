@@ -1,4 +1,4 @@
-"""Teaches a student its lessons within a time limit, and can be killed and go on."""
+"""The training loop. It keeps to a time limit, and its state can be saved and restored."""
 
 import math
 import time
@@ -20,8 +20,8 @@ from eyrie.models.training.unroll import TrainingBatch
 
 _WARMUP_SHARE = 0.03
 # On a CPU, Muon's step costs as much as 800 tokens. So with ample data, updates grow instead.
-_ENOUGH_UPDATES_AN_EPOCH, _MOST_GROWTH = 512, 4
-# A batch is learnt in parts there: larger tensors would come fresh from the system every time.
+_ENOUGH_UPDATES_PER_EPOCH, _MAX_GROWTH = 512, 4
+# On a CPU a batch is split into parts, since larger tensors would be newly mapped every time.
 _CPU_PART_TOKENS = 700
 
 
@@ -30,7 +30,7 @@ class Progress:
     tokens_per_update: int
     num_updates: int = 0
     num_tokens: int = 0
-    share: float = 0.0  # of the run that is done, by its tokens or by its time: whichever is more
+    share: float = 0.0  # the share of the run that is done, by tokens or by time, whichever is more
 
 
 class Trainer:
@@ -43,8 +43,8 @@ class Trainer:
             Muon(matrices, recipe.learning_rate, recipe.weight_decay),
             torch.optim.AdamW(vectors, recipe.learning_rate, (0.9, 0.95), weight_decay=0),
         ]
-        least, ample = recipe.tokens_per_update, dataset.num_tokens // _ENOUGH_UPDATES_AN_EPOCH
-        self.progress = Progress(min(max(least, ample), _MOST_GROWTH * least))
+        least, ample = recipe.tokens_per_update, dataset.num_tokens // _ENOUGH_UPDATES_PER_EPOCH
+        self.progress = Progress(min(max(least, ample), _MAX_GROWTH * least))
 
     def train(self, deadline: float = math.inf) -> Iterator[float]:
         """Yields the loss after each update. The learning rate is down to zero by the deadline."""
@@ -81,7 +81,7 @@ class Trainer:
             optimizer.load_state_dict(own)
 
     def _pack(self, examples: list[Example]) -> list[TrainingBatch]:
-        num_tokens = sum(len(example.answer_ids) for example in examples)
+        num_tokens = sum(len(example.completion_ids) for example in examples)
         is_cpu = self._draft_model.device.type == "cpu"
         count = min(len(examples), math.ceil(num_tokens / _CPU_PART_TOKENS) if is_cpu else 1)
         return [self._draft_model.pack(examples[first::count]) for first in range(count)]
@@ -95,7 +95,7 @@ class Trainer:
             losses[-1].backward()
         if not torch.nn.utils.clip_grad_norm_(self._draft_model.parameters, 1.0).isfinite():
             raise CheckpointError(
-                "training met a number that is not finite, in a stored answer or in the drafter "
+                "training met a number that is not finite, in a stored feature or in the drafter "
                 "being continued; choose another --out or --init-from"
             )
         for optimizer in self._optimizers:
@@ -110,8 +110,10 @@ def _count_tokens(batch: list[TrainingBatch]) -> int:
 
 
 def _prefetched(batches: Iterator[list[TrainingBatch]]) -> Iterator[list[TrainingBatch]]:
-    """Reads each batch while the one before is learnt, so that a GPU need not wait for the disk."""
-    with ThreadPoolExecutor(1, "eyrie-lessons") as thread:
+    """Read each batch while the previous one is trained on, so that a GPU need not wait for the
+    disk.
+    """
+    with ThreadPoolExecutor(1, "eyrie-features") as thread:
         coming = thread.submit(next, batches, None)
         while batch := coming.result():
             coming = thread.submit(next, batches, None)

@@ -1,8 +1,8 @@
-"""Runs a one-layer Eagle-3 network several draft steps ahead from every answer token at once.
+"""Runs a one-layer Eagle-3 network several draft steps ahead, from every completion token at once.
 
-Row i at step t is what serving computes for draft t after token i+1: it is fed the row's own
-previous state and the true token i+1+t, and attends to the first step's keys up to i and to its
-own keys since. It should foresee what the target says at i+1+t.
+Row i at step t is what serving computes for draft t after token i+1. It is fed its own previous
+state and the true token i+1+t. It attends to the first step's keys up to i, and to its own keys
+since. It should predict the target's token at i+1+t.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,15 +21,19 @@ from eyrie.models.training.features import Example
 
 
 class TrainingBatch(NamedTuple):
-    """Examples packed end to end. Serving drafts from a prompt's last row, and on."""
+    """Examples packed end to end, with one row for each position.
+
+    The drafting rows are those that serving would draft from: the prompt's last, and all later
+    ones.
+    """
 
     attention: UnrolledAttention
-    aux_hidden_states: Tensor  # [rows, taps * width]
+    aux_hidden_states: Tensor  # [rows, auxiliary layers * hidden size]
     next_token_ids: Tensor  # [rows]
     positions: Tensor  # [rows]
     drafting: Tensor  # [drafting rows], indices of rows
     num_later: Tensor  # [drafting rows], the rows after each in its example
-    final_states: Tensor  # [drafting rows, width], the stream after the target's last layer
+    final_states: Tensor  # [drafting rows, hidden size], after the target's last layer
 
     @classmethod
     def pack(
@@ -41,7 +45,7 @@ class TrainingBatch(NamedTuple):
     ) -> Self:
         examples = [example.within(window) for example in examples]
         lengths = [len(example.states) for example in examples]
-        counts = [len(example.answer_ids) for example in examples]
+        counts = [len(example.completion_ids) for example in examples]
         num_later = torch.cat([torch.arange(count).flip(0) for count in counts])
         last_rows = torch.tensor(lengths).cumsum(0).repeat_interleave(torch.tensor(counts)) - 1
         drafting = device_config.indices(last_rows - num_later)
@@ -62,15 +66,12 @@ class UnrolledStep(NamedTuple):
     """One draft step from each drafting row."""
 
     logits: Tensor  # [drafting rows, draft vocabulary]
-    ahead: Tensor  # [drafting rows], the drafting row whose next token it guesses
+    ahead: Tensor  # [drafting rows], the drafting row whose next token it predicts
     is_valid: Tensor  # [drafting rows], false where that row is past the example's end
 
 
 def unroll(
-    network: Eagle3Network,
-    embedding: Embedding,
-    batch: TrainingBatch,
-    num_steps: int,
+    network: Eagle3Network, embedding: Embedding, batch: TrainingBatch, num_steps: int
 ) -> Iterator[UnrolledStep]:
     (layer,), drafting = network.layers, batch.drafting
     attention, own = (

@@ -1,4 +1,4 @@
-"""The workers on a pretend card: nothing stays on the host, and a step waits for the card once."""
+"""The workers on a fake GPU: nothing stays on the host, and a step waits for the GPU once."""
 
 import math
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ from tests.kit.rig import Rig
 from tests.kit.tiny import WIDE
 
 DEVICE_CONFIG = DeviceConfig(GPU, torch.bfloat16, "triton", cuda_graphs=True)
-CUTS = [1, 2]  # each of the three stages has a layer that deepstack rows follow
+CUTS = [1, 2]  # each of the three stages has a layer that deepstack embeddings follow
 FIRST, LAST = Address("stage", 0), Address("stage", len(CUTS))
 MOST_WAITS = {LAST: 1, DRAFTER: 1}  # for a message; the others may not wait at all
 SAMPLINGS = [
@@ -122,13 +122,13 @@ def test_the_first_eagle(model_of, tmp_path, family, model_type, takes_images, i
 
 
 @pytest.mark.parametrize("option", ["norm_before_fc", "fc_norm"])
-def test_eagle3_with_norms_on_its_taps(model_of, tmp_path, option):
+def test_eagle3_with_norms_on_its_aux_hidden_states(model_of, tmp_path, option):
     drafter = tiny.write_drafter(tmp_path, layer={"num_hidden_layers": 2}, **{option: True})
     serve(model_of("llama"), drafter)
 
 
-def test_steering_adds_no_wait_and_logprobs_add_two(model_of, drafter, monkeypatch):
-    # The pretend card runs no kernel, so what it draws would break any grammar.
+def test_logits_processing_adds_no_wait_and_logprobs_add_two(model_of, drafter, monkeypatch):
+    # The fake GPU runs no kernel, so what it draws would break any grammar.
     monkeypatch.setattr(LLGuidanceMatcher, "advance", lambda *_: None)
     options = {"repetition_penalty": 1.2, "logit_bias": {3: 1}, "min_tokens": 3, "min_p": 0.1}
     text = {"type": "json_object", "schema": {"const": "forced, so that there are drafts"}}
@@ -142,19 +142,19 @@ def test_without_triton_only_the_sampler_waits_more(model_of, drafter):
     assert gpu.launches == []
 
 
-def read(rows):
-    rows.sum().item()
-    return rows
+def read(hidden):
+    hidden.sum().item()
+    return hidden
 
 
-def add_host_rows(rows):
-    return rows + torch.zeros(rows.shape, dtype=rows.dtype)
+def add_host_tensor(hidden):
+    return hidden + torch.zeros(hidden.shape, dtype=hidden.dtype)
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "complaint"),
     [
-        (DecoderLayer, "finish", add_host_rows, "mixes the card"),
+        (DecoderLayer, "finish", add_host_tensor, "mixes the GPU"),
         (Embedding, "__call__", torch.Tensor.cpu, "_norm was given a host tensor"),
         (DecoderLayer, "finish", read, "a graph cannot hold item"),
         (Idefics3, "fuse_embeddings", read, "too many waits in .*stage.*item at .*test_devices"),
@@ -173,14 +173,14 @@ def test_a_planted_fault_is_found(model_of, drafter, monkeypatch, owner, method,
         serve(model_of("idefics3"), drafter, has_images=True)
 
 
-# Of `x`, which is four numbers on the card, and `host`, which is four more.
+# Of `x`, which is four numbers on the GPU, and `host`, which is four more.
 REFUSED = {
     "a sum": lambda x, host: x + host,
     "a join": lambda x, host: torch.cat([x, host]),
     "a view's product": lambda x, host: x.view(2, 2).T @ host.view(2, 2),
     "a selection": lambda x, host: x.index_select(0, host.long()),
     "indexing the host": lambda x, host: host[x.long()],
-    "scattered host rows": lambda x, host: x.index_put_((x.long(),), host),
+    "scattered host tensor": lambda x, host: x.index_put_((x.long(),), host),
     "adding to a host number": lambda x, host: host[0].add_(x[0]),
     "a weight never loaded": lambda x, host: x * torch.ones(4, device="meta"),
     "numpy": lambda x, host: x.numpy(),

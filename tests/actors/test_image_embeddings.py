@@ -1,4 +1,4 @@
-"""Image rows on their way from the encoder's cache to the stages and the drafter."""
+"""Image embeddings on their way from the encoder's cache to the stages and the drafter."""
 
 from dataclasses import replace
 
@@ -92,7 +92,7 @@ def test_files_with_the_same_raw_pixels_are_different_images(vision_model):
     assert (rig.stats.encoder_cache_misses, rig.stats.encoder_cache_hits) == (len(files), 1)
 
 
-def test_a_wrong_row_count_fails_that_request_alone(vision_model, oracle):
+def test_a_wrong_embedding_count_fails_that_request_alone(vision_model, oracle):
     class DropsARow(Idefics3):
         def encode(self, inputs):
             is_tall = "<row_2_col_1>" in self.processor.decode(inputs.input_ids[0])
@@ -103,7 +103,7 @@ def test_a_wrong_row_count_fails_that_request_alone(vision_model, oracle):
     rig.run()
     (failure,) = (each for each in rig.outputs if each.failure)
     assert failure.request_id == bad.id
-    assert "gave [11, 32] rows, not [12, 32]" in str(failure.failure.as_error())
+    assert "gave [11, 32] embeddings, not [12, 32]" in str(failure.failure.as_error())
     oracle.assert_greedy((WIDE,), 12, output(good))
 
 
@@ -112,21 +112,21 @@ def test_extra_rows_reach_the_stage_that_holds_their_layer(vision_model, oracle,
     class Stacked(Idefics3):
         embedding_size = 3 * tiny.WIDTH
 
-        def after_full_embeddings(self, rows):
-            return torch.cat([rows, rows.flip(0), -rows], -1)
+        def after_full_embeddings(self, embeddings):
+            return torch.cat([embeddings, embeddings.flip(0), -embeddings], -1)
 
-        def after_active_embeddings(self, rows):
-            rows, first, second = rows.chunk(3, -1)
-            return rows, {0: first, 2: second}
+        def after_active_embeddings(self, embeddings):
+            embeddings, first, second = embeddings.chunk(3, -1)
+            return embeddings, {0: first, 2: second}
 
-    is_row = oracle.inputs(WIDE, "?").input_ids[0] == tiny.IMAGE
-    rows = oracle.forward((WIDE, "?"))[1][0][is_row]
+    is_image = oracle.inputs(WIDE, "?").input_ids[0] == tiny.IMAGE
+    embeddings = oracle.forward((WIDE, "?"))[1][0][is_image]
     layers = oracle.model.model.text_model.layers
     hooks = [
         layers[number].register_forward_hook(
-            lambda _, __, hidden, extra=extra: hidden.index_add(1, is_row.nonzero()[:, 0], extra)
+            lambda _, __, hidden, extra=extra: hidden.index_add(1, is_image.nonzero()[:, 0], extra)
         )
-        for number, extra in [(0, rows.flip(0)[None]), (2, -rows[None])]
+        for number, extra in [(0, embeddings.flip(0)[None]), (2, -embeddings[None])]
     ]
     expected, _ = oracle.forward((WIDE, "?"))
     for hook in hooks:

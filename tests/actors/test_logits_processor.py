@@ -167,7 +167,7 @@ def test_a_grammar_that_is_slow_keeps_fewer_drafts_and_the_same_text(
     assert counts == [0, 12, 16, 18]
 
 
-def test_a_model_that_loves_blanks_still_ends_its_json(plain):
+def test_a_model_that_loves_whitespace_still_ends_its_json(plain):
     blanks = dict.fromkeys(map(token, " \n\t\r"), 100)
     answer = plain.answer(
         "Hi", logit_bias=blanks, **GUIDED | {"max_tokens": None, "logprobs": True}
@@ -181,7 +181,9 @@ def test_a_grammar_that_is_complete_outranks_min_tokens(plain):
 
 
 @pytest.mark.parametrize("options", [PENALISED | {"max_tokens": 30}, GUIDED], ids=len)
-def test_steering_survives_the_loss_of_a_batch_in_flight(vision_model, plain, drafter, options):
+def test_logits_processing_survives_the_loss_of_a_batch_in_flight(
+    vision_model, plain, drafter, options
+):
     options = options | {"temperature": 1, "seed": 5, "logprobs": True}
     baseline, rig = run(plain, **options), Rig(vision_model, drafter)
     request = rig.add(*PARTS, **options)

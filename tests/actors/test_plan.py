@@ -96,7 +96,7 @@ def test_a_flat_drafter_that_does_not_fit(text_model, drafter, tmp_path, changes
 def test_an_eagle_drafter_that_does_not_fit(text_model, tmp_path):
     drafter = PlainEagle("llama", vocab_size=400).write(tmp_path)
     assert_refused(text_model, drafter, "400 tokens, the target's 304")
-    assert_refused(text_model, drafter, "it can tap only layer 8, not [7]", **{IDS: [7]})
+    assert_refused(text_model, drafter, "it can read only layer 8, not [7]", **{IDS: [7]})
 
 
 def test_an_eagle_drafter_is_no_model(tmp_path):

@@ -175,7 +175,7 @@ def test_sampled_tokens_follow_the_target_despite_a_poor_drafter(text_model):
     assert chisquare([seen[run] for run in chances], expected).pvalue > 0.001
 
 
-def test_an_unmarked_drafter_is_sent_no_image_rows_and_warns_once(vision_model, caplog):
+def test_an_unmarked_drafter_is_sent_no_image_embeddings_and_warns_once(vision_model, caplog):
     class LooksMarked(Scripted):
         def fuse_embeddings(self, text, images):
             raise AssertionError("having the method is no declaration")
@@ -186,4 +186,4 @@ def test_an_unmarked_drafter_is_sent_no_image_rows_and_warns_once(vision_model, 
         rig.answer(TALL)
     assert rig.blocks
     assert all(block.images is None for block in rig.blocks)
-    assert caplog.text.count("LooksMarked does not take image embeddings") == 1
+    assert caplog.text.count("LooksMarked takes no image embeddings") == 1

@@ -18,11 +18,13 @@ PROMPTS = [("Hello there",), (WIDE, "What?"), ("A", WIDE, "or", TALL, "?")]
 EVERY_CUT = [cut for n in range(NUM_LAYERS) for cut in combinations(range(1, NUM_LAYERS), n)]
 
 
-@pytest.mark.parametrize("aux_hidden_states", [(2, 4, 5), (0, 1, NUM_LAYERS)])
-def test_every_stage_cut_gives_the_reference_taps_and_draft_logits(
-    vision_model, oracle, tmp_path, aux_hidden_states
+@pytest.mark.parametrize(
+    "aux_layer_ids", [pytest.param((2, 4, 5), marks=pytest.mark.slow), (0, 1, NUM_LAYERS)]
+)
+def test_every_stage_cut_gives_the_reference_aux_hidden_states_and_draft_logits(
+    vision_model, oracle, tmp_path, aux_layer_ids
 ):
-    drafter, parts = tiny.write_drafter(tmp_path, aux_hidden_states), (WIDE, "?")
+    drafter, parts = tiny.write_drafter(tmp_path, aux_layer_ids), (WIDE, "?")
     prompt = oracle.inputs(*parts).input_ids[0].tolist()
     first_token = oracle.greedy(parts, 1)[0]
     logits, hidden_states = oracle.forward(parts)
@@ -35,7 +37,7 @@ def test_every_stage_cut_gives_the_reference_taps_and_draft_logits(
         assert_same(rig.logits[0], logits[-1:])
         assert_same(
             rig.valid_aux_hidden_states(),
-            torch.cat([hidden_states[layer] for layer in aux_hidden_states], -1),
+            torch.cat([hidden_states[layer] for layer in aux_layer_ids], -1),
         )
         assert_same(torch.cat(rig.draft_logits), draft_logits)
 

@@ -1,4 +1,4 @@
-"""The workers on the kernels and on the padded steps that graphs record, against transformers."""
+"""The workers on Triton's kernels and on CUDA graphs' padded steps, against transformers."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from tests.kit.rig import Rig, Scripted, output
 from tests.kit.tiny import WIDE
 from tests.kit.triton_device import GRAPHED, TRITON
 
-# Between them these have head norms of both kinds, blocks, experts, three axes and extra rows.
+# Between them these have both kinds of QK-norm, chunked attention, experts, M-RoPE and deepstack.
 IN_CI = ["llama4_text", "qwen3_vl"]
 
 
@@ -24,7 +24,7 @@ def exact_convolutions():
 @pytest.mark.parametrize(
     "family", [f if f in IN_CI else pytest.param(f, marks=pytest.mark.gpu) for f in WRITERS]
 )
-def test_logits_and_taps(model_of, family):
+def test_logits_and_aux_hidden_states(model_of, family):
     model, parts = model_of(family), (WIDE,) if family in VISION else ("Hello",)
     rig = Rig(model, Scripted([]), [3], device_config=GRAPHED)
     answer = rig.answer(*parts, max_tokens=2, ignore_eos=True)
@@ -51,8 +51,8 @@ def test_drafts_and_text_of_a_batch(tmp_path, device_config):
     for _ in range(2):  # the second step replays what the first recorded
         rig.step()
         for prompt, request in zip(prompts, requests, strict=True):
-            aux_layer_ids = oracle.forward((prompt,), output(request))[1]
-            logits = plain.draft(aux_layer_ids, request.token_ids, 3)
+            hidden_states = oracle.forward((prompt,), output(request))[1]
+            logits = plain.draft(hidden_states, request.token_ids, 3)
             assert request.drafts == plain.target_ids[logits.argmax(-1)].tolist()
     rig.step()
     for prompt, request in zip(prompts, requests, strict=True):

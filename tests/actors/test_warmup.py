@@ -1,4 +1,4 @@
-"""What a pipeline on cards goes through before it serves."""
+"""What a pipeline on GPUs goes through before it serves."""
 
 import asyncio
 
@@ -25,15 +25,15 @@ def padded(count):
 def test_every_graph_that_serving_can_need_is_recorded(budget, num_seqs):
     scheduler_config = SchedulerConfig(1, 16, 0, num_seqs, budget, num_speculative_tokens=3)
     batches = list(make_warmup_batches(scheduler_config, PADDED_SIZES))
-    sizes = [sum(len(row.token_ids) for row in batch.seqs) for batch in batches]
+    sizes = [sum(len(seq.token_ids) for seq in batch.seqs) for batch in batches]
     assert sizes[0] == max(sizes) == budget
     assert set(map(padded, sizes)) == set(map(padded, range(1, budget + 1)))
     chains = {(padded(len(batch.seqs)), batch.seqs[0].num_proposals) for batch in batches}
-    most_rows = min(budget, num_seqs)
-    assert chains == {(padded(n + 1), k) for n in range(most_rows) for k in (1, 2, 3)}
+    max_seqs = min(budget, num_seqs)
+    assert chains == {(padded(n + 1), k) for n in range(max_seqs) for k in (1, 2, 3)}
 
 
-def test_a_rehearsal_on_one_page_leaves_the_answers_alone(vision_model, drafter):
+def test_a_warmup_on_one_page_leaves_the_answers_alone(vision_model, drafter):
     rig = Rig(vision_model, drafter, [3], max_num_batched_tokens=24, max_num_seqs=4)
     scheduler_config, workers = rig.plan.scheduler_config, rig.pipeline.by_address.values()
     expected = Rig(vision_model, drafter, [3], max_num_batched_tokens=24)

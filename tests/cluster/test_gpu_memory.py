@@ -1,4 +1,4 @@
-"""Who shares a card, how their tensors travel, and what memory that leaves."""
+"""Who shares a GPU, how their tensors travel, and what memory that leaves."""
 
 import re
 
@@ -79,7 +79,7 @@ def test_the_pool_is_what_the_budget_leaves(values, expected):
         (
             {"gpu_memory_utilization": 0.3},
             GIB,
-            "the 80.00 GiB card of encoder, stage-0 is too small: --gpu-memory-utilization 0.3 "
+            "the 80.00 GiB GPU of encoder, stage-0 is too small: --gpu-memory-utilization 0.3 "
             "allows 24.00 GiB; weights, working memory and other programs take 20.00 GiB, and the "
             "encoder cache 2.00 GiB; and one request's KV needs 3.00 GiB",
         ),

@@ -46,7 +46,7 @@ def test_a_family_answers_as_transformers_does(model_of, drafter, tmp_path, fami
     workers, log = assert_serves(tmp_path, str(model), model, parts, *arguments)
     assert [w["layers"] for w in workers if w["role"] == "stage"] == [[0, 2], [2, 8]]
     is_blind = family in VISION and family not in EAGLES
-    assert log.count("does not take image embeddings") == is_blind
+    assert log.count("takes no image embeddings") == is_blind
 
 
 def test_a_drafter_alone_is_served_with_its_verifier(model_of, tmp_path):

@@ -50,7 +50,7 @@ def test_either_link_gives_one_text_and_ctrl_c_leaves_no_process_behind(
             {"from": sender, "to": receiver, "transport": transport}
             for sender, receiver in pairwise(["encoder", "stage-0", "stage-1", "drafter"])
         ]
-        family = server.family()
+        family = server.processes()
         assert server.stop(signal.SIGINT) == 0
     assert texts == [reply.text for reply in replies(bodies, vision_model, drafter, [3])]
     assert [process for process in family if is_alive(process)] == []
@@ -60,8 +60,8 @@ def test_either_link_gives_one_text_and_ctrl_c_leaves_no_process_behind(
 def test_sigterm_while_loading_leaves_no_process_behind(tmp_path, vision_model, environment):
     with Server(tmp_path, vision_model, environment=environment) as server:
         server.wait_for("Loading")
-        wait_until(lambda: any("ServeRepli" in p.name() for p in server.family() if is_alive(p)))
-        family = server.family()
+        wait_until(lambda: any("ServeRepli" in p.name() for p in server.processes() if is_alive(p)))
+        family = server.processes()
         assert server.stop(signal.SIGTERM) == 0
     assert [process for process in family if is_alive(process)] == []
     assert "Traceback" not in server.log

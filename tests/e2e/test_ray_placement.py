@@ -33,35 +33,35 @@ def seen(tmp_path_factory, vision_model, text_model, drafter):
 
 
 def test_workers_that_share_a_bundle_are_given_one_gpu(seen):
-    first, *others = seen["one card"]
+    first, *others = seen["one GPU"]
     assert first[2] is not None
     assert others == [first, first]
 
 
 def test_stages_span_nodes_and_a_batch_enters_each_once(seen):
-    encoder, *stages, drafter = map(tuple, seen["three cards"]["places"])
+    encoder, *stages, drafter = map(tuple, seen["three GPUs"]["places"])
     assert (encoder, drafter) == (stages[0], stages[-1])
     assert len(set(stages)) == 3
     assert (stages[0][0] == stages[1][0]) != (stages[1][0] == stages[2][0])
-    assert seen["three cards"]["transports"] == ["cuda-ipc", "nccl", "nccl", "cuda-ipc"]
+    assert seen["three GPUs"]["transports"] == ["cuda-ipc", "nccl", "nccl", "cuda-ipc"]
 
 
 def test_such_a_pipeline_answers_as_transformers_does(seen, oracle):
-    for answer in seen["three cards"]["answers"]:
+    for answer in seen["three GPUs"]["answers"]:
         oracle.assert_greedy((WIDE, "?"), 12, answer)
-    assert seen["three cards"]["drafts"] > 0
+    assert seen["three GPUs"]["drafts"] > 0
 
 
 def test_only_the_stage_that_was_killed_is_replaced(seen):
-    assert seen["three cards"]["restarts"] == [0, 0, 1, 0, 0]
+    assert seen["three GPUs"]["restarts"] == [0, 0, 1, 0, 0]
 
 
 def test_its_pool_fills_the_fullest_gpu(seen):
-    assert 0.99 * FREE_BYTES < max(seen["three cards"]["pool_bytes"]) <= FREE_BYTES
+    assert 0.99 * FREE_BYTES < max(seen["three GPUs"]["pool_bytes"]) <= FREE_BYTES
 
 
 def test_nothing_outlives_a_pipeline_or_its_owner(seen):
-    assert seen["three cards"]["folders_left"] == []
+    assert seen["three GPUs"]["folders_left"] == []
     assert seen["freed"]
 
 

@@ -70,7 +70,7 @@ def test_four_actors_run_in_four_processes(server):
         ("stage", [19, 30]),
         ("drafter", None),
     ]
-    assert len({worker["pid"] for worker in workers} & {p.pid for p in server.family()}) == 4
+    assert len({worker["pid"] for worker in workers} & {p.pid for p in server.processes()}) == 4
     assert [link["transport"] for link in server.replicas()[0]["links"]] == ["socket"] * 3
     assert "one 512-pixel tile" in server.log
     assert f"{server.url}/\n" in server.log
@@ -188,11 +188,11 @@ def test_no_example_goes_untested():
     assert {path.name for path in EXAMPLES.glob("*.py")} - tested == {"composed.py"}  # own Ray
 
 
-def test_the_terminal_chat_gets_an_answer_about_a_image(server):
+def test_the_terminal_chat_gets_an_answer_about_an_image(server):
     before = server.metrics()["prompt_tokens_total"]
     command = EYRIE, "chat", "--url", server.url, "--image", "cat.jpg"
     assert run_as_a_user(server, *command, piped="What animal is this? Answer in a word.").strip()
-    assert server.metrics()["prompt_tokens_total"] > before + 64  # the picture's tokens
+    assert server.metrics()["prompt_tokens_total"] > before + 64  # the image's tokens
 
 
 def test_the_handle_refuses_what_http_refuses(client):
@@ -260,7 +260,7 @@ def test_nothing_listens_beyond_loopback(server):
 
     exposed = [
         process.cmdline()[0]
-        for process in server.family()
+        for process in server.processes()
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN and not is_loopback(connection.laddr.ip)
     ]
@@ -273,7 +273,7 @@ def test_a_second_user_can_reach_no_secret_socket_or_log(server):
         ids = {"user": 65534, "group": 65534, "extra_groups": []}
         return subprocess.run(command, **ids, cwd="/", capture_output=True, text=True).stdout
 
-    family = server.family()
+    family = server.processes()
     paths = {file.path for p in family for file in p.open_files() if "/eyrie-" in file.path}
     paths |= {c.laddr for p in family for c in p.net_connections("unix") if c.laddr.startswith("/")}
     paths |= {p.environ().get("RAY_AUTH_TOKEN_PATH", "") for p in family} - {""}
@@ -293,7 +293,7 @@ def test_a_request_that_offers_http2_is_answered_over_http1(server):
     assert (reply.status_code, reply.http_version) == (200, "HTTP/1.1")
 
 
-def test_a_refused_preflight_gets_its_400(server):
+def test_a_refused_prebatch_gets_its_400(server):
     headers = {"Origin": "https://other.example", "Access-Control-Request-Method": "POST"}
     assert httpx2.options(server.url + CHAT, headers=headers, **DIRECTLY).status_code == 400
 
@@ -345,7 +345,7 @@ STORY = {"temperature": 0.8, "seed": 5, "max_tokens": 300, "ignore_eos": True}
 
 
 def ask_at_length(client, number):
-    """Text before the picture, so that the encoder has a part in the end of the prefill."""
+    """Text before the image, so that the encoder has a part in the end of the prefill."""
     parts = f"{number} cats. " * 300, CAT, "What is this?"
     return client.chat([message(*parts)], temperature=0.8, seed=number, max_tokens=8).token_ids
 
@@ -400,7 +400,7 @@ def test_a_dead_coordinator_is_an_error_and_is_replaced_with_no_worker_left_over
     workers = [psutil.Process(worker["pid"]) for worker in server.workers()]
     chunks, pieces = open_stream(server, **ENDLESS), client.stream("Hi", **ENDLESS)
     next(pieces)
-    (replica,) = (p for p in server.family() if is_alive(p) and "ServeRepli" in p.name())
+    (replica,) = (p for p in server.processes() if is_alive(p) and "ServeRepli" in p.name())
     with ThreadPoolExecutor() as threads:
         unstreamed = threads.submit(post_chat, server, chat("Hi", **ENDLESS))
         wait_until(lambda: server.metrics()["num_requests_waiting"] == 1)
@@ -419,7 +419,7 @@ def test_a_dead_coordinator_is_an_error_and_is_replaced_with_no_worker_left_over
 
 def test_sigterm_lets_a_running_request_finish_and_refuses_new_ones(server, client):
     sys.modules["ray"].shutdown()  # Ray ends a process whose cluster has gone
-    family, stage = server.family(), find_worker(server, "stage-0")
+    family, stage = server.processes(), find_worker(server, "stage-0")
     chunks = open_stream(server, max_tokens=200, ignore_eos=True)
     stage.suspend()  # so that the request surely outlasts the signal
     os.kill(server.process.pid, signal.SIGTERM)

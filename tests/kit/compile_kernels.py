@@ -1,4 +1,4 @@
-"""Compiles every kernel for cards that are not here. Triton must not be in its interpreter.
+"""Compiles every kernel for GPUs that are not here. Triton must not be in its interpreter.
 
 Each launch is turned into a compilation with the same arguments.
 """
@@ -41,16 +41,16 @@ def compile_instead(kernel, *arguments, run=JITFunction.run, **options):
 
 if __name__ == "__main__":
     JITFunction.run = compile_instead
-    device_config, rows = (
+    device_config, hidden = (
         replace(TRITON, dtype=torch.bfloat16),
         noise(2, 4096, dtype=torch.bfloat16),
     )
     attend(device_config, torch.bfloat16, DECODING, (32, 8, 128), AttentionRange(window=6), True)
     attend(device_config, torch.bfloat16, PREFILL, (32, 8, 128), AttentionRange(block=8), False)
-    elementwise.rms_norm(rows, rows[0], 0.1)
-    elementwise.add_and_norm(rows, rows, rows[0], 0.1)
-    elementwise.silu_and_mul(rows)
-    select_backend(device_config).sample(rows, [SamplingMetadata(range(2), 1, 0.5, 0, 0)])
+    elementwise.rms_norm(hidden, hidden[0], 0.1)
+    elementwise.add_and_norm(hidden, hidden, hidden[0], 0.1)
+    elementwise.silu_and_mul(hidden)
+    select_backend(device_config).sample(hidden, [SamplingMetadata(range(2), 1, 0.5, 0, 0)])
     stack = torch.empty(128, 1536, 2048, dtype=torch.bfloat16, device="meta")  # Qwen3-30B-A3B's
     for count in (1, 512, 2048):  # one for each shape of tile
         groups = moe.group_by_expert(stack.new_empty(count, 8, dtype=torch.int64), len(stack))

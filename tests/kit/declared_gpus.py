@@ -22,7 +22,7 @@ from eyrie.deploy.serve.embedded import private_ray
 from eyrie.models.device import DeviceConfig
 from eyrie.models.host_memory import Memory
 
-FREE_BYTES = 3_000_000  # of each stand-in card's budget
+FREE_BYTES = 3_000_000  # of each stand-in GPU's budget
 THREE_GPUS = [(Address("stage", rank),) for rank in range(3)]
 
 
@@ -90,7 +90,7 @@ async def bundle_on_one_gpu():
 
 
 async def kill_the_holder_of_every_gpu():
-    """It is detached, as a Serve replica is. Returns whether its cards could be had again."""
+    """It is detached, as a Serve replica is. Returns whether its GPUs could be had again."""
     import ray
 
     @ray.remote(num_cpus=0, lifetime="detached")
@@ -120,8 +120,8 @@ async def observe(vision_model, text_model, drafter, body):
     four = {"num_gpus": 4, "pipeline_parallel_size": 4, "placement_timeout": 1}
     pinned = {"num_gpus": 0, "worker_resources": {"stage": "big"}, "placement_timeout": 1}
     return {
-        "one card": await bundle_on_one_gpu(),
-        "three cards": await serve_on_stand_ins(vision_model, drafter, json.loads(body)),
+        "one GPU": await bundle_on_one_gpu(),
+        "three GPUs": await serve_on_stand_ins(vision_model, drafter, json.loads(body)),
         "freed": await kill_the_holder_of_every_gpu(),
         "found": await launch_without_cuda(text_model),
         "asked for": await launch_without_cuda(text_model, num_gpus=1),

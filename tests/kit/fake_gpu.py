@@ -1,6 +1,6 @@
-"""A CUDA card made of host memory, which refuses what a real one would and notes every wait.
+"""A CUDA GPU made of host memory, which refuses what a real one would and notes every wait.
 
-A tensor is on the card if its storage is marked, so views follow their base and data-dependent
+A tensor is on the GPU if its storage is marked, so views follow their base and data-dependent
 shapes still work. Kernels are checked but not run: what they would write stays zero.
 """
 
@@ -27,7 +27,7 @@ _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_st
 
 
 class RefusedError(RuntimeError):
-    """A real card would fail here."""
+    """A real GPU would fail here."""
 
 
 def is_on_gpu(tensor):
@@ -38,7 +38,7 @@ class FakeGpu:
     """While it is entered, `GPU` can be used as a device."""
 
     def __init__(self):
-        self.waits = []  # what made the host wait for the card, and where
+        self.waits = []  # what made the host wait for the GPU, and where
         self.launches = []  # the kernels' names
         self.num_captures = 0
         self._is_capturing = False
@@ -71,7 +71,7 @@ class FakeGpu:
         if self._is_capturing:
             raise RefusedError("a graph would repeat this copy from host memory that is long gone")
         if not (non_blocking and getattr(tensor.untyped_storage(), "was_pinned", False)):
-            self.wait("a blocking copy to the card")
+            self.wait("a blocking copy to the GPU")
 
     def capture(self, run):
         """Stands for the recording of a CUDA graph."""
@@ -155,7 +155,7 @@ class _Moves(TorchFunctionMode):
 
 
 class _Operations(TorchDispatchMode):
-    """CUDA's rules for an operation that has an operand on the card."""
+    """CUDA's rules for an operation that has an operand on the GPU."""
 
     def __init__(self, gpu):
         super().__init__()
@@ -193,7 +193,7 @@ class _Operations(TorchDispatchMode):
         takes_numbers = Tag.pointwise in func.tags or name in ("fill_", "where")
         is_written = func._schema.is_mutable and stray is args[0]
         if stray.ndim or stray.is_meta or is_written or not takes_numbers:
-            raise RefusedError(f"{func} mixes the card with {list(stray.shape)} on {stray.device}")
+            raise RefusedError(f"{func} mixes the GPU with {list(stray.shape)} on {stray.device}")
 
 
 class _Reads(TorchDispatchMode):

@@ -52,7 +52,7 @@ def _write(folder, config, processor, **saving):
     torch.manual_seed(0)
     model = roughen(transformers.AutoModelForImageTextToText.from_config(config))
     model.generation_config.eos_token_id = EOS
-    # transformers would take a placeholder in an answer for one more image row.
+    # transformers would take a placeholder in an answer for one more image embedding.
     model.get_output_embeddings().weight.data[IMAGE] = 0
     model.save_pretrained(folder, **saving)
     processor.save_pretrained(folder)
@@ -60,7 +60,7 @@ def _write(folder, config, processor, **saving):
 
 
 def _words(*special_tokens):
-    """The first of the tokens is the one that takes rows."""
+    """The first of the tokens is the one that takes embeddings."""
     return tokenizer([*SPECIAL_TOKENS[:2], *special_tokens])
 
 

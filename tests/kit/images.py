@@ -1,4 +1,4 @@
-"""Picture files in the forms that people have them in."""
+"""Image files in the forms that people have them in."""
 
 import io
 import struct
@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 from eyrie.models.media.decode import decode_image
 from tests.kit.tiny import to_file
 
-# How a camera stores an upright picture under each EXIF orientation.
+# How a camera stores an upright image under each EXIF orientation.
 STORED_AS = {
     1: None,
     2: Image.Transpose.FLIP_LEFT_RIGHT,

@@ -22,7 +22,7 @@ def oracle_for(name):
 
 
 class Oracle:
-    """A prompt is the parts of one user message: text, or the bytes of a picture."""
+    """A prompt is the parts of one user message: text, or the bytes of an image."""
 
     def __init__(self, name, **image_settings):
         self._settings = image_settings
@@ -165,9 +165,9 @@ class PlainEagle3:
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         return self._linear(f"{name}.o_proj", torch.einsum("hij,jhd->ihd", weights, v).flatten(1))
 
-    def _linear(self, name, rows):
-        return rows @ self.tensors[f"{name}.weight"].T + self.tensors.get(f"{name}.bias", 0)
+    def _linear(self, name, hidden):
+        return hidden @ self.tensors[f"{name}.weight"].T + self.tensors.get(f"{name}.bias", 0)
 
-    def _norm(self, name, rows):
-        size = (rows.square().mean(-1, keepdim=True) + self.layer["rms_norm_eps"]).sqrt()
-        return rows / size * self.tensors[f"{name}.weight"]
+    def _norm(self, name, hidden):
+        size = (hidden.square().mean(-1, keepdim=True) + self.layer["rms_norm_eps"]).sqrt()
+        return hidden / size * self.tensors[f"{name}.weight"]

@@ -1,6 +1,8 @@
 """What a user does in the playground, and stand-ins for replies that a tiny model will not give."""
 
 import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from playwright.sync_api import expect
 
@@ -26,9 +28,11 @@ _STORED_IMAGES = """async () => {
     const result = (asked) => new Promise((done) => asked.onsuccess = () => done(asked.result));
     if (!(await indexedDB.databases()).length) return [];
     const database = await result(indexedDB.open("eyrie"));
-    return result(database.transaction("pictures").objectStore("pictures").getAll())
+    return result(database.transaction("images").objectStore("images").getAll())
         .then((records) => records.map(({bytes}) => [...new Uint8Array(bytes)]));
 }"""
+
+_PICKED = TemporaryDirectory()  # the browser reads a picked file later
 
 
 def button(page, name):
@@ -46,9 +50,12 @@ def configure(page, label, value):
 
 
 def pick(page, name, data):
+    """From a file, since Playwright takes many seconds to hand over a large buffer."""
+    file = Path(_PICKED.name, name)
+    file.write_bytes(data)
     with page.expect_file_chooser() as chooser:
-        press(page, "Add pictures")
-    chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": data})
+        press(page, "Add images")
+    chooser.value.set_files(file)
 
 
 def message_box(page):

@@ -113,7 +113,7 @@ class Server(Endpoint):
     def wait_until_ready(self):
         self.wait_for("curl")
 
-    def family(self):
+    def processes(self):
         process = psutil.Process(self.process.pid)
         return [process, *process.children(recursive=True)]
 

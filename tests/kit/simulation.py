@@ -1,4 +1,4 @@
-"""Fake workers for the real scheduler. They check every slot and image row that they read.
+"""Fake workers for the real scheduler. They check every slot and image embedding that they read.
 
 A slot holds a hash of everything that the real KV there would depend on, and the next token is a
 function of that hash, so a wrong page or a wrong image changes the text or trips an assertion.
@@ -49,7 +49,7 @@ def _chain(state, item):
     return hash((state, item))
 
 
-def _image_row(digest, seq):
+def _image_embedding(digest, seq):
     return hash((int.from_bytes(digest), -2 - seq))
 
 
@@ -61,7 +61,7 @@ def _inputs(request, length):
     inputs = request.token_ids[:length]
     for image in request.images:
         for seq, position in enumerate(image.positions):
-            inputs[position] = _image_row(image.digest, seq)
+            inputs[position] = _image_embedding(image.digest, seq)
     return inputs
 
 
@@ -163,9 +163,9 @@ class Simulation:
             ImageEncoded(command.digest, error)
         )
 
-    def _image_rows(self, slices):
+    def _image_embeddings(self, slices):
         return {
-            index: _image_row(cut.digest, seq)
+            index: _image_embedding(cut.digest, seq)
             for cut in slices
             for seq, index in enumerate(cut.indices, cut.first_embedding)
         }
@@ -179,7 +179,10 @@ class Simulation:
         fetches = [fetch for _, fetch in sorted(self._fetched.pop(batch.id).items())]
         assert [cut for fetch in fetches for cut in fetch.images] == batch.images
         assert [cut for fetch in fetches for cut in fetch.draft_images] == batch.draft_images
-        images, draft_images = self._image_rows(batch.images), self._image_rows(batch.draft_images)
+        images, draft_images = (
+            self._image_embeddings(batch.images),
+            self._image_embeddings(batch.draft_images),
+        )
         runs, aux_hidden_states, offset = [], [], 0
         for seq in batch.seqs:
             true = self._true_states(seq)[: seq.start]

@@ -21,7 +21,7 @@ def redirect(place, status=302):
 
 
 @dataclass
-class Location:
+class Site:
     """A page is the bytes of a response, or a coroutine function of the reader and the writer."""
 
     host: str
@@ -30,7 +30,7 @@ class Location:
     num_connections: int = 0
     requests: list[str] = field(default_factory=list)
 
-    def link(self, path="/", host=None):
+    def url(self, path="/", host=None):
         return f"http://{host or self.host}:{self.port}{path}"
 
     async def answer(self, reader, writer):
@@ -50,7 +50,7 @@ class Location:
 @asynccontextmanager
 async def serving(pages, host="127.0.0.1", port=0):
     assert ip_address(host).is_loopback
-    site = Location(host, pages)
+    site = Site(host, pages)
     async with await asyncio.start_server(site.answer, host, port) as server:
         site.port = server.sockets[0].getsockname()[1]
         yield site

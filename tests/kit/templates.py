@@ -90,7 +90,7 @@ THINKING_PARTS = (
     "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}]{% endfor %}"
 )
 
-IMAGE = {"type": "image_url", "image_url": "a picture"}
+IMAGE = {"type": "image_url", "image_url": "an image"}
 TOOL = {
     "type": "function",
     "function": {"name": "look", "description": "Sieh zu", "parameters": {"type": "object"}},

@@ -78,7 +78,7 @@ def write_text_model(folder, model_type, dtype=torch.float32, max_shard_size="1G
 
 
 def write_idefics3(folder, tied=False):
-    """Four rows a tile. A wide or tall picture has three tiles, and a square one five."""
+    """Four rows a tile. A wide or tall image has three tiles, and a square one five."""
     torch.manual_seed(0)
     config = transformers.Idefics3Config(
         text_config=llama_config(tie_word_embeddings=tied).to_dict(),

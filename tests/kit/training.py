@@ -38,6 +38,6 @@ def fact(out, name):
 
 
 def promised(out):
-    """The card's tokens a step, and the share of steps in which each draft is accepted."""
+    """The model card's acceptance length, and each draft's acceptance rate."""
     gain, *shares = re.findall(r"[\d.]+", (out / "README.md").read_text().splitlines()[-1])
     return float(gain), [float(share) / 100 for share in shares]

@@ -1,4 +1,4 @@
-"""Where the Triton kernels run: on a card if there is one, and otherwise in the interpreter."""
+"""Where the Triton kernels run: on a GPU if there is one, and otherwise in the interpreter."""
 
 from dataclasses import replace
 

@@ -24,7 +24,7 @@ def run(decoder, device_config, spans):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_step_stays_on_its_placements_device(text_model, dtype):
+def test_a_step_stays_on_its_configured_device(text_model, dtype):
     """torch refuses to mix the meta device with the CPU, as it does a GPU."""
     device_config = DeviceConfig(torch.device("meta"), dtype)
     logits = run(whole_decoder(text_model, device_config), device_config, SPANS)

@@ -13,7 +13,7 @@ from tests.kit.tiny import OTHER_WIDE, TALL, WIDE
 
 # One to three stages. Those that begin at layers 1 and 2 come between the deepstack additions.
 CUTS = [[], [1], [2, 5]]
-TAPS = (2, 4, 5)  # the first lies among those additions too
+AUX_LAYERS = (2, 4, 5)  # the first lies among those additions too
 TEXT_PROMPTS = [("Hello there",), ("Once upon a time, far away",), ("Hi",)]
 IMAGE_PROMPTS = [("Hello there",), ("A", WIDE, TALL, "?"), (OTHER_WIDE, "What?")]
 
@@ -46,7 +46,7 @@ def test_prompts_are_the_processors(model, prompts):
 
 
 @pytest.mark.parametrize("cuts", CUTS, ids=str)
-def test_logits_and_taps_while_prefilling_and_decoding(model, prompts, cuts):
+def test_logits_and_aux_hidden_states_while_prefilling_and_decoding(model, prompts, cuts):
     for parts in prompts:
         rig = Rig(model, Scripted([]), cuts)
         answer = rig.answer(*parts, ignore_eos=True)
@@ -54,17 +54,20 @@ def test_logits_and_taps_while_prefilling_and_decoding(model, prompts, cuts):
         assert_same(torch.cat(rig.logits), logits[-len(answer) :])
         assert_same(
             rig.valid_aux_hidden_states(),
-            torch.cat([hidden_states[layer] for layer in TAPS], -1),
+            torch.cat([hidden_states[layer] for layer in AUX_LAYERS], -1),
         )
 
 
-def test_every_chunk_size_gives_the_same_logits_taps_and_draft_logits(model, prompts, drafter):
-    """So chunks end before, at both ends of, inside and after each image."""
+@pytest.mark.parametrize("sizes", [(1, 5, 12), pytest.param(None, marks=pytest.mark.slow)], ids=str)
+def test_any_chunk_size_gives_the_same_logits_aux_hidden_states_and_draft_logits(
+    model, prompts, drafter, sizes
+):
+    """Chunks end before, at both ends of, inside and after each image. None tries every size."""
     oracle, parts = oracle_for(model), prompts[1]
     tokens = oracle.inputs(*parts).input_ids[0].tolist() + oracle.greedy(parts, 1)[0]
     logits, hidden_states = oracle.forward(parts)
     draft_logits = PlainEagle3(drafter, oracle).draft(hidden_states, tokens, 3)
-    for size in range(1, len(tokens)):
+    for size in sizes or range(1, len(tokens)):
         rig = Rig(model, drafter, CUTS[size % 3], max_num_batched_tokens=size, num_devices=2)
         rig.add(*parts)
         while not rig.logits:
@@ -72,7 +75,7 @@ def test_every_chunk_size_gives_the_same_logits_taps_and_draft_logits(model, pro
         assert_same(rig.logits[0], logits[-1:])
         assert_same(
             rig.valid_aux_hidden_states(),
-            torch.cat([hidden_states[layer] for layer in TAPS], -1),
+            torch.cat([hidden_states[layer] for layer in AUX_LAYERS], -1),
         )
         assert_same(torch.cat(rig.draft_logits), draft_logits)
 
@@ -130,7 +133,7 @@ def test_a_prefix_hit_that_ends_inside_an_image(model, prompts, drafter, number)
     oracle.assert_greedy(parts, 16, output(second))
     logits, hidden_states = oracle.forward(parts, output(second)[:-1])
     assert_same(rig.logits[0], logits[-16:-15])
-    aux_hidden_states = torch.cat([hidden_states[layer] for layer in TAPS], -1)
+    aux_hidden_states = torch.cat([hidden_states[layer] for layer in AUX_LAYERS], -1)
     assert_same(rig.valid_aux_hidden_states(), aux_hidden_states[second.num_cached_tokens :])
 
 
@@ -153,7 +156,7 @@ def test_typed_image_tokens_stay_text(model):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_every_worker_computes_in_its_placements_dtype(model, prompts, drafter, dtype):
+def test_every_worker_computes_in_its_configured_dtype(model, prompts, drafter, dtype):
     rig = Rig(model, drafter, [4], device_config=DeviceConfig.on_cpu(dtype))
     rig.answer(*prompts[1], max_tokens=3)
     computed = [rig.logits[0], rig.blocks[0].aux_hidden_states, rig.draft_logits[0]]

@@ -32,17 +32,17 @@ def test_unrolled_steps_give_the_draft_logits_of_serving(vision_model, oracle, t
     example = Example(torch.tensor(token_ids), request.num_prompt_tokens, states)
     other = Example(torch.arange(6), 4, torch.randn(5, states.shape[1]))
 
-    init = DraftInit.continuing(rig.plan.drafter)
+    init = DraftInit.from_checkpoint(rig.plan.drafter)
     draft_model = DraftModel(rig.plan.target, init, DeviceConfig.on_cpu("float32"), seed=0)
     steps = draft_model._unroll(draft_model.pack([other, example]), num_steps=3)
     assert_same(torch.stack([step.logits[2] for step in steps]), torch.cat(rig.draft_logits))
     assert draft_model.draft(example, 3)[0] == request.drafts
 
 
-def test_an_update_stays_on_its_placements_device(text_model):
+def test_an_update_stays_on_its_configured_device(text_model):
     """torch refuses to mix the meta device with the CPU, as it does a GPU."""
     target = make_plan(text_model)[0].target
-    init = DraftInit.fresh(target, Recipe(), torch.arange(50))
+    init = DraftInit.from_scratch(target, Recipe(), torch.arange(50))
     draft_model = DraftModel(
         target, init, DeviceConfig(torch.device("meta"), torch.float32), seed=0
     )
@@ -93,7 +93,7 @@ def test_tiled_attention_sees_each_rows_window_and_its_own_later_keys(window):
 @pytest.mark.parametrize(("num_tokens", "size"), [(10**4, 1024), (2**20, 2048), (10**9, 4096)])
 def test_updates_grow_with_the_data_but_a_resumed_run_keeps_its_own(text_model, num_tokens, size):
     target = make_plan(text_model)[0].target
-    init = DraftInit.fresh(target, Recipe(), torch.arange(50))
+    init = DraftInit.from_scratch(target, Recipe(), torch.arange(50))
     draft_model = DraftModel(target, init, DeviceConfig.on_cpu("float32"), seed=0)
     trainer = Trainer(draft_model, SimpleNamespace(num_tokens=num_tokens), Recipe())
     assert trainer.progress.tokens_per_update == size

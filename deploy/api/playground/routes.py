@@ -28,7 +28,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",  # or an upgrade could leave old modules beside new ones
 }
-# Read once: the routes share their loop with the coordinator, and no path comes from a request.
+# The files are read once: the routes share a loop with the coordinator, and no path is a client's.
 _FILES = {
     path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])
     for path in Path(__file__).with_name("static").glob("*")

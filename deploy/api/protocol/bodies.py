@@ -1,4 +1,7 @@
-"""Request bodies. HTTP and the handle both come through here, so both get the same checks."""
+"""OpenAI's request bodies.
+
+HTTP and the handle both parse them here, so both get the same checks.
+"""
 
 import dataclasses
 import json
@@ -126,7 +129,7 @@ BodyT = TypeVar("BodyT", bound=Body)
 
 
 def _limit_values(body: bytes) -> None:
-    """Parsed, a small value takes dozens of times its bytes. Counting them beforehand is quick."""
+    """A small value takes dozens of times its bytes once parsed, so count the values first."""
     if len(body) > MAX_JSON_VALUES and sum(map(body.count, b",[{")) > MAX_JSON_VALUES:
         raise RequestError(f"the body has more than {MAX_JSON_VALUES:,} commas and brackets", 413)
 
@@ -170,7 +173,7 @@ class GenerationBody(Body):
     @model_validator(mode="before")
     @classmethod
     def _translate_llama_cpp_names(cls, given: object) -> object:
-        """Its penalties count only the latest tokens, so they equal ours only when they are off."""
+        """llama.cpp's penalties count only the latest tokens, so they equal ours only when off."""
         if not isinstance(given, dict):
             return given
         fields = {name: value for name, value in given.items() if value is not None}
@@ -192,7 +195,7 @@ class GenerationBody(Body):
 
     @property
     def num_top_logprobs(self) -> int | None:
-        """None if no log-probabilities are wanted; 0 for those of the chosen tokens alone."""
+        """None if no logprobs are wanted, and 0 for only those of the sampled tokens."""
         raise NotImplementedError
 
     def to_request(self) -> GenerateRequest:

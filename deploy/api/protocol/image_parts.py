@@ -35,7 +35,7 @@ class ImagePart(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _gather_options(cls, part: object) -> object:
-        """Qwen's examples put them on the part, and OpenAI's beside the URL."""
+        """Qwen's examples put the options on the part, and OpenAI's beside the URL."""
         if not (isinstance(part, dict) and isinstance(inner := part.get("image_url"), dict)):
             return part
         given = {k: v for fields in (part, inner) for k, v in fields.items() if v is not None}

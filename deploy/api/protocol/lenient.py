@@ -1,10 +1,10 @@
-"""The base of the models that requests are read into."""
+"""The base of the pydantic models that requests are parsed into."""
 
 from pydantic import BaseModel, model_validator
 
 
 class RequestModel(BaseModel):
-    """`null` means the default."""
+    """A field that is `null` gets its default."""
 
     @model_validator(mode="before")
     @classmethod

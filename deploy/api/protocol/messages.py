@@ -1,4 +1,4 @@
-"""What a chat request is made of: messages, tools, and the format of the answer."""
+"""The parts of OpenAI's chat request: messages, tools and the response format."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -24,7 +24,7 @@ from eyrie.deploy.json_values import JsonObject
 MAX_PARTS = 10_000
 MAX_TOOLS = 256
 
-# Else every bad item of a list gets an error object, hundreds of times the size of the item.
+# Without this, each bad item of a list gets an error object hundreds of times its own size.
 FAIL_FAST = Field(fail_fast=True)
 
 
@@ -44,7 +44,7 @@ class TextPart(BaseModel):
 
 
 class MovedPart(TextPart):
-    """Stands where reasoning or a call was sent, so that later parts keep their index."""
+    """Replaces a reasoning or call part that was moved, so later parts keep their index."""
 
     type: Literal["text"] = "text"
     text: str = ""
@@ -128,7 +128,7 @@ def _sort_parts(message: JsonObject) -> JsonObject:
 
 
 def _as_own_parts(part: object) -> list[Part]:
-    """One part, except for a tool's result that holds images."""
+    """Returns one part, or several for a tool's result that holds images."""
     match part:
         case TextPart() | ImagePart():
             return [part]
@@ -157,7 +157,7 @@ def _validate_image(fields: JsonObject) -> ImagePart:
 
 
 def _part_error(index: int, error: ValueError) -> ValidationError:
-    """pydantic puts the message's own place in front of this one."""
+    """An error at this part. pydantic puts the message's own path in front of it."""
     fault = InitErrorDetails(
         type="value_error", loc=("content", index), input=None, ctx={"error": error}
     )
@@ -165,7 +165,7 @@ def _part_error(index: int, error: ValueError) -> ValidationError:
 
 
 def _limit_parts(messages: object) -> object:
-    """Validation holds the interpreter's lock, so its work must be bounded."""
+    """Bound the number of parts, since validation holds the GIL."""
     parts = chain.from_iterable(map(_find_parts, messages)) if isinstance(messages, list) else ()
     if any(True for _ in islice(parts, MAX_PARTS, None)):
         raise ValueError(f"the conversation has more than {MAX_PARTS:,} parts")
@@ -173,7 +173,7 @@ def _limit_parts(messages: object) -> object:
 
 
 def _find_parts(value: object) -> Iterator[object]:
-    """Those within a message or a part, or else the message or part itself."""
+    """The innermost parts of a message or a part, or the value itself if it has none."""
     inner = sdk_parts.inner_parts(value)
     return chain.from_iterable(map(_find_parts, inner)) if inner else iter([value])
 
@@ -252,7 +252,7 @@ class ResponseFormat(_Format):
 
     @property
     def wanted(self) -> JsonObject | None:
-        """The schema that the answer is to satisfy, or None for free text."""
+        """The schema that the content must satisfy, or None for free text."""
         if self.type == "text":
             return None
         given = self.json_schema.content if self.json_schema else self.bare_schema

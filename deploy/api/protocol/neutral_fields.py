@@ -1,4 +1,4 @@
-"""The fields of OpenAI, vLLM and llama.cpp that Eyrie lacks, where they cannot change an answer."""
+"""Fields of OpenAI, vLLM and llama.cpp that Eyrie lacks, with the values that have no effect."""
 
 _IGNORED = {
     "metadata",

@@ -1,4 +1,4 @@
-"""Replies and errors in the shapes that OpenAI's clients expect."""
+"""Formats the engine's outputs as OpenAI's response bodies and server-sent events."""
 
 import time
 from collections import Counter, defaultdict
@@ -18,7 +18,7 @@ from eyrie.deploy.engine.request import GenerationParams
 from eyrie.deploy.json_values import JsonObject
 from eyrie.deploy.parsers.events import ToolCall
 
-_TOKENS = "return_tokens"  # among the lists, where a completion's logprobs have "tokens" too
+_TOKENS = "return_tokens"  # the key differs from "tokens", which a completion's logprobs also have
 
 
 class _EncodedLists:
@@ -37,7 +37,7 @@ class _EncodedLists:
 
 
 class Formatter:
-    """For one request."""
+    """Formats the outputs of one request."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -50,7 +50,10 @@ class Formatter:
         self._identity: JsonObject = {"id": identifier, "created": int(time.time()), "model": model}
 
     async def complete_body(self, outputs: AsyncGenerator[ChoiceOutput, None]) -> bytes:
-        """Tokens are encoded as they come. All at once, they could hold up the loop for seconds."""
+        """Tokens are encoded as they come.
+
+        Encoding all at once could block the loop for seconds.
+        """
         parts, lists = [], defaultdict[int, _EncodedLists](_EncodedLists)
         async with aclosing(outputs):
             async for output in outputs:
@@ -91,7 +94,7 @@ class Formatter:
         yield b"data: [DONE]\n\n"
 
     def _lists(self, part: Reply) -> dict[str, list[Any]]:
-        """All that has an entry for each token."""
+        """The response's lists that have an entry for each token."""
         lists = {} if self._params.num_top_logprobs is None else self._logprobs(part)
         if self._params.return_tokens:
             lists[_TOKENS] = [
@@ -124,7 +127,11 @@ class ChatFormatter(Formatter):
     logprobs_padding: ClassVar[JsonObject] = {"refusal": None}
 
     def _openings(self) -> list[JsonObject]:
-        """Empty and in order: OpenAI's SDK would count logprobs here twice, and misfile a gap."""
+        """An empty first chunk for each choice, in order.
+
+        OpenAI's SDK would count logprobs in a first chunk twice, and misplaces choices that skip an
+        index.
+        """
         empty = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
         return [{"index": at, **empty, "finish_reason": None} for at in range(self._params.n)]
 
@@ -194,7 +201,7 @@ def _has_content(part: Reply) -> bool:
 
 
 def _reasoning(reply: Reply) -> JsonObject:
-    """Under both of the names that clients look for."""
+    """The reasoning, under both of the names that clients look for."""
     names = ("reasoning_content", "reasoning") if reply.reasoning else ()
     return dict.fromkeys(names, reply.reasoning)
 

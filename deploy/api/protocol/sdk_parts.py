@@ -59,7 +59,10 @@ class ToolResult:
 
 
 def read_message(message: Fields) -> Fields:
-    """With OpenAI's chat names for its keys. `content` is a string, or a list for `read_part`."""
+    """The message with OpenAI's names for its keys.
+
+    `content` is a string, or a list for `read_part`.
+    """
     role = "tool" if message.get("role") == "function" else message.get("role")
     content = message.get("content")
     if content in (None, "", []):
@@ -84,7 +87,10 @@ def merge_calls(listed: list[Any], from_parts: list[Fields]) -> list[Any]:
 
 
 def read_part(part: object, role: object) -> str | Image | Thinking | ToolUse | ToolResult | None:
-    """None if it has nothing that a model can read. Raises ValueError if it cannot be taken."""
+    """Returns None if the part has nothing for a model to read.
+
+    Raises `ValueError` if it is invalid.
+    """
     if isinstance(part, str):
         return part
     if not isinstance(part, dict):

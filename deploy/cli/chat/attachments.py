@@ -1,4 +1,4 @@
-"""From a picture's path or link, as a person types it or drops it, to a part of a message."""
+"""Turns an image's path or URL, as a user types or drops it, into a part of a message."""
 
 import shlex
 from contextlib import suppress
@@ -9,11 +9,11 @@ from urllib.parse import unquote, urlsplit
 from eyrie.cluster.errors import EyrieError
 from eyrie.deploy.media.urls import is_url, to_data_url
 
-_MAX_BYTES = 256 << 20  # beyond what the server takes; this only keeps a film out of memory
+_MAX_BYTES = 256 << 20  # more than the server takes; this only keeps a video out of memory
 
 
 def image_part(source: str) -> dict[str, Any]:
-    """A link is the server's to fetch."""
+    """A path is read here, and a URL is left for the server to fetch."""
     url = source if is_url(source) else to_data_url(_read(source))
     return {"type": "image_url", "image_url": {"url": url}}
 
@@ -33,8 +33,8 @@ def _read(source: str) -> bytes:
             content = file.read(_MAX_BYTES + 1)
     except (OSError, RuntimeError, ValueError) as error:
         reason = getattr(error, "strerror", error)
-        raise EyrieError(f"cannot read the picture {source!r}: {reason}") from None
+        raise EyrieError(f"cannot read the image {source!r}: {reason}") from None
     if not 0 < len(content) <= _MAX_BYTES:
         size = f"over {_MAX_BYTES >> 20} MiB" if content else "empty"
-        raise EyrieError(f"the picture {source!r} is {size}")
+        raise EyrieError(f"the image {source!r} is {size}")
     return content

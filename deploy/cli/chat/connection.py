@@ -1,4 +1,4 @@
-"""The server, as the terminal sees it over HTTP. Every failure is an `EyrieError`."""
+"""The chat's HTTP connection to the server. Every failure is an `EyrieError`."""
 
 import json
 from collections.abc import Generator, Iterator, Sequence
@@ -19,7 +19,7 @@ _NOT_OPENAI = (ValueError, LookupError, TypeError, AttributeError)  # from JSON 
 
 @dataclass(frozen=True)
 class Chunk:
-    """One event of a stream. Only the last has the counts."""
+    """One event of a stream. Only the last has the token counts."""
 
     text: str = ""
     reasoning: str = ""
@@ -53,7 +53,7 @@ class Connection:
             return str(json.load(response)["data"][0]["id"])
 
     def ask(self, model: str, messages: Sequence[Message]) -> Generator[Chunk, None, None]:
-        """Closing the generator hangs up, at which the server stops answering."""
+        """Closing the generator disconnects, which aborts the request."""
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
         body = json.dumps({"model": model, "messages": messages} | streamed).encode()
         with self._request("/v1/chat/completions", body) as response:
@@ -76,7 +76,7 @@ class Connection:
                     "start `eyrie serve`, or give --url"
                 ) from None
             if body:
-                http.sock.settimeout(None)  # a turn may wait long in the queue
+                http.sock.settimeout(None)  # a request may wait long in the queue
             try:
                 with suppress(ConnectionError):  # a refusal may come before the body has all gone
                     http.request("POST" if body else "GET", self._root + route, body, self._headers)

@@ -1,4 +1,4 @@
-"""What the user says, a message at a time: typed with line editing, or piped in."""
+"""Reads the user's messages, typed with line editing or piped in."""
 
 import glob
 import os
@@ -16,7 +16,7 @@ def piped_lines() -> Iterator[str]:
 
 
 def typed_lines() -> Iterator[str]:
-    """Ctrl-C discards the line, and Ctrl-D ends them."""
+    """Ctrl-C discards the current line, and Ctrl-D ends the input."""
     # Python leaves SIGINT ignored if it starts so, as under a script's background job.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     _enable_editing()

@@ -1,4 +1,4 @@
-"""All that the chat prints. Answers alone go to stdout, so that a pipe gets nothing else."""
+"""Prints the chat. Only the replies go to stdout, so that a pipe gets nothing else."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ class Screen:
         self._is_terminal = sys.stdout.isatty() and sys.stderr.isatty()
         is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
         self._has_styles = sys.stderr.isatty() and not is_plain
-        self._flowing: TextIO | None = None  # where a passage has begun
+        self._flowing: TextIO | None = None  # the stream that is in the middle of a passage
         self._is_mid_line = False
 
     def answer(self, text: str) -> None:
@@ -27,7 +27,7 @@ class Screen:
         self._flow(sys.stderr, text, _DIM)
 
     def note(self, text: str) -> None:
-        """For a person's eyes only."""
+        """Print a remark, but only to a terminal."""
         self.end_passage()
         if self._is_terminal:
             self._write(sys.stderr, f"{text}\n", _DIM)

@@ -1,4 +1,4 @@
-"""The conversation, and the loop that feeds it."""
+"""The chat's history, and the loop that reads the user's lines."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from eyrie.deploy.cli.chat.screen import Screen
 from eyrie.deploy.cli.chat.speed import SpeedMeter
 
 _HELP = (
-    f"{ATTACH} PATH or LINK attaches a picture, and {CLEAR} starts afresh.\n"
+    f"{ATTACH} PATH or URL attaches an image, and {CLEAR} starts afresh.\n"
     "Ctrl-C stops an answer, and Ctrl-D leaves.\n"
 )
 _REFUSED_AS_IT_STANDS = (400, 413)
@@ -74,38 +74,38 @@ class Chat:
             self.say(line)
 
     def say(self, text: str) -> None:
-        """A turn joins the history once some of its answer has been seen, however it ends."""
+        """A message joins the history once any of its reply is seen, however that ends."""
         parts = [*self._images, {"type": "text", "text": text}]
-        question: dict[str, Any] = {"role": "user", "content": parts if self._images else text}
-        messages, answer, speed = [*self._opening, *self._history, question], "", SpeedMeter()
+        message: dict[str, Any] = {"role": "user", "content": parts if self._images else text}
+        messages, reply, speed = [*self._opening, *self._history, message], "", SpeedMeter()
         is_whole = False
         try:
             with closing(self._server.ask(self.model, messages)) as chunks:
                 for chunk in chunks:
-                    answer += chunk.text
+                    reply += chunk.text
                     speed.observe(chunk)
                     self._screen.reasoning(chunk.reasoning)
                     self._screen.answer(chunk.text)
             is_whole = True
         except EyrieError as error:
             if self._images and error.status in _REFUSED_AS_IT_STANDS:
-                self._images = []  # they may be the cause, and would spoil every later turn
-                raise EyrieError(f"{error} (this message's pictures are dropped)") from None
+                self._images = []  # the images may be the cause, and would fail every later message
+                raise EyrieError(f"{error} (this message's images are dropped)") from None
             if self._history and error.status in _REFUSED_AS_IT_STANDS:
                 raise EyrieError(f"{error} ({CLEAR} starts afresh)") from None
             raise
         finally:
-            if answer or is_whole:
-                self._history += question, {"role": "assistant", "content": answer.strip()}
+            if reply or is_whole:
+                self._history += message, {"role": "assistant", "content": reply.strip()}
                 self._images = []
             self._screen.end_passage()
         self._screen.note(f"{speed}\n")
 
     def _attach(self, typed: str) -> None:
         if not typed:
-            raise EyrieError(f"{ATTACH} needs a picture's path or link")
+            raise EyrieError(f"{ATTACH} needs an image's path or URL")
         self._images.append(image_part(unquoted(typed)))
-        self._screen.note(f"Pictures for your next message: {len(self._images)}\n")
+        self._screen.note(f"Images for your next message: {len(self._images)}\n")
 
 
 def _converse(chat: Chat, screen: Screen, lines: Iterable[str]) -> None:

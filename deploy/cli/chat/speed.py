@@ -1,4 +1,4 @@
-"""How fast an answer came, in one line."""
+"""Measures how fast a reply came, and reports it in one line."""
 
 import time
 
@@ -29,7 +29,7 @@ class SpeedMeter:
             if len(self._arrivals) > 1 and (seconds := self._arrivals[-1] - self._arrivals[0]):
                 facts.append(f"{num_later / seconds:.1f} tokens/s")
             num_steps = max(1, num_later - self._counts.num_accepted_drafts)
-            facts.append(f"{num_later / num_steps:.2f} tokens a step")
+            facts.append(f"acceptance length {num_later / num_steps:.2f}")
         if self._is_cut_short:
             facts.append("cut short by the limit on tokens")
         return ", ".join(facts)

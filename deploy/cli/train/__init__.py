@@ -1,1 +1,1 @@
-"""`eyrie train-drafter`: the target answers questions about pictures; a drafter learns from it."""
+"""`eyrie train-drafter`: records the target's completions, and trains a drafter on them."""

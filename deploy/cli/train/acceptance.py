@@ -1,4 +1,4 @@
-"""What serving would gain from a drafter, found by replaying greedy answers step by step."""
+"""Measures a drafter's acceptance length by replaying greedy completions step by step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,27 +12,27 @@ NUM_DRAFTS = 3
 @dataclass
 class Acceptance:
     prompt_lookup: bool
-    num_answers: int = 0
+    num_completions: int = 0
     num_steps: int = 0
-    num_tokens: int = 0  # after each answer's first, as `/metrics` counts tokens a step
+    num_tokens: int = 0  # excluding each completion's first, as in `/metrics`
     num_accepted: list[int] = field(default_factory=lambda: [0] * NUM_DRAFTS)  # by position
 
     def replay(
-        self, token_ids: list[int], num_prompt_tokens: int, guesses: Sequence[list[int]]
+        self, token_ids: list[int], num_prompt_tokens: int, proposals: Sequence[list[int]]
     ) -> None:
-        """`guesses[n]` are the drafts after token n of the answer."""
-        self.num_answers += 1
+        """`guesses[n]` are the drafts after token n of the completion."""
+        self.num_completions += 1
         known, proposer = num_prompt_tokens + 1, NgramProposer()
         while known < len(token_ids):
             following = token_ids[known : known + NUM_DRAFTS + 1]
             copied = proposer.propose(token_ids[:known], NUM_DRAFTS) if self.prompt_lookup else []
-            drafts = copied or guesses[known - num_prompt_tokens - 1]
-            run = accept(drafts[: len(following) - 1], following)
-            for position in range(len(run) - 1):
+            drafts = copied or proposals[known - num_prompt_tokens - 1]
+            accepted = accept(drafts[: len(following) - 1], following)
+            for position in range(len(accepted) - 1):
                 self.num_accepted[position] += 1
             self.num_steps += 1
-            self.num_tokens += len(run)
-            known += len(run)
+            self.num_tokens += len(accepted)
+            known += len(accepted)
 
     @property
     def mean_acceptance_length(self) -> float:

@@ -1,6 +1,6 @@
-"""Text-only conversations to train on when the user gives no data. The target writes the answers.
+"""Text-only prompts to train on when the user gives no data. The target writes the completions.
 
-A template's braces name the lists in WORDS that fill them. Items are parted by bars.
+A template's braces name the lists in WORDS that fill them. Bars separate the items.
 """
 
 import random

@@ -1,4 +1,4 @@
-"""`eyrie train-drafter`: the target answers, a drafter learns, and a card says how well."""
+"""`eyrie train-drafter`: record features, train, evaluate, and write the drafter's model card."""
 
 import asyncio
 import math
@@ -16,7 +16,7 @@ from eyrie.cluster.settings import Settings
 from eyrie.deploy.cli.train.acceptance import NUM_DRAFTS, Acceptance
 from eyrie.deploy.cli.train.conversations import find_conversations
 from eyrie.deploy.cli.train.model_card import write_model_card
-from eyrie.deploy.cli.train.recording import record_answers
+from eyrie.deploy.cli.train.recording import record_features
 from eyrie.deploy.cli.train.workspace import FeatureSpec, Workspace, check_is_free, digest
 from eyrie.models.device import DeviceConfig, best_device
 from eyrie.models.drafters.plan import BUNDLED, EaglePlan
@@ -34,7 +34,7 @@ from eyrie.models.training.trainer import Trainer
 # Shares of a time budget by which each phase ends.
 _RECORDED_BY, _TRAINED_BY, _EVALUATED_BY = 0.55, 0.97, 0.995
 _SECONDS_BETWEEN_SAVES = 10.0
-_USUAL_LENGTH = 512  # of a prompt with its answer, in tokens
+_TYPICAL_LENGTH = 512  # the tokens in a typical prompt with its completion
 
 
 @dataclass(frozen=True)
@@ -76,27 +76,29 @@ def train_drafter(settings: Settings, run: TrainingRun) -> None:
 
     def gather(is_held_out: bool) -> list[Path]:
         chosen = (c for c in conversations if c.is_held_out == is_held_out)
-        return [path for conversation in chosen for path in workspace.answers_to(conversation)]
+        return [path for conversation in chosen for path in workspace.features_of(conversation)]
 
-    def name_training() -> str:
-        """Changes with the prompts, the answers at hand and the recipe."""
-        prompts = [workspace.answer_path(conversation, 0).name for conversation in conversations]
+    def training_id() -> str:
+        """A digest of the prompts, the recorded features and the recipe."""
+        prompts = [workspace.feature_path(conversation, 0).name for conversation in conversations]
         return digest([prompts, len(gather(is_held_out=False)), asdict(recipe), run.init_from])
 
-    if not (state := workspace.load_state(name_training())):
+    if not (state := workspace.load_state(training_id())):
         recording = _for_recording(plan, Recorder(feature_spec.aux_layer_ids, target.spec))
         deadline = run.deadline(_RECORDED_BY)
-        asyncio.run(record_answers(settings, recording, workspace, conversations, skip, deadline))
+        asyncio.run(record_features(settings, recording, workspace, conversations, skip, deadline))
 
     dataset = FeatureDataset(gather(is_held_out=False), target.spec.vocab_size)
     if not dataset.paths:
         advice = "" if run.time_budget == math.inf else " within --time-budget"
-        raise StartupError(f"no prompt was answered{advice}, so there is nothing to train on")
+        raise StartupError(f"no prompt was completed{advice}, so there is nothing to train on")
     if init:
         known = init.vocabulary
-        init = init.drafting(dataset.most_frequent(len(known), favoured=known), target)
+        init = init.with_vocabulary(dataset.most_frequent(len(known), favoured=known), target)
     else:
-        init = DraftInit.fresh(target, recipe, dataset.most_frequent(recipe.draft_vocab_size))
+        init = DraftInit.from_scratch(
+            target, recipe, dataset.most_frequent(recipe.draft_vocab_size)
+        )
     draft_model = DraftModel(target, init, DeviceConfig(best_device(), torch.float32), recipe.seed)
     torch.backends.cuda.matmul.allow_tf32 = True
     trainer = Trainer(draft_model, dataset, recipe)
@@ -104,13 +106,13 @@ def train_drafter(settings: Settings, run: TrainingRun) -> None:
         trainer.restore(state["trainer"])
         for place, reason in state["skipped"].items():
             skip(place, reason)
-    name = name_training()
+    name = training_id()
 
     def save() -> None:
         workspace.save_state(name, {"trainer": trainer.state(), "skipped": skipped})
 
     _train(trainer, save, run.deadline(_TRAINED_BY))
-    save()  # so that after a kill, a rerun writes this very drafter and not a second one
+    save()  # after a kill, a rerun then writes this same drafter and not a second one
     workspace.write_drafter(draft_model.checkpoint_files())
 
     draft_model.round_as_saved()
@@ -122,7 +124,7 @@ def train_drafter(settings: Settings, run: TrainingRun) -> None:
         "Continued from": run.init_from or "nothing",
         "Data": run.data.resolve().name if run.data else "built-in chats",
         "Image settings": settings.image_settings,
-        "Answers trained on": len(dataset.paths),
+        "Completions trained on": len(dataset.paths),
         "Tokens in them": dataset.num_tokens,
         "Passes over them": round(trainer.progress.num_tokens / dataset.num_tokens, 1),
         "Updates": trainer.progress.num_updates,
@@ -132,25 +134,29 @@ def train_drafter(settings: Settings, run: TrainingRun) -> None:
         file.write_text(write_model_card(facts, acceptance, alone), encoding="utf-8")
     workspace.drop_state()
     gain = f"{acceptance.mean_acceptance_length:.2f}" if acceptance.num_steps else "not measured"
-    print(f"Wrote {run.out}. Held-out tokens a step: {gain}. Skipped: {len(skipped)}.")
+    print(f"Wrote {run.out}. Held-out acceptance length: {gain}. Skipped: {len(skipped)}.")
 
 
 def _continue_from(name: str, target: Target) -> DraftInit:
     checkpoint = Checkpoint(name, BUNDLED) if name == "bundled" else Checkpoint.find(name)
-    return DraftInit.continuing(EaglePlan.read(checkpoint, target))
+    return DraftInit.from_checkpoint(EaglePlan.read(checkpoint, target))
 
 
 def _feature_spec_of(init: DraftInit | None, target: Target) -> FeatureSpec:
     if init:
         drafter = init.config.describe(target.spec)
         return FeatureSpec(drafter.aux_layer_ids, drafter.decoder.caches[0].attention_range.window)
-    if target.spec.num_layers < 7:  # the usual taps would not be distinct and in order
+    # The default auxiliary layers would not be distinct and in order.
+    if target.spec.num_layers < 7:
         raise StartupError(f"the target has {target.spec.num_layers} layers; Eagle-3 needs 7")
     return FeatureSpec.usual(target.spec)
 
 
 def _for_recording(plan: PipelinePlan, recorder: Recorder) -> PipelinePlan:
-    """Nobody waits for a stream here, so batches are as large as memory allows."""
+    """A plan for throughput.
+
+    Nobody waits for a stream here, so batches are as large as memory allows.
+    """
     device_config = DeviceConfig.for_serving(best_device())
     recording = replace(plan, drafter=recorder, device_config=device_config)
     spec, scheduler_config = plan.target.spec, recording.scheduler_config
@@ -160,8 +166,8 @@ def _for_recording(plan: PipelinePlan, recorder: Recorder) -> PipelinePlan:
     num_seqs, num_tokens = (
         (384, 1024) if device_config.is_cuda else (scheduler_config.max_num_seqs, 512)
     )
-    # Finished answers fill whatever pool there is, so it is no larger than running ones can use.
-    num_slots = max(num_seqs * _USUAL_LENGTH, spec.max_positions)
+    # Finished requests would fill a cache of any size, so it is only as large as running ones need.
+    num_slots = max(num_seqs * _TYPICAL_LENGTH, spec.max_positions)
     num_slots = min(num_slots, device_config.memory().total_bytes // 6 // token_bytes)
     num_pages = num_slots // scheduler_config.page_size * len(recording.kv_layout.group_ranges)
     scheduler_config = replace(
@@ -193,12 +199,12 @@ def _train(trainer: Trainer, save: Callable[[], None], deadline: float) -> None:
 def _evaluate(
     draft_model: DraftModel, paths: Sequence[Path], deadline: float = math.inf
 ) -> tuple[Acceptance, Acceptance]:
-    """As Eyrie serves it, and without the drafts that Eyrie copies from earlier text."""
+    """The acceptance with prompt lookup, as Eyrie serves, and that of the drafter alone."""
     both = Acceptance(prompt_lookup=True), Acceptance(prompt_lookup=False)
     for example in map(Example.load, paths):
-        guesses = draft_model.draft(example, NUM_DRAFTS)
+        proposals = draft_model.draft(example, NUM_DRAFTS)
         for acceptance in both:
-            acceptance.replay(example.token_ids.tolist(), example.num_prompt_tokens, guesses)
+            acceptance.replay(example.token_ids.tolist(), example.num_prompt_tokens, proposals)
         if time.monotonic() >= deadline:
             break
     return both

@@ -1,4 +1,4 @@
-"""What the target is asked: about a folder of pictures, from a data file, or built in."""
+"""The training prompts: about a folder of images, from a data file, or built in."""
 
 import hashlib
 import json
@@ -29,15 +29,15 @@ Skip = Callable[[str, str], None]  # is told what cannot be used, and why
 
 @dataclass(frozen=True, slots=True)
 class TrainingConversation:
-    """Small, however large its text and pictures: they are read when its turn comes."""
+    """It holds no text or images. `read` loads them when they are needed."""
 
-    origin: str  # where to find it, for a message
-    subject: str  # those about one picture are answered together, and held out together
-    identity: tuple[str, ...]  # changes if its content does
+    origin: str  # where the data has it, for error messages
+    subject: str  # conversations about one image are recorded together, and held out together
+    identity: tuple[str, ...]  # changes if the content does
     read: Callable[[], list[ChatMessage]]
     image_settings: Mapping[str, Any] = field(default_factory=dict)
     tools: Sequence[Tool] = ()
-    is_held_out: bool = False  # answered greedily, and used only to judge the drafter
+    is_held_out: bool = False  # completed greedily, and used only to evaluate the drafter
 
 
 def find_conversations(data: Path | None, per_image: int, skip: Skip) -> list[TrainingConversation]:
@@ -58,13 +58,13 @@ def find_conversations(data: Path | None, per_image: int, skip: Skip) -> list[Tr
     subjects = {conversation.subject for conversation in conversations}
     if len(subjects) < 2:
         raise StartupError(
-            f"--data {data} holds {len(subjects)} usable pictures or conversations; "
+            f"--data {data} holds {len(subjects)} usable images or conversations; "
             "at least 2 are needed"
         )
-    # By content, so that what is held out stays so when the data grows.
+    # Subjects are held out by their content, so that they stay held out when the data grows.
     held_out = {subject for subject in subjects if int(subject, 16) % _HOLD_OUT_ONE_IN == 0}
     held_out = held_out - {max(subjects)} or {min(subjects)}
-    first = min(held_out)  # so that even the shortest run can be judged
+    first = min(held_out)  # recorded first, so that even the shortest run can be evaluated
     conversations.sort(key=lambda c: (c.subject != first, c.subject))
     return [replace(c, is_held_out=c.subject in held_out) for c in conversations]
 
@@ -125,7 +125,7 @@ def _from_file(path: Path, skip: Skip) -> Iterator[TrainingConversation]:
 
 
 def _parse(record: Record, folder: Path) -> tuple[ChatBody, dict[str, Any]]:
-    """Its request, with the files that it names as data URLs, and its image settings."""
+    """The record's request, with the files that it names as data URLs, and its image settings."""
     fields = record.load()
     if not isinstance(fields, dict):
         raise ValueError('it is not an object with "messages"')
@@ -141,7 +141,10 @@ def _parse(record: Record, folder: Path) -> tuple[ChatBody, dict[str, Any]]:
 
 
 def _identify(body: ChatBody) -> str:
-    """Stored answers are named for this, so not a byte of it may change, the null included."""
+    """A digest of the conversation.
+
+    It is part of the features' file names, and so of their format.
+    """
 
     def spell(part: TextPart | ImagePart) -> dict[str, Any]:
         if isinstance(part, TextPart):

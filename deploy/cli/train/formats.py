@@ -1,6 +1,6 @@
 """Rewrites a record of OpenAI, LLaMA-Factory, ms-swift, ShareGPT, LLaVA or TRL as a chat request.
 
-Only the keys that a conversation's identity covers are kept, so that no other sways its answers.
+Only the keys that a conversation's identity covers are kept, so that no other affects its features.
 """
 
 import json
@@ -27,7 +27,7 @@ def as_chat_request(record: JsonObject) -> JsonObject:
     _check_spelling(record, "mm_processor_kwargs")
     for key in ("videos", "video", "audios", "audio"):
         if record.get(key):
-            raise ValueError(f"it has {key!r}, but only text and pictures are supported")
+            raise ValueError(f"it has {key!r}, but only text and images are supported")
     messages = _join_calls([message for turn in _turns(record) for message in _messages(turn)])
     roles = [message["role"] for message in messages]
     if (system := _first(record, "system", "system_prompt")) and "system" not in roles:
@@ -103,7 +103,7 @@ def _part(part: object) -> object:
 
 
 def _function(item: object) -> object:
-    """Of a tool or a call, which may or may not be wrapped as OpenAI's are."""
+    """The function of a tool or a call, whether or not it is wrapped as OpenAI's are."""
     return item.get("function", item) if isinstance(item, dict) else item
 
 

@@ -11,23 +11,23 @@ def write_model_card(facts: Mapping[str, object], acceptance: Acceptance, alone:
     lines = [
         "# Eagle-3 drafter",
         "",
-        "Trained by `eyrie train-drafter` on the target's own answers.",
+        "Trained by `eyrie train-drafter` on the target's own completions.",
         "",
     ]
     lines += [f"- {name}: {_as_code(value)}" for name, value in facts.items()]
     lines += ["", "## Acceptance", ""]
     if not acceptance.num_steps:
-        return "\n".join([*lines, "Not measured: no held-out prompt was answered.", ""])
+        return "\n".join([*lines, "Not measured: no held-out prompt was completed.", ""])
     drafts = [f"Draft {number + 1} accepted" for number in range(NUM_DRAFTS)]
     table = [
-        ["Drafts from", "Tokens a step", *drafts],
+        ["Drafts from", "Mean acceptance length", *drafts],
         ["---"] * (NUM_DRAFTS + 2),
         ["The drafter alone", *_figures(alone)],
-        ["The drafter and copies of earlier text, as Eyrie serves", *_figures(acceptance)],
+        ["The drafter with prompt lookup, as Eyrie serves it", *_figures(acceptance)],
     ]
     method = (
-        f"Replayed on {acceptance.num_answers} greedy answers to held-out prompts "
-        f"({acceptance.num_tokens} tokens), with {NUM_DRAFTS} drafts a step."
+        f"Replayed on {acceptance.num_completions} greedy completions of held-out prompts "
+        f"({acceptance.num_tokens} tokens), with {NUM_DRAFTS} drafts per step."
     )
     return "\n".join([*lines, method, "", *(f"| {' | '.join(row)} |" for row in table), ""])
 

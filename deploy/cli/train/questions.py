@@ -1,4 +1,4 @@
-"""What the target is asked about each picture. Most invite a long answer, where drafts pay."""
+"""The questions about each image. Most invite a long completion, where drafts help most."""
 
 QUESTIONS = (
     "Describe the picture.",

@@ -1,4 +1,4 @@
-"""The pictures of a training record: where they go in its messages, and where their bytes are."""
+"""The images of a training record: where they go in its messages, and where their bytes are."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from eyrie.deploy.json_values import JsonObject
 from eyrie.deploy.media.urls import is_url, to_data_url
 from eyrie.models.media.decode import SUFFIXES
 
-PLACEHOLDER = {"type": "image"}  # a part that stands for the record's next picture
+PLACEHOLDER = {"type": "image"}  # a part that stands for the record's next image
 
 _TAG = re.compile("\n?<image>\n?")  # LLaVA sets it off with a newline
 _BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]{64,}={0,2}\s*")
@@ -23,7 +23,7 @@ def image_part(source: object) -> JsonObject:
 
 
 def place_images(messages: list[JsonObject], record: JsonObject) -> None:
-    """Puts the pictures that the record lists where its placeholders or `<image>` tags are.
+    """Puts the images that the record lists where its placeholders or `<image>` tags are.
 
     As in ms-swift and TRL, those without a place go before the first question.
     """
@@ -31,7 +31,7 @@ def place_images(messages: list[JsonObject], record: JsonObject) -> None:
     parts = [part for message in messages for part in message["content"]]
     if PLACEHOLDER not in parts:
         if any(isinstance(part, dict) and part.get("type") == "image_url" for part in parts):
-            return  # the messages hold their own pictures
+            return  # the messages hold their own images
         if not sources:
             _refuse_images_under_other_keys(record)
             if not any(map(_has_tag_at_an_end, parts)):
@@ -42,7 +42,7 @@ def place_images(messages: list[JsonObject], record: JsonObject) -> None:
     num_places = sum(message["content"].count(PLACEHOLDER) for message in messages)
     if num_places > len(sources):
         raise ValueError(
-            f'it has places for {num_places} pictures, but "images" lists {len(sources)}'
+            f'it has places for {num_places} images, but "images" lists {len(sources)}'
         )
     if question := next((message for message in messages if message["role"] == "user"), None):
         question["content"][:0] = [PLACEHOLDER] * (len(sources) - num_places)
@@ -81,7 +81,7 @@ def _has_tag_at_an_end(part: object) -> bool:
 
 
 def _split(part: object) -> list[object]:
-    """With a placeholder for each tag in its text."""
+    """Split a text part at each `<image>` tag, and put a placeholder there."""
     match part:
         case {"type": "text", "text": str(text)} if _TAG.search(text):
             texts = ({"type": "text", "text": piece} for piece in _TAG.split(text))
@@ -95,4 +95,4 @@ def _refuse_images_under_other_keys(record: JsonObject) -> None:
     for key, value in record.items():
         name = value[0] if isinstance(value, list) and value else value
         if _names_a_image(name) and re.search("ima?g|pic|photo|file|path", key.lower()):
-            raise ValueError(f'pictures are read from "images", not from {key[:64]!r}')
+            raise ValueError(f'images are read from "images", not from {key[:64]!r}')

@@ -1,4 +1,4 @@
-"""Has the target answer through the serving engine, and stores its hidden states."""
+"""Generates the target's completions through the serving engine, and stores their hidden states."""
 
 import asyncio
 import gc
@@ -25,7 +25,7 @@ from eyrie.cluster.settings import Settings
 from eyrie.deploy.api.protocol.bodies import ChatBody
 from eyrie.deploy.api.protocol.messages import ChatMessage, TextPart
 from eyrie.deploy.cli.train.conversations import Skip, TrainingConversation
-from eyrie.deploy.cli.train.workspace import Workspace, cut_short
+from eyrie.deploy.cli.train.workspace import Workspace, partial_path
 from eyrie.deploy.engine.coordinator_client import CoordinatorClient
 from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.models.training.features import Example
@@ -34,7 +34,7 @@ from eyrie.models.training.recorder import Recorder
 _TEMPERATURE = 0.6
 
 
-async def record_answers(
+async def record_features(
     settings: Settings,
     plan: PipelinePlan,
     workspace: Workspace,
@@ -42,13 +42,13 @@ async def record_answers(
     skip: Skip,
     deadline: float = math.inf,
 ) -> None:
-    """Writes the answers that the workspace lacks, in order, until the deadline."""
+    """Record the features that the workspace lacks, in order, until the deadline."""
     groups = defaultdict(list)  # an engine has one set of image settings
     for conversation in conversations:
         image_settings = json.dumps(workspace.image_settings(conversation), sort_keys=True)
         groups[image_settings].append(conversation)
     num_left = len(conversations)
-    with tqdm(desc="Answering", total=num_left, unit="conversation", smoothing=0) as progress:
+    with tqdm(desc="Recording", total=num_left, unit="conversation", smoothing=0) as progress:
         for image_settings, group in sorted(groups.items(), key=lambda item: len(item[1])):
             now = time.monotonic()
             last_start = now + (deadline - now) * len(group) / num_left  # its share of the time
@@ -59,7 +59,7 @@ async def record_answers(
             try:
                 input_processor = InputProcessor(settings, own)
             except StartupError as error:
-                if not group[0].image_settings:  # the fault is in the command
+                if not group[0].image_settings:  # the error is in the command's own settings
                     raise
                 for conversation in group:
                     skip(conversation.origin, str(error))
@@ -108,15 +108,17 @@ class _FeatureRecorder:
     ) -> None:
         while time.monotonic() < last_start and (conversation := next(queue, None)):
             try:
-                await self._converse(conversation, deadline)
+                await self._record_conversation(conversation, deadline)
             except WorkerLostError:
                 raise
             except EyrieError as error:
                 self._skip(conversation.origin, str(error))
             self._progress.update()
 
-    async def _converse(self, conversation: TrainingConversation, deadline: float) -> None:
-        """The target takes each assistant turn itself, and sees its own earlier answers."""
+    async def _record_conversation(
+        self, conversation: TrainingConversation, deadline: float
+    ) -> None:
+        """The target writes each assistant's message itself, and sees its own earlier ones."""
         try:
             turns = _split_turns(await asyncio.to_thread(conversation.read))
         except (OSError, ValueError) as error:  # the file has changed since it was checked
@@ -126,18 +128,18 @@ class _FeatureRecorder:
             if history and turn[0].tool_calls:
                 history.pop()  # the results that follow belong to the data's calls
             history += turn
-            path = self._workspace.answer_path(conversation, number)
+            path = self._workspace.feature_path(conversation, number)
             if not path.exists():
-                await self._answer(history, conversation, path, deadline)
+                await self._record(history, conversation, path, deadline)
             if time.monotonic() >= deadline or not path.exists():
                 return
             text = self._input_processor.prompts.tokenizer.decode(
-                Example.load(path).answer_ids.tolist()
+                Example.load(path).completion_ids.tolist()
             )
             part = TextPart(type="text", text=text.strip())
             history.append(ChatMessage(role="assistant", content=[part]))
 
-    async def _answer(
+    async def _record(
         self,
         messages: list[ChatMessage],
         conversation: TrainingConversation,
@@ -173,25 +175,25 @@ class _FeatureRecorder:
             example = example.within(self._workspace.feature_spec.window)
             if not example.states.isfinite().all():
                 raise RequestError("the target's hidden states overflowed on it")
-            example.save(path if is_whole else cut_short(path))
+            example.save(path if is_whole else partial_path(path))
         if is_whole:
-            cut_short(path).unlink(missing_ok=True)
+            partial_path(path).unlink(missing_ok=True)
 
 
 def _split_turns(messages: Sequence[ChatMessage]) -> list[list[ChatMessage]]:
-    """The runs of messages that each ask for an answer.
+    """The runs of messages that each need a completion.
 
-    The data's own answers are dropped, but for its tool calls, which begin the following run.
+    The data's own assistant messages are dropped, except tool calls, which begin the following run.
     """
 
-    def asks(turn: Sequence[ChatMessage]) -> bool:
+    def needs_completion(turn: Sequence[ChatMessage]) -> bool:
         roles = {message.role for message in turn}
         return "user" in roles or roles >= {"assistant", "tool"}
 
     turns: list[list[ChatMessage]] = [[]]
     for message in messages:
-        if message.role == "assistant" and asks(turns[-1]):
+        if message.role == "assistant" and needs_completion(turns[-1]):
             turns.append([])
         if message.role != "assistant" or message.tool_calls:
             turns[-1].append(message)
-    return list(filter(asks, turns))
+    return list(filter(needs_completion, turns))

@@ -12,7 +12,7 @@ _BOM = "\ufeff"
 
 
 class Record(NamedTuple):
-    origin: str  # where to find it, for a message
+    origin: str  # where the file has it, for error messages
     load: Callable[[], object]  # raises ValueError if it is not JSON
 
 
@@ -29,7 +29,7 @@ def find_records(path: Path) -> Iterator[Record]:
 
 
 def _read_array(path: Path) -> list[object] | None:
-    """None if the file is JSON Lines."""
+    """Returns None if the file is JSON Lines."""
     with _open_text(path) as file:
         if not file.read(4096).lstrip().startswith("["):
             return None

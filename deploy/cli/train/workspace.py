@@ -1,4 +1,4 @@
-"""The output folder while a drafter is being made: what a rerun finds there, and may trust."""
+"""The output folder of a training run: its stored features, its saved state and its drafter."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ from eyrie.models.training.recipe import Recipe
 _MARKER = ".eyrie-training"  # says that a rerun may overwrite what is in the folder
 _STATE, _STATE_VERSION = "training-state.pt", 1
 _WEIGHTS = "model.safetensors"
-# These decide a model's prompts and answers. Several may hold a chat template.
+# These decide a model's prompts and completions. Several may hold a chat template.
 _MODEL_FILES = (
     "config.json",
     "generation_config.json",
@@ -44,7 +44,7 @@ def check_is_free(folder: Path) -> None:
 
 
 class FeatureSpec(NamedTuple):
-    """What a drafter reads of its target, which is what is stored."""
+    """The hidden states that a drafter reads, and that are therefore stored."""
 
     aux_layer_ids: tuple[int, ...]
     window: int | None
@@ -76,8 +76,12 @@ class Workspace:
     def image_settings(self, conversation: TrainingConversation) -> dict[str, Any]:
         return self._settings.image_settings | dict(conversation.image_settings)
 
-    def answer_path(self, conversation: TrainingConversation, turn: int) -> Path:
-        """Named for all that decides its content, so that a rerun can tell that it is done."""
+    def feature_path(self, conversation: TrainingConversation, turn: int) -> Path:
+        """The file is named for all that decides its content, so that a rerun can reuse it.
+
+        The name is part of the stored format. It leaves out a default `FeatureSpec` and a turn of
+        0.
+        """
         facts = [
             self._settings.model,
             self.image_settings(conversation),
@@ -89,18 +93,18 @@ class Workspace:
         ]
         path = self.folder / "features" / f"{digest(facts)[:32]}.safetensors"
         if not (path.exists() or conversation.is_held_out):
-            # One that was held out when it was answered serves as well for training.
-            twin = self.answer_path(replace(conversation, is_held_out=True), turn)
-            return twin if twin.exists() else path
+            # Features that were recorded as held out are as good for training.
+            held_out_path = self.feature_path(replace(conversation, is_held_out=True), turn)
+            return held_out_path if held_out_path.exists() else path
         return path
 
-    def answers_to(self, conversation: TrainingConversation) -> list[Path]:
-        paths = list(takewhile(Path.exists, (self.answer_path(conversation, n) for n in count())))
-        cut = cut_short(self.answer_path(conversation, len(paths)))
+    def features_of(self, conversation: TrainingConversation) -> list[Path]:
+        paths = list(takewhile(Path.exists, (self.feature_path(conversation, n) for n in count())))
+        cut = partial_path(self.feature_path(conversation, len(paths)))
         return [*paths, cut] if cut.exists() else paths
 
     def write_drafter(self, files: Mapping[str, bytes]) -> None:
-        """Any other drafter that is there is kept, in a folder of its own."""
+        """Another drafter that is in the folder is moved to a subfolder of its own."""
         if (self.folder / _WEIGHTS).exists() and not _holds(self.folder, files):
             self._set_aside_drafter()
         with ExitStack() as stack:  # so that a full disk replaces none of the files
@@ -112,7 +116,10 @@ class Workspace:
             torch.save({"version": _STATE_VERSION, "job": job, "state": state}, file)
 
     def load_state(self, job: str) -> dict[str, Any] | None:
-        """That of an unfinished training of this job. Another job's is kept until it runs again."""
+        """The saved state of this job, if it is unfinished.
+
+        Another job's state is set aside for it.
+        """
         path = self.folder / _STATE
         saved = _read_state(path)
         if saved and saved["job"] != job:
@@ -123,7 +130,7 @@ class Workspace:
             saved = _read_state(own.replace(path))
         if not saved:
             return None
-        print(f"Resuming from {path}. Delete it to answer more and start training afresh.")
+        print(f"Resuming from {path}. Delete it to record more and start training afresh.")
         state: dict[str, Any] = saved["state"]
         return state
 
@@ -147,14 +154,17 @@ class Workspace:
         print(f"The drafter that was there is now in {kept}.")
 
     def _claim(self, target: Target) -> None:
-        """A model keeps its name when a change to its files makes the stored answers stale."""
+        """Refuse stale features.
+
+        A model keeps its name when a change to its files makes them stale.
+        """
         marker, name = self.folder / _MARKER, str(self._settings.model)
         known, current = json.loads(marker.read_text() or "{}"), {}
-        has_answers = any(self.folder.glob("features/*"))
+        has_features = any(self.folder.glob("features/*"))
         for key, what, fingerprint in _fingerprints(name, target):
-            if has_answers and known.get(key, fingerprint) != fingerprint:
+            if has_features and known.get(key, fingerprint) != fingerprint:
                 raise StartupError(
-                    f"{self.folder / 'features'} holds answers from {what} of {name}; "
+                    f"{self.folder / 'features'} holds features from {what} of {name}; "
                     "delete it, or choose another --out"
                 )
             current[key] = fingerprint
@@ -162,8 +172,11 @@ class Workspace:
             file.write_text(json.dumps(known | current))
 
 
-def cut_short(path: Path) -> Path:
-    """Where an answer goes that a deadline ended. It is learnt from, until a rerun finishes it."""
+def partial_path(path: Path) -> Path:
+    """The path for a completion that a deadline ended.
+
+    It is trained on until a rerun finishes it.
+    """
     return path.with_suffix(".cut.safetensors")
 
 
@@ -190,9 +203,12 @@ def _read_state(path: Path) -> dict[str, Any] | None:
 
 
 def _fingerprints(name: str, target: Target) -> Iterator[tuple[str, str, str]]:
-    """Of all that decides the target's answers: a key, the words for a change, and a digest."""
+    """For each thing that decides the target's completions: a key, words for a change, and a
+    digest.
+    """
     tensors, folder = target.tensors(), target.checkpoint.folder
-    sampled = [key for key in sorted(tensors) if ".experts." not in key]  # those are thousands
+    # There can be thousands of expert tensors.
+    sampled = [key for key in sorted(tensors) if ".experts." not in key]
     numbers = [tensors[key].flatten()[-16:].tolist() for key in sampled]
     templates = [path.read_text("utf-8") for path in sorted(folder.glob("chat_template.*"))]
     yield name, "other weights or another template", digest([numbers, templates])
@@ -202,7 +218,7 @@ def _fingerprints(name: str, target: Target) -> Iterator[tuple[str, str, str]]:
 
 
 def _content(path: Path, target: Target) -> object:
-    """Saving a model again changes the layout of its JSON and the version in it, but no answer."""
+    """Saving a model again changes its JSON's layout and version, but not the model."""
     if path.suffix != ".json":
         return path.read_text("utf-8")
     return target.checkpoint.read_json(path.name) | {"transformers_version": None}

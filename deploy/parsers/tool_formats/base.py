@@ -1,4 +1,4 @@
-"""What every format of tool calls has in common. Each states its own words, in its own file.
+"""The structure that all tool-call formats share. Each format's module gives its own words.
 
 opener opening CALL (separator CALL)* closing
 CALL: before_name NAME after_name ARGUMENTS after_arguments
@@ -20,7 +20,7 @@ from eyrie.deploy.structured.lark import Lark
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
     openers: tuple[str, ...]  # any one of them ends the free text
-    needs_opener: bool = True  # else an answer may also begin with its calls
+    needs_opener: bool = True  # otherwise a completion may also begin directly with its calls
     opening: Phrase = ()
     before_name: Phrase = ()
     after_name: Phrase
@@ -40,7 +40,7 @@ class ToolFormat:
             return json.dumps(name, ensure_ascii=False)
         if re.search(r"[\s()\[\]]", name):
             raise RequestError(
-                f"this model cannot call {name[:64]!r}: name it without blanks and brackets",
+                f"this model cannot call {name[:64]!r}: name it without spaces and brackets",
                 param="tools",
             )
         return name
@@ -52,5 +52,5 @@ class ToolFormat:
         return write_json(shape, lark)
 
     def read_arguments(self, cursor: Cursor, write: Write) -> Parsing[None]:
-        """Writes them as a JSON object."""
+        """Read a call's arguments, and pass them to `write` as a JSON object."""
         return cursor.copy_json(write)

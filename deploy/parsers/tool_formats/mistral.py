@@ -11,7 +11,10 @@ _ID_LENGTH = 9
 
 class _Mistral(ToolFormat):
     def make_id(self) -> str:
-        """Its templates refuse any other shape. The model's own id may come too late to stream."""
+        """Mistral's templates refuse ids of any other form.
+
+        The model's own id comes too late to stream.
+        """
         alphabet = string.ascii_letters + string.digits
         return "".join(secrets.choice(alphabet) for _ in range(_ID_LENGTH))
 

@@ -12,7 +12,8 @@ from eyrie.deploy.structured.json_schema.grammar import JsonWriter
 from eyrie.deploy.structured.json_schema.shapes import ObjectShape, Shape
 from eyrie.deploy.structured.lark import Lark, either, literal
 
-_KEYWORD = re.compile(r'[^=)"\\\x00-\x1f]*')  # all that the reader can copy into a JSON name
+# The characters that the parser can copy into a JSON name.
+_KEYWORD = re.compile(r'[^=)"\\\x00-\x1f]*')
 _MADE_UP_KEYWORD = "/[A-Za-z0-9_$.-]+/"
 
 

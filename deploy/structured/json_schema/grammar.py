@@ -1,4 +1,4 @@
-"""Writes the grammar of a shape. llguidance's own for JSON fixes the order of properties."""
+"""Writes the Lark grammar of a `Shape`. llguidance's own JSON grammar fixes the property order."""
 
 import json
 from collections.abc import Callable
@@ -16,7 +16,9 @@ def write_json(shape: Shape, lark: Lark) -> str:
 
 
 class JsonWriter:
-    """A context, at whose end the rules are defined. Shapes may be too deep for recursion."""
+    """A context manager that defines its rules on exit, since shapes may be too deep to recurse
+    into.
+    """
 
     def __init__(self, lark: Lark) -> None:
         self._lark = lark
@@ -49,7 +51,9 @@ class JsonWriter:
         write_other: Callable[[str], str],
         closing: str,
     ) -> str:
-        """The two functions write all that comes before a value, or nothing to leave it out."""
+        """`write_name` and `write_other` give all that precedes a value, or "" to leave the member
+        out.
+        """
         listed = {
             name: f"{lead} {self.value(value)}"
             for name, value in shape.properties.items()

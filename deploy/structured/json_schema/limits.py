@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from eyrie.cluster.errors import RequestError
 
-# Of all the schemas in one field of a request, as they were sent.
+# These bound all the schemas in one field of a request, as they were sent.
 MAX_DEPTH = 64
 MAX_VALUES = 20_000
 MAX_CHARACTERS = 500_000
@@ -36,7 +36,7 @@ TEXT = Limit(120_000, "characters in property names, enum and const")
 MEMBERS = Limit(1000, "properties, items or alternatives in one place")
 # llguidance follows rules by recursion, and a stack that overflows ends the process.
 NESTING = Limit(500, "different objects and arrays that hold other ones")
-# Text that leaves the model no choice is worked out at once, at a kilobyte for each character.
+# llguidance expands forced text at once, at a kilobyte of memory for each character.
 FIXED_TEXT = Limit(10_000, "characters in one name or const")
 
 # Past these, a keyword is left out of the grammar.
@@ -48,7 +48,7 @@ MAX_COUNT = 10_000  # of items or properties
 
 
 def check_size(schemas: Sequence[object], param: str) -> None:
-    """Call it before anything recurses into them."""
+    """Call it before any code recurses into the schemas."""
     level, num_values, num_characters = list(schemas), 0, 0
     for _ in range(MAX_DEPTH + 1):
         objects = [value for value in level if isinstance(value, dict)]
@@ -69,7 +69,7 @@ def _over(what: str, param: str) -> RequestError:
 
 
 class CompileDeadline:
-    """For one field's schemas, in the thread's processor time. Each may be in bounds alone."""
+    """Bounds the thread's CPU time for all of one field's schemas together."""
 
     def __init__(self, param: str) -> None:
         self._param, self._end_s = param, time.thread_time() + MAX_COMPILING_S
@@ -86,7 +86,7 @@ class CompileDeadline:
 
 
 class SchemaBudget:
-    """What one schema has used of each limit."""
+    """How much of each limit one schema has used."""
 
     def __init__(self, deadline: CompileDeadline) -> None:
         self.deadline = deadline

@@ -21,7 +21,10 @@ def write_members(
     count: Count,
     closing: str,
 ) -> str:
-    """All that follows the opening bracket. `others` may repeat, once all the required are in."""
+    """The grammar after the opening bracket.
+
+    `others` may repeat, after all the required members.
+    """
     comma = lark.rule('gap "," gap')
     least = max(count.least - len(required), 0)
     most = None if count.most is None else count.most - len(required)

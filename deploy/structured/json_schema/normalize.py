@@ -61,7 +61,7 @@ _TIME_FORMATS = ("date-time", "duration", "time")
 
 
 class _MalformedError(SchemaError):
-    """One keyword has no meaning."""
+    """A keyword has a value that means nothing."""
 
 
 def normalize(schema: JsonObject, budget: SchemaBudget, is_strict: bool) -> JsonObject:
@@ -77,13 +77,14 @@ class _Rewriter:
         self._root, self._budget, self._is_strict = root, budget, is_strict
         self._references = References(root)
         self._targets: list[Any] = []
-        self._numbers: dict[int, int] = {}  # by identity, as many a $ref may spell one target
-        self._bare_refs: set[int] = set()  # of the target at hand, within no object or array
+        self._numbers: dict[int, int] = {}  # by identity, since many `$ref`s may name one target
+        # The current target's `$ref`s that are inside no object or array.
+        self._bare_refs: set[int] = set()
 
     def rewrite(self) -> JsonObject:
         result: JsonObject = self._rewrite(self._root, is_bare=False)
         defs, bare_refs = {}, dict[int, set[int]]()
-        for number, target in enumerate(self._targets):  # which grow meanwhile
+        for number, target in enumerate(self._targets):  # rewriting a target may add more
             self._bare_refs = bare_refs[number] = set()
             defs[str(number)] = self._rewrite(target, is_bare=True)
         try:
@@ -169,7 +170,7 @@ class _Rewriter:
 
 
 def _modernise(given: JsonObject) -> JsonObject:
-    """The keywords of one schema, as 2020-12 spells them. Some SDKs write null for "not set"."""
+    """One schema's keywords as 2020-12 spells them. Some SDKs write null for "not set"."""
     schema = {key: value for key, value in given.items() if value is not None or key == "const"}
     if isinstance(kind := schema.get("type"), str):
         schema["type"] = [kind.lower()]

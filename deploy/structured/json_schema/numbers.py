@@ -18,12 +18,13 @@ MAX_FRACTION_DIGITS = 20  # enough for a double that is printed without an expon
 
 _WHOLE = f"(0|[1-9][0-9]{{0,{MAX_WHOLE_DIGITS - 1}}})"
 _FRACTION = rf"(\.[0-9]{{1,{MAX_FRACTION_DIGITS}}})?"
-_EXPONENT = "([eE](-[0-2]?[0-9]{1,2}|[+]?([01]?[0-9]{1,2}|2[0-5][0-9])))?"  # it stays a double
+# The value still fits a double.
+_EXPONENT = "([eE](-[0-2]?[0-9]{1,2}|[+]?([01]?[0-9]{1,2}|2[0-5][0-9])))?"
 _MAX_EXACT = 2**53  # llguidance keeps every bound as a double
 
 
 def write_number(schemas: Sequence[JsonObject], is_integer: bool) -> str | None:
-    """None if no number fits all the schemas."""
+    """Returns None if no number fits all the schemas."""
     # Numbers are counted in units of their last digit.
     scale = 1 if is_integer else 10**MAX_FRACTION_DIGITS
     largest = 10**MAX_WHOLE_DIGITS * scale - 1
@@ -50,7 +51,10 @@ def is_within_bounds(number: float, schemas: Sequence[JsonObject]) -> bool:
 
 
 def _bounds(schemas: Sequence[JsonObject], name: str, inwards: int) -> list[Fraction]:
-    """Each is inclusive. An exclusive one moves by a double, since 0.99999999999999999 is 1."""
+    """Inclusive bounds.
+
+    An exclusive one moves inwards by one double, since 0.99999999999999999 is 1.
+    """
     bounds = [_as_written(each[name.lower()]) for each in schemas if name.lower() in each]
     for bound in (each[f"exclusive{name}"] for each in schemas if f"exclusive{name}" in each):
         is_small = abs(bound) < _MAX_EXACT
@@ -64,7 +68,7 @@ def _as_written(number: float) -> Fraction:
 
 
 def _write_multiple(schemas: Sequence[JsonObject], low: int, high: int, scale: int) -> str | None:
-    """None without a `multipleOf` that llguidance can enforce."""
+    """Returns None unless there is a `multipleOf` that llguidance can enforce."""
     if not (steps := [{"multipleOf": s["multipleOf"]} for s in schemas if "multipleOf" in s]):
         return None
     ends = max(low, -_MAX_EXACT * scale) / scale, min(high, _MAX_EXACT * scale) / scale

@@ -38,7 +38,7 @@ def write_pattern(pattern: str, is_exact: bool = False) -> str | None:
 
 
 def _write(nodes: list[Node], rest: str, is_exact: bool, is_search: bool = False) -> str:
-    """`nodes`, and then `rest`. With `is_search`, any text may come first."""
+    """A terminal for `nodes` followed by `rest`. With `is_search`, any text may come first."""
     for at, node in reversed(list(enumerate(nodes))):
         if node.text == "^":
             is_search &= at > 0

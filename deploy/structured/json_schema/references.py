@@ -25,7 +25,8 @@ class References:
             return _descend(self._named[f"{uri}#{anchor}" if anchor else uri], steps)
         if address or anchor:
             raise LookupError(ref)
-        return _descend(self._root, steps)  # as generators mean it that give every part an `$id`
+        # Some generators give every subschema an `$id`, but still mean the root.
+        return _descend(self._root, steps)
 
     def _index(self, value: object, base: str) -> None:
         if isinstance(value, dict):

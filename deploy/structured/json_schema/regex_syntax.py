@@ -29,13 +29,13 @@ class Node:
 
     @property
     def fixed_length(self) -> int:
-        """Nested counts multiply. It is that of the longest alternative."""
+        """The characters that the longest alternative forces. Nested repeat counts multiply."""
         lengths = (sum(node.fixed_length for node in nodes) for nodes in self.alternatives)
         return max(lengths, default=self.text not in "^$") * max(1, self.min_times)
 
 
 def parse(pattern: str) -> Node | None:
-    """The whole as one group, or None if it is unbalanced or nested too deeply."""
+    """The whole pattern as one group, or None if it is unbalanced or nested too deeply."""
     groups = [Node("(", [[]])]
     for match in _PIECE.finditer(pattern):
         piece, nodes = match[0], groups[-1].alternatives[-1]
@@ -57,7 +57,7 @@ def parse(pattern: str) -> Node | None:
 
 
 def make_portable(pattern: str) -> str:
-    """Respells what those languages allow, and Rust's engines refuse or read otherwise."""
+    """Rewrite syntax that JavaScript or Python allows, but Rust's engines refuse or misread."""
     return _PIECE.sub(lambda match: _respell(match[0]), pattern)
 
 
@@ -72,7 +72,7 @@ def _respell(piece: str) -> str:
 
 
 def _respell_in_class(piece: str) -> str:
-    if piece in ("[", "&", "~"):  # with which Rust combines classes
+    if piece in ("[", "&", "~"):  # Rust uses these to combine classes
         return "\\" + piece
     if len(piece) == 3 and "-" in (piece[0], piece[2]):  # beside a class, it makes no range
         return piece.replace("-", r"\-")

@@ -17,8 +17,8 @@ from eyrie.deploy.structured.json_schema.strings import Strings
 
 Schema = JsonObject | bool
 
-# A function takes only the arguments that it lists, unless one of these speaks of others.
-_SPEAK_OF_OTHERS = {
+# A tool takes only the arguments that it lists, unless one of these keywords mentions others.
+_ALLOW_OTHERS = {
     *("additionalProperties", "patternProperties", "propertyNames", "minProperties"),
     *("unevaluatedProperties", "dependentRequired", "dependentSchemas", "if"),
 }
@@ -49,11 +49,14 @@ def _require_possible(shape: Shape) -> Shape:
 
 
 class _Builder:
-    """A shape stands for some schemas that all apply to one value. It is built once for them."""
+    """A shape stands for a set of schemas that all apply to one value.
+
+    It is built once for each set.
+    """
 
     def __init__(self, root: JsonObject, budget: SchemaBudget) -> None:
         self._defs, self._budget, self._strings = root["$defs"], budget, Strings(budget)
-        # By the schemas' identities, which stay theirs only while they are kept.
+        # Keyed by the schemas' identities. The schemas are kept too, so that no identity is reused.
         self._shapes: dict[frozenset[int], tuple[Shape, Sequence[Schema]]] = {}
         self._unfilled: list[tuple[Shape, Sequence[Schema]]] = []
 
@@ -86,7 +89,10 @@ class _Builder:
         return self._defs[schema["$ref"].removeprefix("#/$defs/")]
 
     def _mark_possible(self, shapes: list[Shape]) -> None:
-        """A shape that can only ever hold itself is never marked."""
+        """Mark the shapes that some value has.
+
+        One that must always contain itself stays unmarked.
+        """
         has_changed = True
         while has_changed:
             self._budget.deadline.check()
@@ -102,7 +108,8 @@ class _Builder:
 
     def _alternatives(self, schemas: Sequence[Schema]) -> Iterator[list[JsonObject]]:
         """For each choice among the unions, all the schemas that then apply."""
-        # Each has the schemas so far, new ones, open unions, and the product of the unions' sizes.
+        # Each choice has the schemas so far, the new ones, the open unions and the product of their
+        # sizes.
         choices: list[tuple[list[JsonObject], Sequence[Schema], list[list[Schema]], int]]
         choices, count = [([], schemas, [], 1)], 0
         while choices:
@@ -121,7 +128,7 @@ class _Builder:
                 yield known + found
 
     def _flatten(self, known: list[JsonObject], new: Sequence[Schema]) -> list[JsonObject] | None:
-        """The new schemas and those under their `$ref` and `allOf`; None if one allows nothing."""
+        """The new schemas and those under their `$ref` and `allOf`. None if one allows nothing."""
         seen, found, stack = set(map(id, known)), [], list(new[::-1])
         self._budget.spend(limits.SUBSCHEMAS, len(known))
         while stack:
@@ -219,7 +226,10 @@ class _Builder:
     def _others(
         self, schemas: list[JsonObject], naming: list[JsonObject], taken: list[str]
     ) -> dict[str, Shape]:
-        """The properties that are not listed. One that matches two patterns is held to either."""
+        """The shapes of unlisted properties.
+
+        A name that matches two patterns may satisfy either.
+        """
         kinds: list[tuple[str | None, list[Schema]]] = []
         plain = [s.get("additionalProperties", True) for s in schemas if not _patterns_of(s)]
         patterns = [pair for each in schemas for pair in _patterns_of(each).items()]
@@ -240,7 +250,7 @@ class _Builder:
 def _are_all_arguments_listed(schemas: list[JsonObject]) -> bool:
     keywords = {keyword for each in schemas for keyword in each}
     is_arguments = any(each is _ARGUMENTS for each in schemas)
-    return is_arguments and "properties" in keywords and not keywords & _SPEAK_OF_OTHERS
+    return is_arguments and "properties" in keywords and not keywords & _ALLOW_OTHERS
 
 
 def _patterns_of(schema: JsonObject) -> JsonObject:
@@ -249,7 +259,7 @@ def _patterns_of(schema: JsonObject) -> JsonObject:
 
 
 def _types_of(schemas: list[JsonObject]) -> set[str]:
-    """It has "integer" wherever it has "number"."""
+    """The types that all the schemas allow. "number" implies "integer"."""
     types = set(TYPES)
     for own in (each["type"] for each in schemas if "type" in each):
         types &= {*own, "integer"} if "number" in own else set(own)
@@ -264,7 +274,7 @@ def _type_of(value: object) -> str:
 
 
 def _values_of(schemas: list[JsonObject]) -> list[Any] | None:
-    """Those that every `enum` and `const` has, or None if there is neither."""
+    """The values that every `enum` and `const` allows, or None if there is neither."""
     lists = [each["enum"] for each in schemas if "enum" in each]
     lists += [[each["const"]] for each in schemas if "const" in each]
     if not lists:
@@ -274,7 +284,7 @@ def _values_of(schemas: list[JsonObject]) -> list[Any] | None:
 
 
 def _identity(value: object) -> Hashable:
-    """As JSON compares values: 1 is 1.0, but not true."""
+    """A key under which values are equal as JSON has it: 1 equals 1.0, but not true."""
     if isinstance(value, dict):
         return frozenset((name, _identity(part)) for name, part in value.items())
     if isinstance(value, list):

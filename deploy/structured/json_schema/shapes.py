@@ -1,4 +1,4 @@
-"""What a grammar can say about a JSON value: its alternatives, with no keywords left to combine."""
+"""A `Shape` is what a grammar can enforce of a schema, with all of its keywords merged."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

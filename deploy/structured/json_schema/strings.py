@@ -28,12 +28,15 @@ _NAME_FORMATS = {
     "uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
 }
 _PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"
-_MAX_NUMERAL_LENGTH = 64  # of a time or a Decimal, whose digits could otherwise go on for ever
+_MAX_NUMERAL_LENGTH = 64  # bounds a time or a Decimal, whose digits could otherwise go on for ever
 _MAX_LENGTH = 10**9
 
 
 class Strings:
-    """Of one schema. It remembers its trials, as a schema may repeat a pattern in many places."""
+    """Writes one schema's string lexemes.
+
+    It caches compilations, since a pattern may repeat often.
+    """
 
     def __init__(self, budget: SchemaBudget) -> None:
         self._budget = budget
@@ -42,7 +45,7 @@ class Strings:
         self._write_pattern = cache(write_pattern)
 
     def write_value(self, schemas: Sequence[JsonObject]) -> str | None:
-        """None if no string fits all the schemas."""
+        """Returns None if no string fits all the schemas."""
         for lexeme in self._from_strictest(schemas):
             if lexeme == ANY_STRING or not (error := self._try(lexeme).error):
                 return lexeme
@@ -56,7 +59,7 @@ class Strings:
         return lexeme == ANY_STRING or self._try(lexeme).matches(spelt)
 
     def finds(self, pattern: str, text: str) -> bool | None:
-        """None if that cannot be known here."""
+        """Whether the pattern matches the text. None if it cannot be expressed exactly."""
         terminal = self.write_name_pattern(pattern, is_exact=True)
         return self.matches(quoted(terminal), text) if terminal else None
 
@@ -67,7 +70,7 @@ class Strings:
     def write_name(
         self, schemas: Sequence[JsonObject], taken: Sequence[str], unlike: Sequence[str]
     ) -> str | None:
-        """Without quotes: a name that fits the schemas, and is not `taken` or `unlike` patterns."""
+        """An unquoted name that fits the schemas, and is not in `taken` or like `unlike`."""
         free = ANY_TEXT
         if taken:
             free += f" & ~{either(literal(json.dumps(n, ensure_ascii=False)[1:-1]) for n in taken)}"

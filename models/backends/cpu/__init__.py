@@ -1,5 +1,4 @@
-"""Kernels in C for the CPU. Each has a twin in plain torch, which is its reference.
+"""Kernels in C for the CPU. They read weights in their stored type, and compute in float32.
 
-They read weights as the checkpoint stores them and compute in float32. They are given bare
-addresses, so the modules here check every shape first.
+The kernels take bare addresses, so the modules here check every shape first.
 """

@@ -127,7 +127,7 @@ class Library(ctypes.CDLL):
 
 @cache
 def obstacle() -> str | None:
-    """Why the kernels cannot run here, if they cannot."""
+    """The reason why the kernels cannot run here, or None if they can."""
     try:
         _load()
     except (BuildError, OSError) as error:
@@ -136,18 +136,18 @@ def obstacle() -> str | None:
 
 
 def panel_width() -> int:
-    """The outputs that are computed side by side."""
+    """The number of a matmul's outputs that are computed side by side."""
     return _load().panel_width
 
 
 def tile_queries() -> int:
-    """The queries that share one reading of their keys."""
+    """The number of queries that share one reading of their keys."""
     return _load().tile_queries
 
 
 @cache
 def library() -> Library:
-    """With as many threads as torch has. They inherit the priority of the first kernel's caller."""
+    """The library with as many threads as torch has. They inherit the first caller's priority."""
     _load().resize_thread_pool(torch.get_num_threads())
     return _load()
 
@@ -158,7 +158,7 @@ def _load() -> Library:
 
 
 def address(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:
-    """Of a tensor that C may take to have this shape and type."""
+    """The address of a tensor, after checking that it is contiguous and has this shape and type."""
     is_plain = tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous()
     if is_plain and tensor.shape == shape:
         return tensor.data_ptr()

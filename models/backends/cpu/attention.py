@@ -1,4 +1,4 @@
-"""A batch laid out for `attention.h`, which reads each context where it lies."""
+"""Describes a batch to `attention.h`, which reads each context straight from its pages."""
 
 from array import array
 from collections.abc import Sequence
@@ -14,7 +14,6 @@ from eyrie.models.rope import CosSin, mrope_positions
 
 
 def make_batch(spans: Sequence[Span], queries_per_kv: int, num_pages: int, page_size: int) -> Batch:
-    """`queries_per_kv` is the number of query heads for each key head."""
     table, tiles, pages, num_tokens = array("i"), array("i"), array("i"), 0
     for number, span in enumerate(spans):
         if not 0 <= span.start < span.end <= len(span.pages) * page_size:
@@ -28,7 +27,7 @@ def make_batch(spans: Sequence[Span], queries_per_kv: int, num_pages: int, page_
         raise ValueError(f"a page is outside the pool of {num_pages}")
     arrays = table, tiles, pages
     batch = Batch(*(a.buffer_info()[0] for a in arrays), len(spans), len(tiles) // 2, num_tokens)
-    batch.arrays = arrays  # they must live as long as it does
+    batch.arrays = arrays  # the arrays must live as long as the struct that points to them
     return batch
 
 

@@ -24,11 +24,14 @@ _X86_LEVELS = {"AVX2": "x86_64_v3", "AVX512": "x86_64_v4"}
 
 
 class BuildError(Exception):
-    """Says why the kernels cannot run here."""
+    """The kernels cannot run here. The message says why."""
 
 
 def processor_flags() -> list[str]:
-    """Going by torch's finding, which ATEN_CPU_CAPABILITY can lower."""
+    """The compiler's flags for the instructions that torch found.
+
+    ATEN_CPU_CAPABILITY lowers them.
+    """
     machine = platform.machine().lower()
     if machine in ("aarch64", "arm64"):
         return ["-mcpu=baseline"]
@@ -38,7 +41,10 @@ def processor_flags() -> list[str]:
 
 
 def build(flags: Sequence[str]) -> Path:
-    """The library's file in the user's cache. It is named for all that decides its content."""
+    """Returns the library's path in the user's cache.
+
+    Its name is a hash of all the build's inputs.
+    """
     sources = [path.read_text() for path in sorted(_SOURCES.glob("*.[ch]"))]
     facts = repr([sources, _FLAGS, flags, sys.platform, platform.machine(), platform.libc_ver()])
     try:
@@ -56,7 +62,7 @@ def build(flags: Sequence[str]) -> Path:
 
 
 def _is_whole(path: Path) -> bool:
-    """Loading a file that a power cut has left short would crash the process."""
+    """Check the file's digest. Loading one that a power cut left short would crash the process."""
     try:
         return path.with_suffix(".sum").read_bytes() == _digest(path.read_bytes()).encode()
     except OSError:

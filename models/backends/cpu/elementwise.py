@@ -1,4 +1,4 @@
-"""What is done to each row alone."""
+"""Kernels that treat each token on its own: norms and activations."""
 
 from torch import Tensor
 
@@ -29,7 +29,7 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
 
 
 def gelu(hidden: Tensor) -> Tensor:
-    """In its tanh form."""
+    """GELU in its tanh form."""
     hidden, out, (*_, width) = hidden.contiguous(), hidden.new_empty(hidden.shape), hidden.shape
     library().gelu(address(hidden, *hidden.shape), hidden.numel() // width, width, out.data_ptr())
     return out

@@ -1,4 +1,4 @@
-"""Products with weights that stay as narrow as they are stored. Four rows cost what one does."""
+"""Matmuls whose weights stay in their stored type. Four tokens cost about what one does."""
 
 import torch
 import torch.nn.functional as F
@@ -33,10 +33,10 @@ class PackedLinear:
         return out
 
 
-def _pack(weight: Tensor, width: int) -> Tensor:
-    """In the order that `linear.h` reads."""
-    if short := -len(weight) % width:
+def _pack(weight: Tensor, size: int) -> Tensor:
+    """Reorder a weight into the panels that `matmul.h` reads."""
+    if short := -len(weight) % size:
         weight = F.pad(weight, (0, 0, 0, short))
-    halves = weight.unflatten(0, (-1, 2, width // 2))  # [panels, 2, lanes, inputs]
+    halves = weight.unflatten(0, (-1, 2, size // 2))  # [panels, 2, lanes, inputs]
     ordered = halves.permute((0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2))
     return allocate(ordered.shape, weight.dtype).copy_(ordered)

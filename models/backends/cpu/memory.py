@@ -15,7 +15,10 @@ _CACHE_LINE = 64
 
 
 class _Slabs(threading.local):
-    """Matrices share a slab, since most are about one huge page. It goes when they all have."""
+    """Matrices share a slab, since most are about one huge page.
+
+    A slab is freed with its last one.
+    """
 
     rest = memoryview(b"")
 

@@ -1,4 +1,4 @@
-"""A rotation in one call. In torch it takes a dozen, each dearer than all the arithmetic."""
+"""RoPE's cosines and sines in one C call. torch needs a dozen calls, whose overhead dominates."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""`sampling.sample`, which takes a logarithm only for tokens that the noise might let win."""
+"""`sampling.sample` in C, which computes the noise only for tokens that could win."""
 
 from collections.abc import Sequence
 from ctypes import c_int64

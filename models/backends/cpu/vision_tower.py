@@ -1,4 +1,4 @@
-"""Moves the arithmetic of a transformers vision tower onto the kernels."""
+"""Runs a transformers vision tower on the C kernels."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,7 +29,7 @@ class _Kernel(nn.Module):
 
 
 def patch_modules(tower: nn.Module, load_linear: LoadLinear) -> None:
-    """Call it before the tower is filled, so that no float32 copy of a matrix is ever made."""
+    """Call it before the weights are loaded, so that no matrix is copied to float32."""
     for name, part in list(tower.named_modules()):
         if name and type(part) is nn.Linear:
             linear = load_linear(name, part.in_features, part.out_features, part.bias is not None)
@@ -49,14 +49,14 @@ def _layer_norm(norm: nn.LayerNorm, hidden: Tensor) -> Tensor:
 
 
 def _to_channels_last(_: nn.Module, __: object, patches: Tensor) -> Tensor:
-    """The residual stream inherits this order in memory, and then no norm has to transpose it."""
+    """The hidden states inherit this order in memory, and then no norm has to transpose them."""
     return patches.contiguous(memory_format=torch.channels_last)
 
 
 def attend_unmasked(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """From three of [pictures, heads, tokens, d] to [pictures, tokens, heads, d]."""
+    """Each input is [images, heads, tokens, dim]. Returns [images, tokens, heads, dim]."""
     count, num_heads, length, head_dim = queries.shape
-    each = -(-length // _PAGE)  # pages for a picture
+    each = -(-length // _PAGE)  # pages for an image
     pool = make_pool((count, each, num_heads, 2, _PAGE, head_dim), torch.float32, keys.device)
     cache = Cache(pool.data_ptr(), _PAGE, num_heads, num_heads, head_dim, is_causal=0, scale=scale)
     spans = [Span(0, length, range(n * each, (n + 1) * each)) for n in range(count)]

@@ -18,7 +18,7 @@ from eyrie.models.rope import mrope_positions
 
 @dataclass(frozen=True)
 class _Group:
-    """Spans of one length and similar contexts, which are attended in one call."""
+    """Spans of one length and of similar context lengths, which are attended in one call."""
 
     tokens: Tensor  # [spans * length], indices into the packed batch
     context: Tensor  # [spans * context], slots
@@ -26,7 +26,7 @@ class _Group:
 
 
 class ReferenceAttentionMetadata:
-    """A `AttentionMetadata` in plain torch, which copies each context out of its pages."""
+    """Attends by gathering each context out of its pages."""
 
     def __init__(self, kv: PagedKV, spans: Sequence[Span]) -> None:
         self.kv, self._device_config, self._page_size = kv, kv.device_config, kv.page_size
@@ -58,7 +58,7 @@ class ReferenceAttentionMetadata:
         buckets = defaultdict(list)
         for span, offset in zip(spans, accumulate([0, *(s.length for s in spans)]), strict=False):
             earliest = _earliest_keys(span, attention_range)
-            # Contexts within a factor of two, so that padding at most doubles the work.
+            # Bucket the contexts within a factor of two, so that padding at most doubles the work.
             size = int(span.end - earliest[0]).bit_length()
             buckets[span.length, size].append((span, offset, earliest))
         return [self._group(members) for members in buckets.values()]

@@ -1,4 +1,4 @@
-"""A batch laid out for the attention kernels: one array of integers, which a graph can be fed."""
+"""Packs a batch's attention metadata into one array of integers, which a CUDA graph can be fed."""
 
 from collections.abc import Sequence
 from itertools import accumulate, chain
@@ -17,7 +17,7 @@ Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 def pack_metadata(kv: PagedKV, spans: Sequence[Span], size: int) -> np.ndarray:
-    """Positions, slots and tiles, each padded to `size` rows; and then every span's pages."""
+    """Positions, slots and tiles, each padded to `size` entries, and then every span's pages."""
     offsets = list(accumulate((span.length for span in spans), initial=0))
     first_pages = list(accumulate((len(span.pages) for span in spans), initial=0))
     step = TileShape.choose(kv.heads, size).tile_tokens
@@ -50,7 +50,7 @@ def metadata_length(size: int, num_pages: int) -> int:
 
 
 class TritonAttentionMetadata:
-    """A `AttentionMetadata` that reads a `packed` on the device. The host need not know what is in it."""
+    """Views of a `pack_metadata` array on the GPU. The host never needs to read its contents."""
 
     def __init__(self, kv: PagedKV, packed: Tensor, size: int) -> None:
         self.kv, self._shape = kv, TileShape.choose(kv.heads, size)

@@ -89,10 +89,11 @@ class _CapturedGraph:
 
 
 class GraphCapturer:
-    """Records CUDA graphs that run one at a time, and so can share their scratch memory."""
+    """Captures CUDA graphs that run one at a time, and so can share a memory pool."""
 
     def __init__(self, device: torch.device) -> None:
-        # A stream of its own: destroying any graph frees its stream's cuBLAS workspace.
+        # The capturer has its own stream, since destroying a graph frees its stream's cuBLAS
+        # workspace.
         self._stream, self._scratch = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     def capture(self, run: _Run) -> _Run:
@@ -100,7 +101,7 @@ class GraphCapturer:
         self._stream.wait_stream(usual)
         with torch.cuda.stream(self._stream), ExitStack() as capturing:
             run()  # compiles kernels and lets cuBLAS allocate, neither of which a graph can hold
-            if gc.isenabled():  # collecting an old graph would spoil this one
+            if gc.isenabled():  # collecting an old graph during the capture would corrupt this one
                 gc.disable()
                 capturing.callback(gc.enable)
             graph.capture_begin(self._scratch, capture_error_mode="thread_local")

@@ -1,4 +1,4 @@
-"""What a format's reader finds out, and the steps that the readers share."""
+"""What every format's reader returns, and the steps that the readers share."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class DrafterConfig:
 
 
 def parse_layers(raw: dict[str, Any], model_type: str) -> Any:
-    """transformers' config for a drafter's layers, with plain positions."""
+    """transformers' config for a drafter's layers, without M-RoPE."""
     raw = raw | {"model_type": model_type}
     for key in ("rope_parameters", "rope_scaling"):
         if isinstance(rope := raw.get(key), dict):

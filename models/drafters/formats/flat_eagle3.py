@@ -36,7 +36,7 @@ class _Options(BaseModel):
 
 
 def recognises(raw: dict[str, Any], tensors: Collection[str]) -> bool:
-    """Its config can pass for the first EAGLE's, so this is a guess until the tensors are known."""
+    """The config can look like the first EAGLE's, so without the tensors this is a guess."""
     if tensors:
         return "layers.0.hidden_norm.weight" in tensors
     has_options = not raw.keys().isdisjoint(_Options.model_fields)
@@ -69,7 +69,10 @@ def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> 
 
 
 def stored_layers(raw: dict[str, Any], tensors: Collection[str]) -> dict[str, Any]:
-    """The config with as many layers as there are. Some keep their target's count."""
+    """The config with the number of layers that the tensors have.
+
+    Some configs keep the target's.
+    """
     count = len({name.split(".")[1] for name in tensors if name.startswith("layers.")}) or 1
     kinds = (raw.get("layer_types") or [])[:count] if tensors else None
     return raw | {"num_hidden_layers": count, "layer_types": kinds or None}
@@ -82,13 +85,13 @@ def _aux_layer_ids(options: _Options, nested: _Nested, target: DecoderSpec) -> l
     layers = nested.eagle_aux_hidden_state_layer_ids or options.aux_hidden_states_layer_ids
     if not layers:
         return usual
-    # These name layers, and mean their outputs. But a few publishers put boundaries there.
+    # These keys name layers and mean their outputs. A few publishers put auxiliary ids there.
     are_boundaries = sorted(layers) == usual or target.num_layers in layers
     return layers if are_boundaries else [number + 1 for number in layers]
 
 
 def _with_axes(decoder: DecoderSpec, raw: dict[str, Any]) -> DecoderSpec:
-    """These trainers use three-axis positions if the drafter's own config has them."""
+    """These trainers use M-RoPE if the drafter's own config has it."""
     rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
     if not (sections := rope.get("mrope_section")):
         return decoder

@@ -29,7 +29,7 @@ RENAMES = (
 
 
 class _Layers(BaseModel):
-    """Read by Mistral's names, and dumped by transformers'."""
+    """The fields are read under Mistral's names, and dumped under transformers'."""
 
     hidden_size: int = Field(alias="dim")
     intermediate_size: int = Field(alias="hidden_dim")

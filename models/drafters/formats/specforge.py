@@ -1,4 +1,4 @@
-"""SpecForge's dialect of the flat Eagle-3 format, in which `norm_output` has two meanings.
+"""SpecForge's variant of the flat Eagle-3 format, in which `norm_output` has two meanings.
 
 In its trainers from before 15 September 2026, it switches the norm before the head, and the next
 step is always fed the state before that norm. In later ones it means what it does elsewhere: the
@@ -14,7 +14,10 @@ _LAST_PIN_OF_THE_EARLY_TRAINERS = (5, 8)
 
 
 def with_usual_meanings(raw: dict[str, Any], stored_names: Collection[str]) -> dict[str, Any]:
-    """A norm that an early trainer switched off has weights of one, and so changes no draft."""
+    """Rewrite an early trainer's config.
+
+    A norm that it disabled has weights of one, so is harmless.
+    """
     # TorchSpec writes the same architecture, but calls the layer `layers.0`.
     is_specforge = raw.get("architectures") == ["LlamaForCausalLMEagle3"] and any(
         name.startswith("midlayer.") for name in stored_names

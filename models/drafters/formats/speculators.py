@@ -1,4 +1,4 @@
-"""Eagle-3 as the `speculators` package stores it. Its layer ids are boundaries."""
+"""Eagle-3 as the `speculators` package stores it. Its layer ids mean what Eyrie's do."""
 
 from collections.abc import Collection
 from typing import Any

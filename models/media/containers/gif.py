@@ -1,4 +1,4 @@
-"""GIF, of which the first frame is read."""
+"""GIF. Only the first frame is read."""
 
 import io
 
@@ -11,7 +11,7 @@ def open_gif(data: bytes) -> Image:
 
 
 class _FirstFrame(GifImageFile):
-    """Or opening would fill a backdrop for the second frame, before any size could be checked."""
+    """Keeps Pillow from allocating the second frame's backdrop before the size is checked."""
 
     @property
     def disposal_method(self) -> int:

@@ -19,7 +19,7 @@ _VIEWS_OF_ONE_IMAGE = (b"altr", b"ster", b"pymd")  # alternatives, a stereo pair
 
 
 def find_pages(data: bytes) -> list[int]:
-    """Thumbnails, tiles, depth and gain maps, and other views of one picture are not pages."""
+    """Thumbnails, tiles, depth and gain maps, and other views of one image are not pages."""
     meta = _Meta(data)
     primary, others = meta.primary_id(), meta.dependent_ids()
     ids = [
@@ -32,7 +32,7 @@ def find_pages(data: bytes) -> list[int]:
 
 
 def extract_page(data: bytes, page: int) -> bytes:
-    """The file with this item as its primary one, and its metadata of a kind that nobody reads."""
+    """A copy of the file with this item as its primary one, and with its metadata disabled."""
     meta, file = _Meta(data), io.BytesIO(data)
     for box in meta.find(b"pitm"):
         file.seek(box.start + 4)
@@ -62,7 +62,7 @@ def open_avif(data: bytes) -> Image:
 
 class _Box(NamedTuple):
     kind: bytes
-    start: int  # of its content, which in most kinds opens with a byte of version and 3 of flags
+    start: int  # where the content starts; in most boxes, with 1 byte of version and 3 of flags
     end: int
 
 
@@ -102,7 +102,7 @@ class _Meta:
                 yield _Item(item_id, self._data[at : at + 4], at, bool(flags & 1))
 
     def dependent_ids(self) -> set[int]:
-        """Of the items that are a part, a companion or another view of some other item."""
+        """The ids of items that are a part, a companion or another view of some other item."""
         ids, primary = set[int](), self.primary_id()
         for table in self.find(b"iref"):
             size = self.id_size(table)
@@ -118,7 +118,7 @@ class _Meta:
                 if group.kind in _VIEWS_OF_ONE_IMAGE:
                     count, start = self.number(group.start + 8, 4), group.start + 12
                     views = self._numbers(start, min(start + 4 * count, group.end), 4)
-                    # A phone's spatial photo is a primary picture and, apart from it, a pair.
+                    # A phone's spatial photo is a primary image and, apart from it, a pair.
                     ids.update(views if primary in views or group.kind == b"ster" else views[1:])
         return ids
 

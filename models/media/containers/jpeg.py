@@ -30,7 +30,10 @@ class _Segment(NamedTuple):
 
 
 def open_jpeg(data: bytes) -> Image:
-    """Pictures after the first are previews, gain maps or the other eye's view of it."""
+    """Opens the first image.
+
+    Later ones are previews, gain maps or the other half of a stereo pair.
+    """
     file, info, profile_pieces = io.BytesIO(), dict[str, bytes](), {}
     file.write(_START)
     for marker, body, start, end in _segments(data):

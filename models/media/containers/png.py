@@ -16,7 +16,7 @@ _MAX_INFLATED_BYTES = 16 << 20
 
 
 def open_png(data: bytes) -> Image:
-    """Of an animation, this is the picture that viewers without animation show."""
+    """For an animation, this opens the image that viewers without animation show."""
     file, metadata, texts = io.BytesIO(), {}, {}
     file.write(data[:_SIGNATURE_BYTES])
     for kind, chunk in _chunks(data):
@@ -45,7 +45,7 @@ def open_png(data: bytes) -> Image:
 
 
 def _chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
-    """Each with its length, kind and checksum. The last may be cut short."""
+    """Each chunk with its length, kind and checksum. The last one may be cut short."""
     start, kind, view = _SIGNATURE_BYTES, b"", memoryview(data)
     while start + 8 <= len(data) and kind != b"IEND":
         length, kind = struct.unpack_from(">I4s", data, start)

@@ -27,7 +27,7 @@ _Entry = tuple[int, int, int, bytes]  # a tag, a type, a count, and the values o
 
 
 def find_pages(data: bytes) -> list[int]:
-    """A file that marks every directory as a thumbnail has its first for a page."""
+    """The offsets of the pages. If every directory is marked as a thumbnail, the first is used."""
     tiff = _Tiff(data)
     return [at for at, entries in tiff.directories() if tiff.is_page(entries)] or [tiff.first]
 
@@ -78,7 +78,7 @@ class _Tiff:
         raise ValueError("it ends before the directory of one of its pages")
 
     def is_page(self, entries: list[_Entry]) -> bool:
-        """An EXIF thumbnail has no mark, but neither does it have a width."""
+        """An EXIF thumbnail is not marked as one, but it has no width tag."""
         tags = {tag: (kind, value) for tag, kind, _, value in entries}
 
         def number(tag: int) -> int:

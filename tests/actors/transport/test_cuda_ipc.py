@@ -1,4 +1,4 @@
-"""On the CPU the buffers are shared host memory, and go round the same cycle as on a card."""
+"""On the CPU the buffers are shared host memory, and go round the same cycle as on a GPU."""
 
 import random
 import threading

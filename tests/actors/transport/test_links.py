@@ -53,13 +53,13 @@ def ends(request):
 
 def test_messages_and_tensors_arrive_whole_and_in_order(ends):
     sender, receiver = ends
-    row = ScheduledSeq("r", [1, 2], 3, [[4]], sampling=SamplingParams(0.5, seed=2**64 - 1))
-    tensors = {"hidden": torch.randn(3000, 700), "taps": torch.randn(5, 3).bfloat16().T}
+    seq = ScheduledSeq("r", [1, 2], 3, [[4]], sampling=SamplingParams(0.5, seed=2**64 - 1))
+    tensors = {"hidden": torch.randn(3000, 700), "aux": torch.randn(5, 3).bfloat16().T}
     for number in range(3):  # more than a socket's buffers hold, so sending cannot have waited
-        sender.send(FIRST_STAGE, Batch(number, [row], SLICES, []), tensors)
+        sender.send(FIRST_STAGE, Batch(number, [seq], SLICES, []), tensors)
     for number in range(3):
         message, received = receiver.receive(5)
-        assert message == Batch(number, [row], SLICES, [])
+        assert message == Batch(number, [seq], SLICES, [])
         torch.testing.assert_close(received, tensors, atol=0, rtol=0)
 
 
@@ -121,7 +121,7 @@ def announce_then_idle(sender, device):
 @pytest.mark.parametrize("transport", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
 def test_a_sender_that_dies_in_mid_message_is_an_error(transport, monkeypatch):
     if transport == "nccl" and torch.cuda.device_count() < 2:
-        pytest.skip("NCCL needs two cards")
+        pytest.skip("NCCL needs two GPUs")
     devices = [torch.device(f"cuda:{n}" if transport == "nccl" else "cpu") for n in range(2)]
     with linked_to_a_process(transport, announce_then_idle, *devices) as (receiver, process):
         if transport == "nccl":  # which may notice nothing
@@ -143,7 +143,7 @@ def test_a_packed_buffer_that_never_comes_is_an_error_but_a_slow_receiver_is_not
             receiver.receive()
 
 
-def test_the_first_stage_keeps_batches_in_order_when_image_rows_come_late(vision_model):
+def test_the_first_stage_keeps_batches_in_order_when_image_embeddings_come_late(vision_model):
     sent = []
     stage = StageWorker(
         make_plan(vision_model, cuts=[4])[0],

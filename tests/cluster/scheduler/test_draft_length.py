@@ -14,9 +14,9 @@ from tests.kit.simulation import make_request
 LONGEST = 4
 
 
-def seconds_to_verify(num_rows):
-    """Eight rows cost what one does."""
-    return 0.002 + 0.001 * max(8, num_rows)
+def seconds_to_verify(num_tokens):
+    """Eight tokens cost what one does."""
+    return 0.002 + 0.001 * max(8, num_tokens)
 
 
 def seconds_to_draft(length):
@@ -54,7 +54,7 @@ class Machine:
             self._ask()
 
     def speed(self, num_steps, skill, slowdown=1):
-        """Tokens a second. Each step's time is off by up to a fifth."""
+        """Tokens per second. Each step's time is off by up to a fifth."""
         started, tokens = self.now, 0
         while num_steps:
             for batch in self.scheduler.schedule():
@@ -116,7 +116,7 @@ def test_a_useless_drafter_or_a_full_batch_ends_drafting(num_requests, skill):
     ],
     ids=str,
 )
-def test_drafting_costs_little_with_several_flights_a_full_budget_or_arrivals(load, skill):
+def test_drafting_costs_little_with_several_batchs_a_full_budget_or_arrivals(load, skill):
     without = Machine(**load, longest=0).speed(1000, skill)
     assert Machine(**load).speed(1000, skill) > 0.9 * without
 

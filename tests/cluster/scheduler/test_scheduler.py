@@ -53,7 +53,7 @@ def test_a_long_prompt_takes_short_turns_beside_a_stream_and_long_ones_alone():
     assert (1, 32) in chunks
 
 
-def test_a_prompt_takes_short_turns_while_a_stream_is_in_another_flight():
+def test_a_prompt_takes_short_turns_while_a_stream_is_in_another_batch():
     run = simulation(max_num_batched_tokens=32, num_devices=2)
     stream = run.add(make_request(0, max_tokens=60))
     while not stream.num_output_tokens:
@@ -141,7 +141,7 @@ def test_digests_one_byte_apart_share_no_page_from_the_image_on(byte):
     requests = [make_request(0, 1, 0, 1, 0, 1, d, 1, 1, 1) for d in (bytes(32), near, bytes(32))]
     for request in requests:
         finish(run, run.add(request))
-    # The third page ends before the image, but its last drafter row reads the image's first.
+    # The third page ends before the image, but its last drafter input is the image's first.
     assert [request.num_cached_tokens for request in requests] == [0, 4, 12]
 
 
@@ -214,7 +214,7 @@ def test_drafts_do_not_starve_a_prompt_or_a_decoding_request():
     late = run.add(make_request(*[0] * 40))
     while not run.outputs[late.id]:
         run.step()
-    assert len(run.batches) <= 12  # a quarter of 16 tokens a step
+    assert len(run.batches) <= 12  # a quarter of 16 tokens per step
     assert all(len(batch.seqs) >= 8 for batch in run.batches)
 
 

@@ -59,9 +59,9 @@ MARKUP = '<img src=x onerror="alert(1)"><b>bold</b>'
 class Unhurried(LocalPipeline):
     """An answer without a token limit lasts for seconds."""
 
-    def run(self, order):
+    def run(self, command):
         time.sleep(0.01)
-        return super().run(order)
+        return super().run(command)
 
 
 @asynccontextmanager
@@ -148,7 +148,7 @@ def test_a_chat_about_a_dropped_and_a_pasted_image(page, site):
     drafts, shown = usage["completion_tokens_details"], figures(answer)
     accepted, rejected = drafts["accepted_prediction_tokens"], drafts["rejected_prediction_tokens"]
     assert shown["Drafts accepted"] == f"{sum(tints)} of {accepted + rejected}"
-    assert shown["Tokens a step"] == "2.75"
+    assert shown["Acceptance length"] == "2.75"
     assert re.fullmatch(r"\d+\.\d\d s", shown["First token"])
 
     second = send(page, "Why?")
@@ -167,7 +167,7 @@ def test_a_picked_image_is_sent_even_if_the_browser_cannot_show_it(page):
     tiff = to_file(Image.new("RGB", (20, 20), "teal"), "TIFF")
     configure(page, "Max tokens", "2")
     pick(page, "scan.tif", tiff)
-    expect(page.get_by_role("list", name="Pictures to send")).to_contain_text("scan.tif")
+    expect(page.get_by_role("list", name="Images to send")).to_contain_text("scan.tif")
     assert images_in(send(page, "")["messages"][0]) == [tiff]
     expect(finished_answer(page)).to_contain_text("Cut off at Max tokens")
 
@@ -188,7 +188,7 @@ def test_stopping_aborts_the_request(page, site, name):
 
 
 def test_a_refused_question_returns_to_the_composer(page):
-    drop(page, "notes.txt", b"This is no picture.")
+    drop(page, "notes.txt", b"This is no image.")
     send(page, "What is this?")
     expect(page.get_by_role("alert")).to_contain_text("No answer: notes.txt cannot be used")
     expect(message_box(page)).to_have_value("What is this?")
@@ -202,10 +202,10 @@ def test_a_refused_question_returns_to_the_composer(page):
 
 
 def test_an_answer_that_breaks_off_stays_and_says_why(page, site, portal):
-    coordinator = site.engine.coordinator
+    coordinator, client = site.engine.coordinator, site.engine._client
     send(page, "Go on")
     expect(page.locator(".answer .token").first).to_be_attached()
-    portal.call(coordinator.abort, coordinator.scheduler.running[-1], EyrieError(MARKUP))
+    portal.call(client.abort, coordinator.scheduler.running[-1].id, EyrieError(MARKUP))
     expect(page.get_by_role("alert")).to_have_text(f"The answer broke off: {MARKUP}.")
     expect(page.get_by_role("article")).to_contain_text(re.compile("Go on.*Broken off", re.DOTALL))
 
@@ -417,7 +417,7 @@ def test_a_closed_tab_leaves_only_encrypted_images_and_only_for_a_day(page):
 
     later.clock.set_fixed_time(time.time() + 25 * 3600)
     later.goto(page.url)
-    expect(later.get_by_role("heading", name="Ask about a picture")).to_be_visible()
+    expect(later.get_by_role("heading", name="Ask about an image")).to_be_visible()
     wait_until(lambda: count_stored_images(later) == 0)
     assert later.context.storage_state()["origins"] == []
 
@@ -455,7 +455,7 @@ def test_with_site_data_blocked_it_answers_and_warns_of_a_reload(page):
     drop(page, "wide.png", WIDE)
     assert images_in(exchange(page, "What?", "That")["messages"][0]) == [WIDE]
     expect(
-        page.get_by_text("a reload may lose the draft, chat, settings and pictures")
+        page.get_by_text("a reload may lose the draft, chat, settings and images")
     ).to_be_visible()
 
 
@@ -489,7 +489,7 @@ def test_copy_takes_the_answer_without_its_reasoning(page):
 
 
 def test_each_actor_says_what_it_does(page):
-    duties = ["Queues requests", "Turns pictures", "first layers", "picks each token", "Guesses"]
+    duties = ["Queues requests", "Turns images", "first layers", "picks each token", "Guesses"]
     expect(page.locator(".actor")).to_contain_text(duties, use_inner_text=True)
 
 
@@ -538,10 +538,10 @@ def test_a_bad_file_is_named_and_its_thumbnail_marked(page):
     drop(page, "earlier.png", WIDE)
     exchange(page, "What?", "That")
     drop(page, "good.png", TALL)
-    drop(page, "bad.png", b"This is no picture.")
+    drop(page, "bad.png", b"This is no image.")
     send(page, "And these?")
     expect(page.get_by_role("alert")).to_have_text(
-        re.compile(r"^No answer: bad\.png cannot be used: it is not a picture.* Remove it to go on")
+        re.compile(r"^No answer: bad\.png cannot be used: it is not an image.* Remove it to go on")
     )
     marked = page.get_by_role("listitem").filter(has_text="Unusable")
     expect(marked).to_contain_text(["bad.png"])
@@ -559,12 +559,12 @@ def test_a_bad_file_is_named_and_its_thumbnail_marked(page):
 
 def test_errors_name_the_pages_controls_and_no_flag_or_field(page):
     refusals = [
-        (400, {"code": "too_many_images"}, "more pictures than the server takes"),
+        (400, {"code": "too_many_images"}, "more images than the server takes"),
         (400, {"param": "max_completion_tokens"}, "Max tokens. Change it in Settings"),
         (400, {}, "could not serve it"),
         (403, {}, "at this address"),
         (408, {}, "upload stalled"),
-        (413, {}, "pictures are too large"),
+        (413, {}, "images are too large"),
         (429, {}, "busy"),
         (503, {}, "recovering"),
         (504, {}, "ran out of time"),
@@ -584,7 +584,7 @@ def test_the_page_follows_the_answer_until_the_reader_scrolls_up(page):
     ask_and_hold(page, "Go on")
     extend_answer(page, "line\n" * 60)
     drop(page, "wide.png", WIDE)
-    expect(extend_answer(page, "after a picture\n")).to_be_in_viewport()
+    expect(extend_answer(page, "after an image\n")).to_be_in_viewport()
     message_box(page).fill("a long draft\n" * 8)
     expect(extend_answer(page, "after a draft\n")).to_be_in_viewport()
     press(page, "Remove wide.png")
@@ -633,10 +633,10 @@ def test_reading_a_workers_busy_time_brings_one_beat_forward(portal, monkeypatch
     monkeypatch.setattr(handle, "_MAX_INTERVAL_S", 100)
     monkeypatch.setattr("ray.kill", Mock())
 
-    member = portal.call(handle.Member, FIRST_STAGE, {}, None)
+    worker = portal.call(handle.WorkerHandle, FIRST_STAGE, {}, None)
     portal.call(asyncio.sleep, 0.1)
     assert beat.call_count == 1
-    assert portal.call(member.read_busy_s) == 1.5
+    assert portal.call(worker.read_busy_s) == 1.5
     portal.call(asyncio.sleep, 0.1)
     assert beat.call_count == 2
-    portal.call(member.kill)
+    portal.call(worker.kill)

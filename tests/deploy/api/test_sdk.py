@@ -125,14 +125,14 @@ def test_a_model_that_reasons_and_then_calls_two_tools(tmp_path, drafter, monkey
     words.save_pretrained(model)
     script = [*words.encode(f"<think>\nTwo jobs.\n</think>\n\n{SCRIPTS[parser]}"), tiny.EOS]
     ask = {"model": MODEL, "messages": [message("Go")], "tools": [SIGHTING, PING]}
-    steer = sampler.apply_logits_params
+    apply_params = sampler.apply_logits_params
 
-    def favour_the_script(logits, rows, device_config):
+    def favour_the_script(logits, seqs, device_config):
         """As a bias, so that the grammar still has the last word."""
-        places = (at - start for row in rows for at in row.sampled_positions)
+        places = (at - start for seq in seqs for at in seq.sampled_positions)
         for line, at in zip(logits, places, strict=True):
             line[script[min(at, len(script) - 1)]] += 1000
-        return steer(logits, rows, device_config)
+        return apply_params(logits, seqs, device_config)
 
     with live_server(model, drafter, num_pages=1024, tool_call_parser=parser) as (url, _):
         create = connect(url).chat.completions.create

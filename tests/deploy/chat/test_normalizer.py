@@ -188,4 +188,4 @@ def test_any_conversation_is_written_whole(name, opening, question, rest, has_to
     sent = json.dumps(conversation).replace("\\", "")
     contents = r'[XR]\d+|"n": \d+'
     assert sorted(re.findall(contents, text)) == sorted(re.findall(contents, sent))
-    assert text.count("<image>") == sent.count("a picture")
+    assert text.count("<image>") == sent.count("an image")

@@ -144,7 +144,7 @@ def test_the_url_may_be_written_in_any_usual_way(server, chat, url):
         (["--url", "http://"], "is not a URL"),
         (["--api-key", "wrong"], "refused the key; give --api-key, or set EYRIE_API_KEY"),
         (["--api-key", "a\nb"], "the API key has a line break"),
-        (["--image", "absent.png"], "cannot read the picture 'absent.png': No such file"),
+        (["--image", "absent.png"], "cannot read the image 'absent.png': No such file"),
         (["--image", "."], "Is a directory"),
         (["--image", os.devnull], "is empty"),
     ],
@@ -162,8 +162,8 @@ def test_what_cannot_start_says_why_in_one_line(server, chat, flags, cause):
 @pytest.mark.parametrize(
     ("line", "script", "cause"),
     [
-        ("/image absent.png", None, "cannot read the picture"),
-        ("/image", None, "needs a picture's path"),
+        ("/image absent.png", None, "cannot read the image"),
+        ("/image", None, "needs an image's path"),
         ("/imgae a.png", None, "did you mean '/image'?"),
         ("?", (429, "the queue\nis full"), "the queue is full"),
         ("?", [{"error": {"message": "a worker died"}}], "a worker died"),
@@ -183,7 +183,7 @@ def test_a_failure_loses_neither_the_history_nor_the_images(server, chat, line, 
 def test_a_refused_image_does_not_spoil_later_turns(server, chat):
     server.scripts.append((400, "image 1 cannot be used"))
     _, _, err = chat("--image", "my cat.png", piped=b"One\nTwo")
-    assert "image 1 cannot be used (this message's pictures are dropped)" in err
+    assert "image 1 cannot be used (this message's images are dropped)" in err
     assert server.asked[-1] == [user("Two")]
 
 
@@ -268,9 +268,9 @@ def test_a_conversation_at_a_terminal(server, on_sigint):
     server.scripts += [delta("Hm", "reasoning_content"), delta("A"), *END], [delta("Once"), STALL]
     with Terminal(EYRIE, "chat", "--url", server.url, on_sigint=on_sigint) as terminal:
         assert f"Chatting with tiny at {server.url}" in terminal.type("", PROMPT)
-        shown = terminal.type("One\r", f"a step{PROMPT}")
+        shown = terminal.type("One\r", f"length 2.00{PROMPT}")
         assert "\x1b[2mHm\x1b[0m\r\nA\r\n\x1b[2m7 tokens, " in shown
-        assert "tokens/s, 2.00 tokens a step" in shown
+        assert "tokens/s, acceptance length 2.00" in shown
 
         terminal.type("/im\tmy\t\r", f"next message: 1{PROMPT}")
         terminal.type(f"{UP}{UP} more\r", "Once")
@@ -279,7 +279,7 @@ def test_a_conversation_at_a_terminal(server, on_sigint):
 
         terminal.type("never mind", "mind")
         terminal.type(CONTROL_C, PROMPT)
-        terminal.type("\x1b[200~two\rlines\x1b[201~\r", f"a step{PROMPT}")
+        terminal.type("\x1b[200~two\rlines\x1b[201~\r", f"length 2.00{PROMPT}")
         terminal.type(CONTROL_D, "\n")
         assert terminal.process.wait(60) == 0
     assert server.asked[-1] == [

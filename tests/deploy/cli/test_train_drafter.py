@@ -72,7 +72,7 @@ def test_it_clears_a_floor_that_shuffled_weights_fail(model, serve, trained, tmp
 
 
 def test_serving_gains_what_the_card_says(model, serve, trained):
-    """The card's figures are a replay by the training code, which attends in its own way."""
+    """The model card's figures come from the training code, which has its own attention."""
     gain, stats = serve(model, trained, prompt_lookup=True)
     stated, shares = promised(trained)
     assert gain == pytest.approx(stated, rel=0.02)
@@ -170,7 +170,7 @@ def test_a_time_budget_cuts_both_phases_short(model, data, tmp_path, monkeypatch
     monkeypatch.setattr(command.DraftModel, "draft", taking(1, command.DraftModel.draft))
     assert train(model, tmp_path, data, "--time-budget", "1m40s", "--max-tokens", 40) == 0
     assert 95 <= now[0] - started <= 100
-    assert 64 < int(fact(tmp_path, "Answers trained on")) < 140
+    assert 64 < int(fact(tmp_path, "Completions trained on")) < 140
     assert 1 < float(fact(tmp_path, "Passes over them")) < 4
 
     assert any(tmp_path.glob("features/*.cut.*"))
@@ -194,7 +194,7 @@ def test_it_continues_from_an_existing_drafter(model, serve, trained, tmp_path, 
     assert not torch.equal(before["fc.weight"], after["fc.weight"])
 
 
-def test_a_continued_drafter_keeps_its_taps_embeddings_and_own_head(model, tmp_path):
+def test_a_continued_drafter_keeps_its_aux_hidden_states_embeddings_and_own_head(model, tmp_path):
     start = tiny.write_drafter(tmp_path / "start", aux_layer_ids=(0, 3, 8), norm_before_fc=True)
     data = write_lines(tmp_path / "few.jsonl", *PROMPTS[:3])
     assert train(model, tmp_path / "out", data, *QUICK, "--init-from", start) == 0
@@ -218,14 +218,14 @@ def test_a_drafter_with_the_targets_head_takes_in_the_tokens_that_it_lacked(mode
     assert train(model, tmp_path / "out", data, *QUICK, "--init-from", start) == 0
     after = load_file(tmp_path / "out" / "model.safetensors")
     drafted = after["d2t"] + torch.arange(size)
-    said = {token for e in examples(tmp_path / "out") for token in e.answer_ids.tolist()}
+    said = {token for e in examples(tmp_path / "out") for token in e.completion_ids.tolist()}
     assert set() < set(drafted.tolist()) - set(known.tolist()) <= said
     assert torch.equal(after["lm_head.weight"], head[drafted].bfloat16())
 
 
 @pytest.mark.parametrize("family", WRITERS)
 def test_every_family_gets_a_drafter_that_serves(model_of, tmp_path, monkeypatch, family):
-    """The card is judged on taps stored in bfloat16. So few steps leave no room for a near tie."""
+    """The model card's replay uses bfloat16 features. So few steps cannot allow a near tie."""
     propose = EagleDrafter.propose
 
     def propose_from_stored_taps(self, block):
@@ -260,12 +260,12 @@ def test_what_cannot_work_is_refused_in_a_line(model, data, trained, tmp_path, c
     assert "takes no images" in refusal(model, out, tmp_path)
 
 
-def test_answers_from_a_folders_earlier_weights_are_not_trusted(tmp_path, capsys):
+def test_features_from_a_folders_earlier_weights_are_not_trusted(tmp_path, capsys):
     data = write_lines(tmp_path / "few.jsonl", *PROMPTS[:3])
     assert train(tiny.write_llama(tmp_path / "tuned"), tmp_path / "out", data, *QUICK) == 0
     retuned = tiny.write_llama(tmp_path / "tuned", dtype=torch.bfloat16)
     assert train(retuned, tmp_path / "out", data, *QUICK) == 1
-    assert "answers from other weights" in capsys.readouterr().err
+    assert "features from other weights" in capsys.readouterr().err
     shutil.rmtree(tmp_path / "out" / "features")
     assert train(retuned, tmp_path / "out", data, *QUICK) == 0
 
@@ -273,7 +273,7 @@ def test_answers_from_a_folders_earlier_weights_are_not_trusted(tmp_path, capsys
 @pytest.mark.parametrize(
     "name", ["tokenizer_config.json", "generation_config.json", "additional_chat_templates/a.jinja"]
 )
-def test_answers_from_before_an_edit_of_the_models_files_are_not_trusted(
+def test_features_from_before_an_edit_of_the_models_files_are_not_trusted(
     model, tmp_path, capsys, name
 ):
     model, out = shutil.copytree(model, tmp_path / "model"), tmp_path / "out"
@@ -289,7 +289,7 @@ def test_answers_from_before_an_edit_of_the_models_files_are_not_trusted(
         (model / name).parent.mkdir()
         (model / name).write_text(template)
     assert train(model, out, data, *QUICK) == 1
-    assert f"holds answers from another {name.split('/')[0]}" in capsys.readouterr().err
+    assert f"holds features from another {name.split('/')[0]}" in capsys.readouterr().err
 
 
 def test_no_run_deletes_a_drafter(model, tmp_path):

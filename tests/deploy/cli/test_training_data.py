@@ -33,7 +33,7 @@ def test_the_recorded_states_are_transformers_after_prefix_hits_and_preemptions(
     assert requests[0].num_cached_tokens > 0 < rig.stats.preemptions
     for parts, request in zip(prompts, requests, strict=True):
         example = recorder.take(request.id, request.token_ids, request.num_prompt_tokens)
-        _, aux_layer_ids = oracle.forward(parts, example.answer_ids[:-1].tolist())
+        _, aux_layer_ids = oracle.forward(parts, example.completion_ids[:-1].tolist())
         expected = torch.cat([aux_layer_ids[at] for at in (2, 4, 8, 8)], -1)
         torch.testing.assert_close(example.states.float(), expected, atol=1e-4, rtol=2**-8)
 
@@ -43,14 +43,14 @@ def test_the_target_takes_every_assistant_turn_itself(text_model, tmp_path):
     chat = [{"role": role, "content": text} for role, text in [*turns, ("assistant", "last")]]
     assert train(text_model, tmp_path / "out", write_lines(tmp_path / "d", chat, "x"), *QUICK) == 0
     _, first, second = sorted(examples(tmp_path / "out"), key=lambda e: e.num_prompt_tokens)
-    own = WORDS.decode(first.answer_ids, skip_special_tokens=True).strip()
+    own = WORDS.decode(first.completion_ids, skip_special_tokens=True).strip()
     prompt = WORDS.decode(second.token_ids[: second.num_prompt_tokens], skip_special_tokens=True)
     assert prompt == f"s:Su:Onea:{own}u:Twoa:"
 
 
 def test_bad_lines_are_named_skipped_and_counted(vision_model, tmp_path, capsys):
     (tmp_path / "wide.png").write_bytes(WIDE)
-    (tmp_path / "broken.png").write_text("not a picture")
+    (tmp_path / "broken.png").write_text("not an image")
     lines = {
         json.dumps({"messages": image("wide.png"), "source": "other keys are ignored"}): None,
         json.dumps({"messages": [message(TALL, "?")]}): None,
@@ -67,7 +67,7 @@ def test_bad_lines_are_named_skipped_and_counted(vision_model, tmp_path, capsys)
         json.dumps({"messages": [{"role": "judge", "content": "x"}]}): "messages.0.role",
         json.dumps({"messages": [message("x", role="system")]}): "no user message",
         json.dumps({"messages": image("absent.png")}): "there is no file",
-        json.dumps({"messages": image("https://example.invalid/a.png")}): "links are not fetched",
+        json.dumps({"messages": image("https://example.invalid/a.png")}): "URLs are not fetched",
         json.dumps({"messages": image("broken.png")}): "image 1 cannot be used",
         json.dumps({"messages": [message("x" * 600)]}): "maximum context length",
         json.dumps({"messages": image("wide.png"), "mm_processor_kwargs": {"size": 0}}): "size",
@@ -95,7 +95,7 @@ def test_a_line_may_have_its_own_image_settings(vision_model, tmp_path):
     assert sorted(int((prompt == tiny.IMAGE).sum()) for prompt in prompts) == [4, 12]
 
 
-def test_a_image_is_held_out_whole_and_a_copy_counts_once(tmp_path):
+def test_an_image_is_held_out_whole_and_a_copy_counts_once(tmp_path):
     for name, content in {"a": WIDE, "b": TALL, "copy": WIDE}.items():
         (tmp_path / f"{name}.png").write_bytes(content)
     chats = [[message(image, text)] for text in "wxyz" for image in (WIDE, TALL)]

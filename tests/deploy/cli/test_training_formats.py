@@ -122,10 +122,10 @@ def test_a_record_reads_as_its_twin_in_openais_form(tmp_path, form):
 @pytest.mark.parametrize(
     ("more", "reason"),
     [
-        ({"images": ["wide.png"]}, 'it has places for 2 pictures, but "images" lists 1'),
+        ({"images": ["wide.png"]}, 'it has places for 2 images, but "images" lists 1'),
         ({"images": ["wide.png", "absent.png"]}, "there is no file"),
         ({"image_paths": ["wide.png"]}, """read from "images", not from 'image_paths'"""),
-        ({"videos": ["a.mp4"]}, "only text and pictures are supported"),
+        ({"videos": ["a.mp4"]}, "only text and images are supported"),
     ],
 )
 def test_a_record_is_never_used_without_its_images(tmp_path, more, reason):

@@ -63,7 +63,7 @@ def test_while_it_recovers_health_is_503_and_new_requests_wait(text_model):
     asyncio.run(run())
 
 
-def test_a_image_that_kills_its_encoder_fails_alone(vision_model, oracle):
+def test_an_image_that_kills_its_encoder_fails_alone(vision_model, oracle):
     async def run():
         async with serving(vision_model) as (engine, http):
             engine.coordinator.pipeline.fate = lambda o: (

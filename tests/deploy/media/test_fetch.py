@@ -14,7 +14,7 @@ from eyrie.deploy.media.fetch import FetchError, FetchLimits, UrlFetcher
 from tests.kit.sites import FakeResolver, redirect, response, serving
 
 PUBLIC, PRIVATE = "127.0.0.2", "127.0.0.1"
-FILE = response(b"picture")
+FILE = response(b"image")
 NOT_PUBLIC = "not public; --image-links all allows it"
 
 
@@ -86,7 +86,7 @@ def test_their_neighbours_are_public():
 @on_a_loop
 async def test_loopback_is_not_even_connected_to(host):
     async with serving({"/": FILE}) as site:
-        link = site.link(host=host)
+        link = site.url(host=host)
         assert NOT_PUBLIC in await refusal(link, policy="public", answers=[[PRIVATE]])
         assert site.num_connections == 0
 
@@ -95,17 +95,17 @@ async def test_loopback_is_not_even_connected_to(host):
 @on_a_loop
 async def test_an_odd_spelling_of_loopback_gets_no_further(host):
     async with serving({"/": FILE}) as site:
-        await refusal(site.link(host=host), policy="public", answers=[[PRIVATE]])
+        await refusal(site.url(host=host), policy="public", answers=[[PRIVATE]])
         assert site.num_connections == 0
 
 
 @on_a_loop
 async def test_the_policy_may_allow_every_address_or_none():
     async with serving({"/": FILE}) as site:
-        assert "--image-links is off" in await refusal(site.link(), policy="off")
+        assert "--image-links is off" in await refusal(site.url(), policy="off")
         assert site.num_connections == 0
         assert await fetch(policy="off") == []
-        assert await fetch(site.link(), policy="all") == [b"picture"]
+        assert await fetch(site.url(), policy="all") == [b"image"]
 
 
 @pytest.mark.usefixtures("one_public_address")
@@ -114,8 +114,8 @@ async def test_the_policy_may_allow_every_address_or_none():
 def test_the_address_is_checked_after_each_redirect(host, loop):
     async def run():
         async with serving({"/": FILE}) as inside, serving({}, PUBLIC) as outside:
-            outside.pages = {"/": redirect("/next"), "/next": redirect(inside.link(host=host))}
-            assert NOT_PUBLIC in await refusal(outside.link(), policy="public", answers=[[PRIVATE]])
+            outside.pages = {"/": redirect("/next"), "/next": redirect(inside.url(host=host))}
+            assert NOT_PUBLIC in await refusal(outside.url(), policy="public", answers=[[PRIVATE]])
             assert (len(outside.requests), inside.num_connections) == (2, 0)
 
     with asyncio.Runner(loop_factory=pytest.importorskip(loop).new_event_loop) as runner:
@@ -132,8 +132,8 @@ async def test_a_name_is_connected_to_at_its_public_address_only(answers):
         serving({"/": response(b"secret")}) as inside,
         serving({"/": FILE}, PUBLIC, inside.port) as outside,
     ):
-        link = outside.link(host="a.test")
-        assert await fetch(link, policy="public", answers=answers) == [b"picture"]
+        link = outside.url(host="a.test")
+        assert await fetch(link, policy="public", answers=answers) == [b"image"]
         assert inside.num_connections == 0
 
 
@@ -142,9 +142,9 @@ async def test_no_proxy_password_or_cookie_is_used(monkeypatch, tmp_path):
     (netrc := tmp_path / "netrc").write_text("default login me password made-up")
     pages = {"/": response(status=302, Location="/next", Set_Cookie="a=b"), "/next": FILE}
     async with serving(pages) as site, serving({}) as proxy:
-        for name, value in {"http_proxy": proxy.link(), "no_proxy": "", "NETRC": netrc}.items():
+        for name, value in {"http_proxy": proxy.url(), "no_proxy": "", "NETRC": netrc}.items():
             monkeypatch.setenv(name, str(value))
-        assert await fetch(site.link(host="a.test"), answers=[[PRIVATE]]) == [b"picture"]
+        assert await fetch(site.url(host="a.test"), answers=[[PRIVATE]]) == [b"image"]
         assert proxy.num_connections == 0
         assert not {"Cookie:", "Authorization:"} & set("".join(site.requests).split())
 
@@ -161,26 +161,26 @@ async def test_no_proxy_password_or_cookie_is_used(monkeypatch, tmp_path):
 @on_a_loop
 async def test_a_link_is_sent_as_written_but_for_what_must_be_escaped(written, sent):
     async with serving({sent: FILE}) as site:
-        site.pages["/moved"] = redirect(link := site.link(written))
-        links = link, f" HTTP{link[4:]}\n", site.link("/moved")
-        assert await fetch(*links) == [b"picture"] * 3
+        site.pages["/moved"] = redirect(link := site.url(written))
+        links = link, f" HTTP{link[4:]}\n", site.url("/moved")
+        assert await fetch(*links) == [b"image"] * 3
 
 
 @on_a_loop
 async def test_five_redirects_are_followed_and_no_more():
     statuses = enumerate([301, 302, 303, 307, 308, 302], 1)
     async with serving({"/0": FILE} | {f"/{n}": redirect(n - 1, s) for n, s in statuses}) as site:
-        assert await fetch(site.link("/5")) == [b"picture"]
-        assert "redirects more than 5 times" in await refusal(site.link("/6"))
+        assert await fetch(site.url("/5")) == [b"image"]
+        assert "redirects more than 5 times" in await refusal(site.url("/6"))
 
 
 @on_a_loop
 async def test_a_redirect_cannot_leave_http(tmp_path):
     (path := tmp_path / "photo").write_bytes(b"secret")
     async with serving({}) as site:
-        for place in path.as_uri(), "data:,secret", site.link().replace("http", "ws"):
+        for place in path.as_uri(), "data:,secret", site.url().replace("http", "ws"):
             site.pages["/"] = redirect(place)
-            assert "not an http(s) link" in await refusal(site.link())
+            assert "not an http(s) URL" in await refusal(site.url())
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ async def test_a_redirect_cannot_leave_http(tmp_path):
 @on_a_loop
 async def test_a_bad_answer_is_explained_without_being_quoted(page, cause):
     async with serving({"/": page}) as site:
-        message = await refusal(site.link())
+        message = await refusal(site.url())
     assert cause in message and "secret" not in message
 
 
@@ -246,16 +246,16 @@ async def test_a_file_is_refused_as_soon_as_it_is_known_to_be_too_large():
         "/endless": Stall(response(bytes((1 << 20) + 1), Content_Length=None)),
     }
     async with serving(pages) as site:
-        assert await fetch(site.link("/fits"), file_bytes=1 << 20) == [bytes(1 << 20)]
+        assert await fetch(site.url("/fits"), file_bytes=1 << 20) == [bytes(1 << 20)]
         for path in "/declared", "/endless":
-            assert "larger than 1 MiB" in await refusal(site.link(path), file_bytes=1 << 20)
+            assert "larger than 1 MiB" in await refusal(site.url(path), file_bytes=1 << 20)
             await pages[path].ended.wait()
 
 
 @on_a_loop
 async def test_a_requests_links_share_an_allowance_and_a_repeated_one_counts_once():
     async with serving(dict.fromkeys(["/a", "/b", "/c"], response(bytes(1 << 19)))) as site:
-        a, b, c = map(site.link, site.pages)
+        a, b, c = map(site.url, site.pages)
         assert len(await fetch(a, b, a, request_bytes=1 << 20)) == 3
         assert len(site.requests) == 2
         assert "bring more than 1 MiB" in await refusal(a, b, c, request_bytes=1 << 20)
@@ -263,13 +263,13 @@ async def test_a_requests_links_share_an_allowance_and_a_repeated_one_counts_onc
 
 @on_a_loop
 async def test_a_compressed_file_is_measured_as_it_is_unpacked():
-    small, bomb = (zlib.compress(data, wbits=31) for data in (b"picture", bytes(64 << 20)))
+    small, bomb = (zlib.compress(data, wbits=31) for data in (b"image", bytes(64 << 20)))
     pages = {"/small": small, "/bomb": bomb}
     async with serving({p: response(b, Content_Encoding="gzip") for p, b in pages.items()}) as site:
-        assert await fetch(site.link("/small")) == [b"picture"]
+        assert await fetch(site.url("/small")) == [b"image"]
         tracemalloc.start()
         try:
-            assert "larger than 1 MiB" in await refusal(site.link("/bomb"), file_bytes=1 << 20)
+            assert "larger than 1 MiB" in await refusal(site.url("/bomb"), file_bytes=1 << 20)
             assert tracemalloc.get_traced_memory()[1] < 16 << 20
         finally:
             tracemalloc.stop()
@@ -286,14 +286,14 @@ async def test_a_host_that_is_silent_or_drips_runs_out_of_time():
 
     async with serving({"/silent": Stall(), "/drip": drip}) as site:
         for path in site.pages:
-            assert "in the 0.2 seconds" in await refusal(site.link(path), request_seconds=0.2)
+            assert "in the 0.2 seconds" in await refusal(site.url(path), request_seconds=0.2)
 
 
 @on_a_loop
 async def test_cancelling_hangs_up_and_starts_no_link_that_was_waiting():
     stalls = [Stall(), Stall(response(b"pic", Content_Length=7)), Stall()]
     async with serving({f"/{n}": stall for n, stall in enumerate(stalls)}) as site:
-        task = asyncio.create_task(fetch(*map(site.link, site.pages), num_at_once=2))
+        task = asyncio.create_task(fetch(*map(site.url, site.pages), num_at_once=2))
         for stall in stalls[:2]:
             await stall.begun.wait()
         task.cancel()
@@ -313,6 +313,6 @@ async def test_the_first_failure_names_its_link_and_stops_the_others():
 
     async with serving({"/slow": stall, "/bad": fail_later}) as site:
         with pytest.raises(FetchError) as caught:
-            await fetch(site.link("/slow"), site.link("/bad"))
-        assert caught.value.url == site.link("/bad")
+            await fetch(site.url("/slow"), site.url("/bad"))
+        assert caught.value.url == site.url("/bad")
         await stall.ended.wait()

@@ -1,4 +1,4 @@
-"""A picture gets the size that its part asks for, or a smaller one if it would not fit."""
+"""An image gets the size that its part asks for, or a smaller one if it would not fit."""
 
 import logging
 from dataclasses import replace
@@ -14,7 +14,7 @@ from tests.kit.rig import Rig, admit, chat, make_plan, message, output, replies
 from tests.kit.tiny import WIDE, image
 
 PHOTO = image(7, (176, 128))
-# Settings under which PHOTO takes many rows, in each tiny family.
+# Settings under which PHOTO has many embeddings, in each tiny family.
 _TILES, _EDGE, _AREA = ({"size": {"longest_edge": n}} for n in (96, 160, 160**2))
 _AREA["size"]["shortest_edge"] = 64
 COSTLY = {"idefics3": _TILES, "smolvlm": _TILES, "llama4": {"max_patches": 16}}
@@ -34,7 +34,7 @@ def within(rig, max_model_len):
 
 
 @pytest.mark.parametrize("family", VISION)
-def test_a_image_past_the_context_is_scaled_down_and_then_exact(model_of, family):
+def test_an_image_past_the_context_is_scaled_down_and_then_exact(model_of, family):
     rig = rig_for(model := model_of(family), family)
     whole = admit(rig.input_processor, PHOTO, max_tokens=4)
     just_enough = admit(within(rig, whole.num_prompt_tokens + 4), PHOTO, max_tokens=4)
@@ -57,7 +57,7 @@ def test_the_largest_image_gives_way_and_seldom_changes_size_as_the_chat_grows(m
     assert len({request.images[1].digest for request in longer}) <= 3
 
 
-def test_a_image_past_the_encoder_cache_is_scaled_down_and_the_log_says_so(vision_model, caplog):
+def test_an_image_past_the_encoder_cache_is_scaled_down_and_the_log_says_so(vision_model, caplog):
     usual = admit(make_plan(vision_model)[1], WIDE).images[0]
     plan, _ = make_plan(vision_model, encoder_cache_bytes=usual.num_bytes - 1)
     input_processor = InputProcessor(Settings(model=str(vision_model)), plan)

@@ -1,4 +1,4 @@
-"""Pictures over HTTP, in every vision family, without Ray."""
+"""Images over HTTP, in every vision family, without Ray."""
 
 import asyncio
 import base64
@@ -27,7 +27,7 @@ from tests.kit.tiny import WIDE, image
 
 CLEAN = patchwork()
 
-# For each family: a server's settings, under which a picture is costly, and low detail's.
+# For each family: a server's settings, under which an image is costly, and low detail's.
 _PIXTRAL = {"size": {"longest_edge": 160}}, {"size": {"longest_edge": 128}}
 _QWEN = {"max_pixels": 160**2}, {"size": {"shortest_edge": 64, "longest_edge": 128**2}}
 DETAIL = {
@@ -49,7 +49,7 @@ def http(vision_model):
 
 
 def about(*images, detail="auto", **options):
-    """A picture is a file or a URL."""
+    """An image is a file or a URL."""
     urls = [given if isinstance(given, str) else to_data_url(given) for given in images]
     parts = [{"type": "image_url", "image_url": {"url": url, "detail": detail}} for url in urls]
     return chat(messages=[{"role": "user", "content": parts}], **{"max_tokens": 4} | options)
@@ -142,7 +142,7 @@ def test_the_flag_decides_whether_a_link_is_fetched(vision_model, policy, cause)
         routed(vision_model, image_links=policy) as http,
         http.portal.wrap_async_context_manager(serving({"/": response(WIDE)})) as site,
     ):
-        assert cause in refusal(http, site.link())["message"]
+        assert cause in refusal(http, site.url())["message"]
         assert site.num_connections == 0
 
 
@@ -154,11 +154,11 @@ def test_a_link_is_answered_as_its_file_is_at_the_time(vision_model):
     ):
         for file in image(4), image(5):
             pages["/"] = response(file, Content_Type="text/plain")
-            assert answer(http, WIDE, site.link()) == like(answer(http, WIDE, file))
-        error = refusal(http, WIDE, site.link(), site.link("/gone"))
+            assert answer(http, WIDE, site.url()) == like(answer(http, WIDE, file))
+        error = refusal(http, WIDE, site.url(), site.url("/gone"))
         assert error["code"] == "invalid_image_url"
         assert error["message"].startswith("image 3") and "status 404" in error["message"]
-        assert "it is an HTML page" in refusal(http, site.link("/page"))["message"]
+        assert "it is an HTML page" in refusal(http, site.url("/page"))["message"]
 
 
 def test_linked_files_count_towards_the_memory_of_requests(vision_model):
@@ -166,11 +166,11 @@ def test_linked_files_count_towards_the_memory_of_requests(vision_model):
         routed(vision_model, image_links="all", request_memory_bytes=50_000) as http,
         http.portal.wrap_async_context_manager(serving({"/": response(bytes(60_000))})) as site,
     ):
-        reply = http.post(CHAT, json=about(site.link()))
+        reply = http.post(CHAT, json=about(site.url()))
         assert (reply.status_code, "--request-memory-bytes" in reply.text) == (413, True)
 
 
-def test_streams_go_on_while_a_image_is_being_decoded(http, monkeypatch):
+def test_streams_go_on_while_an_image_is_being_decoded(http, monkeypatch):
     has_begun, may_finish = threading.Event(), threading.Event()
 
     def slowly(data, page):
@@ -236,7 +236,7 @@ def test_low_detail_is_cheaper_cached_apart_and_as_transformers_has_it(model_of,
     assert_same(rig.logits[-1], oracle.forward((file,), output(request)[:-1])[0][-1:])
 
 
-def count_rows(model, size, is_low_detail):
+def count_embeddings(model, size, is_low_detail):
     settings = (
         model.low_detail_settings(model.default_settings)
         if is_low_detail
@@ -251,7 +251,9 @@ def test_low_detail_is_one_tile_or_a_small_grid_and_never_costs_more(model_of, f
     for settings in {}, DETAIL[family][0]:
         model = make_plan(model_of(family), image_settings=settings)[0].vision_model()
         for size in (1, 1), (30, 20), (600, 600), (900, 50):
-            assert count_rows(model, size, True) <= min(most, count_rows(model, size, False))
+            assert count_embeddings(model, size, True) <= min(
+                most, count_embeddings(model, size, False)
+            )
 
 
 def test_low_detail_overrides_the_older_names_in_a_qwen_checkpoint(model_of, tmp_path):
@@ -261,4 +263,7 @@ def test_low_detail_overrides_the_older_names_in_a_qwen_checkpoint(model_of, tmp
     config["image_processor"] |= {"min_pixels": 200**2, "max_pixels": 256**2}
     path.write_text(json.dumps(config))
     model = make_plan(folder)[0].vision_model()
-    assert [count_rows(model, (600, 600), is_low) for is_low in (False, True)] == [32**2, 16**2]
+    assert [count_embeddings(model, (600, 600), is_low) for is_low in (False, True)] == [
+        32**2,
+        16**2,
+    ]

@@ -220,7 +220,7 @@ def test_with_a_response_format_the_answer_is_either_that_json_or_calls(form, ki
 
 
 @each_format
-def test_blanks_between_the_words_of_a_call_are_bounded(form):
+def test_whitespace_between_the_words_of_a_call_are_bounded(form):
     answer, text = answer_in(form, tool_choice="required"), spell_calls(form, [NOTE, ALL])
     for blanks in " " * 80, "\n" * 8:
         for at in range(len(text) + 1):
@@ -290,7 +290,7 @@ def test_a_keyword_argument_that_nothing_satisfies_does_not_fail_a_lenient_tool(
 @pytest.mark.parametrize("name", ["mcp__files-read", "天気", 'a"b\\c/d', "x\x7f", "a b", "f(x)"])
 def test_any_name_is_called_or_refused_for_a_format_that_cannot_spell_it(form, name):
     if form in ("pythonic", "mistral_args") and name in ("a b", "f(x)"):
-        with pytest.raises(RequestError, match="without blanks and brackets"):
+        with pytest.raises(RequestError, match="without spaces and brackets"):
             answer_in(form, tools=[tool(name)])
         return
     answer, text = answer_in(form, tools=[tool(name)]), spell_calls(form, [(name, {})])

@@ -86,12 +86,12 @@ class Formats(BaseModel):
     price: Decimal
 
 
-class Command(BaseModel):
+class Order(BaseModel):
     colours: set[Colour]
     total: Decimal = Field(max_digits=5, decimal_places=2)
 
 
-@pytest.mark.parametrize("model", [Nest, Tree, Formats, Command])
+@pytest.mark.parametrize("model", [Nest, Tree, Formats, Order])
 @pytest.mark.parametrize("is_strict", [False, True])
 def test_whatever_a_pydantic_schema_allows_is_valid(model, is_strict):
     strict = pydantic_function_tool(model)["function"]["parameters"]
@@ -111,7 +111,7 @@ SAMPLES = {
     Tree: '{\n  "ring": "AB-123",\n  "branches": [{"ring":"CD-456","branches":[]}]\n}',
     Formats: '{"day": "2024-02-29", "moment": "2024-01-01T10:00:00Z", '
     f'"any_id": "{uuid.UUID(int=1)}", "id4": "{uuid.UUID(int=1, version=4)}", "price": "1.50"}}',
-    Command: '{"colours": ["red"], "total": "123.45"}',
+    Order: '{"colours": ["red"], "total": "123.45"}',
 }
 
 
@@ -259,7 +259,7 @@ def test_json_object_allows_any_object_and_nothing_else():
 
 
 @pytest.mark.parametrize("options", [{}, {"x-guidance": {"whitespace_pattern": r"\s+"}}])
-def test_blanks_are_bounded_whatever_the_schema_asks(options):
+def test_whitespace_are_bounded_whatever_the_schema_asks(options):
     answer, text = answer_to({"type": "object"} | options), '{"":[1,{}],"":null}'
     assert answer.allows(json.dumps({"a": {"b": [1, {"c": 2}]}}, indent=4))
     for blanks in " " * 34, "\n" * 3, "\n" + "\t" * 33, " \n ":

@@ -1,4 +1,4 @@
-"""Each C kernel against its twin in plain torch, on odd shapes and with a team of threads."""
+"""Each C kernel against its torch reference, on odd shapes and with a team of threads."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,9 @@
 """The C kernels are built where they can be. Elsewhere torch stands in, and Eyrie says why."""
 
 import os
+import shutil
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -20,6 +22,20 @@ def empty_cache(tmp_path, monkeypatch):
     forget_the_library()
     yield
     forget_the_library()
+
+
+@pytest.fixture(scope="module")
+def built_once():
+    """Module scope, so that this is the user's own cache."""
+    return build.build(build.processor_flags())
+
+
+@pytest.fixture
+def library(built_once, tmp_path):
+    """A copy in this test's cache, which saves a compilation."""
+    (tmp_path / "eyrie").mkdir()
+    shutil.copy(built_once.with_suffix(".sum"), tmp_path / "eyrie")
+    return Path(shutil.copy(built_once, tmp_path / "eyrie"))
 
 
 def cpu_backend(dtype="auto"):
@@ -65,22 +81,21 @@ def test_a_user_without_a_home(monkeypatch):
     assert_torch_stands_in("set XDG_CACHE_HOME")
 
 
-def test_a_damaged_library_is_built_again():
-    path = build.build(build.processor_flags())
-    size = path.stat().st_size
-    os.truncate(path, 4096)
+def test_a_damaged_library_is_built_again(library):
+    size = library.stat().st_size
+    os.truncate(library, 4096)
     assert abi.obstacle() is None
-    assert path.stat().st_size == size
+    assert library.stat().st_size == size
 
 
-def test_loading_weights_starts_no_thread(monkeypatch):
-    """The encoder's must come from its encoding thread, to have that one's lower priority."""
+def test_loading_weights_starts_no_thread(monkeypatch, library):
+    """The encoding thread must start the encoder's pool, which then has its lower priority."""
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert abi.obstacle() is None
     before = psutil.Process().num_threads()
-    product = cpu_backend().make_linear(torch.ones(3, 2).half(), None)
+    linear = cpu_backend().make_linear(torch.ones(3, 2).half(), None)
     assert psutil.Process().num_threads() == before
-    product(torch.ones(1, 2))
+    linear(torch.ones(1, 2))
     assert psutil.Process().num_threads() == before + 2
 
 

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its twin in plain torch, on odd shapes."""
+"""Each Triton kernel against its torch reference, on odd shapes."""
 
 import random
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What can be known about the GPU path without a card."""
+"""What can be known about the GPU path without a GPU."""
 
 import json
 import os
@@ -27,5 +27,6 @@ def test_every_kernel_compiles_and_fits_the_smallest_gpus_shared_memory():
     assert max(shared_memory.values()) <= 99 * 1024
 
 
+@pytest.mark.slow
 def test_the_gpu_check_holds_in_the_interpreter():
     assert b'"graphs"' in run("benchmarks/gpu_check.py", "--device", "cpu")

@@ -79,7 +79,7 @@ def test_a_marked_drafter_gets_rows_one_ahead_from_a_one_image_cache(
         oracle.assert_greedy(IMAGES, 5, rig.answer(*IMAGES, max_tokens=5))
         assert_same(torch.cat(rig.draft_logits[:3]), expected)
         assert len(rig.pipeline.by_address[ENCODER].cache) == 1
-    assert "does not take image embeddings" not in caplog.text
+    assert "takes no image embeddings" not in caplog.text
 
 
 def test_llamas_drafter_is_unmarked_and_sees_placeholders(model_of, tmp_path, caplog):
@@ -89,4 +89,4 @@ def test_llamas_drafter_is_unmarked_and_sees_placeholders(model_of, tmp_path, ca
     expected = eagle.draft(oracle, IMAGES, answer[:1], 3, sees_images=False)
     assert_same(torch.cat(rig.draft_logits[:3]), expected)
     assert all(block.images is None for block in rig.blocks)
-    assert caplog.text.count("does not take image embeddings") == 1
+    assert caplog.text.count("takes no image embeddings") == 1

@@ -84,7 +84,7 @@ def test_heads_that_do_not_divide_the_width(text_model, tmp_path):
     assert_drafts_as(reference, text_model, flat)
 
 
-def test_a_drafter_without_taps_reads_what_the_targets_head_does(text_model, tmp_path):
+def test_a_drafter_without_aux_hidden_states_reads_what_the_targets_head_does(text_model, tmp_path):
     oracle = oracle_for(text_model)
     twin = write_drafter(tmp_path / "twin", aux_layer_ids=[tiny.NUM_LAYERS], norm_before_fc=True)
     reference = PlainEagle3(twin, oracle)

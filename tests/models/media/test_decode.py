@@ -1,4 +1,4 @@
-"""Every form of a picture gives the pixels of its clean twin."""
+"""Every form of an image gives the pixels of its clean copy."""
 
 import io
 import random
@@ -263,17 +263,17 @@ def test_a_file_with_wrong_bytes_gives_pixels_or_a_refusal(kind):
         (b"", "empty"),
         (b"\n<!DOCTYPE html><html><svg/>", "an HTML page"),
         (b'\xef\xbb\xbf<?xml version="1.0"?>\n<svg/>', "an SVG drawing"),
-        (b'<?xml version="1.0"?><Error/>', "not a picture in a known format"),
-        (b'{"error": 1}', "not a picture in a known format"),
+        (b'<?xml version="1.0"?><Error/>', "not an image in a known format"),
+        (b'{"error": 1}', "not an image in a known format"),
         (b"%PDF-1.7\n", "a PDF document"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not a picture in a known format"),
-        (b"\xff\x0a\0", "a JPEG XL picture"),
-        (save(CLEAN, "JPEG2000"), "not a picture in a known format"),
-        (save(CLEAN, "PPM"), "not a picture in a known format"),
-        (save(CLEAN, "ICO"), "not a picture in a known format"),
-        (b"\0\0\0\x18ftypmp42", "not a picture in a known format"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not an image in a known format"),
+        (b"\xff\x0a\0", "a JPEG XL image"),
+        (save(CLEAN, "JPEG2000"), "not an image in a known format"),
+        (save(CLEAN, "PPM"), "not an image in a known format"),
+        (save(CLEAN, "ICO"), "not an image in a known format"),
+        (b"\0\0\0\x18ftypmp42", "not an image in a known format"),
         (b"iVBORw0KGgo", "still in base64"),
-        (b"BMW is a maker of cars", "not a picture in a known format"),
+        (b"BMW is a maker of cars", "not an image in a known format"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -4,7 +4,7 @@ import { KeyError, streamChat } from "./api.js";
 import { byId, element } from "./dom.js";
 import { explain, findRefusedPart } from "./explain.js";
 import { askForKey } from "./key.js";
-import { PictureError } from "./picture.js";
+import { ImageError } from "./image.js";
 import { Scroller } from "./scroller.js";
 import { Turn } from "./turn.js";
 
@@ -30,8 +30,8 @@ export class Chat extends EventTarget {
     return this.#running !== null;
   }
 
-  get pictures() {
-    return [...this.#turns, ...this.#cleared].flatMap(({ question }) => question.pictures);
+  get images() {
+    return [...this.#turns, ...this.#cleared].flatMap(({ question }) => question.images);
   }
 
   toJSON() {
@@ -74,7 +74,7 @@ export class Chat extends EventTarget {
       this.#finish();
       byId("announcer").textContent = turn.answer.content;
     } catch (error) {
-      if (!signal.aborted) this.#fail(blamePicture(error, this.#turns, settings));
+      if (!signal.aborted) this.#fail(blameImage(error, this.#turns, settings));
     }
   }
 
@@ -90,9 +90,9 @@ export class Chat extends EventTarget {
     this.#breakOff("Broken off.");
     if (error instanceof KeyError) return askForKey();
     let reason = explain(error);
-    if (error instanceof PictureError) {
-      error.picture.markUnusable();
-      const isRemovable = question.pictures.includes(error.picture);
+    if (error instanceof ImageError) {
+      error.image.markUnusable();
+      const isRemovable = question.images.includes(error.image);
       reason += isRemovable ? ". Remove it to go on" : ". Start a New chat to go on without it";
     }
     const outcome = answer.hasBegun ? "The answer broke off" : "No answer";
@@ -140,10 +140,10 @@ async function toMessages(turns, { system, detail }) {
   return messages;
 }
 
-/** A `PictureError` if the server refused one of the messages' pictures, else the error as it is. */
-function blamePicture(error, turns, { system }) {
+/** A `ImageError` if the server refused one of the messages' images, else the error as it is. */
+function blameImage(error, turns, { system }) {
   const refused = findRefusedPart(error);
   if (!refused) return error;
   const turn = turns[(refused.messageIndex - (system ? 1 : 0)) / 2];
-  return new PictureError(turn.question.pictures[refused.partIndex], refused.cause);
+  return new ImageError(turn.question.images[refused.partIndex], refused.cause);
 }

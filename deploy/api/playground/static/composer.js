@@ -1,13 +1,13 @@
-// The question being written: its text and pictures, and the controls that send and stop it.
+// The question being written: its text and images, and the controls that send and stop it.
 
 import { button, byId, element } from "./dom.js";
 import { onDrop, onPaste, onPick } from "./file-sources.js";
-import { Picture } from "./picture.js";
+import { AttachedImage } from "./image.js";
 import { Question } from "./question.js";
 
-/** Emits "send", "stop", "change", and "remove" when the user removes a picture. */
+/** Emits "send", "stop", "change", and "remove" when the user removes an image. */
 export class Composer extends EventTarget {
-  pictures = [];
+  images = [];
   #text = byId("text");
   #isAnswering = false;
 
@@ -15,7 +15,7 @@ export class Composer extends EventTarget {
     super();
     byId("composer").addEventListener("submit", (event) => {
       event.preventDefault();
-      const isEmpty = !this.#text.value.trim() && !this.pictures.length;
+      const isEmpty = !this.#text.value.trim() && !this.images.length;
       this.focus();
       if (!this.#isAnswering && !isEmpty) this.#emit("send");
     });
@@ -42,7 +42,7 @@ export class Composer extends EventTarget {
   }
 
   toJSON() {
-    return new Question(this.#text.value, this.pictures);
+    return new Question(this.#text.value, this.images);
   }
 
   restore(saved) {
@@ -51,16 +51,16 @@ export class Composer extends EventTarget {
 
   /** Empties the composer, and returns the question that it held. */
   take() {
-    const question = new Question(this.#text.value.trim(), this.pictures);
+    const question = new Question(this.#text.value.trim(), this.images);
     this.#text.value = "";
     this.#show([]);
     return question;
   }
 
   /** The question goes ahead of whatever has been written since. */
-  putBack({ text, pictures }) {
+  putBack({ text, images }) {
     this.#text.value = [text, this.#text.value].filter(Boolean).join("\n");
-    this.#show([...pictures, ...this.pictures]);
+    this.#show([...images, ...this.images]);
   }
 
   /** Not on a touch screen, where the keyboard would open over the conversation. */
@@ -69,25 +69,25 @@ export class Composer extends EventTarget {
   }
 
   #add(files) {
-    this.#show([...this.pictures, ...[...files].map(Picture.fromFile)]);
+    this.#show([...this.images, ...[...files].map(AttachedImage.fromFile)]);
     this.#text.focus();
   }
 
-  #show(pictures) {
-    this.pictures = pictures;
-    byId("tray").replaceChildren(...pictures.map((picture) => this.#removable(picture)));
+  #show(images) {
+    this.images = images;
+    byId("tray").replaceChildren(...images.map((image) => this.#removable(image)));
     this.#emit("change");
   }
 
-  #removable(picture) {
+  #removable(image) {
     const remove = button("button.remove", "×", ({ detail: numClicks }) => {
-      if (numClicks > 1) return; // the first click moved the next picture under the pointer
-      this.#show(this.pictures.filter((other) => other !== picture));
+      if (numClicks > 1) return; // the first click moved the next image under the pointer
+      this.#show(this.images.filter((other) => other !== image));
       this.#emit("remove");
       this.focus();
     });
-    remove.ariaLabel = `Remove ${picture.name}`;
-    return element("li", picture.thumbnail, remove);
+    remove.ariaLabel = `Remove ${image.name}`;
+    return element("li", image.thumbnail, remove);
   }
 
   #emit(type) {

@@ -9,7 +9,7 @@ const MOST_OPEN_REPLICAS = 2;
 const TITLES = { encoder: "Vision encoder", drafter: "Drafter" };
 const DUTIES = {
   coordinator: "Queues requests, and plans each step.",
-  encoder: "Turns pictures into input for the model.",
+  encoder: "Turns images into input for the model.",
   drafter: "Guesses the next tokens, for the model to check.",
 };
 const CARGO = { encoder: "embeddings", stage: "hidden states" };
@@ -74,7 +74,7 @@ class Ring {
       element(
         "div.fork",
         wire("batches"),
-        encoder && element("div.branch", wire("pictures"), ...nodesOf("encoder"), wireFrom(encoder)),
+        encoder && element("div.branch", wire("images"), ...nodesOf("encoder"), wireFrom(encoder)),
       ),
       ...chain.flatMap(({ name }, i) => [i > 0 && wireFrom(chain[i - 1]), this.#actors.get(name).node]),
       element("p.way-back", element("span", hasDrafter ? "tokens and drafts" : "tokens")),

@@ -6,9 +6,9 @@ import { ServerError } from "./api.js";
 const BY_CODE = {
   context_length_exceeded:
     "the chat is too long for the model. Shorten the message or the System text, " +
-    "remove pictures, or start a New chat",
+    "remove images, or start a New chat",
   too_many_images:
-    "the chat has more pictures than the server takes. Remove some, or start a New chat",
+    "the chat has more images than the server takes. Remove some, or start a New chat",
 };
 const BY_PARAM = {
   temperature: "the server refuses this Temperature. Change it in Settings",
@@ -17,7 +17,7 @@ const BY_PARAM = {
 const BY_STATUS = {
   403: "the server refuses pages at this address. Open the address that it printed when it started",
   408: "the upload stalled. Check the connection, and send again",
-  413: "the chat’s pictures are too large to send. Remove some, or start a New chat",
+  413: "the chat’s images are too large to send. Remove some, or start a New chat",
   429: "the server is busy. Send again in a moment",
   502: "the server does not answer",
   503: "the server is starting or recovering. Try again in a moment",
@@ -33,7 +33,7 @@ export function explain(error) {
   return known ?? (FLAG_OR_FIELD.test(message) ? "the server could not serve it" : message);
 }
 
-/** If the server refused one picture: the indices of its message and part, and the cause. */
+/** If the server refused one image: the indices of its message and part, and the cause. */
 export function findRefusedPart({ param, message }) {
   const place = /^messages\.(\d+)\.content\.(\d+)$/.exec(param);
   const cause = /cannot be used: (.*)/s.exec(message)?.[1];

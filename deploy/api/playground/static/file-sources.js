@@ -15,7 +15,7 @@ export function onPick(add) {
 export function onPaste(add) {
   document.addEventListener("paste", (event) => {
     const { files, types } = event.clipboardData;
-    // Office programs add a picture of the text that was copied.
+    // Office programs add an image of the text that was copied.
     const isRichText = types.includes("text/plain") && types.includes("text/html");
     if (!files.length || isRichText) return;
     event.preventDefault();

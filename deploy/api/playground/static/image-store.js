@@ -1,12 +1,12 @@
-// Keeps pictures' files in IndexedDB, since a tab's own storage is too small for one phone photo.
+// Keeps images' files in IndexedDB, since a tab's own storage is too small for one phone photo.
 //
-// All tabs share IndexedDB, and it outlives them. So each tab holds a lease on the pictures that it
+// All tabs share IndexedDB, and it outlives them. So each tab holds a lease on the images that it
 // uses, and any tab deletes those that are under no lease. They are encrypted with the tab's key.
 
 import { decrypt, encrypt } from "./tab-cipher.js";
 import { readItem, writeItem } from "./tab-storage.js";
 
-const STORE = "pictures";
+const STORE = "images";
 const LEASE_PREFIX = "eyrie:lease:";
 const LEASE_MS = 24 * 60 * 60 * 1000; // long, since a tab that is asleep cannot renew its lease
 
@@ -32,15 +32,15 @@ export async function loadFile(id) {
   return bytes ? new Blob([bytes], { type: record.type }) : null;
 }
 
-/** Renews this tab's lease, on just these pictures. Rejects if the storage is full or blocked. */
-export async function storePictures(pictures) {
-  const lease = { ids: pictures.map(({ id }) => id), expiresAt: Date.now() + LEASE_MS };
-  if (pictures.length) localStorage.setItem(ownLease, JSON.stringify(lease));
+/** Renews this tab's lease, on just these images. Rejects if the storage is full or blocked. */
+export async function storeImages(images) {
+  const lease = { ids: images.map(({ id }) => id), expiresAt: Date.now() + LEASE_MS };
+  if (images.length) localStorage.setItem(ownLease, JSON.stringify(lease));
   else localStorage.removeItem(ownLease);
 
   await afterEarlierUpdates(async () => {
     const stored = await deleteUnleased();
-    for (const { id, file } of pictures.filter(({ id }) => !stored.includes(id))) {
+    for (const { id, file } of images.filter(({ id }) => !stored.includes(id))) {
       const blob = await file;
       if (!blob) continue;
       // As bytes, since Safari's private windows do not store a Blob.
@@ -50,8 +50,8 @@ export async function storePictures(pictures) {
   });
 }
 
-/** Deletes every tab's pictures. A tab that is still open stores its own again. */
-export async function erasePictures() {
+/** Deletes every tab's images. A tab that is still open stores its own again. */
+export async function eraseImages() {
   await afterEarlierUpdates(() => deleteUnleased(Infinity));
 }
 

@@ -1,18 +1,18 @@
-// A picture that the user brought. The server decides what it can read, so any file is sent as it is.
+// An image that the user brought. The server decides what it can read, so any file is sent as it is.
 
 import { element } from "./dom.js";
-import { loadFile, randomId } from "./picture-store.js";
+import { loadFile, randomId } from "./image-store.js";
 
 const MOST_MEGABYTES = 256; // far above the server's limit, and below what would crash a tab
 
-export class PictureError extends Error {
-  constructor(picture, cause) {
-    super(`${picture.name} cannot be used: ${cause}`);
-    this.picture = picture;
+export class ImageError extends Error {
+  constructor(image, cause) {
+    super(`${image.name} cannot be used: ${cause}`);
+    this.image = image;
   }
 }
 
-export class Picture {
+export class AttachedImage {
   #fault = null; // why `file` is null
   #mark = element("span.mark");
   #dataUrl;
@@ -26,18 +26,18 @@ export class Picture {
 
   static fromFile(file) {
     const isTooLarge = file.size > MOST_MEGABYTES * 1e6;
-    const identity = { id: randomId(), name: file.name || "picture" };
-    const picture = new Picture(identity, isTooLarge ? Promise.resolve(null) : copyOf(file));
-    picture.#fault = isTooLarge
+    const identity = { id: randomId(), name: file.name || "image" };
+    const image = new AttachedImage(identity, isTooLarge ? Promise.resolve(null) : copyOf(file));
+    image.#fault = isTooLarge
       ? `it is larger than ${MOST_MEGABYTES} MB`
       : "the browser cannot read it";
-    return picture;
+    return image;
   }
 
   static fromJSON(identity) {
-    const picture = new Picture(identity, loadFile(identity.id));
-    picture.#fault = "the browser no longer has its file";
-    return picture;
+    const image = new AttachedImage(identity, loadFile(identity.id));
+    image.#fault = "the browser no longer has its file";
+    return image;
   }
 
   toJSON() {
@@ -50,16 +50,16 @@ export class Picture {
 
   async toPart(detail) {
     const file = await this.file;
-    if (!file) throw new PictureError(this, this.#fault);
-    if (!file.size) throw new PictureError(this, "it is empty");
+    if (!file) throw new ImageError(this, this.#fault);
+    if (!file.size) throw new ImageError(this, "it is empty");
     this.#dataUrl ??= await toDataUrl(file);
     return { type: "image_url", image_url: { url: this.#dataUrl, detail } };
   }
 
   /** The file's name stands in for a format that the browser cannot show. */
   async #showPreview() {
-    const image = this.thumbnail.firstChild;
-    const showName = () => image.replaceWith(element("span.nameplate", this.name));
+    const img = this.thumbnail.firstChild;
+    const showName = () => img.replaceWith(element("span.nameplate", this.name));
     const file = await this.file;
     this.thumbnail.title = this.name;
     if (!file) {
@@ -68,9 +68,9 @@ export class Picture {
       return;
     }
     const url = URL.createObjectURL(file);
-    for (const type of ["load", "error"]) image.addEventListener(type, () => URL.revokeObjectURL(url));
-    image.addEventListener("error", showName);
-    Object.assign(image, { src: url, alt: this.name });
+    for (const type of ["load", "error"]) img.addEventListener(type, () => URL.revokeObjectURL(url));
+    img.addEventListener("error", showName);
+    Object.assign(img, { src: url, alt: this.name });
   }
 }
 

@@ -10,7 +10,7 @@ import { Monitor } from "./monitor.js";
 import { Session } from "./session.js";
 import { Settings } from "./settings.js";
 
-const ERASE_WARNING = "Erase the chat, its pictures, the settings and the API key from this browser?";
+const ERASE_WARNING = "Erase the chat, its images, the settings and the API key from this browser?";
 
 const monitor = new Monitor();
 const diagram = new Diagram(byId("replicas"));

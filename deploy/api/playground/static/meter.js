@@ -1,9 +1,9 @@
 // Works out an answer's figures from its tokens, and from when they reached the browser.
 
 export const LABELS = {
-  speed: "Tokens a second",
+  speed: "Tokens per second",
   firstToken: "First token",
-  tokensAStep: "Tokens a step",
+  acceptanceLength: "Acceptance length",
   accepted: "Drafts accepted",
   cached: "Prompt cached",
 };
@@ -39,7 +39,7 @@ export class Meter {
     return {
       speed: seconds > 0.02 ? speed.toFixed(speed < 10 ? 1 : 0) : null,
       firstToken: `${((this.#first.at - this.#sentAt) / 1000).toFixed(2)} s`,
-      tokensAStep: this.#numSteps ? ((this.numTokens - 1) / this.#numSteps).toFixed(2) : null,
+      acceptanceLength: this.#numSteps ? ((this.numTokens - 1) / this.#numSteps).toFixed(2) : null,
       ...(this.#usage && readUsage(this.#usage)),
     };
   }

@@ -1,20 +1,20 @@
-// What the user asks in one turn: a text and its pictures.
+// What the user asks in one turn: a text and its images.
 
 import { element } from "./dom.js";
-import { Picture } from "./picture.js";
+import { AttachedImage } from "./image.js";
 
 export class Question {
-  constructor(text, pictures) {
-    Object.assign(this, { text, pictures });
+  constructor(text, images) {
+    Object.assign(this, { text, images });
   }
 
-  static fromJSON({ text, pictures }) {
-    return new Question(text, pictures.map(Picture.fromJSON));
+  static fromJSON({ text, images }) {
+    return new Question(text, images.map(AttachedImage.fromJSON));
   }
 
-  /** Pictures come first, so a picture's index is that of its part. */
+  /** Images come first, so an image's index is that of its part. */
   async toMessage(detail) {
-    const content = await Promise.all(this.pictures.map((picture) => picture.toPart(detail)));
+    const content = await Promise.all(this.images.map((image) => image.toPart(detail)));
     if (this.text) content.push({ type: "text", text: this.text });
     return { role: "user", content };
   }
@@ -23,7 +23,7 @@ export class Question {
     return element(
       "div.question",
       element("h2.unseen", "Question"),
-      element("ul.pictures", ...this.pictures.map(({ thumbnail }) => element("li", thumbnail))),
+      element("ul.images", ...this.images.map(({ thumbnail }) => element("li", thumbnail))),
       this.text && Object.assign(element("p.prose", this.text), { dir: "auto" }),
     );
   }

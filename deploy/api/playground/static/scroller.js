@@ -11,7 +11,7 @@ export class Scroller {
   constructor(node, content) {
     this.#node = node;
     node.addEventListener("scroll", () => this.#onScroll());
-    // The end also leaves the view when the view shrinks, as for a picture or a phone's keyboard.
+    // The end also leaves the view when the view shrinks, as for an image or a phone's keyboard.
     const observer = new ResizeObserver(() => this.#isFollowing && this.follow());
     observer.observe(node);
     observer.observe(content);

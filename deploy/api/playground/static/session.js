@@ -2,15 +2,15 @@
 
 import { byId, setText } from "./dom.js";
 import { forgetKey } from "./key.js";
-import { erasePictures, onLeaseEnded, storePictures } from "./picture-store.js";
+import { eraseImages, onLeaseEnded, storeImages } from "./image-store.js";
 import { readItem, writeItem } from "./tab-storage.js";
 
 export class Session {
   #parts;
-  #pictureIds = null; // as last stored, so that typing does not touch the picture store
+  #imageIds = null; // as last stored, so that typing does not touch the image store
   #unsaved = new Set(); // the names of what the browser refused to store
 
-  /** `parts` by name. Each has `toJSON` and `restore`, emits "change", and may have `pictures`. */
+  /** `parts` by name. Each has `toJSON` and `restore`, emits "change", and may have `images`. */
   constructor(parts) {
     this.#parts = new Map(Object.entries(parts));
     for (const [name, part] of this.#parts) {
@@ -31,24 +31,24 @@ export class Session {
     for (const name of this.#parts.keys()) writeItem(name, null);
     this.#parts.clear();
     forgetKey();
-    await erasePictures().finally(() => location.reload());
+    await eraseImages().finally(() => location.reload());
   }
 
   #saveAll() {
-    this.#pictureIds = null;
+    this.#imageIds = null;
     for (const name of this.#parts.keys()) this.#save(name);
   }
 
   #save(name) {
     if (!this.#parts.has(name)) return; // it has been erased
     this.#report(name, writeItem(name, this.#parts.get(name)));
-    const pictures = [...this.#parts.values()].flatMap((part) => part.pictures ?? []);
-    const ids = pictures.map(({ id }) => id).join();
-    if (ids === this.#pictureIds) return;
-    this.#pictureIds = ids;
-    storePictures(pictures).then(
-      () => this.#report("pictures", true),
-      () => this.#report("pictures", !pictures.length),
+    const images = [...this.#parts.values()].flatMap((part) => part.images ?? []);
+    const ids = images.map(({ id }) => id).join();
+    if (ids === this.#imageIds) return;
+    this.#imageIds = ids;
+    storeImages(images).then(
+      () => this.#report("images", true),
+      () => this.#report("images", !images.length),
     );
   }
 

@@ -1,4 +1,6 @@
-// Attention straight from the pages, as two small products whose cost follows the queries' number.
+// Paged attention, as two small matmuls whose cost is in proportion to the number of queries. A
+// vector's lanes are keys while scoring, and dimensions while summing values. Keys are taken in
+// blocks at fixed positions, so a query's result does not depend on the rest of the batch.
 //
 // A vector's lanes are keys while scoring, and dimensions while blending values. Keys are taken in
 // blocks at fixed positions, so a query's result does not depend on its neighbours.
@@ -16,7 +18,7 @@ typedef struct {
     // head_dim]. Whole vectors are read, so one more must fit after the pool's end.
     float *pool;
     int64_t page_size, num_heads, num_kv_heads, head_dim;
-    int64_t window, block;  // a `Reach`; zero for none
+    int64_t window, block;  // an `AttentionRange`; zero means none
     int64_t is_causal;
     double scale;
 } Cache;
@@ -52,7 +54,7 @@ typedef struct {
     int32_t position, count;
 } KeyRun;
 
-// The softmax so far of one query.
+// The online softmax of one query.
 typedef struct {
     vec sum, weights[RUNS];
     float max_score, rescale;
@@ -71,7 +73,7 @@ static int32_t earliest_key(const Cache *c, const Span *span, int32_t position) 
     return c->block ? position - position % c->block : 0;
 }
 
-// If it `prefetches`, it fetches the same runs' values from memory meanwhile.
+// With `prefetches`, it also prefetches the same runs' values.
 INLINE void score(const Cache *c, const KeyRun *runs, int first, const float *queries, int height,
                   int prefetches, Softmax *softmax) {
     vec sums[STRIP][WIDE] = {};
@@ -86,7 +88,7 @@ INLINE void score(const Cache *c, const KeyRun *runs, int first, const float *qu
         UNROLL for (int w = 0; w < WIDE; w++) softmax[q].weights[first + w] = sums[q][w];
 }
 
-// Turns scores into weights. Those of hidden lanes are dropped: an unwritten slot may hold a NaN.
+// Turns scores into weights. Masked lanes are dropped, since an unwritten slot may hold a NaN.
 static void softmax_block(Softmax *s, const KeyRun *runs, int num_runs) {
     ivec lanes;
     UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
@@ -98,7 +100,8 @@ static void softmax_block(Softmax *s, const KeyRun *runs, int num_runs) {
             s->weights[r] = choose((lanes < from) | (lanes >= stop), -INFINITY, s->weights[r]);
         max_scores = larger(max_scores, s->weights[r]);
     }
-    float max_score = __builtin_reduce_or(max_scores > s->max_score) ? __builtin_reduce_max(max_scores) : s->max_score;
+    int has_new_max = __builtin_reduce_or(max_scores > s->max_score);
+    float max_score = has_new_max ? __builtin_reduce_max(max_scores) : s->max_score;
     s->rescale = max_score > s->max_score ? power_of_two(s->max_score - max_score)[0] : 1;
     s->max_score = max_score;
     vec sum = s->sum * s->rescale;
@@ -109,10 +112,11 @@ static void softmax_block(Softmax *s, const KeyRun *runs, int num_runs) {
     s->sum = sum;
 }
 
-// Adds weighted values to `width` vectors of each result, from vector `first` on, which fade
-// first. If it `prefetches`, it fetches the keys of the runs that follow meanwhile.
-INLINE void accumulate_values(const Cache *c, const KeyRun *runs, int num_runs, const Softmax *softmax, int height,
-                  int prefetches, int64_t first, int width, vec *results) {
+// Rescales `width` vectors of each result, from vector `first` on, and adds the weighted values to
+// them. With `prefetches`, it also prefetches the keys of the runs that follow.
+INLINE void accumulate_values(const Cache *c, const KeyRun *runs, int num_runs,
+                              const Softmax *softmax, int height, int prefetches, int64_t first,
+                              int width, vec *results) {
     int64_t dim = c->head_dim, stride = divide_up(dim, LANES);
     vec sums[STRIP][WIDE];
     UNROLL for (int q = 0; q < height; q++)
@@ -134,12 +138,14 @@ INLINE void accumulate_values(const Cache *c, const KeyRun *runs, int num_runs, 
 
 INLINE void attend_strip(const Cache *c, const KeyRun *runs, int num_runs, const float *queries,
                          int height, int prefetches, Softmax *softmax, vec *results) {
-    for (int r = 0; r < num_runs; r += WIDE) score(c, runs, r, queries, height, prefetches, softmax);
+    for (int r = 0; r < num_runs; r += WIDE)
+        score(c, runs, r, queries, height, prefetches, softmax);
     for (int q = 0; q < height; q++) softmax_block(softmax + q, runs, num_runs);
     int64_t at = 0, end = divide_up(c->head_dim, LANES);
     for (; at + WIDE <= end; at += WIDE)
         accumulate_values(c, runs, num_runs, softmax, height, prefetches, at, WIDE, results);
-    for (; at < end; at++) accumulate_values(c, runs, num_runs, softmax, height, prefetches, at, 1, results);
+    for (; at < end; at++)
+        accumulate_values(c, runs, num_runs, softmax, height, prefetches, at, 1, results);
 }
 
 // Lists the runs from the one that holds `position` to the end of its block, and returns their
@@ -194,7 +200,8 @@ static void attend_item(const void *job, int64_t item) {
     while (position <= last) {
         int num_runs = list_runs(c, pages, head, position, last, runs);
         int q = first_height;
-        UNROLL for (int height = 1; height <= STRIP; height++)  // a template for each
+        // One specialisation for each height.
+        UNROLL for (int height = 1; height <= STRIP; height++)
             if (height == q) attend_strip(c, runs, num_runs, queries, height, 1, softmax, results);
         for (; q < count; q += STRIP)
             attend_strip(c, runs, num_runs, queries + divide_up(q, STRIP) * STRIP * dim, STRIP, 0,
@@ -213,5 +220,5 @@ static void attend_item(const void *job, int64_t item) {
 static void attend(const Cache *cache, const Batch *batch, const float *queries,
                    int64_t query_stride, float *out) {
     parallel_for(attend_item, &(AttentionJob){*cache, batch, queries, query_stride, out},
-              batch->num_tiles * cache->num_kv_heads);
+                 batch->num_tiles * cache->num_kv_heads);
 }

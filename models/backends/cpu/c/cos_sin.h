@@ -1,11 +1,11 @@
-// The cosines and sines by which each token's heads are turned.
+// Computes RoPE's cosines and sines for each token.
 #pragma once
 
 #include "thread_pool.h"
 
 #define NUM_AXES 4  // of a position. The first is the token's index.
 
-// A `RotarySpec`, for a layer's heads.
+// A `RopeSpec` with its layer's head shape.
 typedef struct {
     const float *frequencies;  // [head_dim / 2]
     const int64_t *axes;       // of each frequency
@@ -29,7 +29,8 @@ static void cos_sin_item(const void *job, int64_t token) {
     const CosSinJob *r = job;
     const RopeConfig *spec = r->rope;
     const int64_t *position = r->positions + token * NUM_AXES;
-    int64_t dim = spec->head_dim, half = dim / 2, num_rotated = spec->num_heads + spec->num_kv_heads;
+    int64_t dim = spec->head_dim, half = dim / 2;
+    int64_t num_rotated = spec->num_heads + spec->num_kv_heads;
     float cosines[dim], sines[dim];
     for (int64_t d = 0; d < half; d++) {
         float angle = position[spec->axes[d]] * spec->frequencies[d];
@@ -52,6 +53,6 @@ static void cos_sin_item(const void *job, int64_t token) {
 
 // `positions` is [tokens, NUM_AXES].
 EXPORT void compute_cos_sin(const RopeConfig *rope, const int64_t *positions, int64_t num_tokens,
-                          const CosSinBuffers *cos_sin) {
+                            const CosSinBuffers *cos_sin) {
     parallel_for(cos_sin_item, &(CosSinJob){rope, positions, cos_sin}, num_tokens);
 }

@@ -1,4 +1,4 @@
-// What is done to each row alone: norms and activations.
+// Norms and activations, which treat each token's row on its own.
 #pragma once
 
 #include "thread_pool.h"
@@ -31,7 +31,7 @@ static void norm_item(const void *job, int64_t item) {
 EXPORT void rms_norm(const float *in, const float *scale, double eps, int64_t num_rows,
                      int64_t width, float *out) {
     parallel_for(norm_item, &(RowJob){in, scale, NULL, out, eps, num_rows, width},
-              divide_up(num_rows, ITEM_ROWS));
+                 divide_up(num_rows, ITEM_ROWS));
 }
 
 static void layer_norm_row(const void *job, int64_t row) {

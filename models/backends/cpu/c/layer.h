@@ -34,7 +34,8 @@ static void run_layer(const Layer *layer, const Batch *batch, const CosSinBuffer
 // For each token, `scratch` has room for twice the model's width, and for the widest of the
 // attentions' and the MLPs' own inputs and outputs together.
 EXPORT void run_layers(const Layer *layers, int64_t num_layers, const Batch *batch,
-                       const CosSinBuffers *cos_sin, const float *hidden, float *scratch, float *out) {
+                       const CosSinBuffers *cos_sin, const float *hidden, float *scratch,
+                       float *out) {
     for (int64_t n = 0; n < num_layers; n++)
         run_layer(layers + n, batch, cos_sin, n ? out : hidden, scratch, out);
 }

@@ -9,7 +9,7 @@
 #define BLOCK (16 * STRIP)       // rows that share one reading of the weights
 #define TALL (8 * STRIP)         // rows that share one widening of them, at least
 #define BLOCK_FLOATS (48 << 10)  // how much of those rows a core's cache is trusted to hold
-#define ITEM_WEIGHTS (16 << 10)  // a thread's least helping, for a single strip
+#define ITEM_WEIGHTS (16 << 10)  // the least work for one item, with a single strip
 
 enum { BFLOAT16, FLOAT16, FLOAT32 };
 
@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
     int64_t row, column, start, stop;
     const char *weights;
-    const char *upcoming;  // weights to fetch meanwhile, at `prefetch_stride` bytes for each input
+    const char *upcoming;  // weights to prefetch, at `prefetch_stride` bytes for each input
     int64_t prefetch_stride;
 } Slice;
 
@@ -43,11 +43,12 @@ INLINE vec widen(const char *line, int half, int format) {
     return (vec)(half ? *(const ivec *)line & -65536 : *(const ivec *)line << 16);
 }
 
-// It leaves the weights in `widened`, unless that is null.
+// Also stores the weights as float32 in `widened`, unless that is null.
 INLINE void matmul_strip(const MatmulJob *p, Slice slice, int num_rows, int format, vec *widened) {
     const Matrix *m = &p->matrix;
     const float *rows = p->rows + slice.row * m->in_features;
-    int64_t corner = slice.row * m->out_features + slice.column, room = m->out_features - slice.column;
+    int64_t corner = slice.row * m->out_features + slice.column;
+    int64_t room = m->out_features - slice.column;
     vec sums[STRIP][2];
     UNROLL for (int r = 0; r < num_rows; r++)
         UNROLL for (int h = 0; h < 2; h++) {
@@ -125,7 +126,7 @@ static void matmul_item(const void *job, int64_t item) {
 
 // `residual` may be null. It must not overlap `out`.
 EXPORT void matmul(const Matrix *matrix, const float *rows, int64_t num_rows,
-                     const float *residual, float *out) {
+                   const float *residual, float *out) {
     if (!num_rows) return;
     int64_t num_blocks = divide_up(num_rows, BLOCK);
     int64_t num_panels = divide_up(matrix->out_features, PANEL);

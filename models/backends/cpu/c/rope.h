@@ -1,4 +1,4 @@
-// Norms and rotates a projection's heads, and writes its keys and values to their pages.
+// Applies the head norms and RoPE to the QKV projection, and writes the keys and values to pages.
 #pragma once
 
 #include "attention.h"
@@ -35,8 +35,8 @@ static const Span *span_of(const Batch *batch, int64_t token) {
     return span;
 }
 
-static void store_kv(const Cache *c, const Batch *batch, int64_t token, int64_t head, const float *key,
-                const float *value) {
+static void store_kv(const Cache *c, const Batch *batch, int64_t token, int64_t head,
+                     const float *key, const float *value) {
     const Span *span = span_of(batch, token);
     int64_t position = span->start + token - span->first_token;
     KeyRun run = run_from(c, batch->pages + span->first_page, head, position);
@@ -44,7 +44,7 @@ static void store_kv(const Cache *c, const Batch *batch, int64_t token, int64_t 
     memcpy(run.values, value, c->head_dim * sizeof *value);
 }
 
-// Norms and turns the head that begins at this offset among all the batch's.
+// Norms and rotates the head that begins at this offset in the batch.
 static void norm_and_rotate(const RopeJob *t, int64_t at, const float *scale) {
     int64_t dim = t->cache->head_dim;
     if (scale) norm_row(t->heads + at, scale, t->norms->eps, dim, t->heads + at);
@@ -68,11 +68,11 @@ static void rope_item(const void *job, int64_t item) {
     for (int64_t token = item * ITEM_TOKENS; token < end; token++) rope_token(t, token);
 }
 
-// `heads` is [tokens, query, key and value heads, head_dim], and is turned in place.
+// `heads` is [tokens, query, key and value heads, head_dim], and is rotated in place.
 EXPORT void rope_and_attend(const Cache *cache, const Batch *batch, const HeadNormParams *norms,
                             const CosSinBuffers *cos_sin, float *heads, float *out) {
     parallel_for(rope_item, &(RopeJob){cache, batch, norms, cos_sin, heads},
-              divide_up(batch->num_tokens, ITEM_TOKENS));
+                 divide_up(batch->num_tokens, ITEM_TOKENS));
     int64_t num_heads = cache->num_heads + 2 * cache->num_kv_heads;
     attend(cache, batch, heads, num_heads * cache->head_dim, out);
 }
@@ -93,10 +93,10 @@ static void store_item(const void *job, int64_t item) {
         }
 }
 
-// For heads that need no turning. Each input is [tokens, heads, head_dim].
+// Attention without RoPE. Each input is [tokens, heads, head_dim].
 EXPORT void store_and_attend(const Cache *cache, const Batch *batch, const float *queries,
                              const float *keys, const float *values, float *out) {
     parallel_for(store_item, &(StoreJob){cache, batch, keys, values},
-              divide_up(batch->num_tokens, ITEM_TOKENS));
+                 divide_up(batch->num_tokens, ITEM_TOKENS));
     attend(cache, batch, queries, cache->num_heads * cache->head_dim, out);
 }

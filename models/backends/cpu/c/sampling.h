@@ -1,4 +1,4 @@
-// Draws a token from each row of logits, with the noise that `sampling.py` defines.
+// Samples a token from each row of logits, with the noise that `models/sampling.py` defines.
 #pragma once
 
 #include "thread_pool.h"
@@ -6,7 +6,7 @@
 typedef struct {
     uint64_t seed;
     int64_t position;
-    double temperature;  // zero: the likeliest token
+    double temperature;  // zero means greedy
 } SampleParams;
 
 typedef struct {
@@ -52,11 +52,12 @@ static int64_t gumbel_argmax(const float *logits, int64_t count, SampleParams pa
 static void sample_row(const void *job, int64_t row) {
     const SampleJob *d = job;
     const float *logits = d->logits + row * d->vocab_size;
-    d->token_ids[row] = d->params[row].temperature ? gumbel_argmax(logits, d->vocab_size, d->params[row])
-                                                  : argmax(logits, d->vocab_size);
+    SampleParams params = d->params[row];
+    d->token_ids[row] = params.temperature ? gumbel_argmax(logits, d->vocab_size, params)
+                                           : argmax(logits, d->vocab_size);
 }
 
-EXPORT void sample(const float *logits, const SampleParams *params, int64_t num_rows, int64_t vocab_size,
-                 int64_t *token_ids) {
+EXPORT void sample(const float *logits, const SampleParams *params, int64_t num_rows,
+                   int64_t vocab_size, int64_t *token_ids) {
     parallel_for(sample_row, &(SampleJob){logits, params, vocab_size, token_ids}, num_rows);
 }

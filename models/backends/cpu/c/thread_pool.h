@@ -1,4 +1,6 @@
-// Shares a job's items among threads.
+// A thread pool with one operation, `parallel_for`. A job ends when its items are done, and not
+// when every thread has arrived as in OpenMP. So it does not wait for a thread that is slow to wake
+// or to get a core.
 //
 // A job ends when its items are done, not when every thread has arrived as in OpenMP. So a helper
 // that is slow to wake, or to get a core from another actor, is not waited for.
@@ -16,14 +18,14 @@
 
 typedef void Task(const void *job, int64_t item);
 
-// Each thread starts on a run of items of its own, so that it reads memory in order.
+// Each thread starts on its own range of items, so that it reads memory in order.
 typedef struct {
-    _Alignas(CACHE_LINE) _Atomic uint64_t cursor;  // the run's end << 32 | its next item
+    _Alignas(CACHE_LINE) _Atomic uint64_t cursor;  // the range's end << 32 | its next item
 } WorkQueue;
 
-INLINE void assign(WorkQueue *queue, uint64_t first, uint64_t end) { queue->cursor = end << 32 | first; }
+INLINE void assign(WorkQueue *q, uint64_t first, uint64_t end) { q->cursor = end << 32 | first; }
 
-// The next item, or -1. It is read together with the run's end, so it cannot be another job's.
+// The next item, or -1. It is read together with the range's end, so it cannot be another job's.
 INLINE int64_t claim(WorkQueue *queue) {
     uint64_t cursor = queue->cursor++;
     int64_t item = (uint32_t)cursor, end = cursor >> 32;
@@ -65,7 +67,8 @@ static void work(int rank) {
     int64_t num_done = 0;
     for (int turn = 0; turn < size; turn++) {
         WorkQueue *queue = &thread_pool.queues[(rank + turn) % size];
-        for (int64_t item; (item = claim(queue)) >= 0; num_done++) thread_pool.task(thread_pool.job, item);
+        for (int64_t item; (item = claim(queue)) >= 0; num_done++)
+            thread_pool.task(thread_pool.job, item);
     }
     if (num_done) thread_pool.num_pending -= num_done;
 }
@@ -75,7 +78,8 @@ static void await_job_after(uint64_t seen) {
         if (thread_pool.num_jobs != seen) return;
     pthread_mutex_lock(&thread_pool.sleep_lock);
     thread_pool.num_asleep++;
-    while (thread_pool.num_jobs == seen) pthread_cond_wait(&thread_pool.wakeup, &thread_pool.sleep_lock);
+    while (thread_pool.num_jobs == seen)
+        pthread_cond_wait(&thread_pool.wakeup, &thread_pool.sleep_lock);
     thread_pool.num_asleep--;
     pthread_mutex_unlock(&thread_pool.sleep_lock);
 }
@@ -88,7 +92,7 @@ static void *worker_main(void *rank) {
     }
 }
 
-// Grows the team to `size` threads, counting the caller; or as far as the system allows.
+// Grows the pool to `size` threads, counting the caller, or as far as the system allows.
 EXPORT void resize_thread_pool(int64_t size) {
     pthread_mutex_lock(&thread_pool.submit_lock);
     pthread_t thread;
@@ -99,9 +103,10 @@ EXPORT void resize_thread_pool(int64_t size) {
     pthread_mutex_unlock(&thread_pool.submit_lock);
 }
 
-// Runs `task` on every item. While another thread leads the team, the caller works alone.
+// Runs `task` on every item. If another thread is using the pool, the caller works alone.
 static void parallel_for(Task *task, const void *job, int64_t num_items) {
-    if (num_items < 2 || !thread_pool.num_workers || pthread_mutex_trylock(&thread_pool.submit_lock)) {
+    if (num_items < 2 || !thread_pool.num_workers ||
+        pthread_mutex_trylock(&thread_pool.submit_lock)) {
         for (int64_t item = 0; item < num_items; item++) task(job, item);
         return;
     }
@@ -110,12 +115,13 @@ static void parallel_for(Task *task, const void *job, int64_t num_items) {
         assign(&thread_pool.queues[rank], num_items * rank / size, num_items * (rank + 1) / size);
     thread_pool.num_jobs++;
     if (thread_pool.num_asleep) {
-        pthread_mutex_lock(&thread_pool.sleep_lock);  // nobody is now between looking and waiting
+        // No worker is now between its check and its wait.
+        pthread_mutex_lock(&thread_pool.sleep_lock);
         pthread_mutex_unlock(&thread_pool.sleep_lock);
         pthread_cond_broadcast(&thread_pool.wakeup);
     }
     work(0);
     for (int64_t until = nanoseconds() + SPIN_NANOSECONDS; thread_pool.num_pending; relax())
-        if (nanoseconds() > until) sched_yield();  // a helper may be waiting for this very core
+        if (nanoseconds() > until) sched_yield();  // a worker may be waiting for this very core
     pthread_mutex_unlock(&thread_pool.submit_lock);
 }

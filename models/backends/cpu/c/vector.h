@@ -13,7 +13,7 @@
 #endif
 #endif
 
-// Every product keeps two vectors of sums for each of a few rows, which fills AVX2's registers.
+// Every matmul keeps two vectors of sums for each of a few rows, which fills AVX2's registers.
 #define PANEL (2 * LANES)
 #define STRIP 6  // those rows
 #define CACHE_LINE 64

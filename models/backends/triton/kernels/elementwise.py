@@ -1,4 +1,4 @@
-"""Kernels that treat each row alone: the norm, and the MLP's gate."""
+"""Kernels that treat each token on its own: RMSNorm, and the MLP's activation."""
 
 import torch
 import triton
@@ -15,27 +15,27 @@ def rms_norm(hidden: Tensor, scale: Tensor, eps: float) -> Tensor:
 def add_and_norm(
     hidden: Tensor, addend: Tensor, scale: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """The sum, and its norm."""
+    """The sum of the two tensors, and its RMSNorm."""
     return _launch_norm(hidden, addend.contiguous(), scale, eps)
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
     """The SiLU of each row's first half, times its second half."""
-    count, width = len(gate_up), gate_up.shape[1] // 2
-    gated = gate_up.new_empty(count, width)
-    grid = (count, triton.cdiv(width, _GATE_BLOCK))
-    _silu_and_mul[grid](gate_up.contiguous(), gated, WIDTH=width, BLOCK=_GATE_BLOCK)
+    count, size = len(gate_up), gate_up.shape[1] // 2
+    gated = gate_up.new_empty(count, size)
+    grid = (count, triton.cdiv(size, _GATE_BLOCK))
+    _silu_and_mul[grid](gate_up.contiguous(), gated, WIDTH=size, BLOCK=_GATE_BLOCK)
     return gated
 
 
 def _launch_norm(
     hidden: Tensor, addend: Tensor | None, scale: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    count, width = hidden.shape
+    count, size = hidden.shape
     assert hidden.stride(1) == 1
-    normed = hidden.new_empty(count, width)
+    normed = hidden.new_empty(count, size)
     total = hidden if addend is None else torch.empty_like(normed)
-    block = triton.next_power_of_2(width)
+    block = triton.next_power_of_2(size)
     _norm[(count,)](
         hidden,
         addend,
@@ -44,7 +44,7 @@ def _launch_norm(
         normed,
         hidden.stride(0),
         eps,
-        WIDTH=width,
+        WIDTH=size,
         BLOCK=block,
         num_warps=min(16, max(1, block // 256)),
     )

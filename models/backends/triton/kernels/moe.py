@@ -1,7 +1,7 @@
-"""Products in which each row has its own expert's matrix. The host never learns who chose what.
+"""Grouped matmuls, in which each row has its own expert's matrix. The host never reads the routing.
 
-One kernel lists each expert's rows. In the other, a program multiplies one tile, a few rows of one
-list, by some columns of that expert's matrix. An expert that no row chose is not read.
+One kernel lists each expert's rows. In the other, a program multiplies one tile, which is a few
+rows of one list, by some columns of that expert's matrix. An unused expert is not read.
 """
 
 from typing import NamedTuple
@@ -31,15 +31,15 @@ def group_by_expert(expert_ids: Tensor, num_experts: int) -> Groups:
 
 
 def grouped_matmul(rows: Tensor, stack: Tensor, groups: Groups) -> Tensor:
-    """Rows [tokens, k, in], each times its expert's matrix in `stack` [experts, out, in]."""
+    """Multiply `rows` [tokens, k, in] by their experts' matrices [experts, out, in]."""
     num_tokens, top_k, _ = rows.shape
     num_experts, out_features, in_features = stack.shape
     assert rows.stride(2) == 1 and stack.is_contiguous()
     num_rows = num_tokens * top_k
     tile_rows = min(max(triton.next_power_of_2(triton.cdiv(num_rows, num_experts)), 16), 64)
-    # Few rows are bound by reading weights, which takes many programs and long reads.
+    # With few rows the kernel is bound by reading weights, so use many programs and long reads.
     columns, depth_bytes = (64, 256) if tile_rows < 64 else (128, 128)
-    # Enough for any choices: at worst, every chosen expert's last tile has one row.
+    # Enough tiles for any routing: at worst, every used expert's last tile has one row.
     num_tiles = (num_rows + min(num_experts, num_rows) * (tile_rows - 1)) // tile_rows
     outputs = rows.new_empty(num_tokens, top_k, out_features)
     _grouped_matmul[num_tiles, triton.cdiv(out_features, columns)](

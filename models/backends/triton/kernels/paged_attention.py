@@ -1,7 +1,7 @@
 """Causal attention straight from the pages, for prefill, decoding and verification alike.
 
 A program takes one KV head and one tile: a few consecutive tokens of a span, with all the query
-heads that share that KV head. Where that makes too few programs to fill a card, several split the
+heads that share that KV head. Where that makes too few programs to fill a GPU, several split the
 tile's context between them, and a second kernel merges their results.
 """
 
@@ -21,7 +21,7 @@ _TYPICAL_SPAN = 4  # a token and its drafts
 
 
 class Tile(NamedTuple):
-    """A row of the kernel's table of work. One with no tokens is padding."""
+    """One entry of the kernel's work table. An entry with no tokens is padding."""
 
     first_token: int  # in the packed batch
     num_tokens: int
@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 
 
 class TileShape(NamedTuple):
-    """How the work is cut up. It follows from the batch's size alone, so a graph can hold it."""
+    """How the work is divided. It depends only on the batch's size, so a CUDA graph can hold it."""
 
     tile_tokens: int
     tile_rows: int  # tokens times grouped heads, rounded up
@@ -123,7 +123,8 @@ def _attend(
 
     row, column = tl.arange(0, ROWS), tl.arange(0, DIM_BLOCK)[None, :]
     token = row // GROUP
-    head = ((first_token + token) * KV_HEADS + kv_head) * GROUP + row % GROUP  # of all the batch's
+    # Among all the heads of the batch.
+    head = ((first_token + token) * KV_HEADS + kv_head) * GROUP + row % GROUP
     inside = (token < num_tokens)[:, None] & (column < DIM)
     query = tl.load(queries + head[:, None] * DIM + column, inside, 0.0)
     position = start + token
@@ -134,7 +135,7 @@ def _attend(
     begin = low + split * split_len
     stop = tl.minimum(begin + split_len, high)
 
-    # The softmax is kept as a running one, in base 2. A row may see none of a split's keys.
+    # This is an online softmax, in base 2. A query may see none of a split's keys.
     max_score = tl.full([ROWS], -1e30, tl.float32)
     weight_sum = tl.zeros([ROWS], tl.float32)
     total = tl.zeros([ROWS, DIM_BLOCK], tl.float32)

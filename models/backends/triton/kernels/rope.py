@@ -1,4 +1,4 @@
-"""One kernel for a projection's head norms, its rotation and the write of its keys and values."""
+"""One kernel for the head norms, RoPE, and the write of the keys and values to the cache."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""`sampling.sample` for a whole batch at once, with the same noise and one wait for the card."""
+"""`sampling.sample` for a whole batch at once, with the same noise and one wait for the GPU."""
 
 from collections.abc import Sequence
 
@@ -60,7 +60,7 @@ def _min_logits(
     temperatures: Tensor,
     device_config: DeviceConfig,
 ) -> Tensor:
-    """The least logit in each row that `top_k`, then `top_p` and then `min_p` keep."""
+    """The lowest logit in each row that `top_k`, then `top_p` and then `min_p` keep."""
     vocab_size = logits.shape[1]
     ranked = logits.sort(descending=True).values.float()
     last = device_config.indices(
