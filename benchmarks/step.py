@@ -2,32 +2,27 @@
 
     python benchmarks/step.py
 
-The workers are timed in this process, at five tiles and 3 drafts. Then the same answers come from
-`eyrie serve`, and what a step takes beyond the workers is put down to links and Serve.
+`eyrie serve` decodes at five tiles and 3 drafts. Each worker times its own work, and the client
+times the same steps. The difference is spent between the workers: in the links, the coordinator
+and Serve.
 """
 
-import asyncio
 import time
-from collections import defaultdict
+from collections import Counter
 from statistics import mean
 
 import torch
+from client import Reply, Server
 from prompts import MAX_TOKENS, MODEL, PHOTOS, QUESTIONS
 from servers import run_eyrie
 from workloads import square
 
-from eyrie.actors.local import LocalPipeline
 from eyrie.actors.plan import PipelinePlan
-from eyrie.actors.worker import Tensors, Worker
-from eyrie.cluster.messages import Batch, DraftInput, Message
-from eyrie.cluster.scheduler.scheduler import Scheduler
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import DRAFTER, Address
-from eyrie.deploy.api.protocol.bodies import ChatBody
-from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.models.backends.cpu.memory import allocate
 
-NUM_DRAFTS = 3
+NUM_DRAFTS, NUM_ROUNDS = 3, 4
 FLAGS = {
     "pipeline-parallel-size": "2",
     "num-speculative-tokens": str(NUM_DRAFTS),
@@ -36,47 +31,25 @@ FLAGS = {
 PROMPTS = list(zip(QUESTIONS, map(square, PHOTOS), strict=False))
 
 
-class Timed:
-    def __init__(self, worker: Worker, seconds: list[float]) -> None:
-        self._worker, self._seconds = worker, seconds
-
-    def handle(self, message: Message, tensors: Tensors) -> None:
-        started = time.perf_counter()
-        self._worker.handle(message, tensors)
-        batch = message.batch if isinstance(message, DraftInput) else message
-        if isinstance(batch, Batch) and batch.seqs[0].num_drafts:
-            self._seconds.append(time.perf_counter() - started)
+def time_replies(server: Server, max_tokens: int) -> tuple[Counter[str], list[Reply]]:
+    """The seconds that each worker was busy for all the prompts, and their replies."""
+    before = server.busy_seconds()
+    replies = [server.ask(*prompt, max_tokens=max_tokens) for prompt in PROMPTS * NUM_ROUNDS]
+    return server.busy_seconds() - before, replies
 
 
-def time_workers(settings: Settings, plan: PipelinePlan) -> tuple[dict[Address, float], float]:
-    """Each one's mean step of verification, and the mean length of the context."""
-    pipeline, input_processor = LocalPipeline(plan), InputProcessor(settings, plan)
-    seconds, lengths = defaultdict[Address, list[float]](list), []
-    pipeline.by_address = {a: Timed(w, seconds[a]) for a, w in pipeline.by_address.items()}
-    scheduler = Scheduler(plan.scheduler_config, has_drafter=True)
-    for question, photo in PROMPTS:
-        parts = [
-            {"type": "image_url", "image_url": {"url": photo}},
-            {"type": "text", "text": question},
-        ]
-        body = {"messages": [{"role": "user", "content": parts}], "temperature": 0}
-        limited = ChatBody.parse(body | {"max_tokens": MAX_TOKENS})
-        (request,), _ = asyncio.run(input_processor.admit(limited))
-        scheduler.add(request)
-        while orders := scheduler.schedule():
-            for report in [report for order in orders for report in pipeline.run(order)]:
-                scheduler.apply(report)
-            lengths.append(len(request.token_ids))
-    return {a: mean(each) for a, each in seconds.items() if each}, mean(lengths)
-
-
-def time_served_step() -> float:
+def time_step() -> tuple[dict[str, float], float, float]:
+    """Each worker's seconds in a decoding step, the whole step's, and the mean context."""
     with run_eyrie(MODEL, *(f"--{name}={value}" for name, value in FLAGS.items())) as server:
-        server.ask(QUESTIONS[0])  # to warm up
-        before = server.metric("decode_steps")
-        arrivals = [server.ask(*prompt).arrivals for prompt in PROMPTS]
-        num_steps = server.metric("decode_steps") - before
-    return sum(each[-1] - each[0] for each in arrivals) / num_steps
+        for prompt in PROMPTS:  # from now on, every prefix is cached
+            server.ask(*prompt)
+        for_first_tokens, _ = time_replies(server, max_tokens=1)
+        steps_before = server.metric("decode_steps")
+        for_all_tokens, replies = time_replies(server, MAX_TOKENS)
+        num_steps = server.metric("decode_steps") - steps_before
+    busy = {name: s / num_steps for name, s in (for_all_tokens - for_first_tokens).items()}
+    step = sum(reply.arrivals[-1] - reply.arrivals[0] for reply in replies) / num_steps
+    return busy, step, mean(reply.num_prompt_tokens + reply.num_tokens / 2 for reply in replies)
 
 
 def bytes_read(plan: PipelinePlan, address: Address, context: float) -> float:
@@ -91,8 +64,8 @@ def bytes_read(plan: PipelinePlan, address: Address, context: float) -> float:
     return 2 * weights + 4 * context * spec.kv_size_per_token * len(layers) / spec.num_layers
 
 
-def bytes_a_second() -> float:
-    """The best of several plain sums over a gigabyte, on every core."""
+def measure_bandwidth() -> float:
+    """Bytes per second, from the fastest of several sums over a gigabyte on every core."""
     numbers, best = allocate(torch.Size([250_000_000]), torch.float32).fill_(1), float("inf")
     for _ in range(20):
         started = time.perf_counter()
@@ -102,16 +75,15 @@ def bytes_a_second() -> float:
 
 
 def main() -> None:
-    served, bandwidth = time_served_step(), bytes_a_second()
-    settings = Settings.parse({"model": MODEL, **FLAGS})
-    plan = PipelinePlan.build(settings)
-    workers, context = time_workers(settings, plan)
+    (busy, step, context), bandwidth = time_step(), measure_bandwidth()
+    plan = PipelinePlan.build(Settings.parse({"model": MODEL, **FLAGS}))
+    workers = [*(Address("stage", rank) for rank in range(len(plan.stages))), DRAFTER]
+    rows = [(str(a), busy[str(a)], bytes_read(plan, a, context)) for a in workers]
+    _, seconds, sizes = zip(*rows, strict=True)
+    rows += [("between the workers", step - sum(seconds), 0), ("whole step", step, sum(sizes))]
     print(f"| | Takes, ms | Reads, MB | At {bandwidth / 1e9:.0f} GB/s, ms |\n|---|---|---|---|")
-    sizes = {address: bytes_read(plan, address, context) for address in workers}
-    rows = [(str(address), workers[address], sizes[address]) for address in workers]
-    rows.append(("links, coordinator and Serve", served - sum(workers.values()), 0))
-    for name, seconds, size in [*rows, ("a step over HTTP", served, sum(sizes.values()))]:
-        print(f"| {name} | {1e3 * seconds:.1f} | {size / 1e6:.0f} | {1e3 * size / bandwidth:.1f} |")
+    for name, taken, size in rows:
+        print(f"| {name} | {1e3 * taken:.1f} | {size / 1e6:.0f} | {1e3 * size / bandwidth:.1f} |")
 
 
 if __name__ == "__main__":
