@@ -1,9 +1,6 @@
 // Paged attention, as two small matmuls whose cost is in proportion to the number of queries. A
 // vector's lanes are keys while scoring, and dimensions while summing values. Keys are taken in
 // blocks at fixed positions, so a query's result does not depend on the rest of the batch.
-//
-// A vector's lanes are keys while scoring, and dimensions while blending values. Keys are taken in
-// blocks at fixed positions, so a query's result does not depend on its neighbours.
 #pragma once
 
 #include "elementwise.h"

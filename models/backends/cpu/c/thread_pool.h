@@ -1,9 +1,6 @@
 // A thread pool with one operation, `parallel_for`. A job ends when its items are done, and not
 // when every thread has arrived as in OpenMP. So it does not wait for a thread that is slow to wake
 // or to get a core.
-//
-// A job ends when its items are done, not when every thread has arrived as in OpenMP. So a helper
-// that is slow to wake, or to get a core from another actor, is not waited for.
 #pragma once
 
 #include <pthread.h>
