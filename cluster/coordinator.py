@@ -229,7 +229,8 @@ class Coordinator:
     def _give_up(self, reason: str) -> None:
         self.unready_reason, self._has_given_up = reason, True
         self._supervisor.cancel()
-        for request in filter(None, self._requests.values()):
+        requests, failure = dict(self._requests), Failure.of(WorkerLostError(reason))
+        # The front end is told first, since a scheduler that has crashed may raise again.
+        self._emit([RequestOutput(request_id, failure=failure) for request_id in requests])
+        for request in filter(None, requests.values()):
             self.scheduler.finish(request)
-        failure = Failure.of(WorkerLostError(reason))
-        self._emit([RequestOutput(request_id, failure=failure) for request_id in self._requests])

@@ -143,3 +143,15 @@ def test_a_batch_that_cannot_be_sent_fails_its_readers_and_the_health_check():
             coordinator.check_health()
 
     asyncio.run(run())
+
+
+def test_a_scheduler_that_keeps_raising_still_fails_its_readers():
+    async def run():
+        coordinator = Coordinator(InstantPipeline(), LIMITS)
+        coordinator.scheduler.apply = coordinator.scheduler.finish = lambda _: 1 / 0
+        with pytest.raises(WorkerLostError, match="ZeroDivisionError"):
+            await asyncio.wait_for(anext(generate(coordinator, make_request(0))), 5)
+        with pytest.raises(ZeroDivisionError):
+            await coordinator._supervisor
+
+    asyncio.run(run())
