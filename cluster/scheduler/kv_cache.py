@@ -46,11 +46,11 @@ class KVCacheManager:
             if other.num_published_pages <= page
         )
 
-    def allocate(self, request: Request, num_slots: int, num_running: int) -> int | None:
-        """Give `request` its longest cached prefix, and pages for `num_slots` positions in all.
+    def allocate(self, request: Request, others: Iterable[Request]) -> int | None:
+        """Give `request` its longest cached prefix, and pages for its other tokens and its drafts.
 
         A sliding-window group gets only as many as it needs at once. Returns the prefix's length in
-        tokens, or None if each of `num_running` other requests could not then grow by a page.
+        tokens, or None if that would leave the running `others` no room to grow.
         """
         keys = self._keys(request, 0, len(request.token_ids))
         num_cached = self._count_cached_pages(keys)
@@ -60,10 +60,9 @@ class KVCacheManager:
             cached = [self._page_of[number, key] for key in keys[first:num_cached]]
             tables.append([NULL_PAGE] * first + cached)
             prefix += cached
-            num_pages = self._config.pages_needed_in(group, num_slots - first * self._page_size)
-            num_new.append(num_pages - len(cached))
+            num_new.append(self._prefill_length(request, group, first) - num_cached)
         num_evictable = sum(self._ref_counts[page] == 0 for page in prefix)
-        if sum(num_new) + num_evictable + num_running * len(self._groups) > self.num_free:
+        if sum(num_new) + num_evictable + sum(map(self._headroom, others)) > self.num_free:
             return None
         for page in prefix:
             self._evictable.pop(page, None)
@@ -104,6 +103,22 @@ class KVCacheManager:
             for page in reversed(table[self._first_needed(group, request.num_published_pages) :]):
                 self._release_page(page)
         request.page_tables = []
+
+    def _prefill_length(self, request: Request, group: CacheGroup, first_page: int) -> int:
+        """The length that prefill needs of a page table whose first held entry is `first_page`."""
+        num_slots = len(request.token_ids) + self._config.num_speculative_tokens
+        num_slots -= first_page * self._page_size
+        return first_page + self._config.pages_needed_in(group, num_slots)
+
+    def _headroom(self, request: Request) -> int:
+        """A page for each group. In prefill, a window also needs back the pages that it freed."""
+        if request.is_decoding:
+            return len(self._groups)
+        num_pages = 0
+        for group, table in zip(self._groups, request.page_tables, strict=True):
+            first = self._first_needed(group, request.num_published_pages)
+            num_pages += max(1, self._prefill_length(request, group, first) - len(table))
+        return num_pages
 
     def _first_needed(self, group: CacheGroup, num_full_pages: int) -> int:
         """The first page that a group still needs once a request has computed this many."""

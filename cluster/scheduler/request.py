@@ -48,6 +48,7 @@ class Request:
         self.num_cached_tokens = 0  # prompt tokens that the prefix cache supplied
         self.is_finished = False
         self.arrived_at = time.monotonic()
+        self.started_at: float | None = None  # when it first left the queue
         self._watched_until = self._suspect_until = 0  # lengths of `token_ids`
 
         self.num_scheduled = 0  # positions whose KV is written, or will be by a batch in flight

@@ -121,8 +121,7 @@ class Scheduler:
             if self.kv_cache.is_prefix_coming(request, self.running):
                 place += 1
                 continue
-            num_slots = len(request.token_ids) + self.config.num_speculative_tokens
-            num_cached = self.kv_cache.allocate(request, num_slots, len(self.running))
+            num_cached = self.kv_cache.allocate(request, self.running)
             if num_cached is None:
                 return
             del self.waiting[place]
@@ -131,7 +130,8 @@ class Scheduler:
             request.unpinned = deque(i for i in request.images if i.positions[-1] >= num_cached)
             if request.num_output_tokens == 0:
                 request.num_cached_tokens = num_cached
-                scheduled = Scheduled(time.monotonic() - request.arrived_at, num_cached)
+                request.started_at = request.started_at or time.monotonic()
+                scheduled = Scheduled(request.started_at - request.arrived_at, num_cached)
                 self._started.append(RequestOutput(request.id, scheduled=scheduled))
                 self.stats.prefix_cache_queries += request.num_prompt_tokens
                 self.stats.prefix_cache_hits += num_cached

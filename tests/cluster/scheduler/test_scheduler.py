@@ -305,3 +305,20 @@ def test_a_prefix_hit_needs_only_the_pages_in_the_window():
     for request in follow_up, shorter:
         finish(run, run.add(request))
     assert (follow_up.num_cached_tokens, shorter.num_cached_tokens) == (60, 0)
+
+
+def test_a_waiting_request_does_not_take_the_pages_that_a_window_frees_in_prefill():
+    run = simulation(num_pages=16, cache_groups=(CacheGroup(window=4),))
+    finish(run, run.add(make_request(*[0] * 200)), run.add(make_request(*[1] * 16)))
+    stats = run.scheduler.stats
+    assert (stats.preemptions, stats.prefix_cache_queries) == (0, 216)
+
+
+def test_the_queue_time_ends_when_a_request_first_starts():
+    run = simulation()
+    run.add(make_request(*[0] * 40))
+    run.step()
+    run.lose_workers()
+    run.step()
+    first, again = run.scheduler.take_started()
+    assert again.scheduled.queue_time_s == first.scheduled.queue_time_s
