@@ -95,7 +95,7 @@ class Batch(_Message, frozen=True):
     @property
     def encoders(self) -> list[int]:
         """The ranks of the encoders that send embeddings for this batch."""
-        return sorted({cut.encoder for cut in self.images + self.draft_images})
+        return sorted({image.encoder for image in self.images + self.draft_images})
 
 
 class EncodeImage(_Message, frozen=True):

@@ -8,7 +8,7 @@ from eyrie.cluster.errors import StartupError
 from eyrie.cluster.topology import DRAFTER, Address
 
 WorkerGroup = tuple[Address, ...]  # the workers on one GPU, or on one node
-_TRACE = 0.001  # this much of a custom resource pins a worker without limiting the replicas
+_PIN_AMOUNT = 0.001  # this much of a custom resource pins a worker without limiting the replicas
 
 
 class Bundle(NamedTuple):
@@ -63,7 +63,7 @@ def check_worker_resources(addresses: Sequence[Address], pins: Mapping[str, str]
 
 
 def _pinned(group: Sequence[Address], pins: Mapping[str, str]) -> dict[str, float]:
-    return {pin: _TRACE for address in group if (pin := _pin_of(address, pins))}
+    return {pin: _PIN_AMOUNT for address in group if (pin := _pin_of(address, pins))}
 
 
 def _pin_of(address: Address, pins: Mapping[str, str]) -> str | None:

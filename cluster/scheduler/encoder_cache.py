@@ -68,8 +68,7 @@ class EncoderCacheManager:
 
 
 class _Cache:
-    """One encoder's cache. An image is queued, then encoding, then ready, and takes room
-    throughout.
+    """One encoder's cache. An image takes room while it is queued, encoding or ready.
 
     The encoder gets one image at a time, so an image whose requests have all left is never started.
     An image that is being encoded is never evicted, so an eviction cannot overtake its encoding.

@@ -90,9 +90,7 @@ class UploadBuffer:
         raise http.stalled()
 
     async def _wait_for_room(self, upload: Upload) -> None:
-        """The oldest upload may overfill the buffer, or else a buffer of partial bodies would never
-        drain.
-        """
+        """The oldest upload may overfill the buffer, since partial bodies would never drain it."""
         while self.num_bytes > BUFFER_BYTES and upload is not next(iter(self._holders)):
             if self._num_paused >= MAX_PAUSED:
                 raise BusyError("too many uploads are waiting; try again shortly")

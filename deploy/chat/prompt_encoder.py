@@ -64,7 +64,7 @@ class PromptEncoder:
         schemas = [sanitizer.tool(tool) for tool in tools]
         messages = list(map(sanitizer.message, conversation.messages))
         if not self._takes_parts:
-            messages = [replace(t, parts=("\n".join(p or "" for p in t.parts),)) for t in messages]
+            messages = [replace(m, parts=("\n".join(p or "" for p in m.parts),)) for m in messages]
         messages = list(map(past_completions.protect, normalizer.normalize(messages, schemas)))
         text = past_completions.unpad(
             self._join(normalizer.template.render(messages, schemas, variables))

@@ -56,7 +56,7 @@ class Sanitizer:
             raise _too_deep(param)
         self._spend(num_items=1)
         if isinstance(value, str):
-            return self._text(value, param)
+            return self._text(value)
         if isinstance(value, list | tuple):
             return [self.value(item, param, depth + 1) for item in value]
         if isinstance(value, dict):
@@ -85,7 +85,7 @@ class Sanitizer:
             raise _too_deep("messages") from None
         return parsed if isinstance(parsed, dict) else {"arguments": arguments}
 
-    def _text(self, text: str, param: str) -> str:
+    def _text(self, text: str) -> str:
         self._spend(num_characters=len(text))
         starts = list(islice(self._escaper.find(text), self._items_left + 1))
         self._spend(num_items=len(starts))

@@ -43,9 +43,7 @@ class Detokenizer:
         self._held = ""  # text that may yet turn out to begin a stop string
 
     def extend(self, token_ids: list[int], is_last: bool) -> tuple[str, list[str]]:
-        """Returns the text that is now certain, and each token's text up to one that met a stop
-        string.
-        """
+        """Returns the text that is now certain, and the text of each token up to a stop string."""
         token_texts: list[str] = []
         reasoning = ""
         for count, token_id in enumerate(token_ids, 1):
@@ -91,9 +89,7 @@ class Detokenizer:
         return fresh
 
     def _shorten(self, text: str) -> str:
-        """Drop old tokens, so that a run which never ends on a whole character is not decoded
-        again.
-        """
+        """Drop old tokens, so that a run that never ends on a whole character stays cheap."""
         if not text:
             self._new_ids = []
             return ""

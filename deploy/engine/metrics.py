@@ -74,18 +74,10 @@ def _labelled(status: CoordinatorStatus, num_positions: int) -> Iterator[Metric]
     yield _counter(
         "spec_decode_num_accepted_tokens_per_pos", "Drafts accepted", "position", accepted
     )
-    yield _counter(
-        "worker_busy_seconds",
-        "Time spent computing",
-        "worker",
-        {a: v.busy_s for a, v in worker_stats},
-    )
-    yield _counter(
-        "worker_restarts",
-        "Times the worker was replaced",
-        "worker",
-        {a: v.num_restarts for a, v in worker_stats},
-    )
+    busy_s = {address: stats.busy_s for address, stats in worker_stats}
+    yield _counter("worker_busy_seconds", "Time spent computing", "worker", busy_s)
+    restarts = {address: stats.num_restarts for address, stats in worker_stats}
+    yield _counter("worker_restarts", "Times the worker was replaced", "worker", restarts)
 
 
 def _counter(name: str, meaning: str, label: str, values: Mapping[Any, float]) -> Metric:

@@ -74,17 +74,15 @@ class OutputProcessor:
             return None
         text, token_texts = choice.detokenizer.extend(output.token_ids, bool(output.finish_reason))
         reason = "stop" if choice.detokenizer.is_stopped else output.finish_reason
-        token_ids, info = (
-            output.token_ids[: len(token_texts)],
-            output.token_info[: len(token_texts)],
-        )
+        num_kept = len(token_texts)
+        token_ids, info = output.token_ids[:num_kept], output.token_info[:num_kept]
         events = choice.parser.feed(text, is_last=reason is not None)
         if choice.check:
             choice.check.add(events)
         choice.is_finished = reason is not None
         choice.has_events |= bool(events)
         choice.has_calls |= any(isinstance(event, ToolCall) for event in events)
-        self._num_tokens += len(token_ids)
+        self._num_tokens += num_kept
         self._num_accepted += sum(each.is_drafted for each in info)
         self._num_rejected += sum(each.num_rejected for each in info)
         self.stats.record_tokens(self._num_tokens)

@@ -40,9 +40,7 @@ class FeatureDataset:
     def batches(
         self, num_tokens: int, epochs: int, seed: int, skip: int
     ) -> Iterator[list[Example]]:
-        """Shuffled batches of about `num_tokens` completion tokens, without the first `skip`
-        batches.
-        """
+        """Shuffled batches of about `num_tokens` completion tokens, from batch number `skip` on."""
         num_tokens = min(num_tokens, self.num_tokens // _MIN_UPDATES_PER_EPOCH)
         for paths in islice(
             self._shuffle_into_batches(num_tokens, epochs, random.Random(seed)), skip, None

@@ -42,9 +42,7 @@ class Example:
         return self.token_ids[self.num_prompt_tokens :]
 
     def within(self, window: int | None) -> Self:
-        """A copy without the prompt's hidden states that a drafter with this window never attends
-        to.
-        """
+        """A copy without the prompt's hidden states that lie outside a drafter's window."""
         if not window:
             return self
         return replace(self, states=self.states[-(window + len(self.completion_ids) - 1) :])

@@ -68,9 +68,7 @@ class DraftModel:
 
     @torch.no_grad()
     def draft(self, example: Example, num_drafts: int) -> list[list[int]]:
-        """The drafts that serving would make after each completion token, up to the first wrong
-        one.
-        """
+        """The drafts that serving would make after each completion token, up to the first miss."""
         batch = self.pack([example])
         choices = [step.logits.argmax(-1) for step in self._unroll(batch, num_drafts)]
         drafts: list[list[int]] = self._vocabulary[torch.stack(choices, 1)].tolist()

@@ -110,9 +110,7 @@ def _count_tokens(batch: list[TrainingBatch]) -> int:
 
 
 def _prefetched(batches: Iterator[list[TrainingBatch]]) -> Iterator[list[TrainingBatch]]:
-    """Read each batch while the previous one is trained on, so that a GPU need not wait for the
-    disk.
-    """
+    """Read each batch while the previous one is trained on, so that a GPU never waits for it."""
     with ThreadPoolExecutor(1, "eyrie-features") as thread:
         coming = thread.submit(next, batches, None)
         while batch := coming.result():

@@ -20,7 +20,7 @@ class Acceptance:
     def replay(
         self, token_ids: list[int], num_prompt_tokens: int, proposals: Sequence[list[int]]
     ) -> None:
-        """`guesses[n]` are the drafts after token n of the completion."""
+        """`proposals[n]` are the drafts after token n of the completion."""
         self.num_completions += 1
         known, proposer = num_prompt_tokens + 1, NgramProposer()
         while known < len(token_ids):

@@ -65,9 +65,7 @@ class Workspace:
     ) -> None:
         self.folder, self.feature_spec, self.max_tokens = folder, feature_spec, max_tokens
         self._settings = settings
-        self._unusual_view = (
-            [] if feature_spec == FeatureSpec.usual(target.spec) else [feature_spec]
-        )
+        self._has_usual_spec = feature_spec == FeatureSpec.usual(target.spec)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _MARKER).touch()
         self._claim(target)
@@ -79,8 +77,7 @@ class Workspace:
     def feature_path(self, conversation: TrainingConversation, turn: int) -> Path:
         """The file is named for all that decides its content, so that a rerun can reuse it.
 
-        The name is part of the stored format. It leaves out a default `FeatureSpec` and a turn of
-        0.
+        The name is part of the stored format. It leaves out the usual `FeatureSpec` and turn 0.
         """
         facts = [
             self._settings.model,
@@ -88,7 +85,7 @@ class Workspace:
             *conversation.identity,
             self.max_tokens,
             conversation.is_held_out,
-            *self._unusual_view,
+            *([] if self._has_usual_spec else [self.feature_spec]),
             *([turn] if turn else []),
         ]
         path = self.folder / "features" / f"{digest(facts)[:32]}.safetensors"
@@ -203,9 +200,7 @@ def _read_state(path: Path) -> dict[str, Any] | None:
 
 
 def _fingerprints(name: str, target: Target) -> Iterator[tuple[str, str, str]]:
-    """For each thing that decides the target's completions: a key, words for a change, and a
-    digest.
-    """
+    """For each thing that decides the completions: a key, words for a change, and a digest."""
     tensors, folder = target.tensors(), target.checkpoint.folder
     # There can be thousands of expert tensors.
     sampled = [key for key in sorted(tensors) if ".experts." not in key]

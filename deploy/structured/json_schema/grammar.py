@@ -16,9 +16,7 @@ def write_json(shape: Shape, lark: Lark) -> str:
 
 
 class JsonWriter:
-    """A context manager that defines its rules on exit, since shapes may be too deep to recurse
-    into.
-    """
+    """A context manager that defines its rules on exit, as shapes may be too deep for recursion."""
 
     def __init__(self, lark: Lark) -> None:
         self._lark = lark
@@ -51,9 +49,7 @@ class JsonWriter:
         write_other: Callable[[str], str],
         closing: str,
     ) -> str:
-        """`write_name` and `write_other` give all that precedes a value, or "" to leave the member
-        out.
-        """
+        """`write_name` and `write_other` give all that precedes a value, or "" to omit a member."""
         listed = {
             name: f"{lead} {self.value(value)}"
             for name, value in shape.properties.items()
