@@ -9,6 +9,8 @@ import ctypes
 import gc
 from contextlib import suppress
 
+# OpenMP's default spin after each matmul would take the cores from the next worker.
+SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _WORTH_TRIMMING_BYTES, _TRIM_DELAY_S = 16 << 20, 2
 

@@ -6,13 +6,12 @@ from typing import Any, cast
 
 import ray
 
+from eyrie.actors.process import SHORT_SPIN
 from eyrie.actors.ray.worker import EyrieWorker
 from eyrie.cluster.errors import EyrieError, StartupError, UnusableGpuError, WorkerLostError
 from eyrie.cluster.topology import Address, WorkerInfo
 from eyrie.models.errors import first_line
 
-# OpenMP's default spin after each matmul would take the cores from the next worker.
-_SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
 _BEAT_S = 1.0
 # The interval between heartbeats. Each Ray call takes milliseconds from the model's cores.
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.2, 3.0
@@ -32,7 +31,7 @@ class WorkerHandle:
         self._actor = _ACTOR_CLASS.options(
             max_restarts=0,  # a worker that was silently restarted would have an empty KV cache
             enable_task_events=False,
-            runtime_env={"env_vars": _SHORT_SPIN},
+            runtime_env={"env_vars": SHORT_SPIN},
             **bundle,
         ).remote(address, num_threads)
         self._heartbeat = asyncio.create_task(self._follow_heartbeat())

@@ -66,8 +66,7 @@ class EyrieWorker:
     def __init__(self, address: Address, num_threads: int | None) -> None:
         self._address, self._location = address, find_location()
         self._busy_timer = Stopwatch()
-        # Set this before torch reads it. Under `ray up`, a worker would inherit a value of 1.
-        os.environ["OMP_NUM_THREADS"] = str(num_threads or _count_threads(self._location))
+        self._num_threads = num_threads or _count_threads(self._location)
         process.begin_loading()
 
     def __repr__(self) -> str:
@@ -78,9 +77,12 @@ class EyrieWorker:
         return self._busy_timer.read()
 
     def start(self, plan: "PipelinePlan") -> Location:
+        import torch
+
         from eyrie.models.backends.select import select_backend
 
         self._plan = plan
+        torch.set_num_threads(self._num_threads)  # under `ray up`, a worker would inherit 1
         if cores := plan.cores_of(self._address):
             os.sched_setaffinity(0, cores)  # this also applies to the threads that this one starts
         if obstacle := select_backend(plan.device_config).obstacle():

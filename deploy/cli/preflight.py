@@ -1,4 +1,4 @@
-"""Refuses what cannot be served before Ray starts, and fetches the weights.
+"""Refuses what cannot be served before any worker starts, and fetches the weights.
 
 The replica does it all again. Here a failure takes seconds, and downloads show their progress.
 """
@@ -8,53 +8,104 @@ import os
 import signal
 import sys
 import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from socket import socket
+from typing import NamedTuple
+
+import psutil
 
 from eyrie.actors import process
 from eyrie.cluster.errors import EyrieError, StartupError
 from eyrie.cluster.settings import Settings
+from eyrie.cluster.tempdirs import PrivateTempDir
 from eyrie.cluster.topology import Address
+from eyrie.deploy.serve import fork_server
 from eyrie.models.errors import CheckpointError
 
 
-def preflight(settings: Settings) -> list[Address]:
-    """Returns the workers that there will be.
+class Preflight(NamedTuple):
+    addresses: list[Address]  # the workers that there will be
+    has_gpus: bool
+    fork_command: str | None = None  # starts a process from the fork server
 
-    It runs in a child process: this one lives long, and would hold half a gigabyte of libraries.
+
+@contextmanager
+def preflight(settings: Settings) -> Iterator[Callable[[], Preflight]]:
+    """Start the checks, and yield a function that waits for them.
+
+    They run in a child process, so that this one holds no large library and can start Ray
+    meanwhile. The child has then imported what every worker needs, and stays as the fork server.
     """
     if "torch" in sys.modules:  # there is nothing to save, and its threads make forking unsafe
-        return _examine(settings)
+        passed = _examine(settings)
+        yield lambda: passed
+        return
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=_report, args=(settings, writer))
-    child.start()
-    writer.close()
+    folder = PrivateTempDir()
+    with writer, fork_server.listen(folder.path) as listener:
+        child = context.Process(target=_examine_and_serve, args=(settings, writer, listener))
+        child.start()
+        command = fork_server.client_command(listener)
+
+    def wait() -> Preflight:
+        try:
+            outcome: Preflight | StartupError = reader.recv()
+        except EOFError:
+            reason = "crashed, or was killed for lack of memory"
+            outcome = StartupError(f"the check of {settings.target_name} {reason}")
+        if isinstance(outcome, StartupError):
+            raise outcome
+        if outcome.has_gpus or settings.ray_address:
+            _end(child)
+            return outcome
+        return outcome._replace(fork_command=command)
+
     try:
-        outcome: list[Address] | StartupError = reader.recv()
-    except EOFError:
-        child.join()
-        advice = "; is memory short?" if child.exitcode == -signal.SIGKILL else ""
-        raise StartupError(
-            f"the check of {settings.target_name} ended with status {child.exitcode}{advice}"
-        ) from None
+        yield wait
     finally:
-        child.kill()  # it may still be waiting for downloads
-        child.join()
-    if isinstance(outcome, StartupError):
-        raise outcome
-    return outcome
+        _end(child)
+        folder.remove()
+
+
+def _end(child: BaseProcess) -> None:
+    """End the check, which may still be downloading, and the fork server with its forks."""
+    processes = []
+    with suppress(psutil.NoSuchProcess):
+        processes = psutil.Process(child.pid).children(recursive=True) if child.is_alive() else []
+    child.kill()
+    child.join()
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
+
+
+def _examine_and_serve(settings: Settings, parent: Connection, listener: socket) -> None:
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it writes to the terminal from the background
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
+            signal.signal(number, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    fork_server.preload()
+    with parent:  # the check computes, which the server itself must not
+        multiprocessing.get_context("fork").Process(target=_report, args=(settings, parent)).start()
+    fork_server.serve(listener)
 
 
 def _report(settings: Settings, parent: Connection) -> None:
-    os.setsid()
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-        signal.signal(number, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     process.begin_loading()
     try:
         parent.send(_examine(settings))
     except (EyrieError, CheckpointError, OSError) as error:
         parent.send(StartupError(str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        parent.send(StartupError(f"the check of {settings.target_name} failed: {error!r}"))
 
 
 def _end_with_parent() -> None:
@@ -64,7 +115,7 @@ def _end_with_parent() -> None:
         os.killpg(0, signal.SIGKILL)
 
 
-def _examine(settings: Settings) -> list[Address]:
+def _examine(settings: Settings) -> Preflight:
     from eyrie.actors.plan import PipelinePlan, check_cores
 
     if settings.ray_address is None:
@@ -75,7 +126,7 @@ def _examine(settings: Settings) -> list[Address]:
 
     InputProcessor(settings, plan)
     plan.target.fetch_weights()
-    return plan.addresses
+    return Preflight(plan.addresses, bool(plan.gpus))
 
 
 def _expected_gpus(settings: Settings) -> int:

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
@@ -23,15 +24,19 @@ def run_server(settings: Settings) -> None:
     if settings.ray_address is None:  # on another cluster, Serve may already own the port
         _check_port(settings.host, settings.port)
     banner.say(f"Fetching and checking {settings.target_name}")
-    addresses = preflight(settings)
     try:
         with ExitStack() as stack:
+            wait_for_checks = cache(stack.enter_context(preflight(settings)))
+            if settings.ray_address:  # a cluster that is not ours is left alone until they pass
+                wait_for_checks()
             _on_stop_signals(_unwind)
             banner.say("Starting Ray")
             access = stack.enter_context(_ray(settings))
             _on_stop_signals(_unwind)  # Ray has put in a handler of its own
+            _start_serve(settings)
+            addresses, _, fork_command = wait_for_checks()
             banner.say(f"Loading {', '.join(map(str, addresses))}")
-            summary = stack.enter_context(_deployment(settings))
+            summary = stack.enter_context(_deployment(settings, fork_command))
             stack.enter_context(announce(access, settings.port))
             greeting = banner.ready(settings, summary, time.monotonic() - started)
             _serve_until_terminated(settings, greeting)
@@ -45,7 +50,8 @@ def run_deploy(settings: Settings, num_nodes: int) -> None:
     started = time.monotonic()
     settings = settings.model_copy(update={"ray_address": settings.ray_address or "auto"})
     banner.say(f"Fetching and checking {settings.target_name}")
-    addresses = preflight(settings)
+    with preflight(settings) as wait_for_checks:
+        addresses = wait_for_checks().addresses
     with _ray(settings):
         from eyrie.deploy.serve import rollout
 
@@ -121,8 +127,7 @@ def _ray(settings: Settings) -> Iterator[RayAccess]:
         yield access
 
 
-@contextmanager
-def _deployment(settings: Settings) -> Iterator[Summary]:
+def _start_serve(settings: Settings) -> None:
     from eyrie.deploy.serve import rollout
 
     rollout.start_serve(settings)
@@ -130,8 +135,14 @@ def _deployment(settings: Settings) -> Iterator[Summary]:
         raise StartupError(
             f"this cluster already serves an app named {APP_NAME!r}; `eyrie deploy` replaces it"
         )
+
+
+@contextmanager
+def _deployment(settings: Settings, fork_command: str | None) -> Iterator[Summary]:
+    from eyrie.deploy.serve import rollout
+
     try:
-        yield rollout.roll_out(settings)
+        yield rollout.roll_out(settings, fork_command)
     finally:
         if settings.ray_address:  # the cluster outlives this command, so leave nothing on it
             rollout.withdraw()

@@ -160,7 +160,11 @@ def build_app(config: Mapping[str, Any] | None = None) -> serve.Application:
     return bind_replica(Settings.parse(config or {}))
 
 
-def bind_replica(settings: Settings) -> serve.Application:
+def bind_replica(settings: Settings, py_executable: str | None = None) -> serve.Application:
+    """The workers inherit `py_executable`, the command that Ray runs in place of Python."""
+    runtime_env: dict[str, Any] = {"env_vars": _ENVIRONMENT}
+    if py_executable:
+        runtime_env["py_executable"] = py_executable
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="Eyrie",
@@ -173,7 +177,7 @@ def bind_replica(settings: Settings) -> serve.Application:
         health_check_timeout_s=10,
         max_constructor_retry_count=1,
         health_check_period_s=2,
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}},
+        ray_actor_options={"num_cpus": 0, "runtime_env": runtime_env},
     )
     application: serve.Application = deployment.bind(_with_absolute_paths(settings))
     return application

@@ -74,7 +74,7 @@ def private_ray() -> Iterator[RayAccess]:
         ray = _import_ray(token_path)
         ours = None
         try:
-            with _stand_in_home(folder) as real_home:
+            with _stand_in_home(folder) as real_home, _without_unused_services():
                 context = ray.init(
                     address="local",
                     include_dashboard=False,
@@ -142,6 +142,23 @@ def _stand_in_home(folder: Path) -> Iterator[str]:
         yield real_home
     finally:
         os.environ["HOME"] = real_home
+
+
+@contextmanager
+def _without_unused_services() -> Iterator[None]:
+    """`ray.init` has no setting to leave out the autoscaler, or the dashboard's process."""
+    node_class, names = (
+        import_module("ray._private.node").Node,
+        ("start_monitor", "start_api_server"),
+    )
+    originals = {name: getattr(node_class, name) for name in names}
+    try:
+        for name in names:
+            setattr(node_class, name, lambda *arguments, **options: None)
+        yield
+    finally:
+        for name, method in originals.items():
+            setattr(node_class, name, method)
 
 
 def _end(ray: Any, roots: set[psutil.Process]) -> None:

@@ -67,10 +67,22 @@ def test_sigterm_while_loading_leaves_no_process_behind(tmp_path, vision_model, 
     assert "Traceback" not in server.log
 
 
+def test_a_failed_check_ends_in_one_line_although_ray_has_started(
+    tmp_path, text_model, environment
+):
+    with Server(tmp_path, text_model, "--stage-layers", "3,4", environment=environment) as server:
+        server.wait_for("Starting Ray")
+        wait_until(lambda: any(p.name() == "raylet" for p in server.processes() if is_alive(p)))
+        processes = server.processes()
+        assert server.process.wait(300) == 1
+    assert server.log.endswith("--stage-layers adds up to 7 layers, but the model has 8\n")
+    assert "Traceback" not in server.log and not any(map(is_alive, processes))
+
+
 def test_a_worker_that_cannot_load_ends_in_one_line(tmp_path, vision_model, drafter, environment):
     doomed = shutil.copytree(drafter, tmp_path / "drafter")
     with Server(tmp_path, vision_model, "--drafter", doomed, environment=environment) as server:
-        server.wait_for("Starting Ray")  # the early checks have passed
+        server.wait_for("Loading")  # the early checks have passed
         (doomed / "model.safetensors").unlink()
         assert server.process.wait(300) == 1
     assert "has no weights" in server.log.splitlines()[-1]

@@ -293,7 +293,7 @@ def test_a_request_that_offers_http2_is_answered_over_http1(server):
     assert (reply.status_code, reply.http_version) == (200, "HTTP/1.1")
 
 
-def test_a_refused_prebatch_gets_its_400(server):
+def test_a_refused_preflight_gets_its_400(server):
     headers = {"Origin": "https://other.example", "Access-Control-Request-Method": "POST"}
     assert httpx2.options(server.url + CHAT, headers=headers, **DIRECTLY).status_code == 400
 

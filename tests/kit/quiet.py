@@ -36,7 +36,8 @@ def watched_environment(folder):
     guard.write_text(NETWORK_GUARD)
     scratch = set(list_private_temp_dirs())
     yield {"HOME": str(home), "PYTHONPATH": str(folder), "PYTHONUSERBASE": site.getuserbase()}
-    assert "dashboard.py" in Path(f"{guard}.guarded").read_text()  # the process that would probe
+    guarded = Path(f"{guard}.guarded").read_text()
+    assert "log_monitor.py" in guarded and "dashboard.py" not in guarded  # the second would probe
     contacts = Path(f"{guard}.contacts")
     assert not contacts.exists(), contacts.read_text()
     assert [path for path in home.rglob("*") if "ray" in path.name] == []
