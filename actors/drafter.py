@@ -3,12 +3,14 @@
 import torch
 
 from eyrie.actors.plan import PipelinePlan
+from eyrie.actors.sampler import sampling_metadata
 from eyrie.actors.worker import Send, Tensors, place_embeddings, spans_of
-from eyrie.cluster.messages import DraftInput, DraftOutput, Message
+from eyrie.cluster.messages import DraftInput, DraftOutput, Message, SamplingParams, ScheduledSeq
 from eyrie.cluster.topology import COORDINATOR
 from eyrie.models.backends.interface import Backend
 from eyrie.models.drafters.interface import DraftBlock
 from eyrie.models.multimodal import accepts_image_embeddings
+from eyrie.models.sampling import SamplingMetadata
 
 
 class DrafterWorker:
@@ -47,6 +49,7 @@ class DrafterWorker:
             num_proposals=[seq.num_proposals for seq in batch.seqs],
             aux_hidden_states=tensors["aux_hidden_states"],
             next_token_ids=self._device_config.indices(next_token_ids),
+            sampling=list(map(_first_draft_sampling, batch.seqs, message.token_ids)),
             images=images,
         )
         self._send(COORDINATOR, DraftOutput(batch.id, self.drafter.propose(block)), {})
@@ -56,3 +59,8 @@ class DrafterWorker:
 
     def resize_kv(self, num_pages: int) -> None:
         self.drafter.resize_kv(num_pages)
+
+
+def _first_draft_sampling(seq: ScheduledSeq, accepted: list[int]) -> SamplingMetadata:
+    position = seq.sampled_positions.start + len(accepted)
+    return sampling_metadata(seq.sampling or SamplingParams(), range(position, position + 1))

@@ -52,13 +52,16 @@ def apply_logits_params(
         (
             add_bias,
             [
-                _biases(b)
-                for b in per_seq
-                if b.logits_params.bias or b.logits_params.banned_token_ids
+                _biases(each)
+                for each in per_seq
+                if each.logits_params.bias or each.logits_params.banned_token_ids
             ],
         ),
-        (apply_penalties, [_penalties(b) for b in per_seq if b.logits_params.has_penalties]),
-        (apply_token_masks, [_masks(b) for b in per_seq if b.logits_params.masks]),
+        (
+            apply_penalties,
+            [_penalties(each) for each in per_seq if each.logits_params.has_penalties],
+        ),
+        (apply_token_masks, [_masks(each) for each in per_seq if each.logits_params.masks]),
     ):
         if columns:
             change(logits, *_send(columns, device_config))

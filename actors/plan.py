@@ -28,6 +28,7 @@ PAGE_SIZE = 16
 CPU_KV_BYTES, CPU_ENCODER_CACHE_BYTES = 1 << 30, 256 << 20
 _SLOWEST_CPU, _SLOWEST_GPU = 2e9, 2e11  # multiply-adds per second
 _MAX_PATCHES_PER_EMBEDDING = 16
+_MAX_ADAPTIVE_DRAFTS = 7  # unless the drafter's config asks for more
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class PipelinePlan:
             target,
             drafter,
             stages,
-            DeviceConfig.on_cpu(settings.dtype),
+            _device_config_for(settings, target, on_gpus=num_gpus > 0),
             _scheduler_config_for(settings, drafter, on_gpus=num_gpus > 0),
             wanted,
             settings.image_settings,
@@ -93,12 +94,7 @@ class PipelinePlan:
         )
         check_worker_resources(self.addresses, settings.worker_resources)
         if num_gpus:
-            device_config = DeviceConfig.on_gpu(
-                settings.dtype, cuda_graphs=not settings.enforce_eager
-            )
-            return replace(
-                self, device_config=device_config, gpus=assign_devices(self.addresses, num_gpus)
-            )
+            return replace(self, gpus=assign_devices(self.addresses, num_gpus))
         return self._with_cpu_pages(settings)
 
     def fit_to_gpus(self, gpus: Sequence[GpuMemory], settings: Settings) -> Self:
@@ -192,7 +188,7 @@ class PipelinePlan:
 
     def _with_pages(self, num_pages: int) -> Self:
         scheduler_config = replace(self.scheduler_config, num_pages=num_pages)
-        room = max(0, scheduler_config.max_request_tokens)
+        room = scheduler_config.max_request_tokens
         return replace(
             self, scheduler_config=scheduler_config, max_model_len=min(self.max_model_len, room)
         )
@@ -249,11 +245,29 @@ def check_cores(settings: Settings) -> None:
             )
 
 
+def _device_config_for(settings: Settings, target: Target, on_gpus: bool) -> DeviceConfig:
+    if on_gpus:
+        device_config = DeviceConfig.on_gpu(settings.dtype, cuda_graphs=not settings.enforce_eager)
+    else:
+        device_config = DeviceConfig.on_cpu(settings.dtype)
+    stored = target.quantization.method if target.quantization else None
+    if (wanted := settings.quantization) is None or wanted == stored:
+        return device_config
+    if wanted == "int8" or wanted == "fp8":
+        return replace(device_config, quantization=wanted)
+    raise StartupError(
+        f"--quantization is {wanted}, but {target.checkpoint.name} is "
+        + (f"quantised with {stored}; leave the flag out" if stored else "not quantised")
+        + ". Only int8 and fp8 can be applied to a checkpoint as it is loaded"
+    )
+
+
 def _scheduler_config_for(
     settings: Settings, drafter: DrafterPlan | None, on_gpus: bool
 ) -> SchedulerConfig:
     num_tokens, encoder_cache_bytes = (2048, 1 << 30) if on_gpus else (256, CPU_ENCODER_CACHE_BYTES)
-    draft_length = (settings.draft_length or drafter.num_speculative_tokens) if drafter else 0
+    longest = max(_MAX_ADAPTIVE_DRAFTS, drafter.num_speculative_tokens) if drafter else 0
+    draft_length = settings.draft_length or longest
     return SchedulerConfig(
         num_pages=1,
         page_size=PAGE_SIZE,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from eyrie.actors.logits_processor import apply_logits_params
-from eyrie.cluster.messages import Batch, SamplerOutput, ScheduledSeq, TopLogprobs
+from eyrie.cluster.messages import Batch, SamplerOutput, SamplingParams, ScheduledSeq, TopLogprobs
 from eyrie.models.backends.interface import Backend
 from eyrie.models.device import DeviceConfig
 from eyrie.models.logits import top_logprobs
@@ -22,19 +22,10 @@ def sample_and_verify(
     seqs, metadata, indices, stop = [], [], list[int](), 0
     for seq in batch.seqs:
         stop += len(seq.token_ids)
-        if params := seq.sampling:
+        if seq.sampling:
             positions = seq.sampled_positions
             seqs.append(seq)
-            metadata.append(
-                SamplingMetadata(
-                    positions,
-                    params.temperature,
-                    params.top_p,
-                    params.top_k,
-                    params.seed,
-                    params.min_p,
-                )
-            )
+            metadata.append(sampling_metadata(seq.sampling, positions))
             indices += range(stop - len(positions), stop)
     if not seqs:
         return SamplerOutput(batch.id, [[] for _ in batch.seqs])
@@ -44,6 +35,11 @@ def sample_and_verify(
     return SamplerOutput(
         batch.id, all_accepted, _compute_logprobs(logits, batch.seqs, all_accepted, device_config)
     )
+
+
+def sampling_metadata(params: SamplingParams, positions: range) -> SamplingMetadata:
+    filters = params.top_p, params.top_k
+    return SamplingMetadata(positions, params.temperature, *filters, params.seed, params.min_p)
 
 
 def _compute_logprobs(

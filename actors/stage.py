@@ -80,7 +80,7 @@ class StageWorker:
     def _embed(self, embedding: Embedding, batch: Batch) -> dict[str, Tensor]:
         tensors = self._take_embeddings(batch)
         hidden = embedding(
-            self._device_config.indices([t for r in batch.seqs for t in r.token_ids])
+            self._device_config.indices([token for seq in batch.seqs for token in seq.token_ids])
         )
         if self._vision and batch.images:
             embeddings, extras = self._vision.after_active_embeddings(tensors.pop("images"))

@@ -1,6 +1,7 @@
 """The settings, in one model for the command's flags, the YAML file and `build_app`."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from ipaddress import ip_address
@@ -57,6 +58,15 @@ def with_field_names(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+# The last four only confirm a checkpoint's own method.
+QuantizationChoice = Literal["int8", "fp8", "compressed-tensors", "modelopt", "awq", "gptq"]
+
+
+def _without_kernel(name: object) -> object:
+    """vLLM's names for a method may also name its kernel, as `awq_marlin` does."""
+    return re.sub("^fbgemm_|_marlin$|_fp4$", "", name.lower()) if isinstance(name, str) else name
 
 
 class SpeculativeConfig(_Strict):
@@ -145,7 +155,7 @@ class Settings(_Strict):
     num_speculative_tokens: _DraftLength | None = Field(
         None,
         description="draft tokens per step; 0 turns the drafter off "
-        "(default: chosen from measured speed, up to the drafter's own number)",
+        "(default: chosen for each step from measured speed, up to 7)",
     )
     prompt_lookup: bool = Field(
         True, description="where the text repeats itself, draft by copying in place of the drafter"
@@ -190,6 +200,11 @@ class Settings(_Strict):
         "auto",
         description="auto, float32, bfloat16 or float16; auto is bfloat16 on GPUs, and on the CPU "
         "keeps 16-bit weights in 16 bits and sums in float32",
+    )
+    quantization: Annotated[QuantizationChoice | None, BeforeValidator(_without_kernel)] = Field(
+        None,
+        description="int8 (for CPUs) or fp8 (for GPUs) quantises 16-bit weights as they load; "
+        "a quantised checkpoint needs no flag",
     )
     kv_cache_memory_bytes: PositiveInt | None = Field(
         None,

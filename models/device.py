@@ -11,6 +11,7 @@ import torch
 
 from eyrie.models.errors import first_line
 from eyrie.models.host_memory import Memory, measure_host
+from eyrie.models.quantization.rounding import Quantization
 
 PADDED_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)  # in tokens
 _MIN_CAPABILITY = (8, 0)  # earlier GPUs lack bfloat16, and the shared memory for the kernels
@@ -22,6 +23,7 @@ class DeviceConfig:
     dtype: torch.dtype  # of activations and KV
     backend: Literal["reference", "cpu", "triton"] = "reference"
     cuda_graphs: bool = False  # for the Triton backend. On a CPU, batches are only padded.
+    quantization: Quantization | None = None  # applied to 16-bit matrices as they are loaded
 
     @classmethod
     def on_cpu(cls, dtype: str = "auto") -> Self:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeGuard
 
 import torch
+from PIL.Image import Resampling
 from torch import Tensor
 
 from eyrie.models.loading.checkpoint import Checkpoint
@@ -149,6 +150,11 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
             return_tensors="pt",
             images_kwargs=settings | axes,
         )
+
+    def measure(self, pixels: Pixels, settings: ImageSettings) -> ImageLayout:
+        """The layout depends only on shapes, so the processor runs on the meta device."""
+        shapes_only = {"device": "meta", "resample": Resampling.NEAREST}  # Lanczos needs a CPU
+        return self.get_layout(self.preprocess(pixels, settings | shapes_only))
 
     def get_layout(self, inputs: Any) -> ImageLayout:
         """`inputs` is the result of `preprocess`. A `ValueError` refuses the image."""

@@ -47,6 +47,8 @@ def mrope_positions(start: int, end: int, grids: Sequence[Grid]) -> np.ndarray:
     and the text after it continues from its longer side.
     """
     positions = np.arange(start, end)[:, None].repeat(len(Axis), 1)
+    if not grids:
+        return positions
     spatial, num_saved = positions[:, Axis.TIME :], 0
     for first, height, width in grids:
         stop, saving = first + height * width, height * width - max(height, width)

@@ -21,11 +21,14 @@ from eyrie.models.families import (
     qwen3,
     qwen3_vl,
 )
-from eyrie.models.loading.checkpoint import ADAPTER_ADVICE, Checkpoint, refuse_quantised
+from eyrie.models.loading.checkpoint import ADAPTER_ADVICE, Checkpoint
 from eyrie.models.loading.configs import load_config
+from eyrie.models.loading.linear_method import LinearMethod
 from eyrie.models.loading.tensor_files import TensorFiles
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import MultimodalModel
+from eyrie.models.quantization.config import QuantizationConfig
+from eyrie.models.quantization.matrix import to_dense
 from eyrie.models.spec import DecoderSpec
 
 _IS_A_DRAFTER = "it is a drafter; name its target, and pass this as --drafter"
@@ -63,12 +66,14 @@ class Target:
     spec: DecoderSpec
     vision: type[MultimodalModel] | None
     eos_token_ids: frozenset[int]
+    quantization: QuantizationConfig | None
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         raw = checkpoint.read_json()
         try:
             _refuse_unknown(raw)
+            quantization = checkpoint.quantization(raw)
             config = load_config(checkpoint)
             # This type may be more exact than the one in the file.
             family = FAMILIES[config.model_type]
@@ -76,7 +81,7 @@ class Target:
         except Exception as error:  # transformers validates with errors of many kinds
             raise CheckpointError(f"cannot serve {checkpoint.name}: {first_line(error)}") from None
         architecture = (raw.get("architectures") or [raw["model_type"]])[0]
-        return cls(checkpoint, architecture, spec, family.vision, eos_ids)
+        return cls(checkpoint, architecture, spec, family.vision, eos_ids, quantization)
 
     @property
     def adapter_notice(self) -> str | None:
@@ -96,7 +101,9 @@ class Target:
         return tensors
 
     def count_encoder_weights(self) -> int:
-        return sum(tensor.numel() for tensor in self._meta_tensors(None).values())
+        """At most this many: an integer tensor may hold two weights in each byte."""
+        tensors = self._meta_tensors(None).values()
+        return sum(t.numel() if t.is_floating_point() else 2 * t.nbytes for t in tensors)
 
     def weight_bytes(self, layers: range | None, backend: Backend) -> int:
         """The memory for the weights of a stage with these layers, or with None, of the encoder."""
@@ -108,12 +115,19 @@ class Target:
         return num_bytes + (0 if table is None else table.nbytes)
 
     def weights(self, backend: Backend) -> Weights:
-        return Weights(self.tensors(), backend)
+        return Weights(self.tensors(), backend, LinearMethod(self.quantization))
+
+    def read_head(self, token_ids: Tensor | None = None) -> Tensor:
+        """The LM head's rows for these tokens, or for all, for a drafter to use."""
+        spec, weights = self.spec, self.weights(META)
+        module = weights.under(spec.names.head)
+        head = weights.linear_method.load(module, spec.hidden_size, spec.vocab_size).matrix
+        return to_dense(head if token_ids is None else head[token_ids])
 
     def fetch_weights(self) -> None:
         """Download the weights if need be, and check their names and shapes against the config."""
         self.checkpoint.fetch_weights()
-        weights = Weights(self.tensors().meta_tensors(), META)
+        weights = Weights(self.tensors().meta_tensors(), META, LinearMethod(self.quantization))
         try:
             if "fc.weight" in weights:
                 raise CheckpointError(_IS_A_DRAFTER)
@@ -143,7 +157,6 @@ def _refuse_unknown(raw: dict[str, Any]) -> None:
         raise CheckpointError(
             f"it has the unsupported architecture {model_type!r}; supported: {', '.join(FAMILIES)}"
         )
-    refuse_quantised(raw)
 
 
 def _eos_ids(checkpoint: Checkpoint, config: Any) -> frozenset[int]:

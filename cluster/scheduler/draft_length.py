@@ -18,6 +18,7 @@ _PRIOR_ACCEPTANCE = 0.7  # assumed until some drafts have been verified
 _DECAY = 0.995  # each step multiplies the weight of earlier steps by this
 _MIN_GAIN = 1.05  # a draft that would gain less than this is seldom tried
 _FREE_TOKENS = 8  # until steps are timed, this many tokens are assumed to cost what one does
+_PRIOR_COST_RATIO = 1.06  # and drafting one more token is assumed to cost this
 _TRY_KNOWN_ONE_IN, _TRY_UNKNOWN_ONE_IN = 32, 4
 _MIN_SAMPLES, _MAX_SAMPLES = 13, 21
 _MIN_COST_RATIO = 1.02  # noise can hide a draft's cost, but no draft is free
@@ -51,7 +52,7 @@ class _CostRatio:
 
     def __init__(self, num_requests: int, length: int) -> None:
         num_tokens = (max(_FREE_TOKENS, num_requests * (n + 1)) for n in (length + 1, length))
-        self.factor = max(_MIN_COST_RATIO, truediv(*num_tokens))
+        self.factor = max(_PRIOR_COST_RATIO, truediv(*num_tokens))
         self.samples: deque[float] = deque(maxlen=_MAX_SAMPLES)
         self.measured_at = -1
 

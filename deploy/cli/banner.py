@@ -30,7 +30,7 @@ def ready(settings: Settings, summary: Summary, seconds: float, stays: bool = Tr
         *(f"  {notice}." for notice in summary.notices),
         *sorted({f"  Backend: {worker.kernels}." for worker in workers}),
         f"  A request may have {summary.max_model_len} tokens; "
-        f"the KV cache holds {config.capacity_tokens}.",
+        f"the KV cache holds {max(config.capacity_tokens, summary.max_model_len)}.",
         "",
         "Try it, and stop it with Ctrl-C:" if stays else "Try it:",
         "",

@@ -42,7 +42,7 @@ class Measured(NamedTuple):
 
 
 class LayoutCache:
-    """An image that is in the cache is neither decoded nor preprocessed again."""
+    """An image that is in the cache is not decoded again."""
 
     def __init__(self, model: MultimodalModel) -> None:
         self.model = model
@@ -92,7 +92,7 @@ class LayoutCache:
         pixels = decode_image(image_input.file.data, image_input.page)
         _, height, width = pixels.shape
         try:
-            layout = self.model.get_layout(self.model.preprocess(pixels, image_input.settings))
+            layout = self.model.measure(pixels, image_input.settings)
         except (ValueError, RuntimeError, ArithmeticError) as error:
             reason = first_line(error)
             raise ImageError(f"the model cannot take {width}x{height} pixels: {reason}") from None

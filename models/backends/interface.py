@@ -6,18 +6,26 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from eyrie.models.attention import CacheAccess, ForwardContext, HeadNorms
+from eyrie.models.attention import CacheAccess, ForwardContext, HeadNorms, Span
 from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import HeadShape, PagedKV
+from eyrie.models.quantization.matrix import Matrix
 from eyrie.models.rope import Rope, RopeSpec
-from eyrie.models.sampling import SamplingMetadata
+from eyrie.models.sampling import SamplingMetadata, SamplingTensors
 
 Linear = Callable[[Tensor], Tensor]
-LoadLinear = Callable[[str, int, int, bool], Linear]  # takes a name, features in and out, and bias
-ExpertMatrices = tuple[Tensor, Tensor]  # one expert's gate_up and down, each [out, in]
+ExpertMatrices = tuple[Matrix, Matrix]  # one expert's gate_up and down
 # Takes a list with an `AttentionMetadata` for each `CacheAccess`, and then the input tensors.
 ForwardPass = Callable[..., Sequence[Tensor]]
 Layers = Callable[[Tensor, ForwardContext], Tensor]
+
+
+class Kernel(nn.Module):
+    """A function in the place of a module of a transformers model."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.forward = function
 
 
 class Runner(Protocol):
@@ -34,7 +42,7 @@ class DenseLayer(NamedTuple):
     """The parts of a layer that has attention and a gated MLP, which a backend may fuse."""
 
     number: int
-    input_scale: Tensor
+    input_scale: Tensor | None
     qkv: Linear
     head_norms: HeadNorms | None
     rope: Rope
@@ -43,6 +51,34 @@ class DenseLayer(NamedTuple):
     gate_up: Linear
     down: Linear
     eps: float
+
+
+class DenseDrafter(NamedTuple):
+    """The parts of an EAGLE or Eagle-3 drafter with dense layers, which a backend may fuse."""
+
+    layers: Sequence[DenseLayer]
+    head: Linear
+    final_scale: Tensor | None
+    fc: Linear | None = None  # EAGLE's, over the embedding and the features
+    feature_scale: Tensor | None = None  # Eagle-3's norm of the features
+    norm_before_residual: bool = False
+    norm_output: bool = True
+    holds_window: bool = False
+
+
+class DraftChain(Protocol):
+    def __call__(
+        self,
+        spans: Sequence[Span],
+        num_drafts: int,
+        attended: Tensor,
+        hidden: Tensor,
+        params: SamplingTensors,
+    ) -> Tensor:
+        """Draft [sequences, num_drafts] tokens. Each span is that of a sequence's first draft.
+
+        `attended` and `hidden` are the inputs of the last layer's `finish`, and may be overwritten.
+        """
 
 
 class Backend(Protocol):
@@ -66,10 +102,15 @@ class Backend(Protocol):
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[list[int]]:
         """The same tokens as `sampling.sample` gives."""
 
+    def sample_drafts(
+        self, logits: Tensor, vocabulary: Tensor, params: SamplingTensors, position_offset: int
+    ) -> Tensor:
+        """`sampling.sample_drafts`, without waiting for the GPU."""
+
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         """The type in which `make_linear` keeps a matrix that is stored in this type."""
 
-    def make_linear(self, weight: Tensor, bias: Tensor | None) -> Linear: ...
+    def make_linear(self, weight: Matrix, bias: Tensor | None) -> Linear: ...
 
     def make_experts(self, matrices: Iterable[ExpertMatrices], num_experts: int) -> Experts: ...
 
@@ -82,5 +123,10 @@ class Backend(Protocol):
     def fuse_layers(self, layers: Sequence[DenseLayer], kv: PagedKV) -> Layers | None:
         """One call for consecutive layers with one RoPE, or None if there is no such kernel."""
 
-    def patch_vision_tower(self, tower: nn.Module, load_linear: LoadLinear) -> None:
-        """Replace modules of a transformers model with kernels, before its weights are loaded."""
+    def fuse_drafter(
+        self, drafter: DenseDrafter, embeddings: Tensor, vocabulary: Tensor, kv: PagedKV
+    ) -> DraftChain | None:
+        """One call for a whole chain of drafts, or None if there is no such kernel."""
+
+    def patch_vision_tower(self, tower: nn.Module) -> None:
+        """Replace a transformers model's norms, activations and attention with kernels."""

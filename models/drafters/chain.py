@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from eyrie.models.attention import AttentionMetadata, CacheAccess, ForwardContext, Span
+from eyrie.models.backends.interface import DenseDrafter, DenseLayer, DraftChain
 from eyrie.models.drafters.interface import DraftBlock
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.decoder_layer import DecoderLayer
@@ -16,6 +17,7 @@ from eyrie.models.layers.embedding import Embedding
 from eyrie.models.layers.norm import Norm, RMSNorm
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import SupportsMultiModalEmbeddings
+from eyrie.models.sampling import SamplingTensors
 from eyrie.models.spec import DecoderSpec
 
 TARGET_NORM = "target_norm"  # the name under which a drafter borrows the target's final norm
@@ -40,6 +42,9 @@ class DraftNetwork(Protocol):
     def logits_and_features(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The logits over the draft vocabulary, and the features for the next step."""
 
+    def as_dense(self, layers: Sequence[DenseLayer]) -> DenseDrafter:
+        """The network's parts for `Backend.fuse_drafter`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ChainSpec:
@@ -63,7 +68,7 @@ class ChainSpec:
 
 
 class EagleDrafter:
-    """Drafts greedily. It embeds an image's placeholder token, and takes no image embeddings."""
+    """It embeds an image's placeholder token, and takes no image embeddings."""
 
     def __init__(self, weights: Weights, spec: ChainSpec, num_pages: int, page_size: int) -> None:
         self._spec, self._device_config = spec, weights.device_config
@@ -81,24 +86,23 @@ class EagleDrafter:
         )
         self._extend = self._backend.make_runner(self._extend_forward)
         self._draft = self._backend.make_runner(self._draft_forward)
+        self.draft_chain: DraftChain = self._fuse() or self._draft_one_by_one
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
-        unfinished = self._extend(
+        attended, hidden = self._extend(
             [CacheAccess(self._kv, block.spans)], block.aux_hidden_states, self.embed(block)
         )
         offsets = list(accumulate([0, *(span.length for span in block.spans)]))
         order, drafted = [], []
-        # They differ only at a completion's end.
+        # The counts differ only at a completion's end.
         for count in sorted(set(block.num_proposals) - {0}):
             chosen = [i for i, wanted in enumerate(block.num_proposals) if wanted == count]
             newest = self._device_config.indices(
                 [offsets[i] + block.num_valid[i] - 1 for i in chosen]
             )
-            accesses = [
-                CacheAccess(self._kv, [self._draft_span(block, i, n) for i in chosen])
-                for n in range(1, count)
-            ]
-            (drafts,) = self._draft(accesses, *(part[newest] for part in unfinished))
+            spans = [self._first_draft_span(block, i) for i in chosen]
+            params = SamplingTensors.of([block.sampling[i] for i in chosen], self._device_config)
+            drafts = self.draft_chain(spans, count, attended[newest], hidden[newest], params)
             order += chosen
             drafted.append(drafts.flatten())
         # The step's only wait for the GPU.
@@ -124,16 +128,44 @@ class EagleDrafter:
             *self._attend(all_metadata[0], self.network.features(aux_hidden_states), embeddings)
         ]
 
+    def _fuse(self) -> DraftChain | None:
+        layers = [dense for layer in self.network.layers if (dense := layer.as_dense())]
+        if len(layers) < len(self.network.layers) or len({layer.rope for layer in layers}) > 1:
+            return None
+        dense_drafter = self.network.as_dense(layers)._replace(holds_window=self._spec.holds_window)
+        tables = self._embedding.table, self._target_ids
+        return self._backend.fuse_drafter(dense_drafter, *tables, self._kv)
+
+    def _draft_one_by_one(
+        self,
+        spans: Sequence[Span],
+        num_drafts: int,
+        attended: Tensor,
+        hidden: Tensor,
+        params: SamplingTensors,
+    ) -> Tensor:
+        def after(span: Span, count: int) -> Span:
+            lag = span.window_lag + count * self._spec.holds_window
+            return span._replace(start=span.start + count, window_lag=lag)
+
+        accesses = [
+            CacheAccess(self._kv, [after(span, n) for span in spans]) for n in range(num_drafts - 1)
+        ]
+        return self._draft(accesses, attended, hidden, *params)[0]
+
     def _draft_forward(
-        self, all_metadata: Sequence[AttentionMetadata], attended: Tensor, hidden: Tensor
+        self,
+        all_metadata: Sequence[AttentionMetadata],
+        attended: Tensor,
+        hidden: Tensor,
+        *sampling: Tensor,
     ) -> list[Tensor]:
         """Draft one token for each sequence, and one more for each entry of `all_metadata`."""
-        drafts = []
-        for metadata in [*all_metadata, None]:
-            logits, features = self.network.logits_and_features(
-                self.network.layers[-1].finish(attended, hidden)
-            )
-            drafts.append(self._target_ids[logits.max(-1).indices])
+        drafts, params = [], SamplingTensors(*sampling)
+        for number, metadata in enumerate([*all_metadata, None]):
+            finished = self.network.layers[-1].finish(attended, hidden)
+            logits, features = self.network.logits_and_features(finished)
+            drafts.append(self._backend.sample_drafts(logits, self._target_ids, params, number))
             if metadata:
                 attended, hidden = self._attend(metadata, features, self._embedding(drafts[-1]))
         return [torch.stack(drafts, 1)]
@@ -150,11 +182,10 @@ class EagleDrafter:
             attended = layer.mixer.mix(layer.input_norm(hidden), context)
         return attended, hidden
 
-    def _draft_span(self, block: DraftBlock, index: int, num_drafted: int) -> Span:
+    def _first_draft_span(self, block: DraftBlock, index: int) -> Span:
         span = block.spans[index]
-        start = span.start + block.num_valid[index] + num_drafted - 1
-        lag = num_drafted if self._spec.holds_window else 0
-        return span._replace(start=start, length=1, window_lag=lag)
+        start = span.start + block.num_valid[index]
+        return span._replace(start=start, length=1, window_lag=int(self._spec.holds_window))
 
 
 class MultimodalEagleDrafter(EagleDrafter, SupportsMultiModalEmbeddings):

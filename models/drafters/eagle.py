@@ -1,13 +1,15 @@
 """The first EAGLE: a few ordinary layers predict the hidden state that the LM head will read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from eyrie.models.backends.interface import DenseDrafter, DenseLayer
 from eyrie.models.drafters.chain import ChainSpec
 from eyrie.models.layers.decoder_layer import DecoderLayer
-from eyrie.models.layers.norm import Norm, RMSNorm, identity
+from eyrie.models.layers.norm import Norm, RMSNorm, identity, scale_of
 from eyrie.models.loading.weights import Weights
 
 
@@ -42,3 +44,6 @@ class EagleNetwork:
     def logits_and_features(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         features = self._norm(hidden)
         return self._head(features), features
+
+    def as_dense(self, layers: Sequence[DenseLayer]) -> DenseDrafter:
+        return DenseDrafter(layers, self._head, scale_of(self._norm), fc=self._fc)

@@ -1,10 +1,12 @@
 """Eagle-3: its first layer reads several of the target's hidden states and the next token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from eyrie.models.backends.interface import DenseDrafter, DenseLayer
 from eyrie.models.drafters.chain import ChainSpec
 from eyrie.models.errors import CheckpointError
 from eyrie.models.layers.decoder_layer import DecoderLayer
@@ -90,3 +92,13 @@ class Eagle3Network:
     def logits_and_features(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._norm(hidden)
         return self._head(normed), normed if self._spec.norm_output else hidden
+
+    def as_dense(self, layers: Sequence[DenseLayer]) -> DenseDrafter:
+        return DenseDrafter(
+            layers,
+            self._head,
+            self._norm.scale,
+            feature_scale=self._feature_norm.scale,
+            norm_before_residual=self._spec.norm_before_residual,
+            norm_output=self._spec.norm_output,
+        )

@@ -10,6 +10,7 @@ from eyrie.models.attention import Span
 from eyrie.models.backends.interface import Backend
 from eyrie.models.kv_cache import AttentionRange
 from eyrie.models.multimodal import ImageEmbeddings
+from eyrie.models.sampling import SamplingMetadata
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class DraftBlock:
     num_proposals: Sequence[int]
     aux_hidden_states: Tensor  # [tokens, auxiliary layers * the target's hidden size]
     next_token_ids: Tensor  # [tokens]
+    sampling: Sequence[SamplingMetadata]  # how the target will sample at each span's first draft
     images: ImageEmbeddings | None = None  # for `next_token_ids`, if the drafter takes them
 
 

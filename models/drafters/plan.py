@@ -25,7 +25,8 @@ from eyrie.models.drafters.validate import check_dimensions, check_tensors
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.kv_cache import AttentionRange
 from eyrie.models.kv_layout import KVLayout
-from eyrie.models.loading.checkpoint import Checkpoint, refuse_quantised
+from eyrie.models.loading.checkpoint import Checkpoint
+from eyrie.models.loading.linear_method import LinearMethod
 from eyrie.models.loading.weights import Weights
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.target import Target
@@ -56,7 +57,7 @@ class EaglePlan:
             checkpoint.fetch_weights()
             tensors = checkpoint.tensors(_RENAMES)
             drafter_config = _read(checkpoint, target.spec, tensors, aux_layer_ids)
-            check_tensors(drafter_config.spec, tensors)
+            check_tensors(drafter_config.spec, tensors, drafter_config.quantization)
         return cls(checkpoint, target, drafter_config)
 
     @property
@@ -94,13 +95,11 @@ class EaglePlan:
             borrowed["d2t"] = torch.zeros(size, dtype=torch.int64)
         if "embed_tokens.weight" not in own:
             borrowed["embed_tokens.weight"] = target_weights[f"{names.embeddings}.weight"]
-        if "lm_head.weight" not in own:
-            method, spec = target_weights.linear_method, self.target.spec
-            head = method.load(target_weights.stored, names.head, spec.hidden_size, spec.vocab_size)
-            if "d2t" in own:
-                head = method.select_outputs(head, target_ids(own["d2t"]))
-            borrowed |= method.as_tensors(head, "lm_head")
-        return Weights(ChainMap(borrowed, own), backend)  # type: ignore[arg-type]
+        if not any(name.startswith("lm_head.") for name in own):
+            vocabulary = target_ids(own["d2t"]) if "d2t" in own else None
+            borrowed["lm_head.weight"] = self.target.read_head(vocabulary)
+        method = LinearMethod(self.drafter_config.quantization)
+        return Weights(ChainMap(borrowed, own), backend, method)  # type: ignore[arg-type]
 
 
 def bundled_for(target: Target) -> Checkpoint | None:
@@ -134,8 +133,8 @@ def _read(
         raw, reader = specforge.with_usual_meanings(raw, stored_names), flat_eagle3.read
     else:
         reader = flat_eagle.read
-    refuse_quantised(raw)
-    drafter_config = reader(raw, target, tensors)
+    quantization = checkpoint.quantization(raw)
+    drafter_config = replace(reader(raw, target, tensors), quantization=quantization)
     if aux_layer_ids:
         drafter_config = replace(
             drafter_config,

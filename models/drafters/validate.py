@@ -9,13 +9,16 @@ from torch import Tensor
 from eyrie.models.backends.select import META
 from eyrie.models.drafters.chain import TARGET_NORM, ChainSpec, EagleDrafter, target_ids
 from eyrie.models.errors import CheckpointError
+from eyrie.models.loading.linear_method import LinearMethod
 from eyrie.models.loading.tensor_files import TensorFiles
 from eyrie.models.loading.weights import Weights
+from eyrie.models.quantization.config import QuantizationConfig
 from eyrie.models.spec import DecoderSpec
 
 logger = logging.getLogger(__name__)
 
 _LEFT_FROM_TRAINING = ("t2d", "verifier_", ".inv_freq")
+_LEFT_FROM_QUANTIZATION = ("_scale", "_zero_point", ".weight_shape", ".g_idx")
 
 
 def check_dimensions(spec: ChainSpec, target: DecoderSpec) -> None:
@@ -43,15 +46,18 @@ def check_dimensions(spec: ChainSpec, target: DecoderSpec) -> None:
         raise CheckpointError("; ".join(mismatches))
 
 
-def check_tensors(spec: ChainSpec, tensors: TensorFiles) -> None:
+def check_tensors(
+    spec: ChainSpec, tensors: TensorFiles, quantization: QuantizationConfig | None
+) -> None:
     hidden_size, vocab_size = spec.decoder.hidden_size, spec.decoder.vocab_size
     if "mask_hidden" in tensors:
         raise CheckpointError("it is a parallel drafter (P-EAGLE), which is not supported")
     _check_vocabulary(spec, tensors)
-    for name in ("embed_tokens.weight", "lm_head.weight"):
-        if name not in tensors and hidden_size != spec.target_size:
+    modules = {name.partition(".")[0] for name in tensors}
+    for name in ("embed_tokens", "lm_head"):
+        if name not in modules and hidden_size != spec.target_size:
             raise CheckpointError(
-                f"it has no {name}, and at width {hidden_size} "
+                f"it has no {name}.weight, and at hidden size {hidden_size} "
                 f"cannot borrow one of {spec.target_size}"
             )
     borrowed = {
@@ -64,9 +70,10 @@ def check_tensors(spec: ChainSpec, tensors: TensorFiles) -> None:
         {name: torch.empty(shape, device="meta") for name, shape in borrowed.items()}
     )
     tracked.update(tensors.meta_tensors())
-    EagleDrafter(Weights(tracked, META), spec, num_pages=1, page_size=1)
+    EagleDrafter(Weights(tracked, META, LinearMethod(quantization)), spec, num_pages=1, page_size=1)
     unread = (name for name in tensors if name not in tracked.read)
-    if unused := [name for name in unread if not any(m in name for m in _LEFT_FROM_TRAINING)]:
+    harmless = _LEFT_FROM_TRAINING + _LEFT_FROM_QUANTIZATION * bool(quantization)
+    if unused := [name for name in unread if not any(part in name for part in harmless)]:
         logger.warning(
             "The drafter's config has no use for its tensors %s, so it may draft badly", unused
         )

@@ -15,7 +15,8 @@ from eyrie.models.kv_cache import AttentionRange
 from eyrie.models.layers.mlp import DenseMlpSpec
 from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
-from eyrie.models.multimodal import ImageSettings, MultimodalModel
+from eyrie.models.media.decode import Pixels
+from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
 from eyrie.models.rope import QueryScaling, RopeSpec
 from eyrie.models.spec import DecoderSpec, Mlp, TensorNames
 
@@ -66,7 +67,7 @@ class MoeSpec:
 
     def load(self, layer: Weights, hidden_size: int) -> Mlp:
         weights, size = layer.under("feed_forward"), self.intermediate_size
-        router = weights.linear(hidden_size, {"router": self.num_experts})
+        router = weights.router(hidden_size, "router", self.num_experts)
         shared = DenseMlpSpec(size, name="shared_expert").load(weights, hidden_size)
         experts = load_experts(
             weights.under("experts"), self.num_experts, hidden_size, size, is_transposed=True
@@ -94,6 +95,10 @@ class Llama4(MultimodalModel):
         num_tiles = max(1, max_embeddings // per_tile - 1)  # one more shows the whole image
         most = settings.get("max_patches") or self.processor.image_processor.max_patches
         return settings | {"max_patches": min(num_tiles, most)}
+
+    def measure(self, pixels: Pixels, settings: ImageSettings) -> ImageLayout:
+        """This processor chooses its tiles with tensors on the image's device, so it needs data."""
+        return self.get_layout(self.preprocess(pixels, settings))
 
     def encode(self, inputs: Any) -> Tensor:
         # One tile at a time keeps the memory of a large image to that of a small one.

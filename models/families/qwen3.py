@@ -52,7 +52,7 @@ class MoeSpec:
         return self.top_k * self.intermediate_size
 
     def load(self, layer: Weights, hidden_size: int) -> Mlp:
-        router = layer.linear(hidden_size, {"mlp.gate": self.num_experts})
+        router = layer.router(hidden_size, "mlp.gate", self.num_experts)
         stored = layer.under("mlp.experts")
         # Checkpoints store the stacks either way round. As in transformers, the shape tells which.
         is_transposed = "down_proj" in stored and stored["down_proj"].shape[-2] != hidden_size

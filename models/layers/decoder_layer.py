@@ -6,7 +6,7 @@ from eyrie.models.attention import ForwardContext
 from eyrie.models.backends.interface import DenseLayer
 from eyrie.models.layers.attention import Attention
 from eyrie.models.layers.mlp import GatedMlp
-from eyrie.models.layers.norm import Norm, RMSNorm, identity
+from eyrie.models.layers.norm import Norm, RMSNorm, identity, scale_of
 from eyrie.models.loading.weights import Weights
 from eyrie.models.spec import DecoderSpec
 
@@ -35,9 +35,9 @@ class DecoderLayer:
 
     def as_dense(self) -> DenseLayer | None:
         """The layer's parts for `Backend.fuse_layers`, or None if it has parts of other kinds."""
-        match self.input_norm, self.mixer, self._mlp:
-            case RMSNorm() as norm, Attention() as attention, GatedMlp() as mlp:
+        match self.mixer, self._mlp:
+            case Attention() as attention, GatedMlp() as mlp:
                 parts = attention.qkv, attention.head_norms, attention.rope, attention.out
-                mlp_parts = self._mlp_norm.scale, mlp.gate_up, mlp.down
-                return DenseLayer(self.number, norm.scale, *parts, *mlp_parts, norm.eps)
+                mlp_parts = self._mlp_norm.scale, mlp.gate_up, mlp.down, self._mlp_norm.eps
+                return DenseLayer(self.number, scale_of(self.input_norm), *parts, *mlp_parts)
         return None

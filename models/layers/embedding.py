@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from eyrie.models.layers.norm import RMSNorm
+from eyrie.models.loading.linear_method import read_floats
 from eyrie.models.loading.weights import Weights
 from eyrie.models.spec import DecoderSpec
 
@@ -11,12 +12,12 @@ class Embedding:
     """The table stays in its stored type. Only the rows that are looked up are converted."""
 
     def __init__(self, weights: Weights, name: str, spec: DecoderSpec) -> None:
-        table = weights.stored(f"{name}.weight", spec.vocab_size, spec.hidden_size)
-        self._table = table.to(weights.device_config.device)
+        table = read_floats(weights, f"{name}.weight", spec.vocab_size, spec.hidden_size)
+        self.table = table.to(weights.device_config.device)
         self._dtype = weights.device_config.dtype
 
     def __call__(self, token_ids: Tensor) -> Tensor:
-        return self._table.index_select(0, token_ids).to(self._dtype)
+        return self.table.index_select(0, token_ids).to(self._dtype)
 
 
 class LMHead:

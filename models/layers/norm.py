@@ -25,3 +25,7 @@ class RMSNorm:
     def add_and_norm(self, residual: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The sum of the two tensors, and its norm."""
         return self._backend.add_and_norm(residual, hidden, self.scale, self.eps)
+
+
+def scale_of(norm: Norm) -> Tensor | None:
+    return norm.scale if isinstance(norm, RMSNorm) else None

@@ -11,6 +11,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.loading.tensor_files import Renames, TensorFiles
+from eyrie.models.quantization.config import MODELOPT_FILE, QuantizationConfig, read_quantization
 
 # The options for loading a tokenizer or a processor.
 LOAD_OPTIONS: dict[str, Any] = {
@@ -91,6 +92,10 @@ class Checkpoint:
             raise CheckpointError(f"{filename} of {self.name} is not a JSON object")
         return content
 
+    def quantization(self, config: dict[str, Any]) -> QuantizationConfig | None:
+        modelopt_file = self.read_json(MODELOPT_FILE) if self.has(MODELOPT_FILE) else None
+        return read_quantization(config, modelopt_file)
+
     def tensors(self, renames: Renames = ()) -> TensorFiles:
         for name in self.weight_files:
             if paths := self._list_shards(name):
@@ -110,18 +115,6 @@ class Checkpoint:
         if not isinstance(shards, dict):
             raise CheckpointError(f"{index} of {self.name} has no weight_map")
         return [self.folder / shard for shard in sorted(set(map(str, shards.values())))]
-
-
-def refuse_quantised(config: dict[str, Any]) -> None:
-    for section in (config, config.get("text_config")):
-        if not isinstance(section, dict):
-            continue
-        if scheme := section.get("quantization_config") or section.get("quantization"):
-            method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
-            raise CheckpointError(
-                f"it is quantised ({method or 'method not stated'}), which is not supported; "
-                "use a float32, bfloat16 or float16 checkpoint"
-            )
 
 
 def _download(name: str, files: _Files, revision: str | None = None) -> Path:

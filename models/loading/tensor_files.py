@@ -1,8 +1,8 @@
 """A checkpoint's tensors by name. Only those that are looked up are read."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from zipfile import is_zipfile
@@ -69,17 +69,31 @@ class TensorFiles(Mapping[str, Tensor]):
 
 
 def _list_safetensors(path: Path) -> dict[str, _Entry]:
-    def read(name: str) -> Tensor:
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+    """The library only validates the file.
 
-    with safe_open(path, "pt") as file:
-        views = {name: file.get_slice(name) for name in file.offset_keys()}
-        return {
-            name: _Entry(view.get_shape(), _getdtype(view.get_dtype()), partial(read, name))
-            for name, view in sorted(views.items())
-        }
+    It parses the header each time that it opens one, which for a quantised model's 70,000 tensors
+    would take most of an hour. And a file that stayed open would keep all that was read in memory.
+    """
+    with safe_open(path, "pt"), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    header.pop("__metadata__", None)
+
+    def entry(dtype: torch.dtype, shape: list[int], start: int, stop: int) -> _Entry:
+        def read() -> Tensor:
+            mapped = torch.from_file(str(path), False, data_start + stop, dtype=torch.uint8)
+            raw, is_aligned = (
+                mapped[data_start + start :],
+                (data_start + start) % dtype.itemsize == 0,
+            )
+            return (raw if is_aligned else raw.clone()).view(dtype).view(shape)
+
+        return _Entry(shape, dtype, read)
+
+    return {
+        name: entry(_getdtype(each["dtype"]), each["shape"], *each["data_offsets"])
+        for name, each in sorted(header.items())
+    }
 
 
 def _list_pickle(path: Path) -> dict[str, _Entry]:

@@ -6,10 +6,10 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from eyrie.models.backends.interface import Backend, Linear
+from eyrie.models.backends.interface import Backend, Kernel, Linear
 from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError
-from eyrie.models.loading.linear_method import LinearMethod
+from eyrie.models.loading.linear_method import LinearMethod, fuse, read_floats
 
 
 @dataclass(frozen=True)
@@ -56,20 +56,23 @@ class Weights:
     ) -> Linear:
         """One fused layer for all the named modules. `order` permutes its outputs."""
         method, modules = self.linear_method, out_features_by_module.items()
-        fused = method.fuse(
-            [method.load(self.stored, n, in_features, out, bias) for n, out in modules]
-        )
-        if order is not None:
-            fused = method.select_outputs(fused, order)
-        return method.build(fused, self.backend)
+        fused = fuse([method.load(self.under(n), in_features, out, bias) for n, out in modules])
+        return method.build(fused if order is None else fused.select_outputs(order), self.backend)
+
+    def router(self, in_features: int, name: str, num_experts: int) -> Linear:
+        """It is never quantised at load: it is small, and rounding would change its choices."""
+        exact = replace(self, linear_method=replace(self.linear_method, may_quantize=False))
+        return exact.linear(in_features, {name: num_experts})
 
     def load_vision_tower(self, module: nn.Module) -> None:
         """Load a transformers module, which may have been built on the meta device."""
-        self.backend.patch_vision_tower(
-            module, lambda name, size, out, bias: self.linear(size, {name: out}, bias)
-        )
+        for name, part in list(module.named_modules()):
+            if name and type(part) is nn.Linear:
+                shape = part.in_features, {name: part.out_features}
+                module.set_submodule(name, Kernel(self.linear(*shape, part.bias is not None)))
+        self.backend.patch_vision_tower(module)
         state = {
-            name: self.device_config.put(self.stored(name, *tensor.shape))
+            name: self.device_config.put(read_floats(self, name, *tensor.shape))
             for name, tensor in module.state_dict().items()
         }
         module.load_state_dict(state, assign=True)

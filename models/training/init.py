@@ -56,7 +56,7 @@ class DraftInit:
         tensors = {
             "embed_tokens.weight": target_tensors[f"{names.embeddings}.weight"],
             "norm.weight": target_tensors[f"{names.final_norm}.weight"],
-            "lm_head.weight": target_tensors[f"{names.head}.weight"][vocabulary],
+            "lm_head.weight": target.read_head(vocabulary),
         }
         return cls(config, vocabulary, tensors)
 
@@ -66,6 +66,8 @@ class DraftInit:
         spec, tensors = plan.drafter_config.spec, plan.weights(META).tensors
         if not isinstance(spec, Eagle3Spec) or spec.decoder.num_layers != 1:
             raise CheckpointError(f"cannot continue {plan.name}: only a one-layer Eagle-3 can be")
+        if plan.drafter_config.quantization:
+            raise CheckpointError(f"cannot continue {plan.name}: it is quantised; use its original")
         raw = plan.checkpoint.read_json()
         is_flat = not speculators.recognises(raw)
         layers = stored_layers(raw, list(tensors)) if is_flat else raw["transformer_layer_config"]
@@ -78,21 +80,17 @@ class DraftInit:
         )
         if config.describe(plan.target.spec) != spec:
             raise CheckpointError(
-                f"cannot continue {plan.name}: the speculators format has no room for three-axis "
-                "positions, a bias in fc, another hidden size or a drafter without auxiliary layers"
+                f"cannot continue {plan.name}: the speculators format has no room for M-RoPE, "
+                "a bias in fc, another hidden size or a drafter without auxiliary layers"
             )
         return cls(config, target_ids(tensors["d2t"]), tensors)
 
     def with_vocabulary(self, vocabulary: Tensor, target: Target) -> Self:
         """Change the draft vocabulary, unless the drafter has trained an LM head of its own."""
-        target_tensors = target.tensors()[f"{target.spec.names.head}.weight"]
-        if (
-            not target_tensors[self.vocabulary]
-            .bfloat16()
-            .equal(self.tensors["lm_head.weight"].bfloat16())
-        ):
+        own_head = self.tensors["lm_head.weight"].bfloat16()
+        if not target.read_head(self.vocabulary).bfloat16().equal(own_head):
             return self
-        tensors = {**self.tensors, "lm_head.weight": target_tensors[vocabulary]}
+        tensors = {**self.tensors, "lm_head.weight": target.read_head(vocabulary)}
         return replace(self, vocabulary=vocabulary, tensors=tensors)
 
 

@@ -6,8 +6,10 @@ from collections import Counter
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from scipy.stats import chisquare
 
+from eyrie.models.device import DeviceConfig
 from tests.kit import tiny
 from tests.kit.oracle import PlainEagle3, assert_same, oracle_for
 from tests.kit.rig import Rig, Scripted, output
@@ -74,6 +76,35 @@ def test_draft_logits_equal_the_reference_after_any_number_of_accepted_drafts(
         request.drafts = [(t + (j >= num_right)) % tiny.VOCAB_SIZE for j, t in enumerate(drafts)]
         rig.step()
         assert len(request.token_ids) == known + num_right + 1
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+@pytest.mark.parametrize("filters", [{}, {"top_k": 5}, {"top_p": 0.3}, {"min_p": 0.5}], ids=str)
+def test_drafts_use_the_noise_of_the_positions_that_will_verify_them(tmp_path, dtype, filters):
+    """Both models have the same logits whatever the text, so every draft must be accepted."""
+    model = tiny.write_llama(tmp_path / "target", num_hidden_layers=1)
+    drafter = tiny.write_drafter(
+        tmp_path / "drafter",
+        (0, 1),
+        without=["d2t", "lm_head.weight"],
+        draft_vocab_size=tiny.VOCAB_SIZE,
+    )
+    for folder in model, drafter:
+        tensors = load_file(folder / "model.safetensors")
+        for name, tensor in tensors.items():
+            if name.endswith(("embed_tokens.weight", "norm.weight")):
+                tensor.fill_(1)
+            elif name.endswith(("o_proj.weight", "down_proj.weight", "fc.weight")):
+                tensor.zero_()
+        if "fc.weight" in tensors:
+            tensors["fc.weight"][:, : tiny.WIDTH] = torch.eye(tiny.WIDTH)
+        save_file(tensors, folder / "model.safetensors")
+    rig = Rig(model, drafter, device_config=DeviceConfig.on_cpu(dtype))
+    options = {"temperature": 0.8, "max_tokens": 21, "ignore_eos": True, **filters}
+    requests = [rig.add("Hi" * seed, seed=seed, **options) for seed in (1, 2)]
+    rig.run()
+    assert len(set(output(requests[0]))) > 1 and output(requests[0]) != output(requests[1])
+    assert rig.stats.accepted_tokens == rig.stats.draft_tokens == 2 * 15
 
 
 def test_draft_logits_are_the_same_after_a_prefix_hit_and_in_a_batch(vision_model, drafter, oracle):

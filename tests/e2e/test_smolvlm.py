@@ -1,10 +1,17 @@
 """The real model and the bundled drafter, in one process."""
 
-import pytest
+import shutil
 
+import pytest
+import torch
+
+from eyrie.cluster.settings import DEFAULT_MODEL, ONE_TILE
 from eyrie.models.drafters.plan import BUNDLED
+from eyrie.models.loading.checkpoint import Checkpoint
 from tests.kit.oracle import Oracle
-from tests.kit.real import PROMPTS, real_oracle
+from tests.kit.quality import complete, completion_logprobs, divergence
+from tests.kit.quantized import FORMATS, formats, write_quantized
+from tests.kit.real import CAT, PROMPTS, ROCKET, real_oracle
 from tests.kit.rig import Rig, output
 from tests.kit.server import PHOTOS
 from tests.kit.tiny import shuffle_drafter
@@ -48,3 +55,28 @@ def test_the_bundled_drafter_clears_a_floor_that_shuffled_weights_fail(tmp_path)
     shuffle_drafter(BUNDLED, tmp_path)
     assert mean_acceptance_length(tmp_path) < 1.7 <= mean_acceptance_length(DEFAULT)
     assert sum(path.stat().st_size for path in BUNDLED.iterdir()) < 25e6
+
+
+def test_int8_stays_within_its_divergence():
+    requests = complete(
+        [(CAT, "Describe this image in detail."), (ROCKET, "What is going on?")], 64
+    )
+    logprobs = (completion_logprobs(requests, quantization=name) for name in (None, "int8"))
+    assert 0 < divergence(*logprobs)[0] <= 0.004
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_quantised_format_equals_its_dequantised_self(tmp_path, name):
+    format, source = (
+        formats(group_size=64, block=(128, 128))[name],
+        Checkpoint.find(DEFAULT_MODEL).folder,
+    )
+    quantized, dequantized = write_quantized(source, tmp_path, format)
+    (request,) = requests = complete([(CAT, "What is this?")], 8)
+    expected, _ = Oracle(dequantized, **ONE_TILE).forward(
+        (CAT, "What is this?"), output(request)[:-1]
+    )
+    actual = completion_logprobs(requests, model=str(quantized))
+    torch.testing.assert_close(actual, expected[-len(actual) :].log_softmax(-1), atol=2e-3, rtol=0)
+    shutil.rmtree(tmp_path)  # a gigabyte

@@ -16,10 +16,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import yaml
+from eyrie.deploy.training import command
 
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.cli import main
-from eyrie.deploy.training import command
 from eyrie.models.training.trainer import Trainer
 from tests.kit import tiny
 

@@ -13,9 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from eyrie.models.backends.select import select_backend
-from eyrie.models.backends.triton.kernels import elementwise, moe
+from eyrie.models.backends.triton.kernels import elementwise, moe, sampling
 from eyrie.models.kv_cache import AttentionRange
-from eyrie.models.sampling import SamplingMetadata
+from eyrie.models.sampling import SamplingMetadata, SamplingTensors
+from tests.kit.matrices import random_matrix
 from tests.kit.triton_device import TRITON
 from tests.models.backends.test_triton import DECODING, PREFILL, attend, noise
 
@@ -55,4 +56,12 @@ if __name__ == "__main__":
     for count in (1, 512, 2048):  # one for each shape of tile
         groups = moe.group_by_expert(stack.new_empty(count, 8, dtype=torch.int64), len(stack))
         moe.grouped_matmul(stack.new_empty(count, 8, 2048), stack, groups)
+    backend = select_backend(device_config)
+    params = SamplingTensors.of([SamplingMetadata(range(2), 1, 0.5, 0, 0)], device_config)
+    sampling._choose(hidden, torch.arange(4096), params, params.floats, 1)
+    for kind in "int4 with zero points", "fp8", "fp4":
+        matrix = random_matrix(kind, 256, 256, 128)
+        for count in (1, 64):
+            backend.make_linear(matrix, None)(hidden.new_empty(count, 256))
+    moe.grouped_matmul(stack.new_empty(2048, 8, 256), matrix.map(lambda t: t[None]), groups)
     print(json.dumps(shared_memory))

@@ -62,15 +62,15 @@ class Oracle:
             if name in inputs:
                 inputs[name] = torch.cat([inputs[name], more], 1)
         decoder = self.decoder
-        aux_layer_ids = []
+        hidden_states = []
         hooks = [
-            module.register_forward_pre_hook(lambda _, given: aux_layer_ids.append(given[0][0]))
+            module.register_forward_pre_hook(lambda _, given: hidden_states.append(given[0][0]))
             for module in [*decoder.layers, decoder.norm]
         ]
         logits = self.model(**inputs).logits[0]
         for hook in hooks:
             hook.remove()
-        return logits, aux_layer_ids
+        return logits, hidden_states
 
     @cache  # noqa: B019 - an oracle lives as long as the tests do
     def greedy(self, parts, max_tokens):
@@ -114,16 +114,15 @@ class PlainEagle3:
             "lm_head.weight", model.get_output_embeddings().weight.data[self.target_ids]
         )
 
-    def draft(self, aux_layer_ids, token_ids, count, embeddings=None):
+    def draft(self, hidden_states, token_ids, count, embeddings=None):
         """Logits for `count` drafts after `token_ids`. `embeddings` stands in for theirs."""
         table = self.tensors["embed_tokens.weight"]
         aux_hidden_states = [
-            aux_layer_ids[at] for at in self.config["eagle_aux_hidden_state_layer_ids"]
+            hidden_states[at] for at in self.config["eagle_aux_hidden_state_layer_ids"]
         ]
         if self.config.get("fc_norm"):
             aux_hidden_states = [
-                self._norm(f"fc_norm.{at}", aux_index)
-                for at, aux_index in enumerate(aux_hidden_states)
+                self._norm(f"fc_norm.{at}", part) for at, part in enumerate(aux_hidden_states)
             ]
         aux_hidden_states = torch.cat(aux_hidden_states, -1)[: len(token_ids) - 1]
         if self.config.get("norm_before_fc"):

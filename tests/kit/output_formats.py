@@ -97,7 +97,7 @@ class Answer:
     """The form of one request's answer, used as the engine uses it."""
 
     def __init__(self, template="", marker_kind="special", prompt="", settings=None, **fields):
-        self.tokenizer, self._guide = tokenizers_with(marker_kind)
+        self.tokenizer, self._matcher = tokenizers_with(marker_kind)
         body = ChatBody.parse({"messages": [{"role": "user", "content": "?"}], **fields})
         output_format = _output_format(template, marker_kind, **settings or {})
         self._vocabulary = _vocabulary(marker_kind)
@@ -144,7 +144,7 @@ class Answer:
     @cached_property
     def _first_matcher(self):
         matcher = LLMatcher(
-            self._guide, self.constraints.grammar, log_level=0, limits=GRAMMAR_LIMITS
+            self._matcher, self.constraints.grammar, log_level=0, limits=GRAMMAR_LIMITS
         )
         assert not matcher.is_error(), matcher.get_error()
         return matcher

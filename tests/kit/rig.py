@@ -61,7 +61,7 @@ def _prepare(model, drafter):
 
 
 def make_plan(model, drafter="none", cuts=(), **changes):
-    """`drafter` is a folder or a plan. `changes` are to the blueprint or to its limits."""
+    """`drafter` is a folder or a plan. `changes` are to the plan or its scheduler's config."""
     is_plan = hasattr(drafter, "load")
     plan, input_processor = _prepare(model, "none" if is_plan else drafter)
     drafter = drafter if is_plan else plan.drafter
@@ -107,6 +107,7 @@ class Rig:
                     "logits_and_features",
                     lambda _, r: self.draft_logits.append(r[0]),
                 )
+                _compare_fused_chain(worker.drafter)
 
     def add(self, *parts, **options):
         request = admit(self.input_processor, *parts, **options)
@@ -146,6 +147,26 @@ def _watch(owner, name, probe):
         return result
 
     setattr(owner, name, watched)
+
+
+def _compare_fused_chain(drafter):
+    """A fused chain shows no logits. So the unfused one runs too, and must give the same bits."""
+    fused, unfused = drafter.draft_chain, drafter._draft_one_by_one
+    if fused == unfused:
+        return
+
+    def written(spans):
+        pages = [page for span in spans for page in span.pages]
+        pools = (pool.view(drafter._kv.num_pages, -1) for pool in drafter._kv.pools.values())
+        return torch.cat([pool[pages].view(torch.int32) for pool in pools])
+
+    def both(spans, *arguments):
+        expected, expected_kv = unfused(spans, *arguments), written(spans)
+        drafts = fused(spans, *arguments)
+        assert torch.equal(drafts, expected) and torch.equal(written(spans), expected_kv)
+        return drafts
+
+    drafter.draft_chain = both
 
 
 def output(request):

@@ -49,8 +49,8 @@ def _chain(state, item):
     return hash((state, item))
 
 
-def _image_embedding(digest, seq):
-    return hash((int.from_bytes(digest), -2 - seq))
+def _image_embedding(digest, number):
+    return hash((int.from_bytes(digest), -2 - number))
 
 
 def _next_token(state):
@@ -60,8 +60,8 @@ def _next_token(state):
 def _inputs(request, length):
     inputs = request.token_ids[:length]
     for image in request.images:
-        for seq, position in enumerate(image.positions):
-            inputs[position] = _image_embedding(image.digest, seq)
+        for number, position in enumerate(image.positions):
+            inputs[position] = _image_embedding(image.digest, number)
     return inputs
 
 
@@ -165,9 +165,9 @@ class Simulation:
 
     def _image_embeddings(self, slices):
         return {
-            index: _image_embedding(cut.digest, seq)
+            index: _image_embedding(cut.digest, number)
             for cut in slices
-            for seq, index in enumerate(cut.indices, cut.first_embedding)
+            for number, index in enumerate(cut.indices, cut.first_embedding)
         }
 
     def _on_stage(self, batch):

@@ -184,7 +184,7 @@ def test_a_speculators_checkpoint_as_the_model_serves_its_verifier(hub, model_of
     hub["a/drafter"] = tiny.write_drafter(tmp_path / "drafter", **naming("a/target"))
     plan = PipelinePlan.build(Settings(model="a/drafter"))
     assert (plan.target.checkpoint.name, plan.drafter.name) == ("a/target", "a/drafter")
-    assert plan.scheduler_config.num_speculative_tokens == 2
+    assert plan.drafter.num_speculative_tokens == 2
     assert PipelinePlan.build(Settings(model="a/drafter", drafter="none")).drafter is None
 
 

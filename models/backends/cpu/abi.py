@@ -1,7 +1,7 @@
 """The C library as Python sees it. The structures are documented where `c/` defines them."""
 
 import ctypes
-from ctypes import POINTER, Structure, c_double, c_int64, c_uint64, c_void_p
+from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,19 @@ def _fields(**kinds: Any) -> list[tuple[str, Any]]:
 
 class Matrix(Structure):
     _fields_ = _fields(
-        panels=c_void_p, bias=c_void_p, format=c_int64, in_features=c_int64, out_features=c_int64
+        panels=c_void_p,
+        bias=c_void_p,
+        format=c_int64,
+        in_features=c_int64,
+        out_features=c_int64,
+        panel_bytes=c_int64,
+        scales=c_void_p,
+        zero_points=c_void_p,
+        output_scales=c_void_p,
+        scale_format=c_int64,
+        group_size=c_int64,
+        num_groups=c_int64,
+        has_int8_inputs=c_int64,
     )
 
 
@@ -83,8 +95,39 @@ class Layer(Structure):
     )
 
 
-class SampleParams(Structure):
-    _fields_ = _fields(seed=c_uint64, position=c_int64, temperature=c_double)
+class SamplingParams(Structure):
+    _fields_ = _fields(integers=c_void_p, floats=c_void_p)
+
+
+class Drafter(Structure):
+    _fields_ = _fields(
+        layers=POINTER(Layer),
+        num_layers=c_int64,
+        rope=RopeConfig,
+        embeddings=c_void_p,
+        embedding_format=c_int64,
+        fc=Matrix,
+        feature_scale=c_void_p,
+        final_scale=c_void_p,
+        head=Matrix,
+        vocabulary=c_void_p,
+        norm_before_residual=c_int64,
+        norm_output=c_int64,
+        holds_window=c_int64,
+    )
+
+
+class ChainBuffers(Structure):
+    _fields_ = _fields(
+        attended=c_void_p,
+        hidden=c_void_p,
+        features=c_void_p,
+        joined=c_void_p,
+        logits=c_void_p,
+        layer_scratch=c_void_p,
+        cos_sin=CosSinBuffers,
+        positions=c_void_p,
+    )
 
 
 _ATTENDING = POINTER(Cache), POINTER(Batch)
@@ -111,7 +154,11 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
         POINTER(CosSinBuffers),
         *[c_void_p] * 3,
     ),
-    "sample": (c_void_p, POINTER(SampleParams), c_int64, c_int64, c_void_p),
+    "sample": (c_void_p, c_int64, c_int64, c_void_p, POINTER(SamplingParams), c_int64, c_void_p),
+    "draft_chain": (
+        *map(POINTER, (Drafter, Batch, ChainBuffers, SamplingParams)),
+        *(c_int64, c_int64, c_void_p),
+    ),
 }
 
 

@@ -1,27 +1,27 @@
 """The backend for CPUs: weights stay in the type that they are stored in, and sums are float32."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
 from eyrie.models.backends.cpu import elementwise, sampling
 from eyrie.models.backends.cpu.attention import CpuAttentionMetadata
+from eyrie.models.backends.cpu.draft_chain import FusedDraftChain
 from eyrie.models.backends.cpu.fused_layers import FusedLayers
 from eyrie.models.backends.cpu.linear import WEIGHT_DTYPES, PackedLinear
 from eyrie.models.backends.cpu.rope import CpuRope
-from eyrie.models.backends.interface import DenseLayer, Layers, Linear, LoadLinear
+from eyrie.models.backends.interface import DenseDrafter, DenseLayer, DraftChain, Layers, Linear
 from eyrie.models.backends.reference.backend import ReferenceBackend
 from eyrie.models.kv_cache import HeadShape, PagedKV
+from eyrie.models.quantization.matrix import Matrix
 from eyrie.models.rope import Rope, RopeSpec
-from eyrie.models.sampling import SamplingMetadata
+from eyrie.models.sampling import SamplingMetadata, SamplingTensors
 
 
 class CpuBackend(ReferenceBackend):
     attention_metadata = CpuAttentionMetadata
-
-    def describe(self) -> str:
-        return "C kernels, with the weights in their stored type and sums in float32"
 
     def rms_norm(self, hidden: Tensor, scale: Tensor, eps: float) -> Tensor:
         return elementwise.rms_norm(hidden, scale, eps)
@@ -30,21 +30,42 @@ class CpuBackend(ReferenceBackend):
         return elementwise.silu_and_mul(gate_up)
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[list[int]]:
-        return sampling.sample(logits, metadata)
+        params = SamplingTensors.of(metadata, self.device_config)
+        sampled = iter(sampling.sample(logits, None, params).tolist())
+        return [list(islice(sampled, len(each.positions))) for each in metadata]
+
+    def sample_drafts(
+        self, logits: Tensor, vocabulary: Tensor, params: SamplingTensors, position_offset: int
+    ) -> Tensor:
+        return sampling.sample(logits, vocabulary, params, position_offset)
 
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored if stored in WEIGHT_DTYPES else torch.float32
 
-    def make_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return PackedLinear(weight.to(self.weight_dtype(weight.dtype)), bias)
+    def make_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
+        if isinstance(weight, Tensor):
+            weight = weight.to(self.weight_dtype(weight.dtype))
+        return PackedLinear(
+            weight, bias, may_round_inputs=self.device_config.quantization == "int8"
+        )
 
     def fuse_layers(self, layers: Sequence[DenseLayer], kv: PagedKV) -> Layers | None:
         return FusedLayers(layers, kv)
 
-    def patch_vision_tower(self, tower: nn.Module, load_linear: LoadLinear) -> None:
+    def fuse_drafter(
+        self, drafter: DenseDrafter, embeddings: Tensor, vocabulary: Tensor, kv: PagedKV
+    ) -> DraftChain | None:
+        return FusedDraftChain(drafter, embeddings, vocabulary, kv)
+
+    def patch_vision_tower(self, tower: nn.Module) -> None:
         from eyrie.models.backends.cpu.vision_tower import patch_modules  # it imports transformers
 
-        patch_modules(tower, load_linear)
+        patch_modules(tower)
+
+    def _describe_kernels(self) -> str:
+        if self.device_config.quantization == "int8":
+            return "C kernels, with integer dot products"
+        return "C kernels, with no rounding of the weights, and sums in float32"
 
     def _make_rope(self, spec: RopeSpec, heads: HeadShape) -> Rope:
         return CpuRope(spec, heads)

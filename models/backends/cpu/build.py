@@ -17,10 +17,13 @@ _SOURCES = Path(__file__).parent / "c"
 _FLAGS = (
     *("-O2", "-g0", "-shared", "-fPIC", "-Wall", "-fvisibility=hidden"),
     *("-fno-math-errno", "-fno-strict-aliasing"),
-    *("-fno-vectorize", "-fno-slp-vectorize"),  # the source is in vectors already
+    *("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops"),  # the source does these
 )
 _SCRATCH = "building-"
 _X86_LEVELS = {"AVX2": "x86_64_v3", "AVX512": "x86_64_v4"}
+_CPU_INFO = Path("/proc/cpuinfo")
+# The best comes first. Each has Linux's name, and then the compiler's.
+_DOT_PRODUCTS = {"avx512_vnni": "avx512vnni", "avx_vnni": "avxvnni", "asimddp": "dotprod"}
 
 
 class BuildError(Exception):
@@ -30,14 +33,16 @@ class BuildError(Exception):
 def processor_flags() -> list[str]:
     """The compiler's flags for the instructions that torch found.
 
-    ATEN_CPU_CAPABILITY lowers them.
+    ATEN_CPU_CAPABILITY lowers them, and then also turns off the extensions for dot products.
     """
     machine = platform.machine().lower()
     if machine in ("aarch64", "arm64"):
-        return ["-mcpu=baseline"]
-    if level := _X86_LEVELS.get(torch.backends.cpu.get_cpu_capability()):
-        return [f"-mcpu={level}"]
-    raise BuildError(f"this {machine} processor has neither AVX2 nor NEON")
+        base = "baseline"
+    elif (base := _X86_LEVELS.get(torch.backends.cpu.get_cpu_capability(), "")) == "":
+        raise BuildError(f"this {machine} processor has neither AVX2 nor NEON")
+    found = [] if "ATEN_CPU_CAPABILITY" in os.environ else _CPU_INFO.read_text().split()
+    extensions = [name for flag, name in _DOT_PRODUCTS.items() if flag in found]
+    return [f"-mcpu={'+'.join([base, *extensions[:1]])}"]
 
 
 def build(flags: Sequence[str]) -> Path:

@@ -24,13 +24,10 @@ class FusedLayers:
     def __init__(self, layers: Sequence[DenseLayer], kv: PagedKV) -> None:
         self._layers, self._kv = layers, kv  # they own the memory that the structs point to
         structs = [_layer_struct(layer, kv) for layer in layers]
-        self._structs, self._hidden_size = (
-            (Layer * len(structs))(*structs),
-            len(layers[0].mlp_scale),
-        )
+        self.structs, self.hidden_size = (Layer * len(structs))(*structs), len(layers[0].mlp_scale)
         attention = max(layer.qkv.out_features + layer.out.in_features for layer in structs)
         mlp = max(layer.gate_up.out_features + layer.down.in_features for layer in structs)
-        self._scratch_size = 2 * self._hidden_size + max(attention, mlp)
+        self.scratch_size = 2 * self.hidden_size + max(attention, mlp)  # for each token
 
     def __call__(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         first = self._layers[0]
@@ -38,15 +35,21 @@ class FusedLayers:
         assert isinstance(metadata, CpuAttentionMetadata) and metadata.kv is self._kv
         count = metadata.batch.num_tokens
         cos_sin = cos_sin_struct(context.cos_sin(first.rope), *metadata.shape)
-        scratch, out = hidden.new_empty(count * self._scratch_size), hidden.new_empty(hidden.shape)
-        buffers = address(hidden, count, self._hidden_size), scratch.data_ptr(), out.data_ptr()
-        library().run_layers(self._structs, len(self._structs), metadata.batch, cos_sin, *buffers)
+        scratch, out = hidden.new_empty(count * self.scratch_size), hidden.new_empty(hidden.shape)
+        buffers = address(hidden, count, self.hidden_size), scratch.data_ptr(), out.data_ptr()
+        library().run_layers(self.structs, len(self.structs), metadata.batch, cos_sin, *buffers)
         return out
+
+
+def scale_address(scale: Tensor | None, size: int) -> int | None:
+    return None if scale is None else address(scale, size)
 
 
 def _layer_struct(layer: DenseLayer, kv: PagedKV) -> Layer:
     linears = layer.qkv, layer.out, layer.gate_up, layer.down
     matrices = [cast(PackedLinear, linear).matrix for linear in linears]
-    scales = (address(s, matrices[0].in_features) for s in (layer.input_scale, layer.mlp_scale))
+    scales = (
+        scale_address(s, matrices[1].out_features) for s in (layer.input_scale, layer.mlp_scale)
+    )
     head_norms = norms_struct(layer.head_norms, kv.heads.head_dim)
     return Layer(*matrices, *scales, layer.eps, head_norms, cache_struct(kv, layer.number))

@@ -14,7 +14,7 @@ class CpuRope:
         self._frequencies = torch.tensor(spec.frequencies, dtype=torch.float32)
         self._axes = torch.tensor([Axis(axis) for axis in spec.axes or [Axis.INDEX] * half])
         self._shape = heads.num_qkv_heads, heads.head_dim
-        self._config = abi.RopeConfig(
+        self.config = abi.RopeConfig(
             abi.address(self._frequencies, half),
             abi.address(self._axes, half, dtype=torch.int64),
             *heads,
@@ -27,5 +27,5 @@ class CpuRope:
         cos, sin = (self._frequencies.new_empty(count, *self._shape) for _ in range(2))
         given = abi.address(positions, count, len(Axis), dtype=torch.int64)
         cos_sin = abi.CosSinBuffers(cos.data_ptr(), sin.data_ptr())
-        abi.library().compute_cos_sin(self._config, given, count, cos_sin)
+        abi.library().compute_cos_sin(self.config, given, count, cos_sin)
         return cos, sin

@@ -1,35 +1,24 @@
-"""`sampling.sample` in C, which computes the noise only for tokens that could win."""
-
-from collections.abc import Sequence
-from ctypes import c_int64
-from itertools import islice
+"""Sampling in C, which computes the noise only for tokens that could win."""
 
 import torch
 from torch import Tensor
 
 from eyrie.models.backends.cpu import abi
-from eyrie.models.sampling import SamplingMetadata, filter_logits
+from eyrie.models.sampling import SamplingTensors
 
 
-def sample(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[list[int]]:
-    counts = [len(params.positions) for params in metadata]
-    if any(params.has_filters for params in metadata):
-        pairs = zip(logits.split_with_sizes(counts), metadata, strict=True)
-        logits = torch.cat(
-            [filter_logits(rows, params) if params.has_filters else rows for rows, params in pairs]
-        )
-    each = [
-        abi.SampleParams(params.seed % 2**64, position, _temperature_left(params))
-        for params in metadata
-        for position in params.positions
-    ]
-    shape, token_ids = (len(each), logits.shape[1]), (c_int64 * len(each))()
+def sample(
+    logits: Tensor, vocabulary: Tensor | None, params: SamplingTensors, position_offset: int = 0
+) -> Tensor:
+    (count, size), token_ids = logits.shape, torch.empty(len(logits), dtype=torch.int64)
+    ids = None if vocabulary is None else abi.address(vocabulary, size, dtype=torch.int64)
     abi.library().sample(
-        abi.address(logits, *shape), (abi.SampleParams * len(each))(*each), *shape, token_ids
+        *(abi.address(logits, count, size), count, size, ids),
+        *(sampling_struct(params, count), position_offset, token_ids.data_ptr()),
     )
-    sampled = iter(token_ids)
-    return [list(islice(sampled, count)) for count in counts]
+    return token_ids
 
 
-def _temperature_left(params: SamplingMetadata) -> float:
-    return 0 if params.is_greedy else 1 if params.has_filters else params.temperature
+def sampling_struct(params: SamplingTensors, count: int) -> abi.SamplingParams:
+    integers = abi.address(params.integers, count, 3, dtype=torch.int64)
+    return abi.SamplingParams(integers, abi.address(params.floats, count, 3))

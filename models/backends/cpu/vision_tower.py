@@ -1,6 +1,5 @@
 """Runs a transformers vision tower on the C kernels."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,31 +14,21 @@ from eyrie.models.attention import Span
 from eyrie.models.backends.cpu.abi import Cache, address, library
 from eyrie.models.backends.cpu.attention import make_batch
 from eyrie.models.backends.cpu.elementwise import gelu, layer_norm
-from eyrie.models.backends.interface import LoadLinear
+from eyrie.models.backends.interface import Kernel
 from eyrie.models.kv_cache import make_pool
 
 _ATTENTION = "eyrie"
 _PAGE = 16
 
 
-class _Kernel(nn.Module):
-    def __init__(self, kernel: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.forward = kernel
-
-
-def patch_modules(tower: nn.Module, load_linear: LoadLinear) -> None:
-    """Call it before the weights are loaded, so that no matrix is copied to float32."""
+def patch_modules(tower: nn.Module) -> None:
     for name, part in list(tower.named_modules()):
-        if name and type(part) is nn.Linear:
-            linear = load_linear(name, part.in_features, part.out_features, part.bias is not None)
-            tower.set_submodule(name, _Kernel(linear))
-        elif type(part) is nn.LayerNorm and part.bias is not None and part.bias.ndim == 1:
+        if type(part) is nn.LayerNorm and part.bias is not None and part.bias.ndim == 1:
             part.forward = partial(_layer_norm, part)  # type: ignore[method-assign]
         elif type(part) is nn.Conv2d:
             part.register_forward_hook(_to_channels_last)
         elif isinstance(part, GELUTanh):
-            tower.set_submodule(name, _Kernel(gelu))
+            tower.set_submodule(name, Kernel(gelu))
         elif getattr(getattr(part, "config", None), "_attn_implementation", None) == "sdpa":
             part.config._attn_implementation = _ATTENTION
 

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from eyrie.models import sampling
 from eyrie.models.attention import AttentionMetadata, CacheAccess, Span
 from eyrie.models.backends.interface import (
+    DenseDrafter,
     DenseLayer,
+    DraftChain,
     ExpertMatrices,
     Experts,
     ForwardPass,
     Layers,
     Linear,
-    LoadLinear,
     Runner,
 )
 from eyrie.models.backends.reference.attention import ReferenceAttentionMetadata
@@ -25,8 +26,9 @@ from eyrie.models.backends.reference.moe import SeparateExperts
 from eyrie.models.backends.reference.rope import ReferenceRope
 from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import HeadShape, PagedKV
+from eyrie.models.quantization.matrix import Matrix, QuantizedMatrix
 from eyrie.models.rope import Rope, RopeSpec
-from eyrie.models.sampling import SamplingMetadata
+from eyrie.models.sampling import SamplingMetadata, SamplingTensors
 
 
 class ReferenceBackend:
@@ -39,8 +41,9 @@ class ReferenceBackend:
         self._ropes: dict[tuple[RopeSpec, HeadShape], Rope] = {}
 
     def describe(self) -> str:
-        description = f"{self.device_config.dtype_name} in plain torch"
-        return ". ".join(filter(None, [description, self._fallback_note]))
+        quantization = self.device_config.quantization
+        weights = f"; weights quantised to {quantization}" if quantization else ""
+        return ". ".join(filter(None, [self._describe_kernels() + weights, self._fallback_note]))
 
     def obstacle(self) -> str | None:
         return self.device_config.obstacle()
@@ -61,12 +64,20 @@ class ReferenceBackend:
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[list[int]]:
         return sampling.sample(logits, metadata)
 
+    def sample_drafts(
+        self, logits: Tensor, vocabulary: Tensor, params: SamplingTensors, position_offset: int
+    ) -> Tensor:
+        return sampling.sample_drafts(logits, vocabulary, params, position_offset)
+
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         return self.device_config.dtype
 
-    def make_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        put = self.device_config.put
-        return partial(F.linear, weight=put(weight), bias=None if bias is None else put(bias))
+    def make_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
+        put, device = self.device_config.put, self.device_config.device
+        bias = None if bias is None else put(bias)
+        if isinstance(weight, Tensor):
+            return partial(F.linear, weight=put(weight.contiguous()), bias=bias)
+        return self._make_quantized_linear(weight.map(lambda t: t.contiguous().to(device)), bias)
 
     def make_experts(self, matrices: Iterable[ExpertMatrices], num_experts: int) -> Experts:
         return SeparateExperts(matrices, self)
@@ -85,8 +96,20 @@ class ReferenceBackend:
     def fuse_layers(self, layers: Sequence[DenseLayer], kv: PagedKV) -> Layers | None:
         return None
 
-    def patch_vision_tower(self, tower: nn.Module, load_linear: LoadLinear) -> None:
+    def fuse_drafter(
+        self, drafter: DenseDrafter, embeddings: Tensor, vocabulary: Tensor, kv: PagedKV
+    ) -> DraftChain | None:
+        return None
+
+    def patch_vision_tower(self, tower: nn.Module) -> None:
         """transformers' own modules are the reference."""
+
+    def _make_quantized_linear(self, weight: QuantizedMatrix, bias: Tensor | None) -> Linear:
+        """The matrix stays quantised in memory, and is dequantised for each call."""
+        return lambda hidden: F.linear(hidden, weight.dequantize().to(hidden.dtype), bias)
+
+    def _describe_kernels(self) -> str:
+        return f"{self.device_config.dtype_name} in plain torch"
 
     def _make_rope(self, spec: RopeSpec, heads: HeadShape) -> Rope:
         return ReferenceRope(spec, heads, self.device_config)

@@ -12,7 +12,7 @@ class SeparateExperts:
     def __init__(self, matrices: Iterable[ExpertMatrices], backend: Backend) -> None:
         self._backend = backend
         self._experts = [
-            [backend.make_linear(matrix.contiguous(), None) for matrix in pair] for pair in matrices
+            [backend.make_linear(matrix, None) for matrix in pair] for pair in matrices
         ]
 
     def __call__(self, hidden: Tensor, expert_ids: Tensor) -> Tensor:

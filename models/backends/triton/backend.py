@@ -1,24 +1,24 @@
 """The backend for GPUs: Triton kernels, torch's matmuls, and CUDA graphs for small batches."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from importlib import import_module
 
 from torch import Tensor
 
-from eyrie.models.backends.interface import ExpertMatrices, Experts, ForwardPass, Runner
+from eyrie.models.backends.interface import ExpertMatrices, Experts, ForwardPass, Linear, Runner
 from eyrie.models.backends.reference.backend import ReferenceBackend
 from eyrie.models.backends.triton.cuda_graphs import TritonRunner
+from eyrie.models.backends.triton.fp8_linear import Fp8Linear
 from eyrie.models.backends.triton.kernels import elementwise, sampling
+from eyrie.models.backends.triton.kernels.matmul import quantized_matmul
 from eyrie.models.backends.triton.moe import StackedExperts
 from eyrie.models.errors import first_line
-from eyrie.models.sampling import SamplingMetadata
+from eyrie.models.quantization.matrix import QuantizedMatrix
+from eyrie.models.sampling import SamplingMetadata, SamplingTensors
 
 
 class TritonBackend(ReferenceBackend):
-    def describe(self) -> str:
-        graphs = ", with CUDA graphs" if self.device_config.cuda_graphs else ""
-        return f"{self.device_config.dtype_name} in Triton kernels{graphs}"
-
     def obstacle(self) -> str | None:
         if (obstacle := super().obstacle()) or not self.device_config.is_cuda:
             return obstacle
@@ -42,8 +42,24 @@ class TritonBackend(ReferenceBackend):
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[list[int]]:
         return sampling.sample(logits, metadata, self.device_config)
 
+    def sample_drafts(
+        self, logits: Tensor, vocabulary: Tensor, params: SamplingTensors, position_offset: int
+    ) -> Tensor:
+        return sampling.sample_drafts(logits, vocabulary, params, position_offset)
+
     def make_experts(self, matrices: Iterable[ExpertMatrices], num_experts: int) -> Experts:
         return StackedExperts(matrices, num_experts, self.device_config)
 
     def make_runner(self, forward: ForwardPass, can_capture: bool = True) -> Runner:
         return TritonRunner(forward, self.device_config, can_capture)
+
+    def _make_quantized_linear(self, weight: QuantizedMatrix, bias: Tensor | None) -> Linear:
+        if self.device_config.quantization == "fp8" and Fp8Linear.can_run(
+            weight, self.device_config
+        ):
+            return Fp8Linear(weight, bias)
+        return partial(quantized_matmul, weight=weight, bias=bias)
+
+    def _describe_kernels(self) -> str:
+        graphs = ", with CUDA graphs" if self.device_config.cuda_graphs else ""
+        return f"{self.device_config.dtype_name} in Triton kernels{graphs}"

@@ -9,24 +9,43 @@ from eyrie.models.backends.interface import ExpertMatrices
 from eyrie.models.backends.triton.kernels.elementwise import silu_and_mul
 from eyrie.models.backends.triton.kernels.moe import group_by_expert, grouped_matmul
 from eyrie.models.device import DeviceConfig
+from eyrie.models.errors import CheckpointError
+from eyrie.models.quantization.matrix import Matrix, QuantizedMatrix, to_dense
 
 
 class StackedExperts:
     def __init__(
         self, matrices: Iterable[ExpertMatrices], num_experts: int, device_config: DeviceConfig
     ) -> None:
-        device, dtype = device_config.device, device_config.dtype
+        self._num_experts = num_experts
         for number, pair in enumerate(matrices):
             if number == 0:
-                self._gate_up, self._down = (
-                    torch.empty(num_experts, *each.shape, device=device, dtype=dtype)
-                    for each in pair
-                )
+                self._gate_up, self._down = (_allocate(m, num_experts, device_config) for m in pair)
             # Copied in place, so that the GPU never holds a layer twice.
-            self._gate_up[number], self._down[number] = pair
+            for stack, matrix in zip((self._gate_up, self._down), pair, strict=True):
+                _store(stack, number, matrix)
 
     def __call__(self, hidden: Tensor, expert_ids: Tensor) -> Tensor:
-        groups = group_by_expert(expert_ids, len(self._down))
+        groups = group_by_expert(expert_ids, self._num_experts)
         gate_up = grouped_matmul(hidden, self._gate_up, groups)
         activations = silu_and_mul(gate_up.flatten(0, 1)).unflatten(0, expert_ids.shape)
         return grouped_matmul(activations, self._down, groups)
+
+
+def _allocate(example: Matrix, count: int, device_config: DeviceConfig) -> Matrix:
+    def stack_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return tensor.new_empty(count, *tensor.shape, device=device_config.device, dtype=dtype)
+
+    if isinstance(example, Tensor):
+        return stack_of(example, device_config.dtype)
+    return example.map(stack_of)
+
+
+def _store(stack: Matrix, number: int, matrix: Matrix) -> None:
+    if isinstance(stack, Tensor):
+        stack[number] = to_dense(matrix)
+    elif isinstance(matrix, QuantizedMatrix) and matrix.layout == stack.layout:
+        for name, tensor in matrix.tensors.items():
+            stack.tensors[name][number] = tensor
+    else:
+        raise CheckpointError("one layer's experts are in different formats, which GPUs cannot run")

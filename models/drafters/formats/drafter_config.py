@@ -8,6 +8,7 @@ from eyrie.models.drafters.chain import ChainSpec, EagleDrafter
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import llama, qwen3
 from eyrie.models.loading.configs import parse_config
+from eyrie.models.quantization.config import QuantizationConfig
 from eyrie.models.spec import DecoderSpec
 
 
@@ -16,6 +17,7 @@ class DrafterConfig:
     spec: ChainSpec
     drafter: type[EagleDrafter] = EagleDrafter
     num_speculative_tokens: int = 3
+    quantization: QuantizationConfig | None = None
 
 
 def parse_layers(raw: dict[str, Any], model_type: str) -> Any:

@@ -1,4 +1,4 @@
-"""The pacer in the real scheduler, on a machine whose costs and whose drafter's skill are known."""
+"""The draft length's controller in the real scheduler, on a machine whose costs and whose drafter's skill are known."""
 
 import random
 from collections import Counter

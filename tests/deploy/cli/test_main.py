@@ -49,7 +49,7 @@ def test_a_wrong_model_name(refusal, name):
         ({"model_type": "llava"}, "a 'clip_vision_model' vision tower is not supported"),
         ({"draft_vocab_size": 9}, "it is a drafter; name its target"),
         ({"num_key_value_heads": 3}, "4 heads cannot share 3 KV heads"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised (awq)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "scaling 'dynamic'"),
         ({"text_config": 3, "model_type": "idefics3"}, "cannot serve"),
@@ -127,7 +127,7 @@ def test_the_command_checks_a_model_without_holding_torch(text_model):
         "import sys; from eyrie.deploy.cli.main import main; status = main(sys.argv[1:]);"
         "print(status, 'torch' in sys.modules)"
     )
-    flags = "serve", text_model, "--port", str(free_port()), "--stage-layers", "3,4"
+    flags = "deploy", text_model, "--stage-layers", "3,4"
     result = subprocess.run([sys.executable, "-c", program, *flags], capture_output=True, text=True)
     assert result.stdout.endswith("1 False\n")
     assert (
@@ -140,9 +140,9 @@ def test_the_check_does_not_outlive_a_command_that_is_killed(text_model):
         "import subprocess, sys; from eyrie.deploy.cli import main, preflight;"
         "preflight._examine = lambda _: subprocess.run(['sleep', '600']); main.main(sys.argv[1:])"
     )
-    flags = "serve", text_model, "--port", str(free_port())
+    flags = "deploy", text_model
     with psutil.Popen([sys.executable, "-c", program, *flags]) as command:
-        wait_until(lambda: len(command.children(recursive=True)) == 2)
+        wait_until(lambda: len(command.children(recursive=True)) == 3)
         family = command.children(recursive=True)
         command.kill()
     wait_until(lambda: not any(map(is_alive, family)), 30)

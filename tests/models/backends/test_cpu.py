@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from eyrie.models import sampling
 from eyrie.models.attention import CacheAccess, ForwardContext, Span
 from eyrie.models.backends.cpu import abi, build, elementwise, vision_tower
-from eyrie.models.backends.cpu import sampling as cpu_sampling
 from eyrie.models.backends.cpu.linear import WEIGHT_DTYPES, PackedLinear
 from eyrie.models.backends.select import select_backend
 from eyrie.models.device import DeviceConfig
@@ -24,6 +23,8 @@ from eyrie.models.rope import QueryScaling
 from eyrie.models.sampling import SamplingMetadata
 from eyrie.models.spec import DecoderSpec, LayerSpec
 from tests.kit.attention import attention_spec, make_attention
+from tests.kit.drafts import assert_drafts_are_sampled_as_the_target_would
+from tests.kit.matrices import KINDS, random_matrix
 from tests.kit.oracle import assert_same
 
 CPU, PLAIN = DeviceConfig.on_cpu("auto"), DeviceConfig.on_cpu("float32")
@@ -35,15 +36,27 @@ def forget_the_library():
         cached.cache_clear()
 
 
-@pytest.fixture(scope="module", autouse=True, params=[8, 16], ids="{} lanes".format)
-def lanes(request):
-    """The compiler splits vectors that are too wide, so AVX-512's layout is tested without it."""
-    flags = [*build.processor_flags(), f"-DLANES={request.param}"]
+def processor_variants():
+    """Compiler flags for the kinds of processor whose code can run on this one.
+
+    The compiler splits vectors that are too wide, so AVX-512's layout is tested without it.
+    """
+    (own,) = build.processor_flags()
+    plain, is_wide = own.partition("+")[0], "x86_64_v4" in own
+    yield pytest.param([own], id="this processor")
+    yield pytest.param(["-mcpu=x86_64_v3"] if is_wide else [plain, "-DLANES=16"], id="other width")
+    rarer = (
+        [[plain], [own, "-DLANES=8"], ["-mcpu=x86_64_v3", "-DLANES=16"]] if is_wide else [[plain]]
+    )
+    yield from (pytest.param(f, id=" ".join(f), marks=pytest.mark.slow) for f in rarer)
+
+
+@pytest.fixture(scope="module", autouse=True, params=list(processor_variants()))
+def processor(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(abi, "processor_flags", lambda: flags)
+        patch.setattr(abi, "processor_flags", lambda: request.param)
         forget_the_library()
         abi.library().resize_thread_pool(3)
-        assert abi.panel_width() == 2 * request.param
         yield
     forget_the_library()
 
@@ -76,6 +89,36 @@ def test_a_row_gets_the_same_bits_in_any_batch_and_from_any_thread():
     with ThreadPoolExecutor(3) as threads:
         alone = torch.cat(list(threads.map(product, given.split(1))))
     assert torch.equal(product(given), alone)
+
+
+SHAPES = [(1, 9, 3, 9), (4, 576, 70, 64), (7, 70, 33, 24), (13, 100, 65, 32), (103, 2999, 37, 128)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("count", "fed", "out", "group_size"), SHAPES)
+def test_a_quantised_matmul_equals_the_dequantised_one_bit_for_bit(
+    kind, count, fed, out, group_size
+):
+    matrix, bias, given = random_matrix(kind, out, fed, group_size), noise(out), noise(count, fed)
+    linear = PackedLinear(matrix, bias)
+    assert torch.equal(linear(given), PackedLinear(matrix.dequantize(), bias)(given))
+    assert torch.equal(linear(given)[-1:], linear(given[-1:]))
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4", "int4 with zero points"])
+@pytest.mark.parametrize(("count", "fed", "out", "group_size"), SHAPES[:2] + SHAPES[3:])
+def test_an_integer_matmul(kind, count, fed, out, group_size):
+    matrix, bias, given = random_matrix(kind, out, fed, group_size), noise(out), noise(count, fed)
+    given[0, :32], given[-1, -32:] = 0, -1
+    blocks = F.pad(given, (0, -fed % 32)).unflatten(1, (-1, 32))
+    largest = blocks.abs().amax(2, keepdim=True).clamp(min=1e-9)
+    rounded = ((blocks * largest.new_tensor(127).div(largest)).round() * largest / 127).flatten(1)[
+        :, :fed
+    ]
+    linear = PackedLinear(matrix, bias, may_round_inputs=True)
+    assert_same(linear(given), F.linear(rounded, matrix.dequantize(), bias))
+    with ThreadPoolExecutor(3) as threads:
+        assert torch.equal(linear(given), torch.cat(list(threads.map(linear, given.split(1)))))
 
 
 @pytest.mark.parametrize("given", [torch.ones(2, 4), torch.ones(2, 3).double()])
@@ -213,4 +256,5 @@ def test_a_seed_draws_the_tokens_that_it_does_in_torch(vocab_size):
     ]
     logits = noise(40 * len(draws), vocab_size).half().float() - 5  # some are tied
     logits[0, [3, -1]] = 9
-    assert cpu_sampling.sample(logits, draws) == sampling.sample(logits, draws)
+    assert select_backend(CPU).sample(logits, draws) == sampling.sample(logits, draws)
+    assert_drafts_are_sampled_as_the_target_would(select_backend(CPU), logits, draws)

@@ -9,12 +9,16 @@ import torch
 from eyrie.models import sampling
 from eyrie.models.attention import Span
 from eyrie.models.backends.select import select_backend
+from eyrie.models.backends.triton.fp8_linear import Fp8Linear
 from eyrie.models.backends.triton.kernels import elementwise, moe
 from eyrie.models.kv_cache import AttentionRange
 from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
+from eyrie.models.quantization.rounding import quantize, round_to_fp8
 from eyrie.models.sampling import SamplingMetadata
 from tests.kit.attention import attention_spec, make_attention
+from tests.kit.drafts import assert_drafts_are_sampled_as_the_target_would
+from tests.kit.matrices import KINDS, random_matrix
 from tests.kit.triton_device import DTYPES, GRAPHED, PLAIN, TRITON, assert_within_rounding
 
 PAGE_SIZE, NUM_PAGES = 4, 160
@@ -148,3 +152,42 @@ def test_a_seed_draws_the_tokens_that_it_does_on_the_cpu(vocab_size):
     logits = noise(6 * len(draws), vocab_size, dtype=torch.float16)  # so that some are tied
     logits[0, [3, -1]] = 9
     assert select_backend(TRITON).sample(logits, draws) == sampling.sample(logits.cpu(), draws)
+    for device_config in TRITON, PLAIN:  # Triton's drafts ignore a filter that keeps hundreds
+        assert_drafts_are_sampled_as_the_target_would(
+            select_backend(device_config), logits[:, :200], draws
+        )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("count", "group_size"), [(3, 24), (70, 134)])
+def test_a_quantised_matmul(kind, dtype, count, group_size):
+    matrix, bias = random_matrix(kind, 37, 134, group_size), noise(37, dtype=dtype)
+    hidden = noise(1, count, 134, dtype=dtype)
+    actual = select_backend(replace(TRITON, dtype=dtype)).make_linear(matrix, bias)(hidden)
+    assert_within_rounding(actual, select_backend(PLAIN).make_linear(matrix, bias)(hidden.float()))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_quantised_experts(kind):
+    pairs = [
+        (random_matrix(kind, 48, 38, 16, n), random_matrix(kind, 38, 24, 16, n)) for n in range(5)
+    ]
+    fused, plain = (select_backend(each).make_experts(pairs, 5) for each in (TRITON, PLAIN))
+    choices = TRITON.indices(CHOICES["an unused expert"])
+    hidden = noise(*choices.shape, 38)
+    assert_within_rounding(fused(hidden, choices), plain(hidden, choices))
+
+
+def test_fp8_rounds_each_tokens_inputs_by_its_own_scale():
+    matrix, device_config = (
+        quantize(noise(32, 48).cpu(), "fp8"),
+        replace(TRITON, quantization="fp8"),
+    )
+    if not Fp8Linear.can_run(matrix, device_config):
+        pytest.skip("this GPU has no FP8 tensor cores")
+    hidden, bias = noise(3, 48) * TRITON.put(torch.tensor([[1], [1e-4], [0]])), noise(32) * 1e-4
+    codes, scales = round_to_fp8(hidden)
+    expected = select_backend(PLAIN).make_linear(matrix, bias)(codes.float() * scales)
+    actual = select_backend(device_config).make_linear(matrix, bias)(hidden)
+    torch.testing.assert_close(actual, expected, rtol=2e-3, atol=1e-6)

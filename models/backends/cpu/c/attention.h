@@ -31,7 +31,7 @@ typedef struct {
 } Tile;
 
 typedef struct {
-    const Span *spans;
+    Span *spans;
     const Tile *tiles;
     const int32_t *pages;
     int64_t num_spans, num_tiles, num_tokens;

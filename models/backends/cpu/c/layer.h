@@ -1,4 +1,7 @@
 // Whole dense decoder layers in one call.
+//
+// For each token, `scratch` has room for twice the model's width, and for the widest of the
+// attentions' and the MLPs' own inputs and outputs together.
 #pragma once
 
 #include "matmul.h"
@@ -6,36 +9,43 @@
 
 typedef struct {
     Matrix qkv, out, gate_up, down;
-    const float *input_scale, *mlp_scale;
+    const float *input_scale, *mlp_scale;  // the first is null if the input has no norm
     double eps;
     HeadNormParams head_norms;
     Cache cache;
 } Layer;
 
-// `out` may be `hidden`.
-static void run_layer(const Layer *layer, const Batch *batch, const CosSinBuffers *cos_sin,
-                      const float *hidden, float *scratch, float *out) {
-    int64_t count = batch->num_tokens, width = layer->qkv.in_features;
+// From the normed input to the attention's output.
+static void project_and_attend(const Layer *layer, const Batch *batch, const CosSinBuffers *cos_sin,
+                               const float *normed, float *heads, float *attended) {
+    matmul(&layer->qkv, normed, batch->num_tokens, NULL, heads);
+    rope_and_attend(&layer->cache, batch, &layer->head_norms, cos_sin, heads, attended);
+}
+
+// The output projection and the MLP. `out` may be `residual`, and `attended` may lie in `scratch`
+// after the room for the two hidden states.
+static void finish_layer(const Layer *layer, int64_t count, const float *attended,
+                         const float *residual, float *scratch, float *out) {
+    int64_t width = layer->out.out_features;
     float *normed = scratch, *middle = normed + count * width, *wide = middle + count * width;
-
-    float *attended = wide + count * layer->qkv.out_features;
-    rms_norm(hidden, layer->input_scale, layer->eps, count, width, normed);
-    matmul(&layer->qkv, normed, count, NULL, wide);
-    rope_and_attend(&layer->cache, batch, &layer->head_norms, cos_sin, wide, attended);
-    matmul(&layer->out, attended, count, hidden, middle);
-
     float *gated = wide + count * layer->gate_up.out_features;
+    matmul(&layer->out, attended, count, residual, middle);
     rms_norm(middle, layer->mlp_scale, layer->eps, count, width, normed);
     matmul(&layer->gate_up, normed, count, NULL, wide);
     silu_and_mul(wide, count, layer->down.in_features, gated);
     matmul(&layer->down, gated, count, middle, out);
 }
 
-// For each token, `scratch` has room for twice the model's width, and for the widest of the
-// attentions' and the MLPs' own inputs and outputs together.
 EXPORT void run_layers(const Layer *layers, int64_t num_layers, const Batch *batch,
                        const CosSinBuffers *cos_sin, const float *hidden, float *scratch,
                        float *out) {
-    for (int64_t n = 0; n < num_layers; n++)
-        run_layer(layers + n, batch, cos_sin, n ? out : hidden, scratch, out);
+    int64_t count = batch->num_tokens, width = layers->out.out_features;
+    for (const Layer *layer = layers; layer < layers + num_layers; layer++, hidden = out) {
+        float *heads = scratch + 2 * count * width;
+        float *attended = heads + count * layer->qkv.out_features;
+        const float *scale = layer->input_scale, *normed = scale ? scratch : hidden;
+        if (scale) rms_norm(hidden, scale, layer->eps, count, width, scratch);
+        project_and_attend(layer, batch, cos_sin, normed, heads, attended);
+        finish_layer(layer, count, attended, hidden, scratch, out);
+    }
 }

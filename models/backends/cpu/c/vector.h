@@ -21,16 +21,24 @@
 #define EXPORT __attribute__((visibility("default")))
 // Called with constant sizes, such a function is a template: its loops unroll into registers.
 #define INLINE static inline __attribute__((always_inline))
+#define OUTLINED __attribute__((noinline))  // shared by the templates, which then compile sooner
 #define RARE static __attribute__((cold, noinline))
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
 
 typedef float vec __attribute__((ext_vector_type(LANES), aligned(4)));
 typedef int32_t ivec __attribute__((ext_vector_type(LANES), aligned(4)));
 typedef _Float16 hvec __attribute__((ext_vector_type(LANES), aligned(2)));
+typedef uint8_t bvec __attribute__((ext_vector_type(LANES), aligned(1)));
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+INLINE void prefetch(const char *from, int64_t num_bytes) {
+    ROLLED for (int64_t at = 0; at < num_bytes; at += CACHE_LINE)
+        __builtin_prefetch(from + at, 0, 2);
+}
 
 // The first `count` lanes, or all of them. The rest are read as zeros, and are not written.
 RARE vec load_some(const float *from, int64_t count) {

@@ -11,6 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from eyrie.models.backends.triton.kernels.matmul import load_weights, matrix_arguments
+from eyrie.models.quantization.matrix import Matrix
+
 _GROUP_BLOCK = 1024
 
 
@@ -30,11 +33,11 @@ def group_by_expert(expert_ids: Tensor, num_experts: int) -> Groups:
     return Groups(sorted_rows, counts)
 
 
-def grouped_matmul(rows: Tensor, stack: Tensor, groups: Groups) -> Tensor:
+def grouped_matmul(rows: Tensor, stack: Matrix, groups: Groups) -> Tensor:
     """Multiply `rows` [tokens, k, in] by their experts' matrices [experts, out, in]."""
-    num_tokens, top_k, _ = rows.shape
-    num_experts, out_features, in_features = stack.shape
-    assert rows.stride(2) == 1 and stack.is_contiguous()
+    num_tokens, top_k, in_features = rows.shape
+    num_experts, out_features = len(groups.counts), stack.shape[-2]
+    assert rows.stride(2) == 1
     num_rows = num_tokens * top_k
     tile_rows = min(max(triton.next_power_of_2(triton.cdiv(num_rows, num_experts)), 16), 64)
     # With few rows the kernel is bound by reading weights, so use many programs and long reads.
@@ -44,11 +47,11 @@ def grouped_matmul(rows: Tensor, stack: Tensor, groups: Groups) -> Tensor:
     outputs = rows.new_empty(num_tokens, top_k, out_features)
     _grouped_matmul[num_tiles, triton.cdiv(out_features, columns)](
         rows,
-        stack,
         *groups,
         outputs,
         num_rows,
         *rows.stride()[:2],
+        **matrix_arguments(stack),
         CHOSEN=top_k,
         EXPERTS=num_experts,
         EXPERT_BLOCK=triton.next_power_of_2(num_experts),
@@ -57,7 +60,7 @@ def grouped_matmul(rows: Tensor, stack: Tensor, groups: Groups) -> Tensor:
         ROWS=tile_rows,
         COLUMNS=columns,
         DEPTH=depth_bytes // rows.itemsize,
-        num_stages=4,
+        num_stages=4 if isinstance(stack, Tensor) else 2,  # each stage buffers the scales too
     )
     return outputs
 
@@ -77,13 +80,19 @@ def _group(expert_ids, sorted_rows, counts, num_rows, BLOCK: tl.constexpr):
 @triton.jit(do_not_specialize=["num_rows"])
 def _grouped_matmul(
     rows,
-    stack,
     sorted_rows,
     counts,
     outputs,
     num_rows,
     token_stride,
     choice_stride,
+    codes,
+    scales,
+    zero_points,
+    output_scales,
+    ENCODING: tl.constexpr,
+    STRIDE: tl.constexpr,
+    GROUP: tl.constexpr,
     CHOSEN: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
@@ -106,12 +115,25 @@ def _grouped_matmul(
     row = tl.load(sorted_rows + expert * num_rows + place[:, None], is_row, 0).to(tl.int64)
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inputs = rows + row // CHOSEN * token_stride + row % CHOSEN * choice_stride
-    matrix = stack + (expert * OUT + column) * IN
+    output = expert * OUT + column
 
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, IN, DEPTH):
         depth = first + tl.arange(0, DEPTH)
         values = tl.load(inputs + depth[None, :], is_row & (depth[None, :] < IN), 0.0)
-        weights = tl.load(matrix + depth[:, None], (column < OUT) & (depth[:, None] < IN), 0.0)
-        total = tl.dot(values, weights, total, input_precision="ieee")
+        is_inside = (column < OUT) & (depth[:, None] < IN)
+        weights = load_weights(
+            codes,
+            scales,
+            zero_points,
+            output_scales,
+            output,
+            depth[:, None],
+            is_inside,
+            ENCODING,
+            STRIDE,
+            GROUP,
+            IN,
+        )
+        total = tl.dot(values, weights.to(values.dtype), total, input_precision="ieee")
     tl.store(outputs + row * OUT + column, total, is_row & (column < OUT))

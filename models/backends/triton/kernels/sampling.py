@@ -8,83 +8,75 @@ import triton.language as tl
 from torch import Tensor
 
 from eyrie.models.device import DeviceConfig
-from eyrie.models.sampling import SamplingMetadata, signed
+from eyrie.models.sampling import SamplingMetadata, SamplingTensors, lowest_kept
 
 _BLOCK = 2048
+# A graph cannot ask whether a batch has filters, and sorting for every draft would cost too much.
+_DRAFT_CANDIDATES = 256
 
 
 def sample(
     logits: Tensor, metadata: Sequence[SamplingMetadata], device_config: DeviceConfig
 ) -> list[list[int]]:
-    count, vocab_size = logits.shape
-    row_params = [params for params in metadata for _ in params.positions]
-    streams = device_config.indices([(signed(d.seed), at) for d in metadata for at in d.positions])
-    temperatures = device_config.send(
-        torch.tensor(
-            [0.0 if params.is_greedy else float(params.temperature) for params in row_params]
-        )
-    )
+    params, vocab_size = SamplingTensors.of(metadata, device_config), logits.shape[1]
+    rows = [each for each in metadata for _ in each.positions]
     min_logits = None
-    if filtered := [n for n, params in enumerate(row_params) if _needs_sort(params, vocab_size)]:
+    if filtered := [row for row, each in enumerate(rows) if each.has_filters]:
         where = device_config.indices(filtered)
-        least = _min_logits(
-            logits[where], [row_params[n] for n in filtered], temperatures[where], device_config
-        )
-        min_logits = torch.full_like(temperatures, -torch.inf).index_copy_(0, where, least)
+        num_candidates = max(_num_candidates(rows[row], vocab_size) for row in filtered)
+        own = SamplingTensors(*(tensor[where] for tensor in params))
+        lowest = lowest_kept(logits[where], own, num_candidates)
+        min_logits = lowest.new_full((len(rows), 1), -torch.inf).index_copy_(0, where, lowest)
+    sampled = iter(_choose(logits, None, params, min_logits, 0).tolist())
+    return [[next(sampled) for _ in each.positions] for each in metadata]
 
-    scores = temperatures.new_empty(count, triton.cdiv(vocab_size, _BLOCK))
+
+def sample_drafts(
+    logits: Tensor, vocabulary: Tensor, params: SamplingTensors, position_offset: int
+) -> Tensor:
+    min_logits = lowest_kept(logits, params, min(_DRAFT_CANDIDATES, len(vocabulary)))
+    return vocabulary[_choose(logits, vocabulary, params, min_logits, position_offset)]
+
+
+def _num_candidates(params: SamplingMetadata, vocab_size: int) -> int:
+    if 0 < params.top_k < vocab_size:
+        return params.top_k
+    return vocab_size if params.top_p < 1 else 1
+
+
+def _choose(
+    logits: Tensor,
+    vocabulary: Tensor | None,
+    params: SamplingTensors,
+    min_logits: Tensor | None,
+    position_offset: int,
+) -> Tensor:
+    """The index of each row's winner."""
+    count, vocab_size = logits.shape
+    scores = params.floats.new_empty(count, triton.cdiv(vocab_size, _BLOCK))
     winners = torch.empty_like(scores, dtype=torch.int32)
     _best_of_each_block[tuple(scores.shape)](
         logits.contiguous(),
-        streams,
-        temperatures,
+        vocabulary,
+        *params,
         min_logits,
+        position_offset,
         scores,
         winners,
         VOCAB=vocab_size,
         BLOCK=_BLOCK,
     )
-    sampled = iter(winners.gather(1, scores.argmax(1, keepdim=True)).flatten().tolist())
-    return [[next(sampled) for _ in params.positions] for params in metadata]
+    return winners.gather(1, scores.argmax(1, keepdim=True)).flatten()
 
 
-def _needs_sort(params: SamplingMetadata, vocab_size: int) -> bool:
-    return not params.is_greedy and (
-        params.top_p < 1 or 0 < params.top_k < vocab_size or params.min_p > 0
-    )
-
-
-def _min_logits(
-    logits: Tensor,
-    row_params: list[SamplingMetadata],
-    temperatures: Tensor,
-    device_config: DeviceConfig,
-) -> Tensor:
-    """The lowest logit in each row that `top_k`, then `top_p` and then `min_p` keep."""
-    vocab_size = logits.shape[1]
-    ranked = logits.sort(descending=True).values.float()
-    last = device_config.indices(
-        [[min(params.top_k or vocab_size, vocab_size) - 1] for params in row_params]
-    )
-    kth = ranked.gather(1, last)
-    mass = (ranked / temperatures[:, None]).masked_fill(ranked < kth, -torch.inf).softmax(1)
-    # Rounding could make a sum reach 1 early, and a top_p of 1 must cut nothing.
-    top_p = device_config.send(
-        torch.tensor([[d.top_p if d.top_p < 1 else 2.0] for d in row_params])
-    )
-    least = ranked.gather(1, (mass.cumsum(1) < top_p).sum(1, keepdim=True).minimum(last))[:, 0]
-    margins = device_config.send(
-        torch.tensor([params.min_p_margin * params.temperature for params in row_params])
-    )
-    return least.maximum(ranked[:, 0] - margins)
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["position_offset"])
 def _best_of_each_block(
     logits,
-    streams,
-    temperatures,
+    vocabulary,
+    integers,
+    floats,
     min_logits,
+    position_offset,
     scores,
     winners,
     VOCAB: tl.constexpr,
@@ -95,11 +87,13 @@ def _best_of_each_block(
     score = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf")).to(tl.float32)
     if min_logits is not None:
         score = tl.where(score < tl.load(min_logits + row), -float("inf"), score)
-    temperature = tl.load(temperatures + row)
+    temperature = tl.load(floats + 3 * row)
     if temperature > 0:
-        seed, position = tl.load(streams + 2 * row), tl.load(streams + 2 * row + 1)
-        stream = _split_mix(_split_mix(seed.to(tl.uint64, bitcast=True), position * 0), position)
-        score = score / temperature + _gumbel(_split_mix(stream, token))
+        seed = tl.load(integers + 3 * row).to(tl.uint64, bitcast=True)
+        position = tl.load(integers + 3 * row + 1) + position_offset
+        stream = _split_mix(_split_mix(seed, position * 0), position)
+        token_id = token if vocabulary is None else tl.load(vocabulary + token, token < VOCAB, 0)
+        score = score / temperature + _gumbel(_split_mix(stream, token_id))
     best, winner = tl.max(score, 0, return_indices=True)
     place = row * tl.num_programs(1) + block
     tl.store(scores + place, best)

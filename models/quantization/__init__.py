@@ -1,0 +1,1 @@
+"""Quantised weights: their checkpoint formats, their form in memory, and rounding at load."""
