@@ -38,7 +38,7 @@ def main() -> None:
         size = json.dumps({"size": {"longest_edge": edge}})
         flags = "--mm-processor-kwargs", size, "--num-speculative-tokens", "3"
         with run_eyrie(*flags, *sys.argv[1:]) as eyrie:
-            for (kind, prompts), temperature in product(kinds.items(), (0, 0.7)):
+            for (kind, prompts), temperature in product(kinds.items(), (0, 0.7, 1)):
                 figures = mean_acceptance_length(eyrie, prompts, temperature)
                 print(json.dumps({"kind": kind, "temperature": temperature} | figures), flush=True)
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 def draw_leads(leads: dict[str, list[float]], title: str, path: Path) -> None:
     """A bar for each median, from 1x, and a dot for each run."""
     matplotlib.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    figure = Figure(figsize=(8, 0.8 + 0.35 * len(leads)), layout="constrained")
     axes = figure.subplots()
     for name, each in leads.items():
         axes.barh(name, median(each) - 1, left=1, height=0.6, color="#7aa6d6")

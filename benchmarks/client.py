@@ -62,6 +62,16 @@ class Server:
         arrivals = [time.perf_counter()]
         return Reply(text, sent, arrivals, usage["prompt_tokens"], usage["completion_tokens"])
 
+    def time_completion(self, prompt: list[int], max_tokens: int) -> float:
+        """The seconds for exactly this many greedy tokens."""
+        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+        headers, sent = {"Content-Type": "application/json"}, time.perf_counter()
+        request = Request(f"{self.url}/v1/completions", json.dumps(body).encode(), headers)
+        with fetch(request, timeout=600) as response:
+            usage = json.load(response)["usage"]
+        assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), max_tokens)
+        return time.perf_counter() - sent
+
     def _request(
         self, question: str, photo: str | None, system: str, fields: dict[str, object]
     ) -> Request:
@@ -89,11 +99,25 @@ class Server:
         everyone = [self.process, *self.process.children(recursive=True)]
         return [process for process in everyone if process.status() != psutil.STATUS_ZOMBIE]
 
+    def suspend(self) -> None:
+        """So that its housekeeping takes nothing from a server that is being timed.
+
+        llama.cpp, which is one process, has none. It also stops listening once it is suspended.
+        """
+        if self.process.children():
+            for process in self.processes():
+                process.suspend()
+
+    def resume(self) -> None:
+        for process in self.processes():
+            process.resume()
+        time.sleep(0.4)  # for the timers that have come due
+
     def memory_gb(self) -> float:
         """PSS, in which a page that processes share counts once."""
         return sum(process.memory_full_info().pss for process in self.processes()) / 1e9
 
-    def idle_cores(self, seconds: float = 10) -> float:
+    def idle_cores(self, seconds: float = 5) -> float:
         processes = self.processes()
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
         time.sleep(seconds)

@@ -5,24 +5,30 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
+from threading import Timer
 
 import psutil
 from client import Server, fetch
+
+_MAX_SUSPENSION_S = 25  # Ray does not survive a minute
 
 
 def run_eyrie(*flags: str) -> AbstractContextManager[Server]:
     return _run(Path(sys.executable).with_name("eyrie"), "serve", *flags)
 
 
-def run_llama_cpp(program: Path, text: Path, vision: Path) -> AbstractContextManager[Server]:
+def run_llama_cpp(
+    program: Path, text: Path, vision: Path | None = None
+) -> AbstractContextManager[Server]:
     """With a thread for each core that this process may use, and eight slots."""
     threads = str(min(psutil.cpu_count(logical=False), len(os.sched_getaffinity(0))))
     flags = "-t", threads, "-np", "8", "-c", "16384", "--no-webui"
-    return _run(program, "-m", text, "--mmproj", vision, *flags)
+    return _run(program, "-m", text, *(("--mmproj", vision) if vision else ()), *flags)
 
 
 @contextmanager
@@ -39,6 +45,10 @@ def _run(*command: str | Path) -> Iterator[Server]:
                     sys.exit(f"{command[0]} did not come up:\n{log.read()}")
                 time.sleep(0.25)
             yield Server(url, psutil.Process(process.pid), time.monotonic() - started)
+        except OSError:
+            log.seek(0)
+            print(f"The log of {command[0]} ends:\n{log.read()[-2000:]}", file=sys.stderr)
+            raise
         finally:
             process.terminate()
 
@@ -49,3 +59,33 @@ def _is_healthy(url: str) -> bool:
     except OSError:
         return False
     return True
+
+
+def take_turns(work: Mapping[Server, Iterator[None]]) -> None:
+    """Advance each server's generator in turn, while the other servers are suspended.
+
+    A shared machine's speed drifts within a minute, so only figures from close in time compare.
+    """
+    unfinished, timers = deque(work), dict[Server, Timer]()
+
+    def suspend(server: Server) -> None:
+        server.suspend()
+        timers[server] = Timer(_MAX_SUSPENSION_S, server.resume)
+        timers[server].start()
+
+    def resume(server: Server) -> None:
+        timers.pop(server).cancel()
+        server.resume()
+
+    try:
+        for server in work:
+            suspend(server)
+        while unfinished:
+            resume(server := unfinished.popleft())
+            with suppress(StopIteration):
+                next(work[server])
+                unfinished.append(server)
+            suspend(server)
+    finally:
+        for server in list(timers):
+            resume(server)

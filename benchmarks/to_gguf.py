@@ -1,26 +1,35 @@
-"""Writes a SmolVLM checkpoint as the two files that llama-server loads, with weights in F16."""
+"""Writes checkpoints as the files that llama-server loads, in F16, Q8_0 or Q4_0."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import gguf
+import numpy as np
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 
-def add_tensor(writer: gguf.GGUFWriter, name: str, tensor: torch.Tensor) -> None:
-    half = tensor.ndim == 2 and "position_embd" not in name
-    writer.add_tensor(name, (tensor.half() if half else tensor.float()).numpy())
+def add_tensor(writer: gguf.GGUFWriter, name: str, tensor: torch.Tensor, kind: str) -> None:
+    is_matrix = tensor.ndim == 2 and "position_embd" not in name
+    stored = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
+    writer.add_tensor(name, encode(tensor, stored), raw_dtype=stored)
 
 
-def finish(writer: gguf.GGUFWriter) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+@cache  # a tensor that several layers share is encoded once
+def encode(tensor: torch.Tensor, stored: gguf.GGMLQuantizationType) -> np.ndarray:
+    return gguf.quants.quantize(tensor.float().numpy(), stored)
+
+
+def finish(writer: gguf.GGUFWriter, kind: str) -> None:
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    encode.cache_clear()
 
 
 def interleave_rotary(weight: torch.Tensor, heads: int) -> torch.Tensor:
@@ -49,32 +58,45 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, vocab_size: int) -> Non
     )
 
 
-def write_text(folder: Path, weights: dict[str, torch.Tensor], out: Path) -> None:
-    config = AutoConfig.from_pretrained(folder).text_config
-    writer = gguf.GGUFWriter(out, "llama")
+def write_text(
+    config: PreTrainedConfig,
+    tokenizer: Path,
+    weights: dict[str, torch.Tensor],
+    out: Path,
+    kind: str,
+) -> None:
+    """For Llama and Qwen3. In a Q4_0 file, the embeddings are Q8_0."""
+    writer = gguf.GGUFWriter(out, config.model_type)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    add_tokenizer(writer, folder, config.vocab_size)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    add_tokenizer(writer, tokenizer, config.vocab_size)
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers
+    )
     for name, tensor in weights.items():
         if "vision_model" in name or "connector" in name:
             continue
-        if name.endswith("q_proj.weight"):
-            tensor = interleave_rotary(tensor, config.num_attention_heads)
-        if name.endswith("k_proj.weight"):
-            tensor = interleave_rotary(tensor, config.num_key_value_heads)
-        add_tensor(writer, names.get_name(name.replace("text_model.", ""), (".weight",)), tensor)
-    finish(writer)
+        if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+            tensor = interleave_rotary(tensor, len(tensor) // config.head_dim)
+        own_kind = "Q8_0" if kind == "Q4_0" and "embed" in name else kind
+        add_tensor(
+            writer, names.get_name(name.replace("text_model.", ""), (".weight",)), tensor, own_kind
+        )
+    finish(writer, kind)
 
 
-def write_vision(folder: Path, weights: dict[str, torch.Tensor], out: Path, edge: int) -> None:
+def write_vision(
+    folder: Path, weights: dict[str, torch.Tensor], out: Path, edge: int, kind: str
+) -> None:
     config = AutoConfig.from_pretrained(folder)
     vision = config.vision_config
     writer = gguf.GGUFWriter(out, "clip")
@@ -97,18 +119,15 @@ def write_vision(folder: Path, weights: dict[str, torch.Tensor], out: Path, edge
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, vision.num_hidden_layers)
     for name, tensor in weights.items():
         if "vision_model" in name or "connector" in name:
-            add_tensor(writer, names.get_name(name, (".weight", ".bias")), tensor)
-    finish(writer)
+            add_tensor(writer, names.get_name(name, (".weight", ".bias")), tensor, kind)
+    finish(writer, kind)
 
 
-def convert(model: str, folder: Path, longest_edge: int) -> tuple[Path, Path]:
-    """The text model's file, and the vision tower's."""
+def convert(model: str, folder: Path, longest_edge: int, kind: str) -> tuple[Path, Path]:
+    """A SmolVLM's two files: the text model's, and the vision tower's."""
     source = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
-    weights, text, vision = (
-        load_file(source / "model.safetensors"),
-        folder / "text.gguf",
-        folder / "vision.gguf",
-    )
-    write_text(source, weights, text)
-    write_vision(source, weights, vision, longest_edge)
+    weights = load_file(source / "model.safetensors")
+    text, vision = folder / f"text-{kind}.gguf", folder / f"vision-{kind}.gguf"
+    write_text(AutoConfig.from_pretrained(source).text_config, source, weights, text, kind)
+    write_vision(source, weights, vision, longest_edge, kind)
     return text, vision
