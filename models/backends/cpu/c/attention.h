@@ -43,6 +43,7 @@ typedef struct {
     const float *queries;  // [tokens, query_stride], which begin with [heads, head_dim]
     int64_t query_stride;
     float *out;  // [tokens, heads, head_dim]
+    int64_t tile_items;  // the items that share a tile's strips
 } AttentionJob;
 
 // Up to a vector of consecutive keys, within one page.
@@ -75,12 +76,15 @@ INLINE void score(const Cache *c, const KeyRun *runs, int first, const float *qu
                   int prefetches, Softmax *softmax) {
     vec sums[STRIP][WIDE] = {};
     int64_t dim = c->head_dim, size = c->page_size;
-    for (int64_t d = 0; d < dim; d++)
+    UNROLL_TWICE for (int64_t d = 0; d < dim; d++) {
+        vec keys[WIDE];  // loaded first, so that one query at a time needs a register
         UNROLL for (int w = 0; w < WIDE; w++) {
             if (prefetches) __builtin_prefetch(runs[first + w].keys + (dim + d) * size, 0, 2);
-            vec keys = load(runs[first + w].keys + d * size, LANES);
-            UNROLL for (int q = 0; q < height; q++) sums[q][w] += queries[d * STRIP + q] * keys;
+            keys[w] = load(runs[first + w].keys + d * size, LANES);
         }
+        UNROLL for (int q = 0; q < height; q++)
+            UNROLL for (int w = 0; w < WIDE; w++) sums[q][w] += queries[d * STRIP + q] * keys[w];
+    }
     UNROLL for (int q = 0; q < height; q++)
         UNROLL for (int w = 0; w < WIDE; w++) softmax[q].weights[first + w] = sums[q][w];
 }
@@ -121,13 +125,16 @@ INLINE void accumulate_values(const Cache *c, const KeyRun *runs, int num_runs,
             sums[q][w] = results[q * stride + first + w] * softmax[q].rescale;
     for (int r = 0; r < num_runs; r++) {
         const float *upcoming = runs[num_runs + r].values - c->page_size * dim;
-        for (int64_t k = 0, at = first * LANES; k < runs[r].count; k++, at += dim)
+        for (int64_t k = 0, at = first * LANES; k < runs[r].count; k++, at += dim) {
+            vec values[WIDE];
             UNROLL for (int w = 0; w < width; w++) {
                 if (prefetches) __builtin_prefetch(upcoming + at + w * LANES, 0, 2);
-                vec values = load(runs[r].values + at + w * LANES, LANES);
-                UNROLL for (int q = 0; q < height; q++)
-                    sums[q][w] += ((const float *)softmax[q].weights)[r * LANES + k] * values;
+                values[w] = load(runs[r].values + at + w * LANES, LANES);
             }
+            UNROLL for (int q = 0; q < height; q++)
+                UNROLL for (int w = 0; w < width; w++)
+                    sums[q][w] += ((const float *)softmax[q].weights)[r * LANES + k] * values[w];
+        }
     }
     UNROLL for (int q = 0; q < height; q++)
         UNROLL for (int w = 0; w < width; w++) results[q * stride + first + w] = sums[q][w];
@@ -164,12 +171,16 @@ static int list_runs(const Cache *c, const int32_t *pages, int64_t head, uint32_
 static void attend_item(const void *job, int64_t item) {
     const AttentionJob *a = job;
     const Cache *c = &a->cache;
-    Tile tile = a->batch->tiles[item % a->batch->num_tiles];
+    int64_t part = item % a->tile_items, number = item / a->tile_items;
+    Tile tile = a->batch->tiles[number % a->batch->num_tiles];
     const Span *span = &a->batch->spans[tile.span];
     const int32_t *pages = a->batch->pages + span->first_page;
-    int64_t head = item / a->batch->num_tiles, group = c->num_heads / c->num_kv_heads;
+    int64_t head = number / a->batch->num_tiles, group = c->num_heads / c->num_kv_heads;
     int64_t dim = c->head_dim, stride = divide_up(dim, LANES);
     int count = min(TILE, span->length * group - tile.first_query);
+    int share = divide_up(count, a->tile_items * STRIP) * STRIP;
+    tile.first_query += part * share, count = min(share, count - part * share);
+    if (count <= 0) return;
     // The first strip brings each block from memory, and is as short as makes the others full.
     int first_height = (count - 1) % STRIP + 1;
 
@@ -216,6 +227,9 @@ static void attend_item(const void *job, int64_t item) {
 // The batch's own keys and values must be in the cache.
 static void attend(const Cache *cache, const Batch *batch, const float *queries,
                    int64_t query_stride, float *out) {
-    parallel_for(attend_item, &(AttentionJob){*cache, batch, queries, query_stride, out},
-                 batch->num_tiles * cache->num_kv_heads);
+    int64_t num_tiles = batch->num_tiles * cache->num_kv_heads, size = thread_pool.num_workers + 1;
+    // A few tiles that the threads cannot share evenly are halved.
+    int64_t tile_items = num_tiles < 4 * size && num_tiles % size ? 2 : 1;
+    AttentionJob job = {*cache, batch, queries, query_stride, out, tile_items};
+    parallel_for(attend_item, &job, num_tiles * tile_items);
 }

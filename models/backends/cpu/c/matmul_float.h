@@ -80,7 +80,7 @@ INLINE void matmul_strip(const MatmulJob *p, Slice slice, int num_rows, int form
     }
 
     if (!is_quantized(format)) {
-        _Pragma("clang loop unroll_count(2)") for (; k < slice.stop; k++) {
+        UNROLL_TWICE for (; k < slice.stop; k++) {
             __builtin_prefetch(slice.upcoming, 0, 2);
             vec low = widen(slice.weights, 0, format), high = widen(slice.weights, 1, format);
             add_input(sums, rows, num_rows, m->in_features, k, low, high, &widened);

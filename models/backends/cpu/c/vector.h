@@ -24,6 +24,7 @@
 #define OUTLINED __attribute__((noinline))  // shared by the templates, which then compile sooner
 #define RARE static __attribute__((cold, noinline))
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define UNROLL_TWICE _Pragma("clang loop unroll_count(2)")
 #define ROLLED _Pragma("clang loop unroll(disable)")
 
 typedef float vec __attribute__((ext_vector_type(LANES), aligned(4)));
@@ -71,7 +72,8 @@ INLINE float total(vec lanes) {
 
 // 2^x for x <= 0, within 2 ulp. It is exactly 1 at 0, and exactly 0 below -126.
 INLINE vec power_of_two(vec x) {
-    const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+    // Adding it leaves the nearest integer in the low bits, with an exponent's bias.
+    const float rounder = 0x1.8p23f + 127;
     vec shifted = x + rounder, f = x - (shifted - rounder);
     vec series = 1.5353362e-4f * f + 1.3398874e-3f;
     series = series * f + 9.6184374e-3f;
@@ -79,7 +81,7 @@ INLINE vec power_of_two(vec x) {
     series = series * f + 2.4022648e-1f;
     series = series * f + 6.9314720e-1f;
     series = series * f + 1;
-    return choose(x < -126, 0, series * (vec)((((ivec)shifted & 0xff) + 127 & 0xff) << 23));
+    return choose(x < -126, 0, series * (vec)((ivec)shifted << 23));
 }
 
 INLINE vec sigmoid(vec x) {
