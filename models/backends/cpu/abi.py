@@ -167,6 +167,7 @@ class Library(ctypes.CDLL):
         super().__init__(str(path))
         self.panel_width = c_int64.in_dll(self, "panel_width").value
         self.tile_queries = c_int64.in_dll(self, "tile_queries").value
+        self.sums_pairs = bool(c_int64.in_dll(self, "sums_pairs").value)
         for name, arguments in _FUNCTIONS.items():
             function = getattr(self, name)
             function.argtypes, function.restype = arguments, None

@@ -19,6 +19,7 @@ from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.decoder_layer import DecoderLayer
 from eyrie.models.layers.mlp import DenseMlpSpec
 from eyrie.models.loading.weights import Weights
+from eyrie.models.quantization.rounding import quantize
 from eyrie.models.rope import QueryScaling
 from eyrie.models.sampling import SamplingMetadata
 from eyrie.models.spec import DecoderSpec, LayerSpec
@@ -112,13 +113,22 @@ def test_an_integer_matmul(kind, count, fed, out, group_size):
     given[0, :32], given[-1, -32:] = 0, -1
     blocks = F.pad(given, (0, -fed % 32)).unflatten(1, (-1, 32))
     largest = blocks.abs().amax(2, keepdim=True).clamp(min=1e-9)
-    rounded = ((blocks * largest.new_tensor(127).div(largest)).round() * largest / 127).flatten(1)[
-        :, :fed
-    ]
+    if kind == "int8" and abi.library().sums_pairs:
+        pair_sums = blocks[..., ::2] + blocks[..., 1::2]
+        largest = largest.maximum(pair_sums.abs().amax(2, keepdim=True))
+    codes = (blocks * largest.new_tensor(127).div(largest)).round()
+    rounded = (codes * largest / 127).flatten(1)[:, :fed]
     linear = PackedLinear(matrix, bias, may_round_inputs=True)
     assert_same(linear(given), F.linear(rounded, matrix.dequantize(), bias))
     with ThreadPoolExecutor(3) as threads:
         assert torch.equal(linear(given), torch.cat(list(threads.map(linear, given.split(1)))))
+
+
+def test_the_largest_weights_and_inputs_overflow_no_integer_sum():
+    matrix = quantize(torch.tensor([[1.0], [-1.0]]).expand(2, 64), "int8")
+    given = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [1.0, 0.5]]).repeat(1, 32)
+    out = PackedLinear(matrix, None, may_round_inputs=True)(given)
+    torch.testing.assert_close(out, given @ matrix.dequantize().T, rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize("given", [torch.ones(2, 4), torch.ones(2, 3).double()])

@@ -21,25 +21,29 @@ typedef __m256i x86_vec;
 // weight's byte holds its value plus WEIGHT_OFFSET. No input may be -128.
 #if defined(X86) && (defined(__AVX512VNNI__) || (LANES == 8 && defined(__AVXVNNI__)))
 
-#define WEIGHT_OFFSET 128  // VNNI multiplies unsigned bytes by signed ones
+#define WEIGHT_OFFSET 128  // x86 multiplies unsigned bytes by signed ones
 INLINE ivec dot4(ivec sums, ivec weights, int32_t inputs) {
     return (ivec)X86(dpbusd_epi32)((x86_vec)sums, (x86_vec)weights, (x86_vec)(ivec)inputs);
 }
 
 #elif defined(X86)
 
-#define WEIGHT_OFFSET 0
-// Pairs of products are summed in 16 bits, which offset weights would overflow. So the unsigned
-// factor is the weight's magnitude, and its sign moves to the input.
+#define WEIGHT_OFFSET 128
+// Without VNNI, each two neighbouring products are first added in 16 bits. So the two inputs must
+// not add up to more than 128 in magnitude.
+#define SUMS_PAIRS 1
+INLINE short_vec dot2(ivec weights, int32_t inputs) {
+    return (short_vec)X86(maddubs_epi16)((x86_vec)weights, (x86_vec)(ivec)inputs);
+}
+
+INLINE ivec add_pairs(short_vec pairs) {
+    return (ivec)X86(madd_epi16)((x86_vec)pairs, X86(set1_epi16)(1));
+}
+
 INLINE ivec dot4(ivec sums, ivec weights, int32_t inputs) {
-    byte_vec w = (byte_vec)weights, x = (byte_vec)(ivec)inputs;
-#if LANES == 8
-    x86_vec with_sign = X86(sign_epi8)((x86_vec)x, (x86_vec)w);
-#else
-    x86_vec with_sign = (x86_vec)(w < 0 ? -x : x);
-#endif
-    x86_vec pairs = X86(maddubs_epi16)(X86(abs_epi8)((x86_vec)w), with_sign);
-    return sums + (ivec)X86(madd_epi16)(pairs, X86(set1_epi16)(1));
+    sums += add_pairs(dot2(weights, inputs));
+    __asm__("" : "+v"(sums));  // or the compiler reorders the additions, and runs out of registers
+    return sums;
 }
 
 #elif defined(__ARM_FEATURE_DOTPROD)
@@ -62,5 +66,21 @@ INLINE ivec dot4(ivec sums, ivec weights, int32_t inputs) {
     ivec pairs = (ivec)((w << 8 >> 8) * (x << 8 >> 8) + (w >> 8) * (x >> 8));
     return sums + (pairs << 16 >> 16) + (pairs >> 16);
 }
+
+#endif
+
+// The same for weights from 0 to 15, and for at most eight calls. `nibble_sums` gives the result.
+#ifdef SUMS_PAIRS
+
+INLINE ivec dot4_nibbles(ivec partial_sums, ivec weights, int32_t inputs) {
+    return (ivec)((short_vec)partial_sums + dot2(weights, inputs));
+}
+INLINE ivec nibble_sums(ivec partial_sums) { return add_pairs((short_vec)partial_sums); }
+
+#else
+
+#define SUMS_PAIRS 0
+#define dot4_nibbles dot4
+INLINE ivec nibble_sums(ivec sums) { return sums; }
 
 #endif

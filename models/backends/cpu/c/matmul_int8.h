@@ -19,7 +19,7 @@ typedef int8_t block_bytes __attribute__((ext_vector_type(INPUT_BLOCK), aligned(
 
 typedef struct {
     int32_t codes[INPUT_BLOCK / 4];  // four in each
-    int32_t first_sum;               // cancels WEIGHT_OFFSET
+    int32_t correction;  // minus their sum; for 8-bit weights, times WEIGHT_OFFSET
     float scale;
 } InputBlock;
 
@@ -29,9 +29,18 @@ typedef struct {
     int64_t num_blocks;
 } Int8Job;
 
+// Magnitudes are ordered as their bits are, and integers are quicker to compare.
+INLINE float largest_magnitude(block_floats values) {
+    return __builtin_bit_cast(float, __builtin_reduce_max((block_ints)values & INT32_MAX));
+}
+
 INLINE void quantize_block(block_floats inputs, int format, InputBlock *block) {
-    // Magnitudes are ordered as their bits are, and integers are quicker to compare.
-    float largest = __builtin_bit_cast(float, __builtin_reduce_max((block_ints)inputs & INT32_MAX));
+    float largest = largest_magnitude(inputs);
+    if (SUMS_PAIRS && format == INT8) {
+        block_floats pair_sums;
+        pair_sums.lo = pair_sums.hi = inputs.even + inputs.odd;
+        largest = fmaxf(largest, largest_magnitude(pair_sums));
+    }
     block_floats scaled = inputs * (127 / (largest > 1e-30f ? largest : 1e-30f));
     block_ints codes = __builtin_convertvector(__builtin_elementwise_rint(scaled), block_ints);
     block_bytes bytes = __builtin_convertvector(codes, block_bytes);
@@ -41,7 +50,7 @@ INLINE void quantize_block(block_floats inputs, int format, InputBlock *block) {
         bytes = __builtin_shufflevector(bytes, bytes, EVEN_THEN_ODD(0), EVEN_THEN_ODD(8),
                                         EVEN_THEN_ODD(16), EVEN_THEN_ODD(24));
     memcpy(block->codes, &bytes, sizeof block->codes);
-    block->first_sum = -WEIGHT_OFFSET * __builtin_reduce_add(codes);
+    block->correction = -__builtin_reduce_add(codes) * (format == INT8 ? WEIGHT_OFFSET : 1);
     block->scale = largest * (1.0f / 127);
 }
 
@@ -60,10 +69,10 @@ static void quantize_item(const void *job, int64_t item) {
 }
 
 // The weights of a block's inputs 4n to 4n + 3, as `dot4` takes them.
-INLINE ivec unpack(const ivec *lines, int n, int half, byte_vec offsets, int format) {
+INLINE ivec unpack(const ivec *lines, int n, int half, int format) {
     if (format == INT8) return lines[2 * n + half] ^ (WEIGHT_OFFSET ? 0 : (int32_t)0x80808080);
     ivec words = lines[n / 2 * 2 + half];
-    return (ivec)((byte_vec)((n % 2 ? words >> 4 : words) & 0x0F0F0F0F) + offsets);
+    return (n % 2 ? words >> 4 : words) & 0x0F0F0F0F;
 }
 
 INLINE void int8_strip(const Int8Job *p, Slice slice, int num_rows, int format) {
@@ -80,18 +89,24 @@ INLINE void int8_strip(const Int8Job *p, Slice slice, int num_rows, int format) 
             const ivec *lines = (const ivec *)slice.weights;
             ivec dots[STRIP][2];
             UNROLL for (int r = 0; r < num_rows; r++)
-                dots[r][0] = dots[r][1] = WEIGHT_OFFSET ? inputs[r * stride].first_sum : 0;
-            UNROLL for (int n = 0; n < INPUT_BLOCK / 4; n++)
-                UNROLL for (int h = 0; h < 2; h++) {
-                    ivec offsets = (WEIGHT_OFFSET - group.zero_points[h] & 0xFF) * 0x01010101;
-                    ivec weights = unpack(lines, n, h, (byte_vec)offsets, format);
-                    UNROLL for (int r = 0; r < num_rows; r++)
-                        dots[r][h] = dot4(dots[r][h], weights, inputs[r * stride].codes[n]);
-                }
+                dots[r][0] = dots[r][1] = format == INT8 ? inputs[r * stride].correction : 0;
+            UNROLL for (int n = 0; n < INPUT_BLOCK / 4; n++) {
+                ivec weights[2] = {unpack(lines, n, 0, format), unpack(lines, n, 1, format)};
+                UNROLL for (int r = 0; r < num_rows; r++)
+                    UNROLL for (int h = 0; h < 2; h++) {
+                        int32_t codes = inputs[r * stride].codes[n];
+                        dots[r][h] = format == INT8 ? dot4(dots[r][h], weights[h], codes)
+                                                    : dot4_nibbles(dots[r][h], weights[h], codes);
+                    }
+            }
             UNROLL for (int r = 0; r < num_rows; r++)
                 UNROLL for (int h = 0; h < 2; h++) {
-                    vec scales = inputs[r * stride].scale * group.scales[h];
-                    sums[r][h] += __builtin_convertvector(dots[r][h], vec) * scales;
+                    const InputBlock *block = inputs + r * stride;
+                    ivec dot = dots[r][h];
+                    if (format == INT4)
+                        dot = nibble_sums(dot) + block->correction * group.zero_points[h];
+                    vec scales = block->scale * group.scales[h];
+                    sums[r][h] += __builtin_convertvector(dot, vec) * scales;
                 }
             slice.weights += block_bytes, slice.upcoming += slice.prefetch_stride;
         }
