@@ -175,7 +175,9 @@ class Scheduler:
             reserved -= 1
             self._add_to(batch, request, budget - reserved - batch.num_tokens)
         if decoding:  # every stream pauses for as long as this batch takes, so keep it short
-            budget = min(budget, batch.num_tokens + max(1, for_prefill, 2 * batch.num_tokens))
+            # An encoder at work may be taking half of the stages' device.
+            chunk = for_prefill // 2 if self.encoder_cache.is_busy else for_prefill
+            budget = min(budget, batch.num_tokens + max(1, chunk, 2 * batch.num_tokens))
         for request in prefilling:
             self._add_to(batch, request, budget - batch.num_tokens)
         return batch

@@ -1,4 +1,4 @@
-"""The draft length's controller in the real scheduler, on a machine whose costs and whose drafter's skill are known."""
+"""The draft length's controller in the real scheduler, with known costs and acceptance rates."""
 
 import random
 from collections import Counter

@@ -42,6 +42,17 @@ def test_others_go_on_while_an_image_is_encoded():
     finish(run, slow)
 
 
+def test_prefill_beside_a_stream_is_halved_while_an_image_is_encoded():
+    run = simulation(max_num_batched_tokens=32)
+    stream = run.add(make_request(0, max_tokens=30))
+    while not stream.num_output_tokens:
+        run.step()
+    others = run.add(make_request(b"A")), run.add(make_request(*[1] * 20, max_tokens=1))
+    run.run(stalled=["encoding"])
+    assert max(len(seq.token_ids) for batch in run.batches for seq in batch.seqs) == 4
+    finish(run, stream, *others)
+
+
 def test_a_long_prompt_takes_short_turns_beside_a_stream_and_long_ones_alone():
     run = simulation(max_num_batched_tokens=32)
     stream = run.add(make_request(0, max_tokens=6))
