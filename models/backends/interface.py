@@ -66,8 +66,13 @@ class DenseDrafter(NamedTuple):
     holds_window: bool = False
 
 
-class DraftChain(Protocol):
-    def __call__(
+class FusedDrafter(Protocol):
+    def extend(
+        self, spans: Sequence[Span], features: Tensor, token_ids: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Write the KV of these tokens, and return their `attended` and `hidden` for `chain`."""
+
+    def chain(
         self,
         spans: Sequence[Span],
         num_drafts: int,
@@ -125,7 +130,7 @@ class Backend(Protocol):
 
     def fuse_drafter(
         self, drafter: DenseDrafter, embeddings: Tensor, vocabulary: Tensor, kv: PagedKV
-    ) -> DraftChain | None:
+    ) -> FusedDrafter | None:
         """One call for a whole chain of drafts, or None if there is no such kernel."""
 
     def patch_vision_tower(self, tower: nn.Module) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from eyrie.models.attention import AttentionMetadata, CacheAccess, ForwardContext, Span
-from eyrie.models.backends.interface import DenseDrafter, DenseLayer, DraftChain
+from eyrie.models.backends.interface import DenseDrafter, DenseLayer, FusedDrafter
 from eyrie.models.drafters.interface import DraftBlock
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.decoder_layer import DecoderLayer
@@ -86,12 +86,16 @@ class EagleDrafter:
         )
         self._extend = self._backend.make_runner(self._extend_forward)
         self._draft = self._backend.make_runner(self._draft_forward)
-        self.draft_chain: DraftChain = self._fuse() or self._draft_one_by_one
+        self._fused = self._fuse()
+        self.draft_chain = self._fused.chain if self._fused else self._draft_one_by_one
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
-        attended, hidden = self._extend(
-            [CacheAccess(self._kv, block.spans)], block.aux_hidden_states, self.embed(block)
-        )
+        if self._fused and not block.images:
+            features = self.network.features(block.aux_hidden_states)
+            attended, hidden = self._fused.extend(block.spans, features, block.next_token_ids)
+        else:
+            accesses = [CacheAccess(self._kv, block.spans)]
+            attended, hidden = self._extend(accesses, block.aux_hidden_states, self.embed(block))
         offsets = list(accumulate([0, *(span.length for span in block.spans)]))
         order, drafted = [], []
         # The counts differ only at a completion's end.
@@ -128,7 +132,7 @@ class EagleDrafter:
             *self._attend(all_metadata[0], self.network.features(aux_hidden_states), embeddings)
         ]
 
-    def _fuse(self) -> DraftChain | None:
+    def _fuse(self) -> FusedDrafter | None:
         layers = [dense for layer in self.network.layers if (dense := layer.as_dense())]
         if len(layers) < len(self.network.layers) or len({layer.rope for layer in layers}) > 1:
             return None

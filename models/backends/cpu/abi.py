@@ -123,7 +123,6 @@ class ChainBuffers(Structure):
         hidden=c_void_p,
         features=c_void_p,
         joined=c_void_p,
-        logits=c_void_p,
         layer_scratch=c_void_p,
         cos_sin=CosSinBuffers,
         positions=c_void_p,
@@ -155,9 +154,10 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
         *[c_void_p] * 3,
     ),
     "sample": (c_void_p, c_int64, c_int64, c_void_p, POINTER(SamplingParams), c_int64, c_void_p),
+    "draft_attend": (*map(POINTER, (Drafter, Batch, ChainBuffers)), c_void_p, c_void_p),
     "draft_chain": (
         *map(POINTER, (Drafter, Batch, ChainBuffers, SamplingParams)),
-        *(c_int64, c_int64, c_void_p),
+        *(c_int64, c_void_p, c_void_p),
     ),
 }
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from eyrie.models.backends.cpu import elementwise, sampling
 from eyrie.models.backends.cpu.attention import CpuAttentionMetadata
-from eyrie.models.backends.cpu.draft_chain import FusedDraftChain
+from eyrie.models.backends.cpu.draft_chain import CpuFusedDrafter
 from eyrie.models.backends.cpu.fused_layers import FusedLayers
 from eyrie.models.backends.cpu.linear import WEIGHT_DTYPES, PackedLinear
 from eyrie.models.backends.cpu.rope import CpuRope
-from eyrie.models.backends.interface import DenseDrafter, DenseLayer, DraftChain, Layers, Linear
+from eyrie.models.backends.interface import DenseDrafter, DenseLayer, FusedDrafter, Layers, Linear
 from eyrie.models.backends.reference.backend import ReferenceBackend
 from eyrie.models.kv_cache import HeadShape, PagedKV
 from eyrie.models.quantization.matrix import Matrix
@@ -54,8 +54,8 @@ class CpuBackend(ReferenceBackend):
 
     def fuse_drafter(
         self, drafter: DenseDrafter, embeddings: Tensor, vocabulary: Tensor, kv: PagedKV
-    ) -> DraftChain | None:
-        return FusedDraftChain(drafter, embeddings, vocabulary, kv)
+    ) -> FusedDrafter | None:
+        return CpuFusedDrafter(drafter, embeddings, vocabulary, kv)
 
     def patch_vision_tower(self, tower: nn.Module) -> None:
         from eyrie.models.backends.cpu.vision_tower import patch_modules  # it imports transformers

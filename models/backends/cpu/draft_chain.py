@@ -19,8 +19,8 @@ from eyrie.models.kv_cache import PagedKV
 from eyrie.models.sampling import SamplingTensors
 
 
-class FusedDraftChain:
-    """A `DraftChain`. It gives the same bits as `EagleDrafter` does draft by draft."""
+class CpuFusedDrafter:
+    """A `FusedDrafter`. It gives the same bits as `EagleDrafter` does draft by draft."""
 
     def __init__(
         self, drafter: DenseDrafter, embeddings: Tensor, vocabulary: Tensor, kv: PagedKV
@@ -44,10 +44,23 @@ class FusedDraftChain:
             drafter.holds_window,
         )
         qkv_size = kv.heads.num_qkv_heads * kv.heads.head_dim
-        sizes = size, 2 * size, head.out_features, layers.scratch_size, qkv_size, qkv_size
+        sizes = size, 2 * size, layers.scratch_size, qkv_size, qkv_size
         *self._offsets, self._scratch_size = accumulate(sizes, initial=0)
+        self._attended_size = kv.heads.num_heads * kv.heads.head_dim
 
-    def __call__(
+    def extend(
+        self, spans: Sequence[Span], features: Tensor, token_ids: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        metadata = CpuAttentionMetadata(self._kv, spans)
+        count, size = metadata.batch.num_tokens, self._layers.hidden_size
+        attended, hidden = (features.new_empty(count, n) for n in (self._attended_size, size))
+        abi.library().draft_attend(
+            *(self._struct, metadata.batch, self._buffers(metadata, attended, hidden)),
+            *(abi.address(features, count, size), abi.address(token_ids, count, dtype=torch.int64)),
+        )
+        return attended, hidden
+
+    def chain(
         self,
         spans: Sequence[Span],
         num_drafts: int,
@@ -55,22 +68,29 @@ class FusedDraftChain:
         hidden: Tensor,
         params: SamplingTensors,
     ) -> Tensor:
-        count, (num_heads, _, head_dim) = len(spans), self._kv.heads
         if any(s.start + num_drafts - 1 > len(s.pages) * self._kv.page_size for s in spans):
             raise ValueError(f"{num_drafts} drafts are outside their pages")
-        metadata = CpuAttentionMetadata(self._kv, spans)
+        metadata, count = CpuAttentionMetadata(self._kv, spans), len(spans)
+        logits = hidden.new_empty(count, self._struct.head.out_features)
+        drafts = torch.empty(num_drafts, count, dtype=torch.int64)
+        abi.library().draft_chain(
+            *(self._struct, metadata.batch, self._buffers(metadata, attended, hidden)),
+            *(sampling_struct(params, count), num_drafts, logits.data_ptr(), drafts.data_ptr()),
+        )
+        return drafts.T
+
+    def _buffers(
+        self, metadata: CpuAttentionMetadata, attended: Tensor, hidden: Tensor
+    ) -> abi.ChainBuffers:
+        count = metadata.batch.num_tokens
         scratch = hidden.new_empty(count * self._scratch_size)
         *parts, cos, sin = (scratch.data_ptr() + 4 * count * offset for offset in self._offsets)
         buffers = abi.ChainBuffers(
-            abi.address(attended, count, num_heads * head_dim),
+            abi.address(attended, count, self._attended_size),
             abi.address(hidden, count, self._layers.hidden_size),
             *parts,
             abi.CosSinBuffers(cos, sin),
             metadata.positions.data_ptr(),
         )
-        drafts = torch.empty(num_drafts, count, dtype=torch.int64)
-        abi.library().draft_chain(
-            *(self._struct, metadata.batch, buffers, sampling_struct(params, count)),
-            *(count, num_drafts, drafts.data_ptr()),
-        )
-        return drafts.T
+        buffers.scratch = scratch  # it must live as long as the struct that points to it
+        return buffers

@@ -13,10 +13,10 @@ from eyrie.models.attention import AttentionMetadata, CacheAccess, Span
 from eyrie.models.backends.interface import (
     DenseDrafter,
     DenseLayer,
-    DraftChain,
     ExpertMatrices,
     Experts,
     ForwardPass,
+    FusedDrafter,
     Layers,
     Linear,
     Runner,
@@ -98,7 +98,7 @@ class ReferenceBackend:
 
     def fuse_drafter(
         self, drafter: DenseDrafter, embeddings: Tensor, vocabulary: Tensor, kv: PagedKV
-    ) -> DraftChain | None:
+    ) -> FusedDrafter | None:
         return None
 
     def patch_vision_tower(self, tower: nn.Module) -> None:

@@ -19,10 +19,10 @@ typedef struct {
     int64_t norm_before_residual, norm_output, holds_window;
 } Drafter;
 
-// Each has one row for each sequence.
+// Each has one row for each token of the batch.
 typedef struct {
-    float *attended, *hidden;  // given, and then overwritten
-    float *features, *joined, *logits, *layer_scratch;
+    float *attended, *hidden;  // the inputs of the last layer's `finish_layer`
+    float *features, *joined, *layer_scratch;
     CosSinBuffers cos_sin;
     int64_t *positions;
 } ChainBuffers;
@@ -58,31 +58,38 @@ static const float *first_layer_inputs(const Drafter *d, const ChainBuffers *b, 
     return b->joined;
 }
 
+// Writes the tokens' KV, and stops before the last layer's `finish_layer`.
+EXPORT void draft_attend(const Drafter *d, const Batch *batch, const ChainBuffers *b,
+                         const float *features, const int64_t *token_ids) {
+    int64_t count = batch->num_tokens, width = d->layers->out.out_features;
+    float *heads = b->layer_scratch + 2 * count * width;
+    const float *normed = first_layer_inputs(d, b, count, features, token_ids);
+    compute_cos_sin(&d->rope, b->positions, count, &b->cos_sin);
+    project_and_attend(d->layers, batch, &b->cos_sin, normed, heads, b->attended);
+    for (const Layer *layer = d->layers + 1; layer < d->layers + d->num_layers; layer++) {
+        finish_layer(layer - 1, count, b->attended, b->hidden, b->layer_scratch, b->hidden);
+        rms_norm(b->hidden, layer->input_scale, layer->eps, count, width, b->joined);
+        project_and_attend(layer, batch, &b->cos_sin, b->joined, heads, b->attended);
+    }
+}
+
 // `batch` and the positions are those of each sequence's first draft, and are moved on from there.
-// `drafts` is [num_drafts, sequences].
+// `logits` is room for one row for each sequence, and `drafts` is [num_drafts, sequences].
 EXPORT void draft_chain(const Drafter *d, const Batch *batch, const ChainBuffers *b,
-                        const SamplingParams *sampling, int64_t count, int64_t num_drafts,
+                        const SamplingParams *sampling, int64_t num_drafts, float *logits,
                         int64_t *drafts) {
     const Layer *last = d->layers + d->num_layers - 1;
-    int64_t width = last->out.out_features;
-    float *heads = b->layer_scratch + 2 * count * width;
+    int64_t count = batch->num_tokens, width = last->out.out_features;
     for (int64_t n = 0;; n++, drafts += count) {
         finish_layer(last, count, b->attended, b->hidden, b->layer_scratch, b->hidden);
         if (d->final_scale)
             rms_norm(b->hidden, d->final_scale, last->eps, count, width, b->features);
         const float *normed = d->final_scale ? b->features : b->hidden;
-        matmul(&d->head, normed, count, NULL, b->logits);
-        sample(b->logits, count, d->head.out_features, d->vocabulary, sampling, n, drafts);
+        matmul(&d->head, normed, count, NULL, logits);
+        sample(logits, count, d->head.out_features, d->vocabulary, sampling, n, drafts);
         if (n + 1 == num_drafts) return;
 
-        normed = first_layer_inputs(d, b, count, d->norm_output ? normed : b->hidden, drafts);
-        compute_cos_sin(&d->rope, b->positions, count, &b->cos_sin);
-        project_and_attend(d->layers, batch, &b->cos_sin, normed, heads, b->attended);
-        for (const Layer *layer = d->layers + 1; layer <= last; layer++) {
-            finish_layer(layer - 1, count, b->attended, b->hidden, b->layer_scratch, b->hidden);
-            rms_norm(b->hidden, layer->input_scale, layer->eps, count, width, b->joined);
-            project_and_attend(layer, batch, &b->cos_sin, b->joined, heads, b->attended);
-        }
+        draft_attend(d, batch, b, d->norm_output ? normed : b->hidden, drafts);
         for (Span *span = batch->spans; span < batch->spans + count; span++)
             span->start++, span->window_lag += d->holds_window;
         for (int64_t at = 0; at < count * NUM_AXES; at++) b->positions[at]++;
