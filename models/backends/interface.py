@@ -131,7 +131,7 @@ class Backend(Protocol):
     def fuse_drafter(
         self, drafter: DenseDrafter, embeddings: Tensor, vocabulary: Tensor, kv: PagedKV
     ) -> FusedDrafter | None:
-        """One call for a whole chain of drafts, or None if there is no such kernel."""
+        """One call to write the KV and one for a chain of drafts, or None without such kernels."""
 
     def patch_vision_tower(self, tower: nn.Module) -> None:
         """Replace a transformers model's norms, activations and attention with kernels."""

@@ -95,7 +95,7 @@ class EagleDrafter:
             attended, hidden = self._fused.extend(block.spans, features, block.next_token_ids)
         else:
             accesses = [CacheAccess(self._kv, block.spans)]
-            attended, hidden = self._extend(accesses, block.aux_hidden_states, self.embed(block))
+            attended, hidden = self._extend(accesses, block.aux_hidden_states, self._embed(block))
         offsets = list(accumulate([0, *(span.length for span in block.spans)]))
         order, drafted = [], []
         # The counts differ only at a completion's end.
@@ -114,7 +114,7 @@ class EagleDrafter:
         proposals = {i: list(islice(token_ids, block.num_proposals[i])) for i in order}
         return [proposals.get(i, []) for i in range(len(block.spans))]
 
-    def embed(self, block: DraftBlock) -> Tensor:
+    def _embed(self, block: DraftBlock) -> Tensor:
         return self._embedding(block.next_token_ids)
 
     def _extend_forward(
@@ -195,6 +195,6 @@ class EagleDrafter:
 class MultimodalEagleDrafter(EagleDrafter, SupportsMultiModalEmbeddings):
     """A drafter that was trained on image embeddings, in place of the placeholder token's."""
 
-    def embed(self, block: DraftBlock) -> Tensor:
-        text = super().embed(block)
+    def _embed(self, block: DraftBlock) -> Tensor:
+        text = super()._embed(block)
         return self.fuse_embeddings(text, block.images) if block.images else text

@@ -80,7 +80,7 @@ def test_workers_on_a_gpu_share_its_budget_and_the_fullest_sets_the_pool(vision_
 
     assert fit(100 * first + 8192, 100 * last) == (100, 512)
     assert fit(100 * first + 8191, 100 * last)[0] == 99
-    assert fit(100 * first + 8192, 10 * last) == (10, 160 - 3)
+    assert fit(100 * first + 8192, 10 * last) == (10, 160 - 7)  # room for the longest draft
 
 
 @pytest.mark.parametrize("family", ["idefics3", "llama4", "qwen3_vl_moe", "mistral3"])

@@ -108,6 +108,7 @@ class Rig:
                     lambda _, r: self.draft_logits.append(r[0]),
                 )
                 _compare_fused_chain(worker.drafter)
+                _watch(worker.drafter, "resize_kv", lambda *_: _compare_fused_chain(worker.drafter))
 
     def add(self, *parts, **options):
         request = admit(self.input_processor, *parts, **options)
@@ -166,7 +167,18 @@ def _compare_fused_chain(drafter):
         assert torch.equal(drafts, expected) and torch.equal(written(spans), expected_kv)
         return drafts
 
-    drafter.draft_chain = both
+    def extend_both(spans, features, token_ids):
+        metadata = drafter._backend.attention_metadata(drafter._kv, spans)
+        expected = (
+            *drafter._attend(metadata, features, drafter._embedding(token_ids)),
+            written(spans),
+        )
+        results = fused_extend(spans, features, token_ids)
+        assert all(map(torch.equal, (*results, written(spans)), expected))
+        return results
+
+    fused_extend = drafter._fused.extend
+    drafter.draft_chain, drafter._fused.extend = both, extend_both
 
 
 def output(request):

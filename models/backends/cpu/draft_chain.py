@@ -1,4 +1,4 @@
-"""Drafts a whole chain in one C call. From Python, each draft takes a dozen calls."""
+"""One C call writes a drafter's KV, and one drafts a chain. In Python a draft takes a dozen."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -46,11 +46,14 @@ class CpuFusedDrafter:
         qkv_size = kv.heads.num_qkv_heads * kv.heads.head_dim
         sizes = size, 2 * size, layers.scratch_size, qkv_size, qkv_size
         *self._offsets, self._scratch_size = accumulate(sizes, initial=0)
+        self._vocab_size = len(embeddings)
         self._attended_size = kv.heads.num_heads * kv.heads.head_dim
 
     def extend(
         self, spans: Sequence[Span], features: Tensor, token_ids: Tensor
     ) -> tuple[Tensor, Tensor]:
+        if not all(0 <= token_id < self._vocab_size for token_id in token_ids.tolist()):
+            raise ValueError(f"a token is outside the vocabulary of {self._vocab_size}")
         metadata = CpuAttentionMetadata(self._kv, spans)
         count, size = metadata.batch.num_tokens, self._layers.hidden_size
         attended, hidden = (features.new_empty(count, n) for n in (self._attended_size, size))

@@ -135,7 +135,7 @@ def test_a_record_is_never_used_without_its_images(tmp_path, more, reason):
 def test_listed_images_and_links_reach_the_target(vision_model, tmp_path, capsys):
     serving = sites.serving({"/": sites.response(tiny.OTHER_WIDE)})
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(serving) as site:
-        sources = "wide.png", "tall.png", site.link()
+        sources = "wide.png", "tall.png", site.url()
         records = [{"messages": said("user", "<image>?"), "images": [each]} for each in sources]
         data = write(tmp_path, *records)
         assert train(vision_model, tmp_path / "out", data, *QUICK, "--image-links", "all") == 0

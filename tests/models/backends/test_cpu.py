@@ -19,7 +19,6 @@ from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.decoder_layer import DecoderLayer
 from eyrie.models.layers.mlp import DenseMlpSpec
 from eyrie.models.loading.weights import Weights
-from eyrie.models.quantization.rounding import quantize
 from eyrie.models.rope import QueryScaling
 from eyrie.models.sampling import SamplingMetadata
 from eyrie.models.spec import DecoderSpec, LayerSpec
@@ -124,8 +123,10 @@ def test_an_integer_matmul(kind, count, fed, out, group_size):
         assert torch.equal(linear(given), torch.cat(list(threads.map(linear, given.split(1)))))
 
 
-def test_the_largest_weights_and_inputs_overflow_no_integer_sum():
-    matrix = quantize(torch.tensor([[1.0], [-1.0]]).expand(2, 64), "int8")
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_the_largest_weights_and_inputs_overflow_no_integer_sum(kind):
+    matrix = random_matrix(kind, 2, 64, 32)
+    matrix.codes[0], matrix.codes[1] = 255, 0
     given = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [1.0, 0.5]]).repeat(1, 32)
     out = PackedLinear(matrix, None, may_round_inputs=True)(given)
     torch.testing.assert_close(out, given @ matrix.dequantize().T, rtol=0.01, atol=0)

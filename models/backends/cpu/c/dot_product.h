@@ -29,8 +29,8 @@ INLINE ivec dot4(ivec sums, ivec weights, int32_t inputs) {
 #elif defined(X86)
 
 #define WEIGHT_OFFSET 128
-// Without VNNI, each two neighbouring products are first added in 16 bits. So the two inputs must
-// not add up to more than 128 in magnitude.
+// Without VNNI, each two neighbouring products are first added in 16 bits. So with 8-bit weights,
+// the two inputs must not add up to more than 128 in magnitude.
 #define SUMS_PAIRS 1
 INLINE short_vec dot2(ivec weights, int32_t inputs) {
     return (short_vec)X86(maddubs_epi16)((x86_vec)weights, (x86_vec)(ivec)inputs);
@@ -69,7 +69,8 @@ INLINE ivec dot4(ivec sums, ivec weights, int32_t inputs) {
 
 #endif
 
-// The same for weights from 0 to 15, and for at most eight calls. `nibble_sums` gives the result.
+// The same for weights from 0 to 15 with no offset, and for at most eight calls. `nibble_sums`
+// gives the result.
 #ifdef SUMS_PAIRS
 
 INLINE ivec dot4_nibbles(ivec partial_sums, ivec weights, int32_t inputs) {

@@ -1,4 +1,4 @@
-// A whole chain of EAGLE or Eagle-3 drafts in one call. It mirrors `models/drafters/chain.py`.
+// The KV and the chain of drafts of EAGLE or Eagle-3. It mirrors `models/drafters/chain.py`.
 #pragma once
 
 #include "layer.h"
