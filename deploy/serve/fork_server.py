@@ -23,6 +23,8 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import NoReturn
 
+from setproctitle import setproctitle
+
 from eyrie.actors.process import SHORT_SPIN
 from eyrie.deploy.serve import fork_client
 
@@ -92,4 +94,6 @@ def _run_for(client: socket.socket) -> None:
     os.environ.update(environment)
     os.chdir(folder)
     sys.argv = list(dropwhile(lambda word: word.startswith("-"), arguments))  # options such as -s
+    # Ray's own way to name a process fails once this library has hidden an API key in the title.
+    vars(import_module("ray._raylet"))["setproctitle"] = setproctitle
     runpy.run_path(sys.argv[0], run_name="__main__")

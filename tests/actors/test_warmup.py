@@ -10,10 +10,10 @@ from eyrie.actors.warmup import make_warmup_batches, warm_up
 from eyrie.cluster.gpu_memory import GpuMemory
 from eyrie.cluster.scheduler.config import SchedulerConfig
 from eyrie.cluster.settings import Settings
-from eyrie.cluster.topology import ENCODER, Address
+from eyrie.cluster.topology import DRAFTER, ENCODER, Address
 from eyrie.models.device import PADDED_SIZES
 from tests.kit.oracle import oracle_for
-from tests.kit.rig import Rig
+from tests.kit.rig import Rig, compare_fused_drafter
 from tests.kit.tiny import WIDE
 
 
@@ -46,7 +46,7 @@ def test_a_warmup_on_one_page_leaves_the_answers_alone(vision_model, drafter):
             await warm_up(rig.pipeline, scheduler_config, PADDED_SIZES)
 
     asyncio.run(prepare())
-    rig.draft_logits.clear()
+    compare_fused_drafter(rig.pipeline.by_address[DRAFTER].drafter)  # resizing made a new one
     oracle_for(vision_model).assert_greedy((WIDE, "?"), 12, rig.answer(WIDE, "?"))
     torch.testing.assert_close(rig.draft_logits, expected.draft_logits)
 

@@ -325,7 +325,8 @@ def test_the_dashboard_asks_only_for_metrics_that_exist(server, client):
     figures = server.metrics()
     assert set(re.findall(r"eyrie:(\w+)", queries)) <= set(figures)
     assert figures["worker_busy_seconds_total"] > 0
-    assert figures["spec_decode_num_accepted_tokens_per_pos_total"] > 0
+    first_position = r'accepted_tokens_per_pos_total\{.*position="0".*\} (\S+)'
+    assert float(re.findall(first_position, server.get("/metrics"))[0]) > 0
 
 
 def test_a_slow_stage_and_a_huge_image_are_no_failure(server, client):

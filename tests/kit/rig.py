@@ -107,8 +107,7 @@ class Rig:
                     "logits_and_features",
                     lambda _, r: self.draft_logits.append(r[0]),
                 )
-                _compare_fused_chain(worker.drafter)
-                _watch(worker.drafter, "resize_kv", lambda *_: _compare_fused_chain(worker.drafter))
+                compare_fused_drafter(worker.drafter)
 
     def add(self, *parts, **options):
         request = admit(self.input_processor, *parts, **options)
@@ -150,7 +149,7 @@ def _watch(owner, name, probe):
     setattr(owner, name, watched)
 
 
-def _compare_fused_chain(drafter):
+def compare_fused_drafter(drafter):
     """A fused chain shows no logits. So the unfused one runs too, and must give the same bits."""
     fused, unfused = drafter.draft_chain, drafter._draft_one_by_one
     if fused == unfused:
