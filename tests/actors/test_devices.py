@@ -159,7 +159,7 @@ def add_host_tensor(hidden):
         (DecoderLayer, "finish", read, "a graph cannot hold item"),
         (Idefics3, "fuse_embeddings", read, "too many waits in .*stage.*item at .*test_devices"),
         (LMHead, "__call__", read, "too many waits in .*stage.*item.*tolist"),
-        (EagleDrafter, "embed", read, "too many waits in .*drafter.*item.*tolist"),
+        (EagleDrafter, "_embed", read, "too many waits in .*drafter.*item.*tolist"),
         (EncoderWorker, "_gather", read, "too many waits in .*encoder"),
         (EncoderWorker, "_gather", torch.Tensor.float, "images is sent to .* as torch.float32"),
         (Idefics3, "encode", torch.Tensor.cpu, "cached in host memory"),
