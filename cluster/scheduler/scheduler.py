@@ -42,6 +42,7 @@ class Scheduler:
         self._has_drafter, self._drafter_takes_images = has_drafter, drafter_takes_images
         self._empty_caches()
         self.stats = SchedulerStats()
+        self._had_streams = False  # whether any request was decoding at the last batch
         self.draft_length_controller = None
         if config.adaptive_draft_length:
             self.draft_length_controller = DraftLengthController(
@@ -174,13 +175,28 @@ class Scheduler:
         for request in chosen:
             reserved -= 1
             self._add_to(batch, request, budget - reserved - batch.num_tokens)
-        if decoding:  # every stream pauses for as long as this batch takes, so keep it short
+        has_short = self._add_short_prompts(batch, prefilling, budget - for_prefill)
+        # Every stream pauses for as long as this batch takes, so keep it short. So is the batch
+        # after the last stream's end, because its client may be about to ask again.
+        keeps_short, self._had_streams = decoding or has_short or self._had_streams, bool(decoding)
+        if keeps_short:
             # An encoder at work may be taking half of the stages' device.
             chunk = for_prefill // 2 if self.encoder_cache.is_busy else for_prefill
             budget = min(budget, batch.num_tokens + max(1, chunk, 2 * batch.num_tokens))
         for request in prefilling:
             self._add_to(batch, request, budget - batch.num_tokens)
         return batch
+
+    def _add_short_prompts(
+        self, batch: InFlightBatch, prefilling: list[Request], budget: int
+    ) -> bool:
+        """A prompt with at most a page left, as after a prefix hit, need not wait for long ones."""
+        num_seqs = len(batch.seqs)
+        for request in prefilling:
+            num_left = len(request.token_ids) - request.num_scheduled
+            if num_left <= min(self.config.page_size, budget - batch.num_tokens):
+                self._add_to(batch, request, num_left)
+        return len(batch.seqs) > num_seqs
 
     def _draft_length(self, num_decoding: int, can_prefill: bool) -> int:
         """A step with prefill is compute-bound, so drafts then get an eighth of the budget."""

@@ -53,6 +53,23 @@ def test_prefill_beside_a_stream_is_halved_while_an_image_is_encoded():
     finish(run, stream, *others)
 
 
+def test_a_client_that_asks_again_waits_for_no_long_chunk():
+    run = simulation(max_num_batched_tokens=32, num_pages=200)
+    first = run.add(make_request(0, max_tokens=3))
+    while not first.num_output_tokens:
+        run.step()
+    long = run.add(make_request(*[1] * 200, max_tokens=1))
+    while not first.is_finished:
+        run.step()
+    run.step()
+    second = run.add(make_request(0, 0))
+    while not second.num_output_tokens:
+        run.step()
+    assert max(len(seq.token_ids) for batch in run.batches for seq in batch.seqs) == 8
+    assert long.num_scheduled < 50
+    finish(run, first, second, long)
+
+
 def test_a_long_prompt_takes_short_turns_beside_a_stream_and_long_ones_alone():
     run = simulation(max_num_batched_tokens=32)
     stream = run.add(make_request(0, max_tokens=6))
