@@ -176,8 +176,8 @@ class Scheduler:
             reserved -= 1
             self._add_to(batch, request, budget - reserved - batch.num_tokens)
         has_short = self._add_short_prompts(batch, prefilling, budget - for_prefill)
-        # Every stream pauses for as long as this batch takes, so keep it short. So is the batch
-        # after the last stream's end, because its client may be about to ask again.
+        # Every stream pauses for as long as this batch takes, so keep it short. Do the same for
+        # one batch after the last stream ends, because its client may be about to ask again.
         keeps_short, self._had_streams = decoding or has_short or self._had_streams, bool(decoding)
         if keeps_short:
             # An encoder at work may be taking half of the stages' device.
@@ -190,7 +190,7 @@ class Scheduler:
     def _add_short_prompts(
         self, batch: InFlightBatch, prefilling: list[Request], budget: int
     ) -> bool:
-        """A prompt with at most a page left, as after a prefix hit, need not wait for long ones."""
+        """Add the prompts that have at most a page left to compute. Returns whether any was."""
         num_seqs = len(batch.seqs)
         for request in prefilling:
             num_left = len(request.token_ids) - request.num_scheduled

@@ -94,6 +94,6 @@ def _run_for(client: socket.socket) -> None:
     os.environ.update(environment)
     os.chdir(folder)
     sys.argv = list(dropwhile(lambda word: word.startswith("-"), arguments))  # options such as -s
-    # Ray's own way to name a process fails once this library has hidden an API key in the title.
+    # Ray's own `setproctitle` has no effect once `eyrie serve` has hidden an API key in its title.
     vars(import_module("ray._raylet"))["setproctitle"] = setproctitle
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,4 +1,4 @@
-"""One C call writes a drafter's KV, and one drafts a chain. In Python a draft takes a dozen."""
+"""Runs a drafter in two C calls for each step. From Python, each draft takes a dozen calls."""
 
 from collections.abc import Sequence
 from itertools import accumulate
