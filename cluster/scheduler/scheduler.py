@@ -42,7 +42,7 @@ class Scheduler:
         self._has_drafter, self._drafter_takes_images = has_drafter, drafter_takes_images
         self._empty_caches()
         self.stats = SchedulerStats()
-        self._had_streams = False  # whether any request was decoding at the last batch
+        self._last_batch_had_streams = False  # whether any request was decoding then
         self.draft_length_controller = None
         if config.adaptive_draft_length:
             self.draft_length_controller = DraftLengthController(
@@ -175,28 +175,19 @@ class Scheduler:
         for request in chosen:
             reserved -= 1
             self._add_to(batch, request, budget - reserved - batch.num_tokens)
-        has_short = self._add_short_prompts(batch, prefilling, budget - for_prefill)
-        # Every stream pauses for as long as this batch takes, so keep it short. Do the same for
-        # one batch after the last stream ends, because its client may be about to ask again.
-        keeps_short, self._had_streams = decoding or has_short or self._had_streams, bool(decoding)
-        if keeps_short:
-            # An encoder at work may be taking half of the stages' device.
-            chunk = for_prefill // 2 if self.encoder_cache.is_busy else for_prefill
-            budget = min(budget, batch.num_tokens + max(1, chunk, 2 * batch.num_tokens))
+        for request in prefilling:  # a prompt with at most a page left goes before longer ones
+            num_left = len(request.token_ids) - request.num_scheduled
+            if num_left <= min(self.config.page_size, budget - for_prefill - batch.num_tokens):
+                self._add_to(batch, request, num_left)
+        # Whoever awaits a token pauses for as long as this batch takes, so keep it short. So does
+        # the client whose stream has just ended, if it asks again.
+        if decoding or batch.seqs or self._last_batch_had_streams:
+            budget = min(budget, batch.num_tokens + max(1, budget // 8, 2 * batch.num_tokens))
         for request in prefilling:
             self._add_to(batch, request, budget - batch.num_tokens)
+        if batch.seqs:
+            self._last_batch_had_streams = bool(decoding)
         return batch
-
-    def _add_short_prompts(
-        self, batch: InFlightBatch, prefilling: list[Request], budget: int
-    ) -> bool:
-        """Add the prompts that have at most a page left to compute. Returns whether any was."""
-        num_seqs = len(batch.seqs)
-        for request in prefilling:
-            num_left = len(request.token_ids) - request.num_scheduled
-            if num_left <= min(self.config.page_size, budget - batch.num_tokens):
-                self._add_to(batch, request, num_left)
-        return len(batch.seqs) > num_seqs
 
     def _draft_length(self, num_decoding: int, can_prefill: bool) -> int:
         """A step with prefill is compute-bound, so drafts then get an eighth of the budget."""

@@ -42,17 +42,6 @@ def test_others_go_on_while_an_image_is_encoded():
     finish(run, slow)
 
 
-def test_prefill_beside_a_stream_is_halved_while_an_image_is_encoded():
-    run = simulation(max_num_batched_tokens=32)
-    stream = run.add(make_request(0, max_tokens=30))
-    while not stream.num_output_tokens:
-        run.step()
-    others = run.add(make_request(b"A")), run.add(make_request(*[1] * 20, max_tokens=1))
-    run.run(stalled=["encoding"])
-    assert max(len(seq.token_ids) for batch in run.batches for seq in batch.seqs) == 4
-    finish(run, stream, *others)
-
-
 def test_a_client_that_asks_again_waits_for_no_long_chunk():
     run = simulation(max_num_batched_tokens=32, num_pages=200)
     first = run.add(make_request(0, max_tokens=3))
@@ -65,7 +54,7 @@ def test_a_client_that_asks_again_waits_for_no_long_chunk():
     second = run.add(make_request(0, 0))
     while not second.num_output_tokens:
         run.step()
-    assert max(len(seq.token_ids) for batch in run.batches for seq in batch.seqs) == 8
+    assert max(len(seq.token_ids) for batch in run.batches for seq in batch.seqs) == 4
     assert long.num_scheduled < 50
     finish(run, first, second, long)
 
@@ -77,7 +66,7 @@ def test_a_long_prompt_takes_short_turns_beside_a_stream_and_long_ones_alone():
         run.step()
     finish(run, stream, run.add(make_request(*[1] * 110, max_tokens=1)))
     chunks = {(len(batch.seqs), len(batch.seqs[-1].token_ids)) for batch in run.batches}
-    assert {size for count, size in chunks if count == 2} == {8}
+    assert {size for count, size in chunks if count == 2} == {4}
     assert (1, 32) in chunks
 
 
@@ -87,7 +76,7 @@ def test_a_prompt_takes_short_turns_while_a_stream_is_in_another_batch():
     while not stream.num_output_tokens:
         run.step()
     finish(run, stream, run.add(make_request(*[1] * 40, max_tokens=1)))
-    assert max(len(seq.token_ids) for batch in run.batches for seq in batch.seqs) == 8
+    assert max(len(seq.token_ids) for batch in run.batches for seq in batch.seqs) == 4
 
 
 def test_the_least_recently_used_image_is_evicted():
