@@ -90,6 +90,39 @@ THINKING_PARTS = (
     "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}]{% endfor %}"
 )
 
+# As Inkling's: every part is a typed block, even an empty string, and a result must be a string.
+# The first of the tokens takes an image's embeddings.
+BLOCK_TOKENS = [
+    "<|unused_200054|>",
+    *(f"<|message_{author}|>" for author in ("user", "model", "system", "tool")),
+    *(f"<|content_{kind}|>" for kind in ("text", "thinking", "image", "xml", "tool_error")),
+    *("<|content_invoke_tool_json|>", "<|content_invoke_tool_text|>", "<|end_message|>"),
+]
+BLOCKS = (
+    "{% macro block(role, kind, payload, name='') %}"
+    "{{ '<|message_model|>' if role == 'assistant' else '<|message_' ~ role ~ '|>' }}"
+    "{{ name }}{{ kind }}{{ payload }}<|end_message|>{% endmacro %}"
+    "{% macro text(role, payload, name='') %}"
+    "{{ block(role, '<|content_text|>', payload, name) }}{% endmacro %}"
+    "{% if tools %}{{ block('system', '<|content_xml|>', "
+    "tools | map(attribute='function') | list | tojson, 'tool_declare') }}{% endif %}"
+    "{% if reasoning_effort is defined %}{{ text('system', 'Effort ' ~ reasoning_effort) }}"
+    "{% endif %}"
+    "{% for m in messages %}{% if m.reasoning_content %}"
+    "{{ block(m.role, '<|content_thinking|>', m.reasoning_content) }}{% endif %}"
+    "{% if m.role == 'tool' %}{% set name = messages | map(attribute='tool_calls') | select "
+    "| sum(start=[]) | selectattr('id', 'eq', m.tool_call_id) | join(attribute='function.name') %}"
+    "{{ text('tool', m.content if m.content is string else '', name) }}"
+    "{% elif m.content is string %}{{ text(m.role, m.content) }}"
+    "{% else %}{% for part in m.content or [] %}{{ text(m.role, part.text) if part.type == 'text' "
+    "else block(m.role, '<|content_image|>', '<|unused_200054|>') }}{% endfor %}{% endif %}"
+    "{% for c in m.tool_calls %}"
+    "{% set call = {'name': c.function.name, 'args': c.function.arguments} %}"
+    "{{ block(m.role, '<|content_invoke_tool_json|>', call | tojson(separators=(',', ':')), "
+    "call.name) }}{% endfor %}{{ eos_token if m.role == 'assistant' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|message_model|>{% endif %}"
+)
+
 IMAGE = {"type": "image_url", "image_url": "an image"}
 TOOL = {
     "type": "function",
