@@ -39,8 +39,8 @@ NO_DRAFTER = "none"
 KEY_VARIABLE = "EYRIE_API_KEY"
 
 TransportChoice = Literal["auto", "distributed", "socket"]
-ToolCallFormat = Literal["auto", "hermes", "llama3_json", "pythonic", "mistral"]
-ReasoningFormat = Literal["auto", "none"]
+ToolCallFormat = Literal["auto", "hermes", "llama3_json", "pythonic", "mistral", "inkling"]
+ReasoningFormat = Literal["auto", "none", "qwen3", "mistral", "inkling"]
 UrlPolicy = Literal["off", "public", "all"]
 
 
@@ -231,11 +231,13 @@ class Settings(_Strict):
     )
     tool_call_parser: ToolCallFormat = Field(
         "auto",
-        description="how the model writes tool calls: hermes (Qwen), llama3_json, pythonic or "
-        "mistral; auto goes by the chat template",
+        description="how the model writes tool calls: hermes (Qwen), llama3_json, pythonic, "
+        "mistral or inkling; auto goes by the chat template",
     )
     reasoning_parser: Annotated[ReasoningFormat, off_is("none")] = Field(
-        "auto", description="auto separates reasoning from the content; none leaves it in"
+        "auto",
+        description="how the model writes reasoning: qwen3, mistral or inkling; auto goes by the "
+        "chat template; none leaves it in the content",
     )
     image_links: Annotated[UrlPolicy, off_is("off")] = Field(
         "public",

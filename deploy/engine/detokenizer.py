@@ -4,11 +4,12 @@
 end in mid-character, and it cannot flush them.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tokenizers import Tokenizer
 
-from eyrie.deploy.parsers.output_parser import ReasoningSplitter
+from eyrie.deploy.parsers.controls import CONTROLS
+from eyrie.deploy.parsers.output_parser import StopSplitter
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _MAX_CONTEXT_TOKENS = 16
@@ -22,18 +23,18 @@ class Detokenizer:
         stop: Sequence[str],
         silent_ids: Collection[int] = (),
         preceding_ids: Sequence[int] = (),
-        markers: Collection[int] = (),
+        markers: Mapping[int, str] | None = None,
         min_tokens: int = 0,
-        splitter: ReasoningSplitter | None = None,
+        splitter: StopSplitter | None = None,
     ) -> None:
         """`preceding_ids` is the text that this continues, which decides whether a space leads.
 
-        Of the special tokens, only `markers` are written out. A stop string cannot end within the
-        first `min_tokens` tokens, nor within what the `splitter` finds to be reasoning.
+        Of the special tokens, only `markers` are written out, each as the text given for it. A stop
+        string cannot end within the first `min_tokens` tokens, nor in what the `splitter` exempts.
         """
         self.is_stopped = False
         self._tokenizer, self._stop, self._silent_ids = tokenizer, stop, silent_ids
-        self._markers, self._num_exempt = markers, min_tokens
+        self._markers, self._num_exempt = markers or {}, min_tokens
         self._splitter = splitter if stop else None
         # A token's text depends on those before it, so new ones are decoded behind a few old ones.
         endings = (list(preceding_ids[-count:]) for count in range(1, _MAX_CONTEXT_TOKENS))
@@ -45,28 +46,30 @@ class Detokenizer:
     def extend(self, token_ids: list[int], is_last: bool) -> tuple[str, list[str]]:
         """Returns the text that is now certain, and the text of each token up to a stop string."""
         token_texts: list[str] = []
-        reasoning = ""
+        passed = ""  # text that no stop string can reach any more
         for count, token_id in enumerate(token_ids, 1):
             is_end = is_last and count == len(token_ids)
-            token_texts.append(content := self._decode_next(token_id, is_end))
+            content = self._decode_next(token_id, is_end)
+            token_texts.append(content.rstrip(CONTROLS))
             if self._splitter:
-                before, content = self._splitter.split(content, is_end)
-                reasoning += before
+                exempt, content = self._splitter.split(content, is_end)
+                if exempt:
+                    passed, self._held = passed + self._held + exempt, ""
             num_old = len(self._held)
             self._held += content
             self._num_exempt -= 1
             if self._num_exempt < 0 and (end := self._find_stop(num_old)) is not None:
                 self.is_stopped = True
-                return reasoning + self._held[:end], token_texts
+                return passed + self._held[:end], token_texts
         certain = len(self._held) if is_last else self._first_possible_stop()
         text, self._held = self._held[:certain], self._held[certain:]
-        return reasoning + text, token_texts
+        return passed + text, token_texts
 
     def _decode_next(self, token_id: int, is_last: bool) -> str:
         if token_id in self._silent_ids:
             return self._read(is_last)
         if token_id in self._markers:
-            text = self._read(is_last=True) + str(self._tokenizer.id_to_token(token_id))
+            text = self._read(is_last=True) + self._markers[token_id]
             self._old_ids, self._new_ids, self._num_read = [], [], 0
             return text
         self._new_ids.append(token_id)

@@ -20,6 +20,10 @@ _BETWEEN_PUNCTUATION = re.compile(r'[^"{}\[\],)]*')
 _WITHIN_STRING = re.compile(r'[^"\\]*')
 
 
+def discard(text: str) -> None:
+    """A `Write` for text that is only syntax."""
+
+
 class Cursor:
     def __init__(self) -> None:
         self._text, self._at, self._is_complete = "", 0, False

@@ -4,11 +4,14 @@ from collections.abc import Callable, Container
 
 import jinja2
 
-from eyrie.cluster.settings import ToolCallFormat
+from eyrie.cluster.errors import StartupError
+from eyrie.cluster.settings import ReasoningFormat, Settings, ToolCallFormat
 from eyrie.deploy.chat.template import ChatTemplate
 from eyrie.deploy.parsers.output_spec import ReasoningTags
 from eyrie.deploy.parsers.tool_formats.base import ToolFormat
+from eyrie.deploy.parsers.tool_formats.block_format import BlockFormat
 from eyrie.deploy.parsers.tool_formats.hermes import HERMES, is_hermes
+from eyrie.deploy.parsers.tool_formats.inkling import INKLING, is_inkling
 from eyrie.deploy.parsers.tool_formats.llama import LLAMA, is_llama
 from eyrie.deploy.parsers.tool_formats.mistral import (
     MISTRAL_ARGS,
@@ -25,13 +28,48 @@ _CALL_FORMATS: list[tuple[Callable[[str], bool], ToolFormat]] = [
     (is_pythonic, PYTHONIC),
     (is_llama, LLAMA),
 ]
-_REASONING_TAGS = [ReasoningTags("<think>", "</think>"), ReasoningTags("[THINK]", "[/THINK]")]
+_BLOCK_FORMATS = {"inkling": (is_inkling, INKLING)}
+
+THINK_TAGS = ReasoningTags("<think>", "</think>")
+_REASONING_TAGS = {"qwen3": THINK_TAGS, "mistral": ReasoningTags("[THINK]", "[/THINK]")}
+
+
+def find_block_format(
+    settings: Settings, template: str, added_tokens: Container[str]
+) -> BlockFormat | None:
+    """Blocks hold both calls and reasoning, so either flag names the format of both."""
+    flags = {
+        "--tool-call-parser": settings.tool_call_parser,
+        "--reasoning-parser": settings.reasoning_parser,
+    }
+    for name, (fits, found) in _BLOCK_FORMATS.items():
+        missing = [token for token in found.tokens.values() if token not in added_tokens]
+        if name not in flags.values() and (missing or not fits(template)):
+            continue
+        for flag, asked in flags.items():
+            if asked == name and missing:
+                raise StartupError(
+                    f"{flag} {name} needs the token {missing[0]}, which this model lacks; "
+                    "leave the flag out"
+                )
+            if asked not in (name, "auto", "none"):
+                raise StartupError(
+                    f"{flag} {asked} cannot read the blocks of the {name} format; "
+                    "leave the flag out"
+                )
+        return found
+    return None
 
 
 def find_tool_format(
-    asked: ToolCallFormat, template: str, added_tokens: Container[str]
+    asked: ToolCallFormat,
+    template: str,
+    added_tokens: Container[str],
+    blocks: BlockFormat | None = None,
 ) -> ToolFormat | None:
-    """Returns None if the template has a format of its own that Eyrie does not know."""
+    """Returns None if Eyrie cannot read the calls that the prompt would ask for."""
+    if blocks:
+        return blocks.calls if _knows_tools(template) else None
     if not _knows_tools(template):
         return HERMES  # Eyrie then describes the tools in this format, whatever was asked
     if asked == "auto":
@@ -41,9 +79,10 @@ def find_tool_format(
     return {"hermes": HERMES, "llama3_json": LLAMA, "pythonic": PYTHONIC, "mistral": mistral}[asked]
 
 
-def find_reasoning_tags(words: Container[str]) -> ReasoningTags | None:
+def find_reasoning_tags(asked: ReasoningFormat, words: Container[str]) -> ReasoningTags | None:
     """`words` is a template, or the added tokens of a vocabulary."""
-    return next((t for t in _REASONING_TAGS if t.start in words or t.end in words), None)
+    found = (t for t in _REASONING_TAGS.values() if t.start in words or t.end in words)
+    return _REASONING_TAGS.get(asked) or next(found, None)
 
 
 def _knows_tools(template: str) -> bool:

@@ -1,6 +1,6 @@
 """Works out what a request's completion may contain, in the format that the model writes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tokenizers import Tokenizer
@@ -9,7 +9,15 @@ from eyrie.cluster.errors import RequestError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.chat.conversation import Conversation, ToolDefinition
 from eyrie.deploy.json_values import JsonObject
-from eyrie.deploy.parsers.detection import find_reasoning_tags, find_tool_format
+from eyrie.deploy.parsers.blocks.grammar import write_block_grammar
+from eyrie.deploy.parsers.blocks.parser import BlockParser, BlockSplitter
+from eyrie.deploy.parsers.controls import Control
+from eyrie.deploy.parsers.detection import (
+    THINK_TAGS,
+    find_block_format,
+    find_reasoning_tags,
+    find_tool_format,
+)
 from eyrie.deploy.parsers.grammar import write_grammar
 from eyrie.deploy.parsers.output_parser import (
     ContentAndCallMatchers,
@@ -17,8 +25,9 @@ from eyrie.deploy.parsers.output_parser import (
     PlainTextParser,
     ReasoningAndCallParser,
     ReasoningSplitter,
+    StopSplitter,
 )
-from eyrie.deploy.parsers.output_spec import OutputSpec, ReasoningSpec, ToolCallSpec
+from eyrie.deploy.parsers.output_spec import BlockSpec, OutputSpec, ReasoningSpec, ToolCallSpec
 from eyrie.deploy.parsers.schema_check import SchemaCheck, StrictSchemas
 from eyrie.deploy.structured.byte_matcher import ByteMatcher
 from eyrie.deploy.structured.json_schema.limits import (
@@ -39,7 +48,7 @@ _NO_PARAMETERS: JsonObject = {"additionalProperties": False}
 @dataclass(frozen=True)
 class OutputConstraints:
     grammar: str | None  # Lark for the whole completion except its end token; None for free text
-    markers: frozenset[int]  # the special tokens that the parser must be given as text
+    markers: Mapping[int, str]  # the tokens that the parser looks for, and its text for each
     spec: OutputSpec
     schemas: StrictSchemas
     matchers: ContentAndCallMatchers | None
@@ -47,10 +56,14 @@ class OutputConstraints:
     # Each choice gets its own parser, splitter and check.
 
     def parser(self) -> OutputParser:
+        if self.spec.blocks:
+            return BlockParser(self.spec)
         is_plain = not (self.spec.reasoning or self.spec.calls)
         return PlainTextParser() if is_plain else ReasoningAndCallParser(self.spec, self.matchers)
 
-    def splitter(self) -> ReasoningSplitter | None:
+    def splitter(self) -> StopSplitter | None:
+        if self.spec.blocks:
+            return BlockSplitter(self.spec)
         return ReasoningSplitter(self.spec.reasoning) if self.spec.reasoning else None
 
     def check(self) -> SchemaCheck | None:
@@ -67,9 +80,13 @@ class OutputFormat:
             token.content: at for at, token in added if token.content[0] + token.content[-1] == "<>"
         }
         template, words = chat_template or "", {token.content for _, token in added}
-        self._tool_format = find_tool_format(settings.tool_call_parser, template, words)
-        self._template_tags = find_reasoning_tags(template)
-        self._vocabulary_tags = find_reasoning_tags(words)
+        self._blocks = blocks = find_block_format(settings, template, words)
+        self._tool_format = find_tool_format(settings.tool_call_parser, template, words, blocks)
+        # Blocks have no tags, but reasoning that is left in the content needs some.
+        self._template_tags = (
+            THINK_TAGS if blocks else find_reasoning_tags(settings.reasoning_parser, template)
+        )
+        self._vocabulary_tags = find_reasoning_tags(settings.reasoning_parser, words)
         self._separates_reasoning = settings.reasoning_parser != "none"
 
     def constraints_for(
@@ -83,20 +100,32 @@ class OutputFormat:
         spec, parameters = OutputSpec(content=content), dict[str, JsonObject]()
         if conversation:
             spec, parameters = self._with_calls(spec, conversation)
-            spec = replace(spec, reasoning=self._reasoning_spec(spec, prompt_ids))
-        markers = frozenset(self._special_ids[w] for w in spec.words if w in self._special_ids)
-        grammar, schemas = write_grammar(spec, self._grammar_ids), StrictSchemas(schema, parameters)
+            ending_ids = list(prompt_ids[-_NUM_ENDING_TOKENS:])
+            ending = self._tokenizer.decode(ending_ids, skip_special_tokens=False).rstrip()
+            spec = replace(
+                spec, reasoning=self._reasoning_spec(spec, ending), blocks=self._block_spec(ending)
+            )
+        if spec.blocks:
+            grammar = write_block_grammar(spec, spec.blocks, self._grammar_ids)
+            markers = _by_id(spec.blocks.format.controls, self._grammar_ids)
+        else:
+            grammar = write_grammar(spec, self._grammar_ids)
+            markers = _by_id({word: word for word in spec.words}, self._special_ids)
+        schemas = StrictSchemas(schema, parameters)
         return OutputConstraints(grammar, markers, spec, schemas, _compile_matchers(spec))
 
-    def _reasoning_spec(self, spec: OutputSpec, prompt_ids: Sequence[int]) -> ReasoningSpec | None:
+    def _block_spec(self, ending: str) -> BlockSpec | None:
+        if self._blocks is None:
+            return None
+        return BlockSpec(self._blocks, ending.endswith(self._blocks.tokens[Control.START]))
+
+    def _reasoning_spec(self, spec: OutputSpec, ending: str) -> ReasoningSpec | None:
         # A model that never reasons may share its vocabulary with one that does. If a grammar
         # denies such a model the token that it wants, it must not be offered a reasoning tag
         # instead.
         tags = self._template_tags or (self._vocabulary_tags if spec.allows_free_text else None)
         if tags is None:
             return None
-        ending_ids = list(prompt_ids[-_NUM_ENDING_TOKENS:])
-        ending = self._tokenizer.decode(ending_ids, skip_special_tokens=False).rstrip()
         has_begun = ending.endswith(tags.start)
         would_spoil_json = spec.content is not None and not self._separates_reasoning
         if ending.endswith(tags.end) or (would_spoil_json and not has_begun):
@@ -114,8 +143,9 @@ class OutputFormat:
             return spec, {}
         if tool_format is None:
             raise RequestError(
-                "tools is not supported for this model, whose chat template writes calls in an "
-                "unknown format; if it can write a known one, name that with --tool-call-parser",
+                "tools is not supported for this model, whose chat template writes no calls in a "
+                "known format; if the model can write one, name that with --tool-call-parser, "
+                "or give a --chat-template that has tools",
                 param="tools",
             )
         if choice == "none":
@@ -128,9 +158,13 @@ class OutputFormat:
         shapes = {name: shape for name, (shape, _) in compiled.items()}
         schemas = {name: schema for name, (_, schema) in compiled.items() if schema is not None}
         is_parallel = conversation.parallel_tool_calls and not conversation.named_tool
-        return replace(
-            spec, calls=ToolCallSpec(tool_format, shapes, choice != "auto", is_parallel)
-        ), schemas
+        calls = ToolCallSpec(tool_format, shapes, choice != "auto", is_parallel)
+        content = None if calls.is_required else spec.content
+        return replace(spec, calls=calls, content=content), schemas
+
+
+def _by_id(texts: Mapping[str, str], token_ids: Mapping[str, int]) -> dict[int, str]:
+    return {token_ids[word]: text for word, text in texts.items() if word in token_ids}
 
 
 def _compile_content(given: JsonObject | None) -> tuple[Shape | None, JsonObject | None]:

@@ -1,9 +1,10 @@
 """Parses a completion's text into reasoning, content and tool-call events as it arrives."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from eyrie.deploy.parsers.cursor import WHITESPACE, Cursor, Parsing, Write
+from eyrie.deploy.parsers.cursor import WHITESPACE, Cursor, Parsing, Write, discard
 from eyrie.deploy.parsers.events import Event, ReasoningDelta, TextDelta, ToolCall
 from eyrie.deploy.parsers.output_spec import OutputSpec, ReasoningSpec, ToolCallSpec
 from eyrie.deploy.parsers.phrases import Phrase, read_phrase
@@ -23,14 +24,25 @@ class OutputParser(Protocol):
         """The events that are now certain. Joined, they are the same however the text was split."""
 
 
+class StopSplitter(Protocol):
+    def split(self, text: str, is_last: bool) -> tuple[str, str]:
+        """Takes one token's text, and drops none of it.
+
+        Returns the text that is now certain to be exempt from stop strings, and then that which is
+        certain not to be.
+        """
+
+
 class PlainTextParser:
     def feed(self, text: str, is_last: bool) -> list[Event]:
         return [TextDelta(text)] if text else []
 
 
-class ReasoningAndCallParser:
-    def __init__(self, spec: OutputSpec, matchers: ContentAndCallMatchers | None) -> None:
-        self._cursor, self._matchers = Cursor(), matchers
+class EventParser(ABC):
+    """Runs `_read` as far as the text allows, and gathers the events that it adds."""
+
+    def __init__(self, spec: OutputSpec) -> None:
+        self._cursor = Cursor()
         self._events: list[tuple[Event, list[str]]] = []  # each with the text that it has so far
         self._num_calls = 0
         self._parsing = self._read(spec)
@@ -40,6 +52,9 @@ class ReasoningAndCallParser:
         next(self._parsing, None)
         events, self._events = self._events, []
         return [_with_text(event, "".join(texts)) for event, texts in events]
+
+    @abstractmethod
+    def _read(self, spec: OutputSpec) -> Parsing[None]: ...
 
     def _append(self, empty: Event, text: str) -> None:
         """Extend the last event if it is of the same kind as `empty`, or else begin a new one."""
@@ -57,6 +72,30 @@ class ReasoningAndCallParser:
 
     def _add_arguments(self, text: str) -> None:
         self._append(ToolCall(self._num_calls - 1), text)
+
+    def _read_call(self, calls: ToolCallSpec, lead: Phrase = ()) -> Parsing[bool]:
+        cursor, tool_format = self._cursor, calls.format
+        if not (yield from read_phrase(lead + tool_format.before_name, cursor)):
+            return False
+        yield from cursor.take_whitespace()
+        spelt = yield from cursor.take(*calls.names)
+        if spelt is None or not (yield from read_phrase(tool_format.after_name, cursor)):
+            return False
+        self._events.append(
+            (ToolCall(self._num_calls, tool_format.make_id(), calls.names[spelt]), [])
+        )
+        self._num_calls += 1
+        yield from cursor.take_whitespace()
+        yield from tool_format.read_arguments(cursor, self._add_arguments)
+        yield from read_phrase(tool_format.after_arguments, cursor)
+        cursor.release()
+        return True
+
+
+class ReasoningAndCallParser(EventParser):
+    def __init__(self, spec: OutputSpec, matchers: ContentAndCallMatchers | None) -> None:
+        super().__init__(spec)
+        self._matchers = matchers
 
     def _read(self, spec: OutputSpec) -> Parsing[None]:
         if spec.reasoning:
@@ -98,7 +137,7 @@ class ReasoningAndCallParser:
                 content.keep_whitespace()
         # The grammar allows only syntax here: the calls' closing, or the start of a call that was
         # cut off.
-        yield from cursor.copy_rest(lambda _: None)
+        yield from cursor.copy_rest(discard)
 
     def _may_be_calls(self) -> Parsing[bool]:
         """Returns False for JSON that matches the content's grammar but not that of the calls."""
@@ -118,27 +157,9 @@ class ReasoningAndCallParser:
         while (yield from self._read_call(calls, lead)):
             lead = calls.format.separator
 
-    def _read_call(self, calls: ToolCallSpec, lead: Phrase) -> Parsing[bool]:
-        cursor, tool_format = self._cursor, calls.format
-        if not (yield from read_phrase(lead + tool_format.before_name, cursor)):
-            return False
-        yield from cursor.take_whitespace()
-        spelt = yield from cursor.take(*calls.names)
-        if spelt is None or not (yield from read_phrase(tool_format.after_name, cursor)):
-            return False
-        self._events.append(
-            (ToolCall(self._num_calls, tool_format.make_id(), calls.names[spelt]), [])
-        )
-        self._num_calls += 1
-        yield from cursor.take_whitespace()
-        yield from tool_format.read_arguments(cursor, self._add_arguments)
-        yield from read_phrase(tool_format.after_arguments, cursor)
-        cursor.release()
-        return True
-
 
 class ReasoningSplitter:
-    """Finds where the content begins, and drops no text. Stop strings apply only from there."""
+    """Finds where the content begins. Stop strings apply only from there."""
 
     def __init__(self, reasoning: ReasoningSpec) -> None:
         self._cursor = Cursor()
@@ -147,7 +168,6 @@ class ReasoningSplitter:
         self._parsing = self._read(reasoning)
 
     def split(self, text: str, is_last: bool) -> tuple[str, str]:
-        """The text that is now certain to be reasoning (with its tags), and to be content."""
         self._cursor.add(text, is_last)
         next(self._parsing, None)
         parts = "".join(self._before), "".join(self._content)

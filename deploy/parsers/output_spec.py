@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from eyrie.deploy.parsers.tool_formats.base import ToolFormat
+from eyrie.deploy.parsers.tool_formats.block_format import BlockFormat
 from eyrie.deploy.structured.json_schema.shapes import Shape
 
 
@@ -35,12 +36,20 @@ class ToolCallSpec:
 
 
 @dataclass(frozen=True)
+class BlockSpec:
+    format: BlockFormat
+    has_begun: bool  # the prompt ends with the start of a block
+
+
+@dataclass(frozen=True)
 class OutputSpec:
     reasoning: ReasoningSpec | None = None
     calls: ToolCallSpec | None = None
     content: Shape | None = None  # set if the content must be JSON
     # With tool_choice "none": tools that the prompt lists but that may not be called.
     banned_calls: ToolCallSpec | None = None
+    # Set if the completion is in blocks. Otherwise it is reasoning, then content, then calls.
+    blocks: BlockSpec | None = None
 
     @property
     def allows_free_text(self) -> bool:
@@ -48,6 +57,6 @@ class OutputSpec:
 
     @property
     def words(self) -> list[str]:
-        """Every marker that the parser looks for."""
+        """Every marker that the parser looks for, unless the completion is in blocks."""
         tags = [self.reasoning.tags.start, self.reasoning.tags.end] if self.reasoning else []
         return tags + (self.calls.format.words if self.calls else [])

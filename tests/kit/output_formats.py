@@ -11,11 +11,13 @@ from eyrie.cluster.engine_messages import Grammar
 from eyrie.cluster.errors import RequestError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.api.protocol.bodies import ChatBody
+from eyrie.deploy.engine.detokenizer import Detokenizer
 from eyrie.deploy.engine.replies import ChoiceOutput, Reply
 from eyrie.deploy.parsers.events import join_calls
 from eyrie.deploy.parsers.output_format import OutputFormat
 from eyrie.deploy.structured.lark import GRAMMAR_LIMITS
 from eyrie.deploy.structured.matcher import Vocabulary
+from tests.kit.templates import BLOCK_TOKENS
 
 MARKERS = [
     *("<tool_call>", "</tool_call>", "<think>", "</think>"),
@@ -60,12 +62,13 @@ def spell_calls(format_name, calls):
 @cache
 def tokenizers_with(marker_kind):
     """Ours and llguidance's: a token for each byte, and a few that straddle a grammar's words."""
+    markers = MARKERS + BLOCK_TOKENS
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES)]
     tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, _MERGES))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>", *(MARKERS if marker_kind == "special" else [])])
-    tokenizer.add_tokens(MARKERS if marker_kind == "added" else [])
+    tokenizer.add_special_tokens(["<end>", *(markers if marker_kind == "special" else [])])
+    tokenizer.add_tokens(markers if marker_kind == "added" else [])
     return tokenizer, LLTokenizer(tokenizer.to_str(), eos_token=[END])
 
 
@@ -110,6 +113,16 @@ class Answer:
         """The content, the reasoning, and each call's name and text of arguments."""
         parts = self.read_whole(*pieces)
         return parts.text, parts.reasoning, [(c.name, c.arguments) for c in parts.tool_calls]
+
+    def detokenize(self, *runs, stop=()):
+        """The text that the parser is given for each run of tokens, up to a stop string."""
+        markers, splitter = self.constraints.markers, self.constraints.splitter()
+        detokenizer = Detokenizer(self.tokenizer, stop, markers=markers, splitter=splitter)
+        return [
+            detokenizer.extend(run, at == len(runs))[0]
+            for at, run in enumerate(runs, 1)
+            if not detokenizer.is_stopped
+        ]
 
     def events(self, *chunks):
         parser = self.constraints.parser()
@@ -189,13 +202,7 @@ class Answer:
             favoured = [at for at in allowed if at in closers or at >= END]
             token_id = rng.choice(favoured if favoured and rng.random() < 0.4 else allowed)
             if token_id == END:
-                return self._text_of(token_ids)
+                return "".join(self.detokenize(token_ids))
             assert matcher.consume_token(token_id)
             token_ids.append(token_id)
-        raise AssertionError(f"no end to {self._text_of(token_ids)[:300]!r}")
-
-    def _text_of(self, token_ids):
-        added = self.tokenizer.get_added_tokens_decoder()
-        dropped = {at for at, token in added.items() if token.special} - self.constraints.markers
-        kept = [at for at in token_ids if at not in dropped]
-        return self.tokenizer.decode(kept, skip_special_tokens=False)
+        raise AssertionError(f"no end to {self.tokenizer.decode(token_ids)[:300]!r}")

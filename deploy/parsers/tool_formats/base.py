@@ -2,6 +2,8 @@
 
 opener opening CALL (separator CALL)* closing
 CALL: before_name NAME after_name ARGUMENTS after_arguments
+
+A format that writes each call in a block of its own gives only the words of a CALL.
 """
 
 import json
@@ -19,13 +21,13 @@ from eyrie.deploy.structured.lark import Lark
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    openers: tuple[str, ...]  # any one of them ends the free text
+    openers: tuple[str, ...] = ()  # any one of them ends the free text
     needs_opener: bool = True  # otherwise a completion may also begin directly with its calls
     opening: Phrase = ()
     before_name: Phrase = ()
     after_name: Phrase
     after_arguments: Phrase = ()
-    separator: Phrase
+    separator: Phrase = ()
     closing: Phrase = ()
     has_gaps: bool = True
     quotes_names: bool = True

@@ -82,6 +82,15 @@ def test_mistral_has_its_own_tags(kind):
         assert answer.read_every_way(text) == ("[1]", reasoning, [])
 
 
+@pytest.mark.parametrize(
+    ("name", "thoughts"), [("qwen3", "<think>a</think>"), ("mistral", "[THINK]a[/THINK]")]
+)
+def test_the_flag_names_tags_that_the_template_does_not_mention(name, thoughts):
+    answer, text = Answer(settings={"reasoning_parser": name}, **JSON), thoughts + '{"n": 1}'
+    assert answer.allows(text)
+    assert answer.read(text) == ('{"n": 1}', "a", [])
+
+
 def test_tags_that_only_the_vocabulary_has_are_read_but_never_offered_by_a_grammar():
     answer = Answer()
     assert answer.read("<think>a</think>b") == ("b", "a", [])

@@ -220,6 +220,14 @@ def test_with_a_response_format_the_answer_is_either_that_json_or_calls(form, ki
 
 
 @each_format
+@pytest.mark.parametrize("choice", ["required", NAMED], ids=str)
+def test_a_response_format_is_no_way_around_a_required_call(form, choice):
+    answer = answer_in(form, tool_choice=choice, response_format={"type": "json_object"})
+    calls = spell_calls(form, [GET])
+    assert answer.allows(calls) and not answer.fault(calls) and not answer.allows("{}")
+
+
+@each_format
 def test_whitespace_between_the_words_of_a_call_are_bounded(form):
     answer, text = answer_in(form, tool_choice="required"), spell_calls(form, [NOTE, ALL])
     for blanks in " " * 80, "\n" * 8:
