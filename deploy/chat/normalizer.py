@@ -138,13 +138,15 @@ class MessageNormalizer:
         return text is not None and len(set(re.findall(r"Probe\d+", text))) == next(numbers)
 
     def _shows_image(self, *messages: TemplateMessage) -> bool:
-        """Whether the template writes an image in the last message, when there are tools."""
+        """Whether the template writes an image and a text in the last message, given tools."""
         *earlier, last = messages
-        with_image = [*earlier, replace(last, parts=(None, *last.parts))]
-        text = self.template.try_render(with_image, has_tools=True)
-        if text is None or _PRINTED_PART.search(text):
+        text, without_image = (
+            self.template.try_render([*earlier, replace(last, parts=parts)], has_tools=True)
+            for parts in ((None, "Probe"), ("Probe",))
+        )
+        if text is None or "Probe" not in text or _PRINTED_PART.search(text):
             return False
-        return text != self.template.try_render(messages, has_tools=True)
+        return text != without_image
 
 
 def _exchange(call_id: str) -> tuple[TemplateMessage, TemplateMessage]:

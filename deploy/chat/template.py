@@ -1,6 +1,7 @@
 """Renders a chat template as transformers does, but in chunks, so that it can be stopped."""
 
 import inspect
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -45,6 +46,7 @@ class ChatTemplate:
         self.variables = meta.find_undeclared_variables(self._compiled.environment.parse(text))
         # Some templates take only strings in system and assistant messages. Others drop strings.
         self._takes_strings, self._takes_thinking_parts = True, False
+        self._empty_content: str | None = ""
         if takes_parts:
             self._takes_strings = "Probe" in (
                 self.try_render([TemplateMessage("user", ("Probe",))]) or ""
@@ -53,6 +55,8 @@ class ChatTemplate:
         if not self._writes_reasoning():
             self._takes_thinking_parts = True
             self._takes_thinking_parts &= self._writes_reasoning()
+        # Some write an empty text beside the calls, where the model wrote none. Others refuse null.
+        self._empty_content = min(("", None), key=self._measure_calls)
 
     def check_variables(self, names: Iterable[str]) -> None:
         for name in names:
@@ -103,12 +107,20 @@ class ChatTemplate:
         given = {key: value for key, value in optional.items() if value}
         return {"role": message.role, "content": self._content(message), **given}
 
-    def _content(self, message: TemplateMessage) -> str | list[dict[str, str]]:
+    def _content(self, message: TemplateMessage) -> str | list[dict[str, str]] | None:
         if message.reasoning and self._takes_thinking_parts:
             return [{"type": "thinking", "thinking": message.reasoning}, *map(_part, message.parts)]
         if self._takes_strings and not message.has_image:
-            return "".join(filter(None, message.parts))
+            text = "".join(filter(None, message.parts))
+            return self._empty_content if message.calls and not text else text
         return list(map(_part, message.parts))
+
+    def _measure_calls(self, empty_content: str | None) -> float:
+        """The length of a conversation with a call, given this as the call's content."""
+        self._empty_content = empty_content
+        calling = TemplateMessage("assistant", calls=(Call("call00001", "f", {"x": "Probe"}),))
+        text = self.try_render([TemplateMessage("user", ("Hi",)), calling], has_tools=True) or ""
+        return len(text) if "Probe" in text else math.inf
 
     def _writes_reasoning(self) -> bool:
         """A template that expects a string prints the whole list of parts, which does not count."""

@@ -147,6 +147,17 @@ def test_an_image_follows_its_result_if_the_template_cannot_write_it_there():
     assert "[tool|call00001R<image>]" in prompter("THOROUGH").text(*conversation)
 
 
+def test_a_result_keeps_its_text_where_the_template_drops_a_list_of_parts():
+    assert (
+        prompter("BLOCKS")
+        .text(Q, calling(1), result(1, "R", IMAGE))
+        .endswith(
+            "<|message_tool|>look<|content_text|>R<|end_message|>"
+            "<|message_user|><|content_image|><|unused_200054|><|end_message|><|message_model|>"
+        )
+    )
+
+
 def test_no_image_is_moved_past_another():
     """They are matched to their markers by order. Here, each one's text names it."""
     normalizer = MessageNormalizer(ChatTemplate(templates.STRICT, {}, takes_parts=True))
