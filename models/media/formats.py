@@ -54,6 +54,10 @@ _OTHER_FILES = {
     "an SVG drawing": _TEXT_START + rb"(<[?!].*)?<svg\b",
     "a PDF document": rb"%PDF-",
     "a JPEG XL image": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    # WAV, FLAC, Ogg, AIFF, M4A, and MP3 or AAC with or without a tag.
+    "audio, which Eyrie does not take": (
+        rb"RIFF....WAVE|fLaC|OggS|FORM....AIF|....ftypM4A|ID3[\x02-\x04]|\xff[\xe2\xe3\xf1-\xf3\xf9-\xfb]"
+    ),
     "still in base64": rb"data:|/9j/|iVBORw0K",
 }
 

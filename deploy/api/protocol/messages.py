@@ -96,7 +96,9 @@ class ChatMessage(RequestModel):
         """Clients send back whatever they were given, so most unknown keys must pass."""
         if not isinstance(given, dict):
             return given
-        for name in "audio", "images", "partial", "prefix":
+        if given.get("audio"):
+            raise ValueError(sdk_parts.NO_AUDIO)
+        for name in "images", "partial", "prefix":
             if given.get(name):
                 raise ValueError(describe_unsupported(name))
         if given.get("content") is None and given.get("role") != "assistant":

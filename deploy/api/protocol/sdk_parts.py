@@ -10,9 +10,12 @@ from typing import Any
 
 from eyrie.deploy.media.urls import is_url
 
+NO_AUDIO = "Eyrie takes no audio, whatever the model; send a transcript as text"
+
 _TEXT_TYPES = "text", "input_text", "output_text", "text-plain"
 _IMAGE_TYPES = "image_url", "image", "input_image"
-_MEDIA_TYPES = "file", "input_file", "media", "document", "audio", "input_audio", "video_url"
+_AUDIO_TYPES = "input_audio", "audio_url", "audio", "output_audio", "audio_embeds"
+_MEDIA_TYPES = "file", "input_file", "media", "document", "video_url", *_AUDIO_TYPES
 _MEDIA_KEYS = "image_url", "url", "source", "data", "base64", "file_data", "file_id"
 _THINKING_TYPES = "thinking", "reasoning", "reasoning_content"
 _CALL_TYPES = "tool_use", "tool_call", "tool-call", "function_call", "invalid_tool_call"
@@ -100,8 +103,10 @@ def read_part(part: object, role: object) -> str | Image | Thinking | ToolUse | 
         return _string(part, "text")
     if kind == "refusal":
         return _string(part, "refusal")
-    if kind in _IMAGE_TYPES or (kind in ("file", "media") and _holds_image(part)):
+    if kind in _IMAGE_TYPES or (kind in ("file", "media") and _holds(part, "image")):
         return _read_image(part)
+    if kind in _AUDIO_TYPES or (kind in _MEDIA_TYPES and _holds(part, "audio")):
+        raise ValueError(NO_AUDIO)
     if kind in _THINKING_TYPES + _CALL_TYPES and role != "assistant":
         raise ValueError(f"only an assistant's message may have a part of type {kind!r}")
     if kind in _THINKING_TYPES:
@@ -158,17 +163,18 @@ def _is_flat_call(call: object) -> bool:
 
 def _type_of(part: Fields) -> str:
     """vLLM lets the key stand for the type."""
-    kind = part.get("type") or next((key for key in ("image_url", "text") if key in part), None)
+    keys = "image_url", "text", *_AUDIO_TYPES
+    kind = part.get("type") or next((key for key in keys if key in part), None)
     if not isinstance(kind, str):
         raise ValueError("a part needs a type, such as 'text' or 'image_url'")
     return kind
 
 
-def _holds_image(part: Fields) -> bool:
+def _holds(part: Fields, medium: str) -> bool:
     data = _first(_nested(part, "file"), "file_data", "data", "url")
     media_type = _first(part, "mediaType", "mimeType", "mime_type")
-    return str(media_type).startswith("image/") or (
-        isinstance(data, str) and data.startswith("data:image/")
+    return str(media_type).startswith(f"{medium}/") or (
+        isinstance(data, str) and data.startswith(f"data:{medium}/")
     )
 
 

@@ -154,7 +154,7 @@ def test_an_image_keeps_its_index_and_its_detail():
 @pytest.mark.parametrize(
     ("part", "sentence"),
     [
-        ({"type": "input_audio"}, "a part of type 'input_audio' is not supported; send text or"),
+        ({"type": "video_url"}, "a part of type 'video_url' is not supported; send text or"),
         ({"type": "file", "file": {"file_data": "data:application/pdf,"}}, "type 'file' is not"),
         ({"type": "text", "text": 5}, "a part of type 'text' needs a string in 'text'"),
         ({"type": "image_url", "image_url": {}}, "a part of type 'image_url' needs a url"),
