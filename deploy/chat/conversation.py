@@ -62,3 +62,4 @@ class Conversation:
     tool_choice: Literal["none", "auto", "required"] = "auto"
     named_tool: str | None = None  # if set, exactly one call to this tool is required
     parallel_tool_calls: bool = True
+    reasoning_effort: str | float | None = None

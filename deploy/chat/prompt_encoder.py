@@ -59,6 +59,14 @@ class PromptEncoder:
         tools, template_kwargs = conversation.tools, conversation.template_kwargs
         normalizer, past_completions = self._template_for(tools)
         normalizer.template.check_variables(template_kwargs)
+        if (effort := conversation.reasoning_effort) is not None:
+            if "reasoning_effort" not in normalizer.template.variables:
+                raise RequestError(
+                    "reasoning_effort is not supported for this model, whose chat template does "
+                    "not read it; leave it out, or set a variable in chat_template_kwargs",
+                    param="reasoning_effort",
+                )
+            template_kwargs = template_kwargs | {"reasoning_effort": effort}
         sanitizer = Sanitizer(self._escaper, self._limit)
         variables = sanitizer.value(dict(template_kwargs), "chat_template_kwargs")
         schemas = [sanitizer.tool(tool) for tool in tools]

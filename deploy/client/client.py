@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]]
     tool_choice: str | Mapping[str, Any]
     parallel_tool_calls: bool
+    reasoning_effort: str | float
     chat_template_kwargs: Mapping[str, Any]
     cache_salt: str
 

@@ -7,7 +7,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -55,6 +55,11 @@ _Bias = Annotated[
 _TokenLimit = Annotated[
     Annotated[int, Field(ge=1)] | None,
     BeforeValidator(lambda limit: None if limit == -1 else limit, int | None),  # -1 is no limit
+]
+_Effort = Annotated[
+    Annotated[Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"], Tag("<level>")]
+    | Annotated[float, Field(ge=0, le=1, strict=True), Tag("<number>")],
+    Discriminator(lambda effort: "<level>" if isinstance(effort, str) else "<number>"),
 ]
 _Prompt = Annotated[
     Annotated[str, Tag("<text>")] | Annotated[TokenIds, Tag("<ids>")],
@@ -214,6 +219,7 @@ class ChatBody(GenerationBody):
     messages: Messages
     chat_template_kwargs: JsonObject = Field({})
     tools: Tools = Field([])
+    reasoning_effort: _Effort | None = None
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
@@ -245,6 +251,7 @@ class ChatBody(GenerationBody):
             "required" if isinstance(choice, NamedTool) else choice,
             choice.function.name if isinstance(choice, NamedTool) else None,
             self.parallel_tool_calls,
+            self.reasoning_effort,
         )
 
 
