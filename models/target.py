@@ -70,7 +70,7 @@ class Target:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        raw = checkpoint.read_json()
+        raw = checkpoint.read_config()
         try:
             _refuse_unknown(raw)
             quantization = checkpoint.quantization(raw)

@@ -8,13 +8,15 @@ from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
 
 from eyrie.cluster.errors import RequestError, StartupError
-from eyrie.deploy.chat.conversation import Conversation, ToolDefinition
+from eyrie.deploy.chat.conversation import Conversation, Message, ToolDefinition
 from eyrie.deploy.chat.length import LengthLimit
+from eyrie.deploy.chat.mistral_format import MistralFormat
 from eyrie.deploy.chat.normalizer import MessageNormalizer
 from eyrie.deploy.chat.past_completions import PastCompletions
 from eyrie.deploy.chat.sanitizer import Sanitizer
 from eyrie.deploy.chat.special_tokens import SpecialTokenEscaper
 from eyrie.deploy.chat.template import ChatTemplate
+from eyrie.models.loading.mistral.tekken import TekkenTokenizer
 
 
 class PromptEncoder:
@@ -31,6 +33,10 @@ class PromptEncoder:
         self._bos: str | None = tokenizer.bos_token
 
         texts = chat_template or (processor or tokenizer).chat_template or {}
+        self._mistral: MistralFormat | None = None
+        if not texts and isinstance(tokenizer, TekkenTokenizer):
+            self._mistral = MistralFormat(tokenizer, self._escaper.boundary)
+            texts = self._mistral.template
         texts = {"default": texts} if isinstance(texts, str) else texts
         self.chat_template: str | None = texts.get("tool_use", texts.get("default"))
         self._templates: dict[str, tuple[MessageNormalizer, PastCompletions]] = {}
@@ -70,7 +76,9 @@ class PromptEncoder:
         sanitizer = Sanitizer(self._escaper, self._limit)
         variables = sanitizer.value(dict(template_kwargs), "chat_template_kwargs")
         schemas = [sanitizer.tool(tool) for tool in tools]
-        messages = list(map(sanitizer.message, conversation.messages))
+        given = conversation.messages
+        given = self._mistral.normalize(given) if self._mistral else given
+        messages = list(map(sanitizer.message, given))
         if not self._takes_parts:
             messages = [replace(m, parts=("\n".join(p or "" for p in m.parts),)) for m in messages]
         messages = list(map(past_completions.protect, normalizer.normalize(messages, schemas)))
@@ -83,6 +91,10 @@ class PromptEncoder:
             return self._limit.encode(self.tokenizer, text, add_special_tokens)
         token_ids = self._limit.encode(self._escaper.tokenizer, text, add_special_tokens)
         return [token_id for token_id in token_ids if token_id != self._escaper.boundary_id]
+
+    def in_prompt_order(self, messages: list[Message]) -> list[Message]:
+        """The messages in the order in which `encode_chat` writes their images."""
+        return self._mistral.in_prompt_order(messages) if self._mistral else messages
 
     def _template_for(
         self, tools: Sequence[ToolDefinition]

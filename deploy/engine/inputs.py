@@ -21,7 +21,7 @@ from eyrie.deploy.parsers.output_format import OutputConstraints, OutputFormat
 from eyrie.deploy.structured.matcher import Vocabulary
 from eyrie.models.errors import first_line
 from eyrie.models.loading.checkpoint import Checkpoint
-from eyrie.models.loading.configs import load_tokenizer
+from eyrie.models.loading.configs import load_tokenizer, uses_tekken
 from eyrie.models.multimodal import MultimodalModel
 
 MAX_UNSTREAMED_LOGPROBS = 1 << 22
@@ -51,7 +51,7 @@ class InputProcessor:
             tokenizer, processor, self.max_model_len, settings.chat_template
         )
         if not self.prompts.tokenizer.encode("Hello", add_special_tokens=False).ids:
-            raise StartupError(f"{checkpoint.name} has no tokenizer.json")
+            raise StartupError(f"{checkpoint.name} has no tokenizer.json or tekken.json")
         self._loader = ImageLoader(settings, takes_images=vision is not None)
         self._images = ImageProcessor(plan, vision) if vision else None
         self._output_format = OutputFormat(
@@ -113,7 +113,8 @@ class InputProcessor:
         # Replacing the messages frees their data URLs, before the wait for a decoding thread.
         conversation.messages = await self._loader.load(conversation.messages, reserve)
         token_ids = await asyncio.to_thread(self.prompts.encode_chat, conversation)
-        parts = (part for message in conversation.messages for part in message.parts)
+        messages = self.prompts.in_prompt_order(conversation.messages)
+        parts = (part for message in messages for part in message.parts)
         files = [part for part in parts if isinstance(part, ImageFile)]
         if not (files and self._images):
             return _Prompt(token_ids)
@@ -199,9 +200,9 @@ def _check_response_size(request: GenerateRequest, choices: Sequence[NewRequest]
 
 def _load_tokenizer(checkpoint: Checkpoint, vision: MultimodalModel | None) -> tuple[Any, Any]:
     """transformers' tokenizer, and its processor if the model takes images."""
-    if vision and not any(map(checkpoint.has, _PROCESSOR_FILES)):
+    if vision and not (uses_tekken(checkpoint) or any(map(checkpoint.has, _PROCESSOR_FILES))):
         raise StartupError(
-            f"{checkpoint.name} has no {' or '.join(_PROCESSOR_FILES)}; "
+            f"{checkpoint.name} has no {' or '.join(_PROCESSOR_FILES)}, nor tekken.json; "
             "use a copy of the model that is wholly in transformers' format"
         )
     try:

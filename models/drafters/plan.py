@@ -13,13 +13,7 @@ from torch import Tensor
 
 from eyrie.models.backends.interface import Backend
 from eyrie.models.drafters.chain import TARGET_NORM, EagleDrafter, target_ids
-from eyrie.models.drafters.formats import (
-    flat_eagle,
-    flat_eagle3,
-    mistral_eagle,
-    specforge,
-    speculators,
-)
+from eyrie.models.drafters.formats import flat_eagle, flat_eagle3, specforge, speculators
 from eyrie.models.drafters.formats.drafter_config import DrafterConfig
 from eyrie.models.drafters.validate import check_dimensions, check_tensors
 from eyrie.models.errors import CheckpointError, first_line
@@ -32,7 +26,7 @@ from eyrie.models.spec import DecoderSpec
 from eyrie.models.target import Target
 
 BUNDLED = Path(__file__).parent / "bundled"
-_RENAMES = ((r"^model\.", ""), (r"^midlayer\.", "layers.0."), *mistral_eagle.RENAMES)
+_RENAMES = ((r"^model\.", ""), (r"^midlayer\.", "layers.0."))
 
 
 @dataclass(frozen=True)
@@ -46,8 +40,6 @@ class EaglePlan:
         cls, checkpoint: Checkpoint, target: Target, aux_layer_ids: Sequence[int] | None = None
     ) -> Self:
         """`aux_layer_ids` replace the ones that the checkpoint names."""
-        if mistral_eagle.recognises(checkpoint):
-            checkpoint = replace(checkpoint, weight_files=(mistral_eagle.WEIGHTS,))
         with _reporting_errors(
             f"the drafter {checkpoint.name} does not fit {target.checkpoint.name}"
         ):
@@ -111,7 +103,7 @@ def bundled_for(target: Target) -> Checkpoint | None:
 
 def verifier_of(checkpoint: Checkpoint) -> str | None:
     """The target that a checkpoint names, if it is a drafter in a format that can name one."""
-    raw = checkpoint.read_json()
+    raw = checkpoint.read_config()
     if not speculators.recognises(raw):
         return None
     with _reporting_errors(f"cannot serve the drafter {checkpoint.name}"):
@@ -124,9 +116,7 @@ def _read(
     tensors: Collection[str],
     aux_layer_ids: Sequence[int] | None,
 ) -> DrafterConfig:
-    if mistral_eagle.recognises(checkpoint):
-        raw, reader = checkpoint.read_json(mistral_eagle.CONFIG), mistral_eagle.read
-    elif speculators.recognises(raw := checkpoint.read_json()):
+    if speculators.recognises(raw := checkpoint.read_config()):
         reader = speculators.read
     elif flat_eagle3.recognises(raw, tensors):
         stored_names = checkpoint.tensors() if tensors else ()

@@ -9,7 +9,7 @@ from eyrie.models.spec import DecoderSpec
 
 
 def describe(config: Any) -> DecoderSpec:
-    spec = llama.plain_decoder(config, "mistral", "ministral3")
+    spec = _plain_decoder(config, "mistral", "ministral3")
     spec = spec.with_attention(attention_range=AttentionRange(config.sliding_window))
     if rate := config.rope_parameters.get("llama_4_scaling_beta"):
         period = config.rope_parameters["original_max_position_embeddings"]
@@ -18,5 +18,11 @@ def describe(config: Any) -> DecoderSpec:
 
 
 def describe_alternating(config: Any) -> DecoderSpec:
-    spec = llama.plain_decoder(config, "ministral")
+    spec = _plain_decoder(config, "ministral")
     return llama.with_windows(spec, config.layer_types, config.sliding_window)
+
+
+def _plain_decoder(config: Any, *model_types: str) -> DecoderSpec:
+    """Only a config that was translated from Mistral's own format has `rope_interleave`."""
+    is_interleaved = getattr(config, "rope_interleave", False)
+    return llama.plain_decoder(config, *model_types).with_rope(is_interleaved=is_interleaved)

@@ -4,11 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import mistral
+from eyrie.models.loading.weights import Weights
 from eyrie.models.media.decode import Pixels
 from eyrie.models.multimodal import (
     LOW_DETAIL_GRID,
@@ -21,6 +23,7 @@ from eyrie.models.spec import DecoderSpec, TensorNames
 _RENAMES = (
     (r"^language_model\.lm_head\.", "lm_head."),
     (r"^(model\.)?language_model\.(model\.)?", "model.language_model."),
+    (r"^model\.(embed_tokens|layers|norm)\.", r"model.language_model.\1."),
     (r"^(vision_tower|multi_modal_projector)\.", r"model.\1."),
 )
 
@@ -58,6 +61,20 @@ class Pixtral(MultimodalModel):
             line = (edge, 1) if width > height else (1, edge)
             pixels = np.stack([np.asarray(Image.fromarray(plane).resize(line)) for plane in pixels])
         return super().preprocess(pixels, settings)
+
+    def load_encoder(self, weights: Weights) -> None:
+        super().load_encoder(weights)
+        tower = self.config.vision_config
+        if not getattr(tower, "rope_interleave", False):
+            return
+
+        def deinterleave(module: object, inputs: object, heads: Tensor) -> Tensor:
+            """Mistral's own weights pair neighbours, and transformers the halves of a head."""
+            return torch.unflatten(heads, -1, (tower.num_attention_heads, -1, 2)).mT.flatten(-3)
+
+        for layer in self.network.model.vision_tower.transformer.layers:
+            layer.attention.q_proj.register_forward_hook(deinterleave)
+            layer.attention.k_proj.register_forward_hook(deinterleave)
 
     def encode(self, inputs: Any) -> Tensor:
         features = self.network.model.get_image_features(

@@ -10,6 +10,7 @@ from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from eyrie.models.errors import CheckpointError, first_line
+from eyrie.models.loading.mistral import params, tensor_names
 from eyrie.models.loading.tensor_files import Renames, TensorFiles
 from eyrie.models.quantization.config import MODELOPT_FILE, QuantizationConfig, read_quantization
 
@@ -51,10 +52,26 @@ class Checkpoint:
         """Download all but the weights, so that an unsuitable model can be refused early."""
         folder = Path(os.path.expanduser(name))  # noqa: PTH111 - `Path` raises for an unknown user
         if folder.is_dir():
-            return cls(name, folder.resolve())
+            return cls(name, folder.resolve())._with_format()
         if folder.exists():
             raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
-        return cls(name, _download(name, _SMALL_FILES), is_from_hub=True)
+        return cls(name, _download(name, _SMALL_FILES), is_from_hub=True)._with_format()
+
+    @property
+    def is_in_mistral_format(self) -> bool:
+        return self.weight_files == (tensor_names.WEIGHTS_FILE,)
+
+    def _with_format(self) -> Self:
+        """Of a repository with both formats, transformers' is read, which has smaller shards."""
+
+        def has_weights(name: str) -> bool:
+            return self.has(name) or self.has(f"{name}.index.json")
+
+        has_usual = any(map(has_weights, self.weight_files))
+        has_only_mistrals = has_weights(tensor_names.WEIGHTS_FILE) and not has_usual
+        if self.has(params.PARAMS_FILE) and (has_only_mistrals or not self.has("config.json")):
+            return replace(self, weight_files=(tensor_names.WEIGHTS_FILE,))
+        return self
 
     def fetch_weights(self) -> None:
         for name in self.weight_files if self.is_from_hub else ():
@@ -92,11 +109,23 @@ class Checkpoint:
             raise CheckpointError(f"{filename} of {self.name} is not a JSON object")
         return content
 
+    def read_config(self) -> dict[str, Any]:
+        """config.json, or what it would hold for a checkpoint in Mistral's format."""
+        if not self.is_in_mistral_format:
+            return self.read_json()
+        raw = self.read_json(params.PARAMS_FILE)
+        try:
+            return params.to_config(raw)
+        except CheckpointError as error:
+            raise CheckpointError(f"cannot load {self.name}: {error}") from None
+
     def quantization(self, config: dict[str, Any]) -> QuantizationConfig | None:
         modelopt_file = self.read_json(MODELOPT_FILE) if self.has(MODELOPT_FILE) else None
         return read_quantization(config, modelopt_file)
 
     def tensors(self, renames: Renames = ()) -> TensorFiles:
+        if self.is_in_mistral_format:
+            renames = (*tensor_names.RENAMES, *renames)
         for name in self.weight_files:
             if paths := self._list_shards(name):
                 return TensorFiles(paths, renames)

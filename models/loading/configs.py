@@ -10,12 +10,19 @@ from typing import Any, get_args
 from huggingface_hub.errors import StrictDataclassError
 
 from eyrie.models.loading.checkpoint import LOAD_OPTIONS, Checkpoint
+from eyrie.models.loading.mistral.params import PARAMS_FILE, with_attention_scale
+
+TEKKEN_FILE = "tekken.json"
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
     from transformers import PreTrainedConfig
 
+    if checkpoint.is_in_mistral_format:
+        return parse_config(checkpoint.read_config())
     raw, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
+    if checkpoint.has(PARAMS_FILE):
+        raw = with_attention_scale(raw, checkpoint.read_json(PARAMS_FILE))
     if raw["model_type"] == "mistral" and "layer_types" in raw:  # as `AutoConfig` has it
         raw["model_type"] = "ministral"
     return parse_config(raw)
@@ -28,9 +35,19 @@ def parse_config(raw: dict[str, Any]) -> Any:
     return config_class.from_dict(_with_declared_types(raw, config_class))
 
 
+def uses_tekken(checkpoint: Checkpoint) -> bool:
+    """A fine-tune may have its own tokens and template, and a stale tekken.json beside them."""
+    is_converted = checkpoint.has("tokenizer.json") and not checkpoint.has(PARAMS_FILE)
+    return checkpoint.has(TEKKEN_FILE) and not is_converted
+
+
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     from transformers import AutoTokenizer
 
+    from eyrie.models.loading.mistral.tekken import TekkenTokenizer
+
+    if uses_tekken(checkpoint):
+        return TekkenTokenizer(checkpoint.folder / TEKKEN_FILE)
     config = load_config(checkpoint)
     return AutoTokenizer.from_pretrained(checkpoint.folder, config=config, **LOAD_OPTIONS)
 
@@ -38,6 +55,10 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 def load_processor(checkpoint: Checkpoint) -> Any:
     from transformers import AutoProcessor
 
+    if uses_tekken(checkpoint):
+        from eyrie.models.loading.mistral.processor import build_processor
+
+        return build_processor(load_tokenizer(checkpoint), load_config(checkpoint))
     options = LOAD_OPTIONS | {"config": load_config(checkpoint)}
     try:
         return AutoProcessor.from_pretrained(checkpoint.folder, **options)

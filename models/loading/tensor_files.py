@@ -14,7 +14,8 @@ from torch import Tensor
 
 from eyrie.models.errors import CheckpointError, first_line
 
-Renames = tuple[tuple[str, str], ...]  # regular expressions and their replacements, applied in turn
+# Regular expressions and their replacements, applied in turn.
+Renames = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
 
 
 class _Entry(NamedTuple):

@@ -34,6 +34,8 @@ _MODEL_FILES = (
     "special_tokens_map.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "params.json",
+    "tekken.json",
     NAMED_TEMPLATES,
 )
 
