@@ -17,6 +17,8 @@ from eyrie.cluster.topology import COORDINATOR, Address, WorkerInfo, WorkerStats
 class LocalPipeline:
     """A `Pipeline` whose workers all run on one thread."""
 
+    is_downloading = False
+
     def __init__(self, plan: PipelinePlan) -> None:
         self._queue: deque[tuple[Address, Message, Tensors]] = deque()
         self._thread = ThreadPoolExecutor(1, "eyrie-workers")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import starmap
 from typing import Any, Self
 
@@ -12,15 +13,17 @@ from eyrie.cluster.gpu_memory import GpuMemory, count_pages
 from eyrie.cluster.placement import WorkerGroup, assign_devices, check_worker_resources
 from eyrie.cluster.scheduler.config import CacheGroup, SchedulerConfig
 from eyrie.cluster.settings import NO_DRAFTER, Settings, TransportChoice
-from eyrie.cluster.topology import DRAFTER, Address, balance_stages, split_layers
+from eyrie.cluster.topology import DRAFTER, ENCODER, Address, balance_stages, split_layers
 from eyrie.cluster.watchdog import TimeBudget
-from eyrie.models.backends.select import select_backend
 from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.interface import DrafterPlan
 from eyrie.models.drafters.plan import EaglePlan, bundled_for, verifier_of
 from eyrie.models.errors import CheckpointError
+from eyrie.models.footprint import Footprint
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.loading.checkpoint import Checkpoint
+from eyrie.models.loading.downloads import download
+from eyrie.models.loading.hub import Shard, Snapshot
 from eyrie.models.multimodal import MultimodalModel
 from eyrie.models.target import Target
 
@@ -45,6 +48,7 @@ class PipelinePlan:
     stage_cores: tuple[frozenset[int], ...] = ()
     gpus: tuple[WorkerGroup, ...] = ()
     transport: TransportChoice = "auto"
+    footprints: Mapping[Address, Footprint] = field(default_factory=dict)  # see `with_footprints`
     kv_layout: KVLayout = field(init=False)
 
     def __post_init__(self) -> None:
@@ -60,15 +64,13 @@ class PipelinePlan:
 
     @classmethod
     def build(cls, settings: Settings, num_gpus: int = 0) -> Self:
-        """Refuse settings that cannot work, and only then download the target's weights."""
+        """Refuse settings and checkpoints that cannot work. It downloads no weights."""
         check_cores(settings)
-        plan = cls.validate(settings, num_gpus)
-        plan.target.fetch_weights()
-        return plan
+        return cls.validate(settings, num_gpus).with_footprints()
 
     @classmethod
     def validate(cls, settings: Settings, num_gpus: int = 0) -> Self:
-        """Make the plan without downloading the target's weights.
+        """Make the plan without checking the target's tensors.
 
         Its cache sizes are provisional until the workers have loaded and their memory is measured.
         """
@@ -97,6 +99,25 @@ class PipelinePlan:
             return replace(self, gpus=assign_devices(self.addresses, num_gpus))
         return self._with_cpu_pages(settings)
 
+    def with_footprints(self) -> Self:
+        """Build every worker's model with no data, to check it and to learn what it needs."""
+        *stages, encoder = self.target.footprints([*self.stages, None], self.device_config)
+        footprints = {
+            address: stages[address.rank] if address.role == "stage" else encoder
+            for address in self.addresses
+            if address != DRAFTER
+        }
+        if self.drafter:
+            load = partial(self.drafter.load, num_pages=1, page_size=1)
+            try:
+                footprints[DRAFTER] = self.target.footprint_of(load, self.device_config)
+            except CheckpointError as error:
+                raise CheckpointError(
+                    f"cannot load the drafter {self.drafter.name}: {error}; "
+                    f"--drafter {NO_DRAFTER} serves without it"
+                ) from None
+        return replace(self, footprints=footprints)
+
     def fit_to_gpus(self, gpus: Sequence[GpuMemory], settings: Settings) -> Self:
         """Size the KV cache.
 
@@ -115,12 +136,13 @@ class PipelinePlan:
         )
         return self._with_pages(num_pages)._checked_against(settings)
 
-    def fetch_here(self) -> Self:
-        """The plan for a worker on another node, whose downloads may go to another folder."""
-        target = replace(self.target, checkpoint=self.target.checkpoint.fetch_here())
-        if isinstance(drafter := self.drafter, EaglePlan):
-            drafter = replace(drafter, checkpoint=drafter.checkpoint.fetch_here(), target=target)
-        return replace(self, target=target, drafter=drafter)
+    def fetch_here(self, addresses: Collection[Address]) -> None:
+        """Download what these workers read and this node lacks, many shards at a time."""
+        shards = self.shards(addresses)
+        for source in {self.target.checkpoint.source, *(shard.snapshot for shard in shards)}:
+            if isinstance(source, Snapshot):
+                source.fetch_small_files()
+        download(shards)
 
     @property
     def addresses(self) -> list[Address]:
@@ -144,27 +166,23 @@ class PipelinePlan:
             size += self.drafter.kv_size_per_token
         return self.scheduler_config.page_size * size * self.device_config.dtype.itemsize
 
-    def weight_bytes(self, address: Address) -> int:
-        """The memory for a worker's share of the target.
+    def weight_bytes(self, addresses: Collection[Address]) -> int:
+        """The least memory that these workers' weights take together."""
+        return sum(self.footprints[address].weight_bytes for address in addresses)
 
-        A drafter is measured once it has loaded.
-        """
-        if address == DRAFTER:
-            return 0
-        layers = None if address.role == "encoder" else self.stages[address.rank]
-        return self.target.weight_bytes(layers, select_backend(self.device_config))
+    def shards(self, addresses: Collection[Address]) -> set[Shard]:
+        return {shard for address in addresses for shard in self.footprints[address].shards}
 
     def time_budget(self, grace_s: float) -> TimeBudget:
         spec, rate = self.target.spec, _SLOWEST_GPU if self.gpus else _SLOWEST_CPU
+        num_encoder_weights = self.footprints[ENCODER].num_weights if self.target.vision else 0
         return TimeBudget(
             grace_s,
             per_token=sum(spec.layer_costs) / rate,
             per_token_pair=2
             * sum(heads.num_heads * heads.head_dim for heads, _ in spec.caches)
             / rate,
-            per_image_embedding=_MAX_PATCHES_PER_EMBEDDING
-            * self.target.count_encoder_weights()
-            / rate,
+            per_image_embedding=_MAX_PATCHES_PER_EMBEDDING * num_encoder_weights / rate,
         )
 
     def vision_model(self) -> MultimodalModel | None:

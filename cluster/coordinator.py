@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 _RECOVERY_ATTEMPTS = 3
 _MIN_DRAIN_S = 10.0  # for a worker to finish the work that it has, and close its links
-_MAX_LOAD_S = 900.0
+_MAX_LOAD_S, _LOAD_TICK_S = 900.0, 1.0
 _NO_DEADLINES = TimeBudget(grace=math.inf)
 
 
@@ -190,8 +190,7 @@ class Coordinator:
         self._watchdog.clear()
         for attempts_left in reversed(range(_RECOVERY_ATTEMPTS)):
             try:
-                async with asyncio.timeout(max(timeout_s.values()) + _MAX_LOAD_S):
-                    await self.pipeline.recover(timeout_s)
+                await self._recover_pipeline(timeout_s)
                 break
             except TimeoutError:
                 raise WorkerLostError("its replacement did not load in time") from None
@@ -203,6 +202,19 @@ class Coordinator:
         self.scheduler.num_devices = count_stage_devices(self.pipeline.workers)
         logger.warning("Serving again after %.0f s", time.monotonic() - started)
         self._dispatch()
+
+    async def _recover_pipeline(self, timeout_s: Mapping[Address, float]) -> None:
+        """The clock stops during a download, which may take hours and has time-outs of its own."""
+        time_left_s = max(timeout_s.values()) + _MAX_LOAD_S
+        recovery = asyncio.create_task(self.pipeline.recover(timeout_s))
+        try:
+            while not (await asyncio.wait([recovery], timeout=_LOAD_TICK_S))[0]:
+                time_left_s -= 0 if self.pipeline.is_downloading else _LOAD_TICK_S
+                if time_left_s <= 0:
+                    raise TimeoutError
+            recovery.result()
+        finally:
+            recovery.cancel()
 
     def _dispatch(self) -> None:
         if self.unready_reason is not None:

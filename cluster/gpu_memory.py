@@ -7,6 +7,10 @@ from eyrie.cluster.placement import WorkerGroup
 from eyrie.cluster.settings import Settings
 
 _MAX_PAGES = 2**20  # a small model on a large GPU could have more than are worth tracking
+WAYS_TO_FIT = (
+    "and a larger --pipeline-parallel-size, even the stages out with --stage-layers, round 16-bit "
+    "weights with --quantization int8, or use a quantised checkpoint"
+)
 
 
 @dataclass(frozen=True)
@@ -24,14 +28,16 @@ class GpuMemory:
         return f"the {gib(self.total_bytes)} GPU of {', '.join(map(str, self.workers))}"
 
 
-def check_weights_fit(gpu: GpuMemory, weight_bytes: int, settings: Settings) -> None:
-    """Call it before the weights are loaded, which can take minutes."""
+def check_weights_fit(
+    gpu: GpuMemory, weight_bytes: int, model_bytes: int, settings: Settings
+) -> None:
+    """Call it before the weights are downloaded, which can take hours."""
     share = 1.0 if settings.kv_cache_memory_bytes else settings.gpu_memory_utilization
     if weight_bytes > gpu.room(share):
         raise StartupError(
-            f"{gpu} cannot hold their {gib(weight_bytes)} of weights: "
-            f"{gib(share * gpu.total_bytes)} may be used, and {gib(gpu.used_bytes)} already is; "
-            "spread the model over more GPUs with --pipeline-parallel-size"
+            f"{gpu} cannot hold their {gib(weight_bytes)} of weights, of the model's "
+            f"{gib(model_bytes)}: {gib(share * gpu.total_bytes)} may be used, and "
+            f"{gib(gpu.used_bytes)} already is; use more GPUs {WAYS_TO_FIT}"
         )
 
 

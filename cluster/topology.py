@@ -66,6 +66,10 @@ class Pipeline(Protocol):
     @property
     def worker_stats(self) -> Mapping[Address, WorkerStats]: ...
 
+    @property
+    def is_downloading(self) -> bool:
+        """Whether a new worker is fetching weights that its node lacks."""
+
     def send(self, command: Command) -> None: ...
 
     async def receive(self) -> Result:

@@ -1,7 +1,8 @@
 """Recognises the model to serve from its configuration files."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from eyrie.models.backends.interface import Backend
 from eyrie.models.backends.select import META
 from eyrie.models.decoder import DecoderSlice
+from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.families import (
     idefics3,
@@ -21,8 +23,10 @@ from eyrie.models.families import (
     qwen3,
     qwen3_vl,
 )
+from eyrie.models.footprint import Footprint, measure_footprint
 from eyrie.models.loading.checkpoint import ADAPTER_ADVICE, Checkpoint
 from eyrie.models.loading.configs import load_config
+from eyrie.models.loading.downloads import check_disk, download
 from eyrie.models.loading.linear_method import LinearMethod
 from eyrie.models.loading.tensor_files import TensorFiles
 from eyrie.models.loading.weights import Weights
@@ -100,20 +104,6 @@ class Target:
             tensors.tie(f"{names.embeddings}.weight", f"{names.head}.weight")
         return tensors
 
-    def count_encoder_weights(self) -> int:
-        """At most this many: an integer tensor may hold two weights in each byte."""
-        tensors = self._meta_tensors(None).values()
-        return sum(t.numel() if t.is_floating_point() else 2 * t.nbytes for t in tensors)
-
-    def weight_bytes(self, layers: range | None, backend: Backend) -> int:
-        """The memory for the weights of a stage with these layers, or with None, of the encoder."""
-        tensors = self._meta_tensors(layers)
-        # The embedding table keeps its stored type.
-        table = tensors.pop(f"{self.spec.names.embeddings}.weight", None)
-        method = self.weights(backend).linear_method
-        num_bytes = sum(method.num_bytes(tensor, backend) for tensor in tensors.values())
-        return num_bytes + (0 if table is None else table.nbytes)
-
     def weights(self, backend: Backend) -> Weights:
         return Weights(self.tensors(), backend, LinearMethod(self.quantization))
 
@@ -124,30 +114,42 @@ class Target:
         head = weights.linear_method.load(module, spec.hidden_size, spec.vocab_size).matrix
         return to_dense(head if token_ids is None else head[token_ids])
 
-    def fetch_weights(self) -> None:
-        """Download the weights if need be, and check their names and shapes against the config."""
-        self.checkpoint.fetch_weights()
-        weights = Weights(self.tensors().meta_tensors(), META, LinearMethod(self.quantization))
+    def footprints(
+        self, parts: Sequence[range | None], device_config: DeviceConfig
+    ) -> list[Footprint]:
+        """The footprint of a stage with each range of layers, or for None, of the encoder.
+
+        This checks the tensors' names and shapes against the config, and downloads none of them.
+        """
+        weights = self.weights(META)
+
+        def load(layers: range | None, backend: Backend) -> None:
+            own = replace(weights, backend=backend)
+            if layers is not None:
+                DecoderSlice(own, self.spec, layers, num_pages=1, page_size=1)
+            elif self.vision:
+                self.vision(self.checkpoint, self.spec, {}).load_encoder(own)
+
         try:
             if "fc.weight" in weights:
                 raise CheckpointError(_IS_A_DRAFTER)
-            DecoderSlice(weights, self.spec, range(self.spec.num_layers), num_pages=1, page_size=1)
-            if self.vision:
-                self.vision(self.checkpoint, self.spec, {}).load_encoder(weights)
+            return [self.footprint_of(partial(load, part), device_config) for part in parts]
         except ValueError as error:  # our own errors, and those of transformers' constructors
             reason = first_line(error)
             raise CheckpointError(f"cannot serve {self.checkpoint.name}: {reason}") from None
 
-    def _meta_tensors(self, layers: range | None) -> dict[str, Tensor]:
-        names = self.spec.names
-        if layers is None:
-            modules = list(self.vision.encoder_modules) if self.vision else []
-        else:
-            modules = [f"{names.body}.layers.{number}" for number in layers]
-            modules += [names.embeddings] * (0 in layers)
-            modules += [names.head] * (layers.stop == self.spec.num_layers)
-        prefixes, tensors = tuple(f"{module}." for module in modules), self.tensors().meta_tensors()
-        return {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}
+    def footprint_of(
+        self, load: Callable[[Backend], object], device_config: DeviceConfig
+    ) -> Footprint:
+        """The footprint of a part of this model, or of a drafter for it."""
+        return measure_footprint(load, device_config, f"{self.spec.names.embeddings}.weight")
+
+    def fetch_weights(self) -> None:
+        """Check the tensors against the config, and download all that the model reads."""
+        footprints = self.footprints([range(self.spec.num_layers), None], META.device_config)
+        shards = {shard for footprint in footprints for shard in footprint.shards}
+        check_disk(shards)
+        download(shards)
 
 
 def _refuse_unknown(raw: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ from eyrie.deploy.structured import matcher  # noqa: E402
 from eyrie.models import kv_layout  # noqa: E402
 from tests.kit import tiny  # noqa: E402
 from tests.kit.families import WRITERS  # noqa: E402
+from tests.kit.hub import Hub, use_cache  # noqa: E402
 from tests.kit.oracle import oracle_for  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -53,6 +54,15 @@ def no_hurry_for_grammars(monkeypatch):
 def always_group_layers_by_attention_range(monkeypatch):
     """A tiny model has so few layers that it would otherwise get one page table for them all."""
     monkeypatch.setattr(kv_layout, "_MAX_OVERHEAD", math.inf)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """Maps hub names to folders. The cache starts empty."""
+    with Hub().serving() as hub:
+        hub.use_in_this_process(monkeypatch)
+        use_cache(monkeypatch, tmp_path_factory.mktemp("cache"))
+        yield hub
 
 
 @pytest.fixture(scope="session")

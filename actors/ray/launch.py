@@ -49,8 +49,9 @@ async def _load_on_gpus(
     pipeline: RayPipeline, plan: PipelinePlan, settings: Settings
 ) -> PipelinePlan:
     """The workers warm up with one KV page. The memory that is then left becomes the KV cache."""
+    model_bytes = plan.weight_bytes(plan.addresses)
     for gpu in await pipeline.measure():
-        check_weights_fit(gpu, sum(map(plan.weight_bytes, gpu.workers)), settings)
+        check_weights_fit(gpu, plan.weight_bytes(gpu.workers), model_bytes, settings)
     await pipeline.load()
     return plan.fit_to_gpus(await pipeline.measure(), settings)
 

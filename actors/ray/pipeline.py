@@ -23,6 +23,7 @@ from eyrie.cluster.endpoints import LinkEndpoint, Location, plan_links, remove_f
 from eyrie.cluster.errors import StartupError, WorkerLostError
 from eyrie.cluster.gpu_memory import GpuMemory
 from eyrie.cluster.messages import Command, Halt, Result
+from eyrie.cluster.placement import WorkerGroup
 from eyrie.cluster.topology import COORDINATOR, Address, WorkerInfo, WorkerStats, destination
 from eyrie.models.device import PADDED_SIZES
 
@@ -46,6 +47,11 @@ class RayPipeline:
         self._locations: dict[Address, Location] = {}
         self._restarts = Counter[Address]()
         self._endpoints: dict[Address, LinkEndpoint] = {}
+        self._downloading: set[Address] = set()
+
+    @property
+    def is_downloading(self) -> bool:
+        return bool(self._downloading)
 
     @property
     def worker_stats(self) -> Mapping[Address, WorkerStats]:
@@ -58,6 +64,8 @@ class RayPipeline:
         await self._for_each(self._start)
 
     async def load(self) -> None:
+        """No node starts to download until all are known to have room."""
+        await asyncio.gather(*(self._check_node(group[0]) for group in self._groups_by_node()))
         await self._for_each(self._load)
         await self._link()
 
@@ -75,8 +83,7 @@ class RayPipeline:
         """Measure each node's memory. Replicas are assumed to spread evenly over the nodes."""
         self._halt()
         memory, own = await self._call_all("measure"), await self._call_all("count_own_bytes")
-        nodes = {address: self._locations[address].node for address in self._plan.addresses}
-        groups = {tuple(a for a in nodes if nodes[a] == node) for node in nodes.values()}
+        groups = self._groups_by_node()
         share = len(groups) / max(len(groups), len(find_cpu_nodes()))
         return [
             HostMemory(
@@ -104,6 +111,7 @@ class RayPipeline:
             self._restarts[address] += 1
             await self._worker_placement.wait(_REPLACEMENT_TIMEOUT_S)
             await self._start(address)
+            await self._check_node(address)
             await self._load(address)
 
         self._halt()
@@ -148,9 +156,24 @@ class RayPipeline:
         )
         self._locations[address] = await handle.call("start", self._plan)
 
+    async def _check_node(self, address: Address) -> None:
+        await self._handles[address].call("check_node", self._sharing_node_with(address))
+
     async def _load(self, address: Address) -> None:
         handle = self._handles[address]
-        handle.info = await handle.call("load", self._location.node)
+        self._downloading.add(address)
+        try:
+            await handle.call("fetch")
+        finally:
+            self._downloading.remove(address)
+        handle.info = await handle.call("load")
+
+    def _groups_by_node(self) -> set[WorkerGroup]:
+        return set(map(self._sharing_node_with, self._plan.addresses))
+
+    def _sharing_node_with(self, address: Address) -> WorkerGroup:
+        node = self._locations[address].node
+        return tuple(a for a in self._plan.addresses if self._locations[a].node == node)
 
     async def _link(self) -> None:
         earlier = list(self._endpoints.values())

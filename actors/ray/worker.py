@@ -61,7 +61,7 @@ class Stopwatch(ContextDecorator):
 
 
 class EyrieWorker:
-    """The calls are `start` and `load`, and then `listen`, `connect` and `serve` in each epoch."""
+    """The calls are `start`, `fetch`, `load`, and in each epoch `listen`, `connect`, `serve`."""
 
     def __init__(self, address: Address, num_threads: int | None) -> None:
         self._address, self._location = address, find_location()
@@ -89,12 +89,18 @@ class EyrieWorker:
             raise UnusableGpuError(f"the GPU at {self._location.host} cannot be used: {obstacle}")
         return self._location
 
-    def load(self, coordinators_node: str) -> WorkerInfo:
+    def check_node(self, workers: Sequence[Address]) -> None:
+        from eyrie.actors.node_check import check_node
+
+        check_node(self._plan, workers, f"its node, {self._location.host},")
+
+    def fetch(self) -> None:
+        self._plan.fetch_here([self._address])
+
+    def load(self) -> WorkerInfo:
         from eyrie.actors.factory import load_worker
 
         plan, (node, host, gpu) = self._plan, self._location
-        if node != coordinators_node:
-            plan = plan.fetch_here()
         self._background = ThreadPoolExecutor(
             1, initializer=os.nice, initargs=(_ENCODING_NICENESS,)
         )

@@ -1,6 +1,7 @@
-"""Refuses what cannot be served before any worker starts, and fetches the weights.
+"""Refuses what cannot be served before any worker starts.
 
-The replica does it all again. Here a failure takes seconds, and downloads show their progress.
+The replica does it all again, but here a failure takes seconds. If the workers will run on this
+machine's CPU, their weights are downloaded here too, while Ray starts.
 """
 
 import multiprocessing
@@ -20,9 +21,11 @@ import psutil
 
 from eyrie.actors import process
 from eyrie.cluster.errors import EyrieError, StartupError
+from eyrie.cluster.gpu_memory import gib
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.tempdirs import PrivateTempDir
 from eyrie.cluster.topology import Address
+from eyrie.deploy.cli import banner
 from eyrie.deploy.serve import fork_server
 from eyrie.models.errors import CheckpointError
 
@@ -116,6 +119,7 @@ def _end_with_parent() -> None:
 
 
 def _examine(settings: Settings) -> Preflight:
+    from eyrie.actors.node_check import check_node
     from eyrie.actors.plan import PipelinePlan, check_cores
 
     if settings.ray_address is None:
@@ -125,7 +129,16 @@ def _examine(settings: Settings) -> Preflight:
     from eyrie.deploy.engine.inputs import InputProcessor
 
     InputProcessor(settings, plan)
-    plan.target.fetch_weights()
+    plan = plan.with_footprints()
+    # Only a worker can measure a GPU, or a node of another cluster.
+    if settings.ray_address is None and not plan.gpus:
+        check_node(plan, plan.addresses, "this machine")
+        plan.fetch_here(plan.addresses)
+    elif settings.ray_address and (shards := plan.shards(plan.addresses)):
+        banner.say(
+            f"Each node downloads what it lacks of {gib(sum(s.num_bytes for s in shards))} of "
+            "weights. The progress is in its Ray logs, in worker-*.out"
+        )
     return Preflight(plan.addresses, bool(plan.gpus))
 
 

@@ -15,7 +15,7 @@ from eyrie.models.backends.interface import Backend
 from eyrie.models.drafters.chain import TARGET_NORM, EagleDrafter, target_ids
 from eyrie.models.drafters.formats import flat_eagle, flat_eagle3, specforge, speculators
 from eyrie.models.drafters.formats.drafter_config import DrafterConfig
-from eyrie.models.drafters.validate import check_dimensions, check_tensors
+from eyrie.models.drafters.validate import check_d2t, check_dimensions, check_tensors
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.kv_cache import AttentionRange
 from eyrie.models.kv_layout import KVLayout
@@ -43,10 +43,8 @@ class EaglePlan:
         with _reporting_errors(
             f"the drafter {checkpoint.name} does not fit {target.checkpoint.name}"
         ):
-            # The config alone shows most mismatches, and spares a download. The tensors show the
-            # rest.
+            # The config alone shows most mismatches. The tensors' names and shapes show the rest.
             _read(checkpoint, target.spec, (), aux_layer_ids)
-            checkpoint.fetch_weights()
             tensors = checkpoint.tensors(_RENAMES)
             drafter_config = _read(checkpoint, target.spec, tensors, aux_layer_ids)
             check_tensors(drafter_config.spec, tensors, drafter_config.quantization)
@@ -74,6 +72,7 @@ class EaglePlan:
 
     def load(self, backend: Backend, num_pages: int, page_size: int) -> EagleDrafter:
         weights = self.weights(backend)
+        check_d2t(self.drafter_config.spec, weights["d2t"])
         return self.drafter_config.drafter(weights, self.drafter_config.spec, num_pages, page_size)
 
     def weights(self, backend: Backend) -> Weights:

@@ -87,11 +87,18 @@ def _check_vocabulary(spec: ChainSpec, tensors: TensorFiles) -> None:
                 f"it drafts {size} of {vocab_size} tokens, but has no d2t to say which"
             )
         return
-    offsets = tensors["d2t"]
+    check_d2t(spec, tensors.peek("d2t"))
+
+
+def check_d2t(spec: ChainSpec, offsets: Tensor) -> None:
+    """Its values are checked only once they have been downloaded."""
+    size, vocab_size = spec.draft_vocab_size, spec.decoder.vocab_size
     if offsets.shape != (size,):
         raise CheckpointError(
             f"its d2t has shape {list(offsets.shape)}, but it drafts {size} tokens"
         )
+    if offsets.is_meta:
+        return
     ids = target_ids(offsets)
     if size < vocab_size and not offsets.any():
         logger.warning("The drafter's d2t is all zeros, as it is when a trainer never filled it")

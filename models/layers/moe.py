@@ -19,6 +19,8 @@ def load_experts(
     if "gate_up_proj" not in weights:
         # Unpacking thousands of experts takes minutes, even in a check on the meta device.
         checks_only_ends = method.stored_as and weights.device_config.device.type == "meta"
+        if checks_only_ends:
+            weights.skip()
         numbers = (0, count - 1) if checks_only_ends else range(count)
         return method.build_experts(map(load_expert, numbers), count, weights.backend)
     shapes = {

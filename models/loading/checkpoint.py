@@ -1,18 +1,22 @@
-"""Finds a checkpoint by hub name or folder, and reads its config files."""
+"""Finds a checkpoint by hub name or folder, reads its config files and lists its tensors."""
 
 import json
+import logging
 import os
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from huggingface_hub import constants, snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-
-from eyrie.models.errors import CheckpointError, first_line
+from eyrie.models.errors import CheckpointError
+from eyrie.models.loading.downloads import check_disk, download
+from eyrie.models.loading.headers import fetch_headers
+from eyrie.models.loading.hub import Shard, Snapshot
 from eyrie.models.loading.mistral import params, tensor_names
-from eyrie.models.loading.tensor_files import Renames, TensorFiles
+from eyrie.models.loading.tensor_files import Listing, Renames, TensorFiles, list_file, list_header
 from eyrie.models.quantization.config import MODELOPT_FILE, QuantizationConfig, read_quantization
+
+logger = logging.getLogger(__name__)
 
 # The options for loading a tokenizer or a processor.
 LOAD_OPTIONS: dict[str, Any] = {
@@ -23,27 +27,14 @@ LOAD_OPTIONS: dict[str, Any] = {
     # Several of Mistral's tokenizer.json files split words in a way the models were not trained on.
     "fix_mistral_regex": True,
 }
-NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 ADAPTER_ADVICE = "merge it into its base model with PEFT's merge_and_unload(), and name the result"
-
-
-class _Files(NamedTuple):
-    """Patterns for the hub's client, in which `*` matches a slash too."""
-
-    wanted: list[str]
-    unwanted: str = "*/*"
-
-
-_SMALL_FILES = _Files(
-    ["*.json", "chat_template.jinja", NAMED_TEMPLATES, "merges.txt", "tokenizer.model"], "*/*.json"
-)
+_MTP_FILE = "mtp.safetensors"  # a model's own drafter, which its index may leave out
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    folder: Path
-    is_from_hub: bool = False
+    source: Path | Snapshot
     # The files in order of preference. Each may be split into shards, with an index.
     weight_files: tuple[str, ...] = ("model.safetensors", "pytorch_model.bin")
 
@@ -55,7 +46,7 @@ class Checkpoint:
             return cls(name, folder.resolve())._with_format()
         if folder.exists():
             raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
-        return cls(name, _download(name, _SMALL_FILES), is_from_hub=True)._with_format()
+        return cls(name, Snapshot.find(name))._with_format()
 
     @property
     def is_in_mistral_format(self) -> bool:
@@ -73,25 +64,15 @@ class Checkpoint:
             return replace(self, weight_files=(tensor_names.WEIGHTS_FILE,))
         return self
 
-    def fetch_weights(self) -> None:
-        for name in self.weight_files if self.is_from_hub else ():
-            # A snapshot's folder is named for its commit, so all downloads get one revision.
-            _download(self.name, _Files([name.replace(".", "*.")]), self.folder.name)
-            if self._list_shards(name):
-                return
-
-    def fetch_here(self) -> Self:
-        """Download the same revision, with its weights, on another machine."""
-        if not self.is_from_hub:
-            if not self.folder.is_dir():
-                raise CheckpointError(f"this node has no folder {self.folder}; every node needs it")
-            return self
-        here = replace(self, folder=_download(self.name, _SMALL_FILES, self.folder.name))
-        here.fetch_weights()
-        return here
+    @property
+    def folder(self) -> Path:
+        """Its folder on this node. Of a hub model's weights, it may have only some."""
+        return self.source.folder if isinstance(self.source, Snapshot) else self.source
 
     def has(self, filename: str) -> bool:
-        return (self.folder / filename).exists()
+        """Whether the checkpoint has this file, downloaded or not."""
+        is_on_hub = isinstance(self.source, Snapshot) and filename in self.source.file_sizes
+        return is_on_hub or (self.folder / filename).exists()
 
     @property
     def has_adapter(self) -> bool:
@@ -124,42 +105,65 @@ class Checkpoint:
         return read_quantization(config, modelopt_file)
 
     def tensors(self, renames: Renames = ()) -> TensorFiles:
+        """All the tensors. On the hub, a shard is downloaded when one of its own is first read."""
         if self.is_in_mistral_format:
             renames = (*tensor_names.RENAMES, *renames)
-        for name in self.weight_files:
-            if paths := self._list_shards(name):
-                return TensorFiles(paths, renames)
-        raise self._lacks(f"weights in {' or '.join(self.weight_files)}")
+        files = self._list_weight_files()
+        if isinstance(self.source, Snapshot):
+            return TensorFiles(_list_snapshot(self.source, files), renames)
+        return TensorFiles((_list_local(self.folder / f, files[f]) for f in files), renames)
 
     def _lacks(self, what: str) -> CheckpointError:
+        if not self.folder.is_dir():
+            return CheckpointError(f"this node has no folder {self.folder}; every node needs it")
         advice = f", but holds an adapter; {ADAPTER_ADVICE}" if self.has_adapter else ""
         return CheckpointError(f"{self.name} has no {what}{advice}")
 
-    def _list_shards(self, name: str) -> list[Path]:
-        if self.has(name):
-            return [self.folder / name]
-        if not self.has(index := f"{name}.index.json"):
-            return []
-        shards = self.read_json(index).get("weight_map")
-        if not isinstance(shards, dict):
+    def _list_weight_files(self) -> dict[str, list[str]]:
+        """Each file, and the tensors that an index places in it."""
+        beside: dict[str, list[str]] = {_MTP_FILE: []} if self.has(_MTP_FILE) else {}
+        for name in self.weight_files:
+            if self.has(name):
+                return beside | {name: []}
+            if self.has(index := f"{name}.index.json"):
+                return beside | self._read_index(index)
+        raise self._lacks(f"weights in {' or '.join(self.weight_files)}")
+
+    def _read_index(self, index: str) -> dict[str, list[str]]:
+        weight_map, files = self.read_json(index).get("weight_map"), defaultdict(list)
+        if not isinstance(weight_map, dict) or not weight_map:
             raise CheckpointError(f"{index} of {self.name} has no weight_map")
-        return [self.folder / shard for shard in sorted(set(map(str, shards.values())))]
+        for tensor, filename in weight_map.items():
+            files[str(filename)].append(tensor)
+        return dict(sorted(files.items()))
 
 
-def _download(name: str, files: _Files, revision: str | None = None) -> Path:
-    try:
-        folder = snapshot_download(
-            name, revision=revision, allow_patterns=files.wanted, ignore_patterns=files.unwanted
-        )
-    except HFValidationError:
-        reason = "it is not a folder, nor a hub name such as owner/model"
-    except GatedRepoError:
-        reason = "it is gated; accept its terms on the hub and set HF_TOKEN"
-    except RepositoryNotFoundError:
-        reason = "it is not a folder, and the hub has no such model (a private one needs HF_TOKEN)"
-    except Exception as error:  # the hub's client lets its HTTP library's own errors through
-        cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else first_line(error)
-        reason = f"it is not a folder, nor downloaded, and the hub did not supply it ({cause})"
-    else:
-        return Path(folder)
-    raise CheckpointError(f"cannot load {name!r}: {reason}")
+def _list_local(path: Path, indexed: list[str]) -> Listing:
+    """A node's copy of a folder may leave out the shards that its workers do not read."""
+    if path.exists():
+        return list_file(path)
+    return dict.fromkeys(indexed, CheckpointError(f"{path} is missing"))
+
+
+def _list_snapshot(snapshot: Snapshot, files: dict[str, list[str]]) -> list[Listing]:
+    shards = [Shard(snapshot, filename) for filename in files]
+    if any(filename.endswith(".bin") for filename in files):  # a pickle has no header
+        check_disk(shards)
+        download(shards)
+        return [list_file(shard.path, shards) for shard in shards]
+    absent = [shard.filename for shard in shards if not shard.path.exists()]
+    headers = fetch_headers(snapshot, absent) if absent else {}
+
+    def list_shard(shard: Shard) -> Listing:
+        if (header := headers.get(shard.filename)) is None:
+            return list_file(shard.path, (shard,))
+        if not isinstance(header, CheckpointError):
+            return list_header(shard, header)
+        if indexed := files[shard.filename]:
+            return dict.fromkeys(indexed, header)
+        if shard.filename != _MTP_FILE:
+            raise header
+        logger.warning("The model's own drafter is left out, since %s", header)
+        return {}
+
+    return list(map(list_shard, shards))

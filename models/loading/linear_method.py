@@ -12,7 +12,7 @@ from eyrie.models.errors import CheckpointError
 from eyrie.models.quantization.config import QuantizationConfig
 from eyrie.models.quantization.formats import FLOAT_DTYPES, MatrixReader, Tensors
 from eyrie.models.quantization.matrix import Matrix, concatenate
-from eyrie.models.quantization.rounding import quantize, quantized_bytes
+from eyrie.models.quantization.rounding import quantize
 
 _STACK_SCALES = ("_scale_inv", "_weight_scale", "_scale")  # Qwen's, ModelOpt's and FBGEMM's
 
@@ -71,14 +71,6 @@ class LinearMethod:
             stack, scales = stack.mT, scales.mT if scales.ndim == 3 else scales
         reader = MatrixReader(experts, self.stored_as, out_features, in_features)
         return (reader.from_fp8(*expert) for expert in zip(stack, scales, strict=True))
-
-    def num_bytes(self, stored: Tensor, backend: Backend) -> int:
-        """About how much memory a tensor of the checkpoint takes once it is loaded."""
-        if stored.dtype not in FLOAT_DTYPES:
-            return stored.nbytes
-        if (quantization := backend.device_config.quantization) and stored.ndim in (2, 3):
-            return min(stored.nbytes, quantized_bytes(stored, quantization))
-        return stored.numel() * backend.weight_dtype(stored.dtype).itemsize
 
     def build(self, linear: LinearWeight, backend: Backend) -> Linear:
         return backend.make_linear(self._rounded(linear.matrix, backend), linear.bias)

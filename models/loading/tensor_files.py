@@ -1,8 +1,11 @@
-"""A checkpoint's tensors by name. Only those that are looked up are read."""
+"""A checkpoint's tensors by name. Only those that are looked up are read, or even downloaded."""
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 from zipfile import is_zipfile
@@ -13,6 +16,8 @@ from safetensors.torch import _getdtype
 from torch import Tensor
 
 from eyrie.models.errors import CheckpointError, first_line
+from eyrie.models.loading.downloads import download
+from eyrie.models.loading.hub import Header, Shard
 
 # Regular expressions and their replacements, applied in turn.
 Renames = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
@@ -22,18 +27,42 @@ class _Entry(NamedTuple):
     shape: Sequence[int]
     dtype: torch.dtype
     read: Callable[[], Tensor]
+    shards: Sequence[Shard] = ()  # what a node must have from the hub in order to read it
+
+    def meta(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+
+# One file's tensors. If only an index tells of them, the error says why the file is not to be had.
+Listing = Mapping[str, _Entry | CheckpointError]
+
+
+class Reads(NamedTuple):
+    tensors: dict[str, Tensor]
+    shards: set[Shard]
+
+
+_dry_run: ContextVar[Reads | None] = ContextVar("dry_run", default=None)
+
+
+@contextmanager
+def dry_run() -> Iterator[Reads]:
+    """In this context, every checkpoint gives tensors on the meta device, and notes which.
+
+    So any code that loads weights can be asked what it reads, whichever checkpoints it opens.
+    """
+    token = _dry_run.set(reads := Reads({}, set()))
+    try:
+        yield reads
+    finally:
+        _dry_run.reset(token)
 
 
 class TensorFiles(Mapping[str, Tensor]):
-    def __init__(self, paths: Sequence[Path], renames: Renames = ()) -> None:
-        self._entries: dict[str, _Entry] = {}
-        for path in paths:
-            try:
-                entries = _list_safetensors(path) if path.suffix != ".bin" else _list_pickle(path)
-            except Exception as error:  # a damaged file can make a reader raise almost anything
-                reason = first_line(error)
-                raise CheckpointError(f"{path} is damaged or missing: {reason}") from None
-            for name, entry in entries.items():
+    def __init__(self, listings: Iterable[Listing], renames: Renames = ()) -> None:
+        self._entries: dict[str, _Entry | CheckpointError] = {}
+        for listing in listings:
+            for name, entry in listing.items():
                 for pattern, replacement in renames:
                     name = re.sub(pattern, replacement, name)
                 self._entries[name] = entry
@@ -51,13 +80,20 @@ class TensorFiles(Mapping[str, Tensor]):
 
         Building a model from them checks that it fits.
         """
-        return {
-            name: torch.empty(e.shape, dtype=e.dtype, device="meta")
-            for name, e in self._entries.items()
-        }
+        return {name: e.meta() for name, e in self._entries.items() if isinstance(e, _Entry)}
+
+    def peek(self, name: str) -> Tensor:
+        """The tensor if this node has it already, and otherwise only its shape and type."""
+        entry = self._entry(name)
+        return self[name] if all(shard.path.exists() for shard in entry.shards) else entry.meta()
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._entries[name].read()
+        entry = self._entry(name)
+        if (reads := _dry_run.get()) is None:
+            return entry.read()
+        reads.shards.update(entry.shards)
+        reads.tensors[name] = entry.meta()
+        return reads.tensors[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -67,6 +103,44 @@ class TensorFiles(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def _entry(self, name: str) -> _Entry:
+        if isinstance(entry := self._entries[name], CheckpointError):
+            raise entry
+        return entry
+
+
+def list_file(path: Path, shards: Sequence[Shard] = ()) -> dict[str, _Entry]:
+    """The tensors of a file on this node. `shards` are what another node would download for it."""
+    with _reporting_damage(path):
+        entries = _list_safetensors(path) if path.suffix != ".bin" else _list_pickle(path)
+    return {name: entry._replace(shards=shards) for name, entry in entries.items()}
+
+
+def list_header(shard: Shard, header: Header) -> dict[str, _Entry]:
+    """The tensors of a shard that this node lacks. Reading one of them downloads it."""
+
+    @cache
+    def downloaded() -> dict[str, _Entry]:
+        download([shard])
+        return list_file(shard.path)
+
+    def read(name: str) -> Tensor:
+        return downloaded()[name].read()
+
+    with _reporting_damage(shard):
+        return {
+            name: _Entry(shape, _getdtype(dtype), partial(read, name), (shard,))
+            for name, (dtype, shape) in sorted(header.items())
+        }
+
+
+@contextmanager
+def _reporting_damage(file: Path | Shard) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged file can make a reader raise almost anything
+        raise CheckpointError(f"{file} is damaged: {first_line(error)}") from None
 
 
 def _list_safetensors(path: Path) -> dict[str, _Entry]:

@@ -44,6 +44,12 @@ class Weights:
             )
         return tensor
 
+    def skip(self) -> None:
+        """Tell a dry run that a real one reads the tensors under this prefix, and check none."""
+        for name in self.tensors:
+            if name.startswith(self.prefix):
+                _ = self.tensors[name]
+
     def vector(self, name: str, size: int) -> Tensor:
         return self.device_config.put(self.stored(name, size))
 

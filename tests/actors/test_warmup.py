@@ -87,8 +87,8 @@ def test_workers_on_a_gpu_share_its_budget_and_the_fullest_sets_the_pool(vision_
 def test_weights_are_counted_before_they_are_loaded(model_of, family):
     plan, _ = on_gpus(model_of(family), 1)
     network = oracle_for(model_of(family)).model
-    held = sum(p.numel() for _, p in network.named_parameters(remove_duplicate=False))
-    final_norm = plan.target.spec.hidden_size
+    matrices = [p for _, p in network.named_parameters(remove_duplicate=False) if p.ndim > 1]
     table = network.get_input_embeddings().weight.numel()  # it stays in float32, so counts twice
-    assert sum(map(plan.weight_bytes, plan.addresses)) == 2 * (held - final_norm + table)
-    assert min(map(plan.weight_bytes, [ENCODER, Address("stage", 1)])) > 0
+    held = 2 * (sum(matrix.numel() for matrix in matrices) + table)
+    assert 0.95 * held < plan.weight_bytes(plan.addresses) <= held  # it counts no convolution
+    assert min(plan.weight_bytes([address]) for address in (ENCODER, Address("stage", 1))) > 0

@@ -93,6 +93,7 @@ def test_what_cannot_fit_is_refused_with_the_numbers(values, page_bytes, cause):
 
 
 def test_weights_that_cannot_fit_are_refused():
-    check_weights_fit(GPU, 52 * GIB, Settings())
-    with pytest.raises(StartupError, match=r"53\.00 GiB of weights: 72\.00 GiB may be used"):
-        check_weights_fit(GPU, 53 * GIB, Settings())
+    check_weights_fit(GPU, 52 * GIB, 200 * GIB, Settings())
+    cause = "53.00 GiB of weights, of the model's 200.00 GiB: 72.00 GiB may be used"
+    with pytest.raises(StartupError, match=re.escape(cause)):
+        check_weights_fit(GPU, 53 * GIB, 200 * GIB, Settings())

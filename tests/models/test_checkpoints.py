@@ -4,14 +4,12 @@ import shutil
 
 import pytest
 import torch
-from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.settings import Settings
 from eyrie.models.errors import CheckpointError
-from eyrie.models.loading import checkpoint
-from eyrie.models.loading.tensor_files import TensorFiles
+from eyrie.models.loading.tensor_files import list_file
 from tests.kit import families, tiny
 from tests.kit.eagle import PlainEagle
 from tests.kit.edits import edit_json
@@ -119,26 +117,8 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path):
 
     torch.save({"fc.weight": Touches()}, tmp_path / "pytorch_model.bin")
     with pytest.raises(CheckpointError, match=r"pytorch_model\.bin is damaged"):
-        TensorFiles([tmp_path / "pytorch_model.bin"])
+        list_file(tmp_path / "pytorch_model.bin")
     assert not (tmp_path / "touched").exists()
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """Maps names to folders. Downloads land in `tmp_path / name`."""
-    repositories = {}
-
-    def download(name, revision, allow_patterns, ignore_patterns):
-        source = repositories[name]
-        files = [str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()]
-        patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
-        for file in filter_repo_objects(files, **patterns):
-            (tmp_path / name / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source / file, tmp_path / name / file)
-        return tmp_path / name
-
-    monkeypatch.setattr(checkpoint, "snapshot_download", download)
-    return repositories
 
 
 @pytest.mark.parametrize("kind", ["pickled", "mistral"])
@@ -153,8 +133,9 @@ def test_one_copy_of_the_weights_is_fetched_by_hub_name(hub, model_of, drafter, 
     )
     plan = PipelinePlan.build(Settings(model="a/target", drafter="a/drafter"))
     assert plan.drafter.aux_layer_ids == ((2, 4, 5) if kind == "pickled" else (8,))
-    fetched = {file.name for file in plan.target.checkpoint.folder.iterdir()}
-    assert fetched.isdisjoint({"consolidated.safetensors", "pytorch_model.bin"})
+    plan.fetch_here(plan.addresses)
+    own = "pytorch_model.bin" if kind == "pickled" else "consolidated.safetensors"
+    assert [name for name in hub.downloads if not name.startswith("model-0")] == [own]
 
 
 def test_a_hub_model_has_the_named_templates_of_a_local_copy(hub, text_model, tmp_path):
@@ -170,7 +151,7 @@ def test_a_hub_model_has_the_named_templates_of_a_local_copy(hub, text_model, tm
     ours, theirs = (Rig(model).add("Hi", tools=tools).token_ids for model in (local, "a/templates"))
     assert ours == theirs
     assert tiny.tokenizer().decode(theirs) == "[look]u:Hia:"
-    assert not (tmp_path / "a/templates/onnx").exists()
+    assert not any("onnx" in asked.path for asked in hub.asked)
 
 
 def naming(verifier):

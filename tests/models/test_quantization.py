@@ -157,7 +157,7 @@ def compressed(format="pack-quantized", targets=("Linear",), **weights):
 def test_what_is_not_read_is_refused_before_any_download(
     text_model, tmp_path, monkeypatch, config, reason
 ):
-    monkeypatch.setattr(Checkpoint, "fetch_weights", lambda _: pytest.fail("it downloaded"))
+    monkeypatch.setattr(Checkpoint, "tensors", lambda *_: pytest.fail("it wanted the weights"))
     shutil.copy(text_model / "config.json", tmp_path)
     edit_json(tmp_path / "config.json", quantization_config=config)
     with pytest.raises(CheckpointError, match=re.escape(reason)):
@@ -230,8 +230,8 @@ def test_int8_gives_the_same_bits_whatever_the_chunks_the_batch_and_the_drafts(
 
 def test_int8_is_counted_as_narrower(text_model):
     exact, narrow = (
-        PipelinePlan.validate(Settings(model=str(text_model), quantization=name)).weight_bytes(
-            FIRST_STAGE
+        PipelinePlan.build(Settings(model=str(text_model), quantization=name)).weight_bytes(
+            [FIRST_STAGE]
         )
         for name in (None, "int8")
     )

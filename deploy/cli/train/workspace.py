@@ -16,7 +16,7 @@ from eyrie.cluster.settings import Settings
 from eyrie.deploy.cli.train.conversations import TrainingConversation
 from eyrie.models.drafters.eagle3 import default_aux_layer_ids
 from eyrie.models.errors import first_line
-from eyrie.models.loading.checkpoint import NAMED_TEMPLATES
+from eyrie.models.loading.hub import NAMED_TEMPLATES
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.target import Target
 from eyrie.models.training.atomic import replacing

@@ -98,16 +98,23 @@ def test_recovery_that_keeps_failing_gives_up_and_tells_everyone(text_model):
     assert len(attempts) == 3
 
 
-def test_a_recovery_that_hangs_is_given_up(text_model, monkeypatch):
-    for name in "_MIN_DRAIN_S", "_MAX_LOAD_S":
+def test_a_recovery_that_hangs_is_given_up_but_not_while_it_downloads(text_model, monkeypatch):
+    for name in "_MIN_DRAIN_S", "_MAX_LOAD_S", "_LOAD_TICK_S":
         monkeypatch.setattr(f"eyrie.cluster.coordinator.{name}", 0.01)
+    monkeypatch.setattr(watchdog.Watchdog, "time_left", lambda *_: 0)
 
     async def run():
         async with serving(text_model, grace=0) as (engine, _):
-            engine.coordinator.pipeline.fate = at_batch(1, die)
-            engine.coordinator.pipeline.may_recover.clear()
+            pipeline = engine.coordinator.pipeline
+            pipeline.fate, pipeline.is_downloading = at_batch(1, die), True
+            pipeline.may_recover.clear()
+            reply = asyncio.create_task(reply_to(engine, chat("Hi")))
+            await until(lambda: engine.coordinator.unready_reason)
+            await asyncio.sleep(0.2)
+            engine.coordinator.check_health()
+            pipeline.is_downloading = False
             with pytest.raises(WorkerLostError, match="did not load in time"):
-                await reply_to(engine, chat("Hi"))
+                await reply
 
     asyncio.run(run())
 
