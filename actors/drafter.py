@@ -17,7 +17,7 @@ class DrafterWorker:
     def __init__(self, plan: PipelinePlan, backend: Backend, send: Send) -> None:
         assert plan.drafter is not None
         self._device_config, self._send = plan.device_config, send
-        self._cache_group = plan.kv_layout.drafter_group
+        self._cache_group, self._lookahead = plan.kv_layout.drafter_group, plan.drafter.lookahead
         scheduler_config = plan.scheduler_config
         self.drafter = plan.drafter.load(
             backend, scheduler_config.num_pages, scheduler_config.page_size
@@ -33,10 +33,11 @@ class DrafterWorker:
         batch = message.batch
         next_token_ids, num_valid = [], []
         for seq, accepted in zip(batch.seqs, message.token_ids, strict=True):
-            known = seq.token_ids[1 : len(seq.token_ids) - seq.num_drafts]
-            following = known + (accepted if seq.next_token_id is None else [seq.next_token_id])
-            num_valid.append(len(following))
-            next_token_ids += following + [0] * (len(seq.token_ids) - len(following))
+            known = seq.redone_token_ids + seq.token_ids[: len(seq.token_ids) - seq.num_drafts]
+            following = known[1:] + accepted + seq.next_token_ids
+            size = len(seq.redone_token_ids) + len(seq.token_ids) + self._lookahead - 1
+            next_token_ids += following + [0] * (size - len(following))
+            num_valid.append(len(seq.token_ids) - seq.num_drafts + len(accepted[1:]))
         images = None
         if batch.draft_images:
             images = place_embeddings(
@@ -45,6 +46,7 @@ class DrafterWorker:
         block = DraftBlock(
             request_ids=[seq.request_id for seq in batch.seqs],
             spans=spans_of(batch, self._cache_group),
+            num_redone=[len(seq.redone_token_ids) for seq in batch.seqs],
             num_valid=num_valid,
             num_proposals=[seq.num_proposals for seq in batch.seqs],
             aux_hidden_states=tensors["aux_hidden_states"],

@@ -63,7 +63,7 @@ def _make_seq(
         [0] * length,
         0,
         page_tables,
-        None,
+        [],
         sampling,
         num_drafts,
         num_proposals,

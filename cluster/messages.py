@@ -47,19 +47,21 @@ class ScheduledSeq(_Record, frozen=True):
     """One request's part of a batch. It is complete, so workers keep no state per request.
 
     A sequence that reaches the request's newest token has `sampling`. A prefill chunk that stops
-    short has `next_token_id` instead, which the drafter pairs with the chunk's last hidden state.
+    short has `next_token_ids` instead: the known tokens after it, within the drafter's lookahead.
     """
 
     request_id: str
     token_ids: list[int]  # known tokens, then `num_drafts` drafts
     start: int  # the position of the first of them
     page_tables: list[list[int]]  # one for each cache group
-    next_token_id: int | None = None
+    next_token_ids: list[int] = []
     sampling: SamplingParams | None = None
     num_drafts: int = 0
     num_proposals: int = 0  # drafts to make for the next step
     grids: tuple[Grid, ...] = ()  # the request's images, from which M-RoPE positions follow
     logits_params: LogitsParams | None = None
+    # The tokens before `start` whose lookahead was not all known. The drafter computes them again.
+    redone_token_ids: list[int] = []
 
     @property
     def end(self) -> int:
@@ -90,7 +92,7 @@ class Batch(_Message, frozen=True):
     id: int
     seqs: list[ScheduledSeq]
     images: list[ImageSlice]
-    draft_images: list[ImageSlice]  # shifted by one, for a drafter that takes image embeddings
+    draft_images: list[ImageSlice]  # indexed as `DraftBlock.next_token_ids`
 
     @property
     def encoders(self) -> list[int]:

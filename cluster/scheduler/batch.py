@@ -15,8 +15,9 @@ from eyrie.cluster.scheduler.request import Request
 
 class InFlightBatch:
     def __init__(
-        self, encoder_cache: EncoderCacheManager, drafter_takes_images: bool, draft_length: int
+        self, encoder_cache: EncoderCacheManager, image_lookahead: int, draft_length: int
     ) -> None:
+        """`image_lookahead` is the drafter's lookahead if it takes image embeddings, or else 0."""
         self.draft_length = draft_length  # for its requests' next step
         self.requests: list[Request] = []
         self.seqs: list[ScheduledSeq] = []
@@ -24,8 +25,10 @@ class InFlightBatch:
         self.is_sampled = False
         self.proposals: list[list[int]] | None = None
         self.has_resumed = False
-        self.num_computed: list[int] = []  # by each request, known once they have resumed
-        self._encoder_cache, self._drafter_takes_images = encoder_cache, drafter_takes_images
+        # Known once they have resumed: each request's positions that no worker will write again.
+        self.num_computed: list[int] = []
+        self._encoder_cache, self._image_lookahead = encoder_cache, image_lookahead
+        self._num_drafter_tokens = 0
         self._images: list[ImageSlice] = []
         self._draft_images: list[ImageSlice] = []
 
@@ -36,9 +39,11 @@ class InFlightBatch:
         return self.is_sampled and is_drafted and not self.has_resumed
 
     def add(self, request: Request, seq: ScheduledSeq) -> None:
-        self._images += self._slice_images(request, seq.start, seq.end)
-        if self._drafter_takes_images:
-            self._draft_images += self._slice_images(request, seq.start + 1, seq.end + 1)
+        self._images += self._slice_images(request, range(seq.start, seq.end), self.num_tokens)
+        if self._image_lookahead:
+            read = range(seq.start - len(seq.redone_token_ids) + 1, seq.end + self._image_lookahead)
+            self._draft_images += self._slice_images(request, read, self._num_drafter_tokens)
+            self._num_drafter_tokens += len(read)
         self.requests.append(request)
         self.seqs.append(seq)
         self.num_tokens += len(seq.token_ids)
@@ -53,11 +58,11 @@ class InFlightBatch:
         ]
         return [*fetches, batch]
 
-    def _slice_images(self, request: Request, start: int, end: int) -> Iterator[ImageSlice]:
-        """The embeddings at positions `start` to `end` of the sequence that is being added."""
+    def _slice_images(self, request: Request, read: range, offset: int) -> Iterator[ImageSlice]:
+        """The embeddings at the positions in `read`, which are indexed from `offset` on."""
         for image in request.pinned:
-            first, stop = bisect_left(image.positions, start), bisect_left(image.positions, end)
-            if indices := [at - start + self.num_tokens for at in image.positions[first:stop]]:
+            first, stop = (bisect_left(image.positions, at) for at in (read.start, read.stop))
+            if indices := [at - read.start + offset for at in image.positions[first:stop]]:
                 yield ImageSlice(
                     image.digest, first, indices, self._encoder_cache.encoder_of(image)
                 )

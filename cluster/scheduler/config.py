@@ -1,7 +1,7 @@
 """The scheduler's limits, and the KV pages that a request needs under them."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ class SchedulerConfig:
     num_encoders: int = 1
     prompt_lookup: bool = True  # n-gram drafts replace the drafter's where the text repeats itself
     cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    lookahead: int = 1  # the drafter's KV at a position depends on this many later tokens
 
     @property
     def capacity_tokens(self) -> int:
@@ -53,20 +54,25 @@ class SchedulerConfig:
     def pages_needed_in(self, group: CacheGroup, num_slots: int) -> int:
         """A window needs pages for itself and for one step. It slides a whole page at a time."""
         if reach := group.window or group.block:
-            step = self.max_num_batched_tokens + self.num_speculative_tokens
+            step = self.max_num_batched_tokens + self.num_speculative_tokens + self.lookahead - 1
             num_slots = min(num_slots, reach + step + 2 * self.page_size)
         return -(-num_slots // self.page_size)
 
-    def check_fits(self, num_tokens: int, images: Iterable[PromptImage]) -> None:
+    def check_fits(self, num_tokens: int, images: Sequence[PromptImage]) -> None:
         """Refuse a request that could not run even alone, as it would block the queue for ever."""
         if self.pages_needed(num_tokens) > self.num_pages:
             raise RequestError(
                 f"the request needs {num_tokens} tokens of KV cache, which holds "
                 f"{self.max_request_tokens}; shorten it or raise --kv-cache-memory-bytes"
             )
-        for image in images:
-            if image.num_bytes > self.encoder_cache_bytes:
+        for number, image in enumerate(images):
+            stop = image.positions[-1] + self.lookahead + 1
+            sizes = {i.digest: i.num_bytes for i in images[number:] if i.positions[0] < stop}
+            if (num_bytes := sum(sizes.values())) > self.encoder_cache_bytes:
+                what = "an image needs"
+                if len(sizes) > 1:
+                    what = f"{len(sizes)} adjacent images, which the drafter reads together, need"
                 raise RequestError(
-                    f"an image needs {image.num_bytes} bytes of encoder cache, which holds "
+                    f"{what} {num_bytes} bytes of encoder cache, which holds "
                     f"{self.encoder_cache_bytes}; raise --encoder-cache-memory-bytes"
                 )

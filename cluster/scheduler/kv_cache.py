@@ -160,15 +160,15 @@ class KVCacheManager:
     def _keys(self, request: Request, first_page: int, num_tokens: int) -> list[bytes]:
         """The keys of the full pages within `num_tokens`, from `first_page` on.
 
-        The drafter's KV at position i depends on token i+1, so a key also covers the token after
+        The drafter's KV depends on the tokens in its lookahead, so a key also covers those after
         its page. That also leaves every request at least one token to compute and sample from.
         """
         if not self._config.enable_prefix_caching:
             return []
-        keys = request.page_keys
-        num_pages = min(num_tokens, len(request.token_ids) - 1) // self._page_size
+        keys, lookahead = request.page_keys, self._config.lookahead
+        num_pages = max(0, min(num_tokens, len(request.token_ids) - lookahead)) // self._page_size
         for page in range(len(keys), num_pages):
-            start, end = page * self._page_size, (page + 1) * self._page_size + 1
+            start, end = page * self._page_size, (page + 1) * self._page_size + lookahead
             images = [(i.digest, i.positions[0]) for i in request.images if i.overlaps(start, end)]
             parent = keys[-1] if keys else request.cache_salt
             content = (parent, request.token_ids[start:end], images)

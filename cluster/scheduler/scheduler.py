@@ -39,7 +39,8 @@ class Scheduler:
         drafter_takes_images: bool = False,
     ) -> None:
         self.config, self.num_devices = config, num_devices
-        self._has_drafter, self._drafter_takes_images = has_drafter, drafter_takes_images
+        self._has_drafter = has_drafter
+        self._image_lookahead = config.lookahead if drafter_takes_images else 0
         self._empty_caches()
         self.stats = SchedulerStats()
         self._last_batch_had_streams = False  # whether any request was decoding then
@@ -170,7 +171,7 @@ class Scheduler:
         for_prefill = (budget + 2) // 4 if can_prefill else 0  # a quarter, but never all of it
         chosen = [r for r in decoding if r.can_step][: min(share, budget - for_prefill)]
         draft_length = self._draft_length(len(chosen), can_prefill)
-        batch = InFlightBatch(self.encoder_cache, self._drafter_takes_images, draft_length)
+        batch = InFlightBatch(self.encoder_cache, self._image_lookahead, draft_length)
         reserved = for_prefill + len(chosen)  # drafts get only what is left after these
         for request in chosen:
             reserved -= 1
@@ -216,23 +217,21 @@ class Scheduler:
             num_proposals = max(0, min(draft_length, request.num_tokens_left - 2))
         if end <= start or not self._grow(request, end + len(drafts) + num_proposals):
             return None
-        tables = [table[:] for table in request.page_tables]
-        if end < len(known):
-            return ScheduledSeq(
-                request.id, known[start:end], start, tables, known[end], grids=request.grids
-            )
-        state = request.logits_state
-        drafts, logits_params = state.prepare_step(drafts) if state else (drafts, None)
+        lookahead, is_sampled, logits_params = self.config.lookahead, end == len(known), None
+        if is_sampled and request.logits_state:
+            drafts, logits_params = request.logits_state.prepare_step(drafts)
         return ScheduledSeq(
             request.id,
-            known[start:] + drafts,
+            known[start:end] + drafts,
             start,
-            tables,
-            sampling=request.sampling,
+            [table[:] for table in request.page_tables],
+            next_token_ids=known[end : end + lookahead],
+            sampling=request.sampling if is_sampled else None,
             num_drafts=len(drafts),
             num_proposals=num_proposals,
             grids=request.grids,
             logits_params=logits_params,
+            redone_token_ids=known[max(0, len(known) - lookahead) : start],
         )
 
     def _ready_end(self, request: Request) -> int:
@@ -241,7 +240,7 @@ class Scheduler:
         missing = missing or next(iter(request.unpinned), None)
         if missing is None:
             return len(request.token_ids)
-        return missing.positions[0] - self._drafter_takes_images  # the drafter reads one ahead
+        return missing.positions[0] - self._image_lookahead
 
     def _grow(self, request: Request, num_slots: int) -> bool:
         """Find pages for the request, preempting the youngest requests if need be."""
@@ -289,16 +288,17 @@ class Scheduler:
     def _resume(self, batch: InFlightBatch) -> None:
         batch.has_resumed = True
         for index, (request, seq) in enumerate(zip(batch.requests, batch.seqs, strict=True)):
-            num_computed = seq.end
+            num_known = seq.end + len(seq.next_token_ids)
             if seq.sampling is not None:
                 # Rejected drafts need no undoing, because their slots are written again.
-                num_computed = request.num_scheduled = len(request.token_ids) - 1
+                num_known = len(request.token_ids)
+                request.num_scheduled = num_known - 1
                 request.is_sampling = False
                 request.drafts = batch.proposals[index] if batch.proposals else []
                 if request.drafts and self.config.prompt_lookup:
                     copied = request.ngram_proposer.propose(request.token_ids, seq.num_proposals)
                     request.drafts = copied or request.drafts
-            batch.num_computed.append(num_computed)
+            batch.num_computed.append(num_known - self.config.lookahead)
 
     def _retire(self, batch: InFlightBatch) -> None:
         """Every worker is done with the batch, so what it wrote can be shared or freed."""

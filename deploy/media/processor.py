@@ -66,8 +66,8 @@ class ImageProcessor:
         for number, (marker, sized) in enumerate(zip(markers, fitted, strict=True), 1):
             prompt += token_ids[done:marker]
             image = self._put_at(len(prompt), sized)
-            # With a token between any two images no step needs both, even for a drafter that reads
-            # one token ahead. A cache that holds one image can then serve any prompt.
+            # With a token between any two images no step needs both, even for a drafter with a
+            # lookahead of 1. A cache that holds one image can then serve any prompt.
             if images and images[-1].positions[-1] + 1 == image.positions[0]:
                 raise RequestError(
                     f"the model's chat template leaves no token between images {number - 1} and "

@@ -15,14 +15,19 @@ from eyrie.models.sampling import SamplingMetadata
 
 @dataclass(frozen=True)
 class DraftBlock:
-    """A batch that the target has just run. Position i pairs its hidden states with token i+1."""
+    """A batch that the target has just run. Position i pairs its hidden states with token i+1.
+
+    With a lookahead of k, each span has `num_redone + length + k - 1` of the `next_token_ids`. They
+    start one after its first redone position, and are 0 where they are not yet known.
+    """
 
     request_ids: Sequence[str]
     spans: Sequence[Span]
+    num_redone: Sequence[int]  # positions before each span whose lookahead was not all known
     num_valid: Sequence[int]  # each span's tokens before its first rejected draft
     num_proposals: Sequence[int]
     aux_hidden_states: Tensor  # [tokens, auxiliary layers * the target's hidden size]
-    next_token_ids: Tensor  # [tokens]
+    next_token_ids: Tensor
     sampling: Sequence[SamplingMetadata]  # how the target will sample at each span's first draft
     images: ImageEmbeddings | None = None  # for `next_token_ids`, if the drafter takes them
 
@@ -57,6 +62,14 @@ class DrafterPlan(Protocol):
         """The earlier tokens whose pages the drafter reads."""
 
     @property
+    def lookahead(self) -> int:
+        """The number of later tokens that the drafter's KV at a position depends on."""
+
+    @property
     def num_speculative_tokens(self) -> int: ...
+
+    @property
+    def max_draft_length(self) -> int:
+        """The most drafts that the scheduler may choose by itself."""
 
     def load(self, backend: Backend, num_pages: int, page_size: int) -> Drafter: ...

@@ -27,6 +27,7 @@ from eyrie.models.target import Target
 
 BUNDLED = Path(__file__).parent / "bundled"
 _RENAMES = ((r"^model\.", ""), (r"^midlayer\.", "layers.0."))
+_MAX_ADAPTIVE_DRAFTS = 7  # unless the drafter's config asks for more
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class EaglePlan:
     checkpoint: Checkpoint
     target: Target
     drafter_config: DrafterConfig
+    lookahead = 1
 
     @classmethod
     def read(
@@ -69,6 +71,10 @@ class EaglePlan:
     @property
     def num_speculative_tokens(self) -> int:
         return self.drafter_config.num_speculative_tokens
+
+    @property
+    def max_draft_length(self) -> int:
+        return max(_MAX_ADAPTIVE_DRAFTS, self.num_speculative_tokens)
 
     def load(self, backend: Backend, num_pages: int, page_size: int) -> EagleDrafter:
         weights = self.weights(backend)

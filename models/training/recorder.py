@@ -18,7 +18,8 @@ class Recorder:
     """A drafter and its own `DrafterPlan`. It keeps hidden states in pages, for prefix hits."""
 
     name = "recorder"
-    num_speculative_tokens = 0
+    num_speculative_tokens = max_draft_length = 0
+    lookahead = 1
     attention_range = AttentionRange()
 
     def __init__(self, aux_layer_ids: Sequence[int], target: DecoderSpec) -> None:

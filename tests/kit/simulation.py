@@ -76,7 +76,7 @@ def expected_output(request):
 
 class Simulation:
     def __init__(self, chance, *, num_devices=1, drafter=None, **scheduler_config):
-        """`drafter` is None, "text" or "images"."""
+        """`drafter` is None, "text" or "images". It is in the last cache group."""
         defaults = {
             "num_pages": 64,
             "page_size": 2,
@@ -198,35 +198,43 @@ class Simulation:
             run = [_next_token(s) for s in states[-seq.num_drafts - 1 :]] if seq.sampling else []
             agreed = [draft == token for draft, token in zip(seq.drafts, run, strict=False)]
             runs.append(run[: [*agreed, False].index(False) + 1])
-            aux_hidden_states.append((offset, states))
+            aux_hidden_states.append(states)
             offset += len(inputs)
         self.links["coordinator from stage"].append(SamplerOutput(batch.id, runs))
         if self.drafter:
             self.links["drafter"].append((batch, runs, aux_hidden_states, draft_images))
 
     def _on_drafter(self, verified):
+        """A slot holds the target's state there, and the inputs within the lookahead."""
         batch, runs, aux_hidden_states, images = verified
-        proposals = []
-        for seq, run, (offset, states) in zip(batch.seqs, runs, aux_hidden_states, strict=True):
-            request = self.requests[seq.request_id]
-            seen = request.token_ids
+        proposals, lookahead, offset = [], self.scheduler_config.lookahead, 0
+        for seq, run, states in zip(batch.seqs, runs, aux_hidden_states, strict=True):
+            request, first = self.requests[seq.request_id], seq.start - len(seq.redone_token_ids)
+            seen, true = request.token_ids, self._true_states(seq)
             if self.drafter == "images":
                 seen = _inputs(request, len(seen))
-            true = list(zip(self._true_states(seq)[: seq.start], seen[1:], strict=False))
-            for at in self._attended(seq, -1):
-                assert self._drafter_kv[self._slot(seq, at, -1)] == true[at]
+            for at in range(self.scheduler_config.cache_groups[-1].first_attended(first), first):
+                expected = true[at], seen[at + 1 : at + 1 + lookahead]
+                assert self._drafter_kv[self._slot(seq, at, -1)] == expected
+            redone = [
+                self._drafter_kv[self._slot(seq, at, -1)][0] for at in range(first, seq.start)
+            ]
+            assert redone == true[first : seq.start]
+            written_pages = {self._slot(seq, at, -1)[0] for at in range(first, seq.end)}
+            assert not written_pages & self.scheduler.kv_cache._key_of.keys(), "they are shared"
 
-            known = seq.token_ids[1 : len(seq.token_ids) - seq.num_drafts]
-            tokens = known + (run or [seq.next_token_id])
+            known = seq.redone_token_ids + seq.token_ids[: len(seq.token_ids) - seq.num_drafts]
+            tokens = known[1:] + run + seq.next_token_ids
             following = [images.get(at, token) for at, token in enumerate(tokens, offset)]
-            written = list(zip(states, following, strict=False))
-            last = max(seq.end, seq.start + len(written) + seq.num_proposals - 1)
-            for at in range(seq.start, last):
-                self._drafter_kv[self._slot(seq, at, -1)] = (
-                    written[at - seq.start :] or ["draft"]
-                )[0]
+            offset += seq.end - first + lookahead - 1
+            written = [
+                (state, following[at : at + lookahead])
+                for at, state in enumerate((redone + states)[: len(following)])
+            ]
+            for at in range(first, max(seq.end, first + len(written) + seq.num_proposals - 1)):
+                self._drafter_kv[self._slot(seq, at, -1)] = (written[at - first :] or ["draft"])[0]
 
-            drafts, state = [], _chain(*written[-1])
+            drafts, state = [], _chain(written[-1][0], following[-1])
             for _ in range(seq.num_proposals):
                 drafts.append((_next_token(state) + (self.chance.random() < 0.3)) % VOCAB_SIZE)
                 state = _chain(state, drafts[-1])
@@ -247,7 +255,7 @@ class Simulation:
         return list(accumulate(_inputs(request, len(request.token_ids)), _chain, initial=0))[1:]
 
     def _attended(self, seq, group):
-        """The earlier positions whose KV the step reads. The drafter is in the last group."""
+        """The earlier positions whose KV the step reads."""
         return range(self.scheduler_config.cache_groups[group].first_attended(seq.start), seq.start)
 
     def _slot(self, seq, position, group):

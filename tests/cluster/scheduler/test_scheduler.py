@@ -339,3 +339,18 @@ def test_the_queue_time_ends_when_a_request_first_starts():
     run.step()
     first, again = run.scheduler.take_started()
     assert again.scheduled.queue_time_s == first.scheduled.queue_time_s
+
+
+def test_a_page_is_shared_only_if_the_tokens_in_its_lookahead_are_the_same():
+    run = simulation(drafter="text", lookahead=3)
+    finish(run, run.add(make_request(*[0] * 9)))
+    same, other = make_request(*[0] * 7, 1), make_request(*[0] * 6, 1, 1)
+    finish(run, run.add(same), run.add(other))
+    assert (same.num_cached_tokens, other.num_cached_tokens) == (4, 2)
+
+
+def test_images_within_one_lookahead_are_refused_unless_they_fit_the_cache_together():
+    run = simulation(drafter="images", lookahead=3)
+    finish(run, run.add(make_request(b"A", 0, 0, b"B")), run.add(make_request(b"A", b"A")))
+    with pytest.raises(RequestError, match=r"2 adjacent images.* need 200 bytes"):
+        run.add(make_request(b"A", 0, b"B"))

@@ -7,7 +7,14 @@ from types import SimpleNamespace
 from eyrie.cluster.scheduler.config import CacheGroup, SchedulerConfig
 from eyrie.cluster.scheduler.draft_length import DraftLengthController
 from tests.kit.rig import assert_idle
-from tests.kit.simulation import BROKEN, Simulation, expected_output, make_request
+from tests.kit.simulation import (
+    BROKEN,
+    IMAGE_BYTES,
+    IMAGE_ROWS,
+    Simulation,
+    expected_output,
+    make_request,
+)
 
 FULL, WINDOW, BLOCK = CacheGroup(), CacheGroup(window=3), CacheGroup(block=4)
 CACHE_GROUPS = [(FULL,)] * 4 + [(WINDOW,), (BLOCK,), (FULL, WINDOW), (WINDOW, BLOCK, FULL)]
@@ -25,7 +32,13 @@ def simulate(seed):
     page_size = chance.choice([1, 2, 3])
     budget, groups = chance.choice([1, 3, 8, 32]), chance.choice(CACHE_GROUPS)
     longest = max(request.num_prompt_tokens + request.max_tokens for request in requests)
-    config = SchedulerConfig(0, page_size, 0, 0, budget, 3, cache_groups=groups)
+    drafter = chance.choice([None, "text", "images", "images"])
+    lookahead = chance.choice([1, 1, 2, 3, 7]) if drafter else 1
+    # The least that is not refused: an image's last token can look ahead to this many others.
+    num_images = 1 + (lookahead + IMAGE_ROWS - 1) // (IMAGE_ROWS + 1)
+    config = SchedulerConfig(
+        0, page_size, 0, 0, budget, 3, cache_groups=groups, lookahead=lookahead
+    )
     simulation = Simulation(
         chance,
         page_size=page_size,
@@ -34,7 +47,9 @@ def simulate(seed):
         cache_groups=groups,
         max_num_seqs=chance.choice([2, 8]),
         num_devices=chance.randint(1, 4),
-        drafter=chance.choice([None, "text", "images"]),
+        drafter=drafter,
+        lookahead=lookahead,
+        encoder_cache_bytes=num_images * IMAGE_BYTES,
         num_encoders=chance.choice([1, 1, 2, 3]),
     )
     if simulation.drafter and chance.random() < 0.5:
