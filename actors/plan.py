@@ -17,6 +17,7 @@ from eyrie.cluster.topology import DRAFTER, ENCODER, Address, balance_stages, sp
 from eyrie.cluster.watchdog import TimeBudget
 from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.interface import DrafterPlan
+from eyrie.models.drafters.mtp import MtpPlan, find_mtp
 from eyrie.models.drafters.plan import EaglePlan, bundled_for, verifier_of
 from eyrie.models.errors import CheckpointError
 from eyrie.models.footprint import Footprint
@@ -31,7 +32,6 @@ PAGE_SIZE = 16
 CPU_KV_BYTES, CPU_ENCODER_CACHE_BYTES = 1 << 30, 256 << 20
 _SLOWEST_CPU, _SLOWEST_GPU = 2e9, 2e11  # multiply-adds per second
 _MAX_PATCHES_PER_EMBEDDING = 16
-_MAX_ADAPTIVE_DRAFTS = 7  # unless the drafter's config asks for more
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,15 @@ class PipelinePlan:
     kv_layout: KVLayout = field(init=False)
 
     def __post_init__(self) -> None:
-        """Derive the cache groups here, so that the scheduler and the workers always agree."""
+        """Derive these here, so that the scheduler and the workers always agree on them."""
         drafter = self.drafter
         needs = (drafter.attention_range, drafter.kv_size_per_token) if drafter else ()
         layout = KVLayout.choose(self.target.spec.caches, self.stages, *needs)
         groups = tuple(starmap(CacheGroup, layout.group_ranges))
         object.__setattr__(self, "kv_layout", layout)
-        object.__setattr__(
-            self, "scheduler_config", replace(self.scheduler_config, cache_groups=groups)
-        )
+        lookahead = drafter.lookahead if drafter else 1
+        config = replace(self.scheduler_config, cache_groups=groups, lookahead=lookahead)
+        object.__setattr__(self, "scheduler_config", config)
 
     @classmethod
     def build(cls, settings: Settings, num_gpus: int = 0) -> Self:
@@ -180,7 +180,7 @@ class PipelinePlan:
             grace_s,
             per_token=sum(spec.layer_costs) / rate,
             per_token_pair=2
-            * sum(heads.num_heads * heads.head_dim for heads, _ in spec.caches)
+            * sum(cache.heads.num_heads * cache.heads.head_dim for cache in spec.caches)
             / rate,
             per_image_embedding=_MAX_PATCHES_PER_EMBEDDING * num_encoder_weights / rate,
         )
@@ -242,9 +242,17 @@ def _choose_drafter(
     name = settings.drafter_name
     if name == NO_DRAFTER or settings.draft_length == 0:
         return None
+    if settings.speculative_config.method == "mtp":
+        if name not in (None, settings.target_name):
+            raise StartupError(
+                f"the method mtp uses the modules in the target's own checkpoint, not {name}"
+            )
+        return MtpPlan.read(target, settings.draft_length)
     if checkpoint := Checkpoint.find(name) if name else default:
         aux_layer_ids = settings.speculative_config.eagle_aux_hidden_state_layer_ids
         return EaglePlan.read(checkpoint, target, aux_layer_ids)
+    if find_mtp(target):
+        return MtpPlan.read(target, settings.draft_length)
     if settings.draft_length:
         raise StartupError(
             f"--num-speculative-tokens is {settings.draft_length}, but no drafter is bundled for "
@@ -284,8 +292,7 @@ def _scheduler_config_for(
     settings: Settings, drafter: DrafterPlan | None, on_gpus: bool
 ) -> SchedulerConfig:
     num_tokens, encoder_cache_bytes = (2048, 1 << 30) if on_gpus else (256, CPU_ENCODER_CACHE_BYTES)
-    longest = max(_MAX_ADAPTIVE_DRAFTS, drafter.num_speculative_tokens) if drafter else 0
-    draft_length = settings.draft_length or longest
+    draft_length = settings.draft_length or (drafter.max_draft_length if drafter else 0)
     return SchedulerConfig(
         num_pages=1,
         page_size=PAGE_SIZE,

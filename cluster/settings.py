@@ -74,7 +74,8 @@ class SpeculativeConfig(_Strict):
 
     model: _Name | None = None
     num_speculative_tokens: _DraftLength | None = None
-    method: Literal["eagle", "eagle3"] | None = None  # the checkpoint decides its kind
+    # "mtp" names the modules in the target's checkpoint. A drafter's own checkpoint gives its kind.
+    method: Literal["eagle", "eagle3", "mtp"] | None = None
     draft_tensor_parallel_size: Literal[1] | None = None
     # Has no effect, since a drafter has its target's length.
     max_model_len: PositiveInt | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from eyrie.models.kv_cache import PagedKV
@@ -21,6 +22,11 @@ class Span(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + self.length
+
+    def slots(self, positions: np.ndarray, page_size: int) -> np.ndarray:
+        page, within = np.divmod(positions, page_size)
+        slots: np.ndarray = np.asarray(self.pages)[page] * page_size + within
+        return slots
 
 
 class CacheAccess(NamedTuple):
@@ -47,14 +53,42 @@ class QKV(NamedTuple):
     cos_sin: CosSin
 
 
+class AttentionInputs(NamedTuple):
+    """Heads that need no more norms or rotation. Each is [tokens, heads, head_dim]."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor | None  # None in a cache with a `latent_size`
+    scale: float
+    # [tokens, heads, extent]: element n is added to the scaled score of the key n positions back.
+    relative_bias: Tensor | None = None
+
+
 class AttentionMetadata(Protocol):
     """A `CacheAccess` in the form that a backend's kernels read. Its layers all share it."""
 
     kv: PagedKV
     positions: Tensor  # [tokens, axes], for RoPE
 
+    @property
+    def conv_slots(self) -> Tensor:
+        """`list_conv_slots` on the device."""
+
     def attend(self, layer: int, qkv: QKV) -> Tensor:
-        """Store the new keys and values, and attend. Returns [tokens, heads * head_dim]."""
+        """Norm and rotate the heads, and then do as `store_and_attend` does, at the usual scale."""
+
+    def store_and_attend(self, layer: int, inputs: AttentionInputs) -> Tensor:
+        """Store the new keys and values, and attend. Returns [tokens, heads * value_dim]."""
+
+
+def list_conv_slots(kv: PagedKV, spans: Sequence[Span]) -> np.ndarray:
+    """[tokens, kernel size]: each token's own slot, and then those of the tokens before it."""
+    rows = []
+    for span in spans:
+        positions = np.arange(span.start, span.end)[:, None] - np.arange(kv.conv.kernel_size)
+        slots = span.slots(positions.clip(0), kv.page_size)
+        rows.append(np.where(positions < 0, kv.zero_slot, slots))
+    return np.concatenate(rows)
 
 
 class ForwardContext:

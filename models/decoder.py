@@ -13,11 +13,11 @@ from torch import Tensor
 from eyrie.models.attention import AttentionMetadata, CacheAccess, ForwardContext, Span
 from eyrie.models.backends.interface import Layers, Runner
 from eyrie.models.kv_layout import KVLayout
-from eyrie.models.layers.decoder_layer import DecoderLayer
+from eyrie.models.layers.decoder_layer import load_layer
 from eyrie.models.layers.embedding import Embedding, LMHead
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import ImageEmbeddings
-from eyrie.models.spec import DecoderSpec
+from eyrie.models.spec import DecoderSpec, Layer
 
 
 class DecoderSlice:
@@ -36,7 +36,7 @@ class DecoderSlice:
         self.embedding = Embedding(weights, spec.names.embeddings, spec) if is_first else None
         self.head = LMHead(weights, spec) if is_last else None
         body = weights.under(spec.names.body)
-        self._layers = [DecoderLayer(body, spec, number) for number in layers]
+        self._layers = [load_layer(body, spec, number) for number in layers]
         self._numbers, self._backend, self._page_size = layers, weights.backend, page_size
         self._kv_layout = kv_layout or KVLayout.single(spec.caches)
         self.resize_kv(num_pages)
@@ -82,7 +82,7 @@ class DecoderSlice:
         """
         kv_of = {number: kv for kv in self._caches for number in kv.pools}
 
-        def kind(layer: DecoderLayer) -> object:
+        def kind(layer: Layer) -> object:
             dense, num_cuts = layer.as_dense(), sum(cut <= layer.number for cut in cuts)
             return kv_of[layer.number], dense and dense.rope, num_cuts
 

@@ -39,29 +39,63 @@ class AttentionRange(NamedTuple):
         return not self.block or self == other
 
 
+class ConvShape(NamedTuple):
+    """A layer's causal convolutions over tokens. Their inputs are kept in pages, as the KV is."""
+
+    num_channels: int = 0  # of all the convolutions together
+    kernel_size: int = 0
+
+
 class KVCacheSpec(NamedTuple):
     """The cache that one layer needs."""
 
     heads: HeadShape
     attention_range: AttentionRange = AttentionRange()
+    latent_size: int = 0  # if set, the values are the first this many elements of the one key head
+    conv: ConvShape = ConvShape()
+
+    @property
+    def slot_shape(self) -> tuple[int, int]:
+        """The key and value heads that are stored for a token, and their size."""
+        return 1 if self.latent_size else 2 * self.heads.num_kv_heads, self.heads.head_dim
 
     @property
     def size_per_token(self) -> int:
         """The number of elements that the layer caches for each token."""
-        return 2 * self.heads.num_kv_heads * self.heads.head_dim
+        return math.prod(self.slot_shape) + self.conv.num_channels
 
 
 @dataclass(frozen=True, eq=False)
 class PagedKV:
-    """The KV of some layers that have one head shape and use one page table."""
+    """The KV of some layers that have one shape and use one page table.
+
+    A layer's slots may be strided, since wider layers of other cache groups share its memory.
+    """
 
     device_config: DeviceConfig
     heads: HeadShape
+    latent_size: int
+    conv: ConvShape
     num_pages: int
     page_size: int
     cache_group: int
     attention_ranges: dict[int, AttentionRange] = field(default_factory=dict)  # by layer
     pools: dict[int, Tensor] = field(default_factory=dict)  # by layer: [slots, k + v heads, dim]
+    conv_inputs: dict[int, Tensor] = field(default_factory=dict)  # by layer: [slots + 2, channels]
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_size or self.heads.head_dim
+
+    @property
+    def zero_slot(self) -> int:
+        """The row of `conv_inputs` that stands for the positions before a sequence's first."""
+        return self.num_pages * self.page_size
+
+    @property
+    def padding_slot(self) -> int:
+        """The row of `conv_inputs` that a padded batch's spare tokens write to."""
+        return self.zero_slot + 1
 
 
 def make_pool(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -2,22 +2,22 @@
 
 A request has one page table for each cache group, and a group's layers have the same attention
 range. All groups take their pages from the same pools: the n-th layer of every group stores its KV
-in the n-th pool. A page that a sliding-window group frees can therefore go to any other group.
+in the n-th pool, which is as wide as the widest of them. A page that a sliding-window group frees
+can therefore go to any other group.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from torch import Tensor
-
 from eyrie.models.device import DeviceConfig
-from eyrie.models.kv_cache import AttentionRange, HeadShape, KVCacheSpec, PagedKV, make_pool
+from eyrie.models.kv_cache import AttentionRange, KVCacheSpec, PagedKV, make_pool
 
 # Groups of unequal size, stage cuts and the drafter leave part of each page unused. Beyond these
-# limits, short requests would lose more than long ones gain, so all layers share one page table.
-_MAX_OVERHEAD, _MAX_GROUPS = 1.25, 8
+# limits all layers share one page table, unless windows repay that in a request of usual length.
+_MAX_OVERHEAD, _MAX_GROUPS, _USUAL_TOKENS = 1.25, 8, 4096
 
 
 @dataclass(frozen=True)
@@ -53,31 +53,39 @@ class KVLayout:
                 return single
             grouped = replace(grouped, drafter_group=covering[0])
 
-        def size_per_token(layout: KVLayout) -> int:
-            slot_size = sum(map(layout.slot_size, stages)) + drafter_size
-            return len(layout.group_ranges) * slot_size
+        def size(layout: KVLayout, length: int) -> int:
+            num_slots = sum(min(length, r.window or r.block or length) for r in layout.group_ranges)
+            return num_slots * (sum(map(layout.slot_size, stages)) + drafter_size)
 
-        is_compact = size_per_token(grouped) <= _MAX_OVERHEAD * size_per_token(single)
+        is_compact = size(grouped, 1) <= _MAX_OVERHEAD * size(single, 1)
+        is_compact |= size(grouped, _USUAL_TOKENS) < size(single, _USUAL_TOKENS)
         return grouped if is_compact and len(grouped.group_ranges) <= _MAX_GROUPS else single
 
     def slot_size(self, layers: range) -> int:
         """The number of elements in one slot of all the pools of a stage with these layers."""
-        pools = {self._pool_of(layer, layers): self.caches[layer] for layer in layers}
-        return sum(cache.size_per_token for cache in pools.values())
+        return sum(sum(self._widths(sharing)) for sharing in self._by_pool(layers))
 
     def allocate(
         self, layers: range, num_pages: int, page_size: int, device_config: DeviceConfig
     ) -> list[PagedKV]:
-        pools: dict[tuple[HeadShape, int], Tensor] = {}
-        caches: dict[tuple[HeadShape, int], PagedKV] = {}
-        for layer in layers:
-            (heads, attention_range), group = self.caches[layer], self.group_of_layer[layer]
-            if (key := self._pool_of(layer, layers)) not in pools:
-                shape = num_pages * page_size, 2 * heads.num_kv_heads, heads.head_dim
-                pools[key] = make_pool(shape, device_config.dtype, device_config.device)
-            kv = PagedKV(device_config, heads, num_pages, page_size, group)
-            kv = caches.setdefault((heads, group), kv)
-            kv.attention_ranges[layer], kv.pools[layer] = attention_range, pools[key]
+        caches: dict[object, PagedKV] = {}
+        num_slots, placement = num_pages * page_size, (device_config.dtype, device_config.device)
+        for sharing in self._by_pool(layers):
+            kv_width, conv_width = self._widths(sharing)
+            pool = make_pool((num_slots, kv_width), *placement)
+            conv_inputs = make_pool((num_slots + 2, conv_width), *placement)
+            conv_inputs[num_slots:].zero_()
+            for layer in sharing:
+                cache, group = self.caches[layer], self.group_of_layer[layer]
+                shape = cache.heads, cache.latent_size, cache.conv
+                kv = PagedKV(device_config, *shape, num_pages, page_size, group)
+                kv = caches.setdefault((shape, group), kv)
+                kv.attention_ranges[layer], kv.conv_inputs[layer] = (
+                    cache.attention_range,
+                    conv_inputs,
+                )
+                own = pool[:, : math.prod(cache.slot_shape)]
+                kv.pools[layer] = own.unflatten(1, cache.slot_shape)
         return list(caches.values())
 
     @classmethod
@@ -92,7 +100,17 @@ class KVLayout:
         )
         return cls(tuple(caches), tuple(groups), tuple(ranges))
 
-    def _pool_of(self, layer: int, layers: range) -> tuple[HeadShape, int]:
-        kinds = [(self.caches[n].heads, self.group_of_layer[n]) for n in range(layers.start, layer)]
-        heads = self.caches[layer].heads
-        return heads, kinds.count((heads, self.group_of_layer[layer]))
+    def _by_pool(self, layers: range) -> list[list[int]]:
+        """For each of a stage's pools, the layers that share it."""
+        pools: dict[int, list[int]] = {}
+        for layer in layers:
+            place = self.group_of_layer[layers.start : layer].count(self.group_of_layer[layer])
+            pools.setdefault(place, []).append(layer)
+        return list(pools.values())
+
+    def _widths(self, sharing: Sequence[int]) -> tuple[int, int]:
+        """The elements in a pool's slot: for the KV, and for the convolutions' inputs."""
+        caches = [self.caches[layer] for layer in sharing]
+        return max(math.prod(c.slot_shape) for c in caches), max(
+            c.conv.num_channels for c in caches
+        )

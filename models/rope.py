@@ -30,6 +30,11 @@ class QueryScaling(NamedTuple):
     period: int
     offset: int = 0
 
+    def at(self, positions: Tensor) -> Tensor:
+        """The factors [tokens, 1, 1] for positions [tokens, axes]."""
+        periods = (positions[:, Axis.INDEX, None, None] + self.offset) // self.period
+        return 1 + self.rate * periods.log1p()
+
 
 @dataclass(frozen=True)
 class RopeSpec:
@@ -38,6 +43,11 @@ class RopeSpec:
     axes: tuple[int, ...] | None = None  # the `Axis` of each frequency; by default the index
     is_interleaved: bool = False  # rotates adjacent pairs, and not pairs half a head apart
     query_scaling: QueryScaling | None = None
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate the pairs that are half a head apart."""
+    return (heads * cos).addcmul(heads.roll(heads.shape[-1] // 2, -1), sin)
 
 
 def mrope_positions(start: int, end: int, grids: Sequence[Grid]) -> np.ndarray:

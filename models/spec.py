@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 from torch import Tensor
 
 from eyrie.models.attention import ForwardContext
-from eyrie.models.backends.interface import Linear
+from eyrie.models.backends.interface import DenseLayer, Linear
 from eyrie.models.kv_cache import KVCacheSpec
 from eyrie.models.loading.tensor_files import Renames
 from eyrie.models.loading.weights import Weights
@@ -60,11 +60,30 @@ class MlpSpec(Protocol):
     def load(self, layer: Weights, hidden_size: int) -> Mlp: ...
 
 
+class Layer(Protocol):
+    number: int
+
+    def __call__(self, hidden: Tensor, context: ForwardContext) -> Tensor: ...
+
+    def as_dense(self) -> DenseLayer | None: ...
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     mixer: MixerSpec
     mlp: MlpSpec
     has_input_norm: bool = True
+    layer_class: Callable[[Weights, "DecoderSpec", int], Layer] | None = None  # or `DecoderLayer`
+
+
+@dataclass(frozen=True)
+class MtpSpec:
+    """The modules for multi-token prediction that a target's checkpoint may have."""
+
+    layers: tuple[LayerSpec, ...]  # one in each module
+    body: str  # holds their tensors
+    has_chain_norm: bool  # one norm for every module's output
+    is_hidden_first: bool  # in a module's input, before the embedding
 
 
 def _every_layer(number: int) -> bool:
@@ -79,6 +98,10 @@ class DecoderSpec:
     max_positions: int
     layers: tuple[LayerSpec, ...]
     names: TensorNames = TensorNames()
+    has_embedding_norm: bool = False  # for tokens' embeddings, and not for images'
+    logit_scale: float = 1.0
+    unpadded_vocab_size: int | None = None  # the tokens from here on are never sampled
+    mtp: MtpSpec | None = None
 
     @property
     def num_layers(self) -> int:

@@ -14,9 +14,11 @@ from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.families import (
     idefics3,
+    inkling,
     llama,
     llama4,
     mistral,
+    mistral4,
     pixtral,
     qwen2,
     qwen2_5_vl,
@@ -45,6 +47,8 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "idefics3": Family(idefics3.describe, idefics3.Idefics3),
+    "inkling_mm_model": Family(inkling.describe, inkling.Inkling),
+    "inkling_text": Family(inkling.describe_text),
     "llama": Family(llama.describe),
     "llama4": Family(llama4.describe, llama4.Llama4),
     "llama4_text": Family(llama4.describe_text),
@@ -53,6 +57,7 @@ FAMILIES = {
     "ministral3": Family(mistral.describe),
     "mistral": Family(mistral.describe),
     "mistral3": Family(pixtral.describe, pixtral.Mistral3),
+    "mistral4": Family(mistral4.describe),
     "qwen2": Family(qwen2.describe),
     "qwen2_5_vl": Family(qwen2_5_vl.describe, qwen2_5_vl.QwenVL),
     "qwen3": Family(qwen3.describe),

@@ -117,6 +117,9 @@ class Backend(Protocol):
 
     def make_linear(self, weight: Matrix, bias: Tensor | None) -> Linear: ...
 
+    def make_head_linear(self, weight: Tensor) -> Linear:
+        """A matrix for each head: `weight` is [heads, out, in], and inputs [tokens, heads, in]."""
+
     def make_experts(self, matrices: Iterable[ExpertMatrices], num_experts: int) -> Experts: ...
 
     def get_rope(self, spec: RopeSpec, heads: HeadShape) -> Rope:

@@ -41,7 +41,7 @@ def plain_decoder(config: Any, *model_types: str) -> DecoderSpec:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = HeadShape(config.num_attention_heads, config.num_key_value_heads, head_dim)
     layer = LayerSpec(
-        AttentionSpec(heads, _read_rope(config, head_dim)), DenseMlpSpec(config.intermediate_size)
+        AttentionSpec(heads, read_rope(config, head_dim)), DenseMlpSpec(config.intermediate_size)
     )
     return DecoderSpec(
         vocab_size=config.vocab_size,
@@ -68,7 +68,7 @@ def _max_positions(config: Any) -> int:
     return max(limit, int(rope["factor"] * rope["original_max_position_embeddings"]))
 
 
-def _read_rope(config: Any, head_dim: int) -> RopeSpec:
+def read_rope(config: Any, head_dim: int) -> RopeSpec:
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
     kind = config.rope_parameters["rope_type"]

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from eyrie.models.errors import CheckpointError
-from eyrie.models.families import mistral
+from eyrie.models.families import mistral, mistral4
 from eyrie.models.loading.weights import Weights
 from eyrie.models.media.decode import Pixels
 from eyrie.models.multimodal import (
@@ -35,7 +35,10 @@ def describe(config: Any) -> DecoderSpec:
         raise CheckpointError(f"vision_feature_layer is {layer}; only the last, -1, is supported")
     is_tied = config.tie_word_embeddings
     names = TensorNames("model.language_model", is_tied=is_tied, renames=_RENAMES)
-    return replace(mistral.describe(config.text_config), names=names)
+    is_latent = config.text_config.model_type == "mistral4"
+    return replace(
+        (mistral4.describe if is_latent else mistral.describe)(config.text_config), names=names
+    )
 
 
 class Pixtral(MultimodalModel):

@@ -8,7 +8,11 @@ from eyrie.models.layers.attention import Attention
 from eyrie.models.layers.mlp import GatedMlp
 from eyrie.models.layers.norm import Norm, RMSNorm, identity, scale_of
 from eyrie.models.loading.weights import Weights
-from eyrie.models.spec import DecoderSpec
+from eyrie.models.spec import DecoderSpec, Layer
+
+
+def load_layer(weights: Weights, decoder: DecoderSpec, number: int) -> Layer:
+    return (decoder.layers[number].layer_class or DecoderLayer)(weights, decoder, number)
 
 
 class DecoderLayer:

@@ -1,8 +1,13 @@
 """Loads the experts of a mixture-of-experts layer. Each family has its own router."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
 from eyrie.models.backends.interface import ExpertMatrices, Experts
 from eyrie.models.loading.linear_method import fuse
 from eyrie.models.loading.weights import Weights
+from eyrie.models.quantization.matrix import Matrix
 
 
 def load_experts(
@@ -27,5 +32,32 @@ def load_experts(
         "gate_up_proj": (count, 2 * size, hidden_size),
         "down_proj": (count, hidden_size, size),
     }
-    gate_up, down = (method.load_stack(weights, *each, is_transposed) for each in shapes.items())
+    gate_up, down = (load_stack(weights, *each, is_transposed) for each in shapes.items())
     return method.build_experts(zip(gate_up, down, strict=True), count, weights.backend)
+
+
+def load_stack(
+    weights: Weights, name: str, shape: tuple[int, int, int], is_transposed: bool = False
+) -> Iterator[Matrix]:
+    """Each expert's matrix from one tensor. `shape` is [experts, out, in]."""
+    if f"{name}_weight_scale_2" in weights and not is_transposed:
+        matrices = _load_nvfp4_stack(weights, name, *shape)
+    else:
+        matrices = weights.linear_method.load_stack(weights, name, shape, is_transposed)
+    # They all have one shape, so a check on the meta device needs only the first.
+    return islice(matrices, 1 if weights.device_config.device.type == "meta" else None)
+
+
+def _load_nvfp4_stack(
+    weights: Weights, name: str, count: int, out_features: int, in_features: int
+) -> Iterator[Matrix]:
+    stacks = {
+        "weight": weights.stored(name, count, out_features, in_features // 2),
+        "weight_scale": weights[f"{name}_weight_scale"],
+        "weight_scale_2": weights.stored(f"{name}_weight_scale_2", count),
+    }
+    module = weights.under(name)
+    for number in range(count):
+        tensors = {module.prefix + part: stack[number] for part, stack in stacks.items()}
+        expert = replace(module, tensors=tensors)
+        yield weights.linear_method.load(expert, in_features, out_features).matrix

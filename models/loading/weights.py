@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eyrie.models.backends.interface import Backend, Kernel, Linear
@@ -53,6 +55,10 @@ class Weights:
     def vector(self, name: str, size: int) -> Tensor:
         return self.device_config.put(self.stored(name, size))
 
+    def float32(self, name: str, *shape: int) -> Tensor:
+        """On the device, and in float32 whatever the precision of the activations."""
+        return read_floats(self, name, *shape).to(self.device_config.device, torch.float32)
+
     def linear(
         self,
         in_features: int,
@@ -69,6 +75,13 @@ class Weights:
         """It is never quantised at load: it is small, and rounding would change its choices."""
         exact = replace(self, linear_method=replace(self.linear_method, may_quantize=False))
         return exact.linear(in_features, {name: num_experts})
+
+    def float32_router(self, in_features: int, name: str, num_experts: int) -> Linear:
+        """For scores so close that rounding them to 16 bits would make ties."""
+        if self.device_config.dtype == torch.float32:
+            return self.router(in_features, name, num_experts)
+        weight = self.float32(f"{name}.weight", num_experts, in_features)
+        return lambda hidden: F.linear(hidden.float(), weight)
 
     def load_vision_tower(self, module: nn.Module) -> None:
         """Load a transformers module, which may have been built on the meta device."""

@@ -29,7 +29,8 @@ class DraftInit:
     def from_scratch(cls, target: Target, recipe: Recipe, vocabulary: Tensor) -> Self:
         """One layer of the target's shape, between the target's embeddings and its head."""
         spec, names, target_tensors = target.spec, target.spec.names, target.tensors()
-        heads = spec.caches[-1].heads
+        heads, latent_size = spec.caches[-1].heads, spec.caches[-1].latent_size
+        heads = heads._replace(head_dim=heads.head_dim - latent_size)  # a latent is too wide a head
         config = Eagle3Config(
             speculators_config=_speculators_config(target),
             transformer_layer_config={
@@ -55,7 +56,7 @@ class DraftInit:
         )
         tensors = {
             "embed_tokens.weight": target_tensors[f"{names.embeddings}.weight"],
-            "norm.weight": target_tensors[f"{names.final_norm}.weight"],
+            "norm.weight": target_tensors[f"{names.final_norm}.weight"] * spec.logit_scale,
             "lm_head.weight": target.read_head(vocabulary),
         }
         return cls(config, vocabulary, tensors)

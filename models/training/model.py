@@ -36,7 +36,7 @@ class DraftModel:
             target_weights, names.final_norm, spec.hidden_size, spec.norm_eps
         )
         self._target_head = device_config.put(
-            target_weights[f"{names.head}.weight"][init.vocabulary]
+            target_weights[f"{names.head}.weight"][init.vocabulary].float() * spec.logit_scale
         )
         self._vocabulary = device_config.indices(init.vocabulary)
         self._is_drafted = torch.zeros(

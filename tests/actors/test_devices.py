@@ -121,6 +121,11 @@ def test_the_first_eagle(model_of, tmp_path, family, model_type, takes_images, i
     assert ("draft_images" in received(history, DRAFTER, DraftInput)) == takes_images
 
 
+def test_mtp(model_of, is_padded):
+    gpu, history = serve(model_of("inkling_mm_model"), None, has_images=True)
+    assert "_store" in gpu.launches and "draft_images" in received(history, DRAFTER, DraftInput)
+
+
 @pytest.mark.parametrize("option", ["norm_before_fc", "fc_norm"])
 def test_eagle3_with_norms_on_its_aux_hidden_states(model_of, tmp_path, option):
     drafter = tiny.write_drafter(tmp_path, layer={"num_hidden_layers": 2}, **{option: True})

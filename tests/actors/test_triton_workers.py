@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from tests.kit import tiny
-from tests.kit.families import VISION, WRITERS
+from tests.kit.families import VISION, WRITERS, write_inkling
+from tests.kit.mtp import PlainMtp
 from tests.kit.oracle import PlainEagle3, assert_same, oracle_for
 from tests.kit.rig import Rig, Scripted, output
 from tests.kit.tiny import WIDE
 from tests.kit.triton_device import GRAPHED, TRITON
 
-# Between them these have both kinds of QK-norm, chunked attention, experts, M-RoPE and deepstack.
-IN_CI = ["llama4_text", "qwen3_vl"]
+# Between them these have every kind of attention, QK-norm, position and router, and deepstack.
+IN_CI = ["inkling_text", "llama4_text", "mistral4", "qwen3_vl"]
 
 
 @pytest.fixture(autouse=True)
@@ -57,3 +58,17 @@ def test_drafts_and_text_of_a_batch(tmp_path, device_config):
     rig.step()
     for prompt, request in zip(prompts, requests, strict=True):
         oracle.assert_greedy((prompt,), 3, output(request)[:3])
+
+
+def test_mtp_drafts_of_a_batch(tmp_path):
+    layers = {"num_hidden_layers": 1, "local_layer_ids": [], "mlp_layer_types": ["dense"]}
+    model = write_inkling(tmp_path, **layers)
+    rig, oracle = Rig(model, None, device_config=GRAPHED), oracle_for(model)
+    plain, prompts = PlainMtp(oracle.model), [("A",), (WIDE,)]
+    requests = [rig.add(*parts) for parts in prompts]
+    for _ in range(2):
+        rig.step()
+        expected = [
+            plain.draft(oracle, p, output(r), 3) for p, r in zip(prompts, requests, strict=True)
+        ]
+        assert_same(torch.stack(rig.draft_logits[-3:], 1).cpu(), torch.stack(expected))

@@ -16,6 +16,7 @@ from tests.kit.tiny import TALL, WIDE
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 EAGLES = {"llama": "llama", "llama4": "llama4_text", "mistral3": "mistral"}
+EAGLES |= {"mistral3_latent": "mistral4"}
 
 
 def assert_serves(folder, name, model, parts, *arguments):
@@ -47,6 +48,13 @@ def test_a_family_answers_as_transformers_does(model_of, drafter, tmp_path, fami
     assert [w["layers"] for w in workers if w["role"] == "stage"] == [[0, 2], [2, 8]]
     is_blind = family in VISION and family not in EAGLES
     assert log.count("takes no image embeddings") == is_blind
+
+
+def test_inkling_drafts_with_its_own_modules_by_default(model_of, tmp_path):
+    model, parts = model_of("inkling_mm_model"), ("A", WIDE, TALL, "?")
+    workers, log = assert_serves(tmp_path, str(model), model, parts, "--stage-layers", "2,3,3")
+    assert [worker["role"] for worker in workers] == ["encoder", *["stage"] * 3, "drafter"]
+    assert "takes no image embeddings" not in log
 
 
 def test_a_drafter_alone_is_served_with_its_verifier(model_of, tmp_path):

@@ -2,9 +2,9 @@
 
 import torch
 
-from eyrie.models.attention import QKV, CacheAccess, HeadNorms
+from eyrie.models.attention import QKV, AttentionInputs, CacheAccess, HeadNorms
 from eyrie.models.backends.select import select_backend
-from eyrie.models.kv_cache import AttentionRange, HeadShape
+from eyrie.models.kv_cache import AttentionRange, HeadShape, KVCacheSpec
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.attention import AttentionSpec
 from eyrie.models.rope import RopeSpec
@@ -31,3 +31,36 @@ def make_attention(device_config, spec, num_pages, page_size, norm_scales=None):
     return lambda spans, heads: run([CacheAccess(kv, spans)], heads)[0], kv.pools[0].fill_(
         torch.nan
     )
+
+
+def attend_without_rope(device_config, cache, extent, batches, stored_as=torch.float32):
+    """The output for each batch of spans in turn, in a pool of NaN that a wider layer shares."""
+    backend, heads = select_backend(device_config), cache.heads
+    wider = KVCacheSpec(HeadShape(1, 1, cache.size_per_token))
+    layout = KVLayout((cache, wider), (0, 1), (cache.attention_range, AttentionRange()))
+    kv, _ = layout.allocate(range(2), 200, 5, device_config)
+    kv.pools[0].as_strided((1000 * kv.pools[0].stride(0),), (1,)).fill_(torch.nan)
+    shapes = [(heads.num_heads, heads.head_dim), *[heads[1:]] * 2, (heads.num_heads, extent or 1)]
+    generator = torch.Generator().manual_seed(0)
+    sequence = [torch.randn(300, *shape, generator=generator).to(stored_as) for shape in shapes]
+
+    def forward(metadata, queries, keys, values, bias):
+        values, bias = None if cache.latent_size else values, bias if extent else None
+        inputs = AttentionInputs(queries, keys, values, 0.8 * heads.head_dim**-0.5, bias)
+        return [metadata[0].store_and_attend(0, inputs)]
+
+    def run(spans):
+        inputs = (torch.cat([part[s.start : s.end] for s in spans]) for part in sequence)
+        return runner([CacheAccess(kv, spans)], *map(device_config.put, inputs))[0]
+
+    runner = backend.make_runner(forward)
+    return torch.cat(list(map(run, batches)))
+
+
+# Caches, and the extents of their relative biases.
+WITHOUT_ROPE = {
+    "latent": (KVCacheSpec(HeadShape(3, 1, 27), latent_size=21), 0),
+    "wide latent": (KVCacheSpec(HeadShape(32, 1, 320), latent_size=256), 0),
+    "bias": (KVCacheSpec(HeadShape(6, 2, 14)), 37),
+    "bias in a window": (KVCacheSpec(HeadShape(2, 2, 32), AttentionRange(window=6)), 6),
+}

@@ -14,8 +14,9 @@ from triton.runtime.jit import JITFunction
 
 from eyrie.models.backends.select import select_backend
 from eyrie.models.backends.triton.kernels import elementwise, moe, sampling
-from eyrie.models.kv_cache import AttentionRange
+from eyrie.models.kv_cache import AttentionRange, HeadShape, KVCacheSpec
 from eyrie.models.sampling import SamplingMetadata, SamplingTensors
+from tests.kit.attention import attend_without_rope
 from tests.kit.matrices import random_matrix
 from tests.kit.triton_device import TRITON
 from tests.models.backends.test_triton import DECODING, PREFILL, attend, noise
@@ -48,6 +49,9 @@ if __name__ == "__main__":
     )
     attend(device_config, torch.bfloat16, DECODING, (32, 8, 128), AttentionRange(window=6), True)
     attend(device_config, torch.bfloat16, PREFILL, (32, 8, 128), AttentionRange(block=8), False)
+    large_3, inkling = HeadShape(128, 1, 576), HeadShape(64, 8, 128)
+    attend_without_rope(device_config, KVCacheSpec(large_3, latent_size=512), 0, [DECODING])
+    attend_without_rope(device_config, KVCacheSpec(inkling), 1024, [PREFILL])
     elementwise.rms_norm(hidden, hidden[0], 0.1)
     elementwise.add_and_norm(hidden, hidden, hidden[0], 0.1)
     elementwise.silu_and_mul(hidden)

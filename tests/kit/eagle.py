@@ -6,14 +6,15 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.kit.families import LLAMA4, MINISTRAL3_ROTARY
-from tests.kit.tiny import WIDTH, sizes
+from tests.kit.families import LLAMA4, MINISTRAL3_ROTARY, MISTRAL4
+from tests.kit.tiny import WIDTH, causal_lm_class, sizes
 
 LAYERS = {
     "llama": {},
     "qwen2": {},
     "mistral": {"sliding_window": 6},
     "ministral3": {"rope_parameters": MINISTRAL3_ROTARY},
+    "mistral4": MISTRAL4,
     "llama4_text": LLAMA4 | {"moe_layers": [], "no_rope_layers": [1, 0]},
 }
 MISTRAL_NAMES = {
@@ -33,7 +34,7 @@ class PlainEagle:
         torch.manual_seed(2)
         layers = sizes(num_hidden_layers=2, **LAYERS[model_type] | changes)
         self.config = transformers.AutoConfig.for_model(model_type, **layers)
-        self.decoder = transformers.AutoModelForCausalLM.from_config(self.config).model.eval()
+        self.decoder = causal_lm_class(self.config)._from_config(self.config).model.eval()
         is_original = model_type in ("llama", "qwen2")
         self.decoder.fc = torch.nn.Linear(2 * WIDTH, WIDTH, bias=is_original)
         if is_original:

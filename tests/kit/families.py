@@ -5,11 +5,13 @@ from functools import partial
 import torch
 import transformers
 
+from tests.kit.mtp import PlainMtp
 from tests.kit.tiny import (
     EOS,
     IMAGE,
     SPECIAL_TOKENS,
     TEMPLATE,
+    VOCAB_SIZE,
     WIDTH,
     roughen,
     sizes,
@@ -45,6 +47,41 @@ LLAMA4 = {
     "attn_scale": 0.3,
     "rope_parameters": LLAMA3_ROTARY,
 }
+MISTRAL4 = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 14,
+    "kv_lora_rank": 18,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 8,
+    "head_dim": 14,
+    "v_head_dim": 10,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 1.5,
+    "rope_parameters": MINISTRAL3_ROTARY | {"attention_factor": 1.0},
+}
+INKLING = {
+    "unpadded_vocab_size": VOCAB_SIZE - 4,
+    "swa_num_attention_heads": 6,
+    "swa_num_key_value_heads": 3,
+    "swa_head_dim": 10,
+    "local_layer_ids": [0, 1, 2, 4, 5, 6],
+    "sliding_window_size": 6,
+    "d_rel": 5,
+    "rel_extent": 9,
+    "log_scaling_n_floor": 5,
+    "log_scaling_alpha": 0.5,
+    "mlp_layer_types": ["dense"] * 2 + ["sparse"] * 6,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "route_scale": 2.0,
+    "logits_mup_width_multiplier": 1.5,
+}
+NUM_MTP_MODULES = 5
 TOWER = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 4, "num_attention_heads": 2}
 
 
@@ -160,11 +197,33 @@ def write_llama4(folder):
     return _write(folder, config, processor)
 
 
+def write_inkling(folder, **changes):
+    config = transformers.InklingConfig(
+        text_config=sizes(**INKLING | changes),
+        vision_config={"patch_size": 8, "n_layers": 2},
+        audio_config={"n_mel_bins": 2, "mel_vocab_size": 2},
+        mtp_config={"num_nextn_predict_layers": NUM_MTP_MODULES, "local_layer_ids": [0, 2, 4]},
+        image_token_id=IMAGE,
+        audio_token_id=IMAGE + 1,
+    )
+    marks = "unused_200054", "unused_200053", "content_image", "content_audio_input"
+    processor = transformers.InklingProcessor(
+        transformers.InklingFeatureExtractor(),
+        transformers.InklingImageProcessor(size={"height": 8, "width": 8}),
+        _words(*(f"<|{mark}|>" for mark in marks)),
+        TEMPLATE.replace("<image>", "<|content_image|><|unused_200054|>"),
+    )
+    _write(folder, config, processor)
+    PlainMtp(transformers.InklingForConditionalGeneration.from_pretrained(folder)).write(folder)
+    return folder
+
+
 def _text(model_type, **changes):
     return partial(write_text_model, model_type=model_type, **changes)
 
 
 TEXT = {
+    "inkling_text": _text("inkling_text", **INKLING),
     "llama": _text("llama", rope_parameters=LLAMA3_ROTARY, max_shard_size="50KB"),
     "llama4_text": _text("llama4_text", **LLAMA4, num_experts_per_tok=2, use_qk_norm=False),
     "ministral": _text(
@@ -172,15 +231,20 @@ TEXT = {
     ),
     "ministral3": _text("ministral3", rope_parameters=MINISTRAL3_ROTARY),
     "mistral": _text("mistral", sliding_window=6, dtype=torch.float16),
+    "mistral4": _text("mistral4", **MISTRAL4),
     "qwen2": _text("qwen2", **LATE_WINDOW, dtype=torch.bfloat16),
     "qwen3": _text("qwen3", **LATE_WINDOW),
     "qwen3_moe": _text("qwen3_moe", **EXPERTS, norm_topk_prob=True, mlp_only_layers=[2]),
 }
 VISION = {
     "idefics3": write_idefics3,
+    "inkling_mm_model": write_inkling,
     "llama4": write_llama4,
     "llava": partial(write_pixtral, model_type="llava"),
     "mistral3": partial(write_pixtral, max_shard_size="50KB"),
+    "mistral3_latent": partial(
+        write_pixtral, text=MISTRAL4 | {"model_type": "mistral4", "n_shared_experts": 1}
+    ),
     "qwen2_5_vl": partial(write_qwen_vl, model_type="qwen2_5_vl"),
     "qwen3_vl": partial(write_qwen_vl, model_type="qwen3_vl"),
     "qwen3_vl_moe": partial(write_qwen_vl, model_type="qwen3_vl_moe", text=EXPERTS),

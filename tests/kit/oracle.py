@@ -9,6 +9,8 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
+from tests.kit.tiny import causal_lm_class
+
 NEAR_TIE = 0.005
 
 
@@ -26,9 +28,10 @@ class Oracle:
 
     def __init__(self, name, **image_settings):
         self._settings = image_settings
-        self._sees = hasattr(transformers.AutoConfig.from_pretrained(name), "vision_config")
-        kind = "AutoModelForImageTextToText" if self._sees else "AutoModelForCausalLM"
-        self.model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+        config = transformers.AutoConfig.from_pretrained(name)
+        self._sees = hasattr(config, "vision_config")
+        kind = transformers.AutoModelForImageTextToText if self._sees else causal_lm_class(config)
+        self.model = kind.from_pretrained(name, dtype=torch.float32)
         self.processor = transformers.AutoProcessor.from_pretrained(name)
 
     @property
@@ -49,7 +52,10 @@ class Oracle:
             [{"role": "user", "content": content}], add_generation_prompt=True
         )
         images = [Image.open(io.BytesIO(part)) for part in parts if isinstance(part, bytes)]
-        inputs = self.processor(images or None, text, return_tensors="pt", **self._settings)
+        settings = dict(self._settings)
+        if edge := settings.pop("longest_edge", None):  # Eyrie's own, for one image of Inkling's
+            settings["rescale_image_frac"] = edge / max(images[0].size)
+        inputs = self.processor(images or None, text, return_tensors="pt", **settings)
         return inputs.to(torch.float32)
 
     @torch.no_grad()
@@ -70,7 +76,12 @@ class Oracle:
         logits = self.model(**inputs).logits[0]
         for hook in hooks:
             hook.remove()
-        return logits, hidden_states
+        return self.padded(logits), hidden_states
+
+    def padded(self, logits):
+        """transformers cuts off the logits of a vocabulary's padding, and Eyrie rules them out."""
+        num_padding = self.model.config.get_text_config().vocab_size - logits.shape[-1]
+        return torch.nn.functional.pad(logits, (0, num_padding), value=-torch.inf)
 
     @cache  # noqa: B019 - an oracle lives as long as the tests do
     def greedy(self, parts, max_tokens):

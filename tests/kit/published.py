@@ -117,3 +117,46 @@ LLAMA_4_SCOUT = {
         "rope_theta": 10000,
     },
 }
+INKLING = {
+    "model_type": "inkling_mm_model",
+    "eos_token_id": 200006,
+    "text_config": {
+        "model_max_length": 1048576,
+        "vocab_size": 201024,
+        "unpadded_vocab_size": 200058,
+        "hidden_size": 6144,
+        "num_hidden_layers": 66,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "swa_num_attention_heads": 64,
+        "swa_num_key_value_heads": 16,
+        "local_layer_ids": [number for number in range(66) if number % 6 != 5],
+        "log_scaling_n_floor": 128000,
+        "sconv_kernel_size": 4,
+        "dense_mlp_idx": 2,
+        "dense_intermediate_size": 24576,
+        "intermediate_size": 3072,
+        "use_sconv": True,
+        "final_logit_softcapping": None,
+    },
+    "vision_config": {"vision_encoder_type": "hmlp", "decoder_dmodel": 6144, "n_layers": 4},
+    "audio_config": {"decoder_dmodel": 6144, "n_mel_bins": 80, "mel_vocab_size": 16},
+    "mtp_config": {
+        "num_nextn_predict_layers": 8,
+        "chain_hidden_post_norm": False,
+        "local_layer_ids": [0, 2, 4, 5, 6, 7],
+    },
+}
+INKLING_SMALL = INKLING | {
+    "text_config": INKLING["text_config"]
+    | {
+        "hidden_size": 4096,
+        "num_hidden_layers": 42,
+        "num_attention_heads": 32,
+        "swa_num_attention_heads": 32,
+        "swa_num_key_value_heads": 8,
+        "local_layer_ids": [number for number in range(42) if number % 6 != 5],
+        "dense_intermediate_size": 16384,
+        "intermediate_size": 2048,
+    }
+}

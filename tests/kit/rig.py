@@ -24,6 +24,7 @@ from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.deploy.engine.replies import Reply, join
 from eyrie.deploy.media.urls import to_data_url
 from eyrie.models.drafters.chain import EagleDrafter
+from eyrie.models.drafters.mtp import MtpDrafter
 from eyrie.models.kv_cache import AttentionRange
 from tests.kit.tiny import VOCAB_SIZE
 
@@ -108,6 +109,8 @@ class Rig:
                     lambda _, r: self.draft_logits.append(r[0]),
                 )
                 compare_fused_drafter(worker.drafter)
+            if isinstance(worker.drafter, MtpDrafter):
+                _watch(worker.drafter.head, "logits", lambda _, r: self.draft_logits.append(r))
 
     def add(self, *parts, **options):
         request = admit(self.input_processor, *parts, **options)
@@ -120,6 +123,12 @@ class Rig:
         for result in [result for command in commands for result in self.pipeline.run(command)]:
             self.outputs += self.scheduler.apply(result)
         return bool(commands)
+
+    def lose_workers(self):
+        for worker in self.pipeline.by_address.values():
+            worker.forget()
+            worker.resize_kv(self.plan.scheduler_config.num_pages)
+        self.outputs += self.scheduler.reset()
 
     def run(self):
         while self.step():
@@ -203,7 +212,7 @@ class Scripted:
     num_speculative_tokens: int = 3
     name = "scripted"
     aux_layer_ids = (2, 4, 5)
-    kv_size_per_token = 0
+    kv_size_per_token, lookahead = 0, 1
     attention_range = AttentionRange(window=1)
 
     def load(self, backend, num_pages, page_size):

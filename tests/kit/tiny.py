@@ -66,10 +66,16 @@ def write_llama(folder, **changes):
     return write_text_model(folder, "llama", **changes)
 
 
+def causal_lm_class(config):
+    """transformers' auto class lacks Mistral 4."""
+    known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return known.get(type(config), None) or transformers.Mistral4ForCausalLM
+
+
 def write_text_model(folder, model_type, dtype=torch.float32, max_shard_size="1GB", **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **sizes(**changes))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = causal_lm_class(config)._from_config(config)
     roughen(model).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     words = tokenizer()
     words.chat_template = TEMPLATE
@@ -112,8 +118,11 @@ def roughen(model):
             parameter.data += 0.1 * torch.randn_like(parameter)
         else:
             parameter.data.normal_(std=0.15)
+    for name, buffer in model.named_buffers():
+        if name.endswith("bias"):
+            buffer.normal_(std=0.15)
     model.get_input_embeddings().weight.data *= 16  # else greedy text soon repeats one token
-    if not model.config.tie_word_embeddings:
+    if not getattr(model.config, "tie_word_embeddings", False):
         # So that no greedy answer is too short to show a fault.
         model.get_output_embeddings().weight.data[EOS] = 0
     return model

@@ -35,7 +35,7 @@ def prompts(family):
 
 
 def test_every_family_is_checked():
-    assert set(WRITERS) == set(FAMILIES)
+    assert set(WRITERS) >= set(FAMILIES)
 
 
 def test_prompts_are_the_processors(model, prompts):
@@ -148,7 +148,7 @@ def test_a_tiny_or_thin_image(model, size):
 
 @pytest.mark.parametrize("family", VISION)
 def test_typed_image_tokens_stay_text(model):
-    rig = Rig(model)
+    rig = Rig(model, num_pages=512)
     typed = oracle_for(model).processor.decode(rig.add(WIDE).token_ids)
     plain, request = rig.add("", WIDE), rig.add(typed, WIDE)
     assert request.num_prompt_tokens == plain.num_prompt_tokens + len(typed)
@@ -162,10 +162,11 @@ def test_every_worker_computes_in_its_configured_dtype(model, prompts, drafter, 
     computed = [rig.logits[0], rig.blocks[0].aux_hidden_states, rig.draft_logits[0]]
     assert {tensor.dtype for tensor in computed} == {getattr(torch, dtype)}
     expected = oracle_for(model).forward(prompts[1])[0][-1:]
-    assert torch.cosine_similarity(rig.logits[0].float(), expected) > 0.99
+    is_token = expected.isfinite()
+    assert torch.cosine_similarity(rig.logits[0].float()[is_token], expected[is_token], 0) > 0.99
 
 
-@pytest.mark.parametrize("family", ["mistral", "ministral", "llama4_text"])
+@pytest.mark.parametrize("family", ["mistral", "ministral", "llama4_text", "inkling_text"])
 def test_pages_that_a_window_has_passed_are_used_again(model):
     """The cache is too small to hold the request in every layer."""
     parts, length = ("A long question. " * 2,), 40

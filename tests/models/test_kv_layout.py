@@ -3,7 +3,7 @@
 import pytest
 
 from eyrie.models.device import DeviceConfig
-from eyrie.models.kv_cache import AttentionRange, HeadShape, KVCacheSpec
+from eyrie.models.kv_cache import AttentionRange, ConvShape, HeadShape, KVCacheSpec
 from eyrie.models.kv_layout import KVLayout
 
 HEADS = HeadShape(4, 2, 8)
@@ -51,3 +51,14 @@ def test_layers_share_one_table_if_a_stage_cut_would_waste_half_of_each_page():
     ranges = [FULL] * 8 + [WINDOW] * 8
     assert choose(ranges).group_ranges == (FULL, WINDOW)
     assert choose(ranges, cuts=[8]).group_ranges == (FULL,)
+
+
+def test_groups_of_unequal_layers_share_pools_and_repay_their_overhead():
+    """Inkling's layers, on sixteen stages."""
+    local = KVCacheSpec(HeadShape(64, 16, 128), AttentionRange(512), conv=ConvShape(16384, 4))
+    full = KVCacheSpec(HeadShape(64, 8, 128), conv=ConvShape(14336, 4))
+    edges = [round(66 * n / 16) for n in range(17)]
+    stages = list(map(range, edges, edges[1:]))
+    layout = KVLayout.choose(([local] * 5 + [full]) * 11, stages)
+    assert len(layout.group_ranges) == 6
+    assert {layout.slot_size(layers) for layers in stages} == {local.size_per_token}

@@ -37,10 +37,12 @@ class Matrix(Structure):
 class Cache(Structure):
     _fields_ = _fields(
         pool=c_void_p,
+        page_stride=c_int64,
         page_size=c_int64,
         num_heads=c_int64,
         num_kv_heads=c_int64,
         head_dim=c_int64,
+        latent_size=c_int64,
         window=c_int64,
         block=c_int64,
         is_causal=c_int64,
@@ -57,6 +59,10 @@ class Batch(Structure):
         num_tiles=c_int64,
         num_tokens=c_int64,
     )
+
+
+class RelativeBias(Structure):
+    _fields_ = _fields(rows=c_void_p, extent=c_int64)
 
 
 class RopeConfig(Structure):
@@ -133,11 +139,12 @@ _ATTENDING = POINTER(Cache), POINTER(Batch)
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "resize_thread_pool": (c_int64,),
     "matmul": (POINTER(Matrix), c_void_p, c_int64, c_void_p, c_void_p),
+    "batched_matmul": (POINTER(Matrix), c_int64, c_void_p, c_int64, c_void_p),
     "rms_norm": (c_void_p, c_void_p, c_double, c_int64, c_int64, c_void_p),
     "layer_norm": (c_void_p, c_void_p, c_void_p, c_double, c_int64, c_int64, c_void_p),
     "silu_and_mul": (c_void_p, c_int64, c_int64, c_void_p),
     "gelu": (c_void_p, c_int64, c_int64, c_void_p),
-    "store_and_attend": (*_ATTENDING, c_void_p, c_void_p, c_void_p, c_void_p),
+    "store_and_attend": (*_ATTENDING, POINTER(RelativeBias), *[c_void_p] * 4),
     "compute_cos_sin": (POINTER(RopeConfig), c_void_p, c_int64, POINTER(CosSinBuffers)),
     "rope_and_attend": (
         *_ATTENDING,

@@ -2,11 +2,12 @@
 
 from array import array
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
-from eyrie.models.attention import QKV, HeadNorms, Span
+from eyrie.models.attention import QKV, AttentionInputs, HeadNorms, Span, list_conv_slots
 from eyrie.models.backends.cpu import abi
 from eyrie.models.backends.cpu.abi import Batch, Cache, address, library, tile_queries
 from eyrie.models.kv_cache import PagedKV
@@ -31,10 +32,11 @@ def make_batch(spans: Sequence[Span], queries_per_kv: int, num_pages: int, page_
     return batch
 
 
-def cache_struct(kv: PagedKV, layer: int) -> Cache:
+def cache_struct(kv: PagedKV, layer: int, scale: float | None = None) -> Cache:
     pool, (window, block) = kv.pools[layer], kv.attention_ranges[layer]
-    shape, scale = (kv.page_size, *kv.heads), kv.heads.head_dim**-0.5
-    return Cache(address(pool, *pool.shape), *shape, window or 0, block or 0, 1, scale)
+    pages = address(pool[0], *pool.shape[1:]), kv.page_size * pool.stride(0), kv.page_size
+    scale = scale or kv.heads.head_dim**-0.5
+    return Cache(*pages, *kv.heads, kv.latent_size, window or 0, block or 0, 1, scale)
 
 
 def norms_struct(norms: HeadNorms | None, head_dim: int) -> abi.HeadNormParams:
@@ -52,11 +54,15 @@ class CpuAttentionMetadata:
     """The C kernels order each page by head, so no other backend can read their pools."""
 
     def __init__(self, kv: PagedKV, spans: Sequence[Span]) -> None:
-        self.kv = kv
+        self.kv, self._spans = kv, spans
         self.batch = make_batch(spans, kv.heads.queries_per_kv, kv.num_pages, kv.page_size)
         self.shape = self.batch.num_tokens, kv.heads.num_qkv_heads, kv.heads.head_dim
         positions = [mrope_positions(span.start, span.end, span.grids) for span in spans]
         self.positions = kv.device_config.indices(np.concatenate(positions))
+
+    @cached_property
+    def conv_slots(self) -> Tensor:
+        return self.kv.device_config.indices(list_conv_slots(self.kv, self._spans))
 
     def attend(self, layer: int, qkv: QKV) -> Tensor:
         """The kernel rotates `qkv.heads` in place."""
@@ -65,4 +71,20 @@ class CpuAttentionMetadata:
         cos_sin = cos_sin_struct(qkv.cos_sin, *self.shape)
         out = qkv.heads.new_empty(self.batch.num_tokens, num_heads * head_dim)
         library().rope_and_attend(cache, self.batch, norms, cos_sin, heads, out.data_ptr())
+        return out
+
+    def store_and_attend(self, layer: int, inputs: AttentionInputs) -> Tensor:
+        (num_heads, num_kv_heads, head_dim), count = self.kv.heads, self.batch.num_tokens
+        queries, keys = inputs.queries.contiguous(), inputs.keys.contiguous()
+        values = keys if inputs.values is None else inputs.values.contiguous()
+        bias = abi.RelativeBias()
+        if (rows := inputs.relative_bias) is not None:
+            bias = abi.RelativeBias(address(rows, count, num_heads, rows.shape[2]), rows.shape[2])
+        out = queries.new_empty(count, num_heads * self.kv.value_dim)
+        library().store_and_attend(
+            *(cache_struct(self.kv, layer, inputs.scale), self.batch, bias),
+            address(queries, count, num_heads, head_dim),
+            *(address(part, count, num_kv_heads, head_dim) for part in (keys, values)),
+            out.data_ptr(),
+        )
         return out

@@ -10,7 +10,7 @@ from eyrie.models.backends.cpu import elementwise, sampling
 from eyrie.models.backends.cpu.attention import CpuAttentionMetadata
 from eyrie.models.backends.cpu.draft_chain import CpuFusedDrafter
 from eyrie.models.backends.cpu.fused_layers import FusedLayers
-from eyrie.models.backends.cpu.linear import WEIGHT_DTYPES, PackedLinear
+from eyrie.models.backends.cpu.linear import WEIGHT_DTYPES, PackedHeadLinear, PackedLinear
 from eyrie.models.backends.cpu.rope import CpuRope
 from eyrie.models.backends.interface import DenseDrafter, DenseLayer, FusedDrafter, Layers, Linear
 from eyrie.models.backends.reference.backend import ReferenceBackend
@@ -48,6 +48,9 @@ class CpuBackend(ReferenceBackend):
         return PackedLinear(
             weight, bias, may_round_inputs=self.device_config.quantization == "int8"
         )
+
+    def make_head_linear(self, weight: Tensor) -> Linear:
+        return PackedHeadLinear(weight.to(self.weight_dtype(weight.dtype)))
 
     def fuse_layers(self, layers: Sequence[DenseLayer], kv: PagedKV) -> Layers | None:
         return FusedLayers(layers, kv)

@@ -60,3 +60,20 @@ class PackedLinear:
         ordered = halves.permute((0, 3, 2, 1) if halves.dtype == torch.bfloat16 else (0, 3, 1, 2))
         self._tensors.append(panels := allocate(ordered.shape, ordered.dtype).copy_(ordered))
         return panels.data_ptr(), panels[0].nbytes
+
+
+class PackedHeadLinear:
+    """A `PackedLinear` for each head, all in one call."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._linears = [PackedLinear(matrix, None) for matrix in weight]
+        self._matrices = (abi.Matrix * len(weight))(*(each.matrix for each in self._linears))
+        self._shape = weight.shape
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        (num_heads, out_features, in_features), count = self._shape, len(heads)
+        by_head = heads.transpose(0, 1).contiguous()
+        given = abi.address(by_head, num_heads, count, in_features)
+        out = heads.new_empty(num_heads, count, out_features)
+        abi.library().batched_matmul(self._matrices, num_heads, given, count, out.data_ptr())
+        return out.transpose(0, 1)

@@ -11,7 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from eyrie.models.attention import Span
-from eyrie.models.backends.cpu.abi import Cache, address, library
+from eyrie.models.backends.cpu.abi import Cache, RelativeBias, address, library
 from eyrie.models.backends.cpu.attention import make_batch
 from eyrie.models.backends.cpu.elementwise import gelu, layer_norm
 from eyrie.models.backends.interface import Kernel
@@ -47,13 +47,14 @@ def attend_unmasked(queries: Tensor, keys: Tensor, values: Tensor, scale: float)
     count, num_heads, length, head_dim = queries.shape
     each = -(-length // _PAGE)  # pages for an image
     pool = make_pool((count, each, num_heads, 2, _PAGE, head_dim), torch.float32, keys.device)
-    cache = Cache(pool.data_ptr(), _PAGE, num_heads, num_heads, head_dim, is_causal=0, scale=scale)
+    shape = pool.stride(1), _PAGE, num_heads, num_heads, head_dim
+    cache = Cache(pool.data_ptr(), *shape, is_causal=0, scale=scale)
     spans = [Span(0, length, range(n * each, (n + 1) * each)) for n in range(count)]
     batch = make_batch(spans, 1, count * each, _PAGE)
     inputs = [part.transpose(1, 2).contiguous() for part in (queries, keys, values)]
     out = torch.empty_like(inputs[0])
     given = (address(part, count, length, num_heads, head_dim) for part in inputs)
-    library().store_and_attend(cache, batch, *given, out.data_ptr())
+    library().store_and_attend(cache, batch, RelativeBias(), *given, out.data_ptr())
     return out
 
 

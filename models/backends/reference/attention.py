@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eyrie.models.attention import QKV, Span
+from eyrie.models.attention import QKV, AttentionInputs, Span, list_conv_slots
 from eyrie.models.backends.reference.rope import apply_rope
 from eyrie.models.kv_cache import AttentionRange, PagedKV
 from eyrie.models.rope import mrope_positions
@@ -23,6 +24,7 @@ class _Group:
     tokens: Tensor  # [spans * length], indices into the packed batch
     context: Tensor  # [spans * context], slots
     mask: Tensor  # [spans, 1, length, context], added to the scores
+    query_offsets: Tensor  # [spans, length], each token's place in its context
 
 
 class ReferenceAttentionMetadata:
@@ -30,29 +32,46 @@ class ReferenceAttentionMetadata:
 
     def __init__(self, kv: PagedKV, spans: Sequence[Span]) -> None:
         self.kv, self._device_config, self._page_size = kv, kv.device_config, kv.page_size
+        self._spans = spans
         positions = [mrope_positions(span.start, span.end, span.grids) for span in spans]
-        slots = [self._slots(span, np.arange(span.start, span.end)) for span in spans]
+        slots = [span.slots(np.arange(span.start, span.end), kv.page_size) for span in spans]
         self.positions = self._device_config.indices(np.concatenate(positions))
         self._new_slots = self._device_config.indices(np.concatenate(slots))
         self._groups_for = {
             each: self._groups(spans, each) for each in {*kv.attention_ranges.values()}
         }
 
+    @cached_property
+    def conv_slots(self) -> Tensor:
+        return self._device_config.indices(list_conv_slots(self.kv, self._spans))
+
     def attend(self, layer: int, qkv: QKV) -> Tensor:
-        pool, groups = self.kv.pools[layer], self._groups_for[self.kv.attention_ranges[layer]]
         queries, keys_values = apply_rope(qkv)
-        pool.index_copy_(0, self._new_slots, keys_values)
-        if len(groups) == 1:
-            return _attend_group(pool, groups[0], queries)
-        attended = queries.new_empty(queries.shape).flatten(1)
-        for group in groups:
-            attended[group.tokens] = _attend_group(pool, group, queries[group.tokens])
+        keys, values = keys_values.chunk(2, 1)
+        scale = self.kv.heads.head_dim**-0.5
+        return self.store_and_attend(layer, AttentionInputs(queries, keys, values, scale))
+
+    def store_and_attend(self, layer: int, inputs: AttentionInputs) -> Tensor:
+        queries, keys, values, _, _ = inputs
+        stored = keys if values is None else torch.cat([keys, values], 1)
+        self.kv.pools[layer].index_copy_(0, self._new_slots, stored)
+        attended = queries.new_empty(len(queries), self.kv.heads.num_heads * self.kv.value_dim)
+        for group in self._groups_for[self.kv.attention_ranges[layer]]:
+            attended[group.tokens] = self._attend_group(layer, group, inputs)
         return attended
 
-    def _slots(self, span: Span, positions: np.ndarray) -> np.ndarray:
-        page, within = np.divmod(positions, self._page_size)
-        slots: np.ndarray = np.asarray(span.pages)[page] * self._page_size + within
-        return slots
+    def _attend_group(self, layer: int, group: _Group, inputs: AttentionInputs) -> Tensor:
+        (num_spans, _, length, context_len), mask = group.mask.shape, group.mask
+        context = self.kv.pools[layer].index_select(0, group.context)
+        context = context.unflatten(0, (num_spans, context_len)).transpose(1, 2)
+        keys, values = (context, context) if self.kv.latent_size else context.chunk(2, 1)
+        queries = inputs.queries[group.tokens].unflatten(0, (num_spans, length)).transpose(1, 2)
+        if inputs.relative_bias is not None:
+            mask = mask + _bias_by_key(inputs.relative_bias, group)
+        attended = F.scaled_dot_product_attention(
+            queries, keys, values, mask, scale=inputs.scale, enable_gqa=True
+        )
+        return attended[..., : self.kv.value_dim].transpose(1, 2).reshape(num_spans * length, -1)
 
     def _groups(self, spans: Sequence[Span], attention_range: AttentionRange) -> list[_Group]:
         buckets = defaultdict(list)
@@ -65,18 +84,20 @@ class ReferenceAttentionMetadata:
 
     def _group(self, members: list[tuple[Span, int, np.ndarray]]) -> _Group:
         context_len = max(span.end - earliest[0] for span, _, earliest in members)
-        tokens, context, is_visible = [], [], []
+        tokens, context, query_offsets, is_visible = [], [], [], []
         for span, offset, earliest in members:
             keys, queries = earliest[0] + np.arange(context_len), np.arange(span.start, span.end)
             tokens.append(offset + np.arange(span.length))
             # Padding repeats the span's last slot: an unwritten one might hold a NaN.
-            context.append(self._slots(span, np.minimum(keys, span.end - 1)))
+            context.append(span.slots(np.minimum(keys, span.end - 1), self._page_size))
+            query_offsets.append(queries - earliest[0])
             is_visible.append((earliest[:, None] <= keys) & (keys <= queries[:, None]))
         mask = np.where(np.stack(is_visible)[:, None], 0.0, -np.inf)
         return _Group(
             self._device_config.indices(np.concatenate(tokens)),
             self._device_config.indices(np.concatenate(context)),
             self._device_config.send(torch.from_numpy(mask).to(self._device_config.dtype)),
+            self._device_config.indices(np.stack(query_offsets)),
         )
 
 
@@ -92,11 +113,10 @@ def _earliest_keys(span: Span, attention_range: AttentionRange) -> np.ndarray:
     )
 
 
-def _attend_group(pool: Tensor, group: _Group, queries: Tensor) -> Tensor:
-    num_spans, _, length, context_len = group.mask.shape
-    head_dim = queries.shape[-1]
-    context = pool.index_select(0, group.context).view(num_spans, context_len, -1, head_dim)
-    keys, values = context.transpose(1, 2).chunk(2, 1)
-    queries = queries.view(num_spans, length, -1, head_dim).transpose(1, 2)
-    attended = F.scaled_dot_product_attention(queries, keys, values, group.mask, enable_gqa=True)
-    return attended.transpose(1, 2).reshape(num_spans * length, -1)
+def _bias_by_key(by_distance: Tensor, group: _Group) -> Tensor:
+    """From [tokens, heads, extent] to [spans, heads, length, context]."""
+    _, num_heads, extent = by_distance.shape
+    own = F.pad(by_distance[group.tokens], (0, 1)).view(*group.query_offsets.shape, num_heads, -1)
+    keys = torch.arange(group.mask.shape[-1], device=own.device)
+    distances = (group.query_offsets[:, None, :, None] - keys).clamp(0, extent)
+    return own.transpose(1, 2).gather(-1, distances.expand(-1, num_heads, -1, -1))

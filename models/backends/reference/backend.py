@@ -79,6 +79,10 @@ class ReferenceBackend:
             return partial(F.linear, weight=put(weight.contiguous()), bias=bias)
         return self._make_quantized_linear(weight.map(lambda t: t.contiguous().to(device)), bias)
 
+    def make_head_linear(self, weight: Tensor) -> Linear:
+        transposed = self.device_config.put(weight.contiguous()).mT
+        return lambda heads: torch.bmm(heads.transpose(0, 1), transposed).transpose(0, 1)
+
     def make_experts(self, matrices: Iterable[ExpertMatrices], num_experts: int) -> Experts:
         return SeparateExperts(matrices, self)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from eyrie.models.attention import QKV
 from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import HeadShape
-from eyrie.models.rope import Axis, CosSin, RopeSpec
+from eyrie.models.rope import Axis, CosSin, RopeSpec, rotate
 
 
 class ReferenceRope:
@@ -24,8 +24,7 @@ class ReferenceRope:
         angles = positions.index_select(1, self._axes)[:, None] * self._frequencies
         scale: Tensor | float = self._spec.scale
         if scaling := self._spec.query_scaling:
-            periods = (positions[:, Axis.INDEX, None, None] + scaling.offset) // scaling.period
-            scale = scale * (1 + self._is_query * scaling.rate * periods.log1p())
+            scale = scale * torch.where(self._is_query, scaling.at(positions), 1.0)
         cos = torch.where(self._is_rotated, angles.cos() * scale, 1.0)
         sin = torch.where(self._is_rotated, angles.sin() * scale, 0.0)
         return self._device_config.put(cos), self._device_config.put(sin)
@@ -41,6 +40,6 @@ def apply_rope(qkv: QKV) -> tuple[Tensor, Tensor]:
         queries = torch.rms_norm(queries, [head_dim], norms.query_scale, norms.eps)
         keys = torch.rms_norm(keys, [head_dim], norms.key_scale, norms.eps)
         heads = torch.cat([queries, keys, values], 1)
-    heads = torch.addcmul(heads * cos, heads.roll(head_dim // 2, -1), sin)
+    heads = rotate(heads, cos, sin)
     queries, keys_values = heads.split_with_sizes([num_queries, 2 * num_keys], 1)
     return queries, keys_values

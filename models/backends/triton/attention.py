@@ -5,11 +5,12 @@ from itertools import accumulate, chain
 from typing import TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from eyrie.models.attention import QKV, Span
-from eyrie.models.backends.triton.kernels.paged_attention import Tile, TileShape, attend
-from eyrie.models.backends.triton.kernels.rope import rope_and_store
+from eyrie.models.attention import QKV, AttentionInputs, Span, list_conv_slots
+from eyrie.models.backends.triton.kernels.paged_attention import Tile, TileShape, Work, attend
+from eyrie.models.backends.triton.kernels.rope import rope_and_store, store
 from eyrie.models.kv_cache import PagedKV
 from eyrie.models.rope import Axis, mrope_positions
 
@@ -17,7 +18,7 @@ Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 def pack_metadata(kv: PagedKV, spans: Sequence[Span], size: int) -> np.ndarray:
-    """Positions, slots and tiles, each padded to `size` entries, and then every span's pages."""
+    """Positions, slots, convolutions' slots and tiles, each padded to `size`, and all pages."""
     offsets = list(accumulate((span.length for span in spans), initial=0))
     first_pages = list(accumulate((len(span.pages) for span in spans), initial=0))
     step = TileShape.choose(kv.heads, size).tile_tokens
@@ -26,8 +27,8 @@ def pack_metadata(kv: PagedKV, spans: Sequence[Span], size: int) -> np.ndarray:
         for span, offset, first_page in zip(spans, offsets, first_pages, strict=False)
         for at in range(0, span.length, step)
     ]
-    array = np.zeros(metadata_length(size, first_pages[-1]), np.int32)
-    positions, slots, tiles, pages = _sections(array, size)
+    array = np.zeros(metadata_length(kv, size, first_pages[-1]), np.int32)
+    positions, slots, conv_slots, tiles, pages = _sections(kv, array, size)
     tiles[: len(work)] = np.reshape(work, (-1, tiles.shape[1]))
     pages[:] = list(chain.from_iterable(span.pages for span in spans))
 
@@ -36,6 +37,9 @@ def pack_metadata(kv: PagedKV, spans: Sequence[Span], size: int) -> np.ndarray:
     page, within = np.divmod(index, kv.page_size)
     slots[: len(index)] = pages[first_page + page] * kv.page_size + within
     slots[len(index) :] = -1
+    conv_slots[:] = kv.padding_slot
+    if kv.conv.kernel_size and spans:
+        conv_slots[: len(index)] = list_conv_slots(kv, spans)
     positions[: len(index)] = index[:, None]
     for span, offset in zip(spans, offsets, strict=False):
         if span.grids:
@@ -45,30 +49,38 @@ def pack_metadata(kv: PagedKV, spans: Sequence[Span], size: int) -> np.ndarray:
     return array
 
 
-def metadata_length(size: int, num_pages: int) -> int:
-    return size * (len(Axis) + 1 + len(Tile._fields)) + num_pages
+def metadata_length(kv: PagedKV, size: int, num_pages: int) -> int:
+    return size * sum(_widths(kv)) + num_pages
 
 
 class TritonAttentionMetadata:
     """Views of a `pack_metadata` array on the GPU. The host never needs to read its contents."""
 
     def __init__(self, kv: PagedKV, packed: Tensor, size: int) -> None:
-        self.kv, self._shape = kv, TileShape.choose(kv.heads, size)
-        self.positions, self._slots, self._tiles, self._pages = _sections(packed, size)
+        self.positions, self._slots, self.conv_slots, tiles, pages = _sections(kv, packed, size)
+        self.kv, self._work = kv, Work(tiles, pages, TileShape.choose(kv.heads, size))
 
     def attend(self, layer: int, qkv: QKV) -> Tensor:
-        pool, attention_range = self.kv.pools[layer], self.kv.attention_ranges[layer]
-        queries, page_size = rope_and_store(qkv, pool, self._slots), self.kv.page_size
-        return attend(
-            queries, pool, self._tiles, self._pages, page_size, attention_range, self._shape
-        )
+        queries = rope_and_store(qkv, self.kv.pools[layer], self._slots)
+        return attend(queries, self.kv, layer, self._work, self.kv.heads.head_dim**-0.5)
+
+    def store_and_attend(self, layer: int, inputs: AttentionInputs) -> Tensor:
+        queries, keys, values, scale, relative_bias = inputs
+        stored = keys if values is None else torch.cat([keys, values], 1)
+        store(stored, self.kv.pools[layer], self._slots)
+        return attend(queries, self.kv, layer, self._work, scale, relative_bias)
 
 
-def _sections(packed: Array, size: int) -> tuple[Array, Array, Array, Array]:
-    slots, tiles, pages = size * len(Axis), size * (len(Axis) + 1), metadata_length(size, 0)
+def _widths(kv: PagedKV) -> tuple[int, ...]:
+    return len(Axis), 1, kv.conv.kernel_size, len(Tile._fields)
+
+
+def _sections(kv: PagedKV, packed: Array, size: int) -> tuple[Array, Array, Array, Array, Array]:
+    slots, conv_slots, tiles, pages = (size * width for width in accumulate(_widths(kv)))
     return (
         packed[:slots].reshape(size, -1),
-        packed[slots:tiles],
+        packed[slots:conv_slots],
+        packed[conv_slots:tiles].reshape(size, kv.conv.kernel_size),
         packed[tiles:pages].reshape(size, -1),
         packed[pages:],
     )

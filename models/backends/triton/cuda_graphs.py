@@ -65,10 +65,8 @@ class _CapturedGraph:
     ) -> None:
         self._size = size
         self._inputs = [each.new_zeros(size, *each.shape[1:]) for each in example_inputs]
-        length = metadata_length(size, _MAX_PAGES)
-        self._buffers = [
-            (kv, self._inputs[0].new_zeros(length, dtype=torch.int32)) for kv in caches
-        ]
+        zeros = partial(self._inputs[0].new_zeros, dtype=torch.int32)
+        self._buffers = [(kv, zeros(metadata_length(kv, size, _MAX_PAGES))) for kv in caches]
         self._fill([[]] * len(caches))  # all padding, so that capturing stores no KV
         metadata = [TritonAttentionMetadata(kv, buffer, size) for kv, buffer in self._buffers]
         run = partial(forward, metadata, *self._inputs)

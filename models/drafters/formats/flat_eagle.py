@@ -7,7 +7,7 @@ from eyrie.models.drafters.chain import EagleDrafter, MultimodalEagleDrafter
 from eyrie.models.drafters.eagle import EagleSpec
 from eyrie.models.drafters.formats.drafter_config import DrafterConfig, parse_layers
 from eyrie.models.errors import CheckpointError
-from eyrie.models.families import llama, llama4, mistral, qwen2
+from eyrie.models.families import llama, llama4, mistral, mistral4, qwen2
 from eyrie.models.spec import DecoderSpec
 
 
@@ -21,6 +21,7 @@ _KINDS = {
     "llama4_text": _Kind(llama4.describe_text, MultimodalEagleDrafter),
     "ministral3": _Kind(mistral.describe, MultimodalEagleDrafter),
     "mistral": _Kind(mistral.describe, MultimodalEagleDrafter),
+    "mistral4": _Kind(mistral4.describe, MultimodalEagleDrafter),
     "qwen2": _Kind(qwen2.describe, EagleDrafter),
 }
 

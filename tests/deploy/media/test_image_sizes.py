@@ -18,7 +18,7 @@ PHOTO = image(7, (176, 128))
 _TILES, _EDGE, _AREA = ({"size": {"longest_edge": n}} for n in (96, 160, 160**2))
 _AREA["size"]["shortest_edge"] = 64
 COSTLY = {"idefics3": _TILES, "smolvlm": _TILES, "llama4": {"max_patches": 16}}
-COSTLY |= {"llava": _EDGE, "mistral3": _EDGE}
+COSTLY |= {"llava": _EDGE, "mistral3": _EDGE, "mistral3_latent": _EDGE, "inkling_mm_model": {}}
 
 
 def rig_for(model, family, **changes):

@@ -32,9 +32,11 @@ _PIXTRAL = {"size": {"longest_edge": 160}}, {"size": {"longest_edge": 128}}
 _QWEN = {"max_pixels": 160**2}, {"size": {"shortest_edge": 64, "longest_edge": 128**2}}
 DETAIL = {
     "idefics3": ({}, {"do_image_splitting": False}),
+    "inkling_mm_model": ({}, {"longest_edge": 120}),
     "llama4": ({}, {"max_patches": 1}),
     "llava": _PIXTRAL,
     "mistral3": _PIXTRAL,
+    "mistral3_latent": _PIXTRAL,
     "qwen2_5_vl": _QWEN,
     "qwen3_vl": _QWEN,
     "qwen3_vl_moe": _QWEN,

@@ -22,7 +22,7 @@ from eyrie.models.loading.weights import Weights
 from eyrie.models.rope import QueryScaling
 from eyrie.models.sampling import SamplingMetadata
 from eyrie.models.spec import DecoderSpec, LayerSpec
-from tests.kit.attention import attention_spec, make_attention
+from tests.kit.attention import WITHOUT_ROPE, attend_without_rope, attention_spec, make_attention
 from tests.kit.drafts import assert_drafts_are_sampled_as_the_target_would
 from tests.kit.matrices import KINDS, random_matrix
 from tests.kit.oracle import assert_same
@@ -208,6 +208,24 @@ def test_a_token_attends_to_the_same_bits_however_its_sequence_is_cut(attention_
         for size in (140, 1, 4, 7)
     )
     assert all(torch.equal(cut, whole) for cut in cuts)
+
+
+@pytest.mark.parametrize("case", WITHOUT_ROPE)
+def test_latent_attention_and_relative_biases_however_a_sequence_is_cut(case):
+    own, other = pages(30, 0), pages(4, 30)
+    whole = [[Span(0, 140, own), Span(0, 9, other)]]
+    attended = attend_without_rope(CPU, *WITHOUT_ROPE[case], whole)
+    assert_same(attended, attend_without_rope(PLAIN, *WITHOUT_ROPE[case], whole))
+    for size in 1, 7:
+        chunks = [[Span(start, size, own)] for start in range(0, 140, size)]
+        assert torch.equal(attend_without_rope(CPU, *WITHOUT_ROPE[case], chunks), attended[:140])
+
+
+def test_each_head_has_its_own_matrix():
+    weight, heads = noise(3, 19, 13).bfloat16(), noise(7, 3, 13)
+    expected = torch.einsum("hoi,thi->tho", weight.float(), heads)
+    for device_config in CPU, PLAIN:
+        assert_same(select_backend(device_config).make_head_linear(weight)(heads), expected)
 
 
 @pytest.mark.parametrize("span", [Span(4, 2, [0]), Span(0, 1, [NUM_PAGES]), Span(0, 1, [-1])])

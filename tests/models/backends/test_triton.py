@@ -16,7 +16,7 @@ from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
 from eyrie.models.quantization.rounding import quantize, round_to_fp8
 from eyrie.models.sampling import SamplingMetadata
-from tests.kit.attention import attention_spec, make_attention
+from tests.kit.attention import WITHOUT_ROPE, attend_without_rope, attention_spec, make_attention
 from tests.kit.drafts import assert_drafts_are_sampled_as_the_target_would
 from tests.kit.matrices import KINDS, random_matrix
 from tests.kit.triton_device import DTYPES, GRAPHED, PLAIN, TRITON, assert_within_rounding
@@ -98,6 +98,18 @@ def test_padded_attention_with_head_norms(heads, dtype):
     assert_attends_as_its_twin(
         replace(GRAPHED, dtype=dtype), MIXED[:2], heads, AttentionRange(), True
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("case", WITHOUT_ROPE)
+def test_padded_latent_attention_and_relative_biases(case, dtype):
+    own, length = pages(20, 0), 17 if case == "wide latent" else 70
+    batches = [[Span(0, length, own)], [Span(0, 1, [30]), Span(length, 2, own)]]
+    attended, expected = (
+        attend_without_rope(device_config, *WITHOUT_ROPE[case], batches, dtype)
+        for device_config in (replace(GRAPHED, dtype=dtype), PLAIN)
+    )
+    assert_within_rounding(attended, expected)
 
 
 CHOICES = {  # among 5 experts

@@ -14,7 +14,8 @@ typedef struct {
     // [pages, kv heads, 2, ...]: keys as [head_dim, page_size], then values as [page_size,
     // head_dim]. Whole vectors are read, so one more must fit after the pool's end.
     float *pool;
-    int64_t page_size, num_heads, num_kv_heads, head_dim;
+    int64_t page_stride, page_size, num_heads, num_kv_heads, head_dim;
+    int64_t latent_size;    // if not zero, only keys are stored, and they begin with the values
     int64_t window, block;  // an `AttentionRange`; zero means none
     int64_t is_causal;
     double scale;
@@ -37,12 +38,19 @@ typedef struct {
     int64_t num_spans, num_tiles, num_tokens;
 } Batch;
 
+// Element n of a query's row is added to its score for the key n positions back.
+typedef struct {
+    const float *rows;  // [tokens, heads, extent], or null
+    int64_t extent;
+} RelativeBias;
+
 typedef struct {
     Cache cache;
     const Batch *batch;
+    RelativeBias bias;
     const float *queries;  // [tokens, query_stride], which begin with [heads, head_dim]
     int64_t query_stride;
-    float *out;  // [tokens, heads, head_dim]
+    float *out;  // [tokens, heads, value_dim]
     int64_t tile_items;  // the items that share a tile's strips
 } AttentionJob;
 
@@ -57,12 +65,15 @@ typedef struct {
     vec sum, weights[RUNS];
     float max_score, rescale;
     int32_t earliest, latest;
+    RelativeBias bias;  // from this query's own row on
 } Softmax;
+
+INLINE int64_t value_dim(const Cache *c) { return c->latent_size ? c->latent_size : c->head_dim; }
 
 static KeyRun run_from(const Cache *c, const int32_t *pages, int64_t head, uint32_t position) {
     uint32_t size = c->page_size, slot = position % size;
-    int64_t dim = c->head_dim, slab = pages[position / size] * c->num_kv_heads + head;
-    float *keys = c->pool + slab * 2 * size * dim;
+    int64_t dim = c->head_dim;
+    float *keys = c->pool + pages[position / size] * c->page_stride + head * 2 * size * dim;
     return (KeyRun){keys + slot, keys + (size + slot) * dim, position, min(LANES, size - slot)};
 }
 
@@ -89,8 +100,18 @@ INLINE void score(const Cache *c, const KeyRun *runs, int first, const float *qu
         UNROLL for (int w = 0; w < WIDE; w++) softmax[q].weights[first + w] = sums[q][w];
 }
 
+static OUTLINED void add_bias(Softmax *s, const KeyRun *runs, int num_runs) {
+    for (int r = 0; r < num_runs; r++) {
+        int32_t distance = s->latest - runs[r].position;  // of the run's first key
+        int64_t stop = min(LANES, distance + 1);
+        for (int64_t k = max(0, distance - s->bias.extent + 1); k < stop; k++)
+            ((float *)s->weights)[r * LANES + k] += s->bias.rows[distance - k] * (float)M_LOG2E;
+    }
+}
+
 // Turns scores into weights. Masked lanes are dropped, since an unwritten slot may hold a NaN.
 static void softmax_block(Softmax *s, const KeyRun *runs, int num_runs) {
+    if (s->bias.rows) add_bias(s, runs, num_runs);
     ivec lanes;
     UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
     vec max_scores = s->max_score;
@@ -118,13 +139,13 @@ static void softmax_block(Softmax *s, const KeyRun *runs, int num_runs) {
 INLINE void accumulate_values(const Cache *c, const KeyRun *runs, int num_runs,
                               const Softmax *softmax, int height, int prefetches, int64_t first,
                               int width, vec *results) {
-    int64_t dim = c->head_dim, stride = divide_up(dim, LANES);
+    int64_t dim = value_dim(c), stride = divide_up(dim, LANES);
     vec sums[STRIP][WIDE];
     UNROLL for (int q = 0; q < height; q++)
         UNROLL for (int w = 0; w < width; w++)
             sums[q][w] = results[q * stride + first + w] * softmax[q].rescale;
     for (int r = 0; r < num_runs; r++) {
-        const float *upcoming = runs[num_runs + r].values - c->page_size * dim;
+        const float *upcoming = runs[num_runs + r].values - c->page_size * c->head_dim;
         for (int64_t k = 0, at = first * LANES; k < runs[r].count; k++, at += dim) {
             vec values[WIDE];
             UNROLL for (int w = 0; w < width; w++) {
@@ -145,7 +166,7 @@ INLINE void attend_strip(const Cache *c, const KeyRun *runs, int num_runs, const
     for (int r = 0; r < num_runs; r += WIDE)
         score(c, runs, r, queries, height, prefetches, softmax);
     for (int q = 0; q < height; q++) softmax_block(softmax + q, runs, num_runs);
-    int64_t at = 0, end = divide_up(c->head_dim, LANES);
+    int64_t at = 0, end = divide_up(value_dim(c), LANES);
     for (; at + WIDE <= end; at += WIDE)
         accumulate_values(c, runs, num_runs, softmax, height, prefetches, at, WIDE, results);
     for (; at < end; at++)
@@ -168,6 +189,16 @@ static int list_runs(const Cache *c, const int32_t *pages, int64_t head, uint32_
     return min(count, RUNS - first_run % RUNS);
 }
 
+// A latent cache has no values, so they are transposed out of the keys, once for a whole tile.
+static void transpose_latents(const Cache *c, KeyRun *runs, int num_runs, float *values) {
+    int64_t dim = c->latent_size;
+    for (KeyRun *run = runs; run < runs + num_runs; values += run++->count * dim) {
+        for (int64_t k = 0; k < run->count; k++)
+            for (int64_t d = 0; d < dim; d++) values[k * dim + d] = run->keys[d * c->page_size + k];
+        run->values = values;
+    }
+}
+
 static void attend_item(const void *job, int64_t item) {
     const AttentionJob *a = job;
     const Cache *c = &a->cache;
@@ -176,7 +207,7 @@ static void attend_item(const void *job, int64_t item) {
     const Span *span = &a->batch->spans[tile.span];
     const int32_t *pages = a->batch->pages + span->first_page;
     int64_t head = number / a->batch->num_tiles, group = c->num_heads / c->num_kv_heads;
-    int64_t dim = c->head_dim, stride = divide_up(dim, LANES);
+    int64_t dim = c->head_dim, out_dim = value_dim(c), stride = divide_up(out_dim, LANES);
     int count = min(TILE, span->length * group - tile.first_query);
     int share = divide_up(count, a->tile_items * STRIP) * STRIP;
     tile.first_query += part * share, count = min(share, count - part * share);
@@ -191,22 +222,26 @@ static void attend_item(const void *job, int64_t item) {
     memset(results, 0, sizeof results);
     for (int q = 0; q < count; q++) {
         int64_t query = tile.first_query + q, token = span->first_token + query / group;
-        int64_t at = (head * group + query % group) * dim;
+        int64_t own_head = head * group + query % group, row = token * c->num_heads + own_head;
         int32_t position = span->start + query / group;
         softmax[q].sum = 0, softmax[q].max_score = -1e30f;
         softmax[q].earliest = earliest_key(c, span, position);
         softmax[q].latest = c->is_causal ? position : span->start + span->length - 1;
-        outs[q] = a->out + token * c->num_heads * dim + at;
-        const float *given = a->queries + token * a->query_stride + at;
+        softmax[q].bias = a->bias;
+        if (a->bias.rows) softmax[q].bias.rows += row * a->bias.extent;
+        outs[q] = a->out + row * out_dim;
+        const float *given = a->queries + token * a->query_stride + own_head * dim;
         int place = q < first_height ? q : q - first_height + STRIP;
         float *own = queries + place / STRIP * STRIP * dim + place % STRIP;
         for (int64_t d = 0; d < dim; d++) own[d * STRIP] = given[d] * scale;
     }
 
     KeyRun runs[2 * RUNS];
+    float latents[RUNS * LANES * c->latent_size + LANES];
     int32_t position = softmax[0].earliest, last = softmax[count - 1].latest;
     while (position <= last) {
         int num_runs = list_runs(c, pages, head, position, last, runs);
+        if (c->latent_size) transpose_latents(c, runs, num_runs, latents);
         int q = first_height;
         // One specialisation for each height.
         UNROLL for (int height = 1; height <= STRIP; height++)
@@ -219,17 +254,17 @@ static void attend_item(const void *job, int64_t item) {
 
     for (int q = 0; q < count; q++) {
         float sum = total(softmax[q].sum);
-        for (int64_t d = 0; d < dim; d += LANES)
-            store(outs[q] + d, results[q * stride + d / LANES] / sum, dim - d);
+        for (int64_t d = 0; d < out_dim; d += LANES)
+            store(outs[q] + d, results[q * stride + d / LANES] / sum, out_dim - d);
     }
 }
 
 // The batch's own keys and values must be in the cache.
-static void attend(const Cache *cache, const Batch *batch, const float *queries,
+static void attend(const Cache *cache, const Batch *batch, RelativeBias bias, const float *queries,
                    int64_t query_stride, float *out) {
     int64_t num_tiles = batch->num_tiles * cache->num_kv_heads, size = thread_pool.num_workers + 1;
     // A few tiles that the threads cannot share evenly are halved.
     int64_t tile_items = num_tiles < 4 * size && num_tiles % size ? 2 : 1;
-    AttentionJob job = {*cache, batch, queries, query_stride, out, tile_items};
+    AttentionJob job = {*cache, batch, bias, queries, query_stride, out, tile_items};
     parallel_for(attend_item, &job, num_tiles * tile_items);
 }

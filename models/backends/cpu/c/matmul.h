@@ -10,3 +10,11 @@ EXPORT void matmul(const Matrix *matrix, const float *rows, int64_t num_rows,
     if (!num_rows) return;
     (matrix->has_int8_inputs ? matmul_int8 : matmul_float)(matrix, rows, num_rows, residual, out);
 }
+
+// Each matrix has rows of its own: `rows` is [matrices, num_rows, in].
+EXPORT void batched_matmul(const Matrix *matrices, int64_t num_matrices, const float *rows,
+                           int64_t num_rows, float *out) {
+    for (int64_t n = 0; n < num_matrices; n++)
+        matmul(matrices + n, rows + n * num_rows * matrices->in_features, num_rows, NULL,
+               out + n * num_rows * matrices->out_features);
+}

@@ -41,7 +41,7 @@ static void store_kv(const Cache *c, const Batch *batch, int64_t token, int64_t 
     int64_t position = span->start + token - span->first_token;
     KeyRun run = run_from(c, batch->pages + span->first_page, head, position);
     for (int64_t d = 0; d < c->head_dim; d++) run.keys[d * c->page_size] = key[d];
-    memcpy(run.values, value, c->head_dim * sizeof *value);
+    if (!c->latent_size) memcpy(run.values, value, c->head_dim * sizeof *value);
 }
 
 // Norms and rotates the head that begins at this offset in the batch.
@@ -74,7 +74,7 @@ EXPORT void rope_and_attend(const Cache *cache, const Batch *batch, const HeadNo
     parallel_for(rope_item, &(RopeJob){cache, batch, norms, cos_sin, heads},
                  divide_up(batch->num_tokens, ITEM_TOKENS));
     int64_t num_heads = cache->num_heads + 2 * cache->num_kv_heads;
-    attend(cache, batch, heads, num_heads * cache->head_dim, out);
+    attend(cache, batch, (RelativeBias){}, heads, num_heads * cache->head_dim, out);
 }
 
 typedef struct {
@@ -93,10 +93,11 @@ static void store_item(const void *job, int64_t item) {
         }
 }
 
-// Attention without RoPE. Each input is [tokens, heads, head_dim].
-EXPORT void store_and_attend(const Cache *cache, const Batch *batch, const float *queries,
-                             const float *keys, const float *values, float *out) {
+// Attention without RoPE. The queries, keys and values are each [tokens, heads, head_dim].
+EXPORT void store_and_attend(const Cache *cache, const Batch *batch, const RelativeBias *bias,
+                             const float *queries, const float *keys, const float *values,
+                             float *out) {
     parallel_for(store_item, &(StoreJob){cache, batch, keys, values},
                  divide_up(batch->num_tokens, ITEM_TOKENS));
-    attend(cache, batch, queries, cache->num_heads * cache->head_dim, out);
+    attend(cache, batch, *bias, queries, cache->num_heads * cache->head_dim, out);
 }

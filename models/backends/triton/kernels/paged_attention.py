@@ -1,6 +1,6 @@
 """Causal attention straight from the pages, for prefill, decoding and verification alike.
 
-A program takes one KV head and one tile: a few consecutive tokens of a span, with all the query
+A program takes one KV head and one tile: a few consecutive tokens of a span, with a group of query
 heads that share that KV head. Where that makes too few programs to fill a GPU, several split the
 tile's context between them, and a second kernel merges their results.
 """
@@ -13,11 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eyrie.models.kv_cache import AttentionRange, HeadShape
+from eyrie.models.kv_cache import HeadShape, PagedKV
 
 _ENOUGH_PROGRAMS = 512
 _MAX_SPLITS = 32
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _TYPICAL_SPAN = 4  # a token and its drafts
+# A latent head is so wide that a program has room for the sums of only a few queries.
+_WIDE_HEAD, _WIDE_GROUP, _WIDE_ROWS = 256, 16, 32
 
 
 class Tile(NamedTuple):
@@ -33,6 +36,7 @@ class Tile(NamedTuple):
 class TileShape(NamedTuple):
     """How the work is divided. It depends only on the batch's size, so a CUDA graph can hold it."""
 
+    group: int  # query heads in a program
     tile_tokens: int
     tile_rows: int  # tokens times grouped heads, rounded up
     num_splits: int
@@ -41,45 +45,63 @@ class TileShape(NamedTuple):
     def choose(cls, heads: HeadShape, num_tokens: int) -> Self:
         group = heads.queries_per_kv
         rows = max(16 if num_tokens <= 256 else 64, triton.next_power_of_2(group * _TYPICAL_SPAN))
-        splits = _ENOUGH_PROGRAMS // (num_tokens * heads.num_kv_heads)
-        return cls(rows // group, rows, min(max(splits, 1), _MAX_SPLITS))
+        if heads.head_dim > _WIDE_HEAD:
+            group, rows = math.gcd(group, _WIDE_GROUP), _WIDE_ROWS
+        splits = _ENOUGH_PROGRAMS // (num_tokens * heads.num_heads // group)
+        return cls(group, rows // group, rows, min(max(splits, 1), _MAX_SPLITS))
+
+
+class Work(NamedTuple):
+    """A batch's tiles, and the pages that they read."""
+
+    tiles: Tensor
+    pages: Tensor
+    shape: TileShape
 
 
 def attend(
     queries: Tensor,
-    pool: Tensor,
-    tiles: Tensor,
-    pages: Tensor,
-    page_size: int,
-    attention_range: AttentionRange,
-    shape: TileShape,
+    kv: PagedKV,
+    layer: int,
+    work: Work,
+    scale: float,
+    relative_bias: Tensor | None = None,
 ) -> Tensor:
-    """Returns [tokens, heads * d]. The rows of tokens that are in no tile are not written."""
-    count, num_heads, head_dim = queries.shape
-    num_kv_heads, dim_block = pool.shape[1] // 2, max(16, triton.next_power_of_2(head_dim))
-    parts = attended = torch.empty_like(queries)
+    """Returns [tokens, heads * value_dim]. The rows of tokens in no tile are not written."""
+    (count, num_heads, head_dim), (tiles, pages, shape) = queries.shape, work
+    pool, attention_range = kv.pools[layer], kv.attention_ranges[layer]
+    dim_block, rest = _block_for(kv.value_dim), head_dim - kv.value_dim
+    parts = attended = queries.new_empty(count, num_heads, kv.value_dim)
     logsumexp = None
     if shape.num_splits > 1:
         logsumexp = queries.new_empty(count * num_heads, shape.num_splits, dtype=torch.float32)
-        parts = logsumexp.new_empty(*logsumexp.shape, head_dim)
-    _attend[len(tiles), num_kv_heads, shape.num_splits](
-        queries,
+        parts = logsumexp.new_empty(*logsumexp.shape, kv.value_dim)
+    key_bytes = dim_block * queries.itemsize
+    _attend[len(tiles), num_heads // shape.group, shape.num_splits](
+        queries.contiguous(),
         pool,
+        None if relative_bias is None else relative_bias.contiguous(),
         tiles,
         pages,
         parts,
         logsumexp,
-        math.log2(math.e) / math.sqrt(head_dim),
+        math.log2(math.e) * scale,
         shape.num_splits,
         WINDOW=attention_range.window or 0,
         BLOCK=attention_range.block or 0,
-        PAGE=page_size,
-        KV_HEADS=num_kv_heads,
-        GROUP=num_heads // num_kv_heads,
-        DIM=head_dim,
+        EXTENT=0 if relative_bias is None else relative_bias.shape[2],
+        PAGE=kv.page_size,
+        SLOT=pool.stride(0),
+        HEADS=num_heads,
+        KV_HEADS=kv.heads.num_kv_heads,
+        GROUP=shape.group,
+        DIM=kv.value_dim,
         DIM_BLOCK=dim_block,
+        REST=rest,
+        REST_BLOCK=_block_for(rest),
         ROWS=shape.tile_rows,
-        KEYS=64 if dim_block * queries.itemsize <= 256 else 32,  # to fit in shared memory
+        KEYS=64 if key_bytes <= 256 else 32 if key_bytes <= 512 else 16,  # to fit in shared memory
+        num_warps=8 if head_dim > _WIDE_HEAD else 4,
         num_stages=2,
     )
     if logsumexp is not None:
@@ -88,17 +110,22 @@ def attend(
             logsumexp,
             attended,
             shape.num_splits,
-            DIM=head_dim,
+            DIM=kv.value_dim,
             DIM_BLOCK=dim_block,
             SPLIT_BLOCK=_MAX_SPLITS,
         )
     return attended.flatten(1)
 
 
+def _block_for(size: int) -> int:
+    return max(16, int(triton.next_power_of_2(size)))
+
+
 @triton.jit(do_not_specialize=["num_splits"], do_not_specialize_on_alignment=["tiles", "pages"])
 def _attend(
     queries,
     pool,
+    bias,
     tiles,
     pages,
     parts,
@@ -107,15 +134,23 @@ def _attend(
     num_splits,
     WINDOW: tl.constexpr,
     BLOCK: tl.constexpr,
+    EXTENT: tl.constexpr,
     PAGE: tl.constexpr,
+    SLOT: tl.constexpr,
+    HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    REST: tl.constexpr,
+    REST_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    tile, kv_head, split = tiles + 5 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    """A latent key is DIM elements, which are also its value, and then the REST."""
+    tile, split = tiles + 5 * tl.program_id(0), tl.program_id(2)
+    first_head = tl.program_id(1) * GROUP
+    kv_head = first_head // (HEADS // KV_HEADS)
     first_token, num_tokens = tl.load(tile).to(tl.int64), tl.load(tile + 1)
     start, first_page, lag = tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
     if num_tokens == 0:
@@ -124,9 +159,12 @@ def _attend(
     row, column = tl.arange(0, ROWS), tl.arange(0, DIM_BLOCK)[None, :]
     token = row // GROUP
     # Among all the heads of the batch.
-    head = ((first_token + token) * KV_HEADS + kv_head) * GROUP + row % GROUP
-    inside = (token < num_tokens)[:, None] & (column < DIM)
-    query = tl.load(queries + head[:, None] * DIM + column, inside, 0.0)
+    head = (first_token + token) * HEADS + first_head + row % GROUP
+    is_row, rest = (token < num_tokens)[:, None], tl.arange(0, REST_BLOCK)[None, :]
+    inside, own = is_row & (column < DIM), queries + head[:, None] * (DIM + REST)
+    query = tl.load(own + column, inside, 0.0)
+    if REST:
+        query_rest = tl.load(own + DIM + rest, is_row & (rest < REST), 0.0)
     position = start + token
     earliest = _earliest(position, lag, WINDOW, BLOCK)
 
@@ -142,12 +180,23 @@ def _attend(
     for first_key in range(begin, stop, KEYS):
         key = first_key + tl.arange(0, KEYS)
         page = tl.load(pages + first_page + key // PAGE, key < stop, 0).to(tl.int64)
-        stored = pool + ((page * PAGE + key % PAGE) * 2 * KV_HEADS + kv_head)[:, None] * DIM
+        stored = pool + ((page * PAGE + key % PAGE) * SLOT + kv_head * DIM)[:, None]
         is_stored = (key < stop)[:, None] & (column < DIM)
         keys = tl.load(stored + column, is_stored, 0.0)
-        values = tl.load(stored + KV_HEADS * DIM + column, is_stored, 0.0)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if REST:
+            values = keys
+            keys_rest = tl.load(stored + DIM + rest, (key < stop)[:, None] & (rest < REST), 0.0)
+            scores = tl.dot(query_rest, tl.trans(keys_rest), scores, input_precision="ieee")
+        else:
+            values = tl.load(stored + KV_HEADS * DIM + column, is_stored, 0.0)
+        scores *= scale
+        if EXTENT:
+            distance = position[:, None] - key[None, :]
+            is_near = is_row & (distance >= 0) & (distance < EXTENT)
+            added = tl.load(bias + head[:, None] * EXTENT + distance, is_near, 0.0)
+            scores += added.to(tl.float32) * _LOG2_E
 
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
         is_visible = (earliest[:, None] <= key[None, :]) & (key[None, :] <= position[:, None])
         scores = tl.where(is_visible, scores, -float("inf"))
         new_max = tl.maximum(max_score, tl.max(scores, 1))

@@ -1,4 +1,4 @@
-"""One kernel for the head norms, RoPE, and the write of the keys and values to the cache."""
+"""Writes keys and values to the cache, in one kernel with the head norms and RoPE or without."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from eyrie.models.attention import QKV
 
-_HEADS_PER_PROGRAM = 8
+_HEADS_PER_PROGRAM, _STORE_BLOCK = 8, 1024
 
 
 def rope_and_store(qkv: QKV, pool: Tensor, slots: Tensor) -> Tensor:
@@ -23,6 +23,7 @@ def rope_and_store(qkv: QKV, pool: Tensor, slots: Tensor) -> Tensor:
         queries,
         pool,
         eps,
+        SLOT=pool.stride(0),
         QUERY_HEADS=qkv.num_query_heads,
         KV_HEADS=pool.shape[1] // 2,
         DIM=head_dim,
@@ -30,6 +31,22 @@ def rope_and_store(qkv: QKV, pool: Tensor, slots: Tensor) -> Tensor:
         HALF_BLOCK=triton.next_power_of_2(head_dim // 2),
     )
     return queries
+
+
+def store(heads: Tensor, pool: Tensor, slots: Tensor) -> None:
+    """`heads` is [tokens, k + v heads, head_dim]. Padding is not stored."""
+    size = heads.shape[1:].numel()
+    _store[len(heads), triton.cdiv(size, _STORE_BLOCK)](
+        heads.contiguous(), slots, pool, SLOT=pool.stride(0), SIZE=size, BLOCK=_STORE_BLOCK
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots"])
+def _store(heads, slots, pool, SLOT: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(slots + token).to(tl.int64)
+    is_kept = (column < SIZE) & (slot >= 0)
+    tl.store(pool + slot * SLOT + column, tl.load(heads + token * SIZE + column, is_kept), is_kept)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
@@ -43,6 +60,7 @@ def _rope_and_store(
     queries,
     pool,
     eps,
+    SLOT: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -74,7 +92,7 @@ def _rope_and_store(
     tl.store(as_query, front, inside & is_query)
     tl.store(as_query + HALF, back, inside & is_query)
     slot = tl.load(slots + token).to(tl.int64)
-    in_pool = pool + (slot * 2 * KV_HEADS + head - QUERY_HEADS) * DIM + column
+    in_pool = pool + slot * SLOT + (head - QUERY_HEADS) * DIM + column
     is_kept = inside & (head >= QUERY_HEADS) & (slot >= 0)
     tl.store(in_pool, front, is_kept)
     tl.store(in_pool + HALF, back, is_kept)
