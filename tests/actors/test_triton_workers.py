@@ -64,7 +64,7 @@ def test_mtp_drafts_of_a_batch(tmp_path):
     layers = {"num_hidden_layers": 1, "local_layer_ids": [], "mlp_layer_types": ["dense"]}
     model = write_inkling(tmp_path, **layers)
     rig, oracle = Rig(model, None, device_config=GRAPHED), oracle_for(model)
-    plain, prompts = PlainMtp(oracle.model), [("A",), (WIDE,)]
+    plain, prompts = PlainMtp(oracle.model), [("A",), ("Yes",)]
     requests = [rig.add(*parts) for parts in prompts]
     for _ in range(2):
         rig.step()

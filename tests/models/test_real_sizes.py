@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_layers import MtpModel
 
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.settings import Settings
@@ -16,12 +17,49 @@ from eyrie.models.errors import CheckpointError
 from eyrie.models.loading import tensor_files
 from eyrie.models.loading.weights import Weights
 from tests.kit import published
+from tests.kit.mtp import published_tensors
 
 
 def write_config(folder, config):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
+
+
+def meta_model(folder):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        return transformers.AutoModelForImageTextToText.from_config(config)
+
+
+def saved_tensors(model):
+    return revert_weight_conversion(model, model.state_dict())
+
+
+def store_without_data(saved, folder, monkeypatch):
+    """Returns a set that gains each tensor's name as it is read."""
+    reads = set()
+    entries = {
+        name: tensor_files._Entry(
+            tensor.shape, tensor.dtype, lambda name=name: reads.add(name) or saved[name]
+        )
+        for name, tensor in saved.items()
+    }
+    (folder / "model.safetensors").touch()
+    monkeypatch.setattr(tensor_files, "_list_safetensors", lambda path: entries)
+    return reads
+
+
+def reads_of_the_target(plan, reads):
+    """For each tensor, the number of stages and encoders that read it."""
+    readers, weights = Counter(), Weights(plan.target.tensors(), META)
+    reads.clear()
+    for layers in plan.stages:
+        DecoderSlice(weights, plan.target.spec, layers, num_pages=1, page_size=1)
+        readers.update(reads)
+        reads.clear()
+    plan.vision_model().load_encoder(weights)
+    return readers + Counter(reads)
 
 
 @pytest.mark.parametrize(
@@ -35,31 +73,33 @@ def write_config(folder, config):
 )
 def test_each_tensor_is_read_by_exactly_one_worker(tmp_path, monkeypatch, name, billions):
     folder = write_config(tmp_path, getattr(published, name))
-    with torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(folder)
-        model = transformers.AutoModelForImageTextToText.from_config(config)
-    saved = revert_weight_conversion(model, model.state_dict())
+    saved = saved_tensors(meta_model(folder))
     assert round(sum(tensor.numel() for tensor in saved.values()) / 1e9, 1) == billions
 
-    readers, read = Counter(), set()
-    entries = {
-        name: tensor_files._Entry(
-            tensor.shape, tensor.dtype, lambda name=name: read.add(name) or saved[name]
-        )
-        for name, tensor in saved.items()
-    }
-    (tmp_path / "model.safetensors").touch()
-    monkeypatch.setattr(tensor_files, "_list_safetensors", lambda path: entries)
+    reads = store_without_data(saved, tmp_path, monkeypatch)
     plan = PipelinePlan.build(Settings(model=folder, pipeline_parallel_size=4))
-    weights = Weights(plan.target.tensors(), META)
-    for layers in plan.stages:
-        DecoderSlice(weights, plan.target.spec, layers, num_pages=1, page_size=1)
-        readers.update(read)
-        read.clear()
-    plan.vision_model().load_encoder(weights)
-    readers.update(read)
-    assert readers == dict.fromkeys(saved, 1)
+    assert reads_of_the_target(plan, reads) == dict.fromkeys(saved, 1)
     assert len(plan.stages[-1]) < len(plan.stages[0]), "the head costs the last stage"
+
+
+@pytest.mark.parametrize(("name", "billions"), [("INKLING", 975), ("INKLING_SMALL", 276)])
+def test_inklings_tensors_and_those_of_all_its_modules(tmp_path, monkeypatch, name, billions):
+    folder = write_config(tmp_path, getattr(published, name))
+    model = meta_model(folder)
+    with torch.device("meta"):
+        saved, modules = saved_tensors(model), published_tensors(model, MtpModel(model, 8))
+    assert sum(tensor.numel() for tensor in saved.values()) / 1e9 == pytest.approx(billions, 0.05)
+
+    reads = store_without_data(saved | modules, tmp_path, monkeypatch)
+    settings = Settings(model=folder, pipeline_parallel_size=7, num_speculative_tokens=8)
+    plan = PipelinePlan.build(settings, num_gpus=8)
+    assert reads_of_the_target(plan, reads) == {n: 1 for n in saved if ".audio." not in n}
+    reads.clear()
+    plan.drafter.load(META, num_pages=1, page_size=1)
+    borrowed = [f"model.llm.{part}.weight" for part in ("embed", "embed_norm", "norm", "unembed")]
+    assert Counter(reads) == dict.fromkeys([*modules, *borrowed], 1)
+    assert (plan.target.eos_token_ids, plan.max_model_len) == ({200006}, 2**20)
+    assert len(plan.scheduler_config.cache_groups) > 1, "windows free their pages"
 
 
 def test_a_qwen3_drafter_is_refused_on_qwen2_5_before_any_weights_are_needed(tmp_path):

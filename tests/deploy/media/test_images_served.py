@@ -222,7 +222,7 @@ def test_odd_shapes_are_answered_or_refused_beside_a_healthy_request(model_of, f
 @pytest.mark.parametrize("family", VISION)
 def test_low_detail_is_cheaper_cached_apart_and_as_transformers_has_it(model_of, family):
     model, (usual, low), file = model_of(family), DETAIL[family], image(7, (176, 128))
-    rig = Rig(model, image_settings=usual)
+    rig = Rig(model, image_settings=usual, num_pages=512)
     rig.input_processor = InputProcessor(Settings(model=str(model)), rig.plan)
     requests = {}
     for detail in "high", "low", "auto", "low":

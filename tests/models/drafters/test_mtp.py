@@ -105,12 +105,11 @@ def test_steps_without_drafts_leave_no_hole(model):
 
 def test_a_batch_that_is_short_of_pages_and_loses_its_workers(model):
     prompts = [("Hi",), ("Hello there",), (OTHER_WIDE, "What?"), IMAGES]
-    limits = {"max_num_batched_tokens": 13, "enable_prefix_caching": False}
-    num_pages = rig_for(model, **limits).scheduler.config.pages_needed(52)
-    rig = rig_for(model, cuts=[3], num_pages=num_pages, **limits)
-    requests = [rig.add(*parts, max_tokens=29 - 3 * n) for n, parts in enumerate(prompts)]
+    limits = {"max_num_batched_tokens": 13, "enable_prefix_caching": False, "num_pages": 44}
+    rig = rig_for(model, cuts=[3], **limits)
+    requests = [rig.add(*parts, max_tokens=20) for parts in prompts]
     for step in range(400):
-        if step == 9:
+        if step == 45:
             rig.lose_workers()
         if not rig.step():
             break
