@@ -144,6 +144,46 @@ INLINE void matmul_panel(const MatmulJob *p, Slice slice, int64_t num_rows, int 
     float32_strips(p, slice, num_rows - STRIP);
 }
 
+// Widening integer codes takes a lone row longer than reading them does. So here a code is masked
+// where it lies in its word, and the scale makes up for that. With 16-bit scales every step is
+// exact, so the weights are `dequantize`'s. Two panels give four independent sums.
+INLINE void matmul_lone_row(const MatmulJob *p, int64_t panel, int format) {
+    const Matrix *m = &p->matrix;
+    const char *line = m->panels + panel * m->panel_bytes;
+    const int bits = code_bits(format), per_line = inputs_per_line(format);
+    const unsigned mask = (1 << bits) - 1;
+    vec sums[2][2] = {}, scales[8][4], offsets[4];
+    for (int64_t number = 0, k = 0; k < m->in_features; number++) {
+        UNROLL for (int v = 0; v < 4; v++) {
+            Group group = load_group(m, panel + v / 2, number, format);
+            vec scale = group.scales[v % 2];
+            offsets[v] = -scale * __builtin_convertvector(group.zero_points[v % 2], vec);
+            UNROLL for (int i = 0; i < per_line; i++)
+                scales[i][v] = i + 1 < per_line ? scale / (float)(1 << i * bits) : scale;
+        }
+        int64_t stop = min(m->in_features, (number + 1) * m->group_size);
+        for (; k < stop; k += per_line, line += line_bytes(format)) {
+            prefetch(line + 2 * m->panel_bytes, line_bytes(format));
+            prefetch(line + 3 * m->panel_bytes, line_bytes(format));
+            UNROLL for (int i = 0; i < per_line; i++)
+                UNROLL for (int v = 0; v < 4; v++) {
+                    ivec words = ((const ivec *)(line + v / 2 * m->panel_bytes))[v % 2];
+                    ivec codes = words & (int)(mask << i * bits);
+                    if (i + 1 == per_line) codes = words >> i * bits & (int)mask;  // off the sign
+                    vec weights = __builtin_convertvector(codes, vec) * scales[i][v] + offsets[v];
+                    sums[v / 2][v % 2] += p->rows[k + i] * weights;
+                }
+        }
+    }
+    UNROLL for (int n = 0; n < 2; n++)
+        finish_strip(p, (Slice){0, (panel + n) * PANEL, 0, m->in_features}, 1, sums + n);
+}
+
+INLINE int is_lone_row(const Matrix *m, int64_t num_rows) {
+    int is_integer = m->format == INT8 || m->format == INT4;
+    return num_rows == 1 && is_integer && m->scale_format != FLOAT32 && m->in_features % 8 == 0;
+}
+
 // An item is a few panels for a block of rows.
 static void matmul_float_item(const void *job, int64_t item) {
     const MatmulJob *p = job;
@@ -152,6 +192,9 @@ static void matmul_float_item(const void *job, int64_t item) {
     int64_t num_rows = min(p->block_rows, p->num_rows - row);
     int64_t first = item % p->block_items * p->item_panels;
     int64_t end = min(first + p->item_panels, divide_up(m->out_features, PANEL));
+    for (; is_lone_row(m, p->num_rows) && first + 2 <= end; first += 2)
+        if (m->format == INT4) matmul_lone_row(p, first, INT4);
+        else matmul_lone_row(p, first, INT8);
     int64_t num_slices = divide_up(num_rows * m->in_features, BLOCK_FLOATS);
     if (shares_widening(num_rows, m->format))
         num_slices = max(num_slices, divide_up(m->in_features, MAX_DEPTH));
@@ -177,6 +220,7 @@ static void matmul_float(const Matrix *matrix, const float *rows, int64_t num_ro
     int64_t item_panels = min(num_rows, block_rows) * matrix->in_features > BLOCK_FLOATS
                               ? min(12, divide_up(num_panels, thread_pool.num_workers + 1))
                               : divide_up(ITEM_WEIGHTS, matrix->in_features * PANEL);
+    item_panels += is_lone_row(matrix, num_rows) && item_panels % 2;
     int64_t block_items = divide_up(num_panels, item_panels);
     MatmulJob job = {*matrix, rows, residual, out, num_rows, block_rows, item_panels, block_items};
     parallel_for(matmul_float_item, &job, divide_up(num_rows, block_rows) * block_items);
