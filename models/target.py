@@ -29,6 +29,7 @@ from eyrie.models.footprint import Footprint, measure_footprint
 from eyrie.models.loading.checkpoint import ADAPTER_ADVICE, Checkpoint
 from eyrie.models.loading.configs import load_config
 from eyrie.models.loading.downloads import check_disk, download
+from eyrie.models.loading.hub import Shard
 from eyrie.models.loading.linear_method import LinearMethod
 from eyrie.models.loading.tensor_files import TensorFiles
 from eyrie.models.loading.weights import Weights
@@ -149,11 +150,13 @@ class Target:
         """The footprint of a part of this model, or of a drafter for it."""
         return measure_footprint(load, device_config, f"{self.spec.names.embeddings}.weight")
 
-    def fetch_weights(self) -> None:
-        """Check the tensors against the config, and download all that the model reads."""
+    def shards(self) -> set[Shard]:
+        """The files on the hub that the whole model reads. Its tensors are checked on the way."""
         footprints = self.footprints([range(self.spec.num_layers), None], META.device_config)
-        shards = {shard for footprint in footprints for shard in footprint.shards}
-        check_disk(shards)
+        return {shard for footprint in footprints for shard in footprint.shards}
+
+    def fetch_weights(self) -> None:
+        check_disk(shards := self.shards())
         download(shards)
 
 

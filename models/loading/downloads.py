@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from tqdm import tqdm
 
 from eyrie.models.errors import CheckpointError
@@ -29,9 +29,9 @@ def check_disk(shards: Iterable[Shard], node: str = "this machine") -> None:
         needed_bytes = sum(pool.map(_bytes_to_download, missing))
     if needed_bytes > free_bytes:
         raise CheckpointError(
-            f"{node} has {_gib(free_bytes)} of disk free in {folder}, but must download "
-            f"{_gib(needed_bytes)} of {_names(missing)}; make room, set HF_HOME to a folder on a "
-            "larger disk, spread the model over more nodes, or use a quantised checkpoint"
+            f"{node} has {_gib(free_bytes)} of disk free in {constants.HF_HUB_CACHE}, but must "
+            f"download {_gib(needed_bytes)} of {_names(missing)}; make room, set HF_HOME to a "
+            "folder on a larger disk, use more nodes, or use a quantised checkpoint"
         )
 
 

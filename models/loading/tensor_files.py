@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
@@ -81,6 +81,11 @@ class TensorFiles(Mapping[str, Tensor]):
         Building a model from them checks that it fits.
         """
         return {name: e.meta() for name, e in self._entries.items() if isinstance(e, _Entry)}
+
+    def is_within(self, name: str, shards: Set[Shard]) -> bool:
+        """Whether a node can read this tensor with no download but of these shards."""
+        entry = self._entries[name]
+        return isinstance(entry, _Entry) and shards >= set(entry.shards)
 
     def peek(self, name: str) -> Tensor:
         """The tensor if this node has it already, and otherwise only its shape and type."""

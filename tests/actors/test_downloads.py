@@ -22,6 +22,7 @@ from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import DRAFTER, FIRST_STAGE, Address
 from eyrie.deploy.cli.preflight import preflight
+from eyrie.deploy.cli.train.workspace import _fingerprints
 from eyrie.models.backends.reference.backend import ReferenceBackend
 from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError
@@ -137,6 +138,7 @@ def test_a_models_own_drafter_is_seen_and_not_fetched(hub, model, is_indexed):
         edit_json(index, "weight_map", **{"model.mtp.weight": "mtp.safetensors"})
     plan = build()
     plan.target.fetch_weights()
+    assert list(_fingerprints("model", plan.target)), "training reads a little of many tensors"
     assert files("mtp", "audio").isdisjoint(hub.downloads)
     for target in plan.target, build(model).target:
         assert target.tensors()["model.mtp.weight"].tolist() == [1, 1, 1]

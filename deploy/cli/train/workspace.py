@@ -203,9 +203,11 @@ def _read_state(path: Path) -> dict[str, Any] | None:
 
 def _fingerprints(name: str, target: Target) -> Iterator[tuple[str, str, str]]:
     """For each thing that decides the completions: a key, words for a change, and a digest."""
-    tensors, folder = target.tensors(), target.checkpoint.folder
+    tensors, shards, folder = target.tensors(), target.shards(), target.checkpoint.folder
     # There can be thousands of expert tensors.
-    sampled = [key for key in sorted(tensors) if ".experts." not in key]
+    sampled = [
+        key for key in sorted(tensors) if ".experts." not in key and tensors.is_within(key, shards)
+    ]
     numbers = [tensors[key].flatten()[-16:].tolist() for key in sampled]
     templates = [path.read_text("utf-8") for path in sorted(folder.glob("chat_template.*"))]
     yield name, "other weights or another template", digest([numbers, templates])
