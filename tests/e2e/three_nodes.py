@@ -11,12 +11,19 @@ from itertools import pairwise
 from pathlib import Path
 
 from tests.kit import tiny
+from tests.kit.hub import by_module, shards_in, write_sharded
 from tests.kit.launched import Launched
 from tests.kit.machines import network, obstacle
 from tests.kit.rig import chat, replies
 from tests.kit.server import wait_until
 
 STAGE_LAYERS = [3, 5]
+SHARDS = {
+    "encoder": ["vision"],
+    "stage-0": ["embed_tokens", 0, 1, 2],
+    "stage-1": [3, 4, 5, 6, 7, "norm", "lm_head"],
+    "drafter": ["norm"],
+}
 GREEDY = chat(tiny.WIDE, "?", max_tokens=40)
 SEEDED = chat(tiny.TALL, "?", temperature=1, seed=7, max_tokens=450, ignore_eos=True)
 PIECES_BEFORE_LOSS = 10
@@ -29,9 +36,12 @@ def main():
         cluster, expected = prepare(operator, nodes)
         try:
             check_ray_up(cluster)
+            cached = check_downloads(cluster, {node.name: set() for node in nodes})
             check_answers(cluster, expected)
             check_nodes_keep_to_themselves(cluster)
             lost = check_a_stream_outlives_a_node(cluster, expected[-1].text)
+            del cached[lost.name]
+            check_downloads(cluster, cached)
             check_ray_down(cluster, [node for node in nodes if node is not lost])
         except Exception:
             print(cluster.logs(), file=sys.stderr)
@@ -46,7 +56,7 @@ def prepare(operator, nodes):
         expected = replies([GREEDY, SEEDED], model, drafter, STAGE_LAYERS[:1])
         cluster = Launched(operator, nodes)
         cluster.change_settings(
-            model=cluster.share(model),
+            model=cluster.publish(write_sharded(model, Path(folder, "sharded"), by_module)),
             drafter=cluster.share(drafter),
             stage_layers=STAGE_LAYERS,
             mm_processor_kwargs={},
@@ -63,6 +73,20 @@ def check_ray_up(cluster):
     first, second = stage_nodes(cluster)
     assert first is not second, f"both stages are on {first.name}"
     say(f"The stages are on {first.name} and {second.name}")
+
+
+def check_downloads(cluster, earlier):
+    """Each node has the shards that it had, and those of its workers. Returns them."""
+    expected = {name: set(shards) for name, shards in earlier.items()}
+    (replica,) = cluster.ask("/cluster")["replicas"]
+    for worker in replica["workers"]:
+        stems = SHARDS[worker["name"]]
+        expected[cluster.by_ray_id[worker["node"]].name] |= {f"{s}.safetensors" for s in stems}
+    caches = {node.name: node.path(".cache/huggingface/hub") for node in cluster.nodes}
+    found = {name: shards_in(caches[name]) for name in expected}
+    assert found == expected, found
+    say(f"Each node has only its workers' shards: { ({n: len(s) for n, s in found.items()}) }")
+    return found
 
 
 def check_answers(cluster, expected):

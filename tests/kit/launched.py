@@ -22,7 +22,8 @@ RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES=268435456
 RAY_OVERRIDE_RESOURCES='{"CPU": 2}'
 RAY_memory_monitor_refresh_ms=0
 CUDA_VISIBLE_DEVICES=
-HF_HUB_OFFLINE=1
+HF_ENDPOINT=http://127.0.0.1:8100
+HF_HUB_DISABLE_TELEMETRY=1
 """
 
 
@@ -70,6 +71,15 @@ class Launched:
         for node in self.nodes:
             shutil.copytree(folder, node.path(folder.name))
         return str(HOME / folder.name)
+
+    def publish(self, folder):
+        """Serves a model from a hub on each node's loopback, and returns its name there."""
+        name, copy = f"test/{folder.name}", self.share(folder)
+        command = f"cd {CHECKOUT} && exec {BIN}/python -m tests.kit.hub 8100 {name} {copy}"
+        for node, hub in [(node, node.start(command)) for node in self.nodes]:
+            assert hub.stdout.readline() == "ready\n"
+            node.adopt_processes()
+        return name
 
     def ray(self, verb, *arguments, seconds=900):
         command = shlex.join([f"{BIN}/ray", verb, FILE, *arguments])

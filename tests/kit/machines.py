@@ -118,6 +118,10 @@ class Machine:
         )
         self.shell('ssh-keygen -q -t ed25519 -N "" -f /run/host_key')
         self.shell('"$(command -v sshd)" -f /run/sshd_config -E /run/sshd.log')
+        self.adopt_processes()
+
+    def adopt_processes(self):
+        """What runs now counts as the machine's own."""
         self._own = {process.pid for process in self._every_process()}
 
     def programs(self):
