@@ -144,6 +144,23 @@ def test_a_models_own_drafter_is_seen_and_not_fetched(hub, model, is_indexed):
         assert target.tensors()["model.mtp.weight"].tolist() == [1, 1, 1]
 
 
+def test_inklings_drafter_fetches_its_file_and_nobody_the_audio_tower(hub, model_of, tmp_path):
+    source = model_of("inkling_mm_model")
+
+    def by_part(name):
+        return name.split(".")[2 if name.startswith("model.llm.") else 1]
+
+    hub["a/model"] = write_sharded(source, tmp_path / "model", by_part)
+    shutil.copy(source / "mtp.safetensors", hub["a/model"])
+    plan = build()
+    start(plan, DRAFTER)
+    assert hub.downloads == sorted(files("mtp", "embed", "embed_norm", "norm", "unembed"))
+    for address in plan.addresses:
+        start(plan, address)
+    left = {path.name for path in hub["a/model"].glob("*.safetensors")} - set(hub.downloads)
+    assert left == files("audio")
+
+
 def test_a_long_header_is_read_without_its_shard_from_a_mirror_that_ignores_ranges(hub, tmp_path):
     tensors = {f"tensor.{number}": torch.zeros(1) for number in range(2000)}
     save_file(tensors, tmp_path / "model.safetensors")
