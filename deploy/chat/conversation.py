@@ -26,7 +26,14 @@ class ImageFile:
     num_pages: int
 
 
-ContentPart = str | ImageSource | ImageFile
+@dataclass(frozen=True)
+class Thought:
+    """An example of reasoning in a system prompt, which Mistral's reasoning models expect."""
+
+    text: str
+
+
+ContentPart = str | ImageSource | ImageFile | Thought
 
 
 @dataclass(frozen=True)

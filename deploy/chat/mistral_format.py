@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from eyrie.cluster.errors import RequestError
 from eyrie.deploy.chat.conversation import ContentPart, Message
 from eyrie.deploy.chat.mistral_template import build_template
 from eyrie.deploy.json_values import replace_lone_surrogates
@@ -22,6 +23,8 @@ class MistralFormat:
         """No token spans the `boundary`."""
         self._version, self._boundary = tokenizer.version, boundary
         self._has_reasoning = self._version >= 13 and "[THINK]" in tokenizer.added_tokens_encoder
+        takes_thoughts = self._has_reasoning and self._version < 15
+        self.thought_tags = ("[THINK]", "[/THINK]") if takes_thoughts else None
         self.template = build_template(
             self._version, self._has_reasoning, tokenizer.reasoning_effort
         )
@@ -85,17 +88,17 @@ class MistralFormat:
 
     def _without_system_messages(self, messages: Sequence[Message]) -> list[Message]:
         """v3 puts their text at the start of the last user message."""
-        prompt = _text_of([p for each in messages if each.role == "system" for p in each.parts])
+        prompt = self._join([message for message in messages if message.role == "system"])
         rest = [message for message in messages if message.role != "system"]
         if not rest or rest[0].role != "user":
             rest.insert(0, Message("user"))
+        if not all(isinstance(part, str) for part in prompt):
+            raise RequestError("this model takes only text in a system message", param="messages")
         if prompt:
             last = max(at for at, message in enumerate(rest) if message.role == "user")
-            opening, parts = prompt + _SEPARATOR, rest[last].parts
-            if all(isinstance(part, str) for part in parts):
-                rest[last] = Message("user", [opening + _text_of(parts)])
-            else:
-                rest[last] = Message("user", [opening + self._boundary, *parts])
+            opening, parts = _text_of(prompt) + _SEPARATOR, rest[last].parts
+            boundary = "" if all(isinstance(part, str) for part in parts) else self._boundary
+            rest[last] = Message("user", [opening + boundary, *parts])
         return rest
 
 

@@ -36,7 +36,7 @@ class PromptEncoder:
         self._mistral: MistralFormat | None = None
         if not texts and isinstance(tokenizer, TekkenTokenizer):
             self._mistral = MistralFormat(tokenizer, self._escaper.boundary)
-            texts = self._mistral.template
+            texts, self._takes_parts = self._mistral.template, True
         texts = {"default": texts} if isinstance(texts, str) else texts
         self.chat_template: str | None = texts.get("tool_use", texts.get("default"))
         self._templates: dict[str, tuple[MessageNormalizer, PastCompletions]] = {}
@@ -73,7 +73,8 @@ class PromptEncoder:
                     param="reasoning_effort",
                 )
             template_kwargs = template_kwargs | {"reasoning_effort": effort}
-        sanitizer = Sanitizer(self._escaper, self._limit)
+        thought_tags = self._mistral.thought_tags if self._mistral else None
+        sanitizer = Sanitizer(self._escaper, self._limit, thought_tags)
         variables = sanitizer.value(dict(template_kwargs), "chat_template_kwargs")
         schemas = [sanitizer.tool(tool) for tool in tools]
         given = conversation.messages

@@ -5,7 +5,14 @@ from itertools import islice
 from typing import Any
 
 from eyrie.cluster.errors import RequestError
-from eyrie.deploy.chat.conversation import ImageFile, Message, PastToolCall, ToolDefinition
+from eyrie.deploy.chat.conversation import (
+    ContentPart,
+    ImageFile,
+    Message,
+    PastToolCall,
+    Thought,
+    ToolDefinition,
+)
 from eyrie.deploy.chat.length import LengthLimit
 from eyrie.deploy.chat.special_tokens import SpecialTokenEscaper
 from eyrie.deploy.chat.template_message import Call, TemplateMessage
@@ -24,20 +31,20 @@ class Sanitizer:
     An item is a JSON value or a typed special token. In a prompt, each takes at least one token.
     """
 
-    def __init__(self, escaper: SpecialTokenEscaper, limit: LengthLimit) -> None:
-        self._escaper, self._limit = escaper, limit
+    def __init__(
+        self,
+        escaper: SpecialTokenEscaper,
+        limit: LengthLimit,
+        thought_tags: tuple[str, str] | None = None,
+    ) -> None:
+        self._escaper, self._limit, self._thought_tags = escaper, limit, thought_tags
         self._characters_left = max(limit.max_characters, _MIN_CHARACTERS)
         self._items_left = max(2 * limit.max_tokens, _MIN_ITEMS)
 
     def message(self, message: Message) -> TemplateMessage:
-        parts: list[str | None] = []
-        for part in message.parts:
-            # The template gets None for an image, and each page of a file is an image.
-            num_images = part.num_pages if isinstance(part, ImageFile) else 1
-            parts += [part] if isinstance(part, str) else [None] * num_images
         return TemplateMessage(
             message.role,
-            tuple(self.value(parts, "messages")) or ("",),
+            tuple(each for part in message.parts for each in self._part(part)) or ("",),
             tuple(map(self._call, message.tool_calls)),
             *(
                 self.value(v, "messages")
@@ -65,6 +72,19 @@ class Sanitizer:
                 for key, item in value.items()
             }
         return value
+
+    def _part(self, part: ContentPart) -> list[str | None]:
+        if isinstance(part, Thought):
+            if not self._thought_tags:
+                raise RequestError(
+                    "this model takes no thinking part in a system message; send it as text",
+                    param="messages",
+                )
+            return [self.value(part.text, "messages").join(self._thought_tags)]
+        # The template gets None for an image, and each page of a file is an image.
+        num_images = part.num_pages if isinstance(part, ImageFile) else 1
+        given = [part] if isinstance(part, str) else [None] * num_images
+        return [self.value(each, "messages") for each in given]
 
     def _call(self, call: PastToolCall) -> Call:
         arguments = call.arguments

@@ -11,6 +11,7 @@ from eyrie.deploy.api.protocol.messages import (
     Part,
     ResultPart,
     TextPart,
+    ThoughtPart,
     Tool,
 )
 from eyrie.deploy.chat.conversation import (
@@ -18,6 +19,7 @@ from eyrie.deploy.chat.conversation import (
     ImageSource,
     Message,
     PastToolCall,
+    Thought,
     ToolDefinition,
 )
 
@@ -64,6 +66,8 @@ def _runs(content: Sequence[Part], param: str) -> list[tuple[str | None, list[Co
 
 
 def _convert(part: Part, param: str) -> ContentPart:
+    if isinstance(part, ThoughtPart):
+        return Thought(part.text)
     if isinstance(part, TextPart):
         return part.text
     image = part.image_url

@@ -50,6 +50,12 @@ class MovedPart(TextPart):
     text: str = ""
 
 
+class ThoughtPart(TextPart):
+    """A system message's thinking part, which keeps its place among the texts."""
+
+    type: Literal["text"] = "text"
+
+
 class ResultPart(TextPart):
     """A tool's result that was sent as a part. The next `num_parts` parts belong to it too."""
 
@@ -115,6 +121,8 @@ def _sort_parts(message: JsonObject) -> JsonObject:
         try:
             is_ours = isinstance(given, TextPart | ImagePart)
             match part := given if is_ours else sdk_parts.read_part(given, message.get("role")):
+                case sdk_parts.Thinking(text) if message.get("role") == "system":
+                    part = ThoughtPart(text=text)
                 case sdk_parts.Thinking(text):
                     thoughts.append(text)
                 case sdk_parts.ToolUse():

@@ -107,10 +107,10 @@ def read_part(part: object, role: object) -> str | Image | Thinking | ToolUse | 
         return _read_image(part)
     if kind in _AUDIO_TYPES or (kind in _MEDIA_TYPES and _holds(part, "audio")):
         raise ValueError(NO_AUDIO)
+    if kind in _THINKING_TYPES and role in ("assistant", "system"):
+        return Thinking(_read_reasoning(part))
     if kind in _THINKING_TYPES + _CALL_TYPES and role != "assistant":
         raise ValueError(f"only an assistant's message may have a part of type {kind!r}")
-    if kind in _THINKING_TYPES:
-        return Thinking(_read_reasoning(part))
     if kind in _CALL_TYPES:
         return _read_call(part)
     if kind in _RESULT_TYPES:
