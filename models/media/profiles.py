@@ -105,7 +105,8 @@ def _tone_map(nits: _Floats) -> _Floats:
     """Highlights are pressed into the top of the range, and the rest keeps its brightness."""
     light, headroom = nits / _HDR_WHITE_NITS, 1 - _HDR_KNEE
     excess = np.maximum(light - _HDR_KNEE, 0)
-    return np.minimum(light, _HDR_KNEE) + headroom * excess / (excess + headroom)
+    mapped: _Floats = np.minimum(light, _HDR_KNEE) + headroom * excess / (excess + headroom)
+    return mapped
 
 
 # Viewers show the other curves, those of ordinary video, as if they were sRGB's.
