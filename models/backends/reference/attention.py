@@ -105,7 +105,8 @@ def _earliest_keys(span: Span, attention_range: AttentionRange) -> np.ndarray:
     """For each token of the span, the first position that it attends to."""
     queries = np.arange(span.start, span.end)
     if attention_range.window:
-        return np.maximum(0, queries - span.window_lag - attention_range.window + 1)
+        earliest: np.ndarray = np.maximum(0, queries - span.window_lag - attention_range.window + 1)
+        return earliest
     return (
         queries - queries % attention_range.block
         if attention_range.block
