@@ -54,15 +54,19 @@ class Checkpoint:
 
     def _with_format(self) -> Self:
         """Of a repository with both formats, transformers' is read, which has smaller shards."""
+        if not self.has(params.PARAMS_FILE):
+            return self
+        native = replace(self, weight_files=(tensor_names.WEIGHTS_FILE,))
+        is_native = not self.has("config.json") or (native._has_weights and not self._has_weights)
+        return native if is_native else self
 
-        def has_weights(name: str) -> bool:
-            return self.has(name) or self.has(f"{name}.index.json")
-
-        has_usual = any(map(has_weights, self.weight_files))
-        has_only_mistrals = has_weights(tensor_names.WEIGHTS_FILE) and not has_usual
-        if self.has(params.PARAMS_FILE) and (has_only_mistrals or not self.has("config.json")):
-            return replace(self, weight_files=(tensor_names.WEIGHTS_FILE,))
-        return self
+    @property
+    def _has_weights(self) -> bool:
+        """An index alone does not count: people fetch every JSON file with one format's shards."""
+        try:
+            return any(map(self.has, self._list_weight_files()))
+        except CheckpointError:
+            return False
 
     @property
     def folder(self) -> Path:
