@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor, nn
 
 from eyrie.models.attention import CacheAccess, ForwardContext, HeadNorms, Span
@@ -111,9 +110,6 @@ class Backend(Protocol):
         self, logits: Tensor, vocabulary: Tensor, params: SamplingTensors, position_offset: int
     ) -> Tensor:
         """`sampling.sample_drafts`, without waiting for the GPU."""
-
-    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
-        """The type in which `make_linear` keeps a matrix that is stored in this type."""
 
     def make_linear(self, weight: Matrix, bias: Tensor | None) -> Linear: ...
 

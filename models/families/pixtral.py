@@ -35,10 +35,9 @@ def describe(config: Any) -> DecoderSpec:
         raise CheckpointError(f"vision_feature_layer is {layer}; only the last, -1, is supported")
     is_tied = config.tie_word_embeddings
     names = TensorNames("model.language_model", is_tied=is_tied, renames=_RENAMES)
-    is_latent = config.text_config.model_type == "mistral4"
-    return replace(
-        (mistral4.describe if is_latent else mistral.describe)(config.text_config), names=names
-    )
+    text = config.text_config
+    spec = mistral4.describe(text) if text.model_type == "mistral4" else mistral.describe(text)
+    return replace(spec, names=names)
 
 
 class Pixtral(MultimodalModel):

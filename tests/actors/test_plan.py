@@ -116,6 +116,6 @@ def test_a_whole_model_is_no_drafter(text_model, vision_model):
     assert_refused(text_model, vision_model, "its model_type is 'idefics3'")
 
 
-def test_a_drafter_with_latent_attention_is_refused(text_model, tmp_path):
+def test_a_drafter_whose_params_lack_a_size_is_refused(text_model, tmp_path):
     (tmp_path / "params.json").write_text(json.dumps({"dim": 7168, "kv_lora_rank": 512}))
-    assert_refused(text_model, tmp_path, "experts or latent attention")
+    assert_refused(text_model, tmp_path, "in params.json, hidden_dim: Field required")

@@ -4,11 +4,12 @@ import json
 
 import openai
 import pytest
+import torch
 
 from tests.kit import tiny
 from tests.kit.eagle import PlainEagle
 from tests.kit.families import VISION, WRITERS
-from tests.kit.oracle import oracle_for
+from tests.kit.oracle import assert_same, oracle_for
 from tests.kit.rig import message
 from tests.kit.server import KEY, Server
 from tests.kit.tiny import TALL, WIDE
@@ -21,15 +22,25 @@ EAGLES |= {"mistral3_latent": "mistral4"}
 
 def assert_serves(folder, name, model, parts, *arguments):
     oracle = oracle_for(model)
-    expected = oracle.processor.decode(oracle.greedy(parts, 16)[0], skip_special_tokens=True)
+    answer = oracle.greedy(parts, 16)[0]
+    expected = oracle.processor.decode(answer, skip_special_tokens=True)
+    logits = oracle.forward(parts, answer[:-1])[0][-len(answer) :]
     with Server(folder, name, "--max-num-batched-tokens", "9", *arguments) as server:
         server.wait_until_ready()
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
         for _ in "cold", "cached":
             reply = client.chat.completions.create(
-                model=name, messages=[message(*parts)], temperature=0, max_tokens=16
+                model=name,
+                messages=[message(*parts)],
+                temperature=0,
+                max_tokens=16,
+                logprobs=True,
+                top_logprobs=20,
             )
             assert reply.choices[0].message.content == expected
+            tokens = reply.choices[0].logprobs.content
+            logprobs = torch.tensor([[top.logprob for top in each.top_logprobs] for each in tokens])
+            assert_same(logprobs, logits.log_softmax(-1).topk(20).values[: len(tokens)])
         metrics = server.metrics()
         assert metrics["prefix_cache_hits_total"] > 0
         assert metrics["spec_decode_num_drafts_total"] > 0
@@ -43,9 +54,9 @@ def test_a_family_answers_as_transformers_does(model_of, drafter, tmp_path, fami
     if family in EAGLES:
         drafter = PlainEagle(EAGLES[family]).write(tmp_path / "eagle")
     spelling = json.dumps({"method": "eagle", "model": str(drafter), "num_speculative_tokens": 5})
-    arguments = ["--speculative-config", spelling, "--stage-layers", "2,6"]
+    arguments = ["--speculative-config", spelling, "--stage-layers", "2,3,3"]
     workers, log = assert_serves(tmp_path, str(model), model, parts, *arguments)
-    assert [w["layers"] for w in workers if w["role"] == "stage"] == [[0, 2], [2, 8]]
+    assert [w["layers"] for w in workers if w["role"] == "stage"] == [[0, 2], [2, 5], [5, 8]]
     is_blind = family in VISION and family not in EAGLES
     assert log.count("takes no image embeddings") == is_blind
 

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from itertools import islice
 
-import torch
 from torch import Tensor, nn
 
 from eyrie.models.backends.cpu import elementwise, sampling
 from eyrie.models.backends.cpu.attention import CpuAttentionMetadata
 from eyrie.models.backends.cpu.draft_chain import CpuFusedDrafter
 from eyrie.models.backends.cpu.fused_layers import FusedLayers
-from eyrie.models.backends.cpu.linear import WEIGHT_DTYPES, PackedHeadLinear, PackedLinear
+from eyrie.models.backends.cpu.linear import PackedHeadLinear, PackedLinear
 from eyrie.models.backends.cpu.rope import CpuRope
 from eyrie.models.backends.interface import DenseDrafter, DenseLayer, FusedDrafter, Layers, Linear
 from eyrie.models.backends.reference.backend import ReferenceBackend
@@ -39,18 +38,13 @@ class CpuBackend(ReferenceBackend):
     ) -> Tensor:
         return sampling.sample(logits, vocabulary, params, position_offset)
 
-    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
-        return stored if stored in WEIGHT_DTYPES else torch.float32
-
     def make_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
-        if isinstance(weight, Tensor):
-            weight = weight.to(self.weight_dtype(weight.dtype))
         return PackedLinear(
             weight, bias, may_round_inputs=self.device_config.quantization == "int8"
         )
 
     def make_head_linear(self, weight: Tensor) -> Linear:
-        return PackedHeadLinear(weight.to(self.weight_dtype(weight.dtype)))
+        return PackedHeadLinear(weight)
 
     def fuse_layers(self, layers: Sequence[DenseLayer], kv: PagedKV) -> Layers | None:
         return FusedLayers(layers, kv)

@@ -22,6 +22,7 @@ class PackedLinear:
             self._tensors.append(bias.float().contiguous())
             self.matrix.bias = abi.address(self._tensors[-1], self.out_features)
         if isinstance(weight, Tensor):
+            weight = weight if weight.dtype in WEIGHT_DTYPES else weight.float()
             self.matrix.format = WEIGHT_DTYPES.index(weight.dtype)
             self.matrix.panels, self.matrix.panel_bytes = self._pack(weight)
         else:

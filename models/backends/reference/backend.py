@@ -69,9 +69,6 @@ class ReferenceBackend:
     ) -> Tensor:
         return sampling.sample_drafts(logits, vocabulary, params, position_offset)
 
-    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
-        return self.device_config.dtype
-
     def make_linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
         put, device = self.device_config.put, self.device_config.device
         bias = None if bias is None else put(bias)
