@@ -76,7 +76,7 @@ class PipelinePlan:
         """
         target, own_drafter = _find_target(settings.target_name)
         spec = target.spec
-        sizes = settings.stage_layers or balance_stages(spec.layer_costs, settings.num_stages)
+        sizes = settings.stage_layers or balance_stages(spec.layer_sizes, settings.num_stages)
         stages = split_layers(spec.num_layers, sizes)
         drafter = _choose_drafter(settings, target, own_drafter)
         if (wanted := settings.max_model_len or spec.max_positions) > spec.max_positions:

@@ -90,9 +90,9 @@ def destination(command: Command) -> Address:
     return FIRST_STAGE if isinstance(command, Batch) else Address("encoder", command.encoder)
 
 
-def balance_stages(layer_costs: Sequence[int], num_stages: int) -> list[int]:
-    """Each stage's number of layers, such that the slowest stage is fastest, and then the next."""
-    num_layers, totals = len(layer_costs), [0, *accumulate(layer_costs)]
+def balance_stages(layer_sizes: Sequence[int], num_stages: int) -> list[int]:
+    """Each stage's number of layers, such that the largest stage is smallest, and then the next."""
+    num_layers, totals = len(layer_sizes), [0, *accumulate(layer_sizes)]
     if num_stages > num_layers:
         raise StartupError(
             f"--pipeline-parallel-size is {num_stages}, but the model has only {num_layers} layers"
@@ -100,14 +100,14 @@ def balance_stages(layer_costs: Sequence[int], num_stages: int) -> list[int]:
 
     @cache
     def best(first: int, count: int) -> tuple[list[int], list[int]]:
-        """The costs (highest first) and sizes of `count` stages from layer `first` on."""
+        """The weights (most first) and lengths of `count` stages from layer `first` on."""
         if count == 1:
             return [totals[-1] - totals[first]], [num_layers - first]
         options = []
         for stop in range(first + 1, num_layers - count + 2):
-            costs, sizes = best(stop, count - 1)
-            costs = sorted([totals[stop] - totals[first], *costs], reverse=True)
-            options.append((costs, [stop - first, *sizes]))
+            weights, sizes = best(stop, count - 1)
+            weights = sorted([totals[stop] - totals[first], *weights], reverse=True)
+            options.append((weights, [stop - first, *sizes]))
         return min(options)
 
     return best(0, num_stages)[1]

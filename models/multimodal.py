@@ -92,6 +92,11 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
     ) -> None:
         self.checkpoint, self.spec, self.image_settings = checkpoint, spec, image_settings
 
+    @staticmethod
+    def has_tower(config: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint with this config.json takes images, or was saved without them."""
+        return True
+
     @cached_property
     def config(self) -> Any:
         return load_config(self.checkpoint)

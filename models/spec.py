@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, Protocol, Self
 
 from torch import Tensor
@@ -56,6 +57,10 @@ class MlpSpec(Protocol):
     @property
     def active_size(self) -> int:
         """The intermediate size that one token passes through, over all of its experts."""
+
+    @property
+    def total_size(self) -> int:
+        """The intermediate size of all the experts together."""
 
     def load(self, layer: Weights, hidden_size: int) -> Mlp: ...
 
@@ -119,12 +124,12 @@ class DecoderSpec:
     @property
     def layer_costs(self) -> list[int]:
         """The multiply-adds for one token in each layer. The last includes the LM head's."""
-        size = self.hidden_size
-        costs = [
-            each.mixer.num_weights(size) + 3 * size * each.mlp.active_size for each in self.layers
-        ]
-        costs[-1] += size * self.vocab_size
-        return costs
+        return self._count_weights(attrgetter("active_size"))
+
+    @property
+    def layer_sizes(self) -> list[int]:
+        """The weights in each layer. The last includes the LM head's."""
+        return self._count_weights(attrgetter("total_size"))
 
     def with_layers(self, where: Callable[[int], bool] = _every_layer, **changes: Any) -> Self:
         """A copy with changes to the `LayerSpec` of the layers whose numbers `where` accepts."""
@@ -141,6 +146,14 @@ class DecoderSpec:
             return replace(old, mixer=replace(old.mixer, rope=replace(old.mixer.rope, **changes)))
 
         return self._with_each(where, change)
+
+    def _count_weights(self, mlp_size: Callable[[MlpSpec], int]) -> list[int]:
+        size = self.hidden_size
+        counts = [
+            each.mixer.num_weights(size) + 3 * size * mlp_size(each.mlp) for each in self.layers
+        ]
+        counts[-1] += size * self.vocab_size
+        return counts
 
     def _with_each(self, where: Callable[[int], bool], change: Callable[[Any], LayerSpec]) -> Self:
         layers = (change(old) if where(number) else old for number, old in enumerate(self.layers))

@@ -91,7 +91,8 @@ class Target:
         except Exception as error:  # transformers validates with errors of many kinds
             raise CheckpointError(f"cannot serve {checkpoint.name}: {first_line(error)}") from None
         architecture = (raw.get("architectures") or [raw["model_type"]])[0]
-        return cls(checkpoint, architecture, spec, family.vision, eos_ids, quantization)
+        vision = family.vision if family.vision and family.vision.has_tower(raw) else None
+        return cls(checkpoint, architecture, spec, vision, eos_ids, quantization)
 
     @property
     def adapter_notice(self) -> str | None:

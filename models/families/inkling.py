@@ -3,6 +3,7 @@
 An image gives one embedding for each patch, at its own resolution. The audio tower is not loaded.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from eyrie.models.errors import CheckpointError
 from eyrie.models.kv_cache import AttentionRange, ConvShape, HeadShape, KVCacheSpec
 from eyrie.models.layers.convolution import ResidualConvolution
 from eyrie.models.layers.decoder_layer import DecoderLayer
+from eyrie.models.layers.mlp import DenseMlpSpec
 from eyrie.models.layers.moe import load_experts, load_stack
 from eyrie.models.layers.norm import RMSNorm
 from eyrie.models.loading.weights import Weights
@@ -63,6 +65,7 @@ _FIXED_OPTIONS = {
 }
 _LONGEST_EDGE = "longest_edge"  # an image setting of ours: the processor has no limit on size
 _FACTOR = "rescale_image_frac"
+_DEFAULT_LONGEST_EDGE = 4096  # which leaves a 12-megapixel photo as it is
 _PATCHES_AT_ONCE = 512
 
 
@@ -97,7 +100,7 @@ def describe_text(config: Any) -> DecoderSpec:
         norm_eps=config.rms_norm_eps,
         max_positions=config.max_position_embeddings,
         layers=layers(config.layer_types, config.mlp_layer_types),
-        names=TensorNames(renames=_RENAMES),
+        names=TensorNames(renames=(*_RENAMES, (r"^model\.language_model\.", "model."))),
         has_embedding_norm=True,
         logit_scale=1 / config.logits_mup_width_multiplier,
         unpadded_vocab_size=config.unpadded_vocab_size,
@@ -215,11 +218,9 @@ class RelativeAttention:
 
 
 @dataclass(frozen=True)
-class ScaledMlpSpec:
-    active_size: int
-
+class ScaledMlpSpec(DenseMlpSpec):
     def load(self, layer: Weights, hidden_size: int) -> Mlp:
-        weights, size = layer.under("mlp"), self.active_size
+        weights, size = layer.under(self.name), self.active_size
         if "w13_dn.weight" in weights:
             gate_up = weights.linear(hidden_size, {"w13_dn": 2 * size}, order=_gates_first(size))
         else:
@@ -248,6 +249,10 @@ class MoeSpec:
     @property
     def active_size(self) -> int:
         return (self.top_k + self.num_shared) * self.intermediate_size
+
+    @property
+    def total_size(self) -> int:
+        return (self.num_routed + self.num_shared) * self.intermediate_size
 
     def load(self, layer: Weights, hidden_size: int) -> Mlp:
         weights, counts = layer.under("mlp"), [self.num_routed, self.num_shared]
@@ -299,6 +304,19 @@ def _load_experts(weights: Weights, count: int, hidden_size: int, size: int) -> 
 class Inkling(MultimodalModel):
     encoder_modules = ("model.vision_tower",)
 
+    @staticmethod
+    def has_tower(config: Mapping[str, Any]) -> bool:
+        return bool(config.get("vision_config"))
+
+    @property
+    def default_settings(self) -> ImageSettings:
+        settings = {_LONGEST_EDGE: _DEFAULT_LONGEST_EDGE} | super().default_settings
+        if "size" in settings:
+            raise ValueError(f"size is that of a patch; limit an image with {_LONGEST_EDGE}")
+        if type(edge := settings[_LONGEST_EDGE]) is not int or edge < 1:
+            raise ValueError(f"{_LONGEST_EDGE} is {edge!r}, not a positive number of pixels")
+        return settings
+
     def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
         return self.limit_embeddings(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
 
@@ -309,7 +327,7 @@ class Inkling(MultimodalModel):
         patch_size = self.config.vision_config.patch_size
         num_whole = longest_grid_side(max_embeddings, aspect_ratio) - 1
         edge = max(num_whole * patch_size, patch_size - 1)
-        return settings | {_LONGEST_EDGE: min(edge, settings.get(_LONGEST_EDGE, edge))}
+        return settings | {_LONGEST_EDGE: min(edge, settings[_LONGEST_EDGE])}
 
     def preprocess(self, pixels: Pixels, settings: ImageSettings) -> Any:
         return super().preprocess(pixels, self._for_processor(pixels, settings))
@@ -331,7 +349,6 @@ class Inkling(MultimodalModel):
     def _for_processor(self, pixels: Pixels, settings: ImageSettings) -> ImageSettings:
         """Spell the longest edge as a factor, which leaves a thin image at least one pixel."""
         settings, (shorter, longer) = dict(settings), sorted(pixels.shape[1:])
-        if (edge := settings.pop(_LONGEST_EDGE, None)) is not None:
-            usual = settings.get(_FACTOR, getattr(self.processor.image_processor, _FACTOR)) or 1.0
-            settings[_FACTOR] = min(usual, max(edge / longer, 1 / shorter))
+        usual = settings.get(_FACTOR, getattr(self.processor.image_processor, _FACTOR)) or 1.0
+        settings[_FACTOR] = min(usual, max(settings.pop(_LONGEST_EDGE) / longer, 1 / shorter))
         return settings

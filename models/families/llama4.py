@@ -65,6 +65,10 @@ class MoeSpec:
     def active_size(self) -> int:
         return (self.top_k + 1) * self.intermediate_size
 
+    @property
+    def total_size(self) -> int:
+        return (self.num_experts + 1) * self.intermediate_size
+
     def load(self, layer: Weights, hidden_size: int) -> Mlp:
         weights, size = layer.under("feed_forward"), self.intermediate_size
         router = weights.router(hidden_size, "router", self.num_experts)

@@ -59,6 +59,10 @@ class MoeSpec:
     def active_size(self) -> int:
         return self.routed.active_size + self.shared.active_size
 
+    @property
+    def total_size(self) -> int:
+        return self.routed.total_size + self.shared.total_size
+
     def load(self, layer: Weights, hidden_size: int) -> Mlp:
         routed, shared = self.routed.load(layer, hidden_size), self.shared.load(layer, hidden_size)
         return lambda hidden: shared(hidden).add(routed(hidden), alpha=self.routed_scale)

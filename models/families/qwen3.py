@@ -51,6 +51,10 @@ class MoeSpec:
     def active_size(self) -> int:
         return self.top_k * self.intermediate_size
 
+    @property
+    def total_size(self) -> int:
+        return self.num_experts * self.intermediate_size
+
     def load(self, layer: Weights, hidden_size: int) -> Mlp:
         router = layer.router(hidden_size, "mlp.gate", self.num_experts)
         stored = layer.under("mlp.experts")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from eyrie.models.loading.weights import Weights
+from eyrie.models.spec import Mlp
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,11 @@ class DenseMlpSpec:
     bias: bool = False
     name: str = "mlp"
 
-    def load(self, layer: Weights, hidden_size: int) -> "GatedMlp":
+    @property
+    def total_size(self) -> int:
+        return self.active_size
+
+    def load(self, layer: Weights, hidden_size: int) -> Mlp:
         return GatedMlp(layer.under(self.name), hidden_size, self.active_size, self.bias)
 
 

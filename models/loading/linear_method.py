@@ -56,7 +56,7 @@ class LinearMethod:
         scale_names = [name + ending for ending in _STACK_SCALES if name + ending in experts]
         if self.stored_as and experts[name].dtype not in (*FLOAT_DTYPES, torch.float8_e4m3fn):
             raise CheckpointError(
-                "its experts are stacked and quantised, which is supported only in FP8; "
+                "its experts are stacked in a quantised format that is not supported; "
                 "use a checkpoint that stores them one by one"
             )
         if not (self.stored_as and scale_names and experts[name].dtype == torch.float8_e4m3fn):

@@ -54,7 +54,7 @@ class Oracle:
         images = [Image.open(io.BytesIO(part)) for part in parts if isinstance(part, bytes)]
         settings = dict(self._settings)
         if edge := settings.pop("longest_edge", None):  # Eyrie's own, for one image of Inkling's
-            settings["rescale_image_frac"] = edge / max(images[0].size)
+            settings["rescale_image_frac"] = min(1, edge / max(images[0].size))
         inputs = self.processor(images or None, text, return_tensors="pt", **settings)
         return inputs.to(torch.float32)
 

@@ -7,14 +7,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from eyrie.cluster.errors import StartupError
+from eyrie.deploy.media.layouts import LayoutCache
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading.checkpoint import Checkpoint
+from eyrie.models.media.decode import blank_image
 from eyrie.models.target import Target
 from tests.kit.edits import edit_json
 from tests.kit.families import MISTRAL4, write_inkling
 from tests.kit.oracle import assert_same, oracle_for
 from tests.kit.quantized import Rounded, as_modelopt, scheme_of
-from tests.kit.rig import Rig
+from tests.kit.rig import Rig, make_plan
 from tests.kit.tiny import write_text_model
 
 
@@ -88,3 +91,31 @@ def test_inklings_experts_in_nvfp4(tmp_path):
     scheme = {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}
     (model / "hf_quant_config.json").write_text(json.dumps(scheme))
     assert_answers_as(model, twin)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_inkling_without_its_towers_under_the_published_names(model_of, tmp_path, is_nested):
+    twin = model_of("inkling_mm_model")
+    model = shutil.copytree(twin, tmp_path / "text", ignore=shutil.ignore_patterns("proc*"))
+    tensors = {n: t for n, t in load_file(twin / "model.safetensors").items() if ".llm." in n}
+    save_file(tensors, model / "model.safetensors")
+    config = json.loads((twin / "config.json").read_text())
+    config = config | {"vision_config": None} if is_nested else config["text_config"]
+    (model / "config.json").write_text(json.dumps(config))
+    assert Rig(model, None).answer("Hello") == Rig(twin).answer("Hello")
+
+
+def test_an_inkling_image_has_a_longest_edge_by_default(model_of):
+    vision = make_plan(model_of("inkling_mm_model"))[0].vision_model()
+    layouts = (vision.measure(blank_image(n, 8), vision.default_settings) for n in (4000, 8192))
+    assert [len(layout.token_ids) for layout in layouts] == [4000 // 8 + 1, 4096 // 8 + 1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"longest_edge": 0}, "is 0, not a positive"), ({"size": 9}, "limit an image with longest")],
+)
+def test_a_mistaken_limit_on_inklings_images_is_named(model_of, settings, message):
+    plan, _ = make_plan(model_of("inkling_mm_model"), image_settings=settings)
+    with pytest.raises(StartupError, match=message):
+        LayoutCache(plan.vision_model())

@@ -79,7 +79,7 @@ def test_each_tensor_is_read_by_exactly_one_worker(tmp_path, monkeypatch, name, 
     reads = store_without_data(saved, tmp_path, monkeypatch)
     plan = PipelinePlan.build(Settings(model=folder, pipeline_parallel_size=4))
     assert reads_of_the_target(plan, reads) == dict.fromkeys(saved, 1)
-    assert len(plan.stages[-1]) < len(plan.stages[0]), "the head costs the last stage"
+    assert len(plan.stages[-1]) <= len(plan.stages[0]), "the last stage also has the head"
 
 
 @pytest.mark.parametrize(("name", "billions"), [("INKLING", 975), ("INKLING_SMALL", 276)])
@@ -91,8 +91,9 @@ def test_inklings_tensors_and_those_of_all_its_modules(tmp_path, monkeypatch, na
     assert sum(tensor.numel() for tensor in saved.values()) / 1e9 == pytest.approx(billions, 0.05)
 
     reads = store_without_data(saved | modules, tmp_path, monkeypatch)
-    settings = Settings(model=folder, pipeline_parallel_size=7, num_speculative_tokens=8)
+    settings = Settings(model=folder, pipeline_parallel_size=8, num_speculative_tokens=8)
     plan = PipelinePlan.build(settings, num_gpus=8)
+    assert max(map(len, plan.stages[1:])) == (plan.target.spec.num_layers - 2) // 8
     assert reads_of_the_target(plan, reads) == {n: 1 for n in saved if ".audio." not in n}
     reads.clear()
     plan.drafter.load(META, num_pages=1, page_size=1)
