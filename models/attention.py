@@ -25,7 +25,9 @@ class Span(NamedTuple):
 
     def slots(self, positions: np.ndarray, page_size: int) -> np.ndarray:
         page, within = np.divmod(positions, page_size)
-        slots: np.ndarray = np.asarray(self.pages)[page] * page_size + within
+        first = page.min()  # converting the whole table would take long in a long context
+        pages = np.asarray(self.pages[first : page.max() + 1])
+        slots: np.ndarray = pages[page - first] * page_size + within
         return slots
 
 

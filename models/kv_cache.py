@@ -32,6 +32,11 @@ class AttentionRange(NamedTuple):
     window: int | None = None  # a sliding window of this many, counting the token itself
     block: int | None = None  # only those in the same block of this size (Llama 4's chunks)
 
+    def first_attended(self, position: int) -> int:
+        if self.window:
+            return max(0, position - self.window + 1)
+        return position - position % self.block if self.block else 0
+
     def covers(self, other: Self) -> bool:
         """Whether this range includes every token that `other` does, at every position."""
         if self.window:

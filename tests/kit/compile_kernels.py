@@ -50,7 +50,8 @@ if __name__ == "__main__":
     attend(device_config, torch.bfloat16, DECODING, (32, 8, 128), AttentionRange(window=6), True)
     attend(device_config, torch.bfloat16, PREFILL, (32, 8, 128), AttentionRange(block=8), False)
     large_3, inkling = HeadShape(128, 1, 576), HeadShape(64, 8, 128)
-    attend_without_rope(device_config, KVCacheSpec(large_3, latent_size=512), 0, [DECODING])
+    for each in device_config, TRITON:
+        attend_without_rope(each, KVCacheSpec(large_3, latent_size=512), 0, [DECODING])
     attend_without_rope(device_config, KVCacheSpec(inkling), 1024, [PREFILL])
     elementwise.rms_norm(hidden, hidden[0], 0.1)
     elementwise.add_and_norm(hidden, hidden, hidden[0], 0.1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, chain
+from operator import sub
 from typing import TypeVar
 
 import numpy as np
@@ -20,17 +21,20 @@ Array = TypeVar("Array", np.ndarray, Tensor)
 def pack_metadata(kv: PagedKV, spans: Sequence[Span], size: int) -> np.ndarray:
     """Positions, slots, convolutions' slots and tiles, each padded to `size`, and all pages."""
     offsets = list(accumulate((span.length for span in spans), initial=0))
-    first_pages = list(accumulate((len(span.pages) for span in spans), initial=0))
-    step = TileShape.choose(kv.heads, size).tile_tokens
+    live = [_first_live_page(kv, span) for span in spans]
+    stored = [span.pages[first:] for span, first in zip(spans, live, strict=True)]
+    # Where each span's page 0 would be. The pages behind a window are left out.
+    first_pages = list(map(sub, accumulate(map(len, stored), initial=0), live))
+    step = TileShape.choose(kv, size).tile_tokens
     work = [
         (offset + at, min(step, span.length - at), span.start + at, first_page, span.window_lag)
         for span, offset, first_page in zip(spans, offsets, first_pages, strict=False)
         for at in range(0, span.length, step)
     ]
-    array = np.zeros(metadata_length(kv, size, first_pages[-1]), np.int32)
+    array = np.zeros(metadata_length(kv, size, sum(map(len, stored))), np.int32)
     positions, slots, conv_slots, tiles, pages = _sections(kv, array, size)
     tiles[: len(work)] = np.reshape(work, (-1, tiles.shape[1]))
-    pages[:] = list(chain.from_iterable(span.pages for span in spans))
+    pages[:] = list(chain.from_iterable(stored))
 
     first_token, _, start, first_page, _ = tiles.repeat(tiles[:, 1], 0).T  # for each token
     index = start + np.arange(len(start)) - first_token
@@ -58,7 +62,7 @@ class TritonAttentionMetadata:
 
     def __init__(self, kv: PagedKV, packed: Tensor, size: int) -> None:
         self.positions, self._slots, self.conv_slots, tiles, pages = _sections(kv, packed, size)
-        self.kv, self._work = kv, Work(tiles, pages, TileShape.choose(kv.heads, size))
+        self.kv, self._work = kv, Work(tiles, pages, TileShape.choose(kv, size))
 
     def attend(self, layer: int, qkv: QKV) -> Tensor:
         queries = rope_and_store(qkv, self.kv.pools[layer], self._slots)
@@ -69,6 +73,11 @@ class TritonAttentionMetadata:
         stored = keys if values is None else torch.cat([keys, values], 1)
         store(stored, self.kv.pools[layer], self._slots)
         return attend(queries, self.kv, layer, self._work, scale, relative_bias)
+
+
+def _first_live_page(kv: PagedKV, span: Span) -> int:
+    ranges, position = set(kv.attention_ranges.values()), span.start - span.window_lag
+    return min(each.first_attended(position) for each in ranges) // kv.page_size
 
 
 def _widths(kv: PagedKV) -> tuple[int, ...]:

@@ -13,14 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eyrie.models.kv_cache import HeadShape, PagedKV
+from eyrie.models.kv_cache import PagedKV
 
 _ENOUGH_PROGRAMS = 512
 _MAX_SPLITS = 32
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _TYPICAL_SPAN = 4  # a token and its drafts
 # A latent head is so wide that a program has room for the sums of only a few queries.
-_WIDE_HEAD, _WIDE_GROUP, _WIDE_ROWS = 256, 16, 32
+_WIDE_HEAD, _WIDE_GROUP = 256, 16
 
 
 class Tile(NamedTuple):
@@ -42,11 +42,12 @@ class TileShape(NamedTuple):
     num_splits: int
 
     @classmethod
-    def choose(cls, heads: HeadShape, num_tokens: int) -> Self:
-        group = heads.queries_per_kv
+    def choose(cls, kv: PagedKV, num_tokens: int) -> Self:
+        heads, group = kv.heads, kv.heads.queries_per_kv
         rows = max(16 if num_tokens <= 256 else 64, triton.next_power_of_2(group * _TYPICAL_SPAN))
         if heads.head_dim > _WIDE_HEAD:
-            group, rows = math.gcd(group, _WIDE_GROUP), _WIDE_ROWS
+            group = math.gcd(group, _WIDE_GROUP)
+            rows = 32 if kv.device_config.dtype.itemsize == 2 else 16
         splits = _ENOUGH_PROGRAMS // (num_tokens * heads.num_heads // group)
         return cls(group, rows // group, rows, min(max(splits, 1), _MAX_SPLITS))
 
