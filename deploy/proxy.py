@@ -19,7 +19,7 @@ from eyrie.deploy.api.http import (
     drain_and_refuse,
     error_response,
 )
-from eyrie.deploy.api.protocol.bodies import BODY_OF_PATH
+from eyrie.deploy.api.paths import BODY_OF_PATH
 from eyrie.deploy.api.protocol.errors import error_body, sse_event
 from eyrie.deploy.api.uploads import UploadBuffer
 

@@ -19,9 +19,9 @@ from eyrie.cluster.settings import Settings
 from eyrie.deploy.api import openapi
 from eyrie.deploy.api.browser_guard import BrowserGuard
 from eyrie.deploy.api.http import BodyReader, EventStream, JsonReply, check_key, report_errors
+from eyrie.deploy.api.paths import BODY_OF_PATH
 from eyrie.deploy.api.playground.routes import router as playground
 from eyrie.deploy.api.protocol.bodies import (
-    BODY_OF_PATH,
     BodyT,
     ChatBody,
     CompletionBody,

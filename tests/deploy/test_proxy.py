@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.testclient import TestClient
 
 from eyrie.deploy.api import uploads
-from eyrie.deploy.api.protocol.bodies import BODY_OF_PATH
+from eyrie.deploy.api.paths import BODY_OF_PATH
 from eyrie.deploy.proxy import BufferBodies, ReplicaErrors
 
 CHAT = "/v1/chat/completions"

@@ -309,11 +309,3 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     tokens: TokenIds
-
-
-BODY_OF_PATH: dict[str, type[Body]] = {
-    "/v1/chat/completions": ChatBody,
-    "/v1/completions": CompletionBody,
-    "/tokenize": TokenizeBody,
-    "/detokenize": DetokenizeBody,
-}

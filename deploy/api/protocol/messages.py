@@ -188,9 +188,8 @@ def _find_parts(value: object) -> Iterator[object]:
     return chain.from_iterable(map(_find_parts, inner)) if inner else iter([value])
 
 
-Messages = Annotated[
-    list[ChatMessage], FAIL_FAST, BeforeValidator(_limit_parts), Field(min_length=1)
-]
+LIMIT_PARTS = BeforeValidator(_limit_parts)
+Messages = Annotated[list[ChatMessage], FAIL_FAST, LIMIT_PARTS, Field(min_length=1)]
 
 
 class Function(RequestModel):
