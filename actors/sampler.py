@@ -14,6 +14,8 @@ from eyrie.models.device import DeviceConfig
 from eyrie.models.logits import top_logprobs
 from eyrie.models.sampling import SamplingMetadata, accept
 
+_HEAD_ROWS = 64  # the logits of a whole chunk of prefill would take gigabytes
+
 
 def sample_and_verify(
     batch: Batch, hidden: Tensor, head: Callable[[Tensor], Tensor], backend: Backend
@@ -27,14 +29,14 @@ def sample_and_verify(
             seqs.append(seq)
             metadata.append(sampling_metadata(seq.sampling, positions))
             indices += range(stop - len(positions), stop)
+    prompt_logprobs = _compute_prompt_logprobs(batch.seqs, hidden, head, device_config)
     if not seqs:
-        return SamplerOutput(batch.id, [[] for _ in batch.seqs])
+        return SamplerOutput(batch.id, [[] for _ in batch.seqs], {}, prompt_logprobs)
     logits = head(hidden[device_config.indices(indices)] if len(indices) < len(hidden) else hidden)
     sampled = iter(backend.sample(apply_logits_params(logits, seqs, device_config), metadata))
     all_accepted = [accept(seq.drafts, next(sampled)) if seq.sampling else [] for seq in batch.seqs]
-    return SamplerOutput(
-        batch.id, all_accepted, _compute_logprobs(logits, batch.seqs, all_accepted, device_config)
-    )
+    logprobs = _compute_logprobs(logits, batch.seqs, all_accepted, device_config)
+    return SamplerOutput(batch.id, all_accepted, logprobs, prompt_logprobs)
 
 
 def sampling_metadata(params: SamplingParams, positions: range) -> SamplingMetadata:
@@ -65,3 +67,23 @@ def _compute_logprobs(
     return {
         at: [next(logprobs)[: 1 + count] for _ in all_accepted[at]] for at, count in counts.items()
     }
+
+
+def _compute_prompt_logprobs(
+    seqs: Sequence[ScheduledSeq],
+    hidden: Tensor,
+    head: Callable[[Tensor], Tensor],
+    device_config: DeviceConfig,
+) -> dict[int, list[TopLogprobs]]:
+    """The logprobs of the prompt token that follows each position, where they were asked for."""
+    by_seq, start = dict[int, list[TopLogprobs]](), 0
+    for index, seq in enumerate(seqs):
+        if (count := seq.num_prompt_logprobs) is not None:
+            known = seq.token_ids[: len(seq.token_ids) - seq.num_drafts]
+            following, by_seq[index] = known[1:] + seq.next_token_ids[:1], []
+            for at in range(0, len(following), _HEAD_ROWS):
+                chosen = device_config.indices(following[at : at + _HEAD_ROWS])
+                logits = head(hidden.narrow(0, start + at, len(chosen)))
+                by_seq[index] += top_logprobs(logits, chosen, count)
+        start += len(seq.token_ids)
+    return by_seq

@@ -43,6 +43,7 @@ class NewRequest(Struct, frozen=True):
     images: Sequence[PromptImage] = ()
     logits_params: LogitsParams = LogitsParams()
     cache_salt: str = ""
+    num_prompt_logprobs: int | None = None
 
 
 class Grammar(Struct, frozen=True):
@@ -104,6 +105,7 @@ class RequestOutput(Struct, frozen=True):
     finish_reason: FinishReason | None = None
     failure: Failure | None = None
     scheduled: Scheduled | None = None
+    prompt_logprobs: list[TopLogprobs] = []  # with the first token; from the prompt's second on
 
     @property
     def is_last(self) -> bool:

@@ -62,6 +62,7 @@ class ScheduledSeq(_Record, frozen=True):
     logits_params: LogitsParams | None = None
     # The tokens before `start` whose lookahead was not all known. The drafter computes them again.
     redone_token_ids: list[int] = []
+    num_prompt_logprobs: int | None = None  # if set, the likeliest to list for each prompt token
 
     @property
     def end(self) -> int:
@@ -140,6 +141,7 @@ class SamplerOutput(_Message, frozen=True):
     batch_id: int
     token_ids: list[list[int]]  # empty for a sequence without `sampling`
     logprobs: dict[int, list[TopLogprobs]] = {}  # by the index of each sequence that asked for them
+    prompt_logprobs: dict[int, list[TopLogprobs]] = {}  # likewise; from its second token on
 
 
 class DraftInput(_Message, frozen=True):

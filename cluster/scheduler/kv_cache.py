@@ -38,7 +38,7 @@ class KVCacheManager:
 
     def is_prefix_coming(self, request: Request, others: Iterable[Request]) -> bool:
         """Whether one of `others` is yet to publish the first page that `request` would compute."""
-        keys = self._keys(request, 0, len(request.token_ids))
+        keys = self._reusable_keys(request)
         page = self._count_cached_pages(keys)
         return page < len(keys) and any(
             self._keys(other, page, (page + 1) * self._page_size) == [keys[page]]
@@ -52,7 +52,7 @@ class KVCacheManager:
         A sliding-window group gets only as many as it needs at once. Returns the prefix's length in
         tokens, or None if that would leave the running `others` no room to grow.
         """
-        keys = self._keys(request, 0, len(request.token_ids))
+        keys = self._reusable_keys(request)
         num_cached = self._count_cached_pages(keys)
         tables, prefix, num_new = [], list[int](), list[int]()
         for number, group in enumerate(self._groups):
@@ -156,6 +156,11 @@ class KVCacheManager:
             self._evictable[page] = None
         else:
             self._blank.append(page)
+
+    def _reusable_keys(self, request: Request) -> list[bytes]:
+        return self._keys(
+            request, 0, 0 if request.needs_prompt_logprobs else len(request.token_ids)
+        )
 
     def _keys(self, request: Request, first_page: int, num_tokens: int) -> list[bytes]:
         """The keys of the full pages within `num_tokens`, from `first_page` on.

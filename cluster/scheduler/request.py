@@ -31,14 +31,24 @@ class Request:
     images: Sequence[PromptImage] = ()
     logits_state: LogitsState | None = None
     cache_salt: str = field(default="", repr=False)  # only requests with one salt share pages
+    num_prompt_logprobs: int | None = None
 
     @classmethod
     def of(cls, new: NewRequest, grammar: GrammarMatcher | None = None) -> Self:
         state = None
         if grammar or new.logits_params != LogitsParams():
             state = LogitsState(new.logits_params, new.token_ids, grammar)
-        settings = new.max_tokens, new.sampling, new.stop_token_ids
-        return cls(new.id, list(new.token_ids), *settings, new.images, state, new.cache_salt)
+        return cls(
+            new.id,
+            list(new.token_ids),
+            new.max_tokens,
+            new.sampling,
+            new.stop_token_ids,
+            new.images,
+            state,
+            new.cache_salt,
+            new.num_prompt_logprobs,
+        )
 
     def __post_init__(self) -> None:
         self.num_prompt_tokens = len(self.token_ids)
@@ -46,6 +56,7 @@ class Request:
             (image.positions[0], *image.grid) for image in self.images if image.grid
         )
         self.num_cached_tokens = 0  # prompt tokens that the prefix cache supplied
+        self.prompt_logprobs: list[TopLogprobs] = []  # so far
         self.is_finished = False
         self.arrived_at = time.monotonic()
         self.started_at: float | None = None  # when it first left the queue
@@ -78,6 +89,11 @@ class Request:
         return self.num_output_tokens > 0 and (
             self.is_sampling or self.num_scheduled == len(self.token_ids) - 1
         )
+
+    @property
+    def needs_prompt_logprobs(self) -> bool:
+        """Such a request computes its whole prompt, since the prefix cache holds no logits."""
+        return self.num_prompt_logprobs is not None and self.num_output_tokens == 0
 
     @property
     def can_step(self) -> bool:
@@ -116,7 +132,8 @@ class Request:
             is_drafted = at < len(sampled) - 1
             num_rejected = 0 if is_drafted else num_drafts - at
             info.append(TokenInfo(is_drafted, num_rejected, logprobs[at] if logprobs else None))
-        return RequestOutput(self.id, kept, info, finish_reason)
+        prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
+        return RequestOutput(self.id, kept, info, finish_reason, prompt_logprobs=prompt_logprobs)
 
     def _cut_at_end(self, sampled: list[int]) -> tuple[list[int], FinishReason | None]:
         for count, token_id in enumerate(sampled, 1):

@@ -232,6 +232,7 @@ class Scheduler:
             grids=request.grids,
             logits_params=logits_params,
             redone_token_ids=known[max(0, len(known) - lookahead) : start],
+            num_prompt_logprobs=None if request.num_output_tokens else request.num_prompt_logprobs,
         )
 
     def _ready_end(self, request: Request) -> int:
@@ -273,6 +274,8 @@ class Scheduler:
             self.draft_length_controller.observe(batch, result.token_ids)
         outputs = []
         for index, (request, seq) in enumerate(zip(batch.requests, batch.seqs, strict=True)):
+            if index in result.prompt_logprobs:  # a preempted request begins again
+                request.prompt_logprobs[seq.start :] = result.prompt_logprobs[index]
             if request.is_finished or not (sampled := result.token_ids[index]):
                 continue
             try:

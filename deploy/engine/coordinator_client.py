@@ -103,6 +103,7 @@ def _merge(outputs: Sequence[RequestOutput]) -> RequestOutput:
         outputs[0],
         token_ids=[token_id for output in outputs for token_id in output.token_ids],
         token_info=[info for output in outputs for info in output.token_info],
+        prompt_logprobs=[each for output in outputs for each in output.prompt_logprobs],
         finish_reason=outputs[-1].finish_reason,
         failure=outputs[-1].failure,
     )

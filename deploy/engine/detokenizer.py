@@ -26,13 +26,16 @@ class Detokenizer:
         markers: Mapping[int, str] | None = None,
         min_tokens: int = 0,
         splitter: StopSplitter | None = None,
+        skip_special_tokens: bool = True,
+        includes_stop: bool = False,
     ) -> None:
         """`preceding_ids` is the text that this continues, which decides whether a space leads.
 
-        Of the special tokens, only `markers` are written out, each as the text given for it. A stop
+        The special tokens in `markers` are never skipped, and have the texts given there. A stop
         string cannot end within the first `min_tokens` tokens, nor in what the `splitter` exempts.
         """
         self.is_stopped = False
+        self._skips_special, self._includes_stop = skip_special_tokens, includes_stop
         self._tokenizer, self._stop, self._silent_ids = tokenizer, stop, silent_ids
         self._markers, self._num_exempt = markers or {}, min_tokens
         self._splitter = splitter if stop else None
@@ -76,9 +79,13 @@ class Detokenizer:
         return self._read(is_last)
 
     def _find_stop(self, num_old: int) -> int | None:
-        """Where the first stop string begins, of those that end after `num_old` characters."""
-        found = (self._held.find(stop, max(0, num_old - len(stop) + 1)) for stop in self._stop)
-        return min((at for at in found if at >= 0), default=None)
+        """Where the text ends, by the first stop string that ends after `num_old` characters."""
+        found = (
+            at + len(stop) * self._includes_stop
+            for stop in self._stop
+            if (at := self._held.find(stop, max(0, num_old - len(stop) + 1))) >= 0
+        )
+        return min(found, default=None)
 
     def _read(self, is_last: bool) -> str:
         text = self._decode(self._old_ids + self._new_ids)[len(self._decode(self._old_ids)) :]
@@ -113,4 +120,4 @@ class Detokenizer:
         return bool(text) and _UNFINISHED not in text
 
     def _decode(self, token_ids: list[int]) -> str:
-        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=self._skips_special))

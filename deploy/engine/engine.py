@@ -61,6 +61,8 @@ class Engine:
                 self._client.generate(processor.message, processor.has_events)
             ) as outputs:
                 async for output in outputs:
+                    if processor.must_echo(output):
+                        yield await asyncio.to_thread(processor.echo, output)
                     if (item := processor.process(output)) is None:
                         continue
                     if item.finish_reason:

@@ -149,6 +149,7 @@ class InputProcessor:
                     images,
                     params.logits_params(len(token_ids)),
                     request.cache_salt,
+                    request.params.num_top_logprobs if request.echo else None,
                 )
                 for choice in range(request.params.n)
             ]
@@ -188,12 +189,15 @@ class InputProcessor:
 def _check_response_size(request: GenerateRequest, choices: Sequence[NewRequest]) -> None:
     """A response that is not streamed is held in memory. The context bounds a single choice."""
     num_top = request.params.num_top_logprobs
-    if request.is_streamed or num_top is None or len(choices) == 1:
+    if num_top is None or len(choices) == 1:
         return
-    if sum(choice.max_tokens for choice in choices) * (1 + num_top) > MAX_UNSTREAMED_LOGPROBS:
+    num_tokens = 0 if request.is_streamed else sum(choice.max_tokens for choice in choices)
+    if request.echo:  # a prompt's logprobs are held until its prefill ends, even in a stream
+        num_tokens += sum(len(choice.token_ids) for choice in choices)
+    if num_tokens * (1 + num_top) > MAX_UNSTREAMED_LOGPROBS:
         raise RequestError(
             f"the choices could have more than {MAX_UNSTREAMED_LOGPROBS:,} logprobs in all; "
-            "lower max_tokens, or stream them",
+            + ("send fewer prompts" if request.echo else "lower max_tokens, or stream them"),
             param="logprobs",
         )
 

@@ -1,7 +1,9 @@
 """Turns the coordinator's token ids into text, reasoning and tool calls."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 
 from eyrie.cluster.engine_messages import RequestOutput, TokenInfo
 from eyrie.deploy.chat.conversation import Conversation
@@ -10,7 +12,7 @@ from eyrie.deploy.engine.inputs import InputProcessor, ProcessedInput
 from eyrie.deploy.engine.replies import ChoiceOutput, Logprob, Token, Usage
 from eyrie.deploy.engine.request import GenerateRequest
 from eyrie.deploy.engine.request_log import RequestStats
-from eyrie.deploy.parsers.events import ToolCall
+from eyrie.deploy.parsers.events import TextDelta, ToolCall
 from eyrie.deploy.parsers.output_parser import OutputParser
 from eyrie.deploy.parsers.schema_check import SchemaCheck
 
@@ -22,6 +24,7 @@ class _Choice:
     parser: OutputParser
     check: SchemaCheck | None
     num_cached_tokens: int = 0
+    has_echoed: bool = False
     has_events: bool = False
     has_calls: bool = False
     is_finished: bool = False
@@ -40,20 +43,27 @@ class OutputProcessor:
         self.params, self.message, self.stats = request.params, processed.message, stats
         self._inputs, constraints = inputs, processed.constraints
         self._choices: dict[str, _Choice] = {}
+        includes_stop = self.params.include_stop_str_in_output
+        self._echoed = (
+            request.prompt if request.echo and isinstance(request.prompt, Sequence) else ()
+        )
         for index, new in enumerate(self.message.requests):
             detokenizer = Detokenizer(
                 inputs.prompts.tokenizer,
                 self.params.stop,
-                silent_ids=new.stop_token_ids,
+                silent_ids=() if includes_stop else new.stop_token_ids,
                 preceding_ids=() if isinstance(request.prompt, Conversation) else new.token_ids,
                 markers=constraints.markers,
                 min_tokens=self.params.min_tokens,
                 splitter=constraints.splitter(),
+                skip_special_tokens=self.params.skip_special_tokens,
+                includes_stop=includes_stop,
             )
             self._choices[new.id] = _Choice(
                 index, detokenizer, constraints.parser(), constraints.check()
             )
         self._prompts = self.message.requests[:: self.params.n]  # a prompt counts once in the usage
+        self._wants_tokens = self.params.return_tokens or self.params.num_top_logprobs is not None
         self._num_tokens = self._num_accepted = self._num_rejected = 0
 
     @property
@@ -62,6 +72,29 @@ class OutputProcessor:
 
     def has_events(self, request_id: str) -> bool:
         return self._choices[request_id].has_events
+
+    def must_echo(self, output: RequestOutput) -> bool:
+        """Whether `echo` comes before this output, which has the choice's first tokens."""
+        return (
+            bool(self._echoed and output.token_ids)
+            and not self._choices[output.request_id].has_echoed
+        )
+
+    def echo(self, output: RequestOutput) -> ChoiceOutput:
+        """The choice's prompt. Its first token has no logprob, since nothing predicts it."""
+        choice = self._choices[output.request_id]
+        choice.has_echoed, prompt = True, self._echoed[choice.index // self.params.n]
+        token_ids = self.message.requests[choice.index].token_ids
+        detokenizer = Detokenizer(self._inputs.prompts.tokenizer, (), skip_special_tokens=False)
+        text, texts = detokenizer.extend(token_ids, is_last=True)
+        if isinstance(prompt, str):  # which lacks any start token that the tokenizer added
+            text, texts[0] = prompt, texts[0] if prompt.startswith(texts[0]) else ""
+        info = (
+            TokenInfo(False, 0, each)
+            for each in chain([None], output.prompt_logprobs, repeat(None))
+        )
+        tokens = list(map(self._token, token_ids, texts, info)) if self._wants_tokens else []
+        return ChoiceOutput(choice.index, [TextDelta(text)], [], tokens, None, self._usage())
 
     def process(self, output: RequestOutput) -> ChoiceOutput | None:
         """Returns None if there are no new tokens, or the choice has already met a stop string."""
@@ -86,13 +119,12 @@ class OutputProcessor:
         self._num_accepted += sum(each.is_drafted for each in info)
         self._num_rejected += sum(each.num_rejected for each in info)
         self.stats.record_tokens(self._num_tokens)
-        wants_tokens = self.params.return_tokens or self.params.num_top_logprobs is not None
         ends_with_eos = reason == "stop" and token_ids[-1] in self._inputs.eos_token_ids
         return ChoiceOutput(
             choice.index,
             events,
             token_ids,
-            list(map(self._token, token_ids, token_texts, info)) if wants_tokens else [],
+            list(map(self._token, token_ids, token_texts, info)) if self._wants_tokens else [],
             "tool_calls" if choice.has_calls and ends_with_eos else reason,
             self._usage(),
         )

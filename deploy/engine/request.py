@@ -28,6 +28,8 @@ class GenerationParams:
     ignore_eos: bool = False
     num_top_logprobs: int | None = None  # None for no logprobs, and 0 for only the sampled token's
     return_tokens: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class GenerateRequest:
     model: str | None = None
     cache_salt: str = ""
     is_streamed: bool = True
+    echo: bool = False  # each choice begins with its raw prompt
 
 
 @dataclass(frozen=True)

@@ -172,6 +172,8 @@ class GenerationBody(Body):
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat()
     return_tokens: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -263,6 +265,7 @@ class CompletionBody(GenerationBody):
         Field(alias="prompt", max_length=MAX_CHOICES),
     ]
     max_tokens: _TokenLimit = 16
+    echo: bool = False
     logprobs: Annotated[
         Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None,
         BeforeValidator(lambda count: None if count is False else count),
@@ -277,6 +280,9 @@ class CompletionBody(GenerationBody):
     @property
     def num_top_logprobs(self) -> int | None:
         return self.logprobs
+
+    def to_request(self) -> GenerateRequest:
+        return dataclasses.replace(super().to_request(), echo=self.echo)
 
     def _prompt(self) -> Sequence[str | list[int]]:
         return self.prompts

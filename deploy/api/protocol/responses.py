@@ -183,12 +183,14 @@ class TextFormatter(Formatter):
         *offsets, end = accumulate((len(token.text) for token in tokens), initial=start)
         self._num_characters[reply.index] = end
         return {
-            "tokens": [_token_text(_chosen(token)) for token in tokens],
-            "token_logprobs": [_chosen(token).logprob for token in tokens],
+            # Only an echoed prompt's first token has no logprob.
+            "tokens": [_token_text(t.logprob) if t.logprob else t.text for t in tokens],
+            "token_logprobs": [token.logprob and token.logprob.logprob for token in tokens],
             "top_logprobs": [
-                {
+                token.logprob
+                and {
                     _token_text(logprob): logprob.logprob
-                    for logprob in (*token.top_logprobs, _chosen(token))
+                    for logprob in (*token.top_logprobs, token.logprob)
                 }
                 for token in tokens
             ],

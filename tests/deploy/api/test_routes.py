@@ -231,7 +231,7 @@ def linked(url):
         (TEXT, {"prompt": [-1]}, 400, "outside 0 to 303"),
         (TEXT, {"prompt": ["a", ""]}, 400, "empty"),
         (TEXT, {"prompt": ["a", "b"], "n": 65}, 400, "n times the number of prompts"),
-        (TEXT, {"prompt": "a", "echo": True}, 400, "'echo' is not supported"),
+        (TEXT, {"prompt": "a", "suffix": "b"}, 400, "'suffix' is not supported"),
         ("/v1/nothing", {}, 404, "Not Found"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
