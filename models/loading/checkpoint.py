@@ -39,14 +39,19 @@ class Checkpoint:
     weight_files: tuple[str, ...] = ("model.safetensors", "pytorch_model.bin")
 
     @classmethod
-    def find(cls, name: str) -> Self:
+    def find(cls, name: str, revision: str | None = None) -> Self:
         """Download all but the weights, so that an unsuitable model can be refused early."""
         folder = Path(os.path.expanduser(name))  # noqa: PTH111 - `Path` raises for an unknown user
+        if folder.is_dir() and revision:
+            raise CheckpointError(
+                f"{name} is a folder, which has no revision {revision!r}; "
+                "leave the revision out, or give the model's hub name"
+            )
         if folder.is_dir():
             return cls(name, folder.resolve())._with_format()
         if folder.exists():
             raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
-        return cls(name, Snapshot.find(name))._with_format()
+        return cls(name, Snapshot.find(name, revision))._with_format()
 
     @property
     def is_in_mistral_format(self) -> bool:

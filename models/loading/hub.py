@@ -13,6 +13,7 @@ from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
     RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import filter_repo_objects
@@ -39,19 +40,22 @@ class Snapshot:
     headers: dict[str, Header | CheckpointError] = field(
         default_factory=dict, compare=False, repr=False
     )
+    # The branch, tag or commit that was asked for.
+    revision: str = field(default=constants.DEFAULT_REVISION, compare=False)
 
     @classmethod
-    def find(cls, name: str) -> Self:
-        """The newest commit, with all but its weights downloaded."""
-        with explaining_failure(f"cannot load {name!r}: it is not a folder"):
-            folder = _download_small_files(name)
+    def find(cls, name: str, revision: str | None = None) -> Self:
+        """The commit of `revision`, or the newest, with all but its weights downloaded."""
+        at = f" at revision {revision!r}" if revision else ""
+        with explaining_failure(f"cannot load {name!r}{at}: it is not a folder"):
+            folder = _download_small_files(name, revision)
         try:
             listing = get_cached_repo_tree(name, revision=folder.name)
         except CachedRepoTreeNotFoundError:  # offline, with a cache that another program filled
             sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
         else:
             sizes = {file.path: file.size for file in listing}
-        return cls(name, folder.name, sizes)
+        return cls(name, folder.name, sizes, revision=revision or constants.DEFAULT_REVISION)
 
     @property
     def cache_folder(self) -> Path:
@@ -72,10 +76,12 @@ class Snapshot:
             return
         with explaining_failure(f"this node lacks the config files of {self.name}"):
             _download_small_files(self.name, self.commit)
+        if self.revision == self.commit:
+            return
         # A later replica may start on this node, and offline only the branch leads to the commit.
-        branch = self.cache_folder / "refs" / constants.DEFAULT_REVISION
+        branch = self.cache_folder / "refs" / self.revision
         with suppress(OSError):
-            branch.parent.mkdir(exist_ok=True)
+            branch.parent.mkdir(parents=True, exist_ok=True)
             with branch.open("x") as file:
                 file.write(self.commit)
 
@@ -113,6 +119,8 @@ def _explain(error: Exception) -> str:
             return "nor a hub name such as owner/model"
         case GatedRepoError():
             return "and the model is gated; accept its terms on the hub and set HF_TOKEN"
+        case RevisionNotFoundError():
+            return "and the hub has no such branch, tag or commit of it"
         case RepositoryNotFoundError():
             return "and the hub has no such model (a private one needs HF_TOKEN)"
         case OSError() if error.errno in _WRITE_ERRORS:
@@ -125,9 +133,9 @@ def _explain(error: Exception) -> str:
     return f"and the hub did not supply it ({first_line(error.__cause__ or error)})"
 
 
-def _download_small_files(name: str, commit: str | None = None) -> Path:
+def _download_small_files(name: str, revision: str | None) -> Path:
     return Path(
         snapshot_download(
-            name, revision=commit, allow_patterns=_SMALL_FILES, ignore_patterns=_IN_SUBFOLDERS
+            name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=_IN_SUBFOLDERS
         )
     )

@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlsplit
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-_API = re.compile(r"/api/models/([^/]+/[^/]+)(/tree/\w+)?")
+_API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(tree|revision)/(.+))?")
 _FILE = re.compile(r"/([^/]+/[^/]+)/resolve/(\w+)/(.+)")
 
 
@@ -34,6 +34,7 @@ class Hub(dict):
     def __init__(self):
         self.commit, self.honours_ranges, self.on_file = "1" * 40, True, lambda asked: None
         self.asked, self.url = [], None
+        self.refs, self.old_commits = {}, {}  # a name's commit, and a commit's folder
 
     @property
     def downloads(self):
@@ -99,16 +100,20 @@ class _Handler(BaseHTTPRequestHandler):
         match = _API.match(path) or _FILE.fullmatch(path)
         if not match or match[1] not in hub:
             return self._refuse(404, "RepoNotFound")
-        folder = hub[match[1]]
+        revision = (match[3] if match.re is _API else match[2]) or "main"
+        commit = ({"main": hub.commit} | hub.refs).get(revision, revision)
+        folder = hub[match[1]] if commit == hub.commit else hub.old_commits.get(commit)
         if match.re is _API:
-            content = _list(folder) if match[2] else {"id": match[1], "sha": hub.commit}
+            if folder is None:
+                return self._refuse(404, "RevisionNotFound")
+            content = _list(folder) if match[2] == "tree" else {"id": match[1], "sha": commit}
             return self._send(200, json.dumps(content).encode())
         if refusal := hub.on_file(asked):
             return self._refuse(*refusal)
-        if match[2] != hub.commit or not (folder / match[3]).is_file():
+        if match[2] != commit or folder is None or not (folder / match[3]).is_file():
             return self._refuse(404, "EntryNotFound")
         content = (folder / match[3]).read_bytes()
-        headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha256(content).hexdigest()}
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
         if not (asked.is_ranged and hub.honours_ranges):
             return self._send(200, content, headers)
         first, last = self.headers["Range"].removeprefix("bytes=").split("-")
