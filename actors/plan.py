@@ -1,14 +1,15 @@
 """Works out what every worker will load, from the settings and the checkpoints' config files."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import starmap
 from typing import Any, Self
 
 from eyrie.cluster.cores import describe_cores
-from eyrie.cluster.errors import StartupError
+from eyrie.cluster.errors import SettingsError, StartupError
 from eyrie.cluster.gpu_memory import GpuMemory, count_pages
 from eyrie.cluster.placement import WorkerGroup, assign_devices, check_worker_resources
 from eyrie.cluster.scheduler.config import CacheGroup, SchedulerConfig
@@ -74,20 +75,27 @@ class PipelinePlan:
 
         Its cache sizes are provisional until the workers have loaded and their memory is measured.
         """
-        target, own_drafter = _find_target(settings.target_name)
+        target, own_drafter = _find_target(settings.target_name, settings.revision)
         spec = target.spec
-        sizes = settings.stage_layers or balance_stages(spec.layer_sizes, settings.num_stages)
-        stages = split_layers(spec.num_layers, sizes)
-        drafter = _choose_drafter(settings, target, own_drafter)
+        faults: list[Exception] = []
+        with _noting(faults):
+            sizes = settings.stage_layers or balance_stages(spec.layer_sizes, settings.num_stages)
+            stages = split_layers(spec.num_layers, sizes)
+        with _noting(faults):
+            drafter = _choose_drafter(settings, target, own_drafter)
+        with _noting(faults):
+            device_config = _device_config_for(settings, target, on_gpus=num_gpus > 0)
         if (wanted := settings.max_model_len or spec.max_positions) > spec.max_positions:
-            raise StartupError(
-                f"--max-model-len is {wanted}, but the model's limit is {spec.max_positions}"
-            )
+            message = f"--max-model-len is {wanted}, but the model's limit is {spec.max_positions}"
+            faults.append(StartupError(message))
+        if faults:
+            lines = (" ".join(str(fault).split()) for fault in faults)
+            raise SettingsError("\n".join(lines)) if faults[1:] else faults[0]
         self = cls(
             target,
             drafter,
             stages,
-            _device_config_for(settings, target, on_gpus=num_gpus > 0),
+            device_config,
             _scheduler_config_for(settings, drafter, on_gpus=num_gpus > 0),
             wanted,
             settings.image_settings,
@@ -221,9 +229,18 @@ class PipelinePlan:
         return self
 
 
-def _find_target(name: str) -> tuple[Target, Checkpoint | None]:
+@contextmanager
+def _noting(faults: list[Exception]) -> Iterator[None]:
+    """Goes on after a refusal, so that the user learns of the others too."""
+    try:
+        yield
+    except (StartupError, CheckpointError) as error:
+        faults.append(error)
+
+
+def _find_target(name: str, revision: str | None) -> tuple[Target, Checkpoint | None]:
     """The target, and the drafter that comes with it if one does. `name` may name a drafter."""
-    checkpoint = Checkpoint.find(name)
+    checkpoint = Checkpoint.find(name, revision)
     if verifier := verifier_of(checkpoint):
         try:
             return Target.read(Checkpoint.find(verifier)), checkpoint

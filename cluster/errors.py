@@ -40,6 +40,14 @@ class StartupError(EyrieError):
     """The settings cannot be served."""
 
 
+class SettingsError(StartupError):
+    """Its message has a line for each fault."""
+
+    @property
+    def faults(self) -> list[str]:
+        return str(self).splitlines()
+
+
 class UnusableGpuError(StartupError):
     """Ray knows of a GPU that Eyrie cannot compute on."""
 

@@ -1,7 +1,10 @@
 """Reads a setting's value from the text that a flag or a YAML file gives."""
 
 import json
+import re
+from collections.abc import Mapping
 from contextlib import suppress
+from fractions import Fraction
 from pathlib import Path
 
 from pydantic import BeforeValidator
@@ -34,6 +37,34 @@ def read_names(value: object) -> object:
     if isinstance(value, str) and not value.lstrip().startswith("["):
         return [name.strip() for name in value.split(",")]
     return read_json(value)
+
+
+def read_served_names(value: object) -> object:
+    names = value if isinstance(value, list) else [value]
+    if value is not None and not (names and all(isinstance(n, str) and n for n in names)):
+        raise ValueError("give a name or a list of names, and none that is empty")
+    return names[0] if len(names) == 1 else names
+
+
+def read_size(value: object) -> object:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192, and likewise with m, g and t."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", str(value).strip())):
+        return value
+    number, unit = match.groups()
+    base = 1000 if unit.islower() else 1024
+    return int(Fraction(number) * base ** ("kmgt".index(unit.lower()) + 1))
+
+
+def read_length(value: object) -> object:
+    """vLLM's `auto`, or -1, asks for the most that fits, which is the default here."""
+    return None if str(value).lower() in ("auto", "-1") else read_size(value)
+
+
+def with_synonyms(synonyms: Mapping[str, str]) -> BeforeValidator:
+    """Read a choice in either case, and by its other names."""
+    return BeforeValidator(
+        lambda value: synonyms.get(value.lower(), value.lower()) if type(value) is str else value
+    )
 
 
 def off_is(choice: str) -> BeforeValidator:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from ipaddress import ip_address
 from itertools import pairwise
@@ -22,15 +22,21 @@ from pydantic import (
 )
 
 from eyrie.cluster.cores import parse_core_sets
-from eyrie.cluster.errors import StartupError, describe_invalid, suggest
+from eyrie.cluster.errors import SettingsError
+from eyrie.cluster.setting_names import put_at, resolve_names, suggest_spelling
 from eyrie.cluster.setting_values import (
     off_is,
     read_json,
+    read_length,
     read_names,
     read_pairs,
+    read_served_names,
+    read_size,
     read_template,
     split_commas,
+    with_synonyms,
 )
+from eyrie.cluster.vllm_flags import VLLM_FLAGS, find_lacks, is_on
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -42,6 +48,8 @@ TransportChoice = Literal["auto", "distributed", "socket"]
 ToolCallFormat = Literal["auto", "hermes", "llama3_json", "pythonic", "mistral", "inkling"]
 ReasoningFormat = Literal["auto", "none", "qwen3", "mistral", "inkling"]
 UrlPolicy = Literal["off", "public", "all"]
+DtypeChoice = Literal["auto", "float32", "bfloat16", "float16"]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 
 
 _FromJson = BeforeValidator(read_json)
@@ -49,11 +57,14 @@ _Name = Annotated[str, Field(min_length=1)]
 _CoreSets = Annotated[list[frozenset[int]], BeforeValidator(parse_core_sets), Field(min_length=1)]
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _DraftLength = Annotated[int, Field(ge=0, le=16)]
-
-
-def with_field_names(values: Mapping[Any, Any]) -> dict[str, Any]:
-    """Keys may be spelt as flags (`max-num-seqs`) or as fields. Of two spellings, the last wins."""
-    return {str(key).replace("-", "_"): value for key, value in values.items()}
+_Size = Annotated[PositiveInt, BeforeValidator(read_size)]
+_Dtype = Annotated[DtypeChoice, with_synonyms({"half": "float16", "float": "float32"})]
+_ToolCallParser = Annotated[
+    ToolCallFormat, with_synonyms({"llama4_json": "llama3_json", "llama4_pythonic": "pythonic"})
+]
+_ReasoningParser = Annotated[
+    ReasoningFormat, with_synonyms({"deepseek_r1": "qwen3"}), off_is("none")
+]
 
 
 class _Strict(BaseModel):
@@ -78,14 +89,23 @@ class SpeculativeConfig(_Strict):
     method: Literal["eagle", "eagle3", "mtp"] | None = None
     draft_tensor_parallel_size: Literal[1] | None = None
     # Has no effect, since a drafter has its target's length.
-    max_model_len: PositiveInt | None = None
+    max_model_len: _Size | None = None
     # Replaces the checkpoint's ids. Id k means the hidden states after k of the target's layers.
     eagle_aux_hidden_state_layer_ids: list[int] | None = Field(None, min_length=1)
 
 
 class MultimodalLimits(_Strict):
     image: NonNegativeInt = 64
-    video: int = Field(0, ge=0, le=0)  # vLLM's users write this to turn video off
+    # vLLM's users write these to turn video and audio off.
+    video: NonNegativeInt = 0
+    audio: NonNegativeInt = Field(0, exclude=True)  # accepted, but no part of a dump
+
+    @field_validator("video", "audio")
+    @classmethod
+    def _check_is_off(cls, count: int) -> int:
+        if count:
+            raise ValueError(f"it is {count}, but Eyrie takes only text and images; give 0")
+        return count
 
 
 class GenerationDefaults(_Strict):
@@ -102,6 +122,9 @@ class GenerationDefaults(_Strict):
 class Settings(_Strict):
     model: _Name | None = Field(
         None, description=f"a hub name or a folder (default: {DEFAULT_MODEL}, one tile per image)"
+    )
+    revision: _Name | None = Field(
+        None, description="a branch, tag or commit of MODEL on the hub (default: main)"
     )
     host: _Name = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="the port to listen on")
@@ -164,17 +187,18 @@ class Settings(_Strict):
     speculative_config: Annotated[SpeculativeConfig, _FromJson] = Field(
         SpeculativeConfig(), description="--drafter and its draft length in vLLM's JSON"
     )
-    max_model_len: int | None = Field(
-        None,
-        ge=2,
-        description="the most tokens in a prompt and its completion "
-        "(default: the model's limit, or what the KV cache holds if that is less)",
+    max_model_len: Annotated[Annotated[int, Field(ge=2)] | None, BeforeValidator(read_length)] = (
+        Field(
+            None,
+            description="the most tokens in a prompt and its completion; 8k is 8000 and 8K is 8192 "
+            "(default: auto, the model's limit, or what the KV cache holds if that is less)",
+        )
     )
     max_num_seqs: PositiveInt = Field(64, description="the most requests that run at once")
     max_waiting_requests: NonNegativeInt = Field(
         1024, description="the most requests that queue beyond those; the next gets a 429"
     )
-    request_memory_bytes: PositiveInt = Field(
+    request_memory_bytes: _Size = Field(
         512 << 20,
         description="memory for the bodies, image files and tokens of open requests; "
         "a request that does not fit gets a 429",
@@ -188,7 +212,7 @@ class Settings(_Strict):
     drain_timeout: _Seconds = Field(
         60, description="seconds for running requests to finish, on SIGTERM or a redeploy"
     )
-    max_num_batched_tokens: PositiveInt | None = Field(
+    max_num_batched_tokens: _Size | None = Field(
         None, description="the most tokens in one step (default: 256, or 2048 on GPUs)"
     )
     mm_processor_kwargs: Annotated[dict[str, Any], _FromJson] = Field(
@@ -197,7 +221,7 @@ class Settings(_Strict):
     limit_mm_per_prompt: Annotated[MultimodalLimits, BeforeValidator(read_pairs)] = Field(
         MultimodalLimits(), description="the most images in a request (default: image=64)"
     )
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+    dtype: _Dtype = Field(
         "auto",
         description="auto, float32, bfloat16 or float16; auto is bfloat16 on GPUs, and on the CPU "
         "keeps 16-bit weights in 16 bits and sums in float32",
@@ -207,7 +231,7 @@ class Settings(_Strict):
         description="int8 (for CPUs) or fp8 (for GPUs) quantises 16-bit weights as they load; "
         "a quantised checkpoint needs no flag",
     )
-    kv_cache_memory_bytes: PositiveInt | None = Field(
+    kv_cache_memory_bytes: _Size | None = Field(
         None,
         description="KV memory on each device, shared by the workers on it "
         "(default: by the model and the free memory; on GPUs what --gpu-memory-utilization leaves)",
@@ -215,13 +239,22 @@ class Settings(_Strict):
     enable_prefix_caching: bool = Field(
         True, description="reuse the KV of a prompt's start that an earlier request computed"
     )
-    encoder_cache_memory_bytes: PositiveInt | None = Field(
+    encoder_cache_memory_bytes: _Size | None = Field(
         None,
         description="memory for the embeddings of recent images "
         "(default: by the model and the free memory; 1 GiB on GPUs)",
     )
-    served_model_name: _Name | None = Field(
-        None, description="the model's name in the API (default: MODEL)"
+    served_model_name: Annotated[str | list[str] | None, BeforeValidator(read_served_names)] = (
+        Field(
+            None,
+            description="the model's names in the API; replies carry the first (default: MODEL)",
+        )
+    )
+    seed: int | None = Field(
+        None, description="makes requests without a seed repeatable, if they come in the same order"
+    )
+    log_level: Annotated[LogLevel, with_synonyms({"trace": "debug"})] = Field(
+        "info", description="debug, info, warning, error or critical; info logs every request"
     )
     chat_template: Annotated[str | None, BeforeValidator(read_template)] = Field(
         None, description="a Jinja file, or its text, in place of the model's chat template"
@@ -230,12 +263,12 @@ class Settings(_Strict):
         GenerationDefaults(),
         description='JSON that replaces the model\'s sampling defaults: {"temperature": 0.7}',
     )
-    tool_call_parser: ToolCallFormat = Field(
+    tool_call_parser: _ToolCallParser = Field(
         "auto",
         description="how the model writes tool calls: hermes (Qwen), llama3_json, pythonic, "
         "mistral or inkling; auto goes by the chat template",
     )
-    reasoning_parser: Annotated[ReasoningFormat, off_is("none")] = Field(
+    reasoning_parser: _ReasoningParser = Field(
         "auto",
         description="how the model writes reasoning: qwen3, mistral or inkling; auto goes by the "
         "chat template; none leaves it in the content",
@@ -264,25 +297,51 @@ class Settings(_Strict):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        fields = with_field_names(values)
+        """Takes vLLM's flags too. The error lists every fault."""
+        given = resolve_names(values, _SWITCHES)
+        faults, fields = list(find_lacks(given)), _translate_vllm_flags(given)
         if fields.get("api_key") is None:
-            fields["api_key"] = os.environ.get(KEY_VARIABLE)
+            # A server that vLLM's variable protected must not open when the command's name changes.
+            fields["api_key"] = os.environ.get(KEY_VARIABLE, os.environ.get("VLLM_API_KEY") or None)
             if fields["api_key"] == "":  # a secret that failed to arrive must not open the server
-                raise StartupError(f"{KEY_VARIABLE} is empty; give it a key, or unset it")
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            reason = describe_invalid(error) + cls._suggest_name(error)
-            raise StartupError(f"invalid setting: {reason}") from None
+                faults.append(f"{KEY_VARIABLE} is empty; give it a key, or unset it")
+                del fields["api_key"]
+        if faults := faults + list(cls._find_faults(fields)):
+            raise SettingsError("\n".join(faults))
+        return cls.model_validate(fields)
 
     @classmethod
-    def _suggest_name(cls, error: ValidationError) -> str:
-        fault = error.errors()[0]
-        if fault["type"] != "extra_forbidden":
-            return ""
-        *outer, name = map(str, fault["loc"])
-        holder: Any = cls.model_fields[outer[0]].annotation if outer else cls
-        return suggest(name, holder.model_fields)
+    def _find_faults(cls, fields: dict[str, Any]) -> Iterator[str]:
+        try:
+            cls.model_validate(fields)
+        except ValidationError as error:
+            faults = error.errors(include_input=False)
+            for fault in faults:
+                path = [str(step)[:64] for step in fault["loc"]]
+                message = fault["msg"].removeprefix("Value error, ")
+                if fault["type"] == "extra_forbidden":
+                    message = f"not a known name{cls._suggest_name(*path)}"
+                place = f"{'.'.join(path)}: " if path else ""
+                yield from (f"invalid setting: {place}{line}" for line in message.splitlines())
+            # Conflicts between settings are only looked for once each is valid by itself.
+            if invalid := {fault["loc"][0] for fault in faults if fault["loc"]} & fields.keys():
+                yield from cls._find_faults({k: v for k, v in fields.items() if k not in invalid})
+
+    @classmethod
+    def _suggest_name(cls, name: str, inner: str | None = None) -> str:
+        if inner is None:
+            return suggest_spelling(name, [*cls.model_fields, *VLLM_FLAGS])
+        holder: Any = cls.model_fields[name].annotation
+        return suggest_spelling(inner, holder.model_fields)
+
+    @field_validator("tool_call_parser", mode="before")
+    @classmethod
+    def _check_is_not_xml(cls, name: object) -> object:
+        if name in ("qwen3_coder", "qwen3_xml"):
+            raise ValueError(
+                f"Eyrie cannot read the XML of {name}; leave the flag out to serve without tools"
+            )
+        return name
 
     @field_validator("autoscaling_config")
     @classmethod
@@ -295,14 +354,19 @@ class Settings(_Strict):
         raise ValueError(f"max_replicas is {most!r:.64}, but must be a whole number from 1")
 
     @model_validator(mode="after")
-    def _check_spellings_agree(self) -> Self:
+    def _check_settings_agree(self) -> Self:
+        if conflicts := [*self._find_disagreements(), *self._find_bad_combinations()]:
+            raise ValueError("\n".join(conflicts))
+        return self
+
+    def _find_disagreements(self) -> Iterator[str]:
         nested = self.speculative_config
         for name, *values in (
             ("drafter", self.drafter, nested.model),
             ("num_speculative_tokens", self.num_speculative_tokens, nested.num_speculative_tokens),
         ):
             if None not in values and values[0] != values[1]:
-                raise ValueError(f"{name} is {values[0]}, but speculative_config has {values[1]}")
+                yield f"{name} is {values[0]}, but speculative_config has {values[1]}"
         lists = {"stage_layers": self.stage_layers, "stage_cores": self.stage_cores}
         claims = [
             (len(each), f"{name} names {len(each)} stages") for name, each in lists.items() if each
@@ -311,16 +375,18 @@ class Settings(_Strict):
             claims.insert(0, (size, f"pipeline_parallel_size is {size}"))
         for (count, claim), (other_count, other_claim) in pairwise(claims):
             if count != other_count:
-                raise ValueError(f"{claim}, but {other_claim}")
-        return self
+                yield f"{claim}, but {other_claim}"
 
-    @model_validator(mode="after")
-    def _check_alternatives(self) -> Self:
+    def _find_bad_combinations(self) -> Iterator[str]:
         if self.num_replicas and self.autoscaling_config is not None:
-            raise ValueError("give num_replicas or autoscaling_config, and not both")
+            yield "give num_replicas or autoscaling_config, and not both"
         if self.stage_cores and self.num_gpus:
-            raise ValueError(f"stage_cores is for the CPU, but num_gpus is {self.num_gpus}")
-        return self
+            yield f"stage_cores is for the CPU, but num_gpus is {self.num_gpus}"
+        if self.model is None and len(names := self.api_names) > 1:
+            yield (
+                f"served_model_name took {names[-1]!r} as a name, and no model is given; "
+                "put MODEL first, or give it as --model"
+            )
 
     def gpus_among(self, num_present: int) -> int:
         if self.num_gpus is not None:
@@ -353,7 +419,12 @@ class Settings(_Strict):
 
     @property
     def api_name(self) -> str:
-        return self.served_model_name or self.target_name
+        return self.api_names[0]
+
+    @property
+    def api_names(self) -> list[str]:
+        names = self.served_model_name or self.target_name
+        return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
     @property
     def num_stages(self) -> int:
@@ -374,3 +445,26 @@ class Settings(_Strict):
         if self.num_speculative_tokens is None:
             return self.speculative_config.num_speculative_tokens
         return self.num_speculative_tokens
+
+
+_SWITCHES = {name for name, field in Settings.model_fields.items() if field.annotation is bool} | {
+    name for name, flag in VLLM_FLAGS.items() if flag.is_switch
+}
+
+
+def is_setting(key: str) -> bool:
+    """Whether `Settings.parse` knows this key, which may be dotted or one of vLLM's flags."""
+    name = key.partition(".")[0]
+    return name in Settings.model_fields or name in VLLM_FLAGS
+
+
+def _translate_vllm_flags(values: dict[str, Any]) -> dict[str, Any]:
+    """Two of them stand for settings of Eyrie's. The others are dropped."""
+    fields = {name: value for name, value in values.items() if name not in VLLM_FLAGS}
+    if is_on(values.get("language_model_only")):
+        fields["limit_mm_per_prompt"] = put_at(fields.get("limit_mm_per_prompt"), ["image"], 0)
+    if values.get("generation_config") == "vllm":  # no default may come from the checkpoint
+        with suppress(ValueError, TypeError):  # validation reports an unreadable override
+            override: Any = read_json(fields.get("override_generation_config", {}))
+            fields["override_generation_config"] = GenerationDefaults().model_dump() | override
+    return fields

@@ -5,17 +5,30 @@ import re
 import sys
 import time
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import yaml
 from setproctitle import setproctitle
 
-from eyrie.cluster.errors import EyrieError, StartupError, suggest
+from eyrie.cluster.errors import EyrieError, SettingsError, StartupError
+from eyrie.cluster.setting_names import with_field_names
 from eyrie.cluster.setting_values import is_jinja
-from eyrie.cluster.settings import DEFAULT_URL, KEY_VARIABLE, NO_DRAFTER, Settings, with_field_names
+from eyrie.cluster.settings import DEFAULT_URL, KEY_VARIABLE, NO_DRAFTER, Settings, is_setting
+from eyrie.cluster.vllm_flags import SYNONYMS, VLLM_FLAGS, as_flag
+from eyrie.deploy.cli.command_parser import CommandParser
 from eyrie.models.errors import CheckpointError
 from eyrie.models.training.recipe import Recipe
+
+# vLLM's short flags, and an abbreviation that its recipes use.
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp", "--tensor-parallel"],
+    "pipeline_parallel_size": ["-pp"],
+    "num_replicas": ["-dp"],
+    "enable_expert_parallel": ["-ep"],
+    "compilation_config": ["-cc", "-O"],
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return options.pop("run")(options) or 0
     except (EyrieError, CheckpointError, OSError) as error:
-        print("eyrie: error:", *str(error).split(), file=sys.stderr)
+        for fault in error.faults if isinstance(error, SettingsError) else [str(error)]:
+            print("eyrie: error:", *fault.split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -51,8 +65,30 @@ def _chat(options: dict[str, Any]) -> int:
 
 
 def _gather_settings(options: dict[str, Any]) -> Settings:
+    values = _with_config(options)
+    settings = Settings.parse(values)
+    if values.get("trust_remote_code"):
+        print(
+            "eyrie: note: --trust-remote-code has no effect: no checkpoint's code is run",
+            file=sys.stderr,
+        )
+    return settings
+
+
+def _find_faults(options: dict[str, Any]) -> list[str]:
+    try:
+        Settings.parse(
+            _with_config({k: v for k, v in options.items() if is_setting(k) or k == "config"})
+        )
+    except StartupError as error:
+        return error.faults if isinstance(error, SettingsError) else [" ".join(str(error).split())]
+    return []
+
+
+def _with_config(options: dict[str, Any]) -> dict[str, Any]:
+    """Flags come last, so that they override the file however either spells a setting."""
     from_file = _read_config(options.pop("config")) if "config" in options else {}
-    return Settings.parse(from_file | options)
+    return {key: value for key, value in from_file.items() if key not in options} | options
 
 
 def _train_drafter(options: dict[str, Any]) -> None:
@@ -79,22 +115,14 @@ def _read_config(path: Path) -> dict[str, Any]:
     return values
 
 
-class _Command(argparse.ArgumentParser):
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Report only the misspelt flag: the usage is long, and its value may be a key."""
-        options, unknown = super().parse_known_args(args, namespace)
-        for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
-            names = (known.lstrip("-") for known in self._option_string_actions)
-            hint = suggest(flag.lstrip("-"), names).replace(" '", " '--")
-            self.exit(2, f"eyrie: error: {flag} is not a flag of `{self.prog}`{hint}\n")
-        return options, unknown
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="eyrie", description="Serve vision-language models.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
+    parser.add_argument(
+        "--version", action="version", version=f"eyrie {metadata.version('eyrie-serve')}"
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=CommandParser)
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str) -> CommandParser:
         # No abbreviations: a script that used one would break when a similar flag is added.
         return commands.add_parser(
             name,
@@ -170,20 +198,41 @@ def _add_training_flags(train: argparse.ArgumentParser) -> None:
     _add_setting(train, "image_links")
 
 
-def _add_every_setting(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help=_help("model"))
+def _add_every_setting(parser: CommandParser) -> None:
+    parser.add_argument("model", nargs="?", action=_Model, metavar="MODEL", help=_help("model"))
+    parser.add_argument("--model", action=_Model, help="MODEL, as a flag")
     for name in Settings.model_fields:
         if name != "model":
             _add_setting(parser, name)
     parser.add_argument("--config", type=Path, metavar="FILE", help="YAML; flags override it")
+    for name, flag in VLLM_FLAGS.items():
+        action = argparse.BooleanOptionalAction if flag.is_switch else "store"
+        parser.add_argument(*_spellings(name), action=action, help=argparse.SUPPRESS)
+    parser.epilog = (
+        "vLLM's other flags are accepted, or refused with the way out: see docs/vllm.md."
+    )
+    parser.find_faults = _find_faults
+
+
+class _Model(argparse.Action):
+    def __call__(self, parser: Any, options: Any, name: Any, flag: str | None = None) -> None:
+        if vars(options).setdefault("model", name) != name:
+            parser.faults.append("two models are named; give MODEL or --model, once")
 
 
 def _add_setting(parser: argparse.ArgumentParser, name: str) -> None:
-    flag = f"--{name.replace('_', '-')}"
+    flags = _spellings(name)
     if Settings.model_fields[name].annotation is bool:
-        parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=_help(name))
+        parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=_help(name))
+    elif name == "served_model_name":
+        parser.add_argument(*flags, nargs="+", metavar="NAME", help=_help(name))
     else:
-        parser.add_argument(flag, metavar="VALUE", help=_help(name))
+        parser.add_argument(*flags, metavar="VALUE", help=_help(name))
+
+
+def _spellings(name: str) -> list[str]:
+    synonyms = (theirs for theirs, ours in SYNONYMS.items() if ours == name)
+    return [*map(as_flag, (name, *synonyms)), *_SHORT_FLAGS.get(name, ())]
 
 
 def _help(name: str) -> str:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import psutil
 
 from eyrie.actors import process
-from eyrie.cluster.errors import EyrieError, StartupError
+from eyrie.cluster.errors import EyrieError, SettingsError, StartupError
 from eyrie.cluster.gpu_memory import gib
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.tempdirs import PrivateTempDir
@@ -104,6 +104,8 @@ def _report(settings: Settings, parent: Connection) -> None:
     process.begin_loading()
     try:
         parent.send(_examine(settings))
+    except SettingsError as error:
+        parent.send(error)
     except (EyrieError, CheckpointError, OSError) as error:
         parent.send(StartupError(str(error)))
     except Exception as error:

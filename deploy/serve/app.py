@@ -44,7 +44,7 @@ _ENVIRONMENT = {
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         process.begin_loading()
-        _log_to_stdout()
+        _log_to_stdout(settings.log_level)
         patch_replica()
         host, port = await asyncio.to_thread(find_http_address)
         settings = settings.model_copy(update={"host": host or "127.0.0.1", "port": port})
@@ -204,12 +204,12 @@ def find_http_address() -> tuple[str | None, int]:
     return client.http_config.host, client.http_config.port
 
 
-def _log_to_stdout() -> None:
+def _log_to_stdout(level: str) -> None:
     """Ray copies stdout to the replica's log file, and to the program that deployed the app."""
     handler, ours = logging.StreamHandler(sys.stdout), logging.getLogger("eyrie")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     ours.addHandler(handler)
-    ours.setLevel(logging.INFO)
+    ours.setLevel(level.upper())
     ours.propagate = False
 
 
@@ -221,4 +221,4 @@ def _with_absolute_paths(settings: Settings) -> Settings:
         for field, name in names.items()
         if name and name != NO_DRAFTER and Path(name).is_dir()
     }
-    return settings.model_copy(update=folders | {"served_model_name": settings.api_name})
+    return settings.model_copy(update=folders | {"served_model_name": settings.api_names})

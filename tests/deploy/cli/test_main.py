@@ -127,12 +127,13 @@ def test_the_command_checks_a_model_without_holding_torch(text_model):
         "import sys; from eyrie.deploy.cli.main import main; status = main(sys.argv[1:]);"
         "print(status, 'torch' in sys.modules)"
     )
-    flags = "deploy", text_model, "--stage-layers", "3,4"
+    flags = "deploy", text_model, "--stage-layers", "3,4", "--max-model-len", "1k"
     result = subprocess.run([sys.executable, "-c", program, *flags], capture_output=True, text=True)
     assert result.stdout.endswith("1 False\n")
-    assert (
-        result.stderr == "eyrie: error: --stage-layers adds up to 7 layers, but the model has 8\n"
-    )
+    assert result.stderr.splitlines() == [
+        "eyrie: error: --stage-layers adds up to 7 layers, but the model has 8",
+        "eyrie: error: --max-model-len is 1000, but the model's limit is 512",
+    ]
 
 
 def test_the_check_does_not_outlive_a_command_that_is_killed(text_model):
@@ -217,7 +218,7 @@ def test_a_template_is_sought_beside_the_yaml_file_and_then_in_the_working_folde
     ("arguments", "complaint"),
     [
         ("serve --max-num-seq 3", "; did you mean '--max-num-seqs'?"),
-        ("serve m --max_model_len 3", "; did you mean '--max-model-len'?"),
+        ("serve m --max_modle_len 3", "; did you mean '--max-model-len'?"),
         ("deploy --apikey=hunter2", "; did you mean '--api-key'?"),
         ("chat --images a.png", "; did you mean '--image'?"),
         ("train-drafter m --out o --epoch 1", "; did you mean '--epochs'?"),
