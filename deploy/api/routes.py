@@ -59,7 +59,7 @@ def build_routes(
     guarded = APIRouter(dependencies=[Depends(require_key)])
     reader = BodyReader()
     _add_generation(guarded, engine, reader, settings.api_name)
-    _add_model(guarded, engine, reader, settings.api_name)
+    _add_model(guarded, engine, reader, settings.api_names)
 
     @guarded.get("/version")
     async def version() -> JsonObject:
@@ -135,24 +135,19 @@ def _add_generation(router: APIRouter, engine: Engine, reader: BodyReader, model
         return await respond(request, CompletionBody, TextFormatter)
 
 
-def _add_model(router: APIRouter, engine: Engine, reader: BodyReader, model: str) -> None:
+def _add_model(router: APIRouter, engine: Engine, reader: BodyReader, names: list[str]) -> None:
     input_processor = engine.input_processor
     context = {"max_model_len": input_processor.max_model_len}
-    model_object = {
-        "id": model,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "eyrie",
-    }
+    facts = {"object": "model", "created": int(time.time()), "owned_by": "eyrie"} | context
 
     @router.get("/v1/models")
     async def list_models() -> JsonObject:
-        return {"object": "list", "data": [model_object | context]}
+        return {"object": "list", "data": [{"id": name} | facts for name in names]}
 
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> JsonObject:
         input_processor.check_model(name)
-        return model_object | context
+        return {"id": name} | facts
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:

@@ -1,7 +1,9 @@
 """Turns a `GenerateRequest` into token ids for the coordinator, or into a 400 that says why not."""
 
 import asyncio
+import random
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from eyrie.deploy.chat.conversation import Conversation, ImageFile
 from eyrie.deploy.chat.length import context_exceeded
 from eyrie.deploy.chat.prompt_encoder import PromptEncoder
 from eyrie.deploy.engine.params import ResolvedParams, check_token_ids, read_defaults
-from eyrie.deploy.engine.request import GenerateRequest, TokenizeRequest
+from eyrie.deploy.engine.request import GenerateRequest, GenerationParams, TokenizeRequest
 from eyrie.deploy.media.fetch import Reserve
 from eyrie.deploy.media.loader import ImageLoader
 from eyrie.deploy.media.processor import ImageProcessor
@@ -58,6 +60,7 @@ class InputProcessor:
             self.prompts.tokenizer, self.prompts.chat_template, settings
         )
         self._defaults = read_defaults(checkpoint, settings.override_generation_config)
+        self._seeds = None if settings.seed is None else random.Random(settings.seed % 2**64)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -68,7 +71,7 @@ class InputProcessor:
         self, request: GenerateRequest, request_id: str, reserve: Reserve = lambda num_bytes: None
     ) -> ProcessedInput:
         self.check_model(request.model)
-        params = ResolvedParams(request.params, self._defaults, self._target)
+        params = ResolvedParams(self._seeded(request.params), self._defaults, self._target)
         if request.params.num_top_logprobs is not None:
             self.vocabulary.require("logprobs")
         if isinstance(request.prompt, Conversation):
@@ -93,9 +96,16 @@ class InputProcessor:
         return str((await asyncio.to_thread(decode, [token_ids], skip_special_tokens=False))[0])
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, served := self.settings.api_name):
-            message = f"the model {str(name)[:200]!r} is not served here; {served!r} is"
+        if name not in (None, *(names := self.settings.api_names)):
+            served = " or ".join(map(repr, names))
+            message = f"the model {str(name)[:200]!r} is not served here; {served} is"
             raise RequestError(message, 404, "model", "model_not_found")
+
+    def _seeded(self, params: GenerationParams) -> GenerationParams:
+        """With --seed, requests that have no seed take theirs from one sequence."""
+        if self._seeds is None or params.seed is not None:
+            return params
+        return replace(params, seed=self._seeds.getrandbits(64))
 
     async def _raw_prompt(self, prompt: str | list[int]) -> _Prompt:
         if isinstance(prompt, str):
