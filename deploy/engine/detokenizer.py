@@ -34,7 +34,7 @@ class Detokenizer:
         The special tokens in `markers` are never skipped, and have the texts given there. A stop
         string cannot end within the first `min_tokens` tokens, nor in what the `splitter` exempts.
         """
-        self.is_stopped = False
+        self.stop_string: str | None = None  # the one that ended the text
         self._skips_special, self._includes_stop = skip_special_tokens, includes_stop
         self._tokenizer, self._stop, self._silent_ids = tokenizer, stop, silent_ids
         self._markers, self._num_exempt = markers or {}, min_tokens
@@ -45,6 +45,10 @@ class Detokenizer:
         self._new_ids: list[int] = []
         self._num_read = 0  # characters of the new ids' text that are already accounted for
         self._held = ""  # text that may yet turn out to begin a stop string
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.stop_string is not None
 
     def extend(self, token_ids: list[int], is_last: bool) -> tuple[str, list[str]]:
         """Returns the text that is now certain, and the text of each token up to a stop string."""
@@ -61,8 +65,8 @@ class Detokenizer:
             num_old = len(self._held)
             self._held += content
             self._num_exempt -= 1
-            if self._num_exempt < 0 and (end := self._find_stop(num_old)) is not None:
-                self.is_stopped = True
+            if self._num_exempt < 0 and (found := self._find_stop(num_old)):
+                end, self.stop_string = found
                 return passed + self._held[:end], token_texts
         certain = len(self._held) if is_last else self._first_possible_stop()
         text, self._held = self._held[:certain], self._held[certain:]
@@ -78,10 +82,10 @@ class Detokenizer:
         self._new_ids.append(token_id)
         return self._read(is_last)
 
-    def _find_stop(self, num_old: int) -> int | None:
-        """Where the text ends, by the first stop string that ends after `num_old` characters."""
+    def _find_stop(self, num_old: int) -> tuple[int, str] | None:
+        """Where the text ends, and the first stop string that ends after `num_old` characters."""
         found = (
-            at + len(stop) * self._includes_stop
+            (at + len(stop) * self._includes_stop, stop)
             for stop in self._stop
             if (at := self._held.find(stop, max(0, num_old - len(stop) + 1))) >= 0
         )

@@ -127,6 +127,7 @@ class OutputProcessor:
             list(map(self._token, token_ids, token_texts, info)) if self._wants_tokens else [],
             "tool_calls" if choice.has_calls and ends_with_eos else reason,
             self._usage(),
+            choice.detokenizer.stop_string,
         )
 
     async def validate(self, request_id: str, last: ChoiceOutput) -> None:

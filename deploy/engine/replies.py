@@ -48,6 +48,7 @@ class ChoiceOutput:
     tokens: list[Token]  # only if the request asked for logprobs or tokens
     finish_reason: ChoiceFinishReason | None
     usage: Usage  # so far
+    stop_string: str | None = None  # the one that ended the choice
 
 
 @dataclass(frozen=True)
