@@ -20,6 +20,11 @@ from eyrie.deploy.api.http import (
     error_response,
 )
 from eyrie.deploy.api.paths import BODY_OF_PATH
+from eyrie.deploy.api.protocol.anthropic_errors import (
+    anthropic_error_body,
+    anthropic_event,
+    is_anthropic,
+)
 from eyrie.deploy.api.protocol.errors import error_body, sse_event
 from eyrie.deploy.api.uploads import UploadBuffer
 
@@ -63,7 +68,7 @@ class BufferBodies:
 
 
 class ReplicaErrors:
-    """Gives a request that no replica has answered in full an error in OpenAI's shape."""
+    """Gives a request that no replica has answered in full an error in its API's shape."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -80,8 +85,7 @@ class ReplicaErrors:
         error: EyrieError
         if response.is_open_stream:
             error = WorkerLostError("the replica was lost in mid-stream; send the request again")
-            event = sse_event(error_body(error))
-            await send({"type": "http.response.body", "body": event})
+            await send({"type": "http.response.body", "body": _error_event(path, error)})
         elif not response.has_started:
             if response.proxy_status == 429 and path != "/health":
                 error = BusyError("too many requests are waiting for a replica; try again shortly")
@@ -89,8 +93,14 @@ class ReplicaErrors:
                 error = WorkerLostError(
                     "no replica answered: it is starting, stopping or has failed"
                 )
-            await error_response(error)(scope, receive, send)
+            await error_response(path, error)(scope, receive, send)
         return None
+
+
+def _error_event(path: str, error: EyrieError) -> bytes:
+    if is_anthropic(path):
+        return anthropic_event(anthropic_error_body(error))
+    return sse_event(error_body(error))
 
 
 class _WatchedResponse:

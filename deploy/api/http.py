@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, RequestError
+from eyrie.deploy.api.protocol.anthropic_errors import anthropic_error_body, is_anthropic
 from eyrie.deploy.api.protocol.errors import encode, error_body
 from eyrie.deploy.engine.memory_budget import Reservation
 
@@ -55,10 +56,12 @@ class EventStream(StreamingResponse):
 def check_key(request: Request, expected: SecretStr | None) -> None:
     if expected is None:
         return
-    scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    is_right = secrets.compare_digest(key.encode("latin1"), expected.get_secret_value().encode())
-    if scheme.lower() != "bearer" or not is_right:
-        message = "send the server's API key as 'Authorization: Bearer KEY'"
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    keys = [bearer] if scheme.lower() == "bearer" else []
+    keys += request.headers.getlist("x-api-key")[:1]
+    secret = expected.get_secret_value().encode()
+    if not any(secrets.compare_digest(key.encode("latin1"), secret) for key in keys):
+        message = "send the server's API key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
         raise RequestError(message, 401, code="invalid_api_key")
 
 
@@ -105,25 +108,30 @@ def stalled() -> RequestError:
 async def drain_and_refuse(request: Request, error: EyrieError) -> Response:
     if error.status != 408:
         await _let_the_client_finish(request)
-    return error_response(error)
+    return error_response(request.scope["path"], error)
 
 
-def error_response(error: EyrieError, headers: Mapping[str, str] | None = None) -> Response:
-    return JsonReply(error_body(error), error.status, headers or _ERROR_HEADERS.get(error.status))
+def error_response(
+    path: str, error: EyrieError, headers: Mapping[str, str] | None = None
+) -> Response:
+    body = anthropic_error_body(error) if is_anthropic(path) else error_body(error)
+    return JsonReply(body, error.status, headers or _ERROR_HEADERS.get(error.status))
 
 
 def report_errors(app: FastAPI) -> None:
-    """Give every kind of error a response in OpenAI's shape."""
+    """Give every kind of error a response in the shape of its route's API."""
     app.exception_handler(EyrieError)(drain_and_refuse)
 
     @app.exception_handler(HTTPException)
     async def report_route(request: Request, error: HTTPException) -> Response:
         await _let_the_client_finish(request)
-        return error_response(RequestError(error.detail, error.status_code), error.headers)
+        refusal = RequestError(error.detail, error.status_code)
+        return error_response(request.scope["path"], refusal, error.headers)
 
     @app.exception_handler(Exception)
     async def report_exception(request: Request, error: Exception) -> Response:
-        return error_response(EyrieError(f"the server failed: {type(error).__name__}"))
+        failure = EyrieError(f"the server failed: {type(error).__name__}")
+        return error_response(request.scope["path"], failure)
 
 
 async def _let_the_client_finish(request: Request) -> None:

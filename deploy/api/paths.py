@@ -1,5 +1,6 @@
 """The paths that take a body, for the proxy and the OpenAPI document."""
 
+from eyrie.deploy.api.anthropic.bodies import CountTokensBody, MessagesBody
 from eyrie.deploy.api.protocol.bodies import (
     Body,
     ChatBody,
@@ -11,6 +12,8 @@ from eyrie.deploy.api.protocol.bodies import (
 BODY_OF_PATH: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountTokensBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }

@@ -17,6 +17,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from eyrie.cluster.errors import WorkerLostError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.api import openapi
+from eyrie.deploy.api.anthropic.routes import add_messages
 from eyrie.deploy.api.browser_guard import BrowserGuard
 from eyrie.deploy.api.http import BodyReader, EventStream, JsonReply, check_key, report_errors
 from eyrie.deploy.api.paths import BODY_OF_PATH
@@ -59,6 +60,7 @@ def build_routes(
     guarded = APIRouter(dependencies=[Depends(require_key)])
     reader = BodyReader()
     _add_generation(guarded, engine, reader, settings.api_name)
+    add_messages(guarded, engine, reader, settings.api_name)
     _add_model(guarded, engine, reader, settings.api_names)
 
     @guarded.get("/version")

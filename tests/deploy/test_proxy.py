@@ -110,6 +110,11 @@ def test_a_replica_that_dies_gives_a_503_or_an_error_event():
     _, last, _ = TestClient(ReplicaErrors(dies_in_mid_stream)).post(CHAT).text.split("\n\n")
     assert last.startswith('data: {"error":') and "the replica was lost" in last
 
+    refusal = TestClient(ReplicaErrors(dies_at_once)).post("/v1/messages")
+    assert refusal.json()["error"]["type"] == "overloaded_error"
+    stream = TestClient(ReplicaErrors(dies_in_mid_stream)).post("/v1/messages")
+    assert '\n\nevent: error\ndata: {"type":"error"' in stream.text
+
 
 class Uploader:
     """One client of a proxy. It sends what is put into its queue."""

@@ -28,6 +28,8 @@ def map_body(context, body):
     body = {name: value for name, value in body.items() if name != "model"}
     if "completions" in context.operation.path:
         body |= {"max_tokens": 3, "max_completion_tokens": None, "min_tokens": 0}
+    if context.operation.path == "/v1/messages":
+        body |= {"max_tokens": 3}
     return body
 """
 EDGES = [
@@ -117,7 +119,8 @@ def test_no_odd_value_in_a_good_request_gives_a_server_error(http, route, kind, 
 
 
 def test_the_manual_names_every_route_and_field(http):
-    manual, document = (ROOT / "docs/api.md").read_text(), http.get("/openapi.json").json()
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("api", "anthropic"))
+    document = http.get("/openapi.json").json()
     schemas = document["components"]["schemas"]
     fields = {name for key in schemas if "Body" in key for name in schemas[key]["properties"]}
     assert {name for name in fields if f"`{name}" not in manual} == set()
