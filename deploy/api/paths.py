@@ -8,12 +8,14 @@ from eyrie.deploy.api.protocol.bodies import (
     DetokenizeBody,
     TokenizeBody,
 )
+from eyrie.deploy.api.responses.body import ResponsesBody
 
 BODY_OF_PATH: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/messages": MessagesBody,
     "/v1/messages/count_tokens": CountTokensBody,
+    "/v1/responses": ResponsesBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }

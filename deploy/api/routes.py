@@ -30,6 +30,7 @@ from eyrie.deploy.api.protocol.bodies import (
     TokenizeBody,
 )
 from eyrie.deploy.api.protocol.responses import ChatFormatter, Formatter, TextFormatter
+from eyrie.deploy.api.responses.routes import add_responses
 from eyrie.deploy.engine.engine import Engine, Read
 from eyrie.deploy.engine.memory_budget import Reservation
 from eyrie.deploy.engine.metrics import expose
@@ -62,6 +63,7 @@ def build_routes(
     _add_generation(guarded, engine, reader, settings.api_name)
     add_messages(guarded, engine, reader, settings.api_name)
     _add_model(guarded, engine, reader, settings.api_names)
+    add_responses(guarded, engine, reader, settings.api_name)
 
     @guarded.get("/version")
     async def version() -> JsonObject:

@@ -30,6 +30,8 @@ def map_body(context, body):
         body |= {"max_tokens": 3, "max_completion_tokens": None, "min_tokens": 0}
     if context.operation.path == "/v1/messages":
         body |= {"max_tokens": 3}
+    if context.operation.path == "/v1/responses":
+        body |= {"max_output_tokens": 3, "min_tokens": 0}
     return body
 """
 EDGES = [
@@ -119,7 +121,8 @@ def test_no_odd_value_in_a_good_request_gives_a_server_error(http, route, kind, 
 
 
 def test_the_manual_names_every_route_and_field(http):
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("api", "anthropic"))
+    pages = "api", "anthropic", "responses"
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
     document = http.get("/openapi.json").json()
     schemas = document["components"]["schemas"]
     fields = {name for key in schemas if "Body" in key for name in schemas[key]["properties"]}

@@ -1,0 +1,39 @@
+"""The route."""
+
+from fastapi import APIRouter, Request, Response
+
+from eyrie.cluster.errors import RequestError
+from eyrie.deploy.api.http import BodyReader, EventStream
+from eyrie.deploy.api.responses.body import ResponsesBody, rename_fields
+from eyrie.deploy.api.responses.formatter import ResponseFormatter
+from eyrie.deploy.engine.engine import Engine
+from eyrie.deploy.engine.memory_budget import Reservation
+from eyrie.deploy.engine.request import GenerateRequest
+from eyrie.deploy.json_values import JsonObject
+
+
+def add_responses(router: APIRouter, engine: Engine, reader: BodyReader, model: str) -> None:
+    tokenizer = engine.input_processor.prompts.tokenizer
+
+    @router.post("/v1/responses", responses={200: {"content": {"text/event-stream": {}}}})
+    async def responses(request: Request) -> Response:
+        # The body itself is not kept, since it may hold large images.
+        echo: JsonObject = {}
+        is_streamed = False
+
+        async def read(reservation: Reservation) -> GenerateRequest:
+            nonlocal echo, is_streamed
+            body = ResponsesBody.parse(await reader.read(request, reservation))
+            echo, is_streamed = body.echo(), body.stream
+            return body.to_request()
+
+        try:
+            processor = await engine.admit(read)
+            formatter = ResponseFormatter(processor.stats.id, model, echo, tokenizer)
+            outputs = engine.stream(processor)
+            if is_streamed:
+                return EventStream(formatter.events(outputs))
+            return Response(await formatter.complete_body(outputs), media_type="application/json")
+        except RequestError as error:
+            # An error in parsing already names the field as it was sent.
+            raise rename_fields(error) if echo else error from None
