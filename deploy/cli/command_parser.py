@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from eyrie.cluster.setting_names import field_name, suggest_spelling
 
@@ -16,20 +16,29 @@ class CommandParser(argparse.ArgumentParser):
     No fault shows a value, which may be a key, or the usage, which is long.
     """
 
+    faults: list[str]  # of the words being read; an action may add to them
     # For a command that takes settings: the faults in the values that were understood.
     find_faults: Callable[[dict[str, Any]], list[str]] | None = None
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        words, dotted, faults = self._sort_words(args)
-        self.faults = faults  # an action may add to them
+        words, dotted, self.faults = self._sort_words(args)
         options, strays = super().parse_known_args(words, namespace)
         vars(options).update(dotted)
-        faults += self._describe_strays(words, strays)
-        if faults:
-            faults += self.find_faults(vars(options)) if self.find_faults else []
-            lines = (f"eyrie: error: {fault}\n" for fault in dict.fromkeys(faults))
-            self.exit(2, "".join(lines))
+        self.faults += self._describe_strays(words, strays)
+        if self.faults:
+            self.faults += self.find_faults(vars(options)) if self.find_faults else []
+            self._refuse()
         return options, []
+
+    def error(self, message: str) -> NoReturn:
+        """A required flag may be missing only because it was misspelt."""
+        if not self.faults:
+            super().error(message)
+        self.faults.append(message)
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        self.exit(2, "".join(f"eyrie: error: {fault}\n" for fault in dict.fromkeys(self.faults)))
 
     def _sort_words(self, args: Sequence[str]) -> tuple[list[str], dict[str, str], list[str]]:
         """The words that argparse can read, the dotted flags' values, and the faults."""

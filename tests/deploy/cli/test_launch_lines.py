@@ -164,6 +164,13 @@ def test_vllms_key_variable_still_protects_the_server(settings_of, monkeypatch):
     assert settings_of("m").api_key.get_secret_value() == "ours"
 
 
+def test_a_misspelt_flag_is_named_beside_the_required_one_that_it_misses(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train-drafter", "m", "--outt", "o"])
+    misspelt, missing = capsys.readouterr().err.splitlines()
+    assert misspelt.endswith("did you mean '--out'?") and missing.endswith("required: --out")
+
+
 def test_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
