@@ -17,6 +17,7 @@ from eyrie.cluster.setting_names import with_field_names
 from eyrie.cluster.setting_values import is_jinja
 from eyrie.cluster.settings import DEFAULT_URL, KEY_VARIABLE, NO_DRAFTER, Settings, is_setting
 from eyrie.cluster.vllm_flags import SYNONYMS, VLLM_FLAGS, as_flag
+from eyrie.deploy.cli.batch.flags import BatchFlags, add_batch_flags
 from eyrie.deploy.cli.command_parser import CommandParser
 from eyrie.models.errors import CheckpointError
 from eyrie.models.training.recipe import Recipe
@@ -62,6 +63,13 @@ def _chat(options: dict[str, Any]) -> int:
     from eyrie.deploy.cli.chat.session import run_chat
 
     return run_chat(**options)
+
+
+def _run_batch(options: dict[str, Any]) -> int:
+    from eyrie.deploy.cli.batch.command import run_batch
+
+    flags = BatchFlags.take_from(options)
+    return run_batch(flags, _gather_settings(options) if options else None)
 
 
 def _gather_settings(options: dict[str, Any]) -> Settings:
@@ -148,6 +156,11 @@ def _parser() -> argparse.ArgumentParser:
     chat = command("chat", "Chat with a running server, in the terminal.")
     chat.set_defaults(run=_chat)
     _add_chat_flags(chat)
+
+    batch = command("run-batch", "Answer a file of requests, or ask about a folder of images.")
+    batch.set_defaults(run=_run_batch)
+    add_batch_flags(batch)
+    _add_every_setting(batch)
 
     train = command("train-drafter", "Train an Eagle-3 drafter on a model's own completions.")
     train.set_defaults(run=_train_drafter)

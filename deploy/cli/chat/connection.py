@@ -49,8 +49,13 @@ class Connection:
         return f"{self._url.scheme}://{self._url.netloc}{self._root}"
 
     def find_model(self) -> str:
+        return self.list_models()[0]
+
+    def list_models(self) -> list[str]:
+        """There is at least one."""
         with self._request("/v1/models") as response:
-            return str(json.load(response)["data"][0]["id"])
+            first, *others = json.load(response)["data"]
+            return [str(model["id"]) for model in (first, *others)]
 
     def ask(self, model: str, messages: Sequence[Message]) -> Generator[Chunk, None, None]:
         """Closing the generator disconnects, which aborts the request."""
