@@ -185,7 +185,8 @@ def test_an_example_runs(server, command, expected):
 
 def test_no_example_goes_untested():
     tested = {command.split()[0] for command in SERVED_EXAMPLES}
-    assert {path.name for path in EXAMPLES.glob("*.py")} - tested == {"composed.py"}  # own Ray
+    with_own_ray = {"composed.py", "ray_data.py"}
+    assert {path.name for path in EXAMPLES.glob("*.py")} - tested == with_own_ray
 
 
 def test_the_terminal_chat_gets_an_answer_about_an_image(server):
