@@ -9,16 +9,15 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
-from eyrie.actors import sampler
 from tests.kit import tiny
 from tests.kit.live import MODEL, live_server
 from tests.kit.rig import message
+from tests.kit.scripted_blocks import WORDS, favour
 from tests.kit.sdk import Bird
-from tests.kit.templates import BLOCK_TOKENS, BLOCKS, THOROUGH
+from tests.kit.templates import BLOCKS, THOROUGH
 
 KEY = "key"
 EVENT = TypeAdapter(RawMessageStreamEvent)
-WORDS = tiny.tokenizer([*tiny.SPECIAL_TOKENS[:2], *BLOCK_TOKENS])
 QUESTION = {"role": "user", "content": "Go"}
 ASK = {"model": MODEL, "messages": [QUESTION]}
 THEN = "<|end_message|><|message_model|>"
@@ -108,19 +107,10 @@ def scripted(tmp_path_factory):
 @pytest.fixture
 def script(scripted, monkeypatch):
     """Makes the model want to write `written`, and gives the request. The grammar still decides."""
-    apply_params = sampler.apply_logits_params
 
     def script(written, max_tokens=300, stop_sequences=(), **fields):
         start = scripted.messages.count_tokens(**ASK | fields).input_tokens
-        tokens = [*WORDS.encode(written + "<|end_message|>"), tiny.EOS]
-
-        def favour_the_script(logits, seqs, device_config):
-            places = (at - start for seq in seqs for at in seq.sampled_positions)
-            for line, at in zip(logits, places, strict=True):
-                line[tokens[min(at, len(tokens) - 1)]] += 1000
-            return apply_params(logits, seqs, device_config)
-
-        monkeypatch.setattr(sampler, "apply_logits_params", favour_the_script)
+        favour(monkeypatch, written, start)
         return ASK | fields | {"max_tokens": max_tokens, "stop_sequences": list(stop_sequences)}
 
     return script

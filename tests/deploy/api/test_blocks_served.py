@@ -5,13 +5,12 @@ import json
 import openai
 import pytest
 
-from eyrie.actors import sampler
 from tests.kit import tiny
 from tests.kit.live import MODEL, live_server
+from tests.kit.scripted_blocks import WORDS, favour
 from tests.kit.sdk import SIGHTING, connect, created_and_streamed
-from tests.kit.templates import BLOCK_TOKENS, BLOCKS
+from tests.kit.templates import BLOCKS
 
-WORDS = tiny.tokenizer([*tiny.SPECIAL_TOKENS[:2], *BLOCK_TOKENS])
 QUESTION = {"role": "user", "content": "Go"}
 THEN = "<|end_message|><|message_model|>"
 BIRDS = '{"birds":[{"kind":"eagle","is_flying":true,"eggs":null}]}'
@@ -29,21 +28,12 @@ def client(tmp_path_factory, drafter):
 @pytest.fixture
 def ask(client, monkeypatch):
     """The completion of a model that wants to write `written`. The grammar still decides."""
-    apply_params = sampler.apply_logits_params
 
     def ask(written, **fields):
         fields = {"model": MODEL, "messages": [QUESTION]} | fields
         start = client.chat.completions.create(**fields, max_tokens=1).usage.prompt_tokens
-        script = [*WORDS.encode(written + "<|end_message|>"), tiny.EOS]
-
-        def favour_the_script(logits, seqs, device_config):
-            places = (at - start for seq in seqs for at in seq.sampled_positions)
-            for line, at in zip(logits, places, strict=True):
-                line[script[min(at, len(script) - 1)]] += 1000
-            return apply_params(logits, seqs, device_config)
-
         with monkeypatch.context() as patch:
-            patch.setattr(sampler, "apply_logits_params", favour_the_script)
+            favour(patch, written, start)
             return created_and_streamed(client, **fields)
 
     return ask

@@ -11,16 +11,16 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from eyrie.actors import sampler
 from eyrie.cluster.errors import RequestError, WorkerLostError
 from eyrie.deploy.api.protocol.bodies import ChatBody
 from eyrie.deploy.api.responses.body import ResponsesBody
 from eyrie.deploy.engine.outputs import OutputProcessor
-from tests.deploy.api.test_blocks_served import BIRDS, CALL, THEN, WORDS
+from tests.deploy.api.test_blocks_served import BIRDS, CALL, THEN
 from tests.deploy.api.test_openapi import EDGES
 from tests.kit import tiny
 from tests.kit.live import MODEL, live_server
 from tests.kit.rig import message
+from tests.kit.scripted_blocks import WORDS, favour
 from tests.kit.sdk import SIGHTING, Sighting
 from tests.kit.templates import BLOCKS
 
@@ -77,21 +77,12 @@ def client(tmp_path_factory, drafter):
 @pytest.fixture
 def will_write(client, monkeypatch):
     """Makes the model want to write `written` for these fields. The grammar still decides."""
-    apply_params = sampler.apply_logits_params
 
     def will_write(written, **fields):
         fields = {"model": MODEL, "input": "Go", "temperature": 0} | fields
         with client.responses.stream(**fields | {"max_output_tokens": 1}) as stream:
             start = list(stream)[-1].response.usage.input_tokens
-        script = [*WORDS.encode(written + "<|end_message|>"), tiny.EOS]
-
-        def favour_the_script(logits, seqs, device_config):
-            places = (at - start for seq in seqs for at in seq.sampled_positions)
-            for line, at in zip(logits, places, strict=True):
-                line[script[min(at, len(script) - 1)]] += 1000
-            return apply_params(logits, seqs, device_config)
-
-        monkeypatch.setattr(sampler, "apply_logits_params", favour_the_script)
+        favour(monkeypatch, written, start)
         return fields
 
     return will_write
