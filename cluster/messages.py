@@ -43,6 +43,19 @@ class LogitsParams(_Record, frozen=True):
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
+class StateStep(_Record, frozen=True):
+    """How a step reads and advances a request's recurrent state, if the model has one.
+
+    A stored state has passed only known tokens. What a step's drafts would add to it is kept beside
+    it, and the next step first replays those that were accepted.
+    """
+
+    slot: int = 0  # the request's own, where the step leaves the state
+    source: int = 0  # the slot that the step starts from; at position 0 it starts from zeros
+    num_replayed: int = 0  # the accepted drafts, which are the tokens just before the step's own
+    checkpoints: dict[int, int] = {}  # by position: a slot for the state of the tokens before it
+
+
 class ScheduledSeq(_Record, frozen=True):
     """One request's part of a batch. It is complete, so workers keep no state per request.
 
@@ -63,6 +76,7 @@ class ScheduledSeq(_Record, frozen=True):
     # The tokens before `start` whose lookahead was not all known. The drafter computes them again.
     redone_token_ids: list[int] = []
     num_prompt_logprobs: int | None = None  # if set, the likeliest to list for each prompt token
+    state: StateStep | None = None
 
     @property
     def end(self) -> int:
