@@ -44,6 +44,7 @@ class NewRequest(Struct, frozen=True):
     logits_params: LogitsParams = LogitsParams()
     cache_salt: str = ""
     num_prompt_logprobs: int | None = None
+    priority: int = 0  # lower is sooner
 
 
 class Grammar(Struct, frozen=True):

@@ -32,6 +32,7 @@ class Request:
     logits_state: LogitsState | None = None
     cache_salt: str = field(default="", repr=False)  # only requests with one salt share pages
     num_prompt_logprobs: int | None = None
+    priority: int = 0  # lower is sooner
 
     @classmethod
     def of(cls, new: NewRequest, grammar: GrammarMatcher | None = None) -> Self:
@@ -48,6 +49,7 @@ class Request:
             state,
             new.cache_salt,
             new.num_prompt_logprobs,
+            new.priority,
         )
 
     def __post_init__(self) -> None:
@@ -103,6 +105,11 @@ class Request:
     def is_suspect(self) -> bool:
         """Whether this request may be what keeps killing workers."""
         return len(self.token_ids) < self._suspect_until
+
+    @property
+    def queue_order(self) -> tuple[bool, int]:
+        """Suspects go first, since each must run alone."""
+        return not self.is_suspect, self.priority
 
     def record_worker_loss(self) -> None:
         """Call it if a worker was lost while it had work for this request."""

@@ -5,8 +5,10 @@ as the token budget allows. Prefill chunks, plain decoding and verification are 
 """
 
 import time
+from bisect import insort, insort_left
 from collections import deque
-from itertools import count
+from itertools import count, takewhile
+from operator import attrgetter
 
 from eyrie.cluster.engine_messages import Failure, RequestOutput, Scheduled
 from eyrie.cluster.errors import EyrieError
@@ -27,6 +29,7 @@ from eyrie.cluster.scheduler.request import Request
 from eyrie.cluster.scheduler.stats import SchedulerStats
 
 _FULL_BATCH = 16  # requests; with fewer, a step is bound by reading the weights
+_QUEUE_ORDER = attrgetter("queue_order")
 
 
 class Scheduler:
@@ -50,14 +53,14 @@ class Scheduler:
                 config.num_speculative_tokens, num_devices
             )
         self.waiting: deque[Request] = deque()  # these hold no pages and no images
-        self.running: list[Request] = []  # oldest first
+        self.running: list[Request] = []  # by priority, and then oldest first
         self._batches: dict[int, InFlightBatch] = {}  # oldest first
         self._batch_ids = count()
         self._started: list[RequestOutput] = []
 
     def add(self, request: Request) -> None:
         self.config.check_fits(request.num_prompt_tokens + request.max_tokens, request.images)
-        self.waiting.append(request)
+        insort(self.waiting, request, key=_QUEUE_ORDER)
 
     def finish(self, request: Request) -> None:
         """End a request in any state. Its pages are freed once no batch in flight uses them."""
@@ -75,9 +78,10 @@ class Scheduler:
             if cleared.num_in_flight:
                 return []
             self._release(cleared)
-            self.waiting.insert(sum(other.is_suspect for other in self.waiting), cleared)
+            insort_left(self.waiting, cleared, key=_QUEUE_ORDER)
         self._admit()
         self._pin_images()
+        self._sort_running()
         commands = self.encoder_cache.take_commands()
         while self._has_room_for_batch() and (batch := self._fill_batch()).seqs:
             batch_id = next(self._batch_ids)
@@ -149,6 +153,12 @@ class Scheduler:
                 request.pinned.append(request.unpinned.popleft())
                 self.stats.encoder_cache_hits += is_hit
                 self.stats.encoder_cache_misses += not is_hit
+
+    def _sort_running(self) -> None:
+        """A request that awaits a pin overtakes nobody, lest it stall the one who holds the pin."""
+        settled = takewhile(lambda request: not request.unpinned, self.running)
+        by_priority = sorted(settled, key=attrgetter("priority"))
+        self.running[: len(by_priority)] = by_priority
 
     @property
     def _max_batches(self) -> int:
@@ -244,13 +254,13 @@ class Scheduler:
         return missing.positions[0] - self._image_lookahead
 
     def _grow(self, request: Request, num_slots: int) -> bool:
-        """Find pages for the request, preempting the youngest requests if need be."""
+        """Find pages for the request, preempting the last running requests if need be."""
         while not self.kv_cache.grow(request, num_slots):
-            youngest = self.running[-1]
-            if youngest is request or youngest.num_in_flight > 0:
+            victim = self.running[-1]
+            if victim is request or victim.num_in_flight > 0:
                 return False
-            self._release(youngest)
-            self.waiting.appendleft(youngest)
+            self._release(victim)
+            insort_left(self.waiting, victim, key=_QUEUE_ORDER)
             self.stats.preemptions += 1
         return True
 
@@ -337,7 +347,7 @@ class Scheduler:
                 request.record_worker_loss()
             request.reset()
         unfinished = [r for r in (*self.running, *self.waiting) if not r.is_finished]
-        self.waiting = deque(sorted(unfinished, key=lambda request: not request.is_suspect))
+        self.waiting = deque(sorted(unfinished, key=_QUEUE_ORDER))
         self.running, self._batches = [], {}
         self._empty_caches()
         return outputs

@@ -59,6 +59,7 @@ def simulate(seed):
         )
     aborted, loss_rate = set(), chance.choice([0, 0.1, 0.7])
     for number, request in enumerate(requests, 1):
+        request.priority = number * seed % 3  # all equal in a third of the runs
         simulation.add(request)
         for _ in range(chance.choice([0, 0, 3, 30])):
             simulation.step()
