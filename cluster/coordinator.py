@@ -53,6 +53,7 @@ class CoordinatorStatus:
     stats: SchedulerStats
     num_running: int
     num_waiting: int
+    num_awaiting_encoder: int  # of the running requests
     kv_cache_usage: float
     encoder_cache_bytes: int
     encoder_cache_pins: int
@@ -119,6 +120,7 @@ class Coordinator:
             deepcopy(scheduler.stats),
             len(scheduler.running),
             len(scheduler.waiting),
+            sum(request.awaits_encoder_since is not None for request in scheduler.running),
             scheduler.kv_cache.num_held / self.config.num_pages,
             scheduler.encoder_cache.num_bytes,
             scheduler.encoder_cache.num_pins,

@@ -107,6 +107,7 @@ class RequestOutput(Struct, frozen=True):
     failure: Failure | None = None
     scheduled: Scheduled | None = None
     prompt_logprobs: list[TopLogprobs] = []  # with the first token; from the prompt's second on
+    encoder_wait_s: float = 0.0  # so far
 
     @property
     def is_last(self) -> bool:

@@ -62,6 +62,8 @@ class Request:
         self.is_finished = False
         self.arrived_at = time.monotonic()
         self.started_at: float | None = None  # when it first left the queue
+        self.awaits_encoder_since: float | None = None
+        self._encoder_wait_s = 0.0
         self._watched_until = self._suspect_until = 0  # lengths of `token_ids`
 
         self.num_scheduled = 0  # positions whose KV is written, or will be by a batch in flight
@@ -111,6 +113,11 @@ class Request:
         """Suspects go first, since each must run alone."""
         return not self.is_suspect, self.priority
 
+    def record_encoder_wait(self, is_waiting: bool) -> None:
+        if self.awaits_encoder_since is not None:
+            self._encoder_wait_s += time.monotonic() - self.awaits_encoder_since
+        self.awaits_encoder_since = time.monotonic() if is_waiting else None
+
     def record_worker_loss(self) -> None:
         """Call it if a worker was lost while it had work for this request."""
         until = len(self.token_ids) + _SUSPICION_TOKENS
@@ -122,6 +129,7 @@ class Request:
         """Keep the tokens, and forget everything that the workers held or were computing."""
         self.num_in_flight, self.is_sampling = 0, False
         self.drafts, self.page_tables, self.pinned = [], [], deque()
+        self.record_encoder_wait(False)
 
     def commit(
         self, sampled: list[int], num_drafts: int, logprobs: Sequence[TopLogprobs] = ()
@@ -140,7 +148,14 @@ class Request:
             num_rejected = 0 if is_drafted else num_drafts - at
             info.append(TokenInfo(is_drafted, num_rejected, logprobs[at] if logprobs else None))
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
-        return RequestOutput(self.id, kept, info, finish_reason, prompt_logprobs=prompt_logprobs)
+        return RequestOutput(
+            self.id,
+            kept,
+            info,
+            finish_reason,
+            prompt_logprobs=prompt_logprobs,
+            encoder_wait_s=self._encoder_wait_s,
+        )
 
     def _cut_at_end(self, sampled: list[int]) -> tuple[list[int], FinishReason | None]:
         for count, token_id in enumerate(sampled, 1):

@@ -87,6 +87,8 @@ class Scheduler:
             batch_id = next(self._batch_ids)
             self._batches[batch_id] = batch
             commands += batch.commands(batch_id)
+        for request in self.running:
+            request.record_encoder_wait(self._awaits_encoder(request))
         return commands
 
     def take_started(self) -> list[RequestOutput]:
@@ -253,6 +255,9 @@ class Scheduler:
             return len(request.token_ids)
         return missing.positions[0] - self._image_lookahead
 
+    def _awaits_encoder(self, request: Request) -> bool:
+        return not request.num_in_flight and request.num_scheduled >= self._ready_end(request)
+
     def _grow(self, request: Request, num_slots: int) -> bool:
         """Find pages for the request, preempting the last running requests if need be."""
         while not self.kv_cache.grow(request, num_slots):
@@ -325,6 +330,7 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         self.running.remove(request)
+        request.record_encoder_wait(False)
         self.kv_cache.release(request)
         while request.pinned:
             self.encoder_cache.unpin(request.pinned.popleft())
