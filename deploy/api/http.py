@@ -5,9 +5,11 @@ import io
 import secrets
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import SecretStr
 from starlette.exceptions import HTTPException
@@ -18,10 +20,13 @@ from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, RequestError
 from eyrie.deploy.api.protocol.anthropic_errors import anthropic_error_body, is_anthropic
 from eyrie.deploy.api.protocol.errors import encode, error_body
 from eyrie.deploy.engine.memory_budget import Reservation
+from eyrie.deploy.log_lines import explain
 
 MAX_BODY_BYTES = 64 << 20
 STALL_S = 60.0
 BUFFERED_BYTES = "eyrie.buffered_bytes"  # a key of the ASGI scope, if the proxy has the whole body
+REFUSAL = "eyrie.refusal"  # another, for the log: why the request got an error
+REQUEST_ID = "x-request-id"
 _LARGE_BODY_BYTES = 1 << 20
 _LINGER_S = 5
 _RETRY = {"Retry-After": str(RETRY_AFTER_S)}
@@ -108,30 +113,43 @@ def stalled() -> RequestError:
 async def drain_and_refuse(request: Request, error: EyrieError) -> Response:
     if error.status != 408:
         await _let_the_client_finish(request)
-    return error_response(request.scope["path"], error)
+    return error_response(request.scope, error)
 
 
 def error_response(
-    path: str, error: EyrieError, headers: Mapping[str, str] | None = None
+    scope: Scope, error: EyrieError, headers: Mapping[str, str] | None = None
 ) -> Response:
-    body = anthropic_error_body(error) if is_anthropic(path) else error_body(error)
+    scope[REFUSAL] = explain(error)
+    body = anthropic_error_body(error) if is_anthropic(scope["path"]) else error_body(error)
     return JsonReply(body, error.status, headers or _ERROR_HEADERS.get(error.status))
 
 
 def report_errors(app: FastAPI) -> None:
     """Give every kind of error a response in the shape of its route's API."""
+
+    @cache
+    def list_routes() -> list[str]:
+        paths = get_openapi(title=app.title, version=app.version, routes=app.routes)["paths"]
+        return [f"{method.upper()} {path}" for path in sorted(paths) for method in paths[path]]
+
     app.exception_handler(EyrieError)(drain_and_refuse)
 
     @app.exception_handler(HTTPException)
     async def report_route(request: Request, error: HTTPException) -> Response:
         await _let_the_client_finish(request)
-        refusal = RequestError(error.detail, error.status_code)
-        return error_response(request.scope["path"], refusal, error.headers)
+        message = error.detail
+        if error.status_code == 404:
+            message = f"no such route: the routes are {', '.join(list_routes())}"
+        elif allowed := (error.headers or {}).get("Allow"):
+            message = f"this route takes {allowed}, and not {request.method[:16]}"
+        return error_response(
+            request.scope, RequestError(message, error.status_code), error.headers
+        )
 
     @app.exception_handler(Exception)
     async def report_exception(request: Request, error: Exception) -> Response:
         failure = EyrieError(f"the server failed: {type(error).__name__}")
-        return error_response(request.scope["path"], failure)
+        return error_response(request.scope, failure)
 
 
 async def _let_the_client_finish(request: Request) -> None:

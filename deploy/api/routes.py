@@ -17,6 +17,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from eyrie.cluster.errors import WorkerLostError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.api import openapi
+from eyrie.deploy.api.access_log import AccessLog
 from eyrie.deploy.api.anthropic.routes import add_messages
 from eyrie.deploy.api.browser_guard import BrowserGuard
 from eyrie.deploy.api.http import BodyReader, EventStream, JsonReply, check_key, report_errors
@@ -75,7 +76,8 @@ def build_routes(
 
     @guarded.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        text = expose({status.replica: status.metrics for status in await all_statuses()})
+        statuses = await all_statuses()
+        text = expose(({"model_name": s.model, "replica": s.replica}, s.metrics) for s in statuses)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @guarded.get("/cluster")
@@ -99,6 +101,7 @@ def build_routes(
     )
     if not settings.api_key:
         app.add_middleware(BrowserGuard, settings)
+    app.add_middleware(AccessLog, engine.request_logger)
     return app
 
 

@@ -106,4 +106,5 @@ def _merge(outputs: Sequence[RequestOutput]) -> RequestOutput:
         prompt_logprobs=[each for output in outputs for each in output.prompt_logprobs],
         finish_reason=outputs[-1].finish_reason,
         failure=outputs[-1].failure,
+        encoder_wait_s=max(output.encoder_wait_s for output in outputs),
     )

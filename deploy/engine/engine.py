@@ -13,7 +13,7 @@ from eyrie.deploy.engine.memory_budget import MemoryBudget, Reservation, count_b
 from eyrie.deploy.engine.outputs import OutputProcessor
 from eyrie.deploy.engine.replies import ChoiceOutput
 from eyrie.deploy.engine.request import GenerateRequest
-from eyrie.deploy.engine.request_log import RequestLogger, RequestStats
+from eyrie.deploy.engine.request_log import RequestLogger, current_stats
 
 _QUEUE_FLAGS = "--max-num-seqs and --max-waiting-requests"
 _HOLD_S = 2
@@ -28,12 +28,12 @@ class Engine:
         self._client, self._settings = CoordinatorClient(coordinator), input_processor.settings
         self.request_logger = RequestLogger()
         self.memory = MemoryBudget(self._settings.request_memory_bytes)
-        self._num_admitting = 0
+        self.num_admitting = 0
         self._held_ids: set[str] = set()  # choices that are admitted, but not yet streamed
 
     async def admit(self, read: Read[GenerateRequest]) -> OutputProcessor:
         """Read and check a request. Every refusal is raised here, before a response begins."""
-        stats = RequestStats()
+        stats = current_stats()
         with self.request_logger.logging_failure(stats):
             self.coordinator.check_health()
             async with self.receiving(read) as (request, reservation):
@@ -50,7 +50,7 @@ class Engine:
     async def stream(self, processor: OutputProcessor) -> AsyncGenerator[ChoiceOutput, None]:
         """Run an admitted request. Closing or cancelling the generator aborts it."""
         stats, choices = processor.stats, processor.message.requests
-        stats.record_choices(choices)
+        stats.record_admission(choices)
         self._held_ids.difference_update(new.id for new in choices)
         with (
             self.request_logger.logging_failure(stats),
@@ -61,6 +61,7 @@ class Engine:
                 self._client.generate(processor.message, processor.has_events)
             ) as outputs:
                 async for output in outputs:
+                    stats.record_waits(output)
                     if processor.must_echo(output):
                         yield await asyncio.to_thread(processor.echo, output)
                     if (item := processor.process(output)) is None:
@@ -95,11 +96,11 @@ class Engine:
     @contextmanager
     def _taking_a_place(self) -> Iterator[None]:
         self._check_room(1)
-        self._num_admitting += 1
+        self.num_admitting += 1
         try:
             yield
         finally:
-            self._num_admitting -= 1
+            self.num_admitting -= 1
 
     def _hold_places(self, request_ids: list[str]) -> None:
         """The places expire, since a client may leave before its stream is ever started."""
@@ -112,7 +113,7 @@ class Engine:
         if num_choices > limit:
             message = f"{num_choices} choices are wanted, but {_QUEUE_FLAGS} allow {limit}"
             raise RequestError(message, param="n")
-        num_open = self._num_admitting + len(self._held_ids) + self._client.num_unfinished
+        num_open = self.num_admitting + len(self._held_ids) + self._client.num_unfinished
         if num_open + num_choices > limit:
             raise BusyError(
                 f"the server has {num_open} requests, and {_QUEUE_FLAGS} allow {limit}; "

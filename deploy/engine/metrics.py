@@ -1,6 +1,6 @@
 """The Prometheus metrics, under vLLM's names where it has them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from prometheus_client import generate_latest
@@ -10,32 +10,39 @@ from prometheus_client.registry import Collector
 from eyrie.cluster.coordinator import CoordinatorStatus
 from eyrie.deploy.engine.engine import Engine
 
+Labels = dict[str, str]
+
 
 def collect(engine: Engine, status: CoordinatorStatus) -> list[Metric]:
     """The metrics of one replica."""
-    memory = GaugeMetricFamily(
-        "eyrie:request_memory_bytes", "Bytes that open requests hold", engine.memory.used_bytes
-    )
+    front_end = [
+        GaugeMetricFamily(f"eyrie:{name}", meaning, value)
+        for name, value, meaning in (
+            ("num_requests_in_admission", engine.num_admitting, "Requests being prepared"),
+            ("request_memory_bytes", engine.memory.used_bytes, "Bytes that open requests hold"),
+        )
+    ]
     labelled = _labelled(status, engine.coordinator.config.num_speculative_tokens)
-    return [*_totals(status), *labelled, memory, *engine.request_logger.registry.collect()]
+    return [*_totals(status), *labelled, *front_end, *engine.request_logger.registry.collect()]
 
 
-def expose(by_replica: Mapping[str, Sequence[Metric]]) -> bytes:
+def expose(by_replica: Iterable[tuple[Labels, Sequence[Metric]]]) -> bytes:
+    """Each replica's metrics get its labels."""
     return generate_latest(_Merged(by_replica))
 
 
 class _Merged(Collector):
-    def __init__(self, by_replica: Mapping[str, Sequence[Metric]]) -> None:
+    def __init__(self, by_replica: Iterable[tuple[Labels, Sequence[Metric]]]) -> None:
         self._by_replica = by_replica
 
     def collect(self) -> Iterator[Metric]:
         merged: dict[str, Metric] = {}
-        for replica, families in self._by_replica.items():
+        for replica_labels, families in self._by_replica:
             for own in families:
                 family = merged.setdefault(own.name, Metric(own.name, own.documentation, own.type))
                 for name, labels, value, *_ in own.samples:
                     if not name.endswith("_created"):
-                        family.add_sample(name, {"replica": replica} | labels, value)
+                        family.add_sample(name, replica_labels | labels, value)
         yield from merged.values()
 
 
@@ -59,6 +66,7 @@ def _totals(status: CoordinatorStatus) -> Iterator[Metric]:
         ("ready", status.unready_reason is None, "1 while the replica is serving"),
         ("num_requests_running", status.num_running, "Requests that hold KV pages"),
         ("num_requests_waiting", status.num_waiting, "Requests in the queue"),
+        ("num_requests_awaiting_encoder", status.num_awaiting_encoder, "Running, but for an image"),
         ("kv_cache_usage_perc", status.kv_cache_usage, "KV pages held, 0 to 1"),
         ("encoder_cache_bytes", status.encoder_cache_bytes, "Bytes of image embeddings"),
         ("encoder_cache_pins", status.encoder_cache_pins, "Cached images that requests hold"),

@@ -11,7 +11,7 @@ from eyrie.deploy.engine.detokenizer import Detokenizer
 from eyrie.deploy.engine.inputs import InputProcessor, ProcessedInput
 from eyrie.deploy.engine.replies import ChoiceOutput, Logprob, Token, Usage
 from eyrie.deploy.engine.request import GenerateRequest
-from eyrie.deploy.engine.request_log import RequestStats
+from eyrie.deploy.engine.request_stats import RequestStats
 from eyrie.deploy.parsers.events import TextDelta, ToolCall
 from eyrie.deploy.parsers.output_parser import OutputParser
 from eyrie.deploy.parsers.schema_check import SchemaCheck

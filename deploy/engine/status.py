@@ -15,13 +15,15 @@ from eyrie.deploy.engine.engine import Engine
 @dataclass(frozen=True)
 class ReplicaStatus:
     replica: str
+    model: str
     coordinator: CoordinatorStatus
     metrics: Sequence[Metric]
 
     @classmethod
     def of(cls, engine: Engine, replica: str) -> Self:
         status = engine.coordinator.status()
-        return cls(replica, status, metrics.collect(engine, status))
+        model = engine.input_processor.settings.api_name
+        return cls(replica, model, status, metrics.collect(engine, status))
 
     def describe(self) -> dict[str, Any]:
         """The replica's entry in /cluster."""

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import pickle
-import sys
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from pathlib import Path
@@ -22,6 +21,7 @@ from eyrie.deploy.api.protocol.bodies import BodyT, ChatBody, DetokenizeBody, To
 from eyrie.deploy.engine.memory_budget import Reservation
 from eyrie.deploy.engine.replies import Reply
 from eyrie.deploy.engine.request import GenerateRequest
+from eyrie.deploy.log_lines import log_to_stdout
 from eyrie.deploy.serve.patches import patch_replica
 from eyrie.deploy.serve.peers import ask_peers, find_peers
 from eyrie.deploy.serve.summary import Summary, describe_exposure
@@ -44,7 +44,7 @@ _ENVIRONMENT = {
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         process.begin_loading()
-        _log_to_stdout(settings.log_level)
+        log_to_stdout(settings.log_level)
         patch_replica()
         host, port = await asyncio.to_thread(find_http_address)
         settings = settings.model_copy(update={"host": host or "127.0.0.1", "port": port})
@@ -98,7 +98,8 @@ class Replica:
             return (await _body_of(body, ChatBody)(reservation)).to_request()
 
         try:
-            processor = await self._engine.admit(read)
+            with self._engine.request_logger.tracking("Client.chat"):
+                processor = await self._engine.admit(read)
             async with aclosing(self._engine.stream(processor)) as outputs:
                 async for output in outputs:
                     yield Reply.of(output)
@@ -107,18 +108,22 @@ class Replica:
 
     async def tokenize(self, body: dict[str, Any]) -> AsyncGenerator[list[int] | EyrieError, None]:
         try:
-            async with self._engine.receiving(_body_of(body, TokenizeBody)) as (parsed, held):
-                token_ids = await self._engine.input_processor.tokenize(
-                    parsed.to_request(), held.grow
-                )
+            with self._engine.request_logger.tracking("Client.tokenize"):
+                async with self._engine.receiving(_body_of(body, TokenizeBody)) as (parsed, held):
+                    token_ids = await self._engine.input_processor.tokenize(
+                        parsed.to_request(), held.grow
+                    )
             yield token_ids
         except EyrieError as error:
             yield error
 
     async def detokenize(self, body: dict[str, Any]) -> AsyncGenerator[str | EyrieError, None]:
         try:
-            async with self._engine.receiving(_body_of(body, DetokenizeBody)) as (parsed, _):
-                text = await self._engine.input_processor.detokenize(parsed.tokens, parsed.model)
+            with self._engine.request_logger.tracking("Client.detokenize"):
+                async with self._engine.receiving(_body_of(body, DetokenizeBody)) as (parsed, _):
+                    text = await self._engine.input_processor.detokenize(
+                        parsed.tokens, parsed.model
+                    )
             yield text
         except EyrieError as error:
             yield error
@@ -202,15 +207,6 @@ def find_http_address() -> tuple[str | None, int]:
     client = serve.context._get_global_client()
     assert client is not None
     return client.http_config.host, client.http_config.port
-
-
-def _log_to_stdout(level: str) -> None:
-    """Ray copies stdout to the replica's log file, and to the program that deployed the app."""
-    handler, ours = logging.StreamHandler(sys.stdout), logging.getLogger("eyrie")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    ours.addHandler(handler)
-    ours.setLevel(level.upper())
-    ours.propagate = False
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:

@@ -8,7 +8,7 @@ from starlette.testclient import TestClient
 
 from eyrie.deploy.api import uploads
 from eyrie.deploy.api.paths import BODY_OF_PATH
-from eyrie.deploy.proxy import BufferBodies, ReplicaErrors
+from eyrie.deploy.proxy import BufferBodies, ReplicaErrors, RequestIds
 
 CHAT = "/v1/chat/completions"
 HANG_UP = {"type": "http.disconnect"}
@@ -114,6 +114,39 @@ def test_a_replica_that_dies_gives_a_503_or_an_error_event():
     assert refusal.json()["error"]["type"] == "overloaded_error"
     stream = TestClient(ReplicaErrors(dies_in_mid_stream)).post("/v1/messages")
     assert '\n\nevent: error\ndata: {"type":"error"' in stream.text
+
+
+def test_the_proxys_refusals_are_logged_and_carry_the_requests_id(caplog, monkeypatch):
+    monkeypatch.setattr("eyrie.deploy.api.http.MAX_BODY_BYTES", 0)
+    http = TestClient(RequestIds(ReplicaErrors(BufferBodies(PlainTextResponse("", 404)))))
+    too_large = http.post(CHAT, content="x", headers={"x-request-id": "trace-1"})
+    unserved = http.get("/metrics")
+    http.get("/health")
+    assert too_large.headers["x-request-id"] == "trace-1"
+    assert caplog.messages == [
+        f'route={CHAT} outcome=413 reason="the body is larger than 0 MiB" x_request_id=trace-1',
+        'route=/metrics outcome=503 reason="no replica answered" '
+        f"x_request_id={unserved.headers['x-request-id']}",
+    ]
+
+
+def test_a_request_id_is_made_printable_and_returned_once():
+    async def serve(scope, receive, send):
+        (seen,) = (value.decode() for name, value in scope["headers"] if name == b"x-request-id")
+        await PlainTextResponse(seen, headers={"X-Request-ID": seen})(scope, receive, send)
+
+    given = [("x-request-id", "a\r\nb: c" + "d" * 999), ("x-request-id", "second")]
+    response = TestClient(RequestIds(serve)).get("/version", headers=given)
+    assert response.headers["x-request-id"] == response.text == "a%0D%0Ab:%20c".ljust(128, "d")
+
+
+def test_a_client_that_leaves_is_not_logged_as_a_lost_replica(caplog):
+    async def run():
+        client = Uploader(ReplicaErrors(lambda scope, receive, send: receive()), HANG_UP)
+        await client.task
+        return client.statuses
+
+    assert (asyncio.run(run()), caplog.messages) == ([], [])
 
 
 class Uploader:

@@ -232,7 +232,7 @@ def linked(url):
         (TEXT, {"prompt": ["a", ""]}, 400, "empty"),
         (TEXT, {"prompt": ["a", "b"], "n": 65}, 400, "n times the number of prompts"),
         (TEXT, {"prompt": "a", "suffix": "b"}, 400, "'suffix' is not supported"),
-        ("/v1/nothing", {}, 404, "Not Found"),
+        ("/v1/nothing", {}, 404, "POST /v1/chat/completions, POST /v1/completions"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -333,7 +333,7 @@ def test_models_and_cluster_describe_what_is_served(http, vision_model):
     ]
 
 
-def test_metrics_account_for_every_token(http):
+def test_metrics_account_for_every_token(http, vision_model):
     before = read_metrics(http.get("/metrics").text)
     body = chat(tiny.image(99), ignore_eos=True)
     usages = [http.post(CHAT, json=body).json()["usage"] for _ in range(2)]
@@ -349,4 +349,4 @@ def test_metrics_account_for_every_token(http):
     assert accepted == added["spec_decode_num_accepted_tokens_total"]
     assert accepted + rejected == added["spec_decode_num_draft_tokens_total"]
     assert (added["encoder_cache_misses_total"], added["encoder_cache_hits_total"]) == (1, 1)
-    assert 'eyrie:num_requests_running{replica="r1"} 0.0' in text
+    assert f'eyrie:num_requests_running{{model_name="{vision_model}",replica="r1"}} 0.0' in text

@@ -166,8 +166,8 @@ def test_each_request_leaves_one_line_without_its_content_and_is_measured(
     with caplog.at_level(logging.INFO, "eyrie.requests"):
         reply_id, metrics = asyncio.run(run())
     lines = [record.message for record in caplog.records if record.name == "eyrie.requests"]
-    assert [line.split()[1] for line in lines] == ["outcome=length", "outcome=404", "outcome=abort"]
-    assert all(re.fullmatch(r"request=[0-9a-f]+ outcome=\w+( \w+=[\d.]+)+", line) for line in lines)
+    assert re.findall(r" outcome=(\w+)", " ".join(lines)) == ["length", "404", "abort"]
+    assert not re.search("secret|forged", " ".join(lines))
     assert lines[0].startswith(f"request={reply_id.removeprefix('chatcmpl-')} ")
     assert " images=1 " in lines[0]
     figures = read_metrics(metrics)
@@ -176,7 +176,9 @@ def test_each_request_leaves_one_line_without_its_content_and_is_measured(
     assert (
         0 < figures["time_to_first_token_seconds_sum"] < figures["e2e_request_latency_seconds_sum"]
     )
-    assert 'eyrie:requests_total{outcome="404",replica="r1"} 1.0' in metrics
+    assert re.search(
+        r'eyrie:requests_total\{model_name=".+",outcome="404",replica="r1"} 1', metrics
+    )
 
 
 def test_images_spread_over_encoders_and_return_to_the_one_that_has_them(vision_model, oracle):
