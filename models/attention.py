@@ -17,7 +17,11 @@ class Span(NamedTuple):
     length: int
     pages: Sequence[int]
     grids: Sequence[Grid] = ()
-    window_lag: int = 0  # the sliding window starts where it would for a token this much earlier
+    # If not zero, every token's window starts where that of position `start - window_lag` does.
+    window_lag: int = 0
+    # Disjoint (start, stop) ranges of positions, none of which ends after the span. In a layer that
+    # `is_bidirectional`, a token also sees the rest of its range. Its window starts where it did.
+    bidirectional: Sequence[tuple[int, int]] = ()
 
     @property
     def end(self) -> int:
@@ -29,6 +33,15 @@ class Span(NamedTuple):
         pages = np.asarray(self.pages[first : page.max() + 1])
         slots: np.ndarray = pages[page - first] * page_size + within
         return slots
+
+    def latest_keys(self) -> np.ndarray:
+        """For each token, the last position that it attends to in a bidirectional layer."""
+        latest = np.arange(self.start, self.end, dtype=np.int32)
+        for start, stop in self.bidirectional:
+            if stop > self.end:
+                raise ValueError(f"the range {start} to {stop} ends after its span, at {self.end}")
+            latest[max(start - self.start, 0) : max(stop - self.start, 0)] = stop - 1
+        return latest
 
 
 class CacheAccess(NamedTuple):

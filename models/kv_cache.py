@@ -58,6 +58,7 @@ class KVCacheSpec(NamedTuple):
     attention_range: AttentionRange = AttentionRange()
     latent_size: int = 0  # if set, the values are the first this many elements of the one key head
     conv: ConvShape = ConvShape()
+    is_bidirectional: bool = False  # within the `bidirectional` ranges of a `Span`
 
     @property
     def slot_shape(self) -> tuple[int, int]:
@@ -85,6 +86,7 @@ class PagedKV:
     page_size: int
     cache_group: int
     attention_ranges: dict[int, AttentionRange] = field(default_factory=dict)  # by layer
+    bidirectional_layers: set[int] = field(default_factory=set)
     pools: dict[int, Tensor] = field(default_factory=dict)  # by layer: [slots, k + v heads, dim]
     conv_inputs: dict[int, Tensor] = field(default_factory=dict)  # by layer: [slots + 2, channels]
 

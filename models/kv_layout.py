@@ -84,6 +84,8 @@ class KVLayout:
                     cache.attention_range,
                     conv_inputs,
                 )
+                if cache.is_bidirectional:
+                    kv.bidirectional_layers.add(layer)
                 own = pool[:, : math.prod(cache.slot_shape)]
                 kv.pools[layer] = own.unflatten(1, cache.slot_shape)
         return list(caches.values())

@@ -1,4 +1,4 @@
-"""Causal grouped-query attention with RoPE, over the paged KV cache."""
+"""Grouped-query attention with RoPE, over the paged KV cache."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -24,6 +24,7 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     head_norm: Literal["learnt", "weightless"] | None = None  # of each query and key head
+    is_bidirectional: bool = False  # within the `bidirectional` ranges of a `Span`
 
     def __post_init__(self) -> None:
         for size in self.attention_range:
@@ -32,7 +33,7 @@ class AttentionSpec:
 
     @property
     def cache(self) -> KVCacheSpec:
-        return KVCacheSpec(self.heads, self.attention_range)
+        return KVCacheSpec(self.heads, self.attention_range, is_bidirectional=self.is_bidirectional)
 
     def num_weights(self, hidden_size: int) -> int:
         return hidden_size * (self.heads.num_qkv_heads + self.heads.num_heads) * self.heads.head_dim

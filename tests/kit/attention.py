@@ -2,7 +2,7 @@
 
 import torch
 
-from eyrie.models.attention import QKV, AttentionInputs, CacheAccess, HeadNorms
+from eyrie.models.attention import QKV, AttentionInputs, CacheAccess, HeadNorms, Span
 from eyrie.models.backends.select import select_backend
 from eyrie.models.kv_cache import AttentionRange, HeadShape, KVCacheSpec
 from eyrie.models.kv_layout import KVLayout
@@ -33,6 +33,13 @@ def make_attention(device_config, spec, num_pages, page_size, norm_scales=None):
     )
 
 
+def random_sequence(heads, extent):
+    """The queries, keys, values and relative biases of 300 tokens."""
+    shapes = [(heads.num_heads, heads.head_dim), *[heads[1:]] * 2, (heads.num_heads, extent or 1)]
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(300, *shape, generator=generator) for shape in shapes]
+
+
 def attend_without_rope(device_config, cache, extent, batches, stored_as=torch.float32):
     """The output for each batch of spans in turn, in a pool of NaN that a wider layer shares."""
     backend, heads = select_backend(device_config), cache.heads
@@ -40,9 +47,7 @@ def attend_without_rope(device_config, cache, extent, batches, stored_as=torch.f
     layout = KVLayout((cache, wider), (0, 1), (cache.attention_range, AttentionRange()))
     kv, _ = layout.allocate(range(2), 200, 5, device_config)
     kv.pools[0].as_strided((1000 * kv.pools[0].stride(0),), (1,)).fill_(torch.nan)
-    shapes = [(heads.num_heads, heads.head_dim), *[heads[1:]] * 2, (heads.num_heads, extent or 1)]
-    generator = torch.Generator().manual_seed(0)
-    sequence = [torch.randn(300, *shape, generator=generator).to(stored_as) for shape in shapes]
+    sequence = [part.to(stored_as) for part in random_sequence(heads, extent)]
 
     def forward(metadata, queries, keys, values, bias):
         values, bias = None if cache.latent_size else values, bias if extent else None
@@ -64,3 +69,25 @@ WITHOUT_ROPE = {
     "bias": (KVCacheSpec(HeadShape(6, 2, 14)), 37),
     "bias in a window": (KVCacheSpec(HeadShape(2, 2, 32), AttentionRange(window=6)), 6),
 }
+
+_TWO_WAY = KVCacheSpec(HeadShape(6, 2, 14), is_bidirectional=True)
+BIDIRECTIONAL = {
+    "full": (_TWO_WAY, 0),
+    "window": (_TWO_WAY._replace(attention_range=AttentionRange(window=6)), 0),
+    "bias": (_TWO_WAY, 9),
+    "causal layer": (_TWO_WAY._replace(is_bidirectional=False), 0),
+}
+
+
+def bidirectional_batches(long=150):
+    """Ranges that touch, that are longer than a tile, and that begin or end before their span."""
+    own, other = range(59, 19, -1), range(10)
+    ranges = [(2, 5), (5, 9), (12, long - 4)]
+    return [
+        [Span(0, 7, other), Span(0, long, own, bidirectional=ranges)],
+        [
+            Span(long, 7, own, bidirectional=[*ranges, (long - 2, long + 4)]),
+            Span(7, 9, other, window_lag=1, bidirectional=[(7, 16)]),
+        ],
+        [Span(long + 7, 2, own)],
+    ]

@@ -53,6 +53,8 @@ if __name__ == "__main__":
     for each in device_config, TRITON:
         attend_without_rope(each, KVCacheSpec(large_3, latent_size=512), 0, [DECODING])
     attend_without_rope(device_config, KVCacheSpec(inkling), 1024, [PREFILL])
+    two_way = KVCacheSpec(HeadShape(32, 8, 128), AttentionRange(window=6), is_bidirectional=True)
+    attend_without_rope(device_config, two_way, 0, [DECODING])
     elementwise.rms_norm(hidden, hidden[0], 0.1)
     elementwise.add_and_norm(hidden, hidden, hidden[0], 0.1)
     elementwise.silu_and_mul(hidden)

@@ -45,7 +45,7 @@ class Cache(Structure):
         latent_size=c_int64,
         window=c_int64,
         block=c_int64,
-        is_causal=c_int64,
+        is_bidirectional=c_int64,
         scale=c_double,
     )
 
@@ -58,6 +58,7 @@ class Batch(Structure):
         num_spans=c_int64,
         num_tiles=c_int64,
         num_tokens=c_int64,
+        latest_keys=c_void_p,
     )
 
 

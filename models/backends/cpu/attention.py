@@ -29,6 +29,9 @@ def make_batch(spans: Sequence[Span], queries_per_kv: int, num_pages: int, page_
     arrays = table, tiles, pages
     batch = Batch(*(a.buffer_info()[0] for a in arrays), len(spans), len(tiles) // 2, num_tokens)
     batch.arrays = arrays  # the arrays must live as long as the struct that points to them
+    if any(span.bidirectional for span in spans):
+        batch.latest_keys_array = np.concatenate([span.latest_keys() for span in spans])
+        batch.latest_keys = batch.latest_keys_array.ctypes.data
     return batch
 
 
@@ -36,7 +39,8 @@ def cache_struct(kv: PagedKV, layer: int, scale: float | None = None) -> Cache:
     pool, (window, block) = kv.pools[layer], kv.attention_ranges[layer]
     pages = address(pool[0], *pool.shape[1:]), kv.page_size * pool.stride(0), kv.page_size
     scale = scale or kv.heads.head_dim**-0.5
-    return Cache(*pages, *kv.heads, kv.latent_size, window or 0, block or 0, 1, scale)
+    mask = window or 0, block or 0, layer in kv.bidirectional_layers
+    return Cache(*pages, *kv.heads, kv.latent_size, *mask, scale)
 
 
 def norms_struct(norms: HeadNorms | None, head_dim: int) -> abi.HeadNormParams:

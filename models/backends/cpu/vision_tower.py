@@ -48,8 +48,9 @@ def attend_unmasked(queries: Tensor, keys: Tensor, values: Tensor, scale: float)
     each = -(-length // _PAGE)  # pages for an image
     pool = make_pool((count, each, num_heads, 2, _PAGE, head_dim), torch.float32, keys.device)
     shape = pool.stride(1), _PAGE, num_heads, num_heads, head_dim
-    cache = Cache(pool.data_ptr(), *shape, is_causal=0, scale=scale)
-    spans = [Span(0, length, range(n * each, (n + 1) * each)) for n in range(count)]
+    cache = Cache(pool.data_ptr(), *shape, is_bidirectional=True, scale=scale)
+    pages = (range(n * each, (n + 1) * each) for n in range(count))
+    spans = [Span(0, length, own, bidirectional=[(0, length)]) for own in pages]
     batch = make_batch(spans, 1, count * each, _PAGE)
     inputs = [part.transpose(1, 2).contiguous() for part in (queries, keys, values)]
     out = torch.empty_like(inputs[0])

@@ -1,4 +1,4 @@
-"""Causal attention over paged KV in plain torch, for a packed batch of sequences."""
+"""Attention over paged KV in plain torch, for a packed batch of sequences."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -37,9 +37,7 @@ class ReferenceAttentionMetadata:
         slots = [span.slots(np.arange(span.start, span.end), kv.page_size) for span in spans]
         self.positions = self._device_config.indices(np.concatenate(positions))
         self._new_slots = self._device_config.indices(np.concatenate(slots))
-        self._groups_for = {
-            each: self._groups(spans, each) for each in {*kv.attention_ranges.values()}
-        }
+        self._groups_for = {each: self._groups(*each) for each in {*map(self._mask_of, kv.pools)}}
 
     @cached_property
     def conv_slots(self) -> Tensor:
@@ -56,7 +54,7 @@ class ReferenceAttentionMetadata:
         stored = keys if values is None else torch.cat([keys, values], 1)
         self.kv.pools[layer].index_copy_(0, self._new_slots, stored)
         attended = queries.new_empty(len(queries), self.kv.heads.num_heads * self.kv.value_dim)
-        for group in self._groups_for[self.kv.attention_ranges[layer]]:
+        for group in self._groups_for[self._mask_of(layer)]:
             attended[group.tokens] = self._attend_group(layer, group, inputs)
         return attended
 
@@ -73,16 +71,19 @@ class ReferenceAttentionMetadata:
         )
         return attended[..., : self.kv.value_dim].transpose(1, 2).reshape(num_spans * length, -1)
 
-    def _groups(self, spans: Sequence[Span], attention_range: AttentionRange) -> list[_Group]:
-        buckets = defaultdict(list)
+    def _mask_of(self, layer: int) -> tuple[AttentionRange, bool]:
+        return self.kv.attention_ranges[layer], layer in self.kv.bidirectional_layers
+
+    def _groups(self, attention_range: AttentionRange, is_bidirectional: bool) -> list[_Group]:
+        buckets, spans = defaultdict(list), self._spans
         for span, offset in zip(spans, accumulate([0, *(s.length for s in spans)]), strict=False):
             earliest = _earliest_keys(span, attention_range)
             # Bucket the contexts within a factor of two, so that padding at most doubles the work.
             size = int(span.end - earliest[0]).bit_length()
             buckets[span.length, size].append((span, offset, earliest))
-        return [self._group(members) for members in buckets.values()]
+        return [self._group(members, is_bidirectional) for members in buckets.values()]
 
-    def _group(self, members: list[tuple[Span, int, np.ndarray]]) -> _Group:
+    def _group(self, members: list[tuple[Span, int, np.ndarray]], is_bidirectional: bool) -> _Group:
         context_len = max(span.end - earliest[0] for span, _, earliest in members)
         tokens, context, query_offsets, is_visible = [], [], [], []
         for span, offset, earliest in members:
@@ -91,7 +92,8 @@ class ReferenceAttentionMetadata:
             # Padding repeats the span's last slot: an unwritten one might hold a NaN.
             context.append(span.slots(np.minimum(keys, span.end - 1), self._page_size))
             query_offsets.append(queries - earliest[0])
-            is_visible.append((earliest[:, None] <= keys) & (keys <= queries[:, None]))
+            latest = span.latest_keys() if is_bidirectional else queries
+            is_visible.append((earliest[:, None] <= keys) & (keys <= latest[:, None]))
         mask = np.where(np.stack(is_visible)[:, None], 0.0, -np.inf)
         return _Group(
             self._device_config.indices(np.concatenate(tokens)),
@@ -105,7 +107,9 @@ def _earliest_keys(span: Span, attention_range: AttentionRange) -> np.ndarray:
     """For each token of the span, the first position that it attends to."""
     queries = np.arange(span.start, span.end)
     if attention_range.window:
-        earliest: np.ndarray = np.maximum(0, queries - span.window_lag - attention_range.window + 1)
+        if span.window_lag:
+            queries[:] = span.start - span.window_lag
+        earliest: np.ndarray = np.maximum(0, queries - attention_range.window + 1)
         return earliest
     return (
         queries - queries % attention_range.block
@@ -119,5 +123,6 @@ def _bias_by_key(by_distance: Tensor, group: _Group) -> Tensor:
     _, num_heads, extent = by_distance.shape
     own = F.pad(by_distance[group.tokens], (0, 1)).view(*group.query_offsets.shape, num_heads, -1)
     keys = torch.arange(group.mask.shape[-1], device=own.device)
-    distances = (group.query_offsets[:, None, :, None] - keys).clamp(0, extent)
+    distances = group.query_offsets[:, None, :, None] - keys
+    distances = distances.where(distances >= 0, extent).clamp(max=extent)
     return own.transpose(1, 2).gather(-1, distances.expand(-1, num_heads, -1, -1))

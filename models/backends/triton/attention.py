@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from operator import sub
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,8 +18,17 @@ from eyrie.models.rope import Axis, mrope_positions
 Array = TypeVar("Array", np.ndarray, Tensor)
 
 
+class _Sections(NamedTuple, Generic[Array]):
+    positions: Array
+    slots: Array
+    conv_slots: Array
+    latest_keys: Array  # empty unless a layer is bidirectional
+    tiles: Array
+    pages: Array
+
+
 def pack_metadata(kv: PagedKV, spans: Sequence[Span], size: int) -> np.ndarray:
-    """Positions, slots, convolutions' slots and tiles, each padded to `size`, and all pages."""
+    """The `_Sections`. All but the pages are padded to `size` rows."""
     offsets = list(accumulate((span.length for span in spans), initial=0))
     live = [_first_live_page(kv, span) for span in spans]
     stored = [span.pages[first:] for span, first in zip(spans, live, strict=True)]
@@ -27,12 +36,12 @@ def pack_metadata(kv: PagedKV, spans: Sequence[Span], size: int) -> np.ndarray:
     first_pages = list(map(sub, accumulate(map(len, stored), initial=0), live))
     step = TileShape.choose(kv, size).tile_tokens
     work = [
-        (offset + at, min(step, span.length - at), span.start + at, first_page, span.window_lag)
+        (offset + at, min(step, span.length - at), span.start + at, first_page, _lag(span, at))
         for span, offset, first_page in zip(spans, offsets, first_pages, strict=False)
         for at in range(0, span.length, step)
     ]
     array = np.zeros(metadata_length(kv, size, sum(map(len, stored))), np.int32)
-    positions, slots, conv_slots, tiles, pages = _sections(kv, array, size)
+    positions, slots, conv_slots, latest_keys, tiles, pages = _sections(kv, array, size)
     tiles[: len(work)] = np.reshape(work, (-1, tiles.shape[1]))
     pages[:] = list(chain.from_iterable(stored))
 
@@ -44,6 +53,8 @@ def pack_metadata(kv: PagedKV, spans: Sequence[Span], size: int) -> np.ndarray:
     conv_slots[:] = kv.padding_slot
     if kv.conv.kernel_size and spans:
         conv_slots[: len(index)] = list_conv_slots(kv, spans)
+    if kv.bidirectional_layers and spans:
+        latest_keys[: len(index)] = np.concatenate([span.latest_keys() for span in spans])
     positions[: len(index)] = index[:, None]
     for span, offset in zip(spans, offsets, strict=False):
         if span.grids:
@@ -61,8 +72,10 @@ class TritonAttentionMetadata:
     """Views of a `pack_metadata` array on the GPU. The host never needs to read its contents."""
 
     def __init__(self, kv: PagedKV, packed: Tensor, size: int) -> None:
-        self.positions, self._slots, self.conv_slots, tiles, pages = _sections(kv, packed, size)
-        self.kv, self._work = kv, Work(tiles, pages, TileShape.choose(kv, size))
+        own = _sections(kv, packed, size)
+        self.positions, self._slots, self.conv_slots = own.positions, own.slots, own.conv_slots
+        self.kv = kv
+        self._work = Work(own.tiles, own.pages, own.latest_keys, TileShape.choose(kv, size))
 
     def attend(self, layer: int, qkv: QKV) -> Tensor:
         queries = rope_and_store(qkv, self.kv.pools[layer], self._slots)
@@ -75,21 +88,27 @@ class TritonAttentionMetadata:
         return attend(queries, self.kv, layer, self._work, scale, relative_bias)
 
 
+def _lag(span: Span, offset: int) -> int:
+    """The `window_lag` of the part of the span from this offset on."""
+    return span.window_lag and span.window_lag + offset
+
+
 def _first_live_page(kv: PagedKV, span: Span) -> int:
     ranges, position = set(kv.attention_ranges.values()), span.start - span.window_lag
     return min(each.first_attended(position) for each in ranges) // kv.page_size
 
 
 def _widths(kv: PagedKV) -> tuple[int, ...]:
-    return len(Axis), 1, kv.conv.kernel_size, len(Tile._fields)
+    return len(Axis), 1, kv.conv.kernel_size, int(bool(kv.bidirectional_layers)), len(Tile._fields)
 
 
-def _sections(kv: PagedKV, packed: Array, size: int) -> tuple[Array, Array, Array, Array, Array]:
-    slots, conv_slots, tiles, pages = (size * width for width in accumulate(_widths(kv)))
-    return (
+def _sections(kv: PagedKV, packed: Array, size: int) -> _Sections[Array]:
+    slots, conv_slots, latest_keys, tiles, pages = (size * n for n in accumulate(_widths(kv)))
+    return _Sections(
         packed[:slots].reshape(size, -1),
         packed[slots:conv_slots],
-        packed[conv_slots:tiles].reshape(size, kv.conv.kernel_size),
+        packed[conv_slots:latest_keys].reshape(size, kv.conv.kernel_size),
+        packed[latest_keys:tiles],
         packed[tiles:pages].reshape(size, -1),
         packed[pages:],
     )

@@ -22,7 +22,14 @@ from eyrie.models.loading.weights import Weights
 from eyrie.models.rope import QueryScaling
 from eyrie.models.sampling import SamplingMetadata
 from eyrie.models.spec import DecoderSpec, LayerSpec
-from tests.kit.attention import WITHOUT_ROPE, attend_without_rope, attention_spec, make_attention
+from tests.kit.attention import (
+    BIDIRECTIONAL,
+    WITHOUT_ROPE,
+    attend_without_rope,
+    attention_spec,
+    bidirectional_batches,
+    make_attention,
+)
 from tests.kit.drafts import assert_drafts_are_sampled_as_the_target_would
 from tests.kit.matrices import KINDS, random_matrix
 from tests.kit.oracle import assert_same
@@ -221,11 +228,22 @@ def test_latent_attention_and_relative_biases_however_a_sequence_is_cut(case):
         assert torch.equal(attend_without_rope(CPU, *WITHOUT_ROPE[case], chunks), attended[:140])
 
 
+@pytest.mark.parametrize("case", BIDIRECTIONAL)
+def test_bidirectional_attention(case):
+    arguments = *BIDIRECTIONAL[case], bidirectional_batches()
+    assert_same(attend_without_rope(CPU, *arguments), attend_without_rope(PLAIN, *arguments))
+
+
 def test_each_head_has_its_own_matrix():
     weight, heads = noise(3, 19, 13).bfloat16(), noise(7, 3, 13)
     expected = torch.einsum("hoi,thi->tho", weight.float(), heads)
     for device_config in CPU, PLAIN:
         assert_same(select_backend(device_config).make_head_linear(weight)(heads), expected)
+
+
+def test_a_range_that_ends_after_its_span_never_reaches_c():
+    with pytest.raises(ValueError, match="ends after its span"):
+        attend(CPU, attention_spec((1, 1, 2)), [[Span(0, 2, [0], bidirectional=[(1, 3)])]])
 
 
 @pytest.mark.parametrize("span", [Span(4, 2, [0]), Span(0, 1, [NUM_PAGES]), Span(0, 1, [-1])])

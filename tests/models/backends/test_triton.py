@@ -11,12 +11,19 @@ from eyrie.models.attention import Span
 from eyrie.models.backends.select import select_backend
 from eyrie.models.backends.triton.fp8_linear import Fp8Linear
 from eyrie.models.backends.triton.kernels import elementwise, moe
-from eyrie.models.kv_cache import AttentionRange
+from eyrie.models.kv_cache import AttentionRange, HeadShape
 from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
 from eyrie.models.quantization.rounding import quantize, round_to_fp8
 from eyrie.models.sampling import SamplingMetadata
-from tests.kit.attention import WITHOUT_ROPE, attend_without_rope, attention_spec, make_attention
+from tests.kit.attention import (
+    BIDIRECTIONAL,
+    WITHOUT_ROPE,
+    attend_without_rope,
+    attention_spec,
+    bidirectional_batches,
+    make_attention,
+)
 from tests.kit.drafts import assert_drafts_are_sampled_as_the_target_would
 from tests.kit.matrices import KINDS, random_matrix
 from tests.kit.triton_device import DTYPES, GRAPHED, PLAIN, TRITON, assert_within_rounding
@@ -110,6 +117,16 @@ def test_padded_latent_attention_and_relative_biases(case, dtype):
         for device_config in (replace(GRAPHED, dtype=dtype), PLAIN)
     )
     assert_within_rounding(attended, expected)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(n, marks=[] if n == "window" else pytest.mark.slow) for n in BIDIRECTIONAL],
+)
+def test_padded_bidirectional_attention(case):
+    cache, extent = BIDIRECTIONAL[case]
+    arguments = cache._replace(heads=HeadShape(3, 1, 14)), extent, bidirectional_batches(24)[:2]
+    assert_within_rounding(*(attend_without_rope(each, *arguments) for each in (GRAPHED, PLAIN)))
 
 
 CHOICES = {  # among 5 experts

@@ -17,7 +17,7 @@ typedef struct {
     int64_t page_stride, page_size, num_heads, num_kv_heads, head_dim;
     int64_t latent_size;    // if not zero, only keys are stored, and they begin with the values
     int64_t window, block;  // an `AttentionRange`; zero means none
-    int64_t is_causal;
+    int64_t is_bidirectional;
     double scale;
 } Cache;
 
@@ -36,6 +36,7 @@ typedef struct {
     const Tile *tiles;
     const int32_t *pages;
     int64_t num_spans, num_tiles, num_tokens;
+    const int32_t *latest_keys;  // for each token, in bidirectional layers; null if all are causal
 } Batch;
 
 // Element n of a query's row is added to its score for the key n positions back.
@@ -64,7 +65,7 @@ typedef struct {
 typedef struct {
     vec sum, weights[RUNS];
     float max_score, rescale;
-    int32_t earliest, latest;
+    int32_t earliest, position, latest;
     RelativeBias bias;  // from this query's own row on
 } Softmax;
 
@@ -78,7 +79,8 @@ static KeyRun run_from(const Cache *c, const int32_t *pages, int64_t head, uint3
 }
 
 static int32_t earliest_key(const Cache *c, const Span *span, int32_t position) {
-    if (c->window) return max(0, position - span->window_lag - c->window + 1);
+    int32_t window_end = span->window_lag ? span->start - span->window_lag : position;
+    if (c->window) return max(0, window_end - c->window + 1);
     return c->block ? position - position % c->block : 0;
 }
 
@@ -102,7 +104,7 @@ INLINE void score(const Cache *c, const KeyRun *runs, int first, const float *qu
 
 static OUTLINED void add_bias(Softmax *s, const KeyRun *runs, int num_runs) {
     for (int r = 0; r < num_runs; r++) {
-        int32_t distance = s->latest - runs[r].position;  // of the run's first key
+        int32_t distance = s->position - runs[r].position;  // of the run's first key
         int64_t stop = min(LANES, distance + 1);
         for (int64_t k = max(0, distance - s->bias.extent + 1); k < stop; k++)
             ((float *)s->weights)[r * LANES + k] += s->bias.rows[distance - k] * (float)M_LOG2E;
@@ -215,6 +217,7 @@ static void attend_item(const void *job, int64_t item) {
     // The first strip brings each block from memory, and is as short as makes the others full.
     int first_height = (count - 1) % STRIP + 1;
 
+    const int32_t *latest_keys = c->is_bidirectional ? a->batch->latest_keys : NULL;
     Softmax softmax[TILE];
     float queries[TILE * dim];  // [strips, head_dim, STRIP]
     float *outs[TILE], scale = c->scale * M_LOG2E;
@@ -226,7 +229,8 @@ static void attend_item(const void *job, int64_t item) {
         int32_t position = span->start + query / group;
         softmax[q].sum = 0, softmax[q].max_score = -1e30f;
         softmax[q].earliest = earliest_key(c, span, position);
-        softmax[q].latest = c->is_causal ? position : span->start + span->length - 1;
+        softmax[q].position = position;
+        softmax[q].latest = latest_keys ? latest_keys[token] : position;
         softmax[q].bias = a->bias;
         if (a->bias.rows) softmax[q].bias.rows += row * a->bias.extent;
         outs[q] = a->out + row * out_dim;

@@ -1,4 +1,4 @@
-"""Causal attention straight from the pages, for prefill, decoding and verification alike.
+"""Attention straight from the pages, for prefill, decoding and verification alike.
 
 A program takes one KV head and one tile: a few consecutive tokens of a span, with a group of query
 heads that share that KV head. Where that makes too few programs to fill a GPU, several split the
@@ -57,6 +57,7 @@ class Work(NamedTuple):
 
     tiles: Tensor
     pages: Tensor
+    latest_keys: Tensor  # for each token, in bidirectional layers
     shape: TileShape
 
 
@@ -69,7 +70,7 @@ def attend(
     relative_bias: Tensor | None = None,
 ) -> Tensor:
     """Returns [tokens, heads * value_dim]. The rows of tokens in no tile are not written."""
-    (count, num_heads, head_dim), (tiles, pages, shape) = queries.shape, work
+    (count, num_heads, head_dim), (tiles, pages, latest_keys, shape) = queries.shape, work
     pool, attention_range = kv.pools[layer], kv.attention_ranges[layer]
     dim_block, rest = _block_for(kv.value_dim), head_dim - kv.value_dim
     parts = attended = queries.new_empty(count, num_heads, kv.value_dim)
@@ -84,6 +85,7 @@ def attend(
         None if relative_bias is None else relative_bias.contiguous(),
         tiles,
         pages,
+        latest_keys if layer in kv.bidirectional_layers else None,
         parts,
         logsumexp,
         math.log2(math.e) * scale,
@@ -122,13 +124,17 @@ def _block_for(size: int) -> int:
     return max(16, int(triton.next_power_of_2(size)))
 
 
-@triton.jit(do_not_specialize=["num_splits"], do_not_specialize_on_alignment=["tiles", "pages"])
+@triton.jit(
+    do_not_specialize=["num_splits"],
+    do_not_specialize_on_alignment=["tiles", "pages", "latest_keys"],
+)
 def _attend(
     queries,
     pool,
     bias,
     tiles,
     pages,
+    latest_keys,
     parts,
     logsumexp,
     scale,
@@ -167,9 +173,12 @@ def _attend(
     if REST:
         query_rest = tl.load(own + DIM + rest, is_row & (rest < REST), 0.0)
     position = start + token
-    earliest = _earliest(position, lag, WINDOW, BLOCK)
+    earliest, latest = _earliest(position, start, lag, WINDOW, BLOCK), position
+    low, high = _earliest(start, start, lag, WINDOW, BLOCK), start + num_tokens
+    if latest_keys is not None:
+        latest = tl.load(latest_keys + first_token + token, token < num_tokens, 0)
+        high = tl.max(latest) + 1
 
-    low, high = _earliest(start, lag, WINDOW, BLOCK), start + num_tokens
     split_len = tl.cdiv(high - low, num_splits * KEYS) * KEYS
     begin = low + split * split_len
     stop = tl.minimum(begin + split_len, high)
@@ -198,7 +207,7 @@ def _attend(
             added = tl.load(bias + head[:, None] * EXTENT + distance, is_near, 0.0)
             scores += added.to(tl.float32) * _LOG2_E
 
-        is_visible = (earliest[:, None] <= key[None, :]) & (key[None, :] <= position[:, None])
+        is_visible = (earliest[:, None] <= key[None, :]) & (key[None, :] <= latest[:, None])
         scores = tl.where(is_visible, scores, -float("inf"))
         new_max = tl.maximum(max_score, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(max_score - new_max)
@@ -214,9 +223,9 @@ def _attend(
 
 
 @triton.jit
-def _earliest(position, lag, WINDOW: tl.constexpr, BLOCK: tl.constexpr):
+def _earliest(position, start, lag, WINDOW: tl.constexpr, BLOCK: tl.constexpr):
     if WINDOW:
-        earliest = tl.maximum(position - lag - WINDOW + 1, 0)
+        earliest = tl.maximum(tl.where(lag > 0, start - lag, position) - WINDOW + 1, 0)
     elif BLOCK:
         earliest = position - position % BLOCK
     else:
