@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from eyrie.cluster.errors import suggest
-from eyrie.cluster.setting_values import read_pairs
-from eyrie.cluster.vllm_flags import SYNONYMS, is_on
+from eyrie.cluster.setting_values import is_on, put_at
+from eyrie.cluster.vllm_flags import SYNONYMS
 
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
@@ -37,20 +37,6 @@ def resolve_names(values: Mapping[Any, Any], switches: Collection[str]) -> dict[
         else:
             fields[SYNONYMS.get(name, name)] = value
     return fields
-
-
-def put_at(holder: object, path: list[str], value: object) -> object:
-    """A copy of a JSON object, or of its text, with `value` at `path`.
-
-    Anything else is returned as it is, for validation to refuse.
-    """
-    if not path:
-        return value
-    with suppress(ValueError):
-        members = {} if holder is None else read_pairs(holder)
-        if isinstance(members, dict):
-            return members | {path[0]: put_at(members.get(path[0]), path[1:], value)}
-    return holder
 
 
 def _read_leaf(value: object) -> object:

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field, PositiveInt
 
 
 def read_json(value: object) -> object:
@@ -20,6 +21,10 @@ def read_json(value: object) -> object:
         ) from None
 
 
+def is_on(value: object) -> bool:
+    return str(value).lower() == "true"
+
+
 def split_commas(value: object) -> object:
     return str(value).strip("[] ").split(",") if isinstance(value, str | int) else value
 
@@ -30,6 +35,20 @@ def read_pairs(value: object) -> object:
         return read_json(value)
     pairs = (pair.partition("=") for pair in value.split(",") if pair.strip())
     return {name.strip(): number.strip() for name, _, number in pairs}
+
+
+def put_at(holder: object, path: list[str], value: object) -> object:
+    """A copy of a JSON object, or of its text, with `value` at `path`.
+
+    Anything else is returned as it is, for validation to refuse.
+    """
+    if not path:
+        return value
+    with suppress(ValueError):
+        members = {} if holder is None else read_pairs(holder)
+        if isinstance(members, dict):
+            return members | {path[0]: put_at(members.get(path[0]), path[1:], value)}
+    return holder
 
 
 def read_names(value: object) -> object:
@@ -67,6 +86,11 @@ def with_synonyms(synonyms: Mapping[str, str]) -> BeforeValidator:
     )
 
 
+def without_kernel(name: object) -> object:
+    """vLLM's names for a method may also name its kernel, as `awq_marlin` does."""
+    return re.sub("^fbgemm_|_marlin$|_fp4$", "", name.lower()) if isinstance(name, str) else name
+
+
 def off_is(choice: str) -> BeforeValidator:
     """Read any word for "off" as `choice`. YAML turns a bare `off` or `no` into False."""
     words = "off", "no", "none", "false"
@@ -97,3 +121,8 @@ def read_template(source: object) -> object:
     if not (isinstance(text, str) and is_jinja(text)):
         raise ValueError(f"{name} holds no Jinja template")
     return text
+
+
+Name = Annotated[str, Field(min_length=1)]
+Size = Annotated[PositiveInt, BeforeValidator(read_size)]
+DraftLength = Annotated[int, Field(ge=0, le=16)]

@@ -1,7 +1,6 @@
 """The settings, in one model for the command's flags, the YAML file and `build_app`."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from ipaddress import ip_address
@@ -9,9 +8,7 @@ from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveInt,
@@ -23,20 +20,29 @@ from pydantic import (
 
 from eyrie.cluster.cores import parse_core_sets
 from eyrie.cluster.errors import SettingsError
-from eyrie.cluster.setting_names import put_at, resolve_names, suggest_spelling
+from eyrie.cluster.setting_groups import (
+    GenerationDefaults,
+    MultimodalLimits,
+    SpeculativeConfig,
+    StrictModel,
+)
+from eyrie.cluster.setting_names import resolve_names, suggest_spelling
 from eyrie.cluster.setting_values import (
+    DraftLength,
+    Name,
+    Size,
     off_is,
     read_json,
     read_length,
     read_names,
     read_pairs,
     read_served_names,
-    read_size,
     read_template,
     split_commas,
     with_synonyms,
+    without_kernel,
 )
-from eyrie.cluster.vllm_flags import VLLM_FLAGS, find_lacks, is_on
+from eyrie.cluster.vllm_flags import VLLM_FLAGS, VLLM_SWITCHES, find_lacks, translate_flags
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -50,14 +56,13 @@ ReasoningFormat = Literal["auto", "none", "qwen3", "mistral", "inkling"]
 UrlPolicy = Literal["off", "public", "all"]
 DtypeChoice = Literal["auto", "float32", "bfloat16", "float16"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+# The last four only confirm a checkpoint's own method.
+QuantizationChoice = Literal["int8", "fp8", "compressed-tensors", "modelopt", "awq", "gptq"]
 
 
 _FromJson = BeforeValidator(read_json)
-_Name = Annotated[str, Field(min_length=1)]
 _CoreSets = Annotated[list[frozenset[int]], BeforeValidator(parse_core_sets), Field(min_length=1)]
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-_DraftLength = Annotated[int, Field(ge=0, le=16)]
-_Size = Annotated[PositiveInt, BeforeValidator(read_size)]
 _Dtype = Annotated[DtypeChoice, with_synonyms({"half": "float16", "float": "float32"})]
 _ToolCallParser = Annotated[
     ToolCallFormat, with_synonyms({"llama4_json": "llama3_json", "llama4_pythonic": "pythonic"})
@@ -67,66 +72,14 @@ _ReasoningParser = Annotated[
 ]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-# The last four only confirm a checkpoint's own method.
-QuantizationChoice = Literal["int8", "fp8", "compressed-tensors", "modelopt", "awq", "gptq"]
-
-
-def _without_kernel(name: object) -> object:
-    """vLLM's names for a method may also name its kernel, as `awq_marlin` does."""
-    return re.sub("^fbgemm_|_marlin$|_fp4$", "", name.lower()) if isinstance(name, str) else name
-
-
-class SpeculativeConfig(_Strict):
-    """vLLM's spelling of `drafter` and `num_speculative_tokens`."""
-
-    model: _Name | None = None
-    num_speculative_tokens: _DraftLength | None = None
-    # "mtp" names the modules in the target's checkpoint. A drafter's own checkpoint gives its kind.
-    method: Literal["eagle", "eagle3", "mtp"] | None = None
-    draft_tensor_parallel_size: Literal[1] | None = None
-    # Has no effect, since a drafter has its target's length.
-    max_model_len: _Size | None = None
-    # Replaces the checkpoint's ids. Id k means the hidden states after k of the target's layers.
-    eagle_aux_hidden_state_layer_ids: list[int] | None = Field(None, min_length=1)
-
-
-class MultimodalLimits(_Strict):
-    image: NonNegativeInt = 64
-    # vLLM's users write these to turn video and audio off.
-    video: NonNegativeInt = 0
-    audio: NonNegativeInt = Field(0, exclude=True)  # accepted, but no part of a dump
-
-    @field_validator("video", "audio")
-    @classmethod
-    def _check_is_off(cls, count: int) -> int:
-        if count:
-            raise ValueError(f"it is {count}, but Eyrie takes only text and images; give 0")
-        return count
-
-
-class GenerationDefaults(_Strict):
-    """Sampling values for requests that leave them out, under generation_config.json's names."""
-
-    temperature: float = Field(1.0, ge=0, allow_inf_nan=False)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1, lt=2**31)
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    max_new_tokens: PositiveInt | None = None
-
-
-class Settings(_Strict):
-    model: _Name | None = Field(
+class Settings(StrictModel):
+    model: Name | None = Field(
         None, description=f"a hub name or a folder (default: {DEFAULT_MODEL}, one tile per image)"
     )
-    revision: _Name | None = Field(
+    revision: Name | None = Field(
         None, description="a branch, tag or commit of MODEL on the hub (default: main)"
     )
-    host: _Name = Field("127.0.0.1", description="the address to listen on")
+    host: Name = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="the port to listen on")
     pipeline_parallel_size: PositiveInt | None = Field(
         None, description="the number of stages (default: 2 without MODEL, else 1)"
@@ -153,7 +106,7 @@ class Settings(_Strict):
         description="the most nodes that one replica on CPUs spreads over "
         "(default: its share of those that have CPUs)",
     )
-    worker_resources: Annotated[dict[str, _Name], _FromJson] = Field(
+    worker_resources: Annotated[dict[str, Name], _FromJson] = Field(
         {}, description='JSON that pins roles or workers to custom resources: {"stage-1": "big"}'
     )
     placement_timeout: _Seconds = Field(120, description="seconds to wait for nodes or GPUs")
@@ -171,12 +124,12 @@ class Settings(_Strict):
         description="auto: NCCL or CUDA IPC on GPUs, else sockets; distributed: the same, but "
         "Gloo on CPUs; socket: always sockets, through the host's memory",
     )
-    drafter: _Name | None = Field(
+    drafter: Name | None = Field(
         None,
         description="an Eagle-3 or EAGLE checkpoint, by hub name or folder, or 'none' "
         "(default: the bundled drafter, if it was trained for MODEL)",
     )
-    num_speculative_tokens: _DraftLength | None = Field(
+    num_speculative_tokens: DraftLength | None = Field(
         None,
         description="draft tokens per step; 0 turns the drafter off "
         "(default: chosen for each step from measured speed, up to 7)",
@@ -198,7 +151,7 @@ class Settings(_Strict):
     max_waiting_requests: NonNegativeInt = Field(
         1024, description="the most requests that queue beyond those; the next gets a 429"
     )
-    request_memory_bytes: _Size = Field(
+    request_memory_bytes: Size = Field(
         512 << 20,
         description="memory for the bodies, image files and tokens of open requests; "
         "a request that does not fit gets a 429",
@@ -212,7 +165,7 @@ class Settings(_Strict):
     drain_timeout: _Seconds = Field(
         60, description="seconds for running requests to finish, on SIGTERM or a redeploy"
     )
-    max_num_batched_tokens: _Size | None = Field(
+    max_num_batched_tokens: Size | None = Field(
         None, description="the most tokens in one step (default: 256, or 2048 on GPUs)"
     )
     mm_processor_kwargs: Annotated[dict[str, Any], _FromJson] = Field(
@@ -226,12 +179,12 @@ class Settings(_Strict):
         description="auto, float32, bfloat16 or float16; auto is bfloat16 on GPUs, and on the CPU "
         "keeps 16-bit weights in 16 bits and sums in float32",
     )
-    quantization: Annotated[QuantizationChoice | None, BeforeValidator(_without_kernel)] = Field(
+    quantization: Annotated[QuantizationChoice | None, BeforeValidator(without_kernel)] = Field(
         None,
         description="int8 (for CPUs) or fp8 (for GPUs) quantises 16-bit weights as they load; "
         "a quantised checkpoint needs no flag",
     )
-    kv_cache_memory_bytes: _Size | None = Field(
+    kv_cache_memory_bytes: Size | None = Field(
         None,
         description="KV memory on each device, shared by the workers on it "
         "(default: by the model and the free memory; on GPUs what --gpu-memory-utilization leaves)",
@@ -239,7 +192,7 @@ class Settings(_Strict):
     enable_prefix_caching: bool = Field(
         True, description="reuse the KV of a prompt's start that an earlier request computed"
     )
-    encoder_cache_memory_bytes: _Size | None = Field(
+    encoder_cache_memory_bytes: Size | None = Field(
         None,
         description="memory for the embeddings of recent images "
         "(default: by the model and the free memory; 1 GiB on GPUs)",
@@ -284,22 +237,22 @@ class Settings(_Strict):
         description="a bearer token that every route but / and /health requires "
         f"(default: ${KEY_VARIABLE})",
     )
-    allowed_origins: Annotated[list[_Name], BeforeValidator(read_names)] = Field(
+    allowed_origins: Annotated[list[Name], BeforeValidator(read_names)] = Field(
         [],
         description='sites whose pages may call the API, as JSON: ["https://app.example"] or ["*"]',
     )
-    allowed_hosts: Annotated[list[_Name], BeforeValidator(read_names)] = Field(
+    allowed_hosts: Annotated[list[Name], BeforeValidator(read_names)] = Field(
         [], description="domain names by which a server without a key may be reached, or *"
     )
-    ray_address: _Name | None = Field(
+    ray_address: Name | None = Field(
         None, description="a running Ray cluster to deploy on (default: for serve, a private one)"
     )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Takes vLLM's flags too. The error lists every fault."""
-        given = resolve_names(values, _SWITCHES)
-        faults, fields = list(find_lacks(given)), _translate_vllm_flags(given)
+        given = resolve_names(values, _SWITCHES | VLLM_SWITCHES)
+        faults, fields = list(find_lacks(given)), translate_flags(given)
         if fields.get("api_key") is None:
             # A server that vLLM's variable protected must not open when the command's name changes.
             fields["api_key"] = os.environ.get(KEY_VARIABLE, os.environ.get("VLLM_API_KEY") or None)
@@ -447,24 +400,10 @@ class Settings(_Strict):
         return self.num_speculative_tokens
 
 
-_SWITCHES = {name for name, field in Settings.model_fields.items() if field.annotation is bool} | {
-    name for name, flag in VLLM_FLAGS.items() if flag.is_switch
-}
+_SWITCHES = {name for name, field in Settings.model_fields.items() if field.annotation is bool}
 
 
 def is_setting(key: str) -> bool:
     """Whether `Settings.parse` knows this key, which may be dotted or one of vLLM's flags."""
     name = key.partition(".")[0]
     return name in Settings.model_fields or name in VLLM_FLAGS
-
-
-def _translate_vllm_flags(values: dict[str, Any]) -> dict[str, Any]:
-    """Two of them stand for settings of Eyrie's. The others are dropped."""
-    fields = {name: value for name, value in values.items() if name not in VLLM_FLAGS}
-    if is_on(values.get("language_model_only")):
-        fields["limit_mm_per_prompt"] = put_at(fields.get("limit_mm_per_prompt"), ["image"], 0)
-    if values.get("generation_config") == "vllm":  # no default may come from the checkpoint
-        with suppress(ValueError, TypeError):  # validation reports an unreadable override
-            override: Any = read_json(fields.get("override_generation_config", {}))
-            fields["override_generation_config"] = GenerationDefaults().model_dump() | override
-    return fields

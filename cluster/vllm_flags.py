@@ -1,8 +1,12 @@
-"""vLLM's flags that are no setting of Eyrie's. Each has no effect, or is refused with a way out."""
+"""vLLM's flags that are no setting of Eyrie's: translated, dropped, or refused with a way out."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+from eyrie.cluster.setting_groups import GenerationDefaults
+from eyrie.cluster.setting_values import is_on, put_at, read_json
 
 
 @dataclass(frozen=True)
@@ -98,12 +102,21 @@ VLLM_FLAGS = {
     **dict.fromkeys(("task", "runner"), _GENERATES),
     "language_model_only": VllmFlag(is_switch=True),
 }
+VLLM_SWITCHES = {name for name, flag in VLLM_FLAGS.items() if flag.is_switch}
 # vLLM's names for settings of Eyrie's.
 SYNONYMS = {"data_parallel_size": "num_replicas", "uvicorn_log_level": "log_level"}
 
 
-def is_on(value: object) -> bool:
-    return str(value).lower() == "true"
+def translate_flags(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Only Eyrie's own settings. Two of vLLM's flags stand for those, and the rest are dropped."""
+    fields = {name: value for name, value in values.items() if name not in VLLM_FLAGS}
+    if is_on(values.get("language_model_only")):
+        fields["limit_mm_per_prompt"] = put_at(fields.get("limit_mm_per_prompt"), ["image"], 0)
+    if values.get("generation_config") == "vllm":  # no default may come from the checkpoint
+        with suppress(ValueError, TypeError):  # validation reports an unreadable override
+            override: Any = read_json(fields.get("override_generation_config", {}))
+            fields["override_generation_config"] = GenerationDefaults().model_dump() | override
+    return fields
 
 
 def find_lacks(values: Mapping[str, Any]) -> Iterator[str]:

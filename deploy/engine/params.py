@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from eyrie.cluster.errors import RequestError, describe_invalid
 from eyrie.cluster.messages import LogitsParams, SamplingParams
-from eyrie.cluster.settings import GenerationDefaults
+from eyrie.cluster.setting_groups import GenerationDefaults
 from eyrie.deploy.engine.request import GenerationParams
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.target import Target

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from eyrie.cluster.settings import GenerationDefaults, Settings
+from eyrie.cluster.setting_groups import GenerationDefaults
+from eyrie.cluster.settings import Settings
 from eyrie.cluster.vllm_flags import VLLM_FLAGS, as_flag
 from eyrie.deploy.cli import serve as server
 from eyrie.deploy.cli.main import main
