@@ -34,7 +34,7 @@ async def warm_up(
 def make_warmup_batches(scheduler_config: SchedulerConfig, sizes: Iterable[int]) -> Iterator[Batch]:
     """The largest batches come first, so that the others reuse their memory."""
     budget, longest = (
-        scheduler_config.max_num_batched_tokens,
+        scheduler_config.max_step_tokens,
         scheduler_config.num_speculative_tokens,
     )
     batch_ids, modes = count(), cycle(_SAMPLING_MODES)

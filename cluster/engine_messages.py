@@ -28,6 +28,11 @@ class PromptImage:
     settings: dict[str, Any] = field(default_factory=dict)  # for the image processor
     is_scaled_down: bool = False  # to fit the context or the encoder cache
 
+    @property
+    def extent(self) -> range:
+        """From its first embedding to its last, with any text tokens between them."""
+        return range(self.positions[0], self.positions[-1] + 1)
+
     def overlaps(self, start: int, end: int) -> bool:
         return self.positions[0] < end and start <= self.positions[-1]
 

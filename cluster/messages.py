@@ -77,6 +77,7 @@ class ScheduledSeq(_Record, frozen=True):
     redone_token_ids: list[int] = []
     num_prompt_logprobs: int | None = None  # if set, the likeliest to list for each prompt token
     state: StateStep | None = None
+    image_ranges: list[tuple[int, int]] = []  # the start and stop of each that must be whole
 
     @property
     def end(self) -> int:

@@ -35,6 +35,19 @@ class SchedulerConfig:
     prompt_lookup: bool = True  # n-gram drafts replace the drafter's where the text repeats itself
     cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     lookahead: int = 1  # the drafter's KV at a position depends on this many later tokens
+    min_draft_slots: int = 0  # a drafter that writes a whole block needs these for any drafts
+    # If set, an image's tokens see each other, so no chunk ends inside one. None has more tokens.
+    whole_image_tokens: int = 0
+    num_states: int = 0  # slots for recurrent states; 0 if the model has only attention
+
+    @property
+    def max_step_tokens(self) -> int:
+        """A batch passes its token budget only to finish an image that must be whole."""
+        return self.max_num_batched_tokens + max(0, self.whole_image_tokens - 1)
+
+    @property
+    def max_draft_slots(self) -> int:
+        return max(self.num_speculative_tokens, self.min_draft_slots)
 
     @property
     def capacity_tokens(self) -> int:
@@ -48,13 +61,13 @@ class SchedulerConfig:
 
     def pages_needed(self, num_tokens: int) -> int:
         """The most pages that a request of this length needs at once, with room for drafts."""
-        num_slots = num_tokens + self.num_speculative_tokens
+        num_slots = num_tokens + self.max_draft_slots
         return sum(self.pages_needed_in(group, num_slots) for group in self.cache_groups)
 
     def pages_needed_in(self, group: CacheGroup, num_slots: int) -> int:
         """A window needs pages for itself and for one step. It slides a whole page at a time."""
         if reach := group.window or group.block:
-            step = self.max_num_batched_tokens + self.num_speculative_tokens + self.lookahead - 1
+            step = self.max_step_tokens + self.max_draft_slots + self.lookahead - 1
             num_slots = min(num_slots, reach + step + 2 * self.page_size)
         return -(-num_slots // self.page_size)
 
@@ -66,6 +79,11 @@ class SchedulerConfig:
                 f"{self.max_request_tokens}; shorten it or raise --kv-cache-memory-bytes"
             )
         for number, image in enumerate(images):
+            if 0 < self.whole_image_tokens < len(image.extent):
+                raise RequestError(
+                    f"an image has {len(image.extent)} tokens, but this model takes at most "
+                    f"{self.whole_image_tokens} for each"
+                )
             stop = image.positions[-1] + self.lookahead + 1
             sizes = {i.digest: i.num_bytes for i in images[number:] if i.positions[0] < stop}
             if (num_bytes := sum(sizes.values())) > self.encoder_cache_bytes:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from eyrie.cluster.messages import StateStep
 from eyrie.cluster.scheduler.config import CacheGroup, SchedulerConfig
 from eyrie.cluster.scheduler.request import Request
 
@@ -39,7 +40,7 @@ class KVCacheManager:
     def is_prefix_coming(self, request: Request, others: Iterable[Request]) -> bool:
         """Whether one of `others` is yet to publish the first page that `request` would compute."""
         keys = self._reusable_keys(request)
-        page = self._count_cached_pages(keys)
+        page = self._count_reusable_pages(keys)
         return page < len(keys) and any(
             self._keys(other, page, (page + 1) * self._page_size) == [keys[page]]
             for other in others
@@ -53,7 +54,7 @@ class KVCacheManager:
         tokens, or None if that would leave the running `others` no room to grow.
         """
         keys = self._reusable_keys(request)
-        num_cached = self._count_cached_pages(keys)
+        num_cached = self._count_reusable_pages(keys)
         tables, prefix, num_new = [], list[int](), list[int]()
         for number, group in enumerate(self._groups):
             first = self._first_needed(group, num_cached)
@@ -81,6 +82,10 @@ class KVCacheManager:
             table += [self._take() for _ in range(length - len(table))]
         return True
 
+    def step_state(self, request: Request, start: int, end: int) -> StateStep | None:
+        """For a step whose known tokens are these. Attention layers have no state but their KV."""
+        return None
+
     def publish(self, request: Request, num_computed: int) -> None:
         """Index the pages that every worker has filled, and release those behind a window."""
         before, after = request.num_published_pages, num_computed // self._page_size
@@ -106,7 +111,7 @@ class KVCacheManager:
 
     def _prefill_length(self, request: Request, group: CacheGroup, first_page: int) -> int:
         """The length that prefill needs of a page table whose first held entry is `first_page`."""
-        num_slots = len(request.token_ids) + self._config.num_speculative_tokens
+        num_slots = len(request.token_ids) + self._config.max_draft_slots
         num_slots -= first_page * self._page_size
         return first_page + self._config.pages_needed_in(group, num_slots)
 
@@ -123,6 +128,9 @@ class KVCacheManager:
     def _first_needed(self, group: CacheGroup, num_full_pages: int) -> int:
         """The first page that a group still needs once a request has computed this many."""
         return group.first_attended(max(0, num_full_pages * self._page_size - 1)) // self._page_size
+
+    def _count_reusable_pages(self, keys: Sequence[bytes]) -> int:
+        return self._count_cached_pages(keys)
 
     def _count_cached_pages(self, keys: Sequence[bytes]) -> int:
         """The length of the longest prefix for which every group has the pages that it needs."""

@@ -24,6 +24,7 @@ from eyrie.cluster.scheduler.batch import InFlightBatch
 from eyrie.cluster.scheduler.config import SchedulerConfig
 from eyrie.cluster.scheduler.draft_length import DraftLengthController
 from eyrie.cluster.scheduler.encoder_cache import EncoderCacheManager
+from eyrie.cluster.scheduler.hybrid_cache import HybridCacheManager
 from eyrie.cluster.scheduler.kv_cache import KVCacheManager
 from eyrie.cluster.scheduler.request import Request
 from eyrie.cluster.scheduler.stats import SchedulerStats
@@ -221,13 +222,15 @@ class Scheduler:
 
     def _next_seq(self, request: Request, budget: int, draft_length: int) -> ScheduledSeq | None:
         start, known = request.num_scheduled, request.token_ids
-        end = min(start + budget, self._ready_end(request))
+        end = self._chunk_end(request, budget)
         drafts, num_proposals = [], 0
         if end == len(known):
             # A step yields one token more than its drafts. The proposals are for the step after.
-            drafts = request.drafts[: min(budget - (end - start), request.num_tokens_left - 1)]
+            room = max(0, budget - (end - start))
+            drafts = request.drafts[: min(room, request.num_tokens_left - 1)]
             num_proposals = max(0, min(draft_length, request.num_tokens_left - 2))
-        if end <= start or not self._grow(request, end + len(drafts) + num_proposals):
+        num_draft_slots = num_proposals and max(num_proposals, self.config.min_draft_slots)
+        if end <= start or not self._grow(request, end + len(drafts) + num_draft_slots):
             return None
         lookahead, is_sampled, logits_params = self.config.lookahead, end == len(known), None
         if is_sampled and request.logits_state:
@@ -245,7 +248,23 @@ class Scheduler:
             logits_params=logits_params,
             redone_token_ids=known[max(0, len(known) - lookahead) : start],
             num_prompt_logprobs=None if request.num_output_tokens else request.num_prompt_logprobs,
+            state=self.kv_cache.step_state(request, start, end),
+            image_ranges=[(i.start, i.stop) for i in self._whole_images(request, start, end)],
         )
+
+    def _chunk_end(self, request: Request, budget: int) -> int:
+        start, ready_end = request.num_scheduled, self._ready_end(request)
+        end = min(start + budget, ready_end)
+        for image in self._whole_images(request, start, end):
+            if start < end < image.stop:
+                return image.stop if image.stop <= ready_end else image.start
+        return end
+
+    def _whole_images(self, request: Request, start: int, end: int) -> list[range]:
+        """The images at these positions, if an image must be computed in one step."""
+        if not self.config.whole_image_tokens:
+            return []
+        return [image.extent for image in request.pinned if image.overlaps(start, end)]
 
     def _ready_end(self, request: Request) -> int:
         """How far the request can be computed before it meets an image that is not yet encoded."""
@@ -308,7 +327,7 @@ class Scheduler:
         for index, (request, seq) in enumerate(zip(batch.requests, batch.seqs, strict=True)):
             num_known = seq.end + len(seq.next_token_ids)
             if seq.sampling is not None:
-                # Rejected drafts need no undoing, because their slots are written again.
+                # Rejected drafts need no undoing: their KV is written again, and no state has them.
                 num_known = len(request.token_ids)
                 request.num_scheduled = num_known - 1
                 request.is_sampling = False
@@ -366,7 +385,8 @@ class Scheduler:
         return None if request.is_suspect else request
 
     def _empty_caches(self) -> None:
-        self.kv_cache = KVCacheManager(self.config)
+        manager = HybridCacheManager if self.config.num_states else KVCacheManager
+        self.kv_cache = manager(self.config)
         self.encoder_cache = EncoderCacheManager(
             self.config.encoder_cache_bytes, self.config.num_encoders
         )

@@ -201,6 +201,7 @@ def logprobs_of(request):
 def assert_idle(scheduler):
     assert (scheduler.running, list(scheduler.waiting)) == ([], [])
     assert (scheduler.kv_cache.num_held, scheduler.encoder_cache.num_pins) == (0, 0)
+    assert not scheduler.config.num_states or scheduler.kv_cache.states.num_held == 0
 
 
 @dataclass

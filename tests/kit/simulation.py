@@ -108,7 +108,7 @@ class Simulation:
     def _empty_workers(self):
         self.links = defaultdict(deque)
         self._caches, self._fetched = defaultdict(set), defaultdict(dict)
-        self._target_kv, self._drafter_kv = {}, {}
+        self._target_kv, self._drafter_kv, self._states = {}, {}, {}
 
     def add(self, request):
         self.scheduler.add(request)
@@ -172,10 +172,8 @@ class Simulation:
 
     def _on_stage(self, batch):
         self.batches.append(batch)
-        assert (
-            sum(len(seq.token_ids) for seq in batch.seqs)
-            <= self.scheduler_config.max_num_batched_tokens
-        )
+        assert sum(len(s.token_ids) for s in batch.seqs) <= self.scheduler_config.max_step_tokens
+        self._check_state_slots(batch)
         fetches = [fetch for _, fetch in sorted(self._fetched.pop(batch.id).items())]
         assert [cut for fetch in fetches for cut in fetch.images] == batch.images
         assert [cut for fetch in fetches for cut in fetch.draft_images] == batch.draft_images
@@ -195,6 +193,10 @@ class Simulation:
                 range(len(seq.page_tables)), enumerate(states, seq.start)
             ):
                 self._target_kv[self._slot(seq, at, group)] = group, state
+            if self.scheduler_config.num_states:
+                self._advance_state(seq, true, states)
+            if self.scheduler_config.whole_image_tokens:
+                self._check_whole_images(seq)
             run = [_next_token(s) for s in states[-seq.num_drafts - 1 :]] if seq.sampling else []
             agreed = [draft == token for draft, token in zip(seq.drafts, run, strict=False)]
             runs.append(run[: [*agreed, False].index(False) + 1])
@@ -203,6 +205,32 @@ class Simulation:
         self.links["coordinator from stage"].append(SamplerOutput(batch.id, runs))
         if self.drafter:
             self.links["drafter"].append((batch, runs, aux_hidden_states, draft_images))
+
+    def _check_state_slots(self, batch):
+        """A batch's sequences run at once, so none may write a slot that another one uses."""
+        steps = [seq.state for seq in batch.seqs if seq.state]
+        written = [slot for step in steps for slot in (step.slot, *step.checkpoints.values())]
+        shared = {step.source for step in steps if step.source != step.slot}
+        assert len(set(written)) == len(written) and shared.isdisjoint(written)
+        assert all(0 <= slot < self.scheduler_config.num_states for slot in written)
+
+    def _advance_state(self, seq, true, states):
+        """A slot holds the state after some known tokens, and then that after each draft."""
+        step, first = seq.state, seq.start - seq.state.num_replayed
+        kept = self._states[step.source][: 1 + step.num_replayed] if seq.start else [0]
+        assert kept == [0, *true][first:]
+        after = dict(enumerate(kept + states, first))
+        for position, slot in step.checkpoints.items():
+            assert first < position <= seq.end - seq.num_drafts
+            self._states[slot] = [after[position]]
+        assert seq.num_drafts <= self.scheduler_config.num_speculative_tokens
+        self._states[step.slot] = states[-seq.num_drafts - 1 :]
+
+    def _check_whole_images(self, seq):
+        images = self.requests[seq.request_id].images
+        extents = [image.extent for image in images if image.overlaps(seq.start, seq.end)]
+        assert seq.image_ranges == [(extent.start, extent.stop) for extent in extents]
+        assert all(extent.stop <= seq.end for extent in extents)
 
     def _on_drafter(self, verified):
         """A slot holds the target's state there, and the inputs within the lookahead."""
@@ -231,7 +259,9 @@ class Simulation:
                 (state, following[at : at + lookahead])
                 for at, state in enumerate((redone + states)[: len(following)])
             ]
-            for at in range(first, max(seq.end, first + len(written) + seq.num_proposals - 1)):
+            num_slots = max(seq.num_proposals - 1, self.scheduler_config.min_draft_slots)
+            stop = first + len(written) + (num_slots if seq.num_proposals else -1)
+            for at in range(first, max(seq.end, stop)):
                 self._drafter_kv[self._slot(seq, at, -1)] = (written[at - first :] or ["draft"])[0]
 
             drafts, state = [], _chain(written[-1][0], following[-1])

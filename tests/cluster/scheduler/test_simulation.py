@@ -36,21 +36,25 @@ def simulate(seed):
     lookahead = chance.choice([1, 1, 2, 3, 7]) if drafter else 1
     # The least that is not refused: an image's last token can look ahead to this many others.
     num_images = 1 + (lookahead + IMAGE_ROWS - 1) // (IMAGE_ROWS + 1)
-    config = SchedulerConfig(
-        0, page_size, 0, 0, budget, 3, cache_groups=groups, lookahead=lookahead
-    )
+    needs = {
+        "cache_groups": groups,
+        "lookahead": lookahead,
+        "min_draft_slots": chance.choice([0, 0, 6]) if drafter else 0,
+        "whole_image_tokens": chance.choice([0, 0, IMAGE_ROWS]),
+        "num_states": chance.choice([0, 0, 0, 1, 2, 5, 40]),
+    }
+    config = SchedulerConfig(0, page_size, 0, 0, budget, 3, **needs)
     simulation = Simulation(
         chance,
         page_size=page_size,
         num_pages=config.pages_needed(longest) + chance.choice([0, 2, 20]),
         max_num_batched_tokens=budget,
-        cache_groups=groups,
         max_num_seqs=chance.choice([2, 8]),
         num_devices=chance.randint(1, 4),
         drafter=drafter,
-        lookahead=lookahead,
         encoder_cache_bytes=num_images * IMAGE_BYTES,
         num_encoders=chance.choice([1, 1, 2, 3]),
+        **needs,
     )
     if simulation.drafter and chance.random() < 0.5:
         simulation.scheduler.draft_length_controller = SimpleNamespace(
@@ -82,7 +86,12 @@ def simulate(seed):
         else:
             assert actual == expected
     counts = {k: v for k, v in vars(simulation.scheduler.stats).items() if isinstance(v, int)}
-    return counts | {"errors": len(simulation.errors)}
+    steps = [seq.state for batch in simulation.batches for seq in batch.seqs if seq.state]
+    return counts | {
+        "errors": len(simulation.errors),
+        "hits on checkpoints": sum(step.source != step.slot for step in steps),
+        "checkpoints in replays": sum(bool(s.num_replayed and s.checkpoints) for s in steps),
+    }
 
 
 def test_every_run_finishes_with_the_right_text_and_leaks_nothing():
