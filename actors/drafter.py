@@ -59,7 +59,7 @@ class DrafterWorker:
     def forget(self) -> None:
         """There is nothing to drop: a KV slot is always written again before it is read."""
 
-    def resize_kv(self, num_pages: int) -> None:
+    def resize_kv(self, num_pages: int, num_states: int = 1) -> None:
         self.drafter.resize_kv(num_pages)
 
 

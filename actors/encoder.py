@@ -69,7 +69,7 @@ class EncoderWorker:
     def forget(self) -> None:
         self.cache.clear()
 
-    def resize_kv(self, num_pages: int) -> None:
+    def resize_kv(self, num_pages: int, num_states: int = 1) -> None:
         """An encoder has no KV cache."""
 
     def _encode(self, command: EncodeImage) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.sampler import sample_and_verify
-from eyrie.actors.worker import Send, Tensors, place_embeddings, spans_of
+from eyrie.actors.worker import Send, Tensors, place_embeddings, spans_of, state_span_of
 from eyrie.cluster.messages import Batch, DraftInput, FetchEmbeddings, Message
 from eyrie.cluster.topology import COORDINATOR, DRAFTER, Address
 from eyrie.models.backends.interface import Backend
@@ -30,11 +30,14 @@ class StageWorker:
             scheduler_config.num_pages,
             scheduler_config.page_size,
             plan.kv_layout,
+            scheduler_config.num_states,
+            scheduler_config.num_speculative_tokens,
         )
         self._vision = plan.vision_model()
         self._drafter = plan.drafter
         self._backend, self._device_config = backend, backend.device_config
         self._cache_groups = range(len(plan.kv_layout.group_ranges))
+        self._has_states = any(spec.caches[layer].state for layer in self.layers)
         self._next_stage = Address("stage", rank + 1)
         self._send = send
         self._batches: deque[Batch] = deque()
@@ -61,8 +64,8 @@ class StageWorker:
         self._batches.clear()
         self._fetched.clear()
 
-    def resize_kv(self, num_pages: int) -> None:
-        self.decoder.resize_kv(num_pages)
+    def resize_kv(self, num_pages: int, num_states: int = 1) -> None:
+        self.decoder.resize_kv(num_pages, num_states)
 
     def _has_its_embeddings(self, batch: Batch) -> bool:
         return len(self._fetched.get(batch.id, ())) == len(batch.encoders)
@@ -102,8 +105,9 @@ class StageWorker:
         }
         aux_layer_ids = self._drafter.aux_layer_ids if self._drafter else ()
         spans = [spans_of(batch, group) for group in self._cache_groups]
+        state_spans = list(map(state_span_of, batch.seqs)) if self._has_states else []
         hidden, aux_hidden_states = self.decoder.forward(
-            tensors.pop("hidden"), spans, aux_layer_ids, extras
+            tensors.pop("hidden"), spans, aux_layer_ids, extras, state_spans
         )
         if aux_hidden_states:
             upstream = [tensors["aux_hidden_states"]] if "aux_hidden_states" in tensors else []

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from eyrie.models.kv_cache import PagedKV
+from eyrie.models.recurrence import StateMetadata
 from eyrie.models.rope import CosSin, Grid, Rope
 
 
@@ -112,12 +113,17 @@ class ForwardContext:
     Make it inside the pass: a CUDA graph must include the computation of the cosines and sines.
     """
 
-    def __init__(self, *metadata: AttentionMetadata) -> None:
-        self.metadata = {layer: each for each in metadata for layer in each.kv.pools}
-        self._positions = metadata[0].positions
+    def __init__(self, *metadata: AttentionMetadata | StateMetadata) -> None:
+        self.metadata: dict[int, AttentionMetadata] = {}  # by layer
+        self.states: dict[int, StateMetadata] = {}
+        for each in metadata:
+            if isinstance(each, StateMetadata):
+                self.states |= dict.fromkeys(each.pool.matrices, each)
+            else:
+                self.metadata |= dict.fromkeys(each.kv.pools, each)
         self._cos_sin: dict[Rope, CosSin] = {}
 
     def cos_sin(self, rope: Rope) -> CosSin:
         if rope not in self._cos_sin:
-            self._cos_sin[rope] = rope(self._positions)
+            self._cos_sin[rope] = rope(next(iter(self.metadata.values())).positions)
         return self._cos_sin[rope]

@@ -11,12 +11,13 @@ from itertools import groupby
 from torch import Tensor
 
 from eyrie.models.attention import AttentionMetadata, CacheAccess, ForwardContext, Span
-from eyrie.models.backends.interface import Layers, Runner
+from eyrie.models.backends.interface import Access, Layers, Runner
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.decoder_layer import load_layer
 from eyrie.models.layers.embedding import Embedding, LMHead
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import ImageEmbeddings
+from eyrie.models.recurrence import StateAccess, StateMetadata, StateSpan
 from eyrie.models.spec import DecoderSpec, Layer
 
 
@@ -31,7 +32,10 @@ class DecoderSlice:
         num_pages: int,
         page_size: int,
         kv_layout: KVLayout | None = None,
+        num_states: int = 1,
+        max_drafts: int = 0,
     ) -> None:
+        """Each recurrent layer gets `num_states` slots, with room for `max_drafts` in each."""
         is_first, is_last = layers.start == 0, layers.stop == spec.num_layers
         self.embedding = Embedding(weights, spec.names.embeddings, spec) if is_first else None
         self.head = LMHead(weights, spec) if is_last else None
@@ -39,7 +43,8 @@ class DecoderSlice:
         self._layers = [load_layer(body, spec, number) for number in layers]
         self._numbers, self._backend, self._page_size = layers, weights.backend, page_size
         self._kv_layout = kv_layout or KVLayout.single(spec.caches)
-        self.resize_kv(num_pages)
+        self._max_drafts = max_drafts
+        self.resize_kv(num_pages, num_states)
 
     def forward(
         self,
@@ -47,20 +52,27 @@ class DecoderSlice:
         spans_by_group: Sequence[Sequence[Span]],
         aux_layer_ids: Collection[int],
         extras: Mapping[int, ImageEmbeddings],
+        state_spans: Sequence[StateSpan] = (),
     ) -> tuple[Tensor, list[Tensor]]:
         """Returns the hidden states after the last layer, and at this slice's `aux_layer_ids`.
 
         `extras[m]` is added after layer m, before the auxiliary hidden states there are taken.
         """
-        accesses = [CacheAccess(kv, spans_by_group[kv.cache_group]) for kv in self._caches]
+        accesses: list[Access] = [
+            *(CacheAccess(kv, spans_by_group[kv.cache_group]) for kv in self._caches),
+            *(StateAccess(pool, state_spans) for pool in self._states),
+        ]
         hidden, *aux_hidden_states = self._runner(tuple(aux_layer_ids), extras)(accesses, hidden)
         return hidden, aux_hidden_states
 
-    def resize_kv(self, num_pages: int) -> None:
-        """Drops the cached KV, and the CUDA graphs, which hold the old pools' addresses."""
+    def resize_kv(self, num_pages: int, num_states: int = 1) -> None:
+        """Drops the KV, the states and the CUDA graphs, which hold the old pools' addresses."""
         self._runners: dict[tuple[int, ...], Runner] = {}
         self._caches = self._kv_layout.allocate(
             self._numbers, num_pages, self._page_size, self._backend.device_config
+        )
+        self._states = self._kv_layout.allocate_states(
+            self._numbers, num_states, self._max_drafts, self._backend.device_config
         )
 
     def _runner(
@@ -84,7 +96,7 @@ class DecoderSlice:
 
         def kind(layer: Layer) -> object:
             dense, num_cuts = layer.as_dense(), sum(cut <= layer.number for cut in cuts)
-            return kv_of[layer.number], dense and dense.rope, num_cuts
+            return kv_of.get(layer.number), dense and dense.rope, num_cuts
 
         segments: dict[int, Layers] = {}
         for _, group in groupby(self._layers, kind):
@@ -101,7 +113,7 @@ class DecoderSlice:
         segments: Mapping[int, Layers],
         aux_layer_ids: Collection[int],
         extras: Mapping[int, ImageEmbeddings],
-        metadata: Sequence[AttentionMetadata],
+        metadata: Sequence[AttentionMetadata | StateMetadata],
         hidden: Tensor,
     ) -> list[Tensor]:
         context = ForwardContext(*metadata)

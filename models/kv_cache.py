@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from eyrie.models.device import DeviceConfig
+from eyrie.models.state_cache import StateShape
 
 _OVERHANG = 16  # the C kernels read whole vectors, and the last one may pass the pool's end
 
@@ -59,6 +60,15 @@ class KVCacheSpec(NamedTuple):
     latent_size: int = 0  # if set, the values are the first this many elements of the one key head
     conv: ConvShape = ConvShape()
     is_bidirectional: bool = False  # within the `bidirectional` ranges of a `Span`
+    state: StateShape | None = None  # a recurrent layer's, which has no pages
+
+    @classmethod
+    def recurrent(cls, state: StateShape) -> Self:
+        return cls(HeadShape(0, 0, 0), state=state)
+
+    @property
+    def is_paged(self) -> bool:
+        return self.state is None
 
     @property
     def slot_shape(self) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 A request has one page table for each cache group, and a group's layers have the same attention
 range. All groups take their pages from the same pools: the n-th layer of every group stores its KV
 in the n-th pool, which is as wide as the widest of them. A page that a sliding-window group frees
-can therefore go to any other group.
+can therefore go to any other group. Recurrent layers have a slot for each request, and no pages.
 """
 
 import math
@@ -12,8 +12,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
+
 from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import AttentionRange, KVCacheSpec, PagedKV, make_pool
+from eyrie.models.state_cache import StatePool, StateShape
 
 # Groups of unequal size, stage cuts and the drafter leave part of each page unused. Beyond these
 # limits all layers share one page table, unless windows repay that in a request of usual length.
@@ -23,14 +26,14 @@ _MAX_OVERHEAD, _MAX_GROUPS, _USUAL_TOKENS = 1.25, 8, 4096
 @dataclass(frozen=True)
 class KVLayout:
     caches: tuple[KVCacheSpec, ...]  # by layer
-    group_of_layer: tuple[int, ...]
+    group_of_layer: tuple[int, ...]  # 0 for a layer without pages
     group_ranges: tuple[AttentionRange, ...]
     drafter_group: int = 0  # the group whose page table the drafter uses
 
     @classmethod
     def single(cls, caches: Sequence[KVCacheSpec], *others: AttentionRange) -> Self:
         """One group, whose range covers all the layers' ranges and the `others`."""
-        ranges = [*(cache.attention_range for cache in caches), *others]
+        ranges = [*(cache.attention_range for cache in caches if cache.is_paged), *others]
         covering = (each for each in ranges if all(map(each.covers, ranges)))
         return cls(tuple(caches), (0,) * len(caches), (next(covering, AttentionRange()),))
 
@@ -65,6 +68,19 @@ class KVLayout:
         """The number of elements in one slot of all the pools of a stage with these layers."""
         return sum(sum(self._widths(sharing)) for sharing in self._by_pool(layers))
 
+    def state_bytes(self, layers: range, max_drafts: int, dtype: torch.dtype) -> int:
+        """The memory of one state slot in a stage with these layers."""
+        by_shape = self._by_state_shape(layers).items()
+        return sum(len(own) * shape.slot_bytes(max_drafts, dtype) for shape, own in by_shape)
+
+    def allocate_states(
+        self, layers: range, num_states: int, max_drafts: int, device_config: DeviceConfig
+    ) -> list[StatePool]:
+        return [
+            StatePool.allocate(device_config, shape, own, num_states, max_drafts)
+            for shape, own in self._by_state_shape(layers).items()
+        ]
+
     def allocate(
         self, layers: range, num_pages: int, page_size: int, device_config: DeviceConfig
     ) -> list[PagedKV]:
@@ -93,11 +109,13 @@ class KVLayout:
     @classmethod
     def _by_range(cls, caches: Sequence[KVCacheSpec]) -> Self:
         """Deal the layers of each range among groups as large as the rarest range's."""
-        layer_ranges = [cache.attention_range for cache in caches]
-        counts = Counter(layer_ranges)
+        layer_ranges = [cache.attention_range if cache.is_paged else None for cache in caches]
+        counts = Counter(filter(None, layer_ranges))
         ranges = [each for each, n in counts.items() for _ in range(0, n, min(counts.values()))]
         groups = (
             ranges.index(each) + layer_ranges[:layer].count(each) % ranges.count(each)
+            if each
+            else 0
             for layer, each in enumerate(layer_ranges)
         )
         return cls(tuple(caches), tuple(groups), tuple(ranges))
@@ -105,10 +123,19 @@ class KVLayout:
     def _by_pool(self, layers: range) -> list[list[int]]:
         """For each of a stage's pools, the layers that share it."""
         pools: dict[int, list[int]] = {}
+        num_placed = Counter[int]()  # by group
         for layer in layers:
-            place = self.group_of_layer[layers.start : layer].count(self.group_of_layer[layer])
-            pools.setdefault(place, []).append(layer)
+            if self.caches[layer].is_paged:
+                pools.setdefault(num_placed[self.group_of_layer[layer]], []).append(layer)
+                num_placed[self.group_of_layer[layer]] += 1
         return list(pools.values())
+
+    def _by_state_shape(self, layers: range) -> dict[StateShape, list[int]]:
+        by_shape: dict[StateShape, list[int]] = {}
+        for layer in layers:
+            if shape := self.caches[layer].state:
+                by_shape.setdefault(shape, []).append(layer)
+        return by_shape
 
     def _widths(self, sharing: Sequence[int]) -> tuple[int, int]:
         """The elements in a pool's slot: for the KV, and for the convolutions' inputs."""

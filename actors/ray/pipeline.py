@@ -99,7 +99,8 @@ class RayPipeline:
     async def resize_caches(self, plan: PipelinePlan) -> None:
         """Call it after measuring, with a plan that differs only in the sizes of its caches."""
         self._plan = plan
-        await self._call_all("resize_kv", plan.scheduler_config.num_pages)
+        config = plan.scheduler_config
+        await self._call_all("resize_kv", config.num_pages, config.num_states)
         await self._resume()
 
     async def recover(self, timeout_s: Mapping[Address, float]) -> None:

@@ -153,9 +153,9 @@ class EyrieWorker:
         memory = psutil.Process().memory_info()
         return int(memory.rss - getattr(memory, "shared", 0))
 
-    def resize_kv(self, num_pages: int) -> None:
+    def resize_kv(self, num_pages: int, num_states: int) -> None:
         with self._explaining_lack_of_memory():
-            self._worker.resize_kv(num_pages)
+            self._worker.resize_kv(num_pages, num_states)
         self._plan.device_config.release_cached_memory()
 
     def _send(self, to: Address, message: Message, tensors: "Tensors") -> None:

@@ -9,12 +9,14 @@ from eyrie.models.attention import CacheAccess, ForwardContext, HeadNorms, Span
 from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import HeadShape, PagedKV
 from eyrie.models.quantization.matrix import Matrix
+from eyrie.models.recurrence import StateAccess
 from eyrie.models.rope import Rope, RopeSpec
 from eyrie.models.sampling import SamplingMetadata, SamplingTensors
 
 Linear = Callable[[Tensor], Tensor]
 ExpertMatrices = tuple[Matrix, Matrix]  # one expert's gate_up and down
-# Takes a list with an `AttentionMetadata` for each `CacheAccess`, and then the input tensors.
+Access = CacheAccess | StateAccess
+# Takes a list with the backend's metadata for each `Access`, and then the input tensors.
 ForwardPass = Callable[..., Sequence[Tensor]]
 Layers = Callable[[Tensor, ForwardContext], Tensor]
 
@@ -28,7 +30,7 @@ class Kernel(nn.Module):
 
 
 class Runner(Protocol):
-    def __call__(self, accesses: Sequence[CacheAccess], *inputs: Tensor) -> Sequence[Tensor]:
+    def __call__(self, accesses: Sequence[Access], *inputs: Tensor) -> Sequence[Tensor]:
         """Run a `ForwardPass`. Each input and output has one row for each token."""
 
 

@@ -66,15 +66,18 @@ class Weights:
         bias: bool = False,
         order: Tensor | None = None,
     ) -> Linear:
-        """One fused layer for all the named modules. `order` permutes its outputs."""
+        """One fused layer for all the named modules. `order` picks and orders its outputs."""
         method, modules = self.linear_method, out_features_by_module.items()
         fused = fuse([method.load(self.under(n), in_features, out, bias) for n, out in modules])
         return method.build(fused if order is None else fused.select_outputs(order), self.backend)
 
+    def unrounded(self) -> Self:
+        """For matrices that `--quantization` must leave as they are."""
+        return replace(self, linear_method=replace(self.linear_method, may_quantize=False))
+
     def router(self, in_features: int, name: str, num_experts: int) -> Linear:
         """It is never quantised at load: it is small, and rounding would change its choices."""
-        exact = replace(self, linear_method=replace(self.linear_method, may_quantize=False))
-        return exact.linear(in_features, {name: num_experts})
+        return self.unrounded().linear(in_features, {name: num_experts})
 
     def float32_router(self, in_features: int, name: str, num_experts: int) -> Linear:
         """For scores so close that rounding them to 16 bits would make ties."""

@@ -16,6 +16,7 @@ from eyrie.models.backends.select import select_backend
 from eyrie.models.backends.triton.kernels import elementwise, moe, sampling
 from eyrie.models.kv_cache import AttentionRange, HeadShape, KVCacheSpec
 from eyrie.models.sampling import SamplingMetadata, SamplingTensors
+from tests.kit import delta_net
 from tests.kit.attention import attend_without_rope
 from tests.kit.matrices import random_matrix
 from tests.kit.triton_device import TRITON
@@ -55,6 +56,8 @@ if __name__ == "__main__":
     attend_without_rope(device_config, KVCacheSpec(inkling), 1024, [PREFILL])
     two_way = KVCacheSpec(HeadShape(32, 8, 128), AttentionRange(window=6), is_bidirectional=True)
     attend_without_rope(device_config, two_way, 0, [DECODING])
+    attend(device_config, torch.bfloat16, PREFILL, (24, 4, 256), AttentionRange(), True)  # Qwen3.5
+    delta_net.run_batches(device_config, delta_net.PUBLISHED, batches=delta_net.BATCHES[:1])
     elementwise.rms_norm(hidden, hidden[0], 0.1)
     elementwise.add_and_norm(hidden, hidden, hidden[0], 0.1)
     elementwise.silu_and_mul(hidden)

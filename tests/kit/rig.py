@@ -127,7 +127,7 @@ class Rig:
     def lose_workers(self):
         for worker in self.pipeline.by_address.values():
             worker.forget()
-            worker.resize_kv(self.plan.scheduler_config.num_pages)
+            worker.resize_kv(self.scheduler.config.num_pages, self.scheduler.config.num_states)
         self.outputs += self.scheduler.reset()
 
     def run(self):

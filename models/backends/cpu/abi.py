@@ -102,6 +102,28 @@ class Layer(Structure):
     )
 
 
+class DeltaNet(Structure):
+    _fields_ = _fields(
+        num_key_heads=c_int64,
+        num_value_heads=c_int64,
+        key_dim=c_int64,
+        value_dim=c_int64,
+        kernel_size=c_int64,
+        taps=c_void_p,
+        decay_rates=c_void_p,
+        decay_biases=c_void_p,
+        norm_scale=c_void_p,
+        eps=c_double,
+        matrices=c_void_p,
+        inputs=c_void_p,
+        max_drafts=c_int64,
+    )
+
+
+class StateBatch(Structure):
+    _fields_ = _fields(spans=c_void_p, snapshots=c_void_p, num_spans=c_int64)
+
+
 class SamplingParams(Structure):
     _fields_ = _fields(integers=c_void_p, floats=c_void_p)
 
@@ -161,6 +183,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
         POINTER(CosSinBuffers),
         *[c_void_p] * 3,
     ),
+    "delta_net": (POINTER(DeltaNet), POINTER(StateBatch), *[c_void_p] * 4),
     "sample": (c_void_p, c_int64, c_int64, c_void_p, POINTER(SamplingParams), c_int64, c_void_p),
     "draft_attend": (*map(POINTER, (Drafter, Batch, ChainBuffers)), c_void_p, c_void_p),
     "draft_chain": (

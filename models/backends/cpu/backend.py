@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from eyrie.models.backends.cpu import elementwise, sampling
 from eyrie.models.backends.cpu.attention import CpuAttentionMetadata
+from eyrie.models.backends.cpu.delta_net import CpuStateMetadata
 from eyrie.models.backends.cpu.draft_chain import CpuFusedDrafter
 from eyrie.models.backends.cpu.fused_layers import FusedLayers
 from eyrie.models.backends.cpu.linear import PackedHeadLinear, PackedLinear
@@ -21,6 +22,7 @@ from eyrie.models.sampling import SamplingMetadata, SamplingTensors
 
 class CpuBackend(ReferenceBackend):
     attention_metadata = CpuAttentionMetadata
+    state_metadata = CpuStateMetadata
 
     def rms_norm(self, hidden: Tensor, scale: Tensor, eps: float) -> Tensor:
         return elementwise.rms_norm(hidden, scale, eps)

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import starmap
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eyrie.models import sampling
-from eyrie.models.attention import AttentionMetadata, CacheAccess, Span
+from eyrie.models.attention import AttentionMetadata, Span
 from eyrie.models.backends.interface import (
+    Access,
     DenseDrafter,
     DenseLayer,
     ExpertMatrices,
@@ -22,18 +22,24 @@ from eyrie.models.backends.interface import (
     Runner,
 )
 from eyrie.models.backends.reference.attention import ReferenceAttentionMetadata
+from eyrie.models.backends.reference.delta_net import ReferenceStateMetadata
 from eyrie.models.backends.reference.moe import SeparateExperts
 from eyrie.models.backends.reference.rope import ReferenceRope
 from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import HeadShape, PagedKV
 from eyrie.models.quantization.matrix import Matrix, QuantizedMatrix
+from eyrie.models.recurrence import StateAccess, StateMetadata, StateSpan
 from eyrie.models.rope import Rope, RopeSpec
 from eyrie.models.sampling import SamplingMetadata, SamplingTensors
+from eyrie.models.state_cache import StatePool
 
 
 class ReferenceBackend:
     attention_metadata: Callable[[PagedKV, Sequence[Span]], AttentionMetadata] = (
         ReferenceAttentionMetadata
+    )
+    state_metadata: Callable[[StatePool, Sequence[StateSpan]], StateMetadata] = (
+        ReferenceStateMetadata
     )
 
     def __init__(self, device_config: DeviceConfig, fallback_note: str | None = None) -> None:
@@ -89,8 +95,13 @@ class ReferenceBackend:
         return self._ropes[spec, heads]
 
     def make_runner(self, forward: ForwardPass, can_capture: bool = True) -> Runner:
-        def run(accesses: Sequence[CacheAccess], *inputs: Tensor) -> Sequence[Tensor]:
-            return forward(list(starmap(self.attention_metadata, accesses)), *inputs)
+        def describe(access: Access) -> AttentionMetadata | StateMetadata:
+            if isinstance(access, StateAccess):
+                return self.state_metadata(*access)
+            return self.attention_metadata(*access)
+
+        def run(accesses: Sequence[Access], *inputs: Tensor) -> Sequence[Tensor]:
+            return forward(list(map(describe, accesses)), *inputs)
 
         return run
 

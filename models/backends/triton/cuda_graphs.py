@@ -9,21 +9,24 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from eyrie.models.attention import CacheAccess, Span
-from eyrie.models.backends.interface import ForwardPass
+from eyrie.models.attention import CacheAccess
+from eyrie.models.backends.interface import Access, ForwardPass
 from eyrie.models.backends.triton.attention import (
     TritonAttentionMetadata,
     metadata_length,
     pack_metadata,
 )
+from eyrie.models.backends.triton.delta_net import TritonStateMetadata, max_packed_length
 from eyrie.models.device import PADDED_SIZES, DeviceConfig
-from eyrie.models.kv_cache import PagedKV
+from eyrie.models.recurrence import StateAccess, count_rows, pack_spans
 
 _MAX_PAGES = 2**16  # a batch with more pages is slow enough to hide its kernel launches
 _Run = Callable[[], Sequence[Tensor]]
+_Metadata = TritonAttentionMetadata | TritonStateMetadata
 
 
 class TritonRunner:
@@ -38,52 +41,75 @@ class TritonRunner:
         self._capturer = GraphCapturer(device_config.device) if device_config.is_cuda else None
 
     @torch.inference_mode()
-    def __call__(self, accesses: Sequence[CacheAccess], *inputs: Tensor) -> Sequence[Tensor]:
+    def __call__(self, accesses: Sequence[Access], *inputs: Tensor) -> Sequence[Tensor]:
         count = len(inputs[0])
         size = next((size for size in self._sizes if size >= count), None)
-        num_pages = max((sum(len(s.pages) for s in each.spans) for each in accesses), default=0)
+        paged = (each for each in accesses if isinstance(each, CacheAccess))
+        num_pages = max((sum(len(s.pages) for s in each.spans) for each in paged), default=0)
         if size is None or num_pages > _MAX_PAGES:
             return self._forward([self._upload(access, count) for access in accesses], *inputs)
         if (key := (size, len(accesses))) not in self._graphs:
-            caches = [access.kv for access in accesses]
-            self._graphs[key] = _CapturedGraph(self._forward, caches, size, inputs, self._capturer)
-        return self._graphs[key]([access.spans for access in accesses], inputs)
+            self._graphs[key] = _CapturedGraph(
+                self._forward, accesses, size, inputs, self._device_config, self._capturer
+            )
+        return self._graphs[key](accesses, inputs)
 
-    def _upload(self, access: CacheAccess, size: int) -> TritonAttentionMetadata:
-        packed = torch.from_numpy(pack_metadata(*access, size))
-        return TritonAttentionMetadata(access.kv, self._device_config.send(packed), size)
+    def _upload(self, access: Access, count: int) -> _Metadata:
+        size = len(access.spans) if isinstance(access, StateAccess) else count
+        packed = self._device_config.send(torch.from_numpy(_pack(access, size)))
+        if isinstance(access, StateAccess):
+            return TritonStateMetadata(access.pool, packed, size, count_rows(access.spans))
+        return TritonAttentionMetadata(access.kv, packed, size)
+
+
+def _pack(access: Access, size: int) -> np.ndarray:
+    if isinstance(access, StateAccess):
+        return pack_spans(*access, size)
+    return pack_metadata(*access, size)
+
+
+def _make_buffer(access: Access, size: int, device: torch.device) -> tuple[Tensor, _Metadata]:
+    """Room for any batch of `size` tokens in the access's cache, and the metadata that views it."""
+    zeros = partial(torch.zeros, dtype=torch.int32, device=device)
+    if isinstance(access, StateAccess):
+        buffer = zeros(max_packed_length(access.pool, size))
+        num_rows = size * (1 + access.pool.max_drafts)
+        return buffer, TritonStateMetadata(access.pool, buffer, size, num_rows)
+    buffer = zeros(metadata_length(access.kv, size, _MAX_PAGES))
+    return buffer, TritonAttentionMetadata(access.kv, buffer, size)
 
 
 class _CapturedGraph:
     def __init__(
         self,
         forward: ForwardPass,
-        caches: Sequence[PagedKV],
+        example_accesses: Sequence[Access],
         size: int,
         example_inputs: Sequence[Tensor],
+        device_config: DeviceConfig,
         capturer: "GraphCapturer | None",
     ) -> None:
-        self._size = size
+        self._size, self._device_config = size, device_config
         self._inputs = [each.new_zeros(size, *each.shape[1:]) for each in example_inputs]
-        zeros = partial(self._inputs[0].new_zeros, dtype=torch.int32)
-        self._buffers = [(kv, zeros(metadata_length(kv, size, _MAX_PAGES))) for kv in caches]
-        self._fill([[]] * len(caches))  # all padding, so that capturing stores no KV
-        metadata = [TritonAttentionMetadata(kv, buffer, size) for kv, buffer in self._buffers]
-        run = partial(forward, metadata, *self._inputs)
+        made = [_make_buffer(access, size, device_config.device) for access in example_accesses]
+        self._buffers = [buffer for buffer, _ in made]
+        # All padding, so that capturing stores no KV and no state.
+        self._fill([access._replace(spans=()) for access in example_accesses])
+        run = partial(forward, [metadata for _, metadata in made], *self._inputs)
         self._replay = capturer.capture(run) if capturer else run
 
-    def __call__(self, spans: Sequence[Sequence[Span]], inputs: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, accesses: Sequence[Access], inputs: Sequence[Tensor]) -> list[Tensor]:
         count = len(inputs[0])
-        self._fill(spans)
+        self._fill(accesses)
         for buffer, given in zip(self._inputs, inputs, strict=True):
             buffer[:count] = given
         # The outputs are copied, because the next replay of any graph may overwrite them.
         return [output[:count].clone() for output in self._replay()]
 
-    def _fill(self, spans_by_access: Sequence[Sequence[Span]]) -> None:
-        for (kv, buffer), spans in zip(self._buffers, spans_by_access, strict=True):
-            packed = torch.from_numpy(pack_metadata(kv, spans, self._size))
-            buffer[: len(packed)].copy_(kv.device_config.pin(packed), non_blocking=True)
+    def _fill(self, accesses: Sequence[Access]) -> None:
+        for buffer, access in zip(self._buffers, accesses, strict=True):
+            packed = torch.from_numpy(_pack(access, self._size))
+            buffer[: len(packed)].copy_(self._device_config.pin(packed), non_blocking=True)
 
 
 class GraphCapturer:

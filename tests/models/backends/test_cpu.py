@@ -19,9 +19,12 @@ from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.decoder_layer import DecoderLayer
 from eyrie.models.layers.mlp import DenseMlpSpec
 from eyrie.models.loading.weights import Weights
+from eyrie.models.recurrence import Snapshot, StateSpan
 from eyrie.models.rope import QueryScaling
 from eyrie.models.sampling import SamplingMetadata
 from eyrie.models.spec import DecoderSpec, LayerSpec
+from eyrie.models.state_cache import StateShape
+from tests.kit import delta_net
 from tests.kit.attention import (
     BIDIRECTIONAL,
     WITHOUT_ROPE,
@@ -305,3 +308,49 @@ def test_a_seed_draws_the_tokens_that_it_does_in_torch(vocab_size):
     logits[0, [3, -1]] = 9
     assert select_backend(CPU).sample(logits, draws) == sampling.sample(logits, draws)
     assert_drafts_are_sampled_as_the_target_would(select_backend(CPU), logits, draws)
+
+
+@pytest.mark.parametrize(
+    "shape", [delta_net.ODD, StateShape(1, 1, 1, 1, 1), StateShape(1, 3, 128, 128, 2)], ids=str
+)
+def test_the_delta_net_and_the_slots_that_it_writes(shape):
+    (actual, pool), (expected, own) = (delta_net.run_batches(d, shape) for d in (CPU, PLAIN))
+    assert_same(actual, expected)
+    assert torch.equal(pool.inputs[0].nan_to_num(99), own.inputs[0].nan_to_num(99))
+
+
+def test_the_delta_net_gives_a_token_the_same_bits_after_chunks_replays_and_checkpoints():
+    run, _ = delta_net.make_delta_net(CPU, delta_net.ODD)
+    right, wrong = (delta_net.projections(delta_net.ODD, 20, seed) for seed in (0, 1))
+    expected = run([StateSpan(20, None, 0)], *right)
+    # Each step's first position, its number of right tokens, and its span.
+    steps = [
+        (0, 2, StateSpan(2, None, 1)),
+        (2, 4, StateSpan(6, 1, 1, num_drafts=5)),
+        (6, 1, StateSpan(3, 1, 1, num_replayed=3, num_drafts=2, checkpoints=[Snapshot(2, 2)])),
+        (7, 13, StateSpan(13, 1, 1)),
+        (5, 15, StateSpan(15, 2, 3)),
+    ]
+    for start, count, span in steps:
+        inputs = (
+            torch.cat([b[:3], a[start : start + count], b[: span.length - count]])
+            for a, b in zip(right, wrong, strict=True)
+        )
+        actual = run([StateSpan(3, None, 4), span], *inputs)[3:]
+        assert torch.equal(actual[:count], expected[start : start + count])
+
+
+@pytest.mark.parametrize(
+    "span",
+    [
+        StateSpan(1, None, delta_net.NUM_SLOTS),
+        StateSpan(1, delta_net.NUM_SLOTS, 0),
+        StateSpan(1, 0, 0, num_replayed=delta_net.MAX_DRAFTS + 1),
+        StateSpan(9, 0, 0, num_drafts=delta_net.MAX_DRAFTS + 1),
+        StateSpan(2, 0, 0, num_drafts=1, checkpoints=[Snapshot(2, 1)]),
+    ],
+)
+def test_a_span_outside_the_state_pool_is_refused(span):
+    run, _ = delta_net.make_delta_net(CPU, delta_net.ODD)
+    with pytest.raises(ValueError, match="does not fit 12 slots with room for 5 drafts"):
+        run([span], *delta_net.projections(delta_net.ODD, span.length))

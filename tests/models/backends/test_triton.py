@@ -16,6 +16,7 @@ from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
 from eyrie.models.quantization.rounding import quantize, round_to_fp8
 from eyrie.models.sampling import SamplingMetadata
+from tests.kit import delta_net
 from tests.kit.attention import (
     BIDIRECTIONAL,
     WITHOUT_ROPE,
@@ -220,3 +221,23 @@ def test_fp8_rounds_each_tokens_inputs_by_its_own_scale():
     expected = select_backend(PLAIN).make_linear(matrix, bias)(codes.float() * scales)
     actual = select_backend(device_config).make_linear(matrix, bias)(hidden)
     torch.testing.assert_close(actual, expected, rtol=2e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "device_config",
+    [
+        pytest.param(GRAPHED, id="padded"),
+        pytest.param(replace(TRITON, dtype=torch.float16), id="float16", marks=pytest.mark.slow),
+        pytest.param(replace(GRAPHED, dtype=torch.bfloat16), id="bfloat16", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_delta_net_and_the_slots_that_it_writes(device_config):
+    """The convolution's outputs are rounded to 16 bits, and the norm magnifies a small result."""
+    shape, dtype = delta_net.ODD._replace(num_key_heads=1, num_value_heads=2), device_config.dtype
+    (actual, pool), (expected, own) = (
+        delta_net.run_batches(each, shape, dtype) for each in (device_config, PLAIN)
+    )
+    tolerance = max(1e-4, 16 * torch.finfo(dtype).eps)
+    for pair in (actual.float(), expected), (pool.matrices[0], own.matrices[0]):
+        torch.testing.assert_close(*pair, atol=tolerance, rtol=tolerance, equal_nan=False)
+    assert torch.equal(pool.inputs[0].float().nan_to_num(99), own.inputs[0].nan_to_num(99))

@@ -1,0 +1,79 @@
+"""The gated delta net: a mixer that keeps a matrix for each head, and no keys or values.
+
+Queries, keys and values pass a short causal convolution. Each token then decays the matrix S, and
+corrects what S recalls for its key: S += k (strength * (v - k S)). Its output is q S, normed and
+gated.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from eyrie.models.attention import ForwardContext
+from eyrie.models.errors import CheckpointError
+from eyrie.models.kv_cache import KVCacheSpec
+from eyrie.models.loading.weights import Weights
+from eyrie.models.recurrence import DeltaNetParams
+from eyrie.models.spec import DecoderSpec
+from eyrie.models.state_cache import StateShape
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """A `MixerSpec`."""
+
+    shape: StateShape
+
+    def __post_init__(self) -> None:
+        for name, size in self.shape._asdict().items():
+            if size < 1:
+                raise CheckpointError(f"the linear attention's {name} is {size}")
+        if self.shape.num_value_heads % self.shape.num_key_heads:
+            raise CheckpointError(
+                f"the linear attention's {self.shape.num_value_heads} value heads cannot share "
+                f"{self.shape.num_key_heads} key heads"
+            )
+
+    @property
+    def cache(self) -> KVCacheSpec:
+        return KVCacheSpec.recurrent(self.shape)
+
+    def num_weights(self, hidden_size: int) -> int:
+        return hidden_size * (self.shape.input_size + 2 * self.shape.value_size)
+
+    def load(
+        self, layer: Weights, decoder: DecoderSpec, number: int, input_size: int
+    ) -> "DeltaNet":
+        return DeltaNet(layer.under("linear_attn"), self.shape, decoder, number, input_size)
+
+
+class DeltaNet:
+    def __init__(
+        self,
+        weights: Weights,
+        shape: StateShape,
+        decoder: DecoderSpec,
+        number: int,
+        input_size: int,
+    ) -> None:
+        num_heads, self._number = shape.num_value_heads, number
+        self._qkvz = weights.linear(
+            input_size, {"in_proj_qkv": shape.num_channels, "in_proj_z": shape.value_size}
+        )
+        # Quantised checkpoints leave these two in 16 bits, since an error in a decay compounds.
+        self._ba = weights.unrounded().linear(
+            input_size, {"in_proj_b": num_heads, "in_proj_a": num_heads}
+        )
+        kernels = weights.float32("conv1d.weight", shape.num_channels, 1, shape.kernel_size)
+        self._params = DeltaNetParams(
+            kernels[:, 0].T.contiguous(),
+            weights.float32("A_log", num_heads).exp(),
+            weights.float32("dt_bias", num_heads),
+            weights.float32("norm.weight", shape.value_dim),
+            decoder.norm_eps,
+        )
+        self.out = weights.linear(shape.value_size, {"out_proj": decoder.hidden_size})
+
+    def mix(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        metadata = context.states[self._number]
+        return metadata.delta_net(self._number, self._params, self._qkvz(hidden), self._ba(hidden))
