@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 from functools import cache
@@ -33,6 +34,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    """Else every full collection would walk through all of torch and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
