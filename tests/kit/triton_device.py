@@ -7,7 +7,7 @@ import torch
 
 from eyrie.models.device import DeviceConfig, best_device
 
-pytest.importorskip("triton")
+pytest.importorskip("tests.kit.triton_interpreter").speed_up()  # skips where there is no Triton
 
 PLAIN = DeviceConfig(best_device(), torch.float32)
 TRITON = replace(PLAIN, backend="triton")
