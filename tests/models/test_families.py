@@ -7,6 +7,7 @@ from eyrie.models.device import DeviceConfig
 from eyrie.models.target import FAMILIES
 from tests.kit import tiny
 from tests.kit.families import VISION, WRITERS
+from tests.kit.marks import slow
 from tests.kit.oracle import PlainEagle3, assert_same, oracle_for
 from tests.kit.rig import Rig, Scripted, output
 from tests.kit.tiny import OTHER_WIDE, TALL, WIDE
@@ -47,8 +48,10 @@ def test_prompts_are_the_processors(model, prompts):
 
 @pytest.mark.parametrize("cuts", CUTS, ids=str)
 def test_logits_and_aux_hidden_states_while_prefilling_and_decoding(model, prompts, cuts):
+    rig = Rig(model, Scripted([]), cuts, enable_prefix_caching=False)
     for parts in prompts:
-        rig = Rig(model, Scripted([]), cuts)
+        rig.logits.clear()
+        rig.blocks.clear()
         answer = rig.answer(*parts, ignore_eos=True)
         logits, hidden_states = oracle_for(model).forward(parts, answer[:-1])
         assert_same(torch.cat(rig.logits), logits[-len(answer) :])
@@ -58,7 +61,7 @@ def test_logits_and_aux_hidden_states_while_prefilling_and_decoding(model, promp
         )
 
 
-@pytest.mark.parametrize("sizes", [(1, 5, 12), pytest.param(None, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 5, 12), slow(None)], ids=str)
 def test_any_chunk_size_gives_the_same_logits_aux_hidden_states_and_draft_logits(
     model, prompts, drafter, sizes
 ):
@@ -80,7 +83,7 @@ def test_any_chunk_size_gives_the_same_logits_aux_hidden_states_and_draft_logits
         assert_same(torch.cat(rig.draft_logits), draft_logits)
 
 
-@pytest.mark.parametrize("cuts", CUTS, ids=str)
+@pytest.mark.parametrize("cuts", [*map(slow, CUTS[:-1]), CUTS[-1]], ids=str)
 def test_greedy_text_with_a_text_only_drafter_cold_and_cached(model, prompts, drafter, cuts):
     rig = Rig(model, drafter, cuts)
     for is_cached in False, True:
@@ -138,12 +141,12 @@ def test_a_prefix_hit_that_ends_inside_an_image(model, prompts, drafter, number)
 
 
 @pytest.mark.parametrize("family", VISION)
-@pytest.mark.parametrize("size", [(1, 1), (3, 3), (36, 1), (2, 70)], ids=str)
-def test_a_tiny_or_thin_image(model, size):
-    parts = (tiny.image(0, size), WIDE)
-    rig = Rig(model)
-    rig.answer(*parts, max_tokens=1)
-    assert_same(rig.logits[0], oracle_for(model).forward(parts)[0][-1:])
+def test_a_tiny_or_thin_image(model):
+    rig = Rig(model, enable_prefix_caching=False)
+    for size in (1, 1), (3, 3), (36, 1), (2, 70):
+        parts = (tiny.image(0, size), WIDE)
+        rig.answer(*parts, max_tokens=1)
+        assert_same(rig.logits.pop(), oracle_for(model).forward(parts)[0][-1:])
 
 
 @pytest.mark.parametrize("family", VISION)
