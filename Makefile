@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+COMPILEALL := $(BIN)/python -m compileall
 
-.PHONY: install serve test test-all lint
+.PHONY: install serve test test-quick test-ray test-all lint
 
 install: .venv/installed
 
@@ -10,7 +11,7 @@ install: .venv/installed
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --constraint deploy/constraints.txt --editable '.[dev]'
 	@# On every core, where pip would use one. A few packages ship files for other Pythons.
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
+	$(COMPILEALL) -qq -j 0 .venv/lib || true
 	touch $@
 
 # make serve ARGS='--port 8001'
@@ -28,9 +29,15 @@ test: lint
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(BIN)/pytest -m 'not (real or ray)' --numprocesses auto --maxprocesses 4 --dist worksteal
-	$(BIN)/pytest -m 'real or ray'
+	$(MAKE) test-quick
+	$(MAKE) test-ray
 endif
+
+test-quick: install
+	$(BIN)/pytest -m 'not (real or ray)' --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-ray: install
+	$(BIN)/pytest -m 'real or ray' $(ARGS)
 
 test-all: lint
 	$(BIN)/pytest --slow $(ARGS)
