@@ -81,6 +81,8 @@ def test_a_failed_check_ends_in_one_line_although_ray_has_started(
 
 def test_a_worker_that_cannot_load_ends_in_one_line(tmp_path, vision_model, drafter, environment):
     doomed = shutil.copytree(drafter, tmp_path / "drafter")
+    # The user's cache has the C kernels. The test of the links starts without them.
+    environment["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     with Server(tmp_path, vision_model, "--drafter", doomed, environment=environment) as server:
         server.wait_for("Loading")  # the early checks have passed
         (doomed / "model.safetensors").unlink()

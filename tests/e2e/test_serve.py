@@ -28,6 +28,7 @@ from eyrie.actors.plan import PAGE_SIZE
 from eyrie.cluster.settings import DEFAULT_MODEL
 from eyrie.deploy.media.urls import to_data_url
 from tests.kit import sdk, tiny
+from tests.kit.marks import slow
 from tests.kit.real import CAT, PROMPTS, real_oracle
 from tests.kit.rig import chat, message
 from tests.kit.server import EYRIE, KEY, PHOTOS, Server, is_alive, wait_until
@@ -341,8 +342,8 @@ def test_a_slow_stage_and_a_huge_image_are_no_failure(server, client):
     assert server.replicas()[0]["epoch"] == 0
 
 
-MISHAPS = [(name, signal.SIGKILL) for name in ("encoder", "stage-0", "stage-1", "drafter")]
-MISHAPS.append(("stage-1", signal.SIGSTOP))
+MISHAPS = [(name, signal.SIGKILL) for name in ("encoder", "stage-0", "drafter")]
+MISHAPS += [("stage-1", signal.SIGSTOP), ("stage-1", signal.SIGKILL)]
 STORY = {"temperature": 0.8, "seed": 5, "max_tokens": 300, "ignore_eos": True}
 
 
@@ -366,7 +367,7 @@ def undisturbed(server, client):
     return story, answers
 
 
-@pytest.mark.parametrize(("name", "mishap"), MISHAPS)
+@pytest.mark.parametrize(("name", "mishap"), [*MISHAPS[:-1], slow(*MISHAPS[-1])])
 def test_a_stream_and_a_prefill_go_on_after_a_worker_is_lost(
     server, client, undisturbed, name, mishap
 ):

@@ -8,6 +8,7 @@ import torch
 from eyrie.cluster.settings import DEFAULT_MODEL, ONE_TILE
 from eyrie.models.drafters.plan import BUNDLED
 from eyrie.models.loading.checkpoint import Checkpoint
+from tests.kit.marks import slow
 from tests.kit.oracle import Oracle
 from tests.kit.quality import complete, completion_logprobs, divergence
 from tests.kit.quantized import FORMATS, formats, write_quantized
@@ -18,10 +19,21 @@ from tests.kit.tiny import shuffle_drafter
 
 pytestmark = pytest.mark.real
 DEFAULT = None
+ACCEPTANCE_FLOOR = 1.7
 
 
-@pytest.mark.parametrize("cuts", [[], [15], [10, 20]], ids=["1 stage", "2 stages", "3 stages"])
-@pytest.mark.parametrize("drafter", ["none", DEFAULT], ids=["plain", "drafted"])
+@pytest.mark.parametrize(
+    ("cuts", "drafter"),
+    [
+        ([], "none"),
+        ([10, 20], DEFAULT),
+        slow([], DEFAULT),
+        slow([15], "none"),
+        slow([15], DEFAULT),  # the shared cluster, of two stages, is held to the same text
+        slow([10, 20], "none"),
+    ],
+    ids=str,
+)
 def test_greedy_text_is_transformers_cold_and_cached(cuts, drafter):
     rig = Rig(DEFAULT, drafter, cuts, max_num_batched_tokens=100)
     for is_cached in False, True:
@@ -51,10 +63,15 @@ def mean_acceptance_length(drafter):
     return (rig.stats.generation_tokens - 3) / rig.stats.decode_steps
 
 
-def test_the_bundled_drafter_clears_a_floor_that_shuffled_weights_fail(tmp_path):
-    shuffle_drafter(BUNDLED, tmp_path)
-    assert mean_acceptance_length(tmp_path) < 1.7 <= mean_acceptance_length(DEFAULT)
+def test_the_bundled_drafter_clears_a_floor():
+    assert mean_acceptance_length(DEFAULT) >= ACCEPTANCE_FLOOR
     assert sum(path.stat().st_size for path in BUNDLED.iterdir()) < 25e6
+
+
+@pytest.mark.slow
+def test_shuffled_weights_fail_that_floor(tmp_path):
+    shuffle_drafter(BUNDLED, tmp_path)
+    assert mean_acceptance_length(tmp_path) < ACCEPTANCE_FLOOR
 
 
 def test_int8_stays_within_its_divergence():
