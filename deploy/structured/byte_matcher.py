@@ -33,14 +33,18 @@ class ByteMatcher:
         """Why the grammar does not compile or matches nothing, or "" if it is sound."""
         return self._matcher.get_error()
 
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_accepting()
+
     def copy(self) -> Self:
         return type(self)(self._matcher.deep_copy())
 
     def advance(self, text: str) -> bool:
-        """Returns whether the grammar allows the text next. If not, discard the matcher."""
+        """Returns whether the grammar allows the text next. If not, it takes what it can."""
         token_ids = list(text.encode())
         return self._matcher.try_consume_tokens(token_ids) == len(token_ids)
 
     def matches(self, text: str) -> bool:
         trial = self.copy()
-        return trial.advance(text) and trial._matcher.is_accepting()
+        return trial.advance(text) and trial.is_complete

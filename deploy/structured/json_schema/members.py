@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from eyrie.deploy.structured.json_schema.shapes import Count
 from eyrie.deploy.structured.lark import Lark, either, repeat
 
+COMMA = 'gap "," gap'
 _NUM_BITS = 64  # in the parameter of a rule
 
 
@@ -20,12 +21,13 @@ def write_members(
     others: Sequence[str] = (),
     count: Count,
     closing: str,
+    separator: str = COMMA,
 ) -> str:
     """The grammar after the opening bracket.
 
     `others` may repeat, after all the required members.
     """
-    comma = lark.rule('gap "," gap')
+    comma = lark.rule(separator)
     least = max(count.least - len(required), 0)
     most = None if count.most is None else count.most - len(required)
     if most == 0:

@@ -1,4 +1,4 @@
-"""Turns a schema's `pattern` into a Lark terminal for the inside of a JSON string.
+"""Turns a schema's `pattern` into a Lark terminal for the inside of a string.
 
 llguidance's regular expressions have no look-ahead, but its terminals have `&` and `~`. So
 `(?!a)b` is written as `b & ~(a ...)`, where `b` is all the rest of the string.
@@ -6,6 +6,7 @@ llguidance's regular expressions have no look-ahead, but its terminals have `&` 
 
 import json
 import re
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from eyrie.deploy.structured.byte_matcher import ByteMatcher
@@ -17,6 +18,8 @@ _UNESCAPED = r'[^"\\\x00-\x1f]'
 _ESCAPED = '"\\\b\f\n\r\t'
 CHARACTER = rf'/{_UNESCAPED}|\\["\\bfnrt]/'
 ANY_TEXT = f"{CHARACTER}*"
+RAW_CHARACTER = "/(?s:.)/"
+ANY_RAW_TEXT = f"{RAW_CHARACTER}*"
 
 _LOOK_AHEAD = ("(?=", "(?!")
 _ASSERTIONS = ("^", "$", r"\b", r"\B", *_LOOK_AHEAD, "(?<=", "(?<!")
@@ -28,16 +31,33 @@ class _InexpressibleError(Exception):
     pass
 
 
-def write_pattern(pattern: str, is_exact: bool = False) -> str | None:
-    """Unless `is_exact`, it leaves out what it cannot express, and so matches more."""
-    root = parse(pattern)
+@dataclass(frozen=True)
+class _Mode:
+    is_exact: bool
+    is_raw: bool
+
+    @property
+    def character(self) -> str:
+        return RAW_CHARACTER if self.is_raw else CHARACTER
+
+    @property
+    def any_text(self) -> str:
+        return f"{self.character}*"
+
+
+def write_pattern(pattern: str, is_exact: bool = False, is_raw: bool = False) -> str | None:
+    """Unless `is_exact`, it leaves out what it cannot express, and so matches more.
+
+    A raw string has none of JSON's escapes.
+    """
+    root, mode = parse(pattern), _Mode(is_exact, is_raw)
     try:
-        return _write([root], ANY_TEXT, is_exact, is_search=True) if root else None
+        return _write([root], mode.any_text, mode, is_search=True) if root else None
     except _InexpressibleError:
         return None
 
 
-def _write(nodes: list[Node], rest: str, is_exact: bool, is_search: bool = False) -> str:
+def _write(nodes: list[Node], rest: str, mode: _Mode, is_search: bool = False) -> str:
     """A terminal for `nodes` followed by `rest`. With `is_search`, any text may come first."""
     for at, node in reversed(list(enumerate(nodes))):
         if node.text == "^":
@@ -45,46 +65,47 @@ def _write(nodes: list[Node], rest: str, is_exact: bool, is_search: bool = False
         elif node.text == "$":
             rest = '""'
         elif node.text in _LOOK_AHEAD and not node.quantifier:
-            rest = _write_look_ahead(node, rest, is_exact)
+            rest = _write_look_ahead(node, rest, mode)
         elif _is_group(node) and node.quantifier in ("", "?") and _has_assertion(node):
             leads = is_search and at == 0 and not node.quantifier
-            ways = [_write(way, rest, is_exact, leads) for way in node.alternatives]
+            ways = [_write(way, rest, mode, leads) for way in node.alternatives]
             rest = either([*ways, rest] if node.quantifier else ways)
             is_search &= not leads
         else:
-            rest = f"/(?:{_write_regex(node, is_exact)})/ {rest}"
+            rest = f"/(?:{_write_regex(node, mode)})/ {rest}"
         if len(rest) > _MAX_LENGTH:
             raise _InexpressibleError
-    return f"{ANY_TEXT} {rest}" if is_search else rest
+    return f"{mode.any_text} {rest}" if is_search else rest
 
 
-def _write_look_ahead(node: Node, rest: str, is_exact: bool) -> str:
+def _write_look_ahead(node: Node, rest: str, mode: _Mode) -> str:
     is_negative = node.text == "(?!"
+    inner = replace(mode, is_exact=mode.is_exact or is_negative)
     try:
-        ahead = either(_write(way, ANY_TEXT, is_exact or is_negative) for way in node.alternatives)
+        ahead = either(_write(way, mode.any_text, inner) for way in node.alternatives)
     except _InexpressibleError:
-        if is_exact:
+        if mode.is_exact:
             raise
         return rest
     return f"({rest} & {'~' if is_negative else ''}{ahead})"
 
 
-def _write_regex(node: Node, is_exact: bool) -> str:
+def _write_regex(node: Node, mode: _Mode) -> str:
     is_reference = re.match(r"\\[1-9k]", node.text)
     if node.text in _ASSERTIONS or is_reference:
-        if is_exact:
+        if mode.is_exact:
             raise _InexpressibleError
-        return f"(?:{CHARACTER[1:-1]})*" if is_reference else ""
+        return f"(?:{mode.character[1:-1]})*" if is_reference else ""
     if _is_group(node):
-        ways = ("".join(_write_regex(each, is_exact) for each in way) for way in node.alternatives)
+        ways = ("".join(_write_regex(each, mode) for each in way) for way in node.alternatives)
         return f"(?:{'|'.join(ways)}){node.quantifier}"
     if node.text.startswith("("):  # flags
         raise _InexpressibleError
-    return _write_character(node.text) + node.quantifier
+    return _write_character(node.text, mode.is_raw) + node.quantifier
 
 
 @lru_cache(maxsize=256)
-def _write_character(piece: str) -> str:
+def _write_character(piece: str, is_raw: bool) -> str:
     if piece.isalnum():
         return piece
     if len(piece) == 1:
@@ -94,6 +115,8 @@ def _write_character(piece: str) -> str:
     matcher = ByteMatcher.of_lexeme(f"/{piece}/")
     if matcher.error:
         raise _InexpressibleError
+    if is_raw:
+        return f"(?:{piece})"
     escapes = [re.escape(json.dumps(each)[1:-1]) for each in _ESCAPED if matcher.matches(each)]
     return f"(?:{'|'.join([f'[{piece}&&{_UNESCAPED}]', *escapes])})"
 

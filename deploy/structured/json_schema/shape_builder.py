@@ -5,6 +5,7 @@ A keyword that is not read here is relaxed: the shape allows more, and the valid
 
 import json
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 from eyrie.deploy.json_values import JsonObject
@@ -12,7 +13,13 @@ from eyrie.deploy.structured.json_schema import limits
 from eyrie.deploy.structured.json_schema.limits import SchemaBudget, SchemaError
 from eyrie.deploy.structured.json_schema.normalize import TYPES
 from eyrie.deploy.structured.json_schema.numbers import is_within_bounds, write_number
-from eyrie.deploy.structured.json_schema.shapes import ArrayShape, Count, ObjectShape, Shape
+from eyrie.deploy.structured.json_schema.shapes import (
+    ArrayShape,
+    Count,
+    ObjectShape,
+    Shape,
+    StringShape,
+)
 from eyrie.deploy.structured.json_schema.strings import Strings
 
 Schema = JsonObject | bool
@@ -100,7 +107,8 @@ class _Builder:
             for shape in reversed(shapes):
                 if not shape.is_possible and (
                     shape.literals
-                    or shape.lexemes
+                    or shape.numbers
+                    or shape.strings
                     or any(each.is_possible for each in shape.arrays)
                     or any(each.is_possible for each in shape.objects)
                 ):
@@ -151,9 +159,10 @@ class _Builder:
             return
         shape.literals += ["null"] * ("null" in types) + ["true", "false"] * ("boolean" in types)
         if "integer" in types and (number := write_number(schemas, "number" not in types)):
-            shape.lexemes.append(number)
+            shape.numbers.append(number)
         if "string" in types and (string := self._strings.write_value(schemas)):
-            shape.lexemes.append(string)
+            write_raw = cache(partial(self._strings.write_raw, schemas))
+            shape.strings.append(StringShape(string, write_raw))
         if "array" in types:
             shape.arrays.append(self._array(schemas))
         if "object" in types:

@@ -1,6 +1,6 @@
 """A `Shape` is what a grammar can enforce of a schema, with all of its keywords merged."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 
@@ -9,7 +9,8 @@ class Shape:
     """Shapes refer to one another, in cycles where a schema is recursive."""
 
     literals: list[str] = field(default_factory=list)  # scalars, as JSON
-    lexemes: list[str] = field(default_factory=list)  # strings and numbers, as Lark
+    numbers: list[str] = field(default_factory=list)  # as Lark
+    strings: list["StringShape"] = field(default_factory=list)
     arrays: list["ArrayShape"] = field(default_factory=list)
     objects: list["ObjectShape"] = field(default_factory=list)
     is_possible: bool = False  # some value has this shape
@@ -20,6 +21,12 @@ class Shape:
             yield from (*array.prefix, array.items)
         for each in self.objects:
             yield from (*each.properties.values(), *each.others.values())
+
+
+@dataclass(frozen=True)
+class StringShape:
+    lexeme: str  # Lark for the string as JSON
+    write_raw: Callable[[], str]  # gives a terminal for it without quotes or escapes
 
 
 @dataclass(frozen=True)

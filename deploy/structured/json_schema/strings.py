@@ -10,7 +10,13 @@ from eyrie.deploy.structured.byte_matcher import ByteMatcher
 from eyrie.deploy.structured.json_schema import limits
 from eyrie.deploy.structured.json_schema.limits import SchemaBudget
 from eyrie.deploy.structured.json_schema.numbers import MAX_FRACTION_DIGITS
-from eyrie.deploy.structured.json_schema.patterns import ANY_TEXT, CHARACTER, write_pattern
+from eyrie.deploy.structured.json_schema.patterns import (
+    ANY_RAW_TEXT,
+    ANY_TEXT,
+    CHARACTER,
+    RAW_CHARACTER,
+    write_pattern,
+)
 from eyrie.deploy.structured.json_schema.regex_syntax import parse
 from eyrie.deploy.structured.lark import either, json_lexeme, literal, quoted
 
@@ -20,8 +26,8 @@ _FORMATS_WITH_DIGITS = {"date-time", "duration", "time"}
 _FORMATS = {"date", "email", "hostname", "ipv4", "ipv6", "uri", "uuid", *_FORMATS_WITH_DIGITS}
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-# llguidance has formats only for values. These are the usual keys of a map.
-_NAME_FORMATS = {
+# llguidance has formats only for JSON values. These are for names and raw strings.
+_FORMAT_PATTERNS = {
     "date": f"^{_DATE}$",
     "date-time": f"^{_DATE}T{_TIME}$",
     "time": f"^{_TIME}$",
@@ -53,6 +59,15 @@ class Strings:
                 return None
         return ANY_STRING
 
+    def write_raw(self, schemas: Sequence[JsonObject]) -> str:
+        """A terminal for the string without quotes or escapes."""
+        patterns, formats, least, most = self._keywords(schemas)
+        patterns += [_FORMAT_PATTERNS[each] for each in formats if each in _FORMAT_PATTERNS]
+        terms = [term for each in patterns if (term := self._write_pattern(each, is_raw=True))]
+        lengths = [] if (least, most) == (0, None) else [_write_lengths(least, most, RAW_CHARACTER)]
+        terminals = (" & ".join(each) for each in (terms + lengths, terms, lengths) if each)
+        return next((f"({t})" for t in terminals if not self._try(quoted(t)).error), ANY_RAW_TEXT)
+
     def matches(self, lexeme: str, text: str) -> bool:
         self._budget.deadline.check()
         spelt = json.dumps(text, ensure_ascii=False)
@@ -76,7 +91,7 @@ class Strings:
             free += f" & ~{either(literal(json.dumps(n, ensure_ascii=False)[1:-1]) for n in taken)}"
         patterns = [each["pattern"] for each in schemas if "pattern" in each]
         patterns += [
-            _NAME_FORMATS[s["format"]] for s in schemas if s.get("format") in _NAME_FORMATS
+            _FORMAT_PATTERNS[s["format"]] for s in schemas if s.get("format") in _FORMAT_PATTERNS
         ]
         terms = list(map(self.write_name_pattern, patterns))
         terms += [f"~({t})" for each in unlike if (t := self.write_name_pattern(each, True))]
@@ -89,7 +104,10 @@ class Strings:
             return None
         return f"({free})" if error else terminal
 
-    def _from_strictest(self, schemas: Sequence[JsonObject]) -> Iterator[str]:
+    def _keywords(
+        self, schemas: Sequence[JsonObject]
+    ) -> tuple[list[str], list[str], int, int | None]:
+        """The patterns, the formats, and the least and the most characters."""
         formats = sorted({each.get("format", "") for each in schemas} & _FORMATS)
         given = [each["pattern"] for each in schemas if "pattern" in each]
         patterns = [_end_digits(each) for each in given if self._is_affordable(each)]
@@ -97,6 +115,10 @@ class Strings:
         is_decimal = any(each.startswith(_PYDANTIC_DECIMAL) for each in given)
         if most is None and (is_decimal or _FORMATS_WITH_DIGITS.intersection(formats)):
             most = max(least, _MAX_NUMERAL_LENGTH)
+        return patterns, formats, least, most
+
+    def _from_strictest(self, schemas: Sequence[JsonObject]) -> Iterator[str]:
+        patterns, formats, least, most = self._keywords(schemas)
         lengths = {"minLength": least} if least else {}
         lengths |= {} if most is None else {"maxLength": most}
 
@@ -142,5 +164,5 @@ def _lengths(schemas: Sequence[JsonObject]) -> tuple[int, int | None]:
     return least if least <= limits.FIXED_TEXT.most else 0, most if most < _MAX_LENGTH else None
 
 
-def _write_lengths(least: int, most: int | None) -> str:
-    return f"/(?:{CHARACTER[1:-1]}){{{least},{'' if most is None else most}}}/"
+def _write_lengths(least: int, most: int | None, character: str = CHARACTER) -> str:
+    return f"/(?:{character[1:-1]}){{{least},{'' if most is None else most}}}/"
