@@ -51,8 +51,10 @@ NO_DRAFTER = "none"
 KEY_VARIABLE = "EYRIE_API_KEY"
 
 TransportChoice = Literal["auto", "distributed", "socket"]
-ToolCallFormat = Literal["auto", "hermes", "llama3_json", "pythonic", "mistral", "inkling"]
-ReasoningFormat = Literal["auto", "none", "qwen3", "mistral", "inkling"]
+ToolCallFormat = Literal[
+    "auto", "hermes", "qwen3_xml", "gemma4", "llama3_json", "pythonic", "mistral", "inkling"
+]
+ReasoningFormat = Literal["auto", "none", "qwen3", "gemma4", "mistral", "inkling"]
 UrlPolicy = Literal["off", "public", "all"]
 DtypeChoice = Literal["auto", "float32", "bfloat16", "float16"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
@@ -65,7 +67,10 @@ _CoreSets = Annotated[list[frozenset[int]], BeforeValidator(parse_core_sets), Fi
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Dtype = Annotated[DtypeChoice, with_synonyms({"half": "float16", "float": "float32"})]
 _ToolCallParser = Annotated[
-    ToolCallFormat, with_synonyms({"llama4_json": "llama3_json", "llama4_pythonic": "pythonic"})
+    ToolCallFormat,
+    with_synonyms(
+        {"llama4_json": "llama3_json", "llama4_pythonic": "pythonic", "qwen3_coder": "qwen3_xml"}
+    ),
 ]
 _ReasoningParser = Annotated[
     ReasoningFormat, with_synonyms({"deepseek_r1": "qwen3"}), off_is("none")
@@ -218,13 +223,13 @@ class Settings(StrictModel):
     )
     tool_call_parser: _ToolCallParser = Field(
         "auto",
-        description="how the model writes tool calls: hermes (Qwen), llama3_json, pythonic, "
-        "mistral or inkling; auto goes by the chat template",
+        description="how the model writes tool calls: hermes, qwen3_xml, gemma4, llama3_json, "
+        "pythonic, mistral or inkling; auto goes by the chat template",
     )
     reasoning_parser: _ReasoningParser = Field(
         "auto",
-        description="how the model writes reasoning: qwen3, mistral or inkling; auto goes by the "
-        "chat template; none leaves it in the content",
+        description="how the model writes reasoning: qwen3, gemma4, mistral or inkling; auto "
+        "goes by the chat template; none leaves it in the content",
     )
     image_links: Annotated[UrlPolicy, off_is("off")] = Field(
         "public",
@@ -286,15 +291,6 @@ class Settings(StrictModel):
             return suggest_spelling(name, [*cls.model_fields, *VLLM_FLAGS])
         holder: Any = cls.model_fields[name].annotation
         return suggest_spelling(inner, holder.model_fields)
-
-    @field_validator("tool_call_parser", mode="before")
-    @classmethod
-    def _check_is_not_xml(cls, name: object) -> object:
-        if name in ("qwen3_coder", "qwen3_xml"):
-            raise ValueError(
-                f"Eyrie cannot read the XML of {name}; leave the flag out to serve without tools"
-            )
-        return name
 
     @field_validator("autoscaling_config")
     @classmethod

@@ -90,6 +90,17 @@ class Cursor:
             write(self._advance(1))
         return False
 
+    def copy_delimited(self, delimiter: str, write: Write) -> Parsing[bool]:
+        """As `copy_until`, but the start of a delimiter that was cut off is not copied."""
+        harmless = re.compile(f"[^{re.escape(delimiter[0])}]*")
+        while True:
+            yield from self.copy_run(harmless, write)
+            if (yield from self.take(delimiter)):
+                return True
+            if self._may_become(delimiter):
+                return False
+            write(self._advance(1))
+
     def copy_json(self, write: Write) -> Parsing[None]:
         """Copy one JSON value. This only looks for its end, since the grammar keeps it valid."""
         depth = 0

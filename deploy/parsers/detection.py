@@ -10,6 +10,7 @@ from eyrie.deploy.chat.template import ChatTemplate
 from eyrie.deploy.parsers.output_spec import ReasoningTags
 from eyrie.deploy.parsers.tool_formats.base import ToolFormat
 from eyrie.deploy.parsers.tool_formats.block_format import BlockFormat
+from eyrie.deploy.parsers.tool_formats.gemma4 import GEMMA4, is_gemma4
 from eyrie.deploy.parsers.tool_formats.hermes import HERMES, is_hermes
 from eyrie.deploy.parsers.tool_formats.inkling import INKLING, is_inkling
 from eyrie.deploy.parsers.tool_formats.llama import LLAMA, is_llama
@@ -20,9 +21,12 @@ from eyrie.deploy.parsers.tool_formats.mistral import (
     is_mistral_list,
 )
 from eyrie.deploy.parsers.tool_formats.pythonic import PYTHONIC, is_pythonic
+from eyrie.deploy.parsers.tool_formats.qwen_xml import QWEN_XML, is_qwen_xml
 
 _CALL_FORMATS: list[tuple[Callable[[str], bool], ToolFormat]] = [
     (is_hermes, HERMES),
+    (is_qwen_xml, QWEN_XML),
+    (is_gemma4, GEMMA4),
     (is_mistral_args, MISTRAL_ARGS),
     (is_mistral_list, MISTRAL_LIST),
     (is_pythonic, PYTHONIC),
@@ -31,7 +35,11 @@ _CALL_FORMATS: list[tuple[Callable[[str], bool], ToolFormat]] = [
 _BLOCK_FORMATS = {"inkling": (is_inkling, INKLING)}
 
 THINK_TAGS = ReasoningTags("<think>", "</think>")
-_REASONING_TAGS = {"qwen3": THINK_TAGS, "mistral": ReasoningTags("[THINK]", "[/THINK]")}
+_REASONING_TAGS = {
+    "qwen3": THINK_TAGS,
+    "mistral": ReasoningTags("[THINK]", "[/THINK]"),
+    "gemma4": ReasoningTags("<|channel>", "<channel|>", label="thought"),
+}
 
 
 def find_block_format(
@@ -76,7 +84,14 @@ def find_tool_format(
         return next((found for fits, found in _CALL_FORMATS if fits(template)), None)
     has_args = "[ARGS]" in (template if "[TOOL_CALLS]" in template else added_tokens)
     mistral = MISTRAL_ARGS if has_args else MISTRAL_LIST
-    return {"hermes": HERMES, "llama3_json": LLAMA, "pythonic": PYTHONIC, "mistral": mistral}[asked]
+    return {
+        "hermes": HERMES,
+        "llama3_json": LLAMA,
+        "pythonic": PYTHONIC,
+        "mistral": mistral,
+        "qwen3_xml": QWEN_XML,
+        "gemma4": GEMMA4,
+    }[asked]
 
 
 def find_reasoning_tags(asked: ReasoningFormat, words: Container[str]) -> ReasoningTags | None:

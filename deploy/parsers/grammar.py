@@ -68,9 +68,9 @@ class _CallRules:
         call = lark.rule(f"{self._write(fmt.before_name)} {named}")
         end_of_call = self._write(fmt.after_arguments)
         others = f"({self._write(fmt.separator)} {call} {end_of_call})*"
-        self._rest = (
-            f"{end_of_call} {others if calls.is_parallel else ''} {self._write(fmt.closing)}"
-        )
+        stops = [f"{token}?" for token in lark.any_token_of([fmt.stop_token])]
+        closing = " ".join([self._write(fmt.closing), *stops])
+        self._rest = f"{end_of_call} {others if calls.is_parallel else ''} {closing}"
         self._rest = self._rest.strip() and lark.rule(self._rest)
         self._calls = lark.rule(f"{self._write(fmt.opening)} {call} {self._rest}")
 

@@ -126,7 +126,7 @@ class OutputFormat:
         tags = self._template_tags or (self._vocabulary_tags if spec.allows_free_text else None)
         if tags is None:
             return None
-        has_begun = ending.endswith(tags.start)
+        has_begun = ending.endswith(tags.start + tags.label)
         would_spoil_json = spec.content is not None and not self._separates_reasoning
         if ending.endswith(tags.end) or (would_spoil_json and not has_begun):
             return None
@@ -158,7 +158,8 @@ class OutputFormat:
         shapes = {name: shape for name, (shape, _) in compiled.items()}
         schemas = {name: schema for name, (_, schema) in compiled.items() if schema is not None}
         is_parallel = conversation.parallel_tool_calls and not conversation.named_tool
-        calls = ToolCallSpec(tool_format, shapes, choice != "auto", is_parallel)
+        readers = {name: tool_format.make_reader(shape) for name, shape in shapes.items()}
+        calls = ToolCallSpec(tool_format, shapes, choice != "auto", is_parallel, readers)
         content = None if calls.is_required else spec.content
         return replace(spec, calls=calls, content=content), schemas
 

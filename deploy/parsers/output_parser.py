@@ -81,12 +81,11 @@ class EventParser(ABC):
         spelt = yield from cursor.take(*calls.names)
         if spelt is None or not (yield from read_phrase(tool_format.after_name, cursor)):
             return False
-        self._events.append(
-            (ToolCall(self._num_calls, tool_format.make_id(), calls.names[spelt]), [])
-        )
+        name = calls.names[spelt]
+        self._events.append((ToolCall(self._num_calls, tool_format.make_id(), name), []))
         self._num_calls += 1
         yield from cursor.take_whitespace()
-        yield from tool_format.read_arguments(cursor, self._add_arguments)
+        yield from calls.readers[name](cursor, self._add_arguments)
         yield from read_phrase(tool_format.after_arguments, cursor)
         cursor.release()
         return True
@@ -188,7 +187,8 @@ class ReasoningSplitter:
 
 def _open_reasoning(reasoning: ReasoningSpec, cursor: Cursor) -> Parsing[bool]:
     yield from cursor.take_whitespace()
-    return bool((yield from cursor.take(reasoning.tags.start))) or reasoning.has_begun
+    start, label = reasoning.tags.start, reasoning.tags.label
+    return bool((yield from cursor.take(start, start + label))) or reasoning.has_begun
 
 
 class _Trimmed:

@@ -1,10 +1,10 @@
 """What one completion may consist of. Its grammar and its parser are both made from this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from eyrie.deploy.parsers.tool_formats.base import ToolFormat
+from eyrie.deploy.parsers.tool_formats.base import ArgumentReader, ToolFormat
 from eyrie.deploy.parsers.tool_formats.block_format import BlockFormat
 from eyrie.deploy.structured.json_schema.shapes import Shape
 
@@ -13,6 +13,7 @@ from eyrie.deploy.structured.json_schema.shapes import Shape
 class ReasoningTags:
     start: str
     end: str
+    label: str = ""  # a word after the start tag, which is not reasoning
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class ToolCallSpec:
     parameters: Mapping[str, Shape]  # by the name of each tool that may be called
     is_required: bool = False
     is_parallel: bool = False
+    readers: Mapping[str, ArgumentReader] = field(default_factory=dict)  # by each tool's name
 
     @cached_property
     def names(self) -> dict[str, str]:

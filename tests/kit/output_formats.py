@@ -23,6 +23,7 @@ MARKERS = [
     *("<tool_call>", "</tool_call>", "<think>", "</think>"),
     *("<|python_tag|>", "<|python_start|>", "<|python_end|>"),
     *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>", "<|channel>", "<channel|>"),
 ]
 MARKER_KINDS = ["special", "added", "text"]
 _MERGES = [tuple(pair) for pair in ['{"', '":', '"}', "}}", ">Ċ", "ĊĊ", ":Ġ", "][", ")]", "]{"]]
@@ -35,6 +36,8 @@ TEMPLATES = {
     "pythonic": "{{ tools }}<|header_start|>[func_name1(a=1)]",
     "mistral_list": "{{ tools }}[TOOL_CALLS][]",
     "mistral_args": "{{ tools }}[TOOL_CALLS]f[ARGS]{}",
+    "qwen_xml": "{{ tools }}<tool_call><function=f><parameter=a>",
+    "gemma4": "{{ tools }}<|tool_call>call:f{}<tool_call|>",
 }
 
 
@@ -50,7 +53,21 @@ def spell_calls(format_name, calls):
     def keywords(arguments):
         return ", ".join(f"{key}={dump(value)}" for key, value in arguments.items())
 
+    def xml(name, arguments):
+        texts = {key: v if isinstance(v, str) else dump(v) for key, v in arguments.items()}
+        inner = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+        return f"<tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
+
+    def bare(value):
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{bare(value[key])}" for key in sorted(value)) + "}"
+        if isinstance(value, list):
+            return f"[{','.join(map(bare, value))}]"
+        return f'<|"|>{value}<|"|>' if isinstance(value, str) else dump(value)
+
     return {
+        "qwen_xml": "\n".join(xml(*call) for call in calls),
+        "gemma4": "".join(f"<|tool_call>call:{n}{bare(given)}<tool_call|>" for n, given in calls),
         "hermes": "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in objects("arguments")),
         "llama": "; ".join(objects("parameters")),
         "pythonic": f"[{', '.join(f'{name}({keywords(given)})' for name, given in calls)}]",
@@ -195,8 +212,16 @@ class Answer:
         """A random answer that the grammar allows, as the text that the reader would be given."""
         matcher, token_ids = self.matcher(), self.tokenizer.encode(start).ids
         assert matcher.consume_tokens(token_ids)
-        closers = {self.tokenizer.token_to_id(mark) for mark in '"}]),'}
+        closers = {self.tokenizer.token_to_id(mark) for mark in '"}]),:'}
+        # Chance would never spell what ends a raw string.
+        grammar = self.constraints.grammar
+        ends = ["\n</parameter>"] * ("</parameter>" in grammar) + ['<|"|>'] * ("<|\\" in grammar)
         while len(token_ids) < 5000:
+            for end in ends:
+                end_ids = self.tokenizer.encode(end).ids
+                if rng.random() < 0.15 and matcher.validate_tokens(end_ids) == len(end_ids):
+                    assert matcher.consume_tokens(end_ids)
+                    token_ids += end_ids
             allowed = [at for at, bias in enumerate(matcher.compute_logit_bias()) if bias]
             assert not matcher.is_error(), matcher.get_error()
             favoured = [at for at in allowed if at in closers or at >= END]

@@ -9,7 +9,9 @@ A format that writes each call in a block of its own gives only the words of a C
 import json
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.parsers.cursor import Cursor, Parsing, Write
@@ -17,6 +19,9 @@ from eyrie.deploy.parsers.phrases import Phrase, words_of
 from eyrie.deploy.structured.json_schema.grammar import write_json
 from eyrie.deploy.structured.json_schema.shapes import Shape
 from eyrie.deploy.structured.lark import Lark
+
+# Reads a call's arguments, and writes them as a JSON object.
+ArgumentReader: TypeAlias = Callable[[Cursor, Write], Parsing[None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +34,8 @@ class ToolFormat:
     after_arguments: Phrase = ()
     separator: Phrase = ()
     closing: Phrase = ()
+    # The token at which the model stops for results. Not every checkpoint lists it as an end token.
+    stop_token: str = ""
     has_gaps: bool = True
     quotes_names: bool = True
 
@@ -40,7 +47,7 @@ class ToolFormat:
     def spell_name(self, name: str) -> str:
         if self.quotes_names:
             return json.dumps(name, ensure_ascii=False)
-        if re.search(r"[\s()\[\]]", name):
+        if re.search(r"[\s()\[\]]", name) or any(w in name for w in words_of(self.after_name)):
             raise RequestError(
                 f"this model cannot call {name[:64]!r}: name it without spaces and brackets",
                 param="tools",
@@ -53,6 +60,5 @@ class ToolFormat:
     def write_arguments(self, shape: Shape, lark: Lark) -> str:
         return write_json(shape, lark)
 
-    def read_arguments(self, cursor: Cursor, write: Write) -> Parsing[None]:
-        """Read a call's arguments, and pass them to `write` as a JSON object."""
-        return cursor.copy_json(write)
+    def make_reader(self, shape: Shape) -> ArgumentReader:
+        return Cursor.copy_json

@@ -5,7 +5,7 @@ import re
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.parsers.cursor import Cursor, Parsing, Write
 from eyrie.deploy.parsers.phrases import OptionalWords
-from eyrie.deploy.parsers.tool_formats.base import ToolFormat
+from eyrie.deploy.parsers.tool_formats.base import ArgumentReader, ToolFormat
 from eyrie.deploy.parsers.tool_formats.llama import LLAMA
 from eyrie.deploy.structured.byte_matcher import ByteMatcher
 from eyrie.deploy.structured.json_schema.grammar import JsonWriter
@@ -31,22 +31,26 @@ class _Pythonic(ToolFormat):
             ways = [writer.members(each, write_name, write_other, "") for each in objects]
         return lark.rule(either(way or '""' for way in ways))
 
-    def read_arguments(self, cursor: Cursor, write: Write) -> Parsing[None]:
-        write("{")
-        comma = ""
-        while _KEYWORD.fullmatch(initial := (yield from cursor.peek())) and initial:
-            write(f'{comma}"')
-            yield from cursor.copy_run(_KEYWORD, write)
-            if not (yield from cursor.take("=")):
-                return
-            write('": ')
-            yield from cursor.copy_json(write)
-            yield from cursor.take_whitespace()
-            yield from cursor.take(",")
-            yield from cursor.take_whitespace()
-            comma = ", "
-        if initial == ")":  # arguments that were cut off must not pass for whole ones
-            write("}")
+    def make_reader(self, shape: Shape) -> ArgumentReader:
+        return _read_keywords
+
+
+def _read_keywords(cursor: Cursor, write: Write) -> Parsing[None]:
+    write("{")
+    comma = ""
+    while _KEYWORD.fullmatch(initial := (yield from cursor.peek())) and initial:
+        write(f'{comma}"')
+        yield from cursor.copy_run(_KEYWORD, write)
+        if not (yield from cursor.take("=")):
+            return
+        write('": ')
+        yield from cursor.copy_json(write)
+        yield from cursor.take_whitespace()
+        yield from cursor.take(",")
+        yield from cursor.take_whitespace()
+        comma = ", "
+    if initial == ")":  # arguments that were cut off must not pass for whole ones
+        write("}")
 
 
 def _is_keyword(name: str) -> bool:

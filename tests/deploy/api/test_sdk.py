@@ -9,6 +9,7 @@ from openai.types import Completion, Model
 from eyrie.actors import sampler
 from tests.kit import tiny
 from tests.kit.live import MODEL, live_server
+from tests.kit.output_formats import spell_calls
 from tests.kit.rig import message
 from tests.kit.sdk import SIGHTING, Sighting, connect, created_and_streamed
 
@@ -106,9 +107,12 @@ def test_a_call_that_is_demanded_is_made_and_can_be_answered(client, choice):
 
 
 BIRDS = '{"birds": [{"kind": "eagle", "is_flying": true, "eggs": null}]}'
+CALLS = [("Sighting", json.loads(BIRDS)), ("ping", {})]
 SCRIPTS = {
     "hermes": f'<tool_call>\n{{"name": "Sighting", "arguments": {BIRDS}}}\n</tool_call>\n'
     '<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>',
+    "qwen3_coder": spell_calls("qwen_xml", CALLS),
+    "gemma4": spell_calls("gemma4", CALLS),
     "llama3_json": f'<|python_tag|>{{"name": "Sighting", "parameters": {BIRDS}}}; '
     '{"name": "ping", "parameters": {}}',
     "mistral": f'[TOOL_CALLS][{{"name": "Sighting", "arguments": {BIRDS}}}, '
@@ -119,7 +123,8 @@ SCRIPTS = {
 @pytest.mark.parametrize("parser", SCRIPTS)
 def test_a_model_that_reasons_and_then_calls_two_tools(tmp_path, drafter, monkeypatch, parser):
     model = tiny.write_llama(tmp_path, max_position_embeddings=2048)
-    words = tiny.tokenizer([*tiny.SPECIAL_TOKENS, "[TOOL_CALLS]", "<|python_tag|>"])
+    special = ["[TOOL_CALLS]", "<|python_tag|>", "<|tool_call>", "<tool_call|>", '<|"|>']
+    words = tiny.tokenizer([*tiny.SPECIAL_TOKENS, *(t for t in special if t in SCRIPTS[parser])])
     words.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     words.chat_template = "{# <think></think> #}{{ tools | tojson }}" + tiny.TEMPLATE
     words.save_pretrained(model)
@@ -143,7 +148,7 @@ def test_a_model_that_reasons_and_then_calls_two_tools(tmp_path, drafter, monkey
             assert (choice.finish_reason, reply.content or None) == ("tool_calls", None)
             assert reply.reasoning_content == reply.reasoning == "Two jobs."
             calls = [(c.function.name, json.loads(c.function.arguments)) for c in reply.tool_calls]
-            assert calls == [("Sighting", json.loads(BIRDS)), ("ping", {})]
+            assert calls == CALLS
             assert len({call.id for call in reply.tool_calls}) == 2
 
 

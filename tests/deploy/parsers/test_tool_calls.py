@@ -9,10 +9,12 @@ import pytest
 
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.parsers.detection import find_tool_format
+from eyrie.deploy.parsers.tool_formats.gemma4 import GEMMA4
 from eyrie.deploy.parsers.tool_formats.hermes import HERMES
 from eyrie.deploy.parsers.tool_formats.llama import LLAMA
 from eyrie.deploy.parsers.tool_formats.mistral import MISTRAL_ARGS, MISTRAL_LIST
 from eyrie.deploy.parsers.tool_formats.pythonic import PYTHONIC
+from eyrie.deploy.parsers.tool_formats.qwen_xml import QWEN_XML
 from tests.kit.output_formats import (
     MARKER_KINDS,
     TEMPLATES,
@@ -39,6 +41,8 @@ OPENERS = {
     "pythonic": "<|python_start|>",
     "mistral_list": "",
     "mistral_args": "",
+    "qwen_xml": "",
+    "gemma4": "",
 }
 
 each_format = pytest.mark.parametrize("form", TEMPLATES)
@@ -78,7 +82,7 @@ def test_tool_choice_decides_what_may_be_written(form, kind, choice, is_parallel
 @pytest.mark.parametrize("spelt", [False, True])
 def test_a_call_is_held_to_its_tool_even_if_its_marker_is_spelt_out(form, kind, spelt):
     answer = answer_in(form, kind)
-    for call in ("get", {}), ("get", {"city": 1}), ("get_all", {"x": 1}):
+    for call in ("get", {}), ("get", {"city": "", "days": 1}), ("get_all", {"x": 1}):
         assert not answer.allows(spell_calls(form, [call]), spelt)
     assert not answer.allows(OPENERS[form] + spell_calls(form, [("other", {})]), spelt)
     assert not answer.allows(spell_calls(form, [GET]) + " Done.", spelt)
@@ -165,6 +169,8 @@ def test_a_call_that_is_cut_off_neither_leaks_as_text_nor_passes_for_whole(form,
         ("pythonic", "<|python_start|>[get_all()]<|python_end|>"),
         ("mistral_list", '[TOOL_CALLS] [{"name": "get_all", "arguments": {}}]'),
         ("mistral_args", "[TOOL_CALLS]get_all[CALL_ID]a1B2c3D4e[ARGS]{}"),
+        ("qwen_xml", "<tool_call><function=get_all></function></tool_call>"),
+        ("gemma4", "<|tool_call>call:get_all{ }<tool_call|>"),
     ],
 )
 def test_the_other_spellings_of_a_format_are_calls_too(form, text, kind):
@@ -230,6 +236,8 @@ def test_a_response_format_is_no_way_around_a_required_call(form, choice):
 @each_format
 def test_whitespace_between_the_words_of_a_call_are_bounded(form):
     answer, text = answer_in(form, tool_choice="required"), spell_calls(form, [NOTE, ALL])
+    if form == "qwen_xml":  # where a value of any type may be a string, which needs no quotes
+        text = spell_calls(form, [ALL, ALL])
     for blanks in " " * 80, "\n" * 8:
         for at in range(len(text) + 1):
             if text[:at].count('"') % 2 == 0:
@@ -297,7 +305,7 @@ def test_a_keyword_argument_that_nothing_satisfies_does_not_fail_a_lenient_tool(
 @each_format
 @pytest.mark.parametrize("name", ["mcp__files-read", "天気", 'a"b\\c/d', "x\x7f", "a b", "f(x)"])
 def test_any_name_is_called_or_refused_for_a_format_that_cannot_spell_it(form, name):
-    if form in ("pythonic", "mistral_args") and name in ("a b", "f(x)"):
+    if form in ("pythonic", "mistral_args", "qwen_xml", "gemma4") and name in ("a b", "f(x)"):
         with pytest.raises(RequestError, match="without spaces and brackets"):
             answer_in(form, tools=[tool(name)])
         return
@@ -316,6 +324,10 @@ def test_any_name_is_called_or_refused_for_a_format_that_cannot_spell_it(form, n
         (TEMPLATES["pythonic"], "auto", [], PYTHONIC),
         (TEMPLATES["mistral_list"], "auto", ["[ARGS]"], MISTRAL_LIST),
         (TEMPLATES["mistral_args"], "auto", [], MISTRAL_ARGS),
+        (TEMPLATES["qwen_xml"] + '"arguments":', "auto", [], QWEN_XML),
+        (TEMPLATES["gemma4"], "auto", [], GEMMA4),
+        ("{{ tools }}", "qwen3_xml", [], QWEN_XML),
+        ("{{ tools }}", "gemma4", [], GEMMA4),
         ('{{ tools }}<tool_call><function=f>"arguments":', "auto", [], None),
         ("{{ tools }}", "llama3_json", [], LLAMA),
         ("{{ tools }}", "mistral", [], MISTRAL_LIST),
