@@ -49,6 +49,13 @@ class MessageNormalizer:
         self._takes_text_before_calls = takes_after_user(
             _ASSISTANT, calling, result, _ASSISTANT, _USER
         )
+        # Gemma 4's writes it there and then ends the turn, which the model has yet to finish.
+        remarked = [_USER, replace(calling, parts=("Probe",)), result]
+        self._writes_text_after_results = (
+            "Probe" in (template.try_render(remarked, has_tools=True) or "").partition("Done")[2]
+        )
+        stray = template.try_render([_USER, result], has_tools=True)
+        self._drops_stray_results = stray is not None and "Done" not in stray
         self._takes_interruption = takes_after_user(calling, result, _USER)
 
         self._takes_tools_with_image = self._shows_image(_USER)
@@ -72,6 +79,10 @@ class MessageNormalizer:
             )
         elif not self._takes_images_in_results:
             messages = rewrites.images_after_results(messages)
+        if self._drops_stray_results:
+            messages = rewrites.translate_stray_results(messages, write_out_calls)
+        if self._writes_text_after_results:
+            messages = rewrites.split_text_from_calls(messages)
 
         normalized = self._normalize_order(self._normalize_calls(self._normalize_system(messages)))
         if normalized != messages and not self._takes(messages, has_tools=bool(tools)):

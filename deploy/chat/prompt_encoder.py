@@ -66,13 +66,7 @@ class PromptEncoder:
         normalizer, past_completions = self._template_for(tools)
         normalizer.template.check_variables(template_kwargs)
         if (effort := conversation.reasoning_effort) is not None:
-            if "reasoning_effort" not in normalizer.template.variables:
-                raise RequestError(
-                    "reasoning_effort is not supported for this model, whose chat template does "
-                    "not read it; leave it out, or set a variable in chat_template_kwargs",
-                    param="reasoning_effort",
-                )
-            template_kwargs = template_kwargs | {"reasoning_effort": effort}
+            template_kwargs = normalizer.template.with_effort(template_kwargs, effort)
         thought_tags = self._mistral.thought_tags if self._mistral else None
         sanitizer = Sanitizer(self._escaper, self._limit, thought_tags)
         variables = sanitizer.value(dict(template_kwargs), "chat_template_kwargs")

@@ -162,6 +162,17 @@ def _with_their_results(messages: list[TemplateMessage]) -> list[list[TemplateMe
     return groups
 
 
+def translate_stray_results(
+    messages: list[TemplateMessage], translate: Callable[[TemplateMessage], TemplateMessage]
+) -> list[TemplateMessage]:
+    """A client that shortens its history may leave results without their calls."""
+    result: list[TemplateMessage] = []
+    for message in messages:
+        is_stray = message.role == "tool" and not (result and result[-1].is_tool_use)
+        result.append(translate(message) if is_stray else message)
+    return result
+
+
 def images_after_results(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """The images that tools returned move to a user message after the results."""
     result: list[TemplateMessage] = []

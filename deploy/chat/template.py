@@ -66,6 +66,18 @@ class ChatTemplate:
                     param="chat_template_kwargs",
                 )
 
+    def with_effort(self, variables: JsonObject, effort: str | float) -> JsonObject:
+        """An effort also sets the switch of a template that has one, unless the caller has."""
+        if self.variables.isdisjoint({"reasoning_effort", "enable_thinking"}):
+            raise RequestError(
+                "reasoning_effort is not supported for this model, whose chat template reads "
+                "neither it nor enable_thinking; leave it out, or set a variable in "
+                "chat_template_kwargs",
+                param="reasoning_effort",
+            )
+        switch = {"enable_thinking": effort not in ("none", 0)}
+        return switch | variables | {"reasoning_effort": effort}
+
     def render(
         self,
         messages: Sequence[TemplateMessage],

@@ -123,6 +123,18 @@ BLOCKS = (
     "{% if add_generation_prompt %}<|message_model|>{% endif %}"
 )
 
+# As Gemma 4's: results are inside the model's turn, which goes on after them, and the text of a
+# message with calls is written after its results.
+WITHIN_TURN = (
+    "{{ tools | length if tools else '' }}{% for m in messages if m.role != 'tool' %}"
+    "{% if loop.first or m.role != 'assistant' or loop.previtem.role != m.role %}"
+    "[{{ m.role }}|{% endif %}{% for c in m.tool_calls %}({{ c.function.arguments | tojson }})"
+    "{% endfor %}{% for c in m.tool_calls %}"
+    "{{ messages | selectattr('tool_call_id', 'eq', c.id) | join(attribute='content') }}"
+    "{% endfor %}{{ m.content }}{% if m.role != 'assistant' or (m.content if loop.last else "
+    "loop.nextitem.role != m.role) %}]{% endif %}{% endfor %}"
+)
+
 IMAGE = {"type": "image_url", "image_url": "an image"}
 TOOL = {
     "type": "function",

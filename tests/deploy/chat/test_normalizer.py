@@ -200,3 +200,13 @@ def test_any_conversation_is_written_whole(name, opening, question, rest, has_to
     contents = r'[XR]\d+|"n": \d+'
     assert sorted(re.findall(contents, text)) == sorted(re.findall(contents, sent))
     assert text.count("<image>") == sent.count("an image")
+
+
+def test_a_remark_stays_before_its_calls_so_that_the_turn_goes_on_after_the_results():
+    text = prompter("WITHIN_TURN").text(Q, calling(1, remark="Well"), result(1))
+    assert text == '[user|Q][assistant|Well({"n": 1})R1'
+
+
+def test_a_result_without_its_call_is_not_lost():
+    text = prompter("WITHIN_TURN").text(result(1), A, Q)
+    assert text == "[user|<tool_response>\nR1\n</tool_response>][assistant|A][user|Q]"

@@ -153,6 +153,21 @@ def test_the_variables_of_published_templates_reach_the_template(name):
     assert Prompter("{{ " + name + " }}").text(user("Q"), variables={name: "low"}) == "low"
 
 
+@pytest.mark.parametrize(
+    ("effort", "variables", "is_on"),
+    [
+        ("low", {}, True),
+        ("none", {}, False),
+        (0.0, {}, False),
+        ("low", {"enable_thinking": False}, False),
+    ],
+)
+def test_an_effort_sets_the_switch_unless_the_caller_has(effort, variables, is_on):
+    prompter = Prompter("{{ enable_thinking }}")
+    chat = Conversation([Message("user", ["Q"])], (), variables, reasoning_effort=effort)
+    assert prompter.tokenizer.decode(prompter.writer.encode_chat(chat)) == str(is_on)
+
+
 def with_call(**fields):
     return {
         "messages": [
