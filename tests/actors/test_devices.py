@@ -21,6 +21,7 @@ from tests.kit import tiny
 from tests.kit.eagle import PlainEagle
 from tests.kit.fake_gpu import GPU, FakeGpu, RefusedError, is_on_gpu
 from tests.kit.families import VISION, WRITERS
+from tests.kit.marks import slow
 from tests.kit.rig import Rig
 from tests.kit.tiny import WIDE
 
@@ -28,6 +29,8 @@ DEVICE_CONFIG = DeviceConfig(GPU, torch.bfloat16, "triton", cuda_graphs=True)
 CUTS = [1, 2]  # each of the three stages has a layer that deepstack embeddings follow
 FIRST, LAST = Address("stage", 0), Address("stage", len(CUTS))
 MOST_WAITS = {LAST: 1, DRAFTER: 1}  # for a message; the others may not wait at all
+# A family's own code is the same without padding. These have every kind of attention and router.
+UNPADDED_IN_CI = {"inkling_text", "llama4_text", "mistral4", "qwen3_vl_moe"}
 SAMPLINGS = [
     {"temperature": 0},
     {"temperature": 0.7},
@@ -102,7 +105,14 @@ def is_padded(request, monkeypatch):
     return request.param == "padded"
 
 
-@pytest.mark.parametrize("family", WRITERS)
+@pytest.mark.parametrize(
+    ("is_padded", "family"),
+    [
+        *(("padded", family) for family in WRITERS),
+        *(("unpadded", f) if f in UNPADDED_IN_CI else slow("unpadded", f) for f in WRITERS),
+    ],
+    indirect=["is_padded"],
+)
 def test_every_family_with_eagle3(model_of, drafter, family, is_padded):
     gpu, history = serve(model_of(family), drafter, has_images=family in VISION)
     assert {"_norm", "_rope_and_store", "_attend", "_best_of_each_block"} <= set(gpu.launches)

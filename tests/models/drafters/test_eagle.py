@@ -9,6 +9,7 @@ from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.target import Target
 from tests.kit.eagle import PlainEagle
 from tests.kit.edits import edit_json
+from tests.kit.marks import slow
 from tests.kit.oracle import assert_same, oracle_for
 from tests.kit.rig import Rig, output
 from tests.kit.tiny import TALL, WIDE
@@ -58,12 +59,18 @@ def test_a_llama_4_drafter_whose_config_has_a_number_for_a_flag(model_of, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("family", "model_type"), [("mistral3", "mistral"), ("llama4", "llama4_text")]
+    ("family", "model_type", "sizes"),
+    [
+        ("mistral3", "mistral", None),
+        ("llama4", "llama4_text", (1, 5, 12)),
+        slow("llama4", "llama4_text", None),
+    ],
+    ids=str,
 )
 def test_a_marked_drafter_gets_rows_one_ahead_from_a_one_image_cache(
-    model_of, tmp_path, caplog, family, model_type
+    model_of, tmp_path, caplog, family, model_type, sizes
 ):
-    """Every chunk size, so chunks end just before, at and just after both ends of each image."""
+    """Chunks end just before, at and just after both ends of each image. None tries every size."""
     model, eagle = model_of(family), PlainEagle(model_type)
     oracle, drafter = oracle_for(model), eagle.write(tmp_path, prefix="model.")
     first_token = oracle.greedy(IMAGES, 1)[0]
@@ -73,7 +80,7 @@ def test_a_marked_drafter_gets_rows_one_ahead_from_a_one_image_cache(
 
     prompt = Rig(model).add(*IMAGES)
     one_image = max(image.num_bytes for image in prompt.images)
-    for size in range(1, prompt.num_prompt_tokens + 1):
+    for size in sizes or range(1, prompt.num_prompt_tokens + 1):
         limits = {"encoder_cache_bytes": one_image, "max_num_batched_tokens": size}
         rig = Rig(model, drafter, [[], [4], [1, 7]][size % 3], num_devices=2, **limits)
         oracle.assert_greedy(IMAGES, 5, rig.answer(*IMAGES, max_tokens=5))
