@@ -96,6 +96,7 @@ def test_schemathesis_finds_no_server_error(served, tmp_path, count):
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json"]
     command += ["--checks", checks, "--phases", "fuzzing", "--max-examples", count, "--seed", "0"]
+    command += ["--suppress-health-check", "too_slow"]  # it times its own generator
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
