@@ -19,7 +19,7 @@ from eyrie.cluster.watchdog import TimeBudget
 from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.interface import DrafterPlan
 from eyrie.models.drafters.mtp import MtpPlan, find_mtp
-from eyrie.models.drafters.plan import EaglePlan, bundled_for, verifier_of
+from eyrie.models.drafters.plan import CheckpointPlan, bundled_for, verifier_of
 from eyrie.models.errors import CheckpointError
 from eyrie.models.footprint import Footprint
 from eyrie.models.kv_layout import KVLayout
@@ -61,6 +61,7 @@ class PipelinePlan:
         object.__setattr__(self, "kv_layout", layout)
         lookahead = drafter.lookahead if drafter else 1
         config = replace(self.scheduler_config, cache_groups=groups, lookahead=lookahead)
+        config = replace(config, min_draft_slots=drafter.min_draft_slots if drafter else 0)
         object.__setattr__(self, "scheduler_config", config)
 
     @classmethod
@@ -267,7 +268,7 @@ def _choose_drafter(
         return MtpPlan.read(target, settings.draft_length)
     if checkpoint := Checkpoint.find(name) if name else default:
         aux_layer_ids = settings.speculative_config.eagle_aux_hidden_state_layer_ids
-        return EaglePlan.read(checkpoint, target, aux_layer_ids)
+        return CheckpointPlan.read(checkpoint, target, aux_layer_ids, settings.draft_length)
     if find_mtp(target):
         return MtpPlan.read(target, settings.draft_length)
     if settings.draft_length:

@@ -38,7 +38,10 @@ def make_warmup_batches(scheduler_config: SchedulerConfig, sizes: Iterable[int])
         scheduler_config.num_speculative_tokens,
     )
     batch_ids, modes = count(), cycle(_SAMPLING_MODES)
-    for size in sorted({budget, *(size for size in sizes if size < budget)}, reverse=True):
+    # A drafter that runs a block for each sequence reaches each size with fewer sequences.
+    block_sizes = {1, scheduler_config.min_draft_slots or 1}
+    wanted = {size // each for size in sizes for each in block_sizes}
+    for size in sorted({budget, *(size for size in wanted if 0 < size < budget)}, reverse=True):
         num_seqs = min(size, scheduler_config.max_num_seqs)
         lengths = [len(range(first, size, num_seqs)) for first in range(num_seqs)]
         for num_proposals in range(longest, 0, -1) or [0]:
@@ -54,7 +57,7 @@ def _make_seq(
     has_grammar: bool,
     scheduler_config: SchedulerConfig,
 ) -> ScheduledSeq:
-    pages = [0] * -(-(length + num_proposals) // scheduler_config.page_size)
+    pages = [0] * -(-(length + scheduler_config.max_draft_slots) // scheduler_config.page_size)
     page_tables = [pages] * len(scheduler_config.cache_groups)
     num_drafts = min(length - 1, scheduler_config.num_speculative_tokens)
     logits_params = LogitsParams(masks=[b"\xff"] * (num_drafts + 1)) if has_grammar else None

@@ -17,7 +17,7 @@ class SpeculativeConfig(StrictModel):
     model: Name | None = None
     num_speculative_tokens: DraftLength | None = None
     # "mtp" names the modules in the target's checkpoint. A drafter's own checkpoint gives its kind.
-    method: Literal["eagle", "eagle3", "mtp"] | None = None
+    method: Literal["eagle", "eagle3", "dflash", "mtp"] | None = None
     draft_tensor_parallel_size: Literal[1] | None = None
     # Has no effect, since a drafter has its target's length.
     max_model_len: Size | None = None

@@ -131,13 +131,13 @@ class Settings(StrictModel):
     )
     drafter: Name | None = Field(
         None,
-        description="an Eagle-3 or EAGLE checkpoint, by hub name or folder, or 'none' "
+        description="a DFlash, Eagle-3 or EAGLE checkpoint, by hub name or folder, or 'none' "
         "(default: the bundled drafter, if it was trained for MODEL)",
     )
     num_speculative_tokens: DraftLength | None = Field(
         None,
         description="draft tokens per step; 0 turns the drafter off "
-        "(default: chosen for each step from measured speed, up to 7)",
+        "(default: chosen for each step from measured speed)",
     )
     prompt_lookup: bool = Field(
         True, description="where the text repeats itself, draft by copying in place of the drafter"

@@ -93,6 +93,9 @@ class AttentionMetadata(Protocol):
     def attend(self, layer: int, qkv: QKV) -> Tensor:
         """Norm and rotate the heads, and then do as `store_and_attend` does, at the usual scale."""
 
+    def rope_and_store(self, layer: int, qkv: QKV) -> None:
+        """Store the keys and values that `attend` would, for tokens whose output nobody reads."""
+
     def store_and_attend(self, layer: int, inputs: AttentionInputs) -> Tensor:
         """Store the new keys and values, and attend. Returns [tokens, heads * value_dim]."""
 

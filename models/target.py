@@ -162,7 +162,7 @@ class Target:
 
 
 def _refuse_unknown(raw: dict[str, Any]) -> None:
-    if "speculators_model_type" in raw or "draft_vocab_size" in raw:
+    if raw.keys() & {"speculators_model_type", "draft_vocab_size", "dflash_config"}:
         raise CheckpointError(_IS_A_DRAFTER)
     if (model_type := str(raw.get("model_type"))) not in FAMILIES:
         raise CheckpointError(

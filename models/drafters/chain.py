@@ -11,6 +11,7 @@ from torch import Tensor
 from eyrie.models.attention import AttentionMetadata, CacheAccess, ForwardContext, Span
 from eyrie.models.backends.interface import DenseDrafter, DenseLayer, FusedDrafter
 from eyrie.models.drafters.interface import DraftBlock
+from eyrie.models.drafters.spec import DrafterSpec
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.decoder_layer import DecoderLayer
 from eyrie.models.layers.embedding import Embedding
@@ -18,7 +19,6 @@ from eyrie.models.layers.norm import Norm, RMSNorm
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import SupportsMultiModalEmbeddings
 from eyrie.models.sampling import SamplingTensors
-from eyrie.models.spec import DecoderSpec
 
 TARGET_NORM = "target_norm"  # the name under which a drafter borrows the target's final norm
 
@@ -47,11 +47,7 @@ class DraftNetwork(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChainSpec:
-    decoder: DecoderSpec
-    aux_layer_ids: tuple[int, ...]
-    target_size: int
-    draft_vocab_size: int
+class ChainSpec(DrafterSpec):
     fc_bias: bool = False
     # If set, the drafter reads only the target's last hidden states, through its final norm.
     target_norm_eps: float | None = None

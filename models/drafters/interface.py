@@ -72,4 +72,8 @@ class DrafterPlan(Protocol):
     def max_draft_length(self) -> int:
         """The most drafts that the scheduler may choose by itself."""
 
+    @property
+    def min_draft_slots(self) -> int:
+        """The slots after a step's last token that the drafter writes for any number of drafts."""
+
     def load(self, backend: Backend, num_pages: int, page_size: int) -> Drafter: ...

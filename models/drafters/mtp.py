@@ -44,6 +44,7 @@ class MtpPlan:
     target: Target
     spec: MtpSpec
     name = "mtp"
+    min_draft_slots = 0
 
     @classmethod
     def read(cls, target: Target, num_modules: int | None) -> "MtpPlan":

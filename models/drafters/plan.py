@@ -1,4 +1,4 @@
-"""Reads an EAGLE or Eagle-3 checkpoint in any format. Missing tensors come from the target."""
+"""Reads a drafter's own checkpoint in any format. Missing tensors come from the target."""
 
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Sequence
@@ -12,9 +12,19 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from eyrie.models.backends.interface import Backend
-from eyrie.models.drafters.chain import TARGET_NORM, EagleDrafter, target_ids
-from eyrie.models.drafters.formats import flat_eagle, flat_eagle3, specforge, speculators
+from eyrie.models.drafters.chain import TARGET_NORM, target_ids
+from eyrie.models.drafters.dflash import DFlashSpec
+from eyrie.models.drafters.formats import (
+    flat_eagle,
+    flat_eagle3,
+    specforge,
+    speculators,
+    speculators_dflash,
+    zlab,
+)
 from eyrie.models.drafters.formats.drafter_config import DrafterConfig
+from eyrie.models.drafters.formats.unsupported import refuse_unsupported
+from eyrie.models.drafters.interface import Drafter
 from eyrie.models.drafters.validate import check_d2t, check_dimensions, check_tensors
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.kv_cache import AttentionRange
@@ -31,7 +41,9 @@ _MAX_ADAPTIVE_DRAFTS = 7  # unless the drafter's config asks for more
 
 
 @dataclass(frozen=True)
-class EaglePlan:
+class CheckpointPlan:
+    """A `DrafterPlan` for EAGLE, Eagle-3 or DFlash."""
+
     checkpoint: Checkpoint
     target: Target
     drafter_config: DrafterConfig
@@ -39,9 +51,16 @@ class EaglePlan:
 
     @classmethod
     def read(
-        cls, checkpoint: Checkpoint, target: Target, aux_layer_ids: Sequence[int] | None = None
+        cls,
+        checkpoint: Checkpoint,
+        target: Target,
+        aux_layer_ids: Sequence[int] | None = None,
+        num_drafts: int | None = None,
     ) -> Self:
-        """`aux_layer_ids` replace the ones that the checkpoint names."""
+        """`aux_layer_ids` replace the ones that the checkpoint names.
+
+        `num_drafts` is the draft length, if the user has fixed it.
+        """
         with _reporting_errors(
             f"the drafter {checkpoint.name} does not fit {target.checkpoint.name}"
         ):
@@ -49,7 +68,13 @@ class EaglePlan:
             _read(checkpoint, target.spec, (), aux_layer_ids)
             tensors = checkpoint.tensors(_RENAMES)
             drafter_config = _read(checkpoint, target.spec, tensors, aux_layer_ids)
-            check_tensors(drafter_config.spec, tensors, drafter_config.quantization)
+            check_tensors(drafter_config, tensors)
+        spec = drafter_config.spec
+        if isinstance(spec, DFlashSpec) and num_drafts and num_drafts > spec.num_drafts:
+            raise CheckpointError(
+                f"--num-speculative-tokens is {num_drafts}, but a block of {checkpoint.name} holds "
+                f"{spec.num_drafts} drafts; lower it or leave it out"
+            )
         return cls(checkpoint, target, drafter_config)
 
     @property
@@ -73,10 +98,17 @@ class EaglePlan:
         return self.drafter_config.num_speculative_tokens
 
     @property
+    def min_draft_slots(self) -> int:
+        spec = self.drafter_config.spec
+        return spec.block_size if isinstance(spec, DFlashSpec) else 0
+
+    @property
     def max_draft_length(self) -> int:
+        if isinstance(spec := self.drafter_config.spec, DFlashSpec):
+            return spec.num_drafts
         return max(_MAX_ADAPTIVE_DRAFTS, self.num_speculative_tokens)
 
-    def load(self, backend: Backend, num_pages: int, page_size: int) -> EagleDrafter:
+    def load(self, backend: Backend, num_pages: int, page_size: int) -> Drafter:
         weights = self.weights(backend)
         check_d2t(self.drafter_config.spec, weights["d2t"])
         return self.drafter_config.drafter(weights, self.drafter_config.spec, num_pages, page_size)
@@ -112,7 +144,8 @@ def verifier_of(checkpoint: Checkpoint) -> str | None:
     if not speculators.recognises(raw):
         return None
     with _reporting_errors(f"cannot serve the drafter {checkpoint.name}"):
-        return speculators.parse(raw).speculators_config.verifier.name_or_path
+        refuse_unsupported(checkpoint, raw, ())
+        return speculators.verifier_of(raw)
 
 
 def _read(
@@ -121,8 +154,13 @@ def _read(
     tensors: Collection[str],
     aux_layer_ids: Sequence[int] | None,
 ) -> DrafterConfig:
-    if speculators.recognises(raw := checkpoint.read_config()):
+    refuse_unsupported(checkpoint, raw := checkpoint.read_config(), tensors)
+    if speculators_dflash.recognises(raw):
+        reader = speculators_dflash.read
+    elif speculators.recognises(raw):
         reader = speculators.read
+    elif zlab.recognises(raw):
+        reader = zlab.read
     elif flat_eagle3.recognises(raw, tensors):
         stored_names = checkpoint.tensors() if tensors else ()
         raw, reader = specforge.with_usual_meanings(raw, stored_names), flat_eagle3.read

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from eyrie.models.backends.select import META
-from eyrie.models.drafters.chain import TARGET_NORM, ChainSpec, EagleDrafter, target_ids
+from eyrie.models.drafters.chain import TARGET_NORM, ChainSpec, target_ids
+from eyrie.models.drafters.dflash import DFlashSpec
+from eyrie.models.drafters.formats.drafter_config import DrafterConfig
+from eyrie.models.drafters.spec import DrafterSpec
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading.linear_method import LinearMethod
 from eyrie.models.loading.tensor_files import TensorFiles
 from eyrie.models.loading.weights import Weights
-from eyrie.models.quantization.config import QuantizationConfig
 from eyrie.models.spec import DecoderSpec
 
 logger = logging.getLogger(__name__)
@@ -21,7 +23,7 @@ _LEFT_FROM_TRAINING = ("t2d", "verifier_", ".inv_freq")
 _LEFT_FROM_QUANTIZATION = ("_scale", "_zero_point", ".weight_shape", ".g_idx")
 
 
-def check_dimensions(spec: ChainSpec, target: DecoderSpec) -> None:
+def check_dimensions(spec: DrafterSpec, target: DecoderSpec) -> None:
     mismatches = []
     if spec.target_size != target.hidden_size:
         mismatches.append(
@@ -38,7 +40,8 @@ def check_dimensions(spec: ChainSpec, target: DecoderSpec) -> None:
             f"within the target's {target.num_layers} (eagle_aux_hidden_state_layer_ids in "
             "--speculative-config replaces them)"
         )
-    if spec.target_norm_eps is not None and spec.aux_layer_ids != (target.num_layers,):
+    reads_only_last = isinstance(spec, ChainSpec) and spec.target_norm_eps is not None
+    if reads_only_last and spec.aux_layer_ids != (target.num_layers,):
         mismatches.append(
             f"it can read only layer {target.num_layers}, not {list(spec.aux_layer_ids)}"
         )
@@ -46,12 +49,9 @@ def check_dimensions(spec: ChainSpec, target: DecoderSpec) -> None:
         raise CheckpointError("; ".join(mismatches))
 
 
-def check_tensors(
-    spec: ChainSpec, tensors: TensorFiles, quantization: QuantizationConfig | None
-) -> None:
+def check_tensors(config: DrafterConfig, tensors: TensorFiles) -> None:
+    spec, quantization = config.spec, config.quantization
     hidden_size, vocab_size = spec.decoder.hidden_size, spec.decoder.vocab_size
-    if "mask_hidden" in tensors:
-        raise CheckpointError("it is a parallel drafter (P-EAGLE), which is not supported")
     _check_vocabulary(spec, tensors)
     modules = {name.partition(".")[0] for name in tensors}
     for name in ("embed_tokens", "lm_head"):
@@ -70,16 +70,20 @@ def check_tensors(
         {name: torch.empty(shape, device="meta") for name, shape in borrowed.items()}
     )
     tracked.update(tensors.meta_tensors())
-    EagleDrafter(Weights(tracked, META, LinearMethod(quantization)), spec, num_pages=1, page_size=1)
+    config.drafter(Weights(tracked, META, LinearMethod(quantization)), spec, 1, 1)
     unread = (name for name in tensors if name not in tracked.read)
     harmless = _LEFT_FROM_TRAINING + _LEFT_FROM_QUANTIZATION * bool(quantization)
     if unused := [name for name in unread if not any(part in name for part in harmless)]:
+        if isinstance(spec, DFlashSpec):  # it has many variants, which add tensors to its own
+            raise CheckpointError(
+                f"it has the tensor {unused[0]}, which DFlash with its config has no use for"
+            )
         logger.warning(
             "The drafter's config has no use for its tensors %s, so it may draft badly", unused
         )
 
 
-def _check_vocabulary(spec: ChainSpec, tensors: TensorFiles) -> None:
+def _check_vocabulary(spec: DrafterSpec, tensors: TensorFiles) -> None:
     size, vocab_size = spec.draft_vocab_size, spec.decoder.vocab_size
     if "d2t" not in tensors:
         if size != vocab_size:
@@ -90,7 +94,7 @@ def _check_vocabulary(spec: ChainSpec, tensors: TensorFiles) -> None:
     check_d2t(spec, tensors.peek("d2t"))
 
 
-def check_d2t(spec: ChainSpec, offsets: Tensor) -> None:
+def check_d2t(spec: DrafterSpec, offsets: Tensor) -> None:
     """Its values are checked only once they have been downloaded."""
     size, vocab_size = spec.draft_vocab_size, spec.decoder.vocab_size
     if offsets.shape != (size,):

@@ -13,7 +13,7 @@ from eyrie.models.drafters.formats import speculators
 from eyrie.models.drafters.formats.drafter_config import layer_type_of
 from eyrie.models.drafters.formats.flat_eagle3 import stored_layers
 from eyrie.models.drafters.formats.speculators import Eagle3Config, SpeculatorsConfig, Verifier
-from eyrie.models.drafters.plan import EaglePlan
+from eyrie.models.drafters.plan import CheckpointPlan
 from eyrie.models.errors import CheckpointError
 from eyrie.models.target import Target
 from eyrie.models.training.recipe import Recipe
@@ -62,7 +62,7 @@ class DraftInit:
         return cls(config, vocabulary, tensors)
 
     @classmethod
-    def from_checkpoint(cls, plan: EaglePlan) -> Self:
+    def from_checkpoint(cls, plan: CheckpointPlan) -> Self:
         """The drafter keeps its shape and auxiliary layers, in the speculators format."""
         spec, tensors = plan.drafter_config.spec, plan.weights(META).tensors
         if not isinstance(spec, Eagle3Spec) or spec.decoder.num_layers != 1:

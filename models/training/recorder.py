@@ -18,7 +18,7 @@ class Recorder:
     """A drafter and its own `DrafterPlan`. It keeps hidden states in pages, for prefix hits."""
 
     name = "recorder"
-    num_speculative_tokens = max_draft_length = 0
+    num_speculative_tokens = max_draft_length = min_draft_slots = 0
     lookahead = 1
     attention_range = AttentionRange()
 

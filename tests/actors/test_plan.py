@@ -62,7 +62,7 @@ def test_the_checkpoints_layer_ids_can_be_replaced(text_model, drafter, tmp_path
         ({"layer": {"intermediate_size": 50}}, "[48, 32], but config.json implies [50, 32]"),
         ({"layer": {"model_type": "qwen3"}}, "no tensor layers.0.self_attn.q_norm.weight"),
         ({"layer": {"model_type": "gemma"}}, "of type 'gemma', not 'llama' or 'qwen3'"),
-        ({"speculators_model_type": "medusa"}, "'medusa', not 'eagle3'"),
+        ({"speculators_model_type": "medusa"}, "'medusa', not 'eagle3' or 'dflash'"),
         ({"fc_norm": True, "norm_before_fc": True}, "both norm_before_fc and fc_norm"),
         ({"norm_output": "perhaps"}, "in its config, norm_output: Input should be a valid boolean"),
     ],

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.kit import tiny
+from tests.kit.dflash import PlainDFlash
 from tests.kit.families import VISION, WRITERS, write_inkling
 from tests.kit.mtp import PlainMtp
 from tests.kit.oracle import PlainEagle3, assert_same, oracle_for
@@ -65,6 +66,22 @@ def test_drafts_and_text_of_a_batch(tmp_path, device_config):
     rig.step()
     for prompt, request in zip(prompts, requests, strict=True):
         oracle.assert_greedy((prompt,), 3, output(request)[:3])
+
+
+@pytest.mark.parametrize("num_steps", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_dflash_drafts_of_a_batch(tmp_path, num_steps):
+    model = tiny.write_llama(tmp_path / "target", num_hidden_layers=1)
+    plain = PlainDFlash(aux_layer_ids=(1,), num_layers=1)
+    rig = Rig(model, plain.write_zlab(tmp_path / "drafter"), device_config=GRAPHED)
+    oracle, prompts = oracle_for(model), [("A",), ("Yes",)]
+    requests = [rig.add(*parts) for parts in prompts]
+    for _ in range(num_steps):
+        rig.step()
+        expected = [
+            plain.draft(oracle, oracle.forward(parts, output(request))[1], request.token_ids)
+            for parts, request in zip(prompts, requests, strict=True)
+        ]
+        assert_same(rig.draft_logits[-1].cpu(), torch.cat(expected))
 
 
 def test_mtp_drafts_of_a_batch(tmp_path):

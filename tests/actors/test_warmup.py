@@ -33,6 +33,14 @@ def test_every_graph_that_serving_can_need_is_recorded(budget, num_seqs):
     assert chains == {(padded(n + 1), k) for n in range(max_seqs) for k in (1, 2, 3)}
 
 
+@pytest.mark.parametrize("block_size", [5, 16])
+def test_every_graph_for_blocks_of_drafts_is_recorded(block_size):
+    scheduler_config = SchedulerConfig(1, 16, 0, 64, 2048, 1, min_draft_slots=block_size)
+    batches = make_warmup_batches(scheduler_config, PADDED_SIZES)
+    recorded = {padded(block_size * len(batch.seqs)) for batch in batches}
+    assert recorded == {padded(block_size * (n + 1)) for n in range(64)}
+
+
 def test_a_warmup_on_one_page_leaves_the_answers_alone(vision_model, drafter):
     rig = Rig(vision_model, drafter, [3], max_num_batched_tokens=24, max_num_seqs=4)
     scheduler_config, workers = rig.plan.scheduler_config, rig.pipeline.by_address.values()

@@ -29,6 +29,21 @@ QWEN3_8B_EAGLE3 = QWEN3_8B | {
     "num_hidden_layers": 1,
     "draft_vocab_size": 32000,
 }
+QWEN3_8B_DFLASH_LAYERS = QWEN3_8B | {"num_hidden_layers": 5}
+QWEN3_8B_ZLAB_DFLASH = QWEN3_8B_DFLASH_LAYERS | {
+    "architectures": ["DFlashDraftModel"],
+    "block_size": 16,
+    "num_target_layers": 36,
+    "dflash_config": {"mask_token_id": 151669, "target_layer_ids": [1, 9, 17, 25, 33]},
+}
+QWEN3_8B_SPECULATORS_DFLASH = {
+    "speculators_model_type": "dflash",
+    "transformer_layer_config": QWEN3_8B_DFLASH_LAYERS,
+    "aux_hidden_state_layer_ids": [2, 10, 18, 26, 34],
+    "block_size": 8,
+    "draft_vocab_size": 32000,
+    "mask_token_id": 151669,
+}
 QWEN2_5_VL_7B = QWEN2_5_7B | {
     "model_type": "qwen2_5_vl",
     "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},

@@ -24,6 +24,7 @@ from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.deploy.engine.replies import Reply, join
 from eyrie.deploy.media.urls import to_data_url
 from eyrie.models.drafters.chain import EagleDrafter
+from eyrie.models.drafters.dflash import DFlashDrafter
 from eyrie.models.drafters.mtp import MtpDrafter
 from eyrie.models.kv_cache import AttentionRange
 from tests.kit.tiny import VOCAB_SIZE
@@ -109,6 +110,8 @@ class Rig:
                     lambda _, r: self.draft_logits.append(r[0]),
                 )
                 compare_fused_drafter(worker.drafter)
+            if isinstance(worker.drafter, DFlashDrafter):
+                _watch(worker.drafter, "logits", lambda _, r: self.draft_logits.append(r))
             if isinstance(worker.drafter, MtpDrafter):
                 _watch(worker.drafter.head, "logits", lambda _, r: self.draft_logits.append(r))
 
@@ -213,7 +216,7 @@ class Scripted:
     num_speculative_tokens: int = 3
     name = "scripted"
     aux_layer_ids = (2, 4, 5)
-    kv_size_per_token, lookahead = 0, 1
+    kv_size_per_token, lookahead, min_draft_slots = 0, 1, 0
     attention_range = AttentionRange(window=1)
 
     def load(self, backend, num_pages, page_size):

@@ -11,12 +11,14 @@ from transformers.modeling_layers import MtpModel
 
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.settings import Settings
+from eyrie.cluster.topology import DRAFTER
 from eyrie.models.backends.select import META
 from eyrie.models.decoder import DecoderSlice
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading import tensor_files
 from eyrie.models.loading.weights import Weights
 from tests.kit import published
+from tests.kit.dflash import dflash_modules
 from tests.kit.mtp import published_tensors
 
 
@@ -46,7 +48,10 @@ def store_without_data(saved, folder, monkeypatch):
         for name, tensor in saved.items()
     }
     (folder / "model.safetensors").touch()
-    monkeypatch.setattr(tensor_files, "_list_safetensors", lambda path: entries)
+    others = tensor_files._list_safetensors
+    monkeypatch.setattr(
+        tensor_files, "_list_safetensors", lambda at: entries if at.parent == folder else others(at)
+    )
     return reads
 
 
@@ -101,6 +106,27 @@ def test_inklings_tensors_and_those_of_all_its_modules(tmp_path, monkeypatch, na
     assert Counter(reads) == dict.fromkeys([*modules, *borrowed], 1)
     assert (plan.target.eos_token_ids, plan.max_model_len) == ({200006}, 2**20)
     assert len(plan.scheduler_config.cache_groups) > 1, "windows free their pages"
+
+
+@pytest.mark.parametrize(
+    ("name", "num_drafts"), [("QWEN3_8B_ZLAB_DFLASH", 15), ("QWEN3_8B_SPECULATORS_DFLASH", 7)]
+)
+def test_a_dflash_drafter_and_what_it_borrows(tmp_path, monkeypatch, name, num_drafts):
+    config = getattr(published, name)
+    model = write_config(tmp_path / "target", published.QWEN3_VL_8B)
+    drafter = write_config(tmp_path / "drafter", config)
+    with torch.device("meta"):
+        layers = transformers.Qwen3Config(**published.QWEN3_8B_DFLASH_LAYERS)
+        own = dflash_modules(layers, 5).state_dict()
+        if size := config.get("draft_vocab_size"):
+            own |= {"lm_head.weight": torch.empty(size, 4096), "d2t": torch.empty(size).long()}
+    store_without_data(saved_tensors(meta_model(model)), tmp_path / "target", monkeypatch)
+    store_without_data(own, tmp_path / "drafter", monkeypatch)
+    plan = PipelinePlan.build(Settings(model=model, drafter=drafter), num_gpus=1)
+    assert plan.drafter.aux_layer_ids == (2, 10, 18, 26, 34)
+    assert plan.scheduler_config.num_speculative_tokens == num_drafts
+    num_weights = 1.049e9 + 4096 * (151936 + (size or 151936))
+    assert plan.footprints[DRAFTER].num_weights == pytest.approx(num_weights, 0.001)
 
 
 def test_a_qwen3_drafter_is_refused_on_qwen2_5_before_any_weights_are_needed(tmp_path):

@@ -19,7 +19,7 @@ from eyrie.deploy.cli.train.model_card import write_model_card
 from eyrie.deploy.cli.train.recording import record_features
 from eyrie.deploy.cli.train.workspace import FeatureSpec, Workspace, check_is_free, digest
 from eyrie.models.device import DeviceConfig, best_device
-from eyrie.models.drafters.plan import BUNDLED, EaglePlan
+from eyrie.models.drafters.plan import BUNDLED, CheckpointPlan
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.target import Target
 from eyrie.models.training.atomic import replacing
@@ -139,7 +139,7 @@ def train_drafter(settings: Settings, run: TrainingRun) -> None:
 
 def _continue_from(name: str, target: Target) -> DraftInit:
     checkpoint = Checkpoint(name, BUNDLED) if name == "bundled" else Checkpoint.find(name)
-    return DraftInit.from_checkpoint(EaglePlan.read(checkpoint, target))
+    return DraftInit.from_checkpoint(CheckpointPlan.read(checkpoint, target))
 
 
 def _feature_spec_of(init: DraftInit | None, target: Target) -> FeatureSpec:

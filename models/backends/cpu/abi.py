@@ -159,6 +159,7 @@ class ChainBuffers(Structure):
 
 
 _ATTENDING = POINTER(Cache), POINTER(Batch)
+_ROTATING = *_ATTENDING, POINTER(HeadNormParams), POINTER(CosSinBuffers), c_void_p
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "resize_thread_pool": (c_int64,),
     "matmul": (POINTER(Matrix), c_void_p, c_int64, c_void_p, c_void_p),
@@ -169,13 +170,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "gelu": (c_void_p, c_int64, c_int64, c_void_p),
     "store_and_attend": (*_ATTENDING, POINTER(RelativeBias), *[c_void_p] * 4),
     "compute_cos_sin": (POINTER(RopeConfig), c_void_p, c_int64, POINTER(CosSinBuffers)),
-    "rope_and_attend": (
-        *_ATTENDING,
-        POINTER(HeadNormParams),
-        POINTER(CosSinBuffers),
-        c_void_p,
-        c_void_p,
-    ),
+    "rope_and_store": _ROTATING,
+    "rope_and_attend": (*_ROTATING, c_void_p),
     "run_layers": (
         POINTER(Layer),
         c_int64,

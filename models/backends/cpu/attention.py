@@ -70,12 +70,13 @@ class CpuAttentionMetadata:
 
     def attend(self, layer: int, qkv: QKV) -> Tensor:
         """The kernel rotates `qkv.heads` in place."""
-        (num_heads, _, head_dim), heads = self.kv.heads, address(qkv.heads, *self.shape)
-        cache, norms = cache_struct(self.kv, layer), norms_struct(qkv.norms, head_dim)
-        cos_sin = cos_sin_struct(qkv.cos_sin, *self.shape)
+        num_heads, _, head_dim = self.kv.heads
         out = qkv.heads.new_empty(self.batch.num_tokens, num_heads * head_dim)
-        library().rope_and_attend(cache, self.batch, norms, cos_sin, heads, out.data_ptr())
+        library().rope_and_attend(*self._rope_arguments(layer, qkv), out.data_ptr())
         return out
+
+    def rope_and_store(self, layer: int, qkv: QKV) -> None:
+        library().rope_and_store(*self._rope_arguments(layer, qkv))
 
     def store_and_attend(self, layer: int, inputs: AttentionInputs) -> Tensor:
         (num_heads, num_kv_heads, head_dim), count = self.kv.heads, self.batch.num_tokens
@@ -92,3 +93,8 @@ class CpuAttentionMetadata:
             out.data_ptr(),
         )
         return out
+
+    def _rope_arguments(self, layer: int, qkv: QKV) -> tuple[object, ...]:
+        norms = norms_struct(qkv.norms, self.kv.heads.head_dim)
+        cos_sin, heads = cos_sin_struct(qkv.cos_sin, *self.shape), address(qkv.heads, *self.shape)
+        return cache_struct(self.kv, layer), self.batch, norms, cos_sin, heads

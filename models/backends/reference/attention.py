@@ -49,6 +49,9 @@ class ReferenceAttentionMetadata:
         scale = self.kv.heads.head_dim**-0.5
         return self.store_and_attend(layer, AttentionInputs(queries, keys, values, scale))
 
+    def rope_and_store(self, layer: int, qkv: QKV) -> None:
+        self.kv.pools[layer].index_copy_(0, self._new_slots, apply_rope(qkv)[1])
+
     def store_and_attend(self, layer: int, inputs: AttentionInputs) -> Tensor:
         queries, keys, values, _, _ = inputs
         stored = keys if values is None else torch.cat([keys, values], 1)

@@ -81,6 +81,9 @@ class TritonAttentionMetadata:
         queries = rope_and_store(qkv, self.kv.pools[layer], self._slots)
         return attend(queries, self.kv, layer, self._work, self.kv.heads.head_dim**-0.5)
 
+    def rope_and_store(self, layer: int, qkv: QKV) -> None:
+        rope_and_store(qkv, self.kv.pools[layer], self._slots)
+
     def store_and_attend(self, layer: int, inputs: AttentionInputs) -> Tensor:
         queries, keys, values, scale, relative_bias = inputs
         stored = keys if values is None else torch.cat([keys, values], 1)

@@ -1,21 +1,25 @@
 """What every format's reader returns, and the steps that the readers share."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from eyrie.models.drafters.chain import ChainSpec, EagleDrafter
+from eyrie.models.drafters.chain import EagleDrafter
+from eyrie.models.drafters.interface import Drafter
+from eyrie.models.drafters.spec import DrafterSpec
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import llama, qwen3
 from eyrie.models.loading.configs import parse_config
+from eyrie.models.loading.weights import Weights
 from eyrie.models.quantization.config import QuantizationConfig
 from eyrie.models.spec import DecoderSpec
 
 
 @dataclass(frozen=True)
 class DrafterConfig:
-    spec: ChainSpec
-    drafter: type[EagleDrafter] = EagleDrafter
+    spec: DrafterSpec
+    # Takes the weights, the spec, the number of pages and their size.
+    drafter: Callable[[Weights, Any, int, int], Drafter] = EagleDrafter
     num_speculative_tokens: int = 3
     quantization: QuantizationConfig | None = None
 
@@ -36,7 +40,7 @@ def parse_layers(raw: dict[str, Any], model_type: str) -> Any:
     return config
 
 
-def eagle3_decoder(raw: dict[str, Any], model_type: str) -> DecoderSpec:
+def read_decoder(raw: dict[str, Any], model_type: str) -> DecoderSpec:
     if model_type not in ("llama", "qwen3"):
         raise CheckpointError(f"its layers are of type {model_type!r}, not 'llama' or 'qwen3'")
     config = parse_layers(raw, model_type)

@@ -9,8 +9,8 @@ from pydantic import BaseModel, PositiveInt
 from eyrie.models.drafters.eagle3 import FC_NORM, INPUT_NORM, Eagle3Spec, default_aux_layer_ids
 from eyrie.models.drafters.formats.drafter_config import (
     DrafterConfig,
-    eagle3_decoder,
     layer_type_of,
+    read_decoder,
 )
 from eyrie.models.families.qwen2_5_vl import with_sectioned_mrope
 from eyrie.models.families.qwen3_vl import with_interleaved_mrope
@@ -46,7 +46,7 @@ def recognises(raw: dict[str, Any], tensors: Collection[str]) -> bool:
 def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> DrafterConfig:
     options = _Options.model_validate(raw)
     nested = options.eagle_config or _Nested()
-    decoder = _with_axes(eagle3_decoder(stored_layers(raw, tensors), layer_type_of(tensors)), raw)
+    decoder = _with_axes(read_decoder(stored_layers(raw, tensors), layer_type_of(tensors)), raw)
     spec = Eagle3Spec(
         decoder=decoder,
         aux_layer_ids=tuple(sorted(_aux_layer_ids(options, nested, target))),

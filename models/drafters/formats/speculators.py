@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field, PositiveInt
 from eyrie.models.drafters.eagle3 import FC_NORM, INPUT_NORM, Eagle3Spec, default_aux_layer_ids
 from eyrie.models.drafters.formats.drafter_config import (
     DrafterConfig,
-    eagle3_decoder,
     layer_type_of,
+    read_decoder,
 )
 from eyrie.models.errors import CheckpointError
 from eyrie.models.spec import DecoderSpec
@@ -32,6 +32,10 @@ class SpeculatorsConfig(BaseModel):
     verifier: Verifier = Verifier()
 
 
+class _AnyKind(BaseModel):
+    speculators_config: SpeculatorsConfig = SpeculatorsConfig()
+
+
 class Eagle3Config(BaseModel):
     """config.json. The defaults are those of the `speculators` package."""
 
@@ -50,7 +54,7 @@ class Eagle3Config(BaseModel):
     def describe(self, target: DecoderSpec, tensors: Collection[str] = ()) -> Eagle3Spec:
         # Some trainers copy the target's mrope_section into these, but train on plain indices.
         layers = self.transformer_layer_config
-        decoder = eagle3_decoder(layers, layers.get("model_type") or layer_type_of(tensors))
+        decoder = read_decoder(layers, layers.get("model_type") or layer_type_of(tensors))
         aux_layer_ids = self.eagle_aux_hidden_state_layer_ids or default_aux_layer_ids(target)
         return Eagle3Spec(
             decoder=decoder,
@@ -69,12 +73,13 @@ def recognises(raw: dict[str, Any]) -> bool:
 
 
 def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> DrafterConfig:
-    config = parse(raw)
+    if (kind := raw["speculators_model_type"]) != "eagle3":
+        raise CheckpointError(f"its speculators_model_type is {kind!r}, not 'eagle3' or 'dflash'")
+    config = Eagle3Config.model_validate(raw)
     length = config.speculators_config.proposal_methods[0].speculative_tokens
     return DrafterConfig(config.describe(target, tensors), num_speculative_tokens=length)
 
 
-def parse(raw: dict[str, Any]) -> Eagle3Config:
-    if (kind := raw["speculators_model_type"]) != "eagle3":
-        raise CheckpointError(f"its speculators_model_type is {kind!r}, not 'eagle3'")
-    return Eagle3Config.model_validate(raw)
+def verifier_of(raw: dict[str, Any]) -> str | None:
+    """The target that a drafter of any of the package's kinds names."""
+    return _AnyKind.model_validate(raw).speculators_config.verifier.name_or_path

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from eyrie.cluster.topology import ENCODER
-from eyrie.models.drafters.plan import EaglePlan
+from eyrie.models.drafters.plan import CheckpointPlan
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.target import Target
 from tests.kit.eagle import PlainEagle
@@ -49,7 +49,7 @@ def test_draft_logits_after_any_number_of_accepted_drafts(
 
 def test_a_llama_4_drafter_whose_config_has_a_number_for_a_flag(model_of, tmp_path):
     def spec():
-        return EaglePlan.read(Checkpoint.find(str(tmp_path)), target).drafter_config.spec
+        return CheckpointPlan.read(Checkpoint.find(str(tmp_path)), target).drafter_config.spec
 
     target = Target.read(Checkpoint.find(str(model_of("llama4_text"))))
     PlainEagle("llama4_text").write(tmp_path)

@@ -69,10 +69,15 @@ static void rope_item(const void *job, int64_t item) {
 }
 
 // `heads` is [tokens, query, key and value heads, head_dim], and is rotated in place.
-EXPORT void rope_and_attend(const Cache *cache, const Batch *batch, const HeadNormParams *norms,
-                            const CosSinBuffers *cos_sin, float *heads, float *out) {
+EXPORT void rope_and_store(const Cache *cache, const Batch *batch, const HeadNormParams *norms,
+                           const CosSinBuffers *cos_sin, float *heads) {
     parallel_for(rope_item, &(RopeJob){cache, batch, norms, cos_sin, heads},
                  divide_up(batch->num_tokens, ITEM_TOKENS));
+}
+
+EXPORT void rope_and_attend(const Cache *cache, const Batch *batch, const HeadNormParams *norms,
+                            const CosSinBuffers *cos_sin, float *heads, float *out) {
+    rope_and_store(cache, batch, norms, cos_sin, heads);
     int64_t num_heads = cache->num_heads + 2 * cache->num_kv_heads;
     attend(cache, batch, (RelativeBias){}, heads, num_heads * cache->head_dim, out);
 }
