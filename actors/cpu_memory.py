@@ -33,6 +33,15 @@ class HostMemory:
         room = min(share, self.free_bytes // self.num_replicas)
         return int(_UTILIZATION * room) - _FRONT_END_BYTES
 
+    @property
+    def spare_bytes(self) -> int:
+        """The default sizes keep no margin, so that they work on a machine too small for one."""
+        return self.free_bytes // self.num_replicas
+
+    @property
+    def default_kv_bytes(self) -> int:
+        return min(CPU_KV_BYTES, self.spare_bytes // 3)
+
 
 def fit_caches(plan: PipelinePlan, hosts: Sequence[HostMemory], settings: Settings) -> PipelinePlan:
     """Size both caches for the longest request that every node can hold, unless a flag sets one.
@@ -41,6 +50,14 @@ def fit_caches(plan: PipelinePlan, hosts: Sequence[HostMemory], settings: Settin
     """
     vision, scheduler_config = plan.vision_model(), plan.scheduler_config
     embedding_bytes = vision.embedding_size * plan.device_config.dtype.itemsize if vision else 0
+
+    num_states = scheduler_config.num_states
+    if not settings.kv_cache_memory_bytes:
+        rooms = {host.workers: max(host.room, host.default_kv_bytes) for host in hosts}
+        num_states = plan.count_states(rooms, settings.max_model_len)
+
+    def kv_bytes(num_pages: int, workers: WorkerGroup) -> int:
+        return num_pages * plan.page_bytes(workers) + num_states * plan.state_bytes(workers)
 
     def pages_for(num_tokens: int) -> int:
         if settings.kv_cache_memory_bytes:
@@ -54,7 +71,7 @@ def fit_caches(plan: PipelinePlan, hosts: Sequence[HostMemory], settings: Settin
         cache_bytes = settings.encoder_cache_memory_bytes or image_bytes(num_tokens)
         encoder_bytes = cache_bytes + _ENCODING_FACTOR * image_bytes(num_tokens)
         return any(
-            pages_for(num_tokens) * plan.page_bytes(host.workers)
+            kv_bytes(pages_for(num_tokens), host.workers)
             + encoder_bytes * sum(worker.role == "encoder" for worker in host.workers)
             > host.room
             for host in hosts
@@ -65,18 +82,20 @@ def fit_caches(plan: PipelinePlan, hosts: Sequence[HostMemory], settings: Settin
     num_pages = pages_for(num_tokens)
     if settings.max_model_len and not settings.kv_cache_memory_bytes:
         for host in hosts:
-            _check_fits(host, num_pages * plan.page_bytes(host.workers), longest)
+            _check_fits(host, kv_bytes(num_pages, host.workers), longest)
 
-    # The default sizes keep no margin, so that they also work on a machine too small for one.
-    spare_bytes = min(host.free_bytes // host.num_replicas for host in hosts)
+    spare_bytes = min(host.spare_bytes for host in hosts)
     if not settings.kv_cache_memory_bytes:
-        default_bytes = min(CPU_KV_BYTES, spare_bytes // 3)
+        default_bytes = min(host.default_kv_bytes for host in hosts)
         num_pages = max(num_pages, default_bytes // plan.page_bytes(plan.addresses))
     cache_bytes = settings.encoder_cache_memory_bytes or max(
         image_bytes(num_tokens), min(CPU_ENCODER_CACHE_BYTES, spare_bytes // 12)
     )
     scheduler_config = replace(
-        scheduler_config, num_pages=num_pages, encoder_cache_bytes=cache_bytes
+        scheduler_config,
+        num_pages=num_pages,
+        num_states=num_states,
+        encoder_cache_bytes=cache_bytes,
     )
     return replace(
         plan,

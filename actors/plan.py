@@ -18,7 +18,7 @@ from eyrie.cluster.topology import DRAFTER, ENCODER, Address, balance_stages, sp
 from eyrie.cluster.watchdog import TimeBudget
 from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.interface import DrafterPlan
-from eyrie.models.drafters.mtp import MtpPlan, find_mtp
+from eyrie.models.drafters.mtp import find_mtp, read_mtp
 from eyrie.models.drafters.plan import CheckpointPlan, bundled_for, verifier_of
 from eyrie.models.errors import CheckpointError
 from eyrie.models.footprint import Footprint
@@ -33,6 +33,7 @@ PAGE_SIZE = 16
 CPU_KV_BYTES, CPU_ENCODER_CACHE_BYTES = 1 << 30, 256 << 20
 _SLOWEST_CPU, _SLOWEST_GPU = 2e9, 2e11  # multiply-adds per second
 _MAX_PATCHES_PER_EMBEDDING = 16
+_MAX_STATES_PER_SEQ = 4  # its own, and checkpoints of its images, its prompt and its answer
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class PipelinePlan:
         lookahead = drafter.lookahead if drafter else 1
         config = replace(self.scheduler_config, cache_groups=groups, lookahead=lookahead)
         config = replace(config, min_draft_slots=drafter.min_draft_slots if drafter else 0)
+        if not config.num_states and any(cache.state for cache in layout.caches):
+            config = replace(config, num_states=1)
         object.__setattr__(self, "scheduler_config", config)
 
     @classmethod
@@ -130,20 +133,46 @@ class PipelinePlan:
     def fit_to_gpus(self, gpus: Sequence[GpuMemory], settings: Settings) -> Self:
         """Size the KV cache.
 
-        Page ids hold on every worker, so the fullest GPU sets their number.
+        Page ids and state slots hold on every worker, so the fullest GPU sets their numbers.
         """
-        cache_bytes = self.scheduler_config.encoder_cache_bytes
+
+        def reserved_bytes(gpu: GpuMemory) -> int:
+            num_encoders = sum(address.role == "encoder" for address in gpu.workers)
+            return num_encoders * self.scheduler_config.encoder_cache_bytes
+
+        def room(gpu: GpuMemory) -> int:
+            free = gpu.room(settings.gpu_memory_utilization) - reserved_bytes(gpu)
+            return settings.kv_cache_memory_bytes or free
+
+        num_states = self.count_states(
+            {gpu.workers: room(gpu) for gpu in gpus}, settings.max_model_len
+        )
         num_pages = min(
             count_pages(
                 gpu,
                 self.page_bytes(gpu.workers),
-                reserved_bytes=sum(cache_bytes for a in gpu.workers if a.role == "encoder"),
+                states_bytes=num_states * self.state_bytes(gpu.workers),
+                reserved_bytes=reserved_bytes(gpu),
                 min_pages=self.scheduler_config.pages_needed(settings.max_model_len or 2),
                 settings=settings,
             )
             for gpu in gpus
         )
-        return self._with_pages(num_pages)._checked_against(settings)
+        return self._with_cache(num_pages, num_states)._checked_against(settings)
+
+    def count_states(self, rooms: Mapping[WorkerGroup, int], max_model_len: int | None) -> int:
+        """The slots for recurrent states, given the bytes that each group has for its cache.
+
+        They get half of those, or less if one request of `max_model_len` needs more for its pages.
+        """
+        config = self.scheduler_config
+        min_pages = config.pages_needed(max_model_len or 0)
+        counts = [
+            min(room // 2, room - min_pages * self.page_bytes(workers)) // slot_bytes
+            for workers, room in rooms.items()
+            if (slot_bytes := self.state_bytes(workers))
+        ]
+        return max(1, min(*counts, _MAX_STATES_PER_SEQ * config.max_num_seqs)) if counts else 0
 
     def fetch_here(self, addresses: Collection[Address]) -> None:
         """Download what these workers read and this node lacks, many shards at a time."""
@@ -175,6 +204,12 @@ class PipelinePlan:
             size += self.drafter.kv_size_per_token
         return self.scheduler_config.page_size * size * self.device_config.dtype.itemsize
 
+    def state_bytes(self, addresses: Collection[Address]) -> int:
+        """The memory that one slot for a recurrent state takes on all these workers together."""
+        sizes = self.scheduler_config.num_speculative_tokens, self.device_config.dtype
+        stages = (self.stages[address.rank] for address in addresses if address.role == "stage")
+        return sum(self.kv_layout.state_bytes(layers, *sizes) for layers in stages)
+
     def weight_bytes(self, addresses: Collection[Address]) -> int:
         """The least memory that these workers' weights take together."""
         return sum(self.footprints[address].weight_bytes for address in addresses)
@@ -200,21 +235,22 @@ class PipelinePlan:
         return self.target.vision(self.target.checkpoint, self.target.spec, self.image_settings)
 
     def _with_cpu_pages(self, settings: Settings) -> Self:
-        """On CPUs, one memory budget covers a page's bytes on all the workers."""
-        page_bytes, memory = (
-            self.page_bytes(self.addresses),
-            self.device_config.memory().total_bytes,
-        )
-        if (budget := settings.kv_cache_memory_bytes) is None:
-            return self._with_pages(CPU_KV_BYTES // page_bytes)
-        if budget > memory:
+        """On CPUs, one memory budget covers the pages and the states of all the workers."""
+        asked, memory = settings.kv_cache_memory_bytes, self.device_config.memory().total_bytes
+        if asked and asked > memory:
             raise StartupError(
-                f"--kv-cache-memory-bytes is {budget}, but the machine has {memory} bytes"
+                f"--kv-cache-memory-bytes is {asked}, but the machine has {memory} bytes"
             )
-        return self._with_pages(budget // page_bytes)._checked_against(settings)
+        workers, budget = tuple(self.addresses), asked or CPU_KV_BYTES
+        num_states = self.count_states({workers: budget}, settings.max_model_len)
+        kv_bytes = max(0, budget - num_states * self.state_bytes(workers))
+        sized = self._with_cache(kv_bytes // self.page_bytes(workers), num_states)
+        return sized._checked_against(settings) if asked else sized
 
-    def _with_pages(self, num_pages: int) -> Self:
-        scheduler_config = replace(self.scheduler_config, num_pages=num_pages)
+    def _with_cache(self, num_pages: int, num_states: int) -> Self:
+        scheduler_config = replace(
+            self.scheduler_config, num_pages=num_pages, num_states=num_states
+        )
         room = scheduler_config.max_request_tokens
         return replace(
             self, scheduler_config=scheduler_config, max_model_len=min(self.max_model_len, room)
@@ -265,12 +301,12 @@ def _choose_drafter(
             raise StartupError(
                 f"the method mtp uses the modules in the target's own checkpoint, not {name}"
             )
-        return MtpPlan.read(target, settings.draft_length)
+        return read_mtp(target, settings.draft_length)
     if checkpoint := Checkpoint.find(name) if name else default:
         aux_layer_ids = settings.speculative_config.eagle_aux_hidden_state_layer_ids
         return CheckpointPlan.read(checkpoint, target, aux_layer_ids, settings.draft_length)
     if find_mtp(target):
-        return MtpPlan.read(target, settings.draft_length)
+        return read_mtp(target, settings.draft_length)
     if settings.draft_length:
         raise StartupError(
             f"--num-speculative-tokens is {settings.draft_length}, but no drafter is bundled for "

@@ -42,29 +42,37 @@ def check_weights_fit(
 
 
 def count_pages(
-    gpu: GpuMemory, page_bytes: int, reserved_bytes: int, min_pages: int, settings: Settings
+    gpu: GpuMemory,
+    page_bytes: int,
+    reserved_bytes: int,
+    min_pages: int,
+    settings: Settings,
+    states_bytes: int = 0,
 ) -> int:
-    """`gpu` was measured after warm-up. `reserved_bytes` are yet to be allocated."""
+    """`gpu` was measured after warm-up. `reserved_bytes` are yet to be allocated.
+
+    `states_bytes` are the part of the cache that recurrent states take.
+    """
     asked, utilization = settings.kv_cache_memory_bytes, settings.gpu_memory_utilization
     taken = f"weights, working memory and other programs take {gib(gpu.used_bytes)}"
     if reserved_bytes:
         taken += f", and the encoder cache {gib(reserved_bytes)}"
     room = gpu.room(1.0 if asked else utilization) - reserved_bytes
-    if asked and page_bytes:
+    if asked and (page_bytes or states_bytes):
         if asked > room:
             raise StartupError(
                 f"--kv-cache-memory-bytes is {asked}, but {gpu} has room for {max(room, 0)}: "
                 f"{taken}"
             )
-        return asked // page_bytes
-    if room < min_pages * page_bytes:
+        return max(0, asked - states_bytes) // page_bytes if page_bytes else _MAX_PAGES
+    if room < (needed := min_pages * page_bytes + states_bytes):
         raise StartupError(
             f"{gpu} is too small: --gpu-memory-utilization {utilization} allows "
             f"{gib(utilization * gpu.total_bytes)}; {taken}; and one request's KV needs "
-            f"{gib(min_pages * page_bytes)}. Raise it, lower --max-model-len or "
+            f"{gib(needed)}. Raise it, lower --max-model-len or "
             "--max-num-batched-tokens, or use more GPUs with --pipeline-parallel-size"
         )
-    return min(room // page_bytes, _MAX_PAGES) if page_bytes else _MAX_PAGES
+    return min((room - states_bytes) // page_bytes, _MAX_PAGES) if page_bytes else _MAX_PAGES
 
 
 def gib(num_bytes: float) -> str:

@@ -24,6 +24,12 @@ class SpeculativeConfig(StrictModel):
     # Replaces the checkpoint's ids. Id k means the hidden states after k of the target's layers.
     eagle_aux_hidden_state_layer_ids: list[int] | None = Field(None, min_length=1)
 
+    @field_validator("method", mode="before")
+    @classmethod
+    def _without_family(cls, method: object) -> object:
+        """vLLM also has a name for each family's MTP, such as `qwen3_next_mtp`."""
+        return "mtp" if isinstance(method, str) and method.endswith("_mtp") else method
+
 
 class MultimodalLimits(StrictModel):
     image: NonNegativeInt = 64

@@ -24,6 +24,7 @@ class TensorNames:
     head: str = "lm_head"
     is_tied: bool = False  # the head and the embedding table stand in for each other
     renames: Renames = ()  # for files that use other names
+    zero_centred: str | None = None  # matches the norms' scales that are stored less one
 
     @property
     def embeddings(self) -> str:
@@ -91,6 +92,14 @@ class MtpSpec:
     is_hidden_first: bool  # in a module's input, before the embedding
 
 
+@dataclass(frozen=True)
+class MtpHeadSpec:
+    """One layer for multi-token prediction that a checkpoint may have, which makes every draft."""
+
+    layer: LayerSpec
+    body: str  # the prefix of its tensors
+
+
 def _every_layer(number: int) -> bool:
     return True
 
@@ -106,7 +115,7 @@ class DecoderSpec:
     has_embedding_norm: bool = False  # for tokens' embeddings, and not for images'
     logit_scale: float = 1.0
     unpadded_vocab_size: int | None = None  # the tokens from here on are never sampled
-    mtp: MtpSpec | None = None
+    mtp: MtpSpec | MtpHeadSpec | None = None
 
     @property
     def num_layers(self) -> int:

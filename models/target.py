@@ -23,6 +23,7 @@ from eyrie.models.families import (
     qwen2,
     qwen2_5_vl,
     qwen3,
+    qwen3_5,
     qwen3_vl,
 )
 from eyrie.models.footprint import Footprint, measure_footprint
@@ -44,6 +45,7 @@ _IS_A_DRAFTER = "it is a drafter; name its target, and pass this as --drafter"
 class Family(NamedTuple):
     describe: Callable[[Any], DecoderSpec]  # from the family's transformers config
     vision: type[MultimodalModel] | None = None
+    end_of_turn: str | None = None  # a token that ends a reply, whether or not a config says so
 
 
 FAMILIES = {
@@ -62,6 +64,10 @@ FAMILIES = {
     "qwen2": Family(qwen2.describe),
     "qwen2_5_vl": Family(qwen2_5_vl.describe, qwen2_5_vl.QwenVL),
     "qwen3": Family(qwen3.describe),
+    "qwen3_5": Family(qwen3_5.describe, qwen3_5.Qwen3_5, qwen3_5.END_OF_TURN),
+    "qwen3_5_moe": Family(qwen3_5.describe_moe, qwen3_5.Qwen3_5, qwen3_5.END_OF_TURN),
+    "qwen3_5_moe_text": Family(qwen3_5.describe_moe, end_of_turn=qwen3_5.END_OF_TURN),
+    "qwen3_5_text": Family(qwen3_5.describe, end_of_turn=qwen3_5.END_OF_TURN),
     "qwen3_moe": Family(qwen3.describe_moe),
     "qwen3_vl": Family(qwen3_vl.describe, qwen3_vl.Qwen3VL),
     "qwen3_vl_moe": Family(qwen3_vl.describe_moe, qwen3_vl.Qwen3VL),
@@ -88,6 +94,7 @@ class Target:
             # This type may be more exact than the one in the file.
             family = FAMILIES[config.model_type]
             spec, eos_ids = family.describe(config), _eos_ids(checkpoint, config)
+            eos_ids |= _added_token_ids(checkpoint, family.end_of_turn)
         except Exception as error:  # transformers validates with errors of many kinds
             raise CheckpointError(f"cannot serve {checkpoint.name}: {first_line(error)}") from None
         architecture = (raw.get("architectures") or [raw["model_type"]])[0]
@@ -109,6 +116,8 @@ class Target:
         tensors = self.checkpoint.tensors(names.renames)
         if names.is_tied:
             tensors.tie(f"{names.embeddings}.weight", f"{names.head}.weight")
+        if names.zero_centred:
+            tensors.add_one(names.zero_centred)
         return tensors
 
     def weights(self, backend: Backend) -> Weights:
@@ -168,6 +177,13 @@ def _refuse_unknown(raw: dict[str, Any]) -> None:
         raise CheckpointError(
             f"it has the unsupported architecture {model_type!r}; supported: {', '.join(FAMILIES)}"
         )
+
+
+def _added_token_ids(checkpoint: Checkpoint, token: str | None) -> set[int]:
+    if not token or not checkpoint.has("tokenizer.json"):
+        return set()
+    added = checkpoint.read_json("tokenizer.json").get("added_tokens", ())
+    return {each["id"] for each in added if each["content"] == token}
 
 
 def _eos_ids(checkpoint: Checkpoint, config: Any) -> frozenset[int]:

@@ -15,7 +15,7 @@ pytest.register_assert_rewrite("tests.kit")
 from eyrie.deploy.structured import matcher  # noqa: E402
 from eyrie.models import kv_layout  # noqa: E402
 from tests.kit import tiny  # noqa: E402
-from tests.kit.families import WRITERS  # noqa: E402
+from tests.kit.families import SLOW_FAMILIES, WRITERS  # noqa: E402
 from tests.kit.hub import Hub, use_cache  # noqa: E402
 from tests.kit.oracle import oracle_for  # noqa: E402
 
@@ -29,6 +29,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("family") in SLOW_FAMILIES:
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="there is no CUDA GPU"))
     if not config.getoption("--slow"):

@@ -21,6 +21,7 @@ from eyrie.models.multimodal import SupportsMultiModalEmbeddings
 from eyrie.models.sampling import SamplingTensors
 
 TARGET_NORM = "target_norm"  # the name under which a drafter borrows the target's final norm
+MAX_ADAPTIVE_DRAFTS = 7  # unless the drafter's config asks for more
 
 
 def target_ids(d2t: Tensor) -> Tensor:
@@ -42,8 +43,8 @@ class DraftNetwork(Protocol):
     def logits_and_features(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The logits over the draft vocabulary, and the features for the next step."""
 
-    def as_dense(self, layers: Sequence[DenseLayer]) -> DenseDrafter:
-        """The network's parts for `Backend.fuse_drafter`."""
+    def as_dense(self, layers: Sequence[DenseLayer]) -> DenseDrafter | None:
+        """The network's parts for `Backend.fuse_drafter`, or None if it has other parts too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +133,9 @@ class EagleDrafter:
         layers = [dense for layer in self.network.layers if (dense := layer.as_dense())]
         if len(layers) < len(self.network.layers) or len({layer.rope for layer in layers}) > 1:
             return None
-        dense_drafter = self.network.as_dense(layers)._replace(holds_window=self._spec.holds_window)
+        if (dense_drafter := self.network.as_dense(layers)) is None:
+            return None
+        dense_drafter = dense_drafter._replace(holds_window=self._spec.holds_window)
         tables = self._embedding.table, self._target_ids
         return self._backend.fuse_drafter(dense_drafter, *tables, self._kv)
 

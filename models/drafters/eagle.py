@@ -45,5 +45,5 @@ class EagleNetwork:
         features = self._norm(hidden)
         return self._head(features), features
 
-    def as_dense(self, layers: Sequence[DenseLayer]) -> DenseDrafter:
+    def as_dense(self, layers: Sequence[DenseLayer]) -> DenseDrafter | None:
         return DenseDrafter(layers, self._head, scale_of(self._norm), fc=self._fc)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from eyrie.models.attention import AttentionMetadata, CacheAccess, ForwardContext, Span
 from eyrie.models.backends.interface import Backend
-from eyrie.models.drafters.interface import DraftBlock
+from eyrie.models.drafters.interface import DraftBlock, DrafterPlan
+from eyrie.models.drafters.mtp_head import MtpHeadPlan
 from eyrie.models.errors import CheckpointError
 from eyrie.models.kv_cache import AttentionRange, make_pool
 from eyrie.models.kv_layout import KVLayout
@@ -25,16 +26,30 @@ from eyrie.models.layers.norm import Norm, RMSNorm, identity
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import SupportsMultiModalEmbeddings
 from eyrie.models.sampling import SamplingTensors
-from eyrie.models.spec import DecoderSpec, MtpSpec
+from eyrie.models.spec import DecoderSpec, MtpHeadSpec, MtpSpec
 from eyrie.models.target import Target
 
 _DEFAULT_MODULES = 3  # each one runs on every token, whether or not a step wants its draft
 
 
-def find_mtp(target: Target) -> MtpSpec | None:
+def find_mtp(target: Target) -> MtpSpec | MtpHeadSpec | None:
     """A fine-tuned or converted checkpoint often has the modules in its config, but not stored."""
     spec = target.spec.mtp
     return spec if spec and any(name.startswith(spec.body) for name in target.tensors()) else None
+
+
+def read_mtp(target: Target, num_drafts: int | None) -> DrafterPlan:
+    """The target's own drafter, of either kind."""
+    if (spec := find_mtp(target)) is None:
+        raise CheckpointError(f"{target.checkpoint.name} has no MTP modules that Eyrie supports")
+    if isinstance(spec, MtpHeadSpec):
+        return MtpHeadPlan(target, spec)
+    if num_drafts and num_drafts > len(spec.layers):
+        raise CheckpointError(
+            f"--num-speculative-tokens is {num_drafts}, but {target.checkpoint.name} has "
+            f"{len(spec.layers)} MTP modules, and each makes one draft"
+        )
+    return MtpPlan(target, replace(spec, layers=spec.layers[: num_drafts or _DEFAULT_MODULES]))
 
 
 @dataclass(frozen=True)
@@ -45,19 +60,6 @@ class MtpPlan:
     spec: MtpSpec
     name = "mtp"
     min_draft_slots = 0
-
-    @classmethod
-    def read(cls, target: Target, num_modules: int | None) -> "MtpPlan":
-        if (spec := find_mtp(target)) is None:
-            raise CheckpointError(
-                f"{target.checkpoint.name} has no MTP modules that Eyrie supports"
-            )
-        if num_modules and num_modules > len(spec.layers):
-            raise CheckpointError(
-                f"--num-speculative-tokens is {num_modules}, but {target.checkpoint.name} has "
-                f"{len(spec.layers)} MTP modules, and each makes one draft"
-            )
-        return cls(target, replace(spec, layers=spec.layers[: num_modules or _DEFAULT_MODULES]))
 
     @property
     def decoder(self) -> DecoderSpec:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from eyrie.models.backends.interface import Backend
-from eyrie.models.drafters.chain import TARGET_NORM, target_ids
+from eyrie.models.drafters.chain import MAX_ADAPTIVE_DRAFTS, TARGET_NORM, target_ids
 from eyrie.models.drafters.dflash import DFlashSpec
 from eyrie.models.drafters.formats import (
     flat_eagle,
@@ -37,7 +37,6 @@ from eyrie.models.target import Target
 
 BUNDLED = Path(__file__).parent / "bundled"
 _RENAMES = ((r"^model\.", ""), (r"^midlayer\.", "layers.0."))
-_MAX_ADAPTIVE_DRAFTS = 7  # unless the drafter's config asks for more
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class CheckpointPlan:
     def max_draft_length(self) -> int:
         if isinstance(spec := self.drafter_config.spec, DFlashSpec):
             return spec.num_drafts
-        return max(_MAX_ADAPTIVE_DRAFTS, self.num_speculative_tokens)
+        return max(MAX_ADAPTIVE_DRAFTS, self.num_speculative_tokens)
 
     def load(self, backend: Backend, num_pages: int, page_size: int) -> Drafter:
         weights = self.weights(backend)

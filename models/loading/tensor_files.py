@@ -75,6 +75,19 @@ class TensorFiles(Mapping[str, Tensor]):
         if entry := self._entries.get(first) or self._entries.get(second):
             self._entries = {first: entry, second: entry} | self._entries
 
+    def add_one(self, pattern: str) -> None:
+        """Add one, in float32, to each tensor whose name matches, whenever it is read."""
+
+        def shifted(entry: _Entry) -> _Entry:
+            return entry._replace(dtype=torch.float32, read=lambda: entry.read().float() + 1)
+
+        for name in filter(re.compile(pattern).fullmatch, self):
+            if isinstance(entry := self._entries[name], _Entry):
+                self._entries[name] = shifted(entry)
+
+    def renamed(self, renames: Renames) -> "TensorFiles":
+        return TensorFiles([self._entries], renames)
+
     def meta_tensors(self) -> dict[str, Tensor]:
         """Tensors with shapes and types but no data.
 

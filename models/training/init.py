@@ -29,7 +29,8 @@ class DraftInit:
     def from_scratch(cls, target: Target, recipe: Recipe, vocabulary: Tensor) -> Self:
         """One layer of the target's shape, between the target's embeddings and its head."""
         spec, names, target_tensors = target.spec, target.spec.names, target.tensors()
-        heads, latent_size = spec.caches[-1].heads, spec.caches[-1].latent_size
+        cache = next(cache for cache in reversed(spec.caches) if not cache.state)
+        heads, latent_size = cache.heads, cache.latent_size
         heads = heads._replace(head_dim=heads.head_dim - latent_size)  # a latent is too wide a head
         config = Eagle3Config(
             speculators_config=_speculators_config(target),

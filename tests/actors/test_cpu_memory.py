@@ -88,3 +88,32 @@ def test_flags_override_the_sizes_and_a_context_that_cannot_fit_is_refused(qwen)
     assert fit(qwen, 24 * GB, 21 * GB, max_model_len=65_536).max_model_len == 65_536
     with pytest.raises(StartupError, match=r"--max-model-len 98304 needs 27\.00 GiB"):
         fit(qwen, 24 * GB, 21 * GB, max_model_len=98_304)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hybrid")
+    (folder / "config.json").write_text(json.dumps(published.QWEN3_5_27B))
+    return folder
+
+
+def pages_and_states_bytes(plan):
+    config = plan.scheduler_config
+    return (
+        config.num_pages * plan.page_bytes(plan.addresses),
+        config.num_states * plan.state_bytes(plan.addresses),
+    )
+
+
+@pytest.mark.parametrize("flags", [{}, {"kv_cache_memory_bytes": 8 * GB}], ids=str)
+def test_recurrent_states_get_half_of_the_cache(hybrid, flags):
+    pages, states = pages_and_states_bytes(fit(hybrid, 24 * GB, 21 * GB, drafter="none", **flags))
+    assert 0.45 < states / (pages + states) < 0.6
+    assert pages + states <= flags.get("kv_cache_memory_bytes", 18 * GB)
+
+
+def test_states_give_way_to_a_context_that_was_asked_for_and_stop_at_four_for_a_request(hybrid):
+    fitted = fit(hybrid, 24 * GB, 21 * GB, drafter="none", max_model_len=120_000)
+    assert fitted.max_model_len == 120_000 and sum(pages_and_states_bytes(fitted)) < 18 * GB
+    roomy = fit(hybrid, 500 * GB, 480 * GB, drafter="none", max_num_seqs=10)
+    assert (roomy.scheduler_config.num_states, roomy.max_model_len) == (40, 262_144)

@@ -101,7 +101,7 @@ def received(history, address, kind):
 @pytest.fixture(params=["padded", "unpadded"])
 def is_padded(request, monkeypatch):
     if request.param == "unpadded":
-        monkeypatch.setattr(cuda_graphs, "_MAX_PAGES", -1)  # every batch is too large for a graph
+        monkeypatch.setattr(cuda_graphs, "_fits_a_buffer", lambda access: False)
     return request.param == "padded"
 
 

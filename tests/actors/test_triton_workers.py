@@ -5,8 +5,8 @@ import torch
 
 from tests.kit import tiny
 from tests.kit.dflash import PlainDFlash
-from tests.kit.families import VISION, WRITERS, write_inkling
-from tests.kit.mtp import PlainMtp
+from tests.kit.families import QWEN3_5, VISION, WRITERS, write_inkling, write_qwen3_5
+from tests.kit.mtp import PlainMtp, PlainMtpHead
 from tests.kit.oracle import PlainEagle3, assert_same, oracle_for
 from tests.kit.rig import Rig, Scripted, output
 from tests.kit.tiny import WIDE
@@ -96,3 +96,19 @@ def test_mtp_drafts_of_a_batch(tmp_path):
             plain.draft(oracle, p, output(r), 3) for p, r in zip(prompts, requests, strict=True)
         ]
         assert_same(torch.stack(rig.draft_logits[-3:], 1).cpu(), torch.stack(expected))
+
+
+def test_recurrent_states_after_an_accepted_draft_and_the_mtp_head(tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    model = write_qwen3_5(tmp_path, "qwen3_5_text", QWEN3_5 | layers | heads)
+    rig = Rig(model, None, [1], device_config=GRAPHED, num_speculative_tokens=2)
+    oracle, request = oracle_for(model), rig.add("A")
+    answer = oracle.greedy(("A",), 4)[0]
+    for drafts in [answer[1], answer[2] ^ 1], [answer[3] ^ 1], []:
+        rig.step()
+        request.drafts = drafts
+    assert output(request) == answer
+    assert_same(rig.logits[-1][0].cpu(), oracle.forward(("A",), answer[:-1])[0][-1])
+    expected = PlainMtpHead(oracle).draft(("A",), answer, 2)
+    assert_same(torch.cat(rig.draft_logits[-2:]).cpu(), expected)

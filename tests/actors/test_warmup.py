@@ -91,6 +91,19 @@ def test_workers_on_a_gpu_share_its_budget_and_the_fullest_sets_the_pool(vision_
     assert fit(100 * first + 8192, 10 * last) == (10, 160 - 7)  # room for the longest draft
 
 
+@pytest.mark.parametrize("asked", [None, 2**20])
+def test_pages_and_recurrent_states_share_each_gpu(model_of, asked):
+    """The first stage has no pages."""
+    values = {"stage_layers": "3,5", "gpu_memory_utilization": 1, "kv_cache_memory_bytes": asked}
+    plan, settings = on_gpus(model_of("qwen3_5_text"), 2, **values)
+    assert plan.scheduler_config.num_states == 1, "for the warm-up"
+    gpus = [GpuMemory(gpu, 2**30, 2**30 - 2**20) for gpu in plan.gpus]
+    config = plan.fit_to_gpus(gpus, settings).scheduler_config
+    states_bytes = config.num_states * plan.state_bytes(plan.gpus[1])
+    assert 0.48 < states_bytes / 2**20 <= 0.5
+    assert config.num_pages == (2**20 - states_bytes) // plan.page_bytes(plan.gpus[1])
+
+
 @pytest.mark.parametrize("family", ["idefics3", "llama4", "qwen3_vl_moe", "mistral3"])
 def test_weights_are_counted_before_they_are_loaded(model_of, family):
     plan, _ = on_gpus(model_of(family), 1)

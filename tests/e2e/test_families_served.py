@@ -61,8 +61,9 @@ def test_a_family_answers_as_transformers_does(model_of, drafter, tmp_path, fami
     assert log.count("takes no image embeddings") == is_blind
 
 
-def test_inkling_drafts_with_its_own_modules_by_default(model_of, tmp_path):
-    model, parts = model_of("inkling_mm_model"), ("A", WIDE, TALL, "?")
+@pytest.mark.parametrize("family", ["inkling_mm_model", "qwen3_5"])
+def test_a_target_drafts_with_its_own_mtp_by_default(model_of, tmp_path, family):
+    model, parts = model_of(family), ("A", WIDE, TALL, "?")
     workers, log = assert_serves(tmp_path, str(model), model, parts, "--stage-layers", "2,3,3")
     assert [worker["role"] for worker in workers] == ["encoder", *["stage"] * 3, "drafter"]
     assert "takes no image embeddings" not in log

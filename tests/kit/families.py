@@ -5,7 +5,8 @@ from functools import partial
 import torch
 import transformers
 
-from tests.kit.mtp import PlainMtp
+from tests.kit.mtp import PlainMtp, PlainMtpHead
+from tests.kit.oracle import oracle_for
 from tests.kit.tiny import (
     EOS,
     IMAGE,
@@ -81,6 +82,22 @@ INKLING = {
     "route_scale": 2.0,
     "logits_mup_width_multiplier": 1.5,
 }
+QWEN3_5 = {
+    "head_dim": 20,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 50.0,
+        "partial_rotary_factor": 0.4,
+        "mrope_section": [2, 1, 1],
+    },
+}
+QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 24}
+# YaRN scales only the part of a head that rotates.
+PARTIAL_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 NUM_MTP_MODULES = 5
 TOWER = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 4, "num_attention_heads": 2}
 
@@ -178,6 +195,15 @@ def write_qwen_vl(folder, model_type, text=None, tied=False, **saving):
     return _write(folder, config, processor, **saving)
 
 
+def write_qwen3_5(folder, model_type="qwen3_5", text=QWEN3_5, **options):
+    if model_type.endswith("_text"):
+        write_text_model(folder, model_type, **text, **options)
+    else:
+        write_qwen_vl(folder, model_type, text, **options)
+    PlainMtpHead(oracle_for(folder)).write(folder)
+    return folder
+
+
 def write_llama4(folder):
     adapter = {"projector_input_dim": 20, "projector_output_dim": 20, "vision_output_dim": 20}
     config = transformers.Llama4Config(
@@ -234,6 +260,13 @@ TEXT = {
     "mistral4": _text("mistral4", **MISTRAL4),
     "qwen2": _text("qwen2", **LATE_WINDOW, dtype=torch.bfloat16),
     "qwen3": _text("qwen3", **LATE_WINDOW),
+    "qwen3_5_moe_text": partial(write_qwen3_5, model_type="qwen3_5_moe_text", text=QWEN3_5_MOE),
+    "qwen3_5_text": partial(
+        write_qwen3_5,
+        model_type="qwen3_5_text",
+        text=QWEN3_5
+        | {"attention_bias": True, "rope_parameters": QWEN3_5["rope_parameters"] | PARTIAL_YARN},
+    ),
     "qwen3_moe": _text("qwen3_moe", **EXPERTS, norm_topk_prob=True, mlp_only_layers=[2]),
 }
 VISION = {
@@ -246,8 +279,12 @@ VISION = {
         write_pixtral, text=MISTRAL4 | {"model_type": "mistral4", "n_shared_experts": 1}
     ),
     "qwen2_5_vl": partial(write_qwen_vl, model_type="qwen2_5_vl"),
+    "qwen3_5": write_qwen3_5,
+    "qwen3_5_moe": partial(write_qwen3_5, model_type="qwen3_5_moe", text=QWEN3_5_MOE),
     "qwen3_vl": partial(write_qwen_vl, model_type="qwen3_vl"),
     "qwen3_vl_moe": partial(write_qwen_vl, model_type="qwen3_vl_moe", text=EXPERTS),
     "smolvlm": write_smolvlm,
 }
 WRITERS = TEXT | VISION
+# A test's case with one of these as its `family` is slow. Their own tests check how they differ.
+SLOW_FAMILIES = ("qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text")

@@ -1,4 +1,4 @@
-"""Inkling's MTP modules: random ones under their published names, and transformers' arithmetic."""
+"""MTP modules and heads: random ones under their published names, and transformers' arithmetic."""
 
 import torch
 from safetensors.torch import save_file
@@ -6,6 +6,13 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import MtpModel
 
 OWN_NAMES = {"enorm": "embed_norm", "hnorm": "hidden_norm", "eh_proj": "input_proj"}
+HEAD_NAMES = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "post_norm": "norm",
+}
+EXPERTS = "mtp.layers.0.mlp.experts"
 
 
 def published_tensors(model, mtp):
@@ -53,3 +60,57 @@ class PlainMtp:
             steps.append(self.mtp._project_to_logits(states[0, -1:]))
             embeddings = torch.cat([embeddings, embed(steps[-1].argmax(-1))])
         return oracle.padded(torch.cat(steps))
+
+
+def make_mtp_head(model):
+    """Qwen3.5's config does not have the keys that transformers builds it from."""
+    text = model.config.get_text_config()
+    text.num_mtp_layers, text.mtp_layer_types = 1, ["full_attention"]
+    return MtpModel(model, 1)
+
+
+def published_head_tensors(mtp):
+    """Its experts are stored one by one, as in Qwen3.5-35B-A3B, whose own are stacked."""
+    (module,) = mtp.layers
+    tensors = module.mtp_block.state_dict(prefix="mtp.layers.0.")
+    for theirs, name in HEAD_NAMES.items():
+        tensors[f"mtp.{name}.weight"] = getattr(module, theirs).weight.data
+    if f"{EXPERTS}.down_proj" in tensors:
+        gates, ups = tensors.pop(f"{EXPERTS}.gate_up_proj").chunk(2, 1)
+        stacks = {"gate": gates, "up": ups, "down": tensors.pop(f"{EXPERTS}.down_proj")}
+        for part, stack in stacks.items():
+            tensors |= {f"{EXPERTS}.{n}.{part}_proj.weight": m.clone() for n, m in enumerate(stack)}
+    return tensors
+
+
+class PlainMtpHead:
+    """Qwen3.5's head. It recomputes the whole sequence for every draft."""
+
+    def __init__(self, oracle):
+        self.oracle, self.mtp = oracle, make_mtp_head(oracle.model)
+        torch.manual_seed(3)
+        for parameter in self.mtp.layers.parameters():
+            parameter.data = 0.15 * torch.randn(parameter.shape)
+
+    def write(self, folder):
+        save_file(published_head_tensors(self.mtp), folder / "mtp.safetensors")
+
+    @torch.no_grad()
+    def draft(self, parts, answer, count):
+        """Logits for `count` drafts. As in vLLM, a state keeps its token's rotary position."""
+        decoder, given = self.oracle.decoder, []
+        hook = decoder.rotary_emb.register_forward_pre_hook(lambda _, both: given.append(both[1]))
+        _, hidden_states = self.oracle.forward(parts, answer)
+        hook.remove()
+        positions = given[0].expand(3, 1, -1)[..., :-1]
+        states, embeddings = decoder.norm(hidden_states[-1])[None, :-1], hidden_states[0][None, 1:]
+        steps = []
+        for _ in range(count):
+            state = self.mtp.forward_layer(0, states, positions, None, inputs_embeds=embeddings)
+            steps.append(self.mtp.shared_head(state[0, -1:]))
+            states = torch.cat([states, state[:, -1:]], 1)
+            embeddings = torch.cat(
+                [embeddings, decoder.embed_tokens(steps[-1].argmax(-1))[None]], 1
+            )
+            positions = torch.cat([positions, positions[..., -1:] + 1], -1)
+        return torch.cat(steps)

@@ -175,3 +175,62 @@ INKLING_SMALL = INKLING | {
         "intermediate_size": 2048,
     }
 }
+
+
+def _qwen3_5(model_type, tower, **text):
+    rope = {"rope_type": "default", "rope_theta": 10000000, "partial_rotary_factor": 0.25}
+    shared = {
+        "model_type": f"{model_type}_text",
+        "vocab_size": 248320,
+        "eos_token_id": 248044,
+        "max_position_embeddings": 262144,
+        "full_attention_interval": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "mtp_num_hidden_layers": 1,
+        "mtp_use_dedicated_embeddings": False,
+        "rope_parameters": rope | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+    }
+    tower |= {"model_type": model_type, "deepstack_visual_indexes": []}
+    return {
+        "model_type": model_type,
+        "tie_word_embeddings": text.get("tie_word_embeddings", False),
+        "text_config": shared | text,
+        "vision_config": tower | {"out_hidden_size": text["hidden_size"]},
+    }
+
+
+QWEN3_5_0_8B = _qwen3_5(
+    "qwen3_5",
+    {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12},
+    hidden_size=1024,
+    intermediate_size=3584,
+    num_hidden_layers=24,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    linear_num_value_heads=16,
+    tie_word_embeddings=True,
+)
+QWEN3_5_27B = _qwen3_5(
+    "qwen3_5",
+    {},
+    hidden_size=5120,
+    intermediate_size=17408,
+    num_hidden_layers=64,
+    num_attention_heads=24,
+    num_key_value_heads=4,
+    linear_num_value_heads=48,
+)
+QWEN3_5_35B_A3B = _qwen3_5(
+    "qwen3_5_moe",
+    {},
+    hidden_size=2048,
+    num_hidden_layers=40,
+    num_attention_heads=16,
+    num_key_value_heads=2,
+    linear_num_value_heads=32,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+)

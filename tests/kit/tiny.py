@@ -118,6 +118,9 @@ def roughen(model):
             parameter.data += 0.1 * torch.randn_like(parameter)
         else:
             parameter.data.normal_(std=0.15)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # a fresh state forgets at once, which would hide a wrong one
+            parameter.data.uniform_(-4, -2)
     for name, buffer in model.named_buffers():
         if name.endswith("bias"):
             buffer.normal_(std=0.15)

@@ -86,12 +86,15 @@ def test_any_chunk_size_gives_the_same_logits_aux_hidden_states_and_draft_logits
 @pytest.mark.parametrize("cuts", [*map(slow, CUTS[:-1]), CUTS[-1]], ids=str)
 def test_greedy_text_with_a_text_only_drafter_cold_and_cached(model, prompts, drafter, cuts):
     rig = Rig(model, drafter, cuts)
+    most_computed = 7 if rig.scheduler.config.num_states else 4  # a state may be a page earlier
     for is_cached in False, True:
         for parts in prompts:
             request = rig.add(*parts, max_tokens=16)
             rig.run()
             oracle_for(model).assert_greedy(parts, 16, output(request))
-            assert (request.num_prompt_tokens - request.num_cached_tokens <= 4) == is_cached
+            assert (
+                request.num_prompt_tokens - request.num_cached_tokens <= most_computed
+            ) == is_cached
     assert rig.stats.draft_tokens > 0
 
 
@@ -122,11 +125,13 @@ def test_a_mixed_batch_gives_each_request_its_own_text(model, prompts, drafter):
 def test_a_prefix_hit_that_ends_inside_an_image(model, prompts, drafter, number):
     oracle, parts = oracle_for(model), prompts[1]
     rig = Rig(model, drafter, [1, 2], max_num_batched_tokens=4)
-    first = rig.add(*parts)
-    positions = first.images[number].positions
-    while first.num_scheduled < positions[2]:
-        rig.step()
-    rig.scheduler.finish(first)
+    # A recurrent state is stored where a prompt has left an earlier one's pages.
+    for _ in range(2 if rig.scheduler.config.num_states else 1):
+        first = rig.add(*parts)
+        positions = first.images[number].positions
+        while first.num_scheduled < positions[2]:
+            rig.step()
+        rig.scheduler.finish(first)
     rig.blocks.clear()
     second = rig.add(*parts, max_tokens=16)
     rig.run()

@@ -19,7 +19,7 @@ from eyrie.models.loading import tensor_files
 from eyrie.models.loading.weights import Weights
 from tests.kit import published
 from tests.kit.dflash import dflash_modules
-from tests.kit.mtp import published_tensors
+from tests.kit.mtp import make_mtp_head, published_head_tensors, published_tensors
 
 
 def write_config(folder, config):
@@ -127,6 +127,28 @@ def test_a_dflash_drafter_and_what_it_borrows(tmp_path, monkeypatch, name, num_d
     assert plan.scheduler_config.num_speculative_tokens == num_drafts
     num_weights = 1.049e9 + 4096 * (151936 + (size or 151936))
     assert plan.footprints[DRAFTER].num_weights == pytest.approx(num_weights, 0.001)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "state_mib"),
+    [("QWEN3_5_0_8B", 0.9, 18), ("QWEN3_5_27B", 27.4, 144), ("QWEN3_5_35B_A3B", 35.1, 60)],
+)
+def test_qwen3_5s_tensors_and_those_of_its_head(tmp_path, monkeypatch, name, billions, state_mib):
+    folder = write_config(tmp_path, getattr(published, name))
+    model = meta_model(folder)
+    with torch.device("meta"):
+        saved, head = model.state_dict(), published_head_tensors(make_mtp_head(model))
+    assert round(sum(tensor.numel() for tensor in model.parameters()) / 1e9, 1) == billions
+
+    reads = store_without_data(saved | head, tmp_path, monkeypatch)
+    plan = PipelinePlan.build(Settings(model=folder, pipeline_parallel_size=4), num_gpus=4)
+    assert reads_of_the_target(plan, reads) == dict.fromkeys(saved, 1)
+    reads.clear()
+    plan.drafter.load(META, num_pages=1, page_size=1)
+    borrowed = [f"model.language_model.{part}.weight" for part in ("embed_tokens", "norm")]
+    assert reads == {*head, *borrowed, "lm_head.weight"}
+    assert 1 < plan.state_bytes(plan.addresses) / (state_mib << 20) < 1.25, "drafts add little"
+    assert plan.max_model_len == 262_144
 
 
 def test_a_qwen3_drafter_is_refused_on_qwen2_5_before_any_weights_are_needed(tmp_path):

@@ -168,11 +168,13 @@ def _for_recording(plan: PipelinePlan, recorder: Recorder) -> PipelinePlan:
     )
     # Finished requests would fill a cache of any size, so it is only as large as running ones need.
     num_slots = max(num_seqs * _TYPICAL_LENGTH, spec.max_positions)
-    num_slots = min(num_slots, device_config.memory().total_bytes // 6 // token_bytes)
+    budget = device_config.memory().total_bytes // 6
+    num_slots = min(num_slots, budget // token_bytes)
     num_pages = num_slots // scheduler_config.page_size * len(recording.kv_layout.group_ranges)
     scheduler_config = replace(
         scheduler_config,
         num_pages=num_pages,
+        num_states=recording.count_states({tuple(recording.addresses): 2 * budget}, None),
         max_num_seqs=num_seqs,
         max_num_batched_tokens=num_tokens,
     )

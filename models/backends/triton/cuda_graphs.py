@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eyrie.models.attention import CacheAccess
 from eyrie.models.backends.interface import Access, ForwardPass
 from eyrie.models.backends.triton.attention import (
     TritonAttentionMetadata,
@@ -25,6 +24,7 @@ from eyrie.models.device import PADDED_SIZES, DeviceConfig
 from eyrie.models.recurrence import StateAccess, count_rows, pack_spans
 
 _MAX_PAGES = 2**16  # a batch with more pages is slow enough to hide its kernel launches
+_MAX_REPLAYED = 1024  # likewise, of drafts in recurrent layers
 _Run = Callable[[], Sequence[Tensor]]
 _Metadata = TritonAttentionMetadata | TritonStateMetadata
 
@@ -44,9 +44,7 @@ class TritonRunner:
     def __call__(self, accesses: Sequence[Access], *inputs: Tensor) -> Sequence[Tensor]:
         count = len(inputs[0])
         size = next((size for size in self._sizes if size >= count), None)
-        paged = (each for each in accesses if isinstance(each, CacheAccess))
-        num_pages = max((sum(len(s.pages) for s in each.spans) for each in paged), default=0)
-        if size is None or num_pages > _MAX_PAGES:
+        if size is None or not all(map(_fits_a_buffer, accesses)):
             return self._forward([self._upload(access, count) for access in accesses], *inputs)
         if (key := (size, len(accesses))) not in self._graphs:
             self._graphs[key] = _CapturedGraph(
@@ -62,6 +60,12 @@ class TritonRunner:
         return TritonAttentionMetadata(access.kv, packed, size)
 
 
+def _fits_a_buffer(access: Access) -> bool:
+    if isinstance(access, StateAccess):
+        return sum(span.num_replayed for span in access.spans) <= _MAX_REPLAYED
+    return sum(len(span.pages) for span in access.spans) <= _MAX_PAGES
+
+
 def _pack(access: Access, size: int) -> np.ndarray:
     if isinstance(access, StateAccess):
         return pack_spans(*access, size)
@@ -73,7 +77,7 @@ def _make_buffer(access: Access, size: int, device: torch.device) -> tuple[Tenso
     zeros = partial(torch.zeros, dtype=torch.int32, device=device)
     if isinstance(access, StateAccess):
         buffer = zeros(max_packed_length(access.pool, size))
-        num_rows = size * (1 + access.pool.max_drafts)
+        num_rows = size + min(size * access.pool.max_drafts, _MAX_REPLAYED)
         return buffer, TritonStateMetadata(access.pool, buffer, size, num_rows)
     buffer = zeros(metadata_length(access.kv, size, _MAX_PAGES))
     return buffer, TritonAttentionMetadata(access.kv, buffer, size)

@@ -38,6 +38,8 @@ DETAIL = {
     "mistral3": _PIXTRAL,
     "mistral3_latent": _PIXTRAL,
     "qwen2_5_vl": _QWEN,
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": _QWEN,
     "qwen3_vl": _QWEN,
     "qwen3_vl_moe": _QWEN,
     "smolvlm": ({}, {"do_image_splitting": False}),

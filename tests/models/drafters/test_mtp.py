@@ -10,7 +10,7 @@ from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
 from eyrie.models.device import DeviceConfig
-from eyrie.models.drafters.mtp import MtpDrafter, MtpPlan
+from eyrie.models.drafters.mtp import MtpDrafter, read_mtp
 from eyrie.models.errors import CheckpointError
 from tests.kit.families import NUM_MTP_MODULES, write_inkling
 from tests.kit.mtp import PlainMtp
@@ -28,7 +28,7 @@ def model(model_of):
 
 
 def rig_for(model, num_modules=NUM_MTP_MODULES, cuts=(), **changes):
-    return Rig(model, MtpPlan.read(make_plan(model)[0].target, num_modules), cuts, **changes)
+    return Rig(model, read_mtp(make_plan(model)[0].target, num_modules), cuts, **changes)
 
 
 def expected_drafts(model, parts, answer, count=NUM_MTP_MODULES, **options):
