@@ -9,15 +9,18 @@ from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.engine_messages import AbortRequest, AddRequests, Failure, RequestOutput
 from eyrie.cluster.errors import EyrieError
 
-# Serve spends a millisecond or more on each chunk of a stream. So tokens gather between chunks, and
-# for longer when more streams are open. A request's first text and its last token never wait.
-_MIN_INTERVAL_S, _INTERVAL_PER_STREAM_S, _MAX_INTERVAL_S = 0.05, 0.004, 0.25
+# Serve spends a millisecond or more on each chunk. So a stream's tokens gather between chunks, for
+# a time in proportion to the number of other streams. The first text and last token never wait.
+_INTERVAL_PER_STREAM_S, _MAX_INTERVAL_S = 0.008, 0.25
 
 
 class CoordinatorClient:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._collectors: dict[str, _OutputCollector] = {}  # by the id of each unfinished request
+        # Those that have had tokens, by whether they stream. A whole reply costs Serve one chunk,
+        # so it delays no stream. Whole replies gather among themselves, to spare the event loop.
+        self._decoding: dict[bool, set[_OutputCollector]] = {True: set(), False: set()}
         coordinator.on_outputs = self._receive
 
     @property
@@ -25,7 +28,10 @@ class CoordinatorClient:
         return len(self._collectors)
 
     async def generate(
-        self, message: AddRequests, has_text: Callable[[str], bool] = lambda request_id: True
+        self,
+        message: AddRequests,
+        has_text: Callable[[str], bool] = lambda request_id: True,
+        is_streamed: bool = True,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Add the requests, and yield their outputs. Closing the generator aborts them.
 
@@ -34,10 +40,18 @@ class CoordinatorClient:
         request_ids = [request.id for request in message.requests]
         collector, num_left = _OutputCollector(request_ids), len(request_ids)
         self._collectors |= dict.fromkeys(request_ids, collector)
+        peers = self._decoding[is_streamed]
+
+        def interval_s() -> float:
+            num_others = len(peers) - (collector in peers)
+            return min(num_others * _INTERVAL_PER_STREAM_S, _MAX_INTERVAL_S)
+
         try:
             self._coordinator.send(message)
             while num_left:
-                for output in await collector.take(self._interval_s):
+                for output in await collector.take(interval_s):
+                    if output.token_ids:
+                        peers.add(collector)
                     if output.token_ids or output.scheduled:
                         yield output
                     if output.failure:
@@ -46,6 +60,7 @@ class CoordinatorClient:
                         collector.urgent_ids.discard(output.request_id)
                     num_left -= output.is_last
         finally:
+            peers.discard(collector)
             for request_id in reversed(request_ids):  # or aborting one would start the next
                 self.abort(request_id)
 
@@ -55,10 +70,6 @@ class CoordinatorClient:
             self._coordinator.send(AbortRequest(request_id))
             if error:
                 collector.put(RequestOutput(request_id, failure=Failure.of(error)))
-
-    def _interval_s(self) -> float:
-        num_streams = min(self.num_unfinished, self._coordinator.config.max_num_seqs)
-        return min(_MIN_INTERVAL_S + num_streams * _INTERVAL_PER_STREAM_S, _MAX_INTERVAL_S)
 
     def _receive(self, outputs: list[RequestOutput]) -> None:
         for output in outputs:
@@ -88,7 +99,8 @@ class _OutputCollector:
         self._is_ready.clear()
         if self._interval:
             self._interval.cancel()
-        self._interval = asyncio.get_running_loop().call_later(interval_s(), self._end_interval)
+        loop, seconds = asyncio.get_running_loop(), interval_s()
+        self._interval = loop.call_later(seconds, self._end_interval) if seconds else None
         outputs, self._outputs = self._outputs, {}
         return list(map(_merge, outputs.values()))
 

@@ -58,7 +58,9 @@ class Engine:
             self._timing_out(processor),
         ):
             async with aclosing(
-                self._client.generate(processor.message, processor.has_events)
+                self._client.generate(
+                    processor.message, processor.has_events, processor.is_streamed
+                )
             ) as outputs:
                 async for output in outputs:
                     stats.record_waits(output)

@@ -41,6 +41,7 @@ class OutputProcessor:
         stats: RequestStats,
     ) -> None:
         self.params, self.message, self.stats = request.params, processed.message, stats
+        self.is_streamed = request.is_streamed
         self._inputs, constraints = inputs, processed.constraints
         self._choices: dict[str, _Choice] = {}
         includes_stop = self.params.include_stop_str_in_output

@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -14,11 +15,11 @@ from tests.kit.simulation import make_request
 LIMITS = SchedulerConfig(64, 4, 0, max_num_seqs=8, max_num_batched_tokens=4)
 
 
-async def generate(coordinator, request, *has_text):
+async def generate(coordinator, request, *has_text, **options):
     """Requests of one coordinator share a client, as they do in the front end."""
     coordinator.client = getattr(coordinator, "client", None) or CoordinatorClient(coordinator)
     message = AddRequests([NewRequest(request.id, request.token_ids, request.max_tokens)])
-    async for output in coordinator.client.generate(message, *has_text):
+    async for output in coordinator.client.generate(message, *has_text, **options):
         if output.token_ids:
             yield output
 
@@ -71,31 +72,66 @@ class InstantPipeline:
         return await self._results.get()
 
 
-@pytest.mark.parametrize("num_streams", [1, 32, 128])
-def test_tokens_gather_but_the_first_and_last_never_wait(monkeypatch, num_streams):
+@pytest.fixture
+def endless_intervals(monkeypatch):
     monkeypatch.setattr("eyrie.deploy.engine.coordinator_client._INTERVAL_PER_STREAM_S", 100)
     monkeypatch.setattr("eyrie.deploy.engine.coordinator_client._MAX_INTERVAL_S", 100)
 
-    async def read(coordinator, first_token):
-        outputs = generate(coordinator, make_request(first_token, max_tokens=6))
+
+class PacedPipeline(InstantPipeline):
+    """A step lasts until every reader has had its turn."""
+
+    async def receive(self):
+        for _ in range(8):
+            await asyncio.sleep(0)
+        return await super().receive()
+
+
+def chunk_sizes(are_streamed, config=LIMITS):
+    async def read(coordinator, first_token, is_streamed):
+        request = make_request(first_token, max_tokens=12)
+        outputs = generate(coordinator, request, is_streamed=is_streamed)
         return [len(output.token_ids) async for output in outputs]
 
     async def run():
-        coordinator = Coordinator(InstantPipeline(), LIMITS)
+        coordinator = Coordinator(PacedPipeline(), config)
         async with asyncio.timeout(30):
-            return await asyncio.gather(*(read(coordinator, n) for n in range(num_streams)))
+            return await asyncio.gather(*(read(coordinator, *r) for r in enumerate(are_streamed)))
 
-    assert asyncio.run(run()) == [[1, 5]] * num_streams
+    return asyncio.run(run())
 
 
-def test_no_token_waits_until_there_is_text(monkeypatch):
-    monkeypatch.setattr("eyrie.deploy.engine.coordinator_client._MIN_INTERVAL_S", 100)
-    monkeypatch.setattr("eyrie.deploy.engine.coordinator_client._MAX_INTERVAL_S", 100)
+@pytest.mark.parametrize("num_whole_replies", [0, 3])
+def test_a_lone_stream_gets_each_steps_tokens(endless_intervals, num_whole_replies):
+    assert chunk_sizes([True] + [False] * num_whole_replies)[0] == [1] * 12
 
+
+def test_queued_and_finished_streams_delay_nobody(endless_intervals):
+    assert chunk_sizes([True] * 3, replace(LIMITS, max_num_seqs=1)) == [[1] * 12] * 3
+
+
+@pytest.mark.parametrize("is_streamed", [True, False])
+@pytest.mark.parametrize("count", [2, 32])
+def test_tokens_of_many_gather_but_the_first_and_last_never_wait(
+    endless_intervals, count, is_streamed
+):
+    for sizes in chunk_sizes([is_streamed] * count):
+        assert (sizes[0], sum(sizes)) == (1, 12) and len(sizes) <= 4
+
+
+def with_another_stream(coordinator):
+    coordinator.client = CoordinatorClient(coordinator)
+    coordinator.client._decoding[True].add(None)
+    return coordinator
+
+
+def test_no_token_waits_until_there_is_text(endless_intervals):
     async def run():
         sizes, request = [], make_request(0, max_tokens=30)
         outputs = generate(
-            Coordinator(InstantPipeline(), LIMITS), request, lambda _: len(sizes) > 2
+            with_another_stream(Coordinator(InstantPipeline(), LIMITS)),
+            request,
+            lambda _: len(sizes) > 2,
         )
         async for output in outputs:
             sizes.append(len(output.token_ids))
@@ -108,7 +144,7 @@ def test_tokens_that_gathered_are_sent_even_if_no_more_come():
     async def run():
         pipeline = InstantPipeline()
         send, pipeline.send = pipeline.send, lambda batch: batch.id < 3 and send(batch)
-        coordinator = Coordinator(pipeline, LIMITS)
+        coordinator = with_another_stream(Coordinator(pipeline, LIMITS))
         coordinator.scheduler.add(make_request(1, max_tokens=9))
         outputs = generate(coordinator, make_request(0, max_tokens=9))
         async with asyncio.timeout(30):
