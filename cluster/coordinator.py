@@ -57,6 +57,7 @@ class CoordinatorStatus:
     kv_cache_usage: float
     encoder_cache_bytes: int
     encoder_cache_pins: int
+    speculation_speedup: float | None  # an estimate; None if the draft length is fixed
 
 
 class Coordinator:
@@ -124,6 +125,7 @@ class Coordinator:
             scheduler.kv_cache.num_held / self.config.num_pages,
             scheduler.encoder_cache.num_bytes,
             scheduler.encoder_cache.num_pins,
+            controller.speedup if (controller := scheduler.draft_length_controller) else None,
         )
 
     def close(self) -> None:

@@ -82,6 +82,7 @@ class DraftLengthController:
         self._cost_ratios: dict[int, list[_CostRatio]] = {}
         self._latest: dict[int, _Step] = {}  # by the number of requests
         self._num_steps = 0
+        self.speedup = 1.0  # over no drafts, as estimated for the latest choice
         # A request's step also waits for the other batches in flight. So a step is timed only if
         # they had the same draft length, and a trial lasts until they do. None stands for prefill.
         self._recent = deque[int | None]([None], maxlen=2 * num_batches - 1)
@@ -93,6 +94,7 @@ class DraftLengthController:
         gains = self._acceptance.mean_acceptance_length()
         speeds = list(map(truediv, gains, costs))
         best = speeds.index(max(speeds))
+        self.speedup = speeds[best]
         # Ratio n compares the draft lengths n and n + 1.
         adjacent = [n for n in (best - 1, best) if 0 <= n < len(ratios)]
         stalest = min(adjacent, key=lambda n: ratios[n].measured_at, default=None)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from eyrie.cluster.scheduler.request import Request
 
+_DECAY = 0.995  # a recent mean weighs about the last 200 steps
+
 
 @dataclass
 class SchedulerStats:
@@ -20,6 +22,8 @@ class SchedulerStats:
     encoder_cache_hits: int = 0
     encoder_cache_misses: int = 0
     preemptions: int = 0
+    recent_drafts: float = 0.0  # means for each decode step
+    recent_tokens: float = 0.0
 
     def count_step(self, request: Request, num_drafts: int, num_kept: int) -> None:
         """Call it once the step's tokens are committed."""
@@ -27,6 +31,9 @@ class SchedulerStats:
             self.prompt_tokens += request.num_prompt_tokens
         else:
             self.decode_steps += 1
+            weight = max(1 - _DECAY, 1 / self.decode_steps)
+            self.recent_drafts += weight * (num_drafts - self.recent_drafts)
+            self.recent_tokens += weight * (num_kept - self.recent_tokens)
         self.generation_tokens += num_kept
         self.drafts += num_drafts > 0
         self.draft_tokens += num_drafts
