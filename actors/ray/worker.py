@@ -107,7 +107,7 @@ class EyrieWorker:
         with self._explaining_lack_of_memory():
             self._worker, info = load_worker(plan, self._address, node, self._send, self._defer)
         process.end_loading()
-        print(f"Loaded; {info.kernels}", flush=True)  # Ray forwards this to the driver
+        print("Loaded", flush=True)  # Ray forwards this to the driver
         # Ray shows each worker only its own GPU, so torch would call every one of them cuda:0.
         device = info.device if gpu is None else f"cuda:{gpu}"
         cores = plan.cores_of(self._address)

@@ -1,7 +1,6 @@
 """The Ray Serve application. One replica is a front end, a coordinator and their own workers."""
 
 import asyncio
-import logging
 import pickle
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -30,8 +29,6 @@ if TYPE_CHECKING:
     from eyrie.deploy.engine.engine import Read
     from eyrie.deploy.engine.status import ReplicaStatus
 
-logger = logging.getLogger(__name__)
-
 # Serve must let in more requests than our own queue holds, so that a 429 and /health get through.
 _SPARE_PLACES = 256
 _ENVIRONMENT = {
@@ -42,7 +39,7 @@ _ENVIRONMENT = {
 
 
 class Replica:
-    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, logs_summary: bool) -> None:  # type: ignore[misc]
         process.begin_loading()
         log_to_stdout(settings.log_level)
         patch_replica()
@@ -75,11 +72,11 @@ class Replica:
         drafter = (drafter_plan.name, drafter_plan.aux_layer_ids) if drafter_plan else None
         remarks = notice, plan.target.adapter_notice, describe_exposure(settings)
         notices = [text for text in remarks if text]
-        for notice in notices:
-            logger.warning("%s", notice)
         self._summary = Summary(
             pipeline.workers, plan.scheduler_config, plan.max_model_len, drafter, notices
         )
+        if logs_summary:
+            self._summary.log(settings)
         self._id = serve.get_replica_context().replica_id.unique_id
         self._routes = build_routes(self._engine, settings, self._id, ask_peers)
         process.end_loading()
@@ -165,8 +162,13 @@ def build_app(config: Mapping[str, Any] | None = None) -> serve.Application:
     return bind_replica(Settings.parse(config or {}))
 
 
-def bind_replica(settings: Settings, py_executable: str | None = None) -> serve.Application:
-    """The workers inherit `py_executable`, the command that Ray runs in place of Python."""
+def bind_replica(
+    settings: Settings, py_executable: str | None = None, logs_summary: bool = True
+) -> serve.Application:
+    """The workers inherit `py_executable`, the command that Ray runs in place of Python.
+
+    `logs_summary` is off where the replica's log and the banner go to one terminal.
+    """
     runtime_env: dict[str, Any] = {"env_vars": _ENVIRONMENT}
     if py_executable:
         runtime_env["py_executable"] = py_executable
@@ -184,7 +186,7 @@ def bind_replica(settings: Settings, py_executable: str | None = None) -> serve.
         health_check_period_s=2,
         ray_actor_options={"num_cpus": 0, "runtime_env": runtime_env},
     )
-    application: serve.Application = deployment.bind(_with_absolute_paths(settings))
+    application: serve.Application = deployment.bind(_with_absolute_paths(settings), logs_summary)
     return application
 
 

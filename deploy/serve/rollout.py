@@ -53,9 +53,8 @@ def roll_out(settings: Settings, py_executable: str | None = None) -> Summary:
     """This replaces any earlier deployment, whose running requests are left to finish."""
     with _in_one_line():
         try:
-            handle = serve.run(
-                bind_replica(settings, py_executable), name=APP_NAME, logging_config=_LOGS
-            )
+            replica = bind_replica(settings, py_executable, logs_summary=bool(settings.ray_address))
+            handle = serve.run(replica, name=APP_NAME, logging_config=_LOGS)
         except RuntimeError as error:  # this error says only that the replica failed, and not why
             app = serve.status().applications.get(APP_NAME)
             reports = [status.message for status in app.deployments.values()] if app else []

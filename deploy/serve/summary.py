@@ -1,11 +1,14 @@
 """What a replica reports about itself once it is ready."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eyrie.cluster.scheduler.config import SchedulerConfig
-from eyrie.cluster.settings import KEY_VARIABLE, Settings
+from eyrie.cluster.settings import KEY_VARIABLE, NO_DRAFTER, Settings
 from eyrie.cluster.topology import WorkerInfo
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,22 @@ class Summary:
     max_model_len: int
     drafter: tuple[str, tuple[int, ...]] | None  # its name and its auxiliary layer ids
     notices: Sequence[str]
+
+    def remarks(self, settings: Settings) -> list[str]:
+        """How the replica computes. Unlike the notices, these warn of nothing."""
+        remarks = sorted({f"Backend: {worker.kernels}" for worker in self.workers})
+        if self.drafter:
+            return remarks
+        if settings.drafter_name == NO_DRAFTER or settings.draft_length == 0:
+            return [*remarks, "No drafter: speculative decoding is turned off"]
+        remedy = "name one with --drafter, or make one with `eyrie train-drafter`"
+        return [*remarks, f"No drafter, so no speculative decoding; {remedy}"]
+
+    def log(self, settings: Settings) -> None:
+        for notice in self.notices:
+            logger.warning("%s", notice)
+        for remark in self.remarks(settings):
+            logger.info("%s", remark)
 
 
 def describe_exposure(settings: Settings) -> str | None:
