@@ -27,15 +27,15 @@ def ready(settings: Settings, summary: Summary, seconds: float, stays: bool = Tr
             for worker in workers
         ),
         "",
-        *(f"  {notice}." for notice in summary.notices),
-        *sorted({f"  Backend: {worker.kernels}." for worker in workers}),
+        *(f"  {text}." for text in (*summary.notices, *summary.remarks(settings))),
         f"  A request may have {summary.max_model_len} tokens; "
         f"the KV cache holds {max(config.capacity_tokens, summary.max_model_len)}.",
         "",
         "Try it, and stop it with Ctrl-C:" if stays else "Try it:",
         "",
         f"  In a browser:   {url}/",
-        f"  In a terminal:  {_chat(settings, url)}",
+        f"  In a terminal:  {_command('chat', settings, url)}",
+        f"  To check on it: {_command('status', settings, url)}",
         "",
         f"  {_curl(settings, url)}",
     ]
@@ -46,7 +46,9 @@ def _describe_worker(worker: WorkerInfo, settings: Settings, summary: Summary) -
     if worker.address.role == "encoder":
         if settings.model is None and settings.image_settings == ONE_TILE:
             return "one 512-pixel tile per image; --mm-processor-kwargs gives more detail"
-        return f"image settings: {json.dumps(settings.image_settings or 'from the checkpoint')}"
+        if not settings.image_settings:
+            return "image settings from the checkpoint"
+        return f"image settings: {json.dumps(settings.image_settings)}"
     if worker.address == DRAFTER and summary.drafter:
         name, aux_layer_ids = summary.drafter
         layer_list = ", ".join(map(str, aux_layer_ids))
@@ -58,10 +60,10 @@ def _describe_worker(worker: WorkerInfo, settings: Settings, summary: Summary) -
     return f"layers {worker.layers[0]} to {worker.layers[-1]}{cores}"
 
 
-def _chat(settings: Settings, url: str) -> str:
+def _command(name: str, settings: Settings, url: str) -> str:
     where = "" if url == DEFAULT_URL else f" --url {shlex.quote(url)}"
     key = f"  # with the key in ${KEY_VARIABLE}" if settings.api_key else ""
-    return f"eyrie chat{where}{key}"
+    return f"eyrie {name}{where}{key}"
 
 
 def _curl(settings: Settings, url: str) -> str:

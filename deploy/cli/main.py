@@ -65,6 +65,12 @@ def _chat(options: dict[str, Any]) -> int:
     return run_chat(**options)
 
 
+def _status(options: dict[str, Any]) -> int:
+    from eyrie.deploy.cli.status import run_status
+
+    return run_status(**options)
+
+
 def _run_batch(options: dict[str, Any]) -> int:
     from eyrie.deploy.cli.batch.command import run_batch
 
@@ -157,6 +163,10 @@ def _parser() -> argparse.ArgumentParser:
     chat.set_defaults(run=_chat)
     _add_chat_flags(chat)
 
+    status = command("status", "Show a running server's workers, queues, caches and speculation.")
+    status.set_defaults(run=_status)
+    _add_server_flags(status)
+
     batch = command("run-batch", "Answer a file of requests, or ask about a folder of images.")
     batch.set_defaults(run=_run_batch)
     add_batch_flags(batch)
@@ -168,11 +178,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_chat_flags(chat: argparse.ArgumentParser) -> None:
-    chat.add_argument("--url", default=DEFAULT_URL, help=f"the server (default: {DEFAULT_URL})")
-    chat.add_argument(
+def _add_server_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", default=DEFAULT_URL, help=f"the server (default: {DEFAULT_URL})")
+    parser.add_argument(
         "--api-key", metavar="KEY", help=f"the server's API key (default: ${KEY_VARIABLE})"
     )
+
+
+def _add_chat_flags(chat: argparse.ArgumentParser) -> None:
+    _add_server_flags(chat)
     chat.add_argument("--system-prompt", metavar="TEXT", help="instructions for the model")
     chat.add_argument(
         "--image",

@@ -1,4 +1,4 @@
-"""The chat's HTTP connection to the server. Every failure is an `EyrieError`."""
+"""A command's HTTP connection to the server. Every failure is an `EyrieError`."""
 
 import json
 from collections.abc import Generator, Iterator, Sequence
@@ -53,9 +53,15 @@ class Connection:
 
     def list_models(self) -> list[str]:
         """There is at least one."""
-        with self._request("/v1/models") as response:
-            first, *others = json.load(response)["data"]
+        with self.get("/v1/models") as models:
+            first, *others = models["data"]
             return [str(model["id"]) for model in (first, *others)]
+
+    @contextmanager
+    def get(self, route: str) -> Iterator[Any]:
+        """Use the JSON inside the context, so that a wrong shape becomes an `EyrieError`."""
+        with self._request(route) as response:
+            yield json.load(response)
 
     def ask(self, model: str, messages: Sequence[Message]) -> Generator[Chunk, None, None]:
         """Closing the generator disconnects, which aborts the request."""

@@ -1,0 +1,80 @@
+"""`eyrie status`, against the real routes on loopback, and the start-up banner."""
+
+import re
+
+import httpx2
+import pytest
+
+from eyrie.cluster.scheduler.config import SchedulerConfig
+from eyrie.cluster.scheduler.stats import SchedulerStats
+from eyrie.cluster.settings import Settings
+from eyrie.cluster.topology import Address, WorkerInfo
+from eyrie.deploy.cli import banner
+from eyrie.deploy.cli.main import main
+from eyrie.deploy.serve.summary import Summary
+from tests.kit import tiny
+from tests.kit.live import live_server
+from tests.kit.rig import chat
+from tests.kit.routed import CHAT
+from tests.kit.server import KEY, free_port
+from tests.kit.simulation import make_request
+
+
+@pytest.fixture
+def status(capsys, monkeypatch):
+    monkeypatch.delenv("EYRIE_API_KEY", raising=False)
+
+    def status(url, *flags):
+        capsys.readouterr()
+        code, (out, err) = main(["status", "--url", url, *flags]), capsys.readouterr()
+        return code, re.sub(" +", " ", out), err
+
+    return status
+
+
+def test_it_shows_workers_queues_caches_and_speculation(vision_model, drafter, status):
+    with live_server(vision_model, drafter, [3]) as (url, engine):
+        assert "Speculation on; nothing decoded yet" in status(url)[1]
+        for _ in range(2):
+            httpx2.post(url + CHAT, json=chat(tiny.image(5), ignore_eos=True), trust_env=False)
+        code, out, _ = status(url)
+        stats = engine.coordinator.scheduler.stats
+    assert (code, out.splitlines()[0]) == (0, f"{url}: 1 of 1 replica ready")
+    for expected in (
+        "Requests 0 of 64 running, 0 queued, 0 in admission",
+        "KV cache 0% of 1,024 tokens in use; 0 preemptions",
+        f"hits among {stats.prompt_tokens} prompt tokens",
+        "50% hits among 2 images",
+        f"{22 / stats.decode_steps:.2f} tokens per step, "
+        f"from {stats.draft_tokens / stats.decode_steps:.1f} drafts",
+    ):
+        assert expected in out
+    assert re.search(r"stage-1 \S+ \d+ cpu 3-7 ", out)
+
+
+def test_it_says_what_is_wrong(text_model, status):
+    with live_server(text_model, api_key=KEY) as (url, engine):
+        assert "needs a key; give --api-key" in status(url)[2]
+        assert "refused the key" in status(url, "--api-key", "guess")[2]
+        assert "no such route" in status(f"{url}/elsewhere")[2]
+        engine.coordinator.unready_reason = "stage-0 \x1b[2J ended"
+        code, out, _ = status(url, "--api-key", KEY)
+    assert code == 1 and "NOT READY, since stage-0 \ufffd[2J ended" in out
+    assert "off, with no drafter" in out and "Encoder" not in out
+    code, out, err = status(f"127.0.0.1:{free_port()}")
+    assert (code, out) == (1, "") and "no server answers" in err
+
+
+def test_the_gain_is_that_of_recent_steps():
+    stats, request = SchedulerStats(), make_request(0)
+    for num_kept in [4] * 5000 + [1] * 1000:
+        stats.count_step(request, 3, num_kept)
+    assert (stats.recent_drafts, stats.recent_tokens) == pytest.approx((3, 1), abs=0.03)
+
+
+@pytest.mark.parametrize(("drafter", "words"), [(None, "--drafter"), ("none", "turned off")])
+def test_the_banner_says_why_there_is_no_drafter(drafter, words):
+    stages = [WorkerInfo(Address("stage", n), "", 0, "cpu", range(1), kernels="C") for n in (0, 1)]
+    summary = Summary(stages, SchedulerConfig(64, 4, 0, 8, 4), 16, None, [])
+    text = banner.ready(Settings(model="a/b", drafter=drafter), summary, 1)
+    assert re.search(f"No drafter.*{words}", text) and text.count("Backend") == 1
