@@ -8,10 +8,17 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from eyrie.actors.logits_processor import apply_logits_params
-from eyrie.cluster.messages import Batch, SamplerOutput, SamplingParams, ScheduledSeq, TopLogprobs
+from eyrie.cluster.messages import (
+    Batch,
+    RankedLogprobs,
+    SamplerOutput,
+    SamplingParams,
+    ScheduledSeq,
+    TopLogprobs,
+)
 from eyrie.models.backends.interface import Backend
 from eyrie.models.device import DeviceConfig
-from eyrie.models.logits import top_logprobs
+from eyrie.models.logits import ranks, top_logprobs
 from eyrie.models.sampling import SamplingMetadata, accept
 
 _HEAD_ROWS = 64  # the logits of a whole chunk of prefill would take gigabytes
@@ -74,9 +81,9 @@ def _compute_prompt_logprobs(
     hidden: Tensor,
     head: Callable[[Tensor], Tensor],
     device_config: DeviceConfig,
-) -> dict[int, list[TopLogprobs]]:
+) -> dict[int, list[RankedLogprobs]]:
     """The logprobs of the prompt token that follows each position, where they were asked for."""
-    by_seq, start = dict[int, list[TopLogprobs]](), 0
+    by_seq, start = dict[int, list[RankedLogprobs]](), 0
     for index, seq in enumerate(seqs):
         if (count := seq.num_prompt_logprobs) is not None:
             known = seq.token_ids[: len(seq.token_ids) - seq.num_drafts]
@@ -84,6 +91,7 @@ def _compute_prompt_logprobs(
             for at in range(0, len(following), _HEAD_ROWS):
                 chosen = device_config.indices(following[at : at + _HEAD_ROWS])
                 logits = head(hidden.narrow(0, start + at, len(chosen)))
-                by_seq[index] += top_logprobs(logits, chosen, count)
+                logprobs = top_logprobs(logits, chosen, count)
+                by_seq[index] += zip(ranks(logits, chosen), logprobs, strict=True)
         start += len(seq.token_ids)
     return by_seq

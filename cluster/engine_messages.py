@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 from msgspec import Struct
 
 from eyrie.cluster.errors import EyrieError, RequestError, WorkerLostError
-from eyrie.cluster.messages import LogitsParams, SamplingParams, TopLogprobs
+from eyrie.cluster.messages import LogitsParams, RankedLogprobs, SamplingParams, TopLogprobs
 
 FinishReason = Literal["stop", "length"]
 
@@ -111,7 +111,7 @@ class RequestOutput(Struct, frozen=True):
     finish_reason: FinishReason | None = None
     failure: Failure | None = None
     scheduled: Scheduled | None = None
-    prompt_logprobs: list[TopLogprobs] = []  # with the first token; from the prompt's second on
+    prompt_logprobs: list[RankedLogprobs] = []  # with the first token; from the prompt's second on
     encoder_wait_s: float = 0.0  # so far
 
     @property

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 Grid = tuple[int, int, int]  # the position of an image's first token, its height and width
 TopLogprobs = list[tuple[int, float]]  # ids and logprobs: the sampled token, then the likeliest
+RankedLogprobs = tuple[int, TopLogprobs]  # with the first token's rank, from 1
 
 
 class _Record(Struct, frozen=True, array_like=True):
@@ -156,7 +157,7 @@ class SamplerOutput(_Message, frozen=True):
     batch_id: int
     token_ids: list[list[int]]  # empty for a sequence without `sampling`
     logprobs: dict[int, list[TopLogprobs]] = {}  # by the index of each sequence that asked for them
-    prompt_logprobs: dict[int, list[TopLogprobs]] = {}  # likewise; from its second token on
+    prompt_logprobs: dict[int, list[RankedLogprobs]] = {}  # likewise; from its second token on
 
 
 class DraftInput(_Message, frozen=True):

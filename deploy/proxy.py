@@ -39,7 +39,15 @@ logger = logging.getLogger("eyrie.requests")
 
 ENVIRONMENT = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.middlewares"}
 _HEALTH_TIMEOUT = (b"x-request-timeout-seconds", b"3")  # Serve's own header
-_OUR_PATHS = {*BODY_OF_PATH, "/health", "/metrics", "/cluster", "/version", "/openapi.json"}
+_OUR_PATHS = {
+    *BODY_OF_PATH,
+    "/tokenizer_info",
+    "/health",
+    "/metrics",
+    "/cluster",
+    "/version",
+    "/openapi.json",
+}
 _PROXY_STATUSES = (404, 408, 429, 503)  # the statuses that Serve itself answers with
 _MAX_ID_LENGTH = 128
 

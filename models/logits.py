@@ -39,3 +39,8 @@ def top_logprobs(logits: Tensor, chosen: Tensor, count: int) -> list[list[tuple[
     values = logprobs.gather(1, token_ids).nan_to_num(_MIN_LOGPROB).clamp(min=_MIN_LOGPROB)
     rows = zip(token_ids.tolist(), values.tolist(), strict=True)
     return [list(zip(*row, strict=True)) for row in rows]
+
+
+def ranks(logits: Tensor, chosen: Tensor) -> list[int]:
+    """For each row, how many tokens are at least as likely as the chosen one."""
+    return (logits >= logits.gather(1, chosen[:, None])).sum(1).tolist()

@@ -13,7 +13,7 @@ from eyrie.cluster.engine_messages import (
     RequestOutput,
     TokenInfo,
 )
-from eyrie.cluster.messages import Grid, LogitsParams, SamplingParams, TopLogprobs
+from eyrie.cluster.messages import Grid, LogitsParams, RankedLogprobs, SamplingParams, TopLogprobs
 from eyrie.cluster.scheduler.logits_state import GrammarMatcher, LogitsState
 from eyrie.cluster.scheduler.ngram import NgramProposer
 
@@ -58,7 +58,7 @@ class Request:
             (image.positions[0], *image.grid) for image in self.images if image.grid
         )
         self.num_cached_tokens = 0  # prompt tokens that the prefix cache supplied
-        self.prompt_logprobs: list[TopLogprobs] = []  # so far
+        self.prompt_logprobs: list[RankedLogprobs] = []  # so far
         self.is_finished = False
         self.arrived_at = time.monotonic()
         self.started_at: float | None = None  # when it first left the queue

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from eyrie.deploy.api.protocol.anthropic_errors import is_anthropic
-from eyrie.deploy.api.protocol.bodies import Body
+from eyrie.deploy.api.protocol.parsing import Body
 from eyrie.deploy.json_values import JsonObject
 
 _SCHEMAS = "#/components/schemas/{model}"
@@ -44,8 +44,6 @@ def describe(app: FastAPI, bodies: Mapping[str, type[Body]], has_key: bool) -> J
     document["components"] = {"schemas": schemas["$defs"]}
     for path, kind in bodies.items():
         document["paths"][path]["post"]["requestBody"] = {"required": True} | _content(kind)
-        ignores_unknown = kind.model_config["extra"] == "ignore"
-        schemas["$defs"][kind.__name__]["additionalProperties"] = ignores_unknown
     for path, operations in document["paths"].items():
         error = AnthropicError if is_anthropic(path) else Error
         for operation in operations.values():

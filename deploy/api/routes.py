@@ -23,13 +23,8 @@ from eyrie.deploy.api.browser_guard import BrowserGuard
 from eyrie.deploy.api.http import BodyReader, EventStream, JsonReply, check_key, report_errors
 from eyrie.deploy.api.paths import BODY_OF_PATH
 from eyrie.deploy.api.playground.routes import router as playground
-from eyrie.deploy.api.protocol.bodies import (
-    BodyT,
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    TokenizeBody,
-)
+from eyrie.deploy.api.protocol.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from eyrie.deploy.api.protocol.parsing import BodyT
 from eyrie.deploy.api.protocol.responses import ChatFormatter, Formatter, TextFormatter
 from eyrie.deploy.api.responses.routes import add_responses
 from eyrie.deploy.engine.engine import Engine, Read
@@ -125,7 +120,7 @@ def _add_generation(router: APIRouter, engine: Engine, reader: BodyReader, model
             return body.to_request()
 
         processor = await engine.admit(read)
-        formatter = formatter_kind(processor.stats.id, model, processor.params)
+        formatter = formatter_kind(processor.response_id, model, processor.params)
         outputs = engine.stream(processor)
         if stream_options:
             return EventStream(formatter.events(outputs, stream_options))
@@ -163,6 +158,10 @@ def _add_model(router: APIRouter, engine: Engine, reader: BodyReader, names: lis
         id_to_token = input_processor.prompts.tokenizer.id_to_token
         strings = list(map(id_to_token, tokens)) if body.return_token_strs else None
         return JsonReply({"count": len(tokens), "tokens": tokens, "token_strs": strings} | context)
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info() -> JsonObject:
+        return input_processor.prompts.tokenizer_info
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:

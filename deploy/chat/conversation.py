@@ -70,3 +70,6 @@ class Conversation:
     named_tool: str | None = None  # if set, exactly one call to this tool is required
     parallel_tool_calls: bool = True
     reasoning_effort: str | float | None = None
+    image_settings: JsonObject = field(default_factory=dict)  # for the image processor
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # the prompt stops at the end of that message's text

@@ -1,4 +1,4 @@
-"""Refuses a prompt that is far too long, without tokenising all of it."""
+"""Refuses or truncates a prompt that is far too long, without tokenising all of it."""
 
 from functools import cache
 
@@ -6,6 +6,7 @@ from tokenizers import Encoding, Tokenizer
 
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.chat.special_tokens import MARK_CHARACTERS
+from eyrie.deploy.chat.truncation import Truncation
 
 _PIECE_CHARACTERS = 1 << 15
 _TOKENS_PER_CUT = 32  # more than a cut adds, even one through a special token
@@ -31,10 +32,22 @@ class LengthLimit:
         # The escaper's mark takes no token, and may follow a token of one character.
         self.max_characters = max_tokens * max(longest, 1 + MARK_CHARACTERS)
 
-    def encode(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > self.max_characters or self._is_hopeless(tokenizer, text):
+    def encode(
+        self,
+        tokenizer: Tokenizer,
+        text: str,
+        add_special_tokens: bool,
+        truncation: Truncation | None = None,
+        dropped_id: int | None = None,
+    ) -> list[int]:
+        if truncation:
+            text = _trim(tokenizer, text, truncation, dropped_id)
+        if len(text) > self.max_characters or (
+            not truncation and self._is_hopeless(tokenizer, text)
+        ):
             raise self.refusal()
-        return list(_encode(tokenizer, text, add_special_tokens).ids)
+        token_ids = _encode_without(tokenizer, text, add_special_tokens, dropped_id)
+        return token_ids[truncation.keep(truncation.max_tokens)] if truncation else token_ids
 
     def refusal(self) -> RequestError:
         return context_exceeded(self.max_tokens, "is far longer; shorten it")
@@ -56,6 +69,24 @@ class LengthLimit:
             if at_least > self.max_tokens and (is_bulky or expected > tolerated):
                 return True
         return False
+
+
+def _trim(tokenizer: Tokenizer, text: str, truncation: Truncation, dropped_id: int | None) -> str:
+    """A part of the text that has all the tokens that stay, and at most a chunk more."""
+    at_least = 0
+    for length in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+        start = len(text) - length if truncation.side == "left" else length - _PIECE_CHARACTERS
+        chunk = text[start : start + _PIECE_CHARACTERS]
+        at_least += len(_encode_without(tokenizer, chunk, False, dropped_id)) - _TOKENS_PER_CUT
+        if at_least > truncation.max_tokens:
+            return text[truncation.keep(length)]
+    return text
+
+
+def _encode_without(
+    tokenizer: Tokenizer, text: str, add_special_tokens: bool, dropped_id: int | None
+) -> list[int]:
+    return [each for each in _encode(tokenizer, text, add_special_tokens).ids if each != dropped_id]
 
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Encoding:

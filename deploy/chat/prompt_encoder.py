@@ -8,6 +8,7 @@ from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
 
 from eyrie.cluster.errors import RequestError, StartupError
+from eyrie.deploy.chat.continuation import cut_at_end, mark_end
 from eyrie.deploy.chat.conversation import Conversation, Message, ToolDefinition
 from eyrie.deploy.chat.length import LengthLimit
 from eyrie.deploy.chat.mistral_format import MistralFormat
@@ -16,6 +17,8 @@ from eyrie.deploy.chat.past_completions import PastCompletions
 from eyrie.deploy.chat.sanitizer import Sanitizer
 from eyrie.deploy.chat.special_tokens import SpecialTokenEscaper
 from eyrie.deploy.chat.template import ChatTemplate
+from eyrie.deploy.chat.truncation import Truncation
+from eyrie.deploy.json_values import JsonObject
 from eyrie.models.loading.mistral.tekken import TekkenTokenizer
 
 
@@ -39,6 +42,11 @@ class PromptEncoder:
             texts, self._takes_parts = self._mistral.template, True
         texts = {"default": texts} if isinstance(texts, str) else texts
         self.chat_template: str | None = texts.get("tool_use", texts.get("default"))
+        self.tokenizer_info: JsonObject = {
+            "tokenizer_class": type(tokenizer).__name__,
+            **{name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "pad_token")},
+            "chat_template": texts.get("default"),
+        }
         self._templates: dict[str, tuple[MessageNormalizer, PastCompletions]] = {}
         for name in texts.keys() & {"default", "tool_use"}:
             try:
@@ -56,11 +64,15 @@ class PromptEncoder:
                 PastCompletions(template, self._escaper),
             )
 
-    def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode_text(
+        self, text: str, add_special_tokens: bool = True, truncation: Truncation | None = None
+    ) -> list[int]:
         """A raw prompt is the caller's own template, so its special tokens are special."""
-        return self._limit.encode(self.tokenizer, text, add_special_tokens)
+        return self._limit.encode(self.tokenizer, text, add_special_tokens, truncation)
 
-    def encode_chat(self, conversation: Conversation) -> list[int]:
+    def encode_chat(
+        self, conversation: Conversation, truncation: Truncation | None = None
+    ) -> list[int]:
         """In the result, each image is one marker token."""
         tools, template_kwargs = conversation.tools, conversation.template_kwargs
         normalizer, past_completions = self._template_for(tools)
@@ -71,21 +83,24 @@ class PromptEncoder:
         sanitizer = Sanitizer(self._escaper, self._limit, thought_tags)
         variables = sanitizer.value(dict(template_kwargs), "chat_template_kwargs")
         schemas = [sanitizer.tool(tool) for tool in tools]
-        given = conversation.messages
+        given, is_continued = conversation.messages, conversation.continue_final_message
+        given = mark_end(given) if is_continued else given
         given = self._mistral.normalize(given) if self._mistral else given
         messages = list(map(sanitizer.message, given))
         if not self._takes_parts:
             messages = [replace(m, parts=("\n".join(p or "" for p in m.parts),)) for m in messages]
         messages = list(map(past_completions.protect, normalizer.normalize(messages, schemas)))
-        text = past_completions.unpad(
-            self._join(normalizer.template.render(messages, schemas, variables))
-        )
+        render, is_opened = normalizer.template.render, conversation.add_generation_prompt
+        text = past_completions.unpad(self._join(render(messages, schemas, variables, is_opened)))
+        text = cut_at_end(text) if is_continued else text
         # As transformers does: a processor adds what its template left out, a tokenizer does not.
         add_special_tokens = self._takes_parts and not (self._bos and text.startswith(self._bos))
         if self._escaper.mark not in text:
-            return self._limit.encode(self.tokenizer, text, add_special_tokens)
-        token_ids = self._limit.encode(self._escaper.tokenizer, text, add_special_tokens)
-        return [token_id for token_id in token_ids if token_id != self._escaper.boundary_id]
+            return self.encode_text(text, add_special_tokens, truncation)
+        escaper = self._escaper
+        return self._limit.encode(
+            escaper.tokenizer, text, add_special_tokens, truncation, escaper.boundary_id
+        )
 
     def in_prompt_order(self, messages: list[Message]) -> list[Message]:
         """The messages in the order in which `encode_chat` writes their images."""

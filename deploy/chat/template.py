@@ -83,12 +83,13 @@ class ChatTemplate:
         messages: Sequence[TemplateMessage],
         tools: Sequence[JsonObject],
         variables: Mapping[str, Any],
+        add_generation_prompt: bool = True,
     ) -> Iterator[str]:
         ours = {
             "messages": [self._message(message) for message in messages],
             "tools": list(tools) or None,
             "documents": None,
-            "add_generation_prompt": True,
+            "add_generation_prompt": add_generation_prompt,
         }
         try:
             yield from self._compiled.generate({**variables, **self._special_tokens, **ours})

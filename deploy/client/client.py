@@ -49,6 +49,17 @@ class Options(TypedDict, total=False):
     reasoning_effort: str | float
     chat_template_kwargs: Mapping[str, Any]
     cache_salt: str
+    skip_special_tokens: bool
+    include_stop_str_in_output: bool
+    prompt_logprobs: int
+    structured_outputs: Mapping[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool
+    mm_processor_kwargs: Mapping[str, Any]
+    truncate_prompt_tokens: int
+    truncation_side: str
+    priority: int
+    request_id: str
 
 
 class Client:
@@ -126,12 +137,18 @@ class Client:
         tools: Sequence[Mapping[str, Any]] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The tokens that `chat` would give the model."""
         options = {
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
             "cache_salt": cache_salt,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "mm_processor_kwargs": mm_processor_kwargs,
         }
         with self._call("tokenize", chat_body(prompt, images, options)) as response:
             return list(_unwrap(next(response)))

@@ -14,6 +14,7 @@ from eyrie.cluster.settings import Settings
 from eyrie.deploy.chat.conversation import Conversation, ImageFile
 from eyrie.deploy.chat.length import context_exceeded
 from eyrie.deploy.chat.prompt_encoder import PromptEncoder
+from eyrie.deploy.chat.truncation import Truncation
 from eyrie.deploy.engine.params import ResolvedParams, check_token_ids, read_defaults
 from eyrie.deploy.engine.request import GenerateRequest, GenerationParams, TokenizeRequest
 from eyrie.deploy.media.fetch import Reserve
@@ -74,13 +75,16 @@ class InputProcessor:
         params = ResolvedParams(self._seeded(request.params), self._defaults, self._target)
         if request.params.num_top_logprobs is not None:
             self.vocabulary.require("logprobs")
-        if isinstance(request.prompt, Conversation):
-            max_tokens = request.params.max_tokens
-            prompts = [
-                await self._chat_prompt(request.prompt, request.cache_salt, reserve, max_tokens)
-            ]
+        if request.params.prompt_logprobs is not None:
+            self.vocabulary.require("prompt_logprobs")
+        prompt, max_tokens = request.prompt, request.params.max_tokens
+        truncation = request.truncation and self._resolve(request.truncation, max_tokens)
+        if isinstance(prompt, Conversation):
+            salt = request.cache_salt
+            prompts = [await self._chat_prompt(prompt, salt, reserve, max_tokens, truncation)]
         else:
-            prompts = [await self._raw_prompt(prompt) for prompt in request.prompt]
+            adds_special = request.add_special_tokens
+            prompts = [await self._raw_prompt(each, adds_special, truncation) for each in prompt]
         return await asyncio.to_thread(self._finish, request, request_id, params, prompts)
 
     async def tokenize(self, request: TokenizeRequest, reserve: Reserve) -> list[int]:
@@ -107,9 +111,29 @@ class InputProcessor:
             return params
         return replace(params, seed=self._seeds.getrandbits(64))
 
-    async def _raw_prompt(self, prompt: str | list[int]) -> _Prompt:
+    def _resolve(self, truncation: Truncation, max_tokens: int | None) -> Truncation:
+        length, limit = truncation.max_tokens, self.max_model_len
+        if length == -1:
+            length = limit - (max_tokens or self._output_room())
+        if not 0 < length <= limit:
+            raise RequestError(
+                f"truncate_prompt_tokens must keep 1 to {limit} tokens, not {max(length, 0)}; "
+                "-1 keeps what max_tokens leaves of them",
+                param="truncate_prompt_tokens",
+            )
+        return replace(truncation, max_tokens=length)
+
+    def _output_room(self) -> int:
+        return min(_OUTPUT_TOKENS, max(1, self.max_model_len // 8))
+
+    async def _raw_prompt(
+        self, prompt: str | list[int], add_special_tokens: bool, truncation: Truncation | None
+    ) -> _Prompt:
         if isinstance(prompt, str):
-            prompt = await asyncio.to_thread(self.prompts.encode_text, prompt)
+            encode = self.prompts.encode_text
+            prompt = await asyncio.to_thread(encode, prompt, add_special_tokens, truncation)
+        elif truncation:
+            prompt = prompt[truncation.keep(truncation.max_tokens)]
         self._find_room(len(prompt))
         return _Prompt(prompt)
 
@@ -119,19 +143,22 @@ class InputProcessor:
         cache_salt: str,
         reserve: Reserve,
         max_tokens: int | None = None,
+        truncation: Truncation | None = None,
     ) -> _Prompt:
         # Replacing the messages frees their data URLs, before the wait for a decoding thread.
         conversation.messages = await self._loader.load(conversation.messages, reserve)
-        token_ids = await asyncio.to_thread(self.prompts.encode_chat, conversation)
         messages = self.prompts.in_prompt_order(conversation.messages)
         parts = (part for message in messages for part in message.parts)
         files = [part for part in parts if isinstance(part, ImageFile)]
+        encode = self.prompts.encode_chat
         if not (files and self._images):
-            return _Prompt(token_ids)
-        self._find_room(len(token_ids), has_images=True)  # before any image is decoded in vain
-        room = min(max_tokens or _OUTPUT_TOKENS, _OUTPUT_TOKENS, max(1, self.max_model_len // 8))
+            return _Prompt(await asyncio.to_thread(encode, conversation, truncation))
+        token_ids = await asyncio.to_thread(encode, conversation)
+        if not truncation:
+            self._find_room(len(token_ids), has_images=True)  # before any image is decoded in vain
+        max_length = self.max_model_len - min(max_tokens or _OUTPUT_TOKENS, self._output_room())
         token_ids, images = await self._images.insert_images(
-            token_ids, files, self.max_model_len - room, cache_salt
+            token_ids, files, max_length, cache_salt, conversation.image_settings, truncation
         )
         self._find_room(len(token_ids), has_images=True)
         return _Prompt(token_ids, images)
@@ -159,21 +186,25 @@ class InputProcessor:
                     images,
                     params.logits_params(len(token_ids)),
                     request.cache_salt,
-                    request.params.num_top_logprobs if request.echo else None,
+                    _count_prompt_logprobs(request, choice),
+                    request.priority,
                 )
                 for choice in range(request.params.n)
             ]
         _check_response_size(request, choices)
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
-        constraints = self._output_format.constraints_for(
-            conversation, request.json_schema, prompts[0].token_ids
-        )
+        try:
+            constraints = self._output_format.constraints_for(
+                conversation, request.content_format, prompts[0].token_ids
+            )
+        except RequestError as error:
+            raise _rename_format(error, request.format_param) from None
         grammar = self._check_grammar(constraints.grammar, request) if constraints.grammar else None
         return ProcessedInput(AddRequests(choices, grammar), constraints)
 
     def _check_grammar(self, lark: str, request: GenerateRequest) -> Grammar:
         """The coordinator compiles its own matcher, but an error must precede the response."""
-        param = "tools" if request.json_schema is None else "response_format"
+        param = "tools" if request.content_format is None else request.format_param
         if request.params.ignore_eos:
             message = f"ignore_eos cannot be used with {param}, whose grammar ends the completion"
             raise RequestError(message, param="ignore_eos")
@@ -196,19 +227,38 @@ class InputProcessor:
         )
 
 
+def _rename_format(error: RequestError, param: str) -> RequestError:
+    """The output format knows the content's constraint only as `response_format`."""
+    if error.param != "response_format":
+        return error
+    return RequestError(str(error).replace(error.param, param, 1), error.status, param, error.code)
+
+
+def _count_prompt_logprobs(request: GenerateRequest, choice: int) -> int | None:
+    """A chat reports its prompt's logprobs once, and a completion with each choice."""
+    params = request.params
+    if choice > 0 and isinstance(request.prompt, Conversation):
+        return None
+    counts = params.prompt_logprobs, params.num_top_logprobs if request.echo else None
+    return max((count for count in counts if count is not None), default=None)
+
+
 def _check_response_size(request: GenerateRequest, choices: Sequence[NewRequest]) -> None:
     """A response that is not streamed is held in memory. The context bounds a single choice."""
-    num_top = request.params.num_top_logprobs
-    if num_top is None or len(choices) == 1:
-        return
-    num_tokens = 0 if request.is_streamed else sum(choice.max_tokens for choice in choices)
-    if request.echo:  # a prompt's logprobs are held until its prefill ends, even in a stream
-        num_tokens += sum(len(choice.token_ids) for choice in choices)
-    if num_tokens * (1 + num_top) > MAX_UNSTREAMED_LOGPROBS:
+    # A prompt's logprobs are held until its prefill ends, even in a stream.
+    of_prompts = sum(
+        len(choice.token_ids) * (1 + choice.num_prompt_logprobs)
+        for choice in choices
+        if choice.num_prompt_logprobs is not None
+    )
+    num_top, of_answers = request.params.num_top_logprobs, 0
+    if num_top is not None and not request.is_streamed:
+        of_answers = sum(choice.max_tokens for choice in choices) * (1 + num_top)
+    if len(choices) > 1 and of_prompts + of_answers > MAX_UNSTREAMED_LOGPROBS:
         raise RequestError(
             f"the choices could have more than {MAX_UNSTREAMED_LOGPROBS:,} logprobs in all; "
-            + ("send fewer prompts" if request.echo else "lower max_tokens, or stream them"),
-            param="logprobs",
+            + ("send fewer prompts" if of_prompts else "lower max_tokens, or stream them"),
+            param="prompt_logprobs" if num_top is None else "logprobs",
         )
 
 

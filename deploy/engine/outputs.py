@@ -2,14 +2,22 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, repeat
 
 from eyrie.cluster.engine_messages import RequestOutput, TokenInfo
+from eyrie.cluster.messages import RankedLogprobs, TopLogprobs
 from eyrie.deploy.chat.conversation import Conversation
 from eyrie.deploy.engine.detokenizer import Detokenizer
 from eyrie.deploy.engine.inputs import InputProcessor, ProcessedInput
-from eyrie.deploy.engine.replies import ChoiceOutput, Logprob, Token, Usage
+from eyrie.deploy.engine.replies import (
+    ChoiceOutput,
+    Logprob,
+    PromptLogprobs,
+    RankedLogprob,
+    Token,
+    Usage,
+)
 from eyrie.deploy.engine.request import GenerateRequest
 from eyrie.deploy.engine.request_stats import RequestStats
 from eyrie.deploy.parsers.events import TextDelta, ToolCall
@@ -42,18 +50,22 @@ class OutputProcessor:
     ) -> None:
         self.params, self.message, self.stats = request.params, processed.message, stats
         self.is_streamed = request.is_streamed
+        self.response_id = request.request_id or stats.id
         self._inputs, constraints = inputs, processed.constraints
         self._choices: dict[str, _Choice] = {}
         includes_stop = self.params.include_stop_str_in_output
         self._echoed = (
             request.prompt if request.echo and isinstance(request.prompt, Sequence) else ()
         )
+        self._is_truncated = request.truncation is not None
+        prompt = request.prompt
+        is_new_turn = isinstance(prompt, Conversation) and not prompt.continue_final_message
         for index, new in enumerate(self.message.requests):
             detokenizer = Detokenizer(
                 inputs.prompts.tokenizer,
                 self.params.stop,
                 silent_ids=() if includes_stop else new.stop_token_ids,
-                preceding_ids=() if isinstance(request.prompt, Conversation) else new.token_ids,
+                preceding_ids=() if is_new_turn else new.token_ids,
                 markers=constraints.markers,
                 min_tokens=self.params.min_tokens,
                 splitter=constraints.splitter(),
@@ -76,24 +88,44 @@ class OutputProcessor:
 
     def must_echo(self, output: RequestOutput) -> bool:
         """Whether `echo` comes before this output, which has the choice's first tokens."""
-        return (
-            bool(self._echoed and output.token_ids)
-            and not self._choices[output.request_id].has_echoed
-        )
+        choice = self._choices[output.request_id]
+        is_scored = self.message.requests[choice.index].num_prompt_logprobs is not None
+        return bool((self._echoed or is_scored) and output.token_ids) and not choice.has_echoed
 
     def echo(self, output: RequestOutput) -> ChoiceOutput:
-        """The choice's prompt. Its first token has no logprob, since nothing predicts it."""
+        """What the request wants to know of the choice's prompt."""
         choice = self._choices[output.request_id]
-        choice.has_echoed, prompt = True, self._echoed[choice.index // self.params.n]
+        choice.has_echoed = True
+        item = ChoiceOutput(choice.index, [], [], [], None, self._usage())
+        if self._echoed:
+            item = self._echo_text(choice, output.prompt_logprobs)
+        if (count := self.params.prompt_logprobs) is not None:
+            item = replace(item, prompt_logprobs=self._rank(output.prompt_logprobs, count))
+        return item
+
+    def _rank(self, positions: Sequence[RankedLogprobs], count: int) -> PromptLogprobs:
+        ranked: PromptLogprobs = [None]
+        for own_rank, logprobs in positions:
+            ranks = zip([own_rank, *range(1, count + 1)], self._spell(logprobs), strict=False)
+            ranked.append(
+                {
+                    each.token_id: RankedLogprob(each.logprob, rank, each.text)
+                    for rank, each in ranks
+                }
+            )
+        return ranked
+
+    def _echo_text(self, choice: _Choice, positions: Sequence[RankedLogprobs]) -> ChoiceOutput:
+        """The prompt's first token has no logprob, since nothing predicts it."""
+        prompt, count = self._echoed[choice.index // self.params.n], self.params.num_top_logprobs
         token_ids = self.message.requests[choice.index].token_ids
         detokenizer = Detokenizer(self._inputs.prompts.tokenizer, (), skip_special_tokens=False)
         text, texts = detokenizer.extend(token_ids, is_last=True)
-        if isinstance(prompt, str):  # which lacks any start token that the tokenizer added
+        if isinstance(prompt, str) and not self._is_truncated:
+            # It lacks any start token that the tokenizer added.
             text, texts[0] = prompt, texts[0] if prompt.startswith(texts[0]) else ""
-        info = (
-            TokenInfo(False, 0, each)
-            for each in chain([None], output.prompt_logprobs, repeat(None))
-        )
+        logprobs = [] if count is None else [each[: 1 + count] for _, each in positions]
+        info = (TokenInfo(False, 0, each) for each in chain([None], logprobs, repeat(None)))
         tokens = list(map(self._token, token_ids, texts, info)) if self._wants_tokens else []
         return ChoiceOutput(choice.index, [TextDelta(text)], [], tokens, None, self._usage())
 
@@ -106,6 +138,9 @@ class OutputProcessor:
                 self.stats.scheduled = output.scheduled
         if choice.is_finished or not output.token_ids:
             return None
+        if self.params.max_tokens == 0:
+            choice.is_finished = True
+            return ChoiceOutput(choice.index, [], [], [], "length", self._usage())
         text, token_texts = choice.detokenizer.extend(output.token_ids, bool(output.finish_reason))
         reason = "stop" if choice.detokenizer.is_stopped else output.finish_reason
         num_kept = len(token_texts)
@@ -148,6 +183,9 @@ class OutputProcessor:
     def _token(self, token_id: int, text: str, info: TokenInfo) -> Token:
         if info.logprobs is None:
             return Token(token_id, text, info.is_drafted)
-        bytes_of = self._inputs.vocabulary.bytes_of
-        sampled, *top = (Logprob(other, bytes_of(other), value) for other, value in info.logprobs)
+        sampled, *top = self._spell(info.logprobs)
         return Token(token_id, text, info.is_drafted, sampled, top)
+
+    def _spell(self, logprobs: TopLogprobs) -> list[Logprob]:
+        bytes_of = self._inputs.vocabulary.bytes_of
+        return [Logprob(token_id, bytes_of(token_id), value) for token_id, value in logprobs]

@@ -51,6 +51,8 @@ class ResolvedParams:
     def max_tokens(self, room: int) -> int:
         """`room` is what the context has left. A completion that fills it ends with "length"."""
         params = self._params
+        if params.max_tokens == 0:
+            return 1  # a request ends with a token, which is then dropped
         wanted = params.max_tokens or max(self._values.max_new_tokens or room, params.min_tokens)
         if params.min_tokens > (limit := min(wanted, room)):
             message = f"min_tokens is {params.min_tokens}, but the completion may have only {limit}"

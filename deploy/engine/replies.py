@@ -25,6 +25,10 @@ class Logprob:
     utf8: bytes  # this may be only part of a character
     logprob: float
 
+    @property
+    def text(self) -> str:
+        return self.utf8.decode(errors="backslashreplace")
+
 
 @dataclass(frozen=True)
 class Token:
@@ -35,6 +39,15 @@ class Token:
     top_logprobs: Sequence[Logprob] = ()
 
 
+@dataclass(frozen=True)
+class RankedLogprob:
+    logprob: float
+    rank: int  # 1 for the likeliest token
+    decoded_token: str
+
+
+# For each token of a prompt, it and the likeliest in its place, by id. Nothing predicts the first.
+PromptLogprobs = list[dict[int, RankedLogprob] | None]
 ChoiceFinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -49,6 +62,7 @@ class ChoiceOutput:
     finish_reason: ChoiceFinishReason | None
     usage: Usage  # so far
     stop_string: str | None = None  # the one that ended the choice
+    prompt_logprobs: PromptLogprobs | None = None  # in the choice's first item
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,7 @@ class Reply:
     tool_calls: list[ToolCall] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)  # with `logprobs` or `return_tokens`
     others: list["Reply"] = field(default_factory=list)  # a whole reply's choices after the first
+    prompt_logprobs: PromptLogprobs | None = None  # in a stream, only the first chunk has them
 
     @classmethod
     def of(cls, output: ChoiceOutput) -> Self:
@@ -76,6 +91,7 @@ class Reply:
             "".join(event.text for event in output.events if isinstance(event, ReasoningDelta)),
             [event for event in output.events if isinstance(event, ToolCall)],
             output.tokens,
+            prompt_logprobs=output.prompt_logprobs,
         )
 
 
@@ -97,4 +113,5 @@ def _join_choice(chunks: Sequence[Reply], usage: Usage) -> Reply:
         "".join(chunk.reasoning for chunk in chunks),
         join_calls(call for chunk in chunks for call in chunk.tool_calls),
         [token for chunk in chunks for token in chunk.tokens],
+        prompt_logprobs=chunks[0].prompt_logprobs,
     )

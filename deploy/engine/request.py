@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from eyrie.deploy.chat.conversation import Conversation
+from eyrie.deploy.chat.truncation import Truncation
 from eyrie.deploy.json_values import JsonObject
+from eyrie.deploy.structured.text_grammar import TextGrammar
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,10 @@ class GenerationParams:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     min_tokens: int = 0
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # 0 only with `echo`
     ignore_eos: bool = False
     num_top_logprobs: int | None = None  # None for no logprobs, and 0 for only the sampled token's
+    prompt_logprobs: int | None = None  # likewise, for the prompt's tokens
     return_tokens: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -36,11 +39,16 @@ class GenerationParams:
 class GenerateRequest:
     prompt: Conversation | Sequence[str | list[int]]  # each raw prompt gets `n` choices
     params: GenerationParams = field(default_factory=GenerationParams)
-    json_schema: JsonObject | None = None  # that the content must satisfy
+    content_format: JsonObject | TextGrammar | None = None  # a JSON schema, or a grammar
     model: str | None = None
     cache_salt: str = ""
     is_streamed: bool = True
     echo: bool = False  # each choice begins with its raw prompt
+    add_special_tokens: bool = True  # to a raw prompt
+    format_param: str = "response_format"  # the field that gave `content_format`
+    truncation: Truncation | None = None
+    priority: int = 0  # lower is sooner
+    request_id: str | None = None  # the caller's own, which only labels the response
 
 
 @dataclass(frozen=True)

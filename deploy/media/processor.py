@@ -8,9 +8,11 @@ from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.engine_messages import PromptImage
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.chat.conversation import ImageFile
+from eyrie.deploy.chat.truncation import Truncation
 from eyrie.deploy.media.layouts import ImageInput, LayoutCache
 from eyrie.deploy.media.loader import refuse_image
-from eyrie.models.multimodal import ImageLayout, MultimodalModel
+from eyrie.deploy.media.request_settings import settings_for
+from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
 
 _MIN_EMBEDDINGS = 64  # a smaller image shows too little, so the client gets an error instead
 # Coarse steps, so that an image keeps its size, and its cached KV, as a conversation grows.
@@ -41,16 +43,23 @@ class ImageProcessor:
         self._min_embeddings = max(1, min(_MIN_EMBEDDINGS, self._max_embeddings // 16))
 
     async def insert_images(
-        self, token_ids: list[int], files: Sequence[ImageFile], max_length: int, cache_salt: str
+        self,
+        token_ids: list[int],
+        files: Sequence[ImageFile],
+        max_length: int,
+        cache_salt: str,
+        wanted: ImageSettings,
+        truncation: Truncation | None = None,
     ) -> tuple[list[int], list[PromptImage]]:
         """Replace each marker token with its image's layout.
 
         The result passes `max_length` only if it does so with every image at its smallest.
         """
+        settings = settings_for(self._model, wanted)
         image_inputs = [
-            image_input for file in files for image_input in self._pages_of(file, cache_salt)
+            page for file in files for page in self._pages_of(file, settings, cache_salt)
         ]
-        markers = [at for at, token in enumerate(token_ids) if token == self._model.marker_id]
+        markers = self._find_markers(token_ids)
         if len(markers) != len(image_inputs):
             raise RequestError(
                 f"the model's chat template placed {len(markers)} of the {len(image_inputs)} "
@@ -60,6 +69,9 @@ class ImageProcessor:
             _Sized(image_input, *await self._layouts.look_up(image_input))
             for image_input in image_inputs
         ]
+        if truncation:
+            token_ids, originals = self._truncate(token_ids, originals, truncation)
+            markers = self._find_markers(token_ids)
         fitted = await self._fit(originals, max_length - (len(token_ids) - len(markers)))
 
         prompt, images, done = list[int](), list[PromptImage](), 0
@@ -78,9 +90,23 @@ class ImageProcessor:
             done = marker + 1
         return prompt + token_ids[done:], images
 
-    def _pages_of(self, file: ImageFile, cache_salt: str) -> list[ImageInput]:
+    def _find_markers(self, token_ids: list[int]) -> list[int]:
+        return [at for at, token in enumerate(token_ids) if token == self._model.marker_id]
+
+    def _truncate(
+        self, token_ids: list[int], images: list[_Sized], truncation: Truncation
+    ) -> tuple[list[int], list[_Sized]]:
+        """An image that the cut would pass through is dropped."""
+        lengths = [1] * len(token_ids)
+        for marker, image in zip(self._find_markers(token_ids), images, strict=True):
+            lengths[marker] = image.num_tokens
+        kept = token_ids[truncation.keep_whole(lengths)]
+        return kept, images[truncation.keep(len(self._find_markers(kept)))]
+
+    def _pages_of(
+        self, file: ImageFile, settings: ImageSettings, cache_salt: str
+    ) -> list[ImageInput]:
         model, options = self._model, file.source
-        settings = model.default_settings
         if options.pixel_limits:
             try:
                 settings = model.limit_pixels(settings, **options.pixel_limits)

@@ -6,12 +6,14 @@ from eyrie.deploy.parsers.output_spec import OutputSpec, ReasoningSpec, ToolCall
 from eyrie.deploy.parsers.phrases import Phrase, spell_phrase, write_phrase
 from eyrie.deploy.parsers.tool_formats.base import ToolFormat
 from eyrie.deploy.structured.json_schema.grammar import write_json
+from eyrie.deploy.structured.json_schema.shapes import Shape
 from eyrie.deploy.structured.lark import Lark, either, literal
+from eyrie.deploy.structured.text_grammar import TextGrammar
 
 
 def write_grammar(spec: OutputSpec, token_ids: Mapping[str, int]) -> str | None:
     lark = Lark(token_ids)
-    alternatives = [] if spec.content is None else [write_json(spec.content, lark)]
+    alternatives = [] if spec.content is None else [write_content(spec.content, lark)]
     if spec.calls:
         rules = _CallRules(spec.calls, lark)
         alternatives += ["TEXT?", *rules.after_text()] if spec.allows_free_text else rules.at_once()
@@ -21,6 +23,10 @@ def write_grammar(spec: OutputSpec, token_ids: Mapping[str, int]) -> str | None:
         return None
     reasoning = _write_reasoning(spec.reasoning, spec, lark) if spec.reasoning else ""
     return lark.finish(f"{reasoning} {either(alternatives)}")
+
+
+def write_content(content: Shape | TextGrammar, lark: Lark) -> str:
+    return content.write(lark) if isinstance(content, TextGrammar) else write_json(content, lark)
 
 
 def _write_reasoning(reasoning: ReasoningSpec, spec: OutputSpec, lark: Lark) -> str:

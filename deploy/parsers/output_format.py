@@ -39,6 +39,7 @@ from eyrie.deploy.structured.json_schema.limits import (
 from eyrie.deploy.structured.json_schema.normalize import normalize
 from eyrie.deploy.structured.json_schema.shape_builder import build_arguments, build_content
 from eyrie.deploy.structured.json_schema.shapes import Shape
+from eyrie.deploy.structured.text_grammar import TextGrammar
 from eyrie.deploy.structured.validator import check_schema
 
 _NUM_ENDING_TOKENS = 32  # enough for a tag and its whitespace, even at one token per byte
@@ -92,11 +93,11 @@ class OutputFormat:
     def constraints_for(
         self,
         conversation: Conversation | None,
-        json_schema: JsonObject | None,
+        content_format: JsonObject | TextGrammar | None,
         prompt_ids: Sequence[int],
     ) -> OutputConstraints:
         """Raises `RequestError` for a schema or a tool that cannot be enforced."""
-        content, schema = _compile_content(json_schema)
+        content, schema = _compile_content(content_format)
         spec, parameters = OutputSpec(content=content), dict[str, JsonObject]()
         if conversation:
             spec, parameters = self._with_calls(spec, conversation)
@@ -105,6 +106,8 @@ class OutputFormat:
             spec = replace(
                 spec, reasoning=self._reasoning_spec(spec, ending), blocks=self._block_spec(ending)
             )
+            if conversation.continue_final_message:
+                spec = _within_content(spec)
         if spec.blocks:
             grammar = write_block_grammar(spec, spec.blocks, self._grammar_ids)
             markers = _by_id(spec.blocks.format.controls, self._grammar_ids)
@@ -151,6 +154,9 @@ class OutputFormat:
         if choice == "none":
             banned = ToolCallSpec(tool_format, {each.name: Shape() for each in tools})
             return replace(spec, banned_calls=banned), {}
+        if isinstance(spec.content, TextGrammar):
+            message = f"a {spec.content.kind} in response_format needs a tool_choice of 'none'"
+            raise RequestError(message, param="response_format")
         if conversation.named_tool:
             tools = [each for each in tools if each.name == conversation.named_tool]
         deadline = CompileDeadline("tools")
@@ -164,14 +170,29 @@ class OutputFormat:
         return replace(spec, calls=calls, content=content), schemas
 
 
+def _within_content(spec: OutputSpec) -> OutputSpec:
+    """For a completion that continues a message's text, and so is past its reasoning."""
+    if spec.blocks is None:
+        return replace(spec, reasoning=None)
+    if spec.content is not None or spec.calls or spec.banned_calls:
+        raise RequestError(
+            "continue_final_message (prefill) cannot be used with tools or structured output for "
+            "this model, whose grammar covers whole blocks",
+            param="continue_final_message",
+        )
+    return spec
+
+
 def _by_id(texts: Mapping[str, str], token_ids: Mapping[str, int]) -> dict[int, str]:
     return {token_ids[word]: text for word, text in texts.items() if word in token_ids}
 
 
-def _compile_content(given: JsonObject | None) -> tuple[Shape | None, JsonObject | None]:
+def _compile_content(
+    given: JsonObject | TextGrammar | None,
+) -> tuple[Shape | TextGrammar | None, JsonObject | None]:
     """The shape for the grammar, and the schema for the check."""
-    if given is None:
-        return None, None
+    if given is None or isinstance(given, TextGrammar):
+        return given, None
     check_size([given], "response_format")
     budget = SchemaBudget(CompileDeadline("response_format"))
     try:

@@ -7,6 +7,7 @@ from functools import cached_property
 from eyrie.deploy.parsers.tool_formats.base import ArgumentReader, ToolFormat
 from eyrie.deploy.parsers.tool_formats.block_format import BlockFormat
 from eyrie.deploy.structured.json_schema.shapes import Shape
+from eyrie.deploy.structured.text_grammar import TextGrammar
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class BlockSpec:
 class OutputSpec:
     reasoning: ReasoningSpec | None = None
     calls: ToolCallSpec | None = None
-    content: Shape | None = None  # set if the content must be JSON
+    content: Shape | TextGrammar | None = None  # a shape if the content must be JSON
     # With tool_choice "none": tools that the prompt lists but that may not be called.
     banned_calls: ToolCallSpec | None = None
     # Set if the completion is in blocks. Otherwise it is reasoning, then content, then calls.

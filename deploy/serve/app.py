@@ -16,7 +16,8 @@ from eyrie.actors import process
 from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import RETRY_AFTER_S, EyrieError, StartupError, describe_invalid
 from eyrie.cluster.settings import NO_DRAFTER, Settings
-from eyrie.deploy.api.protocol.bodies import BodyT, ChatBody, DetokenizeBody, TokenizeBody
+from eyrie.deploy.api.protocol.bodies import ChatBody, DetokenizeBody, TokenizeBody
+from eyrie.deploy.api.protocol.parsing import BodyT
 from eyrie.deploy.engine.memory_budget import Reservation
 from eyrie.deploy.engine.replies import Reply
 from eyrie.deploy.engine.request import GenerateRequest

@@ -123,7 +123,7 @@ class Answer:
         self._vocabulary = _vocabulary(marker_kind)
         request, prompt_ids = body.to_request(), self.tokenizer.encode(prompt).ids
         self.constraints = output_format.constraints_for(
-            request.prompt, request.json_schema, prompt_ids
+            request.prompt, request.content_format, prompt_ids
         )
 
     def read(self, *pieces):

@@ -1,9 +1,10 @@
 """Anthropic's request bodies. Each is translated to a chat body, which checks the limits."""
 
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.api.anthropic.blocks import prepare_messages
@@ -15,21 +16,21 @@ from eyrie.deploy.api.anthropic.options import (
     ThinkingConfig,
     ToolUseChoice,
 )
-from eyrie.deploy.api.protocol.bodies import Body, ChatBody
+from eyrie.deploy.api.protocol.bodies import ChatBody
+from eyrie.deploy.api.protocol.known_fields import OF_GENERATION
 from eyrie.deploy.api.protocol.messages import (
     FAIL_FAST,
     MAX_PARTS,
     MAX_TOOLS,
     Messages,
-    describe_unsupported,
 )
+from eyrie.deploy.api.protocol.parsing import Body
 from eyrie.deploy.chat.conversation import Conversation, Message
 from eyrie.deploy.engine.request import GenerateRequest, TokenizeRequest
 from eyrie.deploy.json_values import JsonObject
 
 # Claude Code opens its system prompt with this. It varies, and so would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
-_UNSUPPORTED = "compaction", "container", "mcp_servers", "resumption", "thread"
 
 
 def _as_blocks(system: object) -> object:
@@ -44,9 +45,7 @@ def _keeps_everything(context_management: object) -> bool:
 
 
 class CountTokensBody(Body):
-    """Anthropic's clients add fields often, so one that is not known is ignored."""
-
-    model_config = ConfigDict(extra="ignore")
+    inert_fields: ClassVar[Collection[str]] = OF_GENERATION
 
     messages: Annotated[Messages, BeforeValidator(prepare_messages)]
     system: Annotated[
@@ -63,18 +62,15 @@ class CountTokensBody(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_server_features(cls, fields: object) -> object:
+    def _refuse_context_edits(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
-        for name in _UNSUPPORTED:
-            if fields.get(name):
-                raise ValueError(describe_unsupported(name))
         if not _keeps_everything(fields.get("context_management")):
             raise ValueError(
                 "context_management may have only edits whose keep is 'all'; "
                 "shorten the conversation in the client"
             )
-        return fields
+        return {name: value for name, value in fields.items() if name != "context_management"}
 
     def to_tokenize_request(self) -> TokenizeRequest:
         request = self._as_chat({})
@@ -86,6 +82,7 @@ class CountTokensBody(Body):
             "model": self.model,
             "cache_salt": self.cache_salt,
             "messages": self.messages,
+            "continue_final_message": self.messages[-1].role == "assistant",
             "tools": [tool.as_function() for tool in self.tools],
             "tool_choice": self.tool_choice.as_tool_choice(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
@@ -112,26 +109,31 @@ class CountTokensBody(Body):
 
 
 class MessagesBody(CountTokensBody):
+    inert_fields = ()
+
     max_tokens: int = Field(ge=1)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     seed: int | None = None
+    priority: int = 0
     stop_sequences: Annotated[list[str], FAIL_FAST] = Field([])
     output_format: JsonFormat | None = None  # the beta's name for output_config.format
     stream: bool = False
 
     @model_validator(mode="after")
-    def _refuse_prefill(self) -> Self:
-        if self.messages[-1].role == "assistant":
+    def _refuse_prefill_of_json(self) -> Self:
+        if self.messages[-1].role == "assistant" and (
+            self.output_config.format or self.output_format
+        ):
             raise RequestError(
-                "messages: continuing a final assistant message (prefill) is not supported; "
-                "end with a user message, and use output_config.format to get JSON"
+                "messages: a final assistant message (prefill) cannot be used with "
+                "output_config.format, which covers the whole answer"
             )
         return self
 
     def to_request(self) -> GenerateRequest:
-        same = {"max_tokens", "temperature", "top_p", "top_k", "seed", "stream"}
+        same = {"max_tokens", "temperature", "top_p", "top_k", "seed", "priority", "stream"}
         fields = self.model_dump(include=same) | {"stop": self.stop_sequences}
         if json_format := self.output_config.format or self.output_format:
             fields["response_format"] = json_format.as_response_format()

@@ -1,4 +1,4 @@
-"""The part of a chat message that holds an image."""
+"""The part of a chat message that holds an image, and a request's settings for all its images."""
 
 from typing import Annotated, Literal
 
@@ -9,6 +9,7 @@ from eyrie.deploy.api.protocol.lenient import RequestModel
 _NumPixels = Annotated[int, Field(ge=1, lt=2**31)]
 _PIXEL_LIMITS = "min_pixels", "max_pixels"
 _UNSUPPORTED = "resized_height", "resized_width"
+_FOR_VIDEO = "do_sample_frames", "fps", "num_frames", "videos_kwargs"
 
 
 class ImageUrl(RequestModel):
@@ -42,3 +43,29 @@ class ImagePart(BaseModel):
         for name in given.keys() & _UNSUPPORTED:
             raise ValueError(f"an image's {name!r} is not supported; resize the image itself")
         return part | {"image_url": given}
+
+
+class ImageSize(RequestModel, extra="forbid"):
+    longest_edge: _NumPixels | None = None
+    shortest_edge: _NumPixels | None = None
+
+
+class ProcessorKwargs(RequestModel, extra="forbid"):
+    """Only settings whose cost is bounded by the server's own: others could exhaust its memory."""
+
+    size: ImageSize | None = None
+    min_pixels: _NumPixels | None = None
+    max_pixels: _NumPixels | None = None
+    longest_edge: _NumPixels | None = None
+    max_patches: int | None = Field(None, ge=1)
+    do_image_splitting: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_those_for_images(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        fields = {name: value for name, value in given.items() if name not in _FOR_VIDEO}
+        if isinstance(fields.get("images_kwargs"), dict):
+            fields |= fields.pop("images_kwargs")
+        return fields

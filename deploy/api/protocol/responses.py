@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import msgspec
 
 from eyrie.cluster.errors import EyrieError
-from eyrie.deploy.api.protocol.bodies import StreamOptions
 from eyrie.deploy.api.protocol.errors import error_body, sse_event
+from eyrie.deploy.api.protocol.generation import StreamOptions
 from eyrie.deploy.engine.replies import ChoiceOutput, Logprob, Reply, Token, Usage, join
 from eyrie.deploy.engine.request import GenerationParams
 from eyrie.deploy.json_values import JsonObject
@@ -43,6 +43,7 @@ class Formatter:
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     logprobs_padding: ClassVar[JsonObject] = {}
+    has_one_prompt: ClassVar[bool]  # so its logprobs stand beside the choices, and not in each
 
     def __init__(self, request_id: str, model: str, params: GenerationParams) -> None:
         self._params = params
@@ -66,7 +67,7 @@ class Formatter:
             for own in (reply, *reply.others)
         ]
         content = {"object": self.whole_object, "choices": choices, "usage": _usage(reply.usage)}
-        return msgspec.json.encode(self._identity | content)
+        return msgspec.json.encode(self._identity | content | self._beside_choices(reply))
 
     async def events(
         self, outputs: AsyncGenerator[ChoiceOutput, None], options: StreamOptions
@@ -85,7 +86,9 @@ class Formatter:
                     if options.include_usage:
                         is_wanted = options.continuous_usage_stats
                         chunk["usage"] = _usage(part.usage) if is_wanted else None
-                    yield b"".join(sse_event(chunk | {"choices": [choice]}) for choice in choices)
+                    events = [chunk | {"choices": [choice]} for choice in choices]
+                    events[-1] |= self._beside_choices(part)
+                    yield b"".join(map(sse_event, events))
         except EyrieError as error:
             yield sse_event(error_body(error))
             return
@@ -107,7 +110,11 @@ class Formatter:
         tokens = {"tokens": lists.pop(_TOKENS)} if _TOKENS in lists else {}
         logprobs = lists | self.logprobs_padding if lists else None
         ending = {"logprobs": logprobs, **tokens, "finish_reason": reply.finish_reason}
-        return {"index": reply.index} | content | ending
+        of_prompt = {} if self.has_one_prompt else _prompt_logprobs(reply)
+        return {"index": reply.index} | content | ending | of_prompt
+
+    def _beside_choices(self, reply: Reply) -> JsonObject:
+        return _prompt_logprobs(reply) if self.has_one_prompt else {}
 
     def _openings(self) -> list[JsonObject]:
         return []
@@ -125,6 +132,7 @@ class Formatter:
 class ChatFormatter(Formatter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     logprobs_padding: ClassVar[JsonObject] = {"refusal": None}
+    has_one_prompt = True
 
     def _openings(self) -> list[JsonObject]:
         """An empty first chunk for each choice, in order.
@@ -153,7 +161,7 @@ class ChatFormatter(Formatter):
     def _logprobs(self, reply: Reply) -> JsonObject:
         def entry(logprob: Logprob) -> JsonObject:
             return {
-                "token": _token_text(logprob),
+                "token": logprob.text,
                 "logprob": logprob.logprob,
                 "bytes": list(logprob.utf8),
             }
@@ -167,6 +175,7 @@ class ChatFormatter(Formatter):
 
 class TextFormatter(Formatter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    has_one_prompt = False
 
     def __init__(self, request_id: str, model: str, params: GenerationParams) -> None:
         super().__init__(request_id, model, params)
@@ -184,12 +193,12 @@ class TextFormatter(Formatter):
         self._num_characters[reply.index] = end
         return {
             # Only an echoed prompt's first token has no logprob.
-            "tokens": [_token_text(t.logprob) if t.logprob else t.text for t in tokens],
+            "tokens": [t.logprob.text if t.logprob else t.text for t in tokens],
             "token_logprobs": [token.logprob and token.logprob.logprob for token in tokens],
             "top_logprobs": [
                 token.logprob
                 and {
-                    _token_text(logprob): logprob.logprob
+                    logprob.text: logprob.logprob
                     for logprob in (*token.top_logprobs, token.logprob)
                 }
                 for token in tokens
@@ -199,7 +208,13 @@ class TextFormatter(Formatter):
 
 
 def _has_content(part: Reply) -> bool:
-    return any((part.text, part.reasoning, part.tool_calls, part.tokens, part.finish_reason))
+    texts = part.text, part.reasoning, part.tool_calls
+    return any((*texts, part.tokens, part.prompt_logprobs, part.finish_reason))
+
+
+def _prompt_logprobs(reply: Reply) -> JsonObject:
+    logprobs = reply.prompt_logprobs
+    return {"prompt_logprobs": msgspec.to_builtins(logprobs)} if logprobs else {}
 
 
 def _reasoning(reply: Reply) -> JsonObject:
@@ -218,10 +233,6 @@ def _call(call: ToolCall) -> JsonObject:
 def _chosen(token: Token) -> Logprob:
     assert token.logprob is not None
     return token.logprob
-
-
-def _token_text(logprob: Logprob) -> str:
-    return logprob.utf8.decode(errors="backslashreplace")
 
 
 def _usage(usage: Usage) -> JsonObject:

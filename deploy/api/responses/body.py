@@ -7,7 +7,9 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from eyrie.cluster.errors import EyrieError, RequestError
-from eyrie.deploy.api.protocol.bodies import MAX_TOP_LOGPROBS, ChatBody, GenerationBody
+from eyrie.deploy.api.protocol.bodies import ChatBody
+from eyrie.deploy.api.protocol.generation import MAX_TOP_LOGPROBS, GenerationBody
+from eyrie.deploy.api.protocol.image_parts import ProcessorKwargs
 from eyrie.deploy.api.protocol.lenient import RequestModel
 from eyrie.deploy.api.protocol.messages import (
     FAIL_FAST,
@@ -35,10 +37,9 @@ _WAY_OUT = {name: f"use {own}" for name, own in _NAME_OF_CHAT_FIELD.items()} | {
     "logprobs": "add 'message.output_text.logprobs' to include",
     "previous_response_id": NOTHING_STORED,
     "prompt": "Eyrie stores no prompts; send the text in instructions or input",
+    "prompt_logprobs": "use /v1/chat/completions",
     "return_tokens": "use /v1/chat/completions",
 }
-# These cannot change an answer. `max_tool_calls` counts only the calls of hosted tools.
-_IGNORED = "client_metadata", "max_tool_calls", "storage_routing"
 _ECHOED = (
     "instructions",
     "max_output_tokens",
@@ -132,11 +133,13 @@ class ResponsesBody(GenerationBody):
     truncation: Literal["disabled"] = "disabled"
     metadata: dict[_Label, _Label] = Field({}, max_length=16, fail_fast=True)
     chat_template_kwargs: JsonObject = Field({})
+    mm_processor_kwargs: ProcessorKwargs = ProcessorKwargs()
     n: SkipJsonSchema[Literal[1]] = 1
     # Chat's own fields, which are refused here.
     max_tokens: SkipJsonSchema[None] = None
     max_completion_tokens: SkipJsonSchema[None] = None
     response_format: SkipJsonSchema[ResponseFormat] = ResponseFormat()
+    prompt_logprobs: SkipJsonSchema[None] = None
     return_tokens: SkipJsonSchema[bool] = False
 
     @model_validator(mode="before")
@@ -145,12 +148,12 @@ class ResponsesBody(GenerationBody):
         if not isinstance(given, dict):
             return given
         for name, way_out in _WAY_OUT.items():
-            if given.get(name):
+            if given.get(name) or (name == "prompt_logprobs" and given.get(name) == 0):
                 raise RequestError(f"{name} is not supported: {way_out}", param=name)
         if given.get("truncation") == "auto":
             message = "truncation 'auto' is not supported: shorten input yourself"
             raise RequestError(message, param="truncation")
-        return {k: v for k, v in given.items() if k not in _WAY_OUT and k not in _IGNORED}
+        return {k: v for k, v in given.items() if k not in _WAY_OUT}
 
     @model_validator(mode="after")
     def _refuse_logprobs_of_calls(self) -> Self:
@@ -170,7 +173,10 @@ class ResponsesBody(GenerationBody):
         """Its errors, like the engine's, need `rename_fields`."""
         request = super().to_request()
         params = replace(request.params, max_tokens=self.max_output_tokens)
-        return replace(request, params=params, json_schema=self.text.format.wanted)
+        return replace(request, params=params)
+
+    def _response_format(self) -> ResponseFormat:
+        return self.text.format
 
     def _prompt(self) -> Conversation:
         choice = self.tool_choice
@@ -181,6 +187,7 @@ class ResponsesBody(GenerationBody):
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning.effort,
             "chat_template_kwargs": self.chat_template_kwargs,
+            "mm_processor_kwargs": self.mm_processor_kwargs,
         }
         conversation = ChatBody.parse(chat).to_request().prompt
         assert isinstance(conversation, Conversation)
@@ -194,7 +201,9 @@ class ResponsesBody(GenerationBody):
         form = self.text.format
         schema = {"name": form.name, "schema": form.wanted} if form.type == "json_schema" else {}
         choice = self.tool_choice
+        identity = {"id": self.request_id} if self.request_id else {}
         return {name: getattr(self, name) for name in _ECHOED} | {
+            **identity,
             "text": {"format": {"type": form.type} | schema},
             "tools": list(map(dict, self.tools)),
             "tool_choice": choice if isinstance(choice, str) else dict(choice),

@@ -39,8 +39,9 @@ class ResponseFormatter:
         self._items: list[OutputItem] = []
         self._logprobs: list[msgspec.Raw] = []  # of the tokens that no message has yet
         self._sequence_numbers = count()
-        self._response: JsonObject = echo | {
+        self._response: JsonObject = {
             "id": f"resp_{request_id}",
+            **echo,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,

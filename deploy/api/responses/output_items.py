@@ -153,5 +153,4 @@ def encode_logprobs(token: Token) -> msgspec.Raw:
 
 
 def _describe_logprob(logprob: Logprob) -> JsonObject:
-    text = logprob.utf8.decode(errors="backslashreplace")
-    return {"token": text, "logprob": logprob.logprob, "bytes": list(logprob.utf8)}
+    return {"token": logprob.text, "logprob": logprob.logprob, "bytes": list(logprob.utf8)}

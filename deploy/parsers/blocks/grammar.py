@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from eyrie.deploy.parsers.controls import Control
+from eyrie.deploy.parsers.grammar import write_content
 from eyrie.deploy.parsers.output_spec import BlockSpec, OutputSpec, ToolCallSpec
 from eyrie.deploy.parsers.phrases import write_phrase
-from eyrie.deploy.structured.json_schema.grammar import write_json
 from eyrie.deploy.structured.lark import Lark, either, literal
 
 
@@ -30,7 +30,7 @@ def write_block_grammar(
     else:
         answers = []
         if spec.content is not None:
-            answers.append(f"{token[Control.TEXT]} {write_json(spec.content, lark)}")
+            answers.append(f"{token[Control.TEXT]} {write_content(spec.content, lark)}")
         if call:
             answers.append(f"{call} ({then} {call})*" if is_parallel else call)
         # Only one, or a model that is denied its text could go on thinking instead.

@@ -140,8 +140,8 @@ def prompt_of(served, client, monkeypatch):
     prompts, texts = served[1].input_processor.prompts, []
     encode = prompts.encode_chat
 
-    def watch(conversation):
-        texts.append(prompts.tokenizer.decode(ids := encode(conversation), False))
+    def watch(*given):
+        texts.append(prompts.tokenizer.decode(ids := encode(*given), False))
         return ids
 
     def prompt_of(**fields):

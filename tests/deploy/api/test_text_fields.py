@@ -67,7 +67,7 @@ def test_a_prompts_logprobs_outlive_the_loss_of_the_workers(text_model):
         rig.step()
     rig.lose_workers()
     rig.run()
-    logprobs = torch.tensor([own for ((_, own),) in rig.outputs[-1].prompt_logprobs])
+    logprobs = torch.tensor([own for _, ((_, own),) in rig.outputs[-1].prompt_logprobs])
     assert_same(logprobs, expected_logprobs(text_model, PROMPT_IDS)[0])
 
 
