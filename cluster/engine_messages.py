@@ -37,6 +37,15 @@ class PromptImage:
         return self.positions[0] < end and start <= self.positions[-1]
 
 
+class ThinkingBudget(Struct, frozen=True):
+    """The most tokens that may stand between the start and the end of reasoning."""
+
+    num_tokens: int
+    start_id: int
+    end_id: int
+    has_begun: bool  # in the prompt
+
+
 class NewRequest(Struct, frozen=True):
     """One sequence to generate."""
 
@@ -50,6 +59,7 @@ class NewRequest(Struct, frozen=True):
     cache_salt: str = ""
     num_prompt_logprobs: int | None = None
     priority: int = 0  # lower is sooner
+    thinking_budget: ThinkingBudget | None = None
 
 
 class Grammar(Struct, frozen=True):

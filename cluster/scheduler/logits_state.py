@@ -9,7 +9,9 @@ from typing import Protocol, Self
 
 from msgspec.structs import replace
 
+from eyrie.cluster.engine_messages import ThinkingBudget
 from eyrie.cluster.messages import LogitsParams
+from eyrie.cluster.scheduler.thinking_budget import ThinkingCounter
 
 
 class GrammarMatcher(Protocol):
@@ -30,9 +32,11 @@ class LogitsState:
         base_params: LogitsParams,
         prompt: Iterable[int],
         grammar: GrammarMatcher | None = None,
+        thinking_budget: ThinkingBudget | None = None,
     ) -> None:
         """`base_params` has the fields that stay the same in every step."""
         self._base_params, self._grammar = base_params, grammar
+        self._thinking = ThinkingCounter(thinking_budget) if thinking_budget else None
         self._counts = dict.fromkeys(prompt if base_params.repetition_penalty != 1 else (), 0)
 
     def prepare_step(self, drafts: list[int]) -> tuple[list[int], LogitsParams]:
@@ -46,10 +50,19 @@ class LogitsState:
         if self._grammar:
             drafts, masks = self._grammar.look_ahead(drafts)
             logits_params = replace(logits_params, masks=masks)
+        if self._thinking:  # after the grammar, which may replace a draft
+            drafts = self._thinking.limit(drafts)
+            logits_params = replace(
+                logits_params,
+                bias=logits_params.bias | self._thinking.bias,
+                masks=logits_params.masks[: len(drafts) + 1],
+            )
         return drafts, logits_params
 
     def advance(self, token_ids: list[int]) -> None:
         if self._grammar:
             self._grammar.advance(token_ids)
+        if self._thinking:
+            self._thinking.advance(token_ids)
         for token_id in token_ids:
             self._counts[token_id] = self._counts.get(token_id, 0) + 1

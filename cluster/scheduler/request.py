@@ -37,8 +37,8 @@ class Request:
     @classmethod
     def of(cls, new: NewRequest, grammar: GrammarMatcher | None = None) -> Self:
         state = None
-        if grammar or new.logits_params != LogitsParams():
-            state = LogitsState(new.logits_params, new.token_ids, grammar)
+        if grammar or new.thinking_budget or new.logits_params != LogitsParams():
+            state = LogitsState(new.logits_params, new.token_ids, grammar, new.thinking_budget)
         return cls(
             new.id,
             list(new.token_ids),

@@ -52,6 +52,7 @@ class Options(TypedDict, total=False):
     skip_special_tokens: bool
     include_stop_str_in_output: bool
     prompt_logprobs: int
+    thinking_token_budget: int
     structured_outputs: Mapping[str, Any]
     add_generation_prompt: bool
     continue_final_message: bool

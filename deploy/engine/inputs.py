@@ -17,6 +17,7 @@ from eyrie.deploy.chat.prompt_encoder import PromptEncoder
 from eyrie.deploy.chat.truncation import Truncation
 from eyrie.deploy.engine.params import ResolvedParams, check_token_ids, read_defaults
 from eyrie.deploy.engine.request import GenerateRequest, GenerationParams, TokenizeRequest
+from eyrie.deploy.engine.thinking import budget_for
 from eyrie.deploy.media.fetch import Reserve
 from eyrie.deploy.media.loader import ImageLoader
 from eyrie.deploy.media.processor import ImageProcessor
@@ -170,12 +171,16 @@ class InputProcessor:
         params: ResolvedParams,
         prompts: list[_Prompt],
     ) -> ProcessedInput:
+        constraints = self._constraints(request, prompts[0].token_ids)
         choices: list[NewRequest] = []
         for token_ids, images in prompts:
             max_tokens = params.max_tokens(self._find_room(len(token_ids)))
             check_token_ids(token_ids, self._target, "prompt")
             if not token_ids:
                 raise RequestError("the prompt is empty", param="prompt")
+            budget, num_thinking = None, request.params.thinking_token_budget
+            if num_thinking is not None and num_thinking < max_tokens - 1:
+                budget = budget_for(num_thinking, constraints.spec, self.prompts.tokenizer)
             choices += [
                 NewRequest(
                     f"{request_id}-{len(choices) + choice}",
@@ -188,19 +193,22 @@ class InputProcessor:
                     request.cache_salt,
                     _count_prompt_logprobs(request, choice),
                     request.priority,
+                    budget,
                 )
                 for choice in range(request.params.n)
             ]
         _check_response_size(request, choices)
+        grammar = self._check_grammar(constraints.grammar, request) if constraints.grammar else None
+        return ProcessedInput(AddRequests(choices, grammar), constraints)
+
+    def _constraints(self, request: GenerateRequest, prompt_ids: list[int]) -> OutputConstraints:
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
         try:
-            constraints = self._output_format.constraints_for(
-                conversation, request.content_format, prompts[0].token_ids
+            return self._output_format.constraints_for(
+                conversation, request.content_format, prompt_ids
             )
         except RequestError as error:
             raise _rename_format(error, request.format_param) from None
-        grammar = self._check_grammar(constraints.grammar, request) if constraints.grammar else None
-        return ProcessedInput(AddRequests(choices, grammar), constraints)
 
     def _check_grammar(self, lark: str, request: GenerateRequest) -> Grammar:
         """The coordinator compiles its own matcher, but an error must precede the response."""

@@ -51,6 +51,7 @@ class OutputProcessor:
         self.params, self.message, self.stats = request.params, processed.message, stats
         self.is_streamed = request.is_streamed
         self.response_id = request.request_id or stats.id
+        stats.x_request_id = stats.x_request_id or request.request_id or ""
         self._inputs, constraints = inputs, processed.constraints
         self._choices: dict[str, _Choice] = {}
         includes_stop = self.params.include_stop_str_in_output

@@ -27,6 +27,7 @@ class GenerationParams:
     stop_token_ids: Sequence[int] = ()
     min_tokens: int = 0
     max_tokens: int | None = None  # 0 only with `echo`
+    thinking_token_budget: int | None = None
     ignore_eos: bool = False
     num_top_logprobs: int | None = None  # None for no logprobs, and 0 for only the sampled token's
     prompt_logprobs: int | None = None  # likewise, for the prompt's tokens

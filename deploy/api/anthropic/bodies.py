@@ -135,6 +135,7 @@ class MessagesBody(CountTokensBody):
     def to_request(self) -> GenerateRequest:
         same = {"max_tokens", "temperature", "top_p", "top_k", "seed", "priority", "stream"}
         fields = self.model_dump(include=same) | {"stop": self.stop_sequences}
+        fields["thinking_token_budget"] = self.thinking and self.thinking.budget_tokens
         if json_format := self.output_config.format or self.output_format:
             fields["response_format"] = json_format.as_response_format()
         return self._as_chat(fields)

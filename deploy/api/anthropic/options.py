@@ -69,9 +69,10 @@ class ToolUseChoice(RequestModel):
 
 
 class ThinkingConfig(RequestModel):
-    """`budget_tokens` and `display` have no effect."""
+    """`display` has no effect."""
 
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
 
 
 class JsonFormat(RequestModel):

@@ -11,8 +11,8 @@ from eyrie.deploy.api.protocol.chat_prompt import ChatPromptBody
 from eyrie.deploy.api.protocol.generation import (
     MAX_CHOICES,
     MAX_TOP_LOGPROBS,
-    MINUS_ONE_IS_NO_LIMIT,
     GenerationBody,
+    TokenCount,
     TokenIds,
 )
 from eyrie.deploy.api.protocol.known_fields import OF_GENERATION
@@ -73,7 +73,7 @@ class CompletionBody(GenerationBody):
         BeforeValidator(_as_prompts, json_schema_input_type=_Prompt | list[_Prompt]),
         Field(alias="prompt", max_length=MAX_CHOICES),
     ]
-    max_tokens: Annotated[Annotated[int, Field(ge=0)] | None, MINUS_ONE_IS_NO_LIMIT] = 16
+    max_tokens: TokenCount = 16
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: Annotated[
@@ -83,6 +83,11 @@ class CompletionBody(GenerationBody):
 
     @model_validator(mode="after")
     def _check_fields_agree(self) -> Self:
+        if self.thinking_token_budget is not None:
+            message = (
+                "thinking_token_budget needs a chat, since a raw prompt has no reasoning format"
+            )
+            raise RequestError(message, param="thinking_token_budget")
         if self.max_tokens == 0 and not self.echo:
             raise RequestError("max_tokens may be 0 only with echo", param="max_tokens")
         if self.n * len(self.prompts) > MAX_CHOICES:

@@ -31,8 +31,9 @@ _Bias = Annotated[
     Field(ge=_MIN_BIAS, le=100),
     BeforeValidator(lambda bias: _MIN_BIAS if bias is False else bias),  # llama.cpp's ban
 ]
-MINUS_ONE_IS_NO_LIMIT = BeforeValidator(lambda limit: None if limit == -1 else limit, int | None)
-_TokenLimit = Annotated[Annotated[int, Field(ge=1)] | None, MINUS_ONE_IS_NO_LIMIT]
+_MINUS_ONE_IS_NO_LIMIT = BeforeValidator(lambda limit: None if limit == -1 else limit, int | None)
+_TokenLimit = Annotated[Annotated[int, Field(ge=1)] | None, _MINUS_ONE_IS_NO_LIMIT]
+TokenCount = Annotated[Annotated[int, Field(ge=0)] | None, _MINUS_ONE_IS_NO_LIMIT]
 
 
 def _as_stop_strings(stop: object) -> object:
@@ -79,6 +80,7 @@ class GenerationBody(Body):
     min_tokens: int = Field(0, ge=0)
     max_tokens: _TokenLimit = None
     max_completion_tokens: _TokenLimit = None
+    thinking_token_budget: TokenCount = None
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs | None = None

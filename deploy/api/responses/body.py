@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from eyrie.cluster.errors import EyrieError, RequestError
@@ -13,12 +13,11 @@ from eyrie.deploy.api.protocol.image_parts import ProcessorKwargs
 from eyrie.deploy.api.protocol.lenient import RequestModel
 from eyrie.deploy.api.protocol.messages import (
     FAIL_FAST,
-    MAX_TOOLS,
-    Function,
     ResponseFormat,
     Tool,
 )
 from eyrie.deploy.api.responses.input_items import NOTHING_STORED, Items, join_turns
+from eyrie.deploy.api.responses.tools import Callee, ToolChoice, Tools, as_functions
 from eyrie.deploy.chat.conversation import Conversation, Message
 from eyrie.deploy.engine.request import GenerateRequest
 from eyrie.deploy.json_values import JsonObject
@@ -63,33 +62,7 @@ def rename_fields(error: EyrieError) -> EyrieError:
     )
 
 
-def _require_function(tool: object) -> object:
-    if isinstance(tool, dict) and (kind := tool.get("type") or "function") != "function":
-        raise ValueError(
-            f"the type {str(kind)[:64]!r} is not supported; Eyrie runs no tools itself, and calls "
-            "only those of type 'function'"
-        )
-    if isinstance(tool, dict) and tool.get("function"):
-        raise ValueError("move the keys of 'function' up beside 'type'")
-    return tool
-
-
-class FunctionTool(Function):
-    type: Literal["function"] = "function"
-
-
-class FunctionChoice(RequestModel):
-    type: Literal["function"] = "function"
-    name: str
-
-
 _Label = Annotated[str, Field(max_length=512)]
-_Tool = Annotated[FunctionTool, BeforeValidator(_require_function)]
-_ToolChoice = Annotated[
-    Annotated[Literal["none", "auto", "required"], Tag("<mode>")]
-    | Annotated[FunctionChoice, BeforeValidator(_require_function), Tag("<named>")],
-    Discriminator(lambda choice: "<mode>" if isinstance(choice, str) else "<named>"),
-]
 
 
 class TextFormat(ResponseFormat):
@@ -123,8 +96,8 @@ class ResponsesBody(GenerationBody):
     input: Items
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Annotated[list[_Tool], FAIL_FAST] = Field([], max_length=MAX_TOOLS)
-    tool_choice: _ToolChoice = "auto"
+    tools: Tools = Field([])
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -182,7 +155,7 @@ class ResponsesBody(GenerationBody):
         choice = self.tool_choice
         chat = {
             "messages": [item.as_message() for item in self.input],  # so each keeps its index
-            "tools": [Tool(function=tool) for tool in self.tools],
+            "tools": [Tool(function=function) for _, function in as_functions(self.tools)],
             "tool_choice": choice if isinstance(choice, str) else {"function": dict(choice)},
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning.effort,
@@ -196,6 +169,10 @@ class ResponsesBody(GenerationBody):
             raise RequestError("input holds nothing that a model can read", param="input")
         return replace(conversation, messages=messages)
 
+    def callees(self) -> dict[str, Callee]:
+        """The tools, by the names that the model calls them."""
+        return {function.name: callee for callee, function in as_functions(self.tools)}
+
     def echo(self) -> JsonObject:
         """The fields that a response repeats."""
         form = self.text.format
@@ -205,6 +182,6 @@ class ResponsesBody(GenerationBody):
         return {name: getattr(self, name) for name in _ECHOED} | {
             **identity,
             "text": {"format": {"type": form.type} | schema},
-            "tools": list(map(dict, self.tools)),
+            "tools": [tool.model_dump() for tool in self.tools],
             "tool_choice": choice if isinstance(choice, str) else dict(choice),
         }

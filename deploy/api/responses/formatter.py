@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from itertools import count
 
@@ -13,6 +13,7 @@ from eyrie.cluster.errors import EyrieError
 from eyrie.deploy.api.protocol.errors import error_body
 from eyrie.deploy.api.responses.body import rename_fields
 from eyrie.deploy.api.responses.output_items import (
+    CustomToolCall,
     Events,
     FunctionCall,
     OutputItem,
@@ -21,6 +22,7 @@ from eyrie.deploy.api.responses.output_items import (
     Status,
     encode_logprobs,
 )
+from eyrie.deploy.api.responses.tools import Callee
 from eyrie.deploy.engine.replies import ChoiceOutput, Usage
 from eyrie.deploy.json_values import JsonObject
 from eyrie.deploy.parsers.events import Event, ReasoningDelta, TextDelta, ToolCall
@@ -34,8 +36,15 @@ _ESCAPES = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"
 class ResponseFormatter:
     """Formats the outputs of one request. The whole response is that of a stream's last event."""
 
-    def __init__(self, request_id: str, model: str, echo: JsonObject, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        request_id: str,
+        model: str,
+        echo: JsonObject,
+        callees: Mapping[str, Callee],
+        tokenizer: Tokenizer,
+    ) -> None:
+        self._callees, self._tokenizer = callees, tokenizer
         self._items: list[OutputItem] = []
         self._logprobs: list[msgspec.Raw] = []  # of the tokens that no message has yet
         self._sequence_numbers = count()
@@ -90,7 +99,9 @@ class ResponseFormatter:
         last, index = self._items[-1] if self._items else None, len(self._items)
         match event:
             case ToolCall() if event.id:
-                yield from self._open(FunctionCall(index, event.id, event.name))
+                callee = self._callees[event.name]
+                kind = CustomToolCall if callee.is_custom else FunctionCall
+                yield from self._open(kind(index, event.id, callee))
             case ReasoningDelta() if not isinstance(last, Reasoning):
                 yield from self._open(Reasoning(index))
             case TextDelta() if not isinstance(last, OutputMessage):

@@ -22,11 +22,19 @@ from eyrie.deploy.api.protocol.messages import (
     Part,
     PastCall,
 )
+from eyrie.deploy.api.responses.tools import Callee
 from eyrie.deploy.chat.conversation import ContentPart, ImageSource, Message
 
 NOTHING_STORED = "Eyrie stores nothing; send every earlier item in full in input"
 
-_ITEM_TYPES = "message", "function_call", "function_call_output", "reasoning"
+_ITEM_TYPES = (
+    "message",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+    "reasoning",
+)
 
 
 class MessageItem(ChatMessage):
@@ -37,13 +45,18 @@ class MessageItem(ChatMessage):
 
 
 class CallItem(RequestModel):
-    type: Literal["function_call"]
+    type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str = "{}"
+    input: str = ""  # of a custom tool
 
     def as_message(self) -> ChatMessage:
-        function = CalledFunction(name=self.name, arguments=self.arguments)
+        function = CalledFunction(
+            name=Callee(self.name, self.namespace).function_name,
+            arguments=self.arguments if self.type == "function_call" else {"input": self.input},
+        )
         call = PastCall(id=self.call_id, function=function)
         return ChatMessage(role="assistant", content=[], tool_calls=[call])
 
@@ -57,7 +70,7 @@ def _read_output(output: object) -> list[Part]:
 
 
 class CallOutputItem(RequestModel):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Annotated[list[Part], BeforeValidator(_read_output, str | list[Part])]
 
@@ -103,7 +116,7 @@ _Item = Annotated[
     | Annotated[CallItem, Tag("<function_call>")]
     | Annotated[CallOutputItem, Tag("<function_call_output>")]
     | Annotated[ReasoningItem, Tag("<reasoning>")],
-    Discriminator(lambda item: f"<{item['type']}>"),
+    Discriminator(lambda item: f"<{item['type'].replace('custom_tool', 'function')}>"),
     BeforeValidator(_check_type),
 ]
 Items = Annotated[

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar, Literal
 
 import msgspec
+from pydantic_core import from_json
 
+from eyrie.deploy.api.responses.tools import Callee
 from eyrie.deploy.engine.replies import Logprob, Token
 from eyrie.deploy.json_values import JsonObject
 
@@ -62,19 +64,44 @@ class OutputItem(ABC):
 class FunctionCall(OutputItem):
     id_prefix = "fc"
 
-    def __init__(self, index: int, call_id: str, name: str) -> None:
+    def __init__(self, index: int, call_id: str, callee: Callee) -> None:
         super().__init__(index)
-        self._call_id, self._name = call_id, name
+        namespace = {"namespace": callee.namespace} if callee.namespace else {}
+        self._call = {"call_id": call_id, "name": callee.name} | namespace
 
     def _fields(self) -> JsonObject:
-        call = {"call_id": self._call_id, "name": self._name, "arguments": self.text}
-        return {"type": "function_call"} | call
+        return {"type": "function_call", **self._call, "arguments": self.text}
 
     def _delta_event(self, delta: str) -> JsonObject:
         return self._event("function_call_arguments.delta", delta=delta)
 
     def _done_events(self) -> Events:
-        yield self._event("function_call_arguments.done", name=self._name, arguments=self.text)
+        name = self._call["name"]
+        yield self._event("function_call_arguments.done", name=name, arguments=self.text)
+
+
+class CustomToolCall(FunctionCall):
+    """The model writes the input as a function's one argument, which is sent once it is whole."""
+
+    id_prefix = "ctc"
+
+    @property
+    def text(self) -> str:
+        try:
+            return str(from_json(super().text, allow_partial="trailing-strings").get("input", ""))
+        except ValueError:  # it has not begun
+            return ""
+
+    def extend(self, delta: str) -> Events:
+        self._deltas.append(delta)
+        return iter(())
+
+    def _fields(self) -> JsonObject:
+        return {"type": "custom_tool_call", **self._call, "input": self.text}
+
+    def _done_events(self) -> Events:
+        yield self._event("custom_tool_call_input.delta", delta=self.text)
+        yield self._event("custom_tool_call_input.done", input=self.text)
 
 
 class _ItemWithContent(OutputItem):

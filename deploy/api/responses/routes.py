@@ -6,6 +6,7 @@ from eyrie.cluster.errors import RequestError
 from eyrie.deploy.api.http import BodyReader, EventStream
 from eyrie.deploy.api.responses.body import ResponsesBody, rename_fields
 from eyrie.deploy.api.responses.formatter import ResponseFormatter
+from eyrie.deploy.api.responses.tools import Callee
 from eyrie.deploy.engine.engine import Engine
 from eyrie.deploy.engine.memory_budget import Reservation
 from eyrie.deploy.engine.request import GenerateRequest
@@ -19,17 +20,18 @@ def add_responses(router: APIRouter, engine: Engine, reader: BodyReader, model: 
     async def responses(request: Request) -> Response:
         # The body itself is not kept, since it may hold large images.
         echo: JsonObject = {}
+        callees: dict[str, Callee] = {}
         is_streamed = False
 
         async def read(reservation: Reservation) -> GenerateRequest:
-            nonlocal echo, is_streamed
+            nonlocal echo, callees, is_streamed
             body = ResponsesBody.parse(await reader.read(request, reservation))
-            echo, is_streamed = body.echo(), body.stream
+            echo, callees, is_streamed = body.echo(), body.callees(), body.stream
             return body.to_request()
 
         try:
             processor = await engine.admit(read)
-            formatter = ResponseFormatter(processor.stats.id, model, echo, tokenizer)
+            formatter = ResponseFormatter(processor.stats.id, model, echo, callees, tokenizer)
             outputs = engine.stream(processor)
             if is_streamed:
                 return EventStream(formatter.events(outputs))

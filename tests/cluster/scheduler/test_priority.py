@@ -35,9 +35,11 @@ def test_an_older_request_is_preempted_for_a_more_urgent_one():
     assert run.scheduler.stats.preemptions
 
 
-def test_an_urgent_request_that_awaits_a_pin_does_not_stall_its_holder():
-    run = Simulation(random.Random(0), num_pages=6, drafter="text")
-    holder = add(run, 1, b"A", max_tokens=4)
+def test_an_urgent_request_stays_behind_the_holder_of_a_pin_that_it_awaits():
+    run = Simulation(random.Random(0))
+    holder = add(run, 1, b"A")
     run.run(stalled=["encoding"])
-    urgent = add(run, 0, b"B", max_tokens=4)
-    assert set(finishing_order(run)) == {holder, urgent}
+    urgent = add(run, 0, b"B")
+    run.run(stalled=["encoding"])
+    assert run.scheduler.running == [holder, urgent]
+    assert len(finishing_order(run)) == 2

@@ -9,6 +9,7 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
+from eyrie.deploy.api.anthropic.bodies import MessagesBody
 from tests.kit import tiny
 from tests.kit.live import MODEL, live_server
 from tests.kit.rig import message
@@ -310,7 +311,13 @@ UNRESIZED = IMAGE | {"transformations": {"oversized_image": "error"}}
         ({"messages": [user(result("t", [{"type": "search_result"}]))]}, "'search_result'"),
         ({"messages": [user(UNRESIZED)]}, "oversized_image"),
         ({"messages": [user(IMAGE | {"source": {"type": "file", "file_id": "f"}})]}, "base64"),
-        ({"messages": [QUESTION, {"role": "assistant", "content": "{"}]}, "prefill"),
+        (
+            {
+                "messages": [QUESTION, {"role": "assistant", "content": "{"}],
+                "output_format": {"type": "json_schema", "schema": {}},
+            },
+            "prefill",
+        ),
         ({"messages": [user(text("x" * 600))]}, "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, "'web_search_20250305'"),
         ({"tools": [PING | {"defer_loading": True}]}, "defer_loading"),
@@ -353,3 +360,9 @@ def test_a_failure_in_mid_stream_is_an_error_event(client):
     assert next(stream).type == "message_start"
     with pytest.raises(anthropic.APIStatusError, match="invalid_request_error"):
         list(stream)
+
+
+def test_a_thinking_budget_is_chats():
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    body = MessagesBody.parse(ASK | {"max_tokens": 2000, "thinking": thinking})
+    assert body.to_request().params.thinking_token_budget == 1024

@@ -36,7 +36,7 @@ def logged(monkeypatch):
 
 @pytest.mark.parametrize("path", BODY_OF_PATH)
 def test_a_field_is_refused_if_it_matters_or_is_misspelt_and_otherwise_ignored(path, logged):
-    with pytest.raises(RequestError, match="'documents' is not supported$"):
+    with pytest.raises(RequestError, match=r"'documents' is not supported$"):
         parse(path, documents=[{"text": "An eagle"}])
     for typo, meant in ("temprature", "temperature"), ("maxTokens", "max_tokens"):
         with pytest.raises(

@@ -89,6 +89,8 @@ def will_write(client, monkeypatch):
 
 
 def gist(item):
+    if item.type == "custom_tool_call":
+        return item.type, item.status, item.input
     text = item.arguments if item.type == "function_call" else item.content[0].text
     return item.type, item.status, text
 
@@ -279,7 +281,7 @@ def test_what_frameworks_send_by_default_is_taken(vision):
             "input.0.content.0",
             "image 1",
         ),
-        ({"tools": [PING, {"type": "web_search"}]}, "tools.1", "'web_search'"),
+        ({"tools": [PING, {"type": "file_search"}]}, "tools.1", "'file_search'"),
         ({"tools": [SIGHTING]}, "tools.0", "move the keys"),
         ({"tools": [PING, PING]}, "tools", "same name"),
         ({"tool_choice": PING}, "tool_choice", "not among the tools"),
@@ -323,3 +325,34 @@ def test_an_odd_value_anywhere_is_taken_or_refused():
 def test_the_manual_names_every_field():
     manual = (Path(__file__).parents[3] / "docs/responses.md").read_text()
     assert [name for name in ResponsesBody.model_fields if f"`{name}" not in manual] == []
+
+
+def test_codexs_tools_are_called_by_their_own_names_and_read_back(client, will_write):
+    patch = {"type": "custom", "name": "patch", "format": {"type": "text"}}
+    group = {"type": "namespace", "name": "net__", "description": "Net", "tools": [PING]}
+    calls = [
+        f"{name}<|content_invoke_tool_json|>" + json.dumps({"name": name, "args": arguments})
+        for name, arguments in [("patch", {"input": '+ "a"\n'}), ("net__ping", {})]
+    ]
+    fields = will_write(THEN.join(calls), tools=[patch, group, {"type": "web_search"}])
+    response = created_and_streamed(client, fields)
+    patched, pinged = response.output
+    assert (patched.type, patched.name, patched.input) == ("custom_tool_call", "patch", '+ "a"\n')
+    assert (pinged.type, pinged.name, pinged.namespace) == ("function_call", "ping", "net__")
+    assert [tool.type for tool in response.tools] == ["custom", "namespace"]
+
+    done = {"type": "custom_tool_call_output", "call_id": patched.call_id, "output": "Done"}
+    history = [QUESTION, patched.model_dump(), pinged.model_dump(), done]
+    _, turn, result = ResponsesBody.parse({"input": history}).to_request().prompt.messages
+    assert [(call.name, call.arguments) for call in turn.tool_calls] == [
+        ("patch", {"input": '+ "a"\n'}),
+        ("net__ping", "{}"),
+    ]
+    assert (result.role, result.parts) == ("tool", ["Done"])
+
+
+def test_reasoning_ends_when_its_budget_is_spent(client, will_write):
+    written = f"<|content_thinking|>abcdef{THEN}<|content_text|>Yes"
+    for budget, thought in (3, "abc"), (6, "abcdef"), (7, "abcdef"):
+        fields = will_write(written, extra_body={"thinking_token_budget": budget})
+        assert gist(client.responses.create(**fields).output[0])[2] == thought

@@ -18,7 +18,7 @@ from tests.kit.routed import CHAT, routed
 COMPLETIONS = "/v1/completions"
 QUESTION = {"role": "user", "content": "Name a bird."}
 PREFILL = {"role": "assistant", "content": "The bird is "}
-FILE = tiny.to_file(tiny.image(0))
+FILE = tiny.image(0)
 IMAGE = {"type": "image_url", "image_url": to_data_url(FILE)}
 TEXT = {"type": "text", "text": "What is it?"}
 SEEING = [{"role": "user", "content": [IMAGE, TEXT]}]
