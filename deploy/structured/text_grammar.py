@@ -1,20 +1,26 @@
 """Content that is held to a regular expression, a list of choices or a grammar of the caller's."""
 
+import json
 import re
+import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
 from typing import Literal
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from eyrie.cluster.errors import RequestError
-from eyrie.deploy.structured.lark import Lark, either, literal
+from eyrie.deploy.structured.lark import GRAMMAR_LIMITS, Lark, either, literal
 from eyrie.models.errors import first_line
 
-# llguidance compiles by recursion, so this also keeps it within a thread's stack.
 MAX_CHARACTERS = 1 << 15
+MAX_COMPILING_S = 1.0  # of processor time
 
+_TRIAL = Path(__file__).with_name("trial_process.py")
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
@@ -24,15 +30,16 @@ class TextGrammar:
     sources: Sequence[str]  # only a choice has several
 
     def write(self, lark: Lark) -> str:
+        """Call it in a thread. Raises `RequestError` for what cannot be enforced."""
         if (size := sum(map(len, self.sources))) > MAX_CHARACTERS:
             raise _refusal(f"it has {size:,} characters, of {MAX_CHARACTERS:,} allowed")
         match self.kind:
             case "regex":
-                return lark.rule(f"/{regex_to_lark(self.sources[0])}/")
+                return lark.rule(_tried(f"/{regex_to_lark(self.sources[0])}/"))
             case "choice":
                 return lark.rule(either(map(literal, self.sources)))
             case "grammar":
-                return lark.rule(f"%lark {{\n{_as_lark(self.sources[0])}\n}}")
+                return lark.rule(_tried(f"%lark {{\n{_as_lark(self.sources[0])}\n}}"))
 
 
 def _as_lark(grammar: str) -> str:
@@ -40,6 +47,26 @@ def _as_lark(grammar: str) -> str:
         return gbnf_to_lark(grammar) if _GBNF_RULE.search(grammar) else grammar
     except Exception as error:  # the converter fails with errors of many kinds
         raise _refusal(first_line(error)[:300]) from None
+
+
+@lru_cache(256)
+def _tried(rule: str) -> str:
+    """The rule, once a child process has survived compiling it."""
+    lark = Lark({})
+    limits = {
+        "max_items_in_row": GRAMMAR_LIMITS.max_items_in_row,
+        "initial_lexer_fuel": GRAMMAR_LIMITS.initial_lexer_fuel,
+    }
+    given = json.dumps([lark.finish(lark.rule(rule)), limits, MAX_COMPILING_S]).encode()
+    command = [sys.executable, "-P", str(_TRIAL)]
+    trial = subprocess.run(command, input=given, capture_output=True, start_new_session=True)
+    if trial.returncode:
+        raise _refusal(
+            f"it is nested too deeply, or needs more than {MAX_COMPILING_S:g} s or 1 GiB"
+        )
+    if fault := json.loads(trial.stdout):
+        raise _refusal(fault.strip().partition("\n")[0][:300])
+    return rule
 
 
 def _refusal(reason: str) -> RequestError:

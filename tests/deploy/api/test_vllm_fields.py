@@ -111,7 +111,9 @@ def test_reasoning_may_precede_a_choice():
     assert answer.read("<think>Hm</think>\nno") == ("no", "Hm", [])
 
 
-_CHAIN = "start: A0\n" + "".join(f"A{n}:A{n + 1}\n" for n in range(2700))
+# Compiled in the server, the first would overflow its stack and the second would take hours.
+_CHAIN = "start: a0\n" + "".join(f"a{n}:a{n + 1}\n" for n in range(2700)) + 'a2700: "a"'
+_DOUBLING = "start: A0\n" + "".join(f"A{n}:A{n + 1} A{n + 1}\n" for n in range(40)) + 'A40: "a"'
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,7 @@ _CHAIN = "start: A0\n" + "".join(f"A{n}:A{n + 1}\n" for n in range(2700))
     [
         ({"guided_regex": "(?=a)b"}, "guided_regex"),
         ({"guided_grammar": "root ::= missing"}, "guided_grammar"),
-        ({"guided_grammar": "start: " + "(" * 16000 + '"a"' + ")" * 16000}, "guided_grammar"),
+        ({"guided_grammar": _DOUBLING}, "guided_grammar"),
         ({"guided_grammar": _CHAIN}, "guided_grammar"),
         ({"guided_choice": ["a" * 20000] * 2}, "guided_choice"),
         ({"guided_json": {"$ref": "#/missing"}}, "guided_json"),
