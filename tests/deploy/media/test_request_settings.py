@@ -1,0 +1,27 @@
+import pytest
+
+from eyrie.cluster.errors import RequestError
+from tests.kit import tiny
+from tests.kit.rig import admit, make_plan
+
+PHOTO = tiny.image(0, (128, 32))
+
+
+@pytest.mark.parametrize(
+    ("family", "cheaper", "dearer"),
+    [
+        ("qwen3_vl", {"max_pixels": 256, "fps": 2}, {"min_pixels": 2**30}),
+        ("qwen3_vl", {"size": {"longest_edge": 256}}, {"size": {"shortest_edge": 2**30}}),
+        ("llama4", {"images_kwargs": {"max_patches": 1}}, {"max_patches": 10**6}),
+        ("inkling_mm_model", {"longest_edge": 8}, {"size": {"longest_edge": 1}}),
+    ],
+)
+def test_a_request_can_make_its_images_cheaper_but_not_dearer(model_of, family, cheaper, dearer):
+    _, inputs = make_plan(model_of(family))
+    usual, own = (
+        admit(inputs, PHOTO, mm_processor_kwargs=each).images[0] for each in ({}, cheaper)
+    )
+    assert len(own.positions) < len(usual.positions)
+    assert own.digest != usual.digest
+    with pytest.raises(RequestError, match=r"^mm_processor_kwargs: "):
+        admit(inputs, PHOTO, mm_processor_kwargs=dearer)
