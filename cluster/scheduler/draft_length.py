@@ -1,13 +1,15 @@
 """Chooses how many tokens to draft, from the measured acceptance rates and the drafts' cost.
 
 Now and then a step tries one draft more or fewer, and its time is compared with the previous
-step's. Such ratios stay valid while the machine's own speed drifts.
+step's. Such ratios stay valid while the machine's own speed drifts. A drafter that runs a whole
+block pays nearly all of its cost for the first draft, so with one a step also tries no drafts.
 """
 
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from math import prod
 from operator import mul, truediv
 from statistics import median
 from typing import NamedTuple
@@ -61,7 +63,7 @@ class _CostRatio:
         return len(self.samples) >= _MIN_SAMPLES
 
     def add(self, factor: float, step: int) -> None:
-        self.samples.append(min(factor, 2))  # a draft never pays above 2, so cap outliers there
+        self.samples.append(factor)
         self.factor, self.measured_at = max(_MIN_COST_RATIO, median(self.samples)), step
 
 
@@ -76,8 +78,10 @@ class DraftLengthController:
         num_positions: int,
         num_batches: int = 1,
         clock: Callable[[], float] = time.perf_counter,
+        drafts_in_blocks: bool = False,
     ) -> None:
         self._max_length, self._clock = num_positions, clock
+        self._drafts_in_blocks = drafts_in_blocks
         self._acceptance = _AcceptanceRates(num_positions)
         self._cost_ratios: dict[int, list[_CostRatio]] = {}
         self._latest: dict[int, _Step] = {}  # by the number of requests
@@ -97,13 +101,15 @@ class DraftLengthController:
         self.speedup = speeds[best]
         # Ratio n compares the draft lengths n and n + 1.
         adjacent = [n for n in (best - 1, best) if 0 <= n < len(ratios)]
+        if self._drafts_in_blocks and best > 1:
+            adjacent.append(0)
         stalest = min(adjacent, key=lambda n: ratios[n].measured_at, default=None)
         if stalest is None:
             return best
         is_negligible = stalest == best and gains[best + 1] < _MIN_GAIN * gains[best]
         if not self._is_time_to_try(is_negligible or ratios[stalest].is_known):
             return best
-        return best - 1 if stalest < best else best + 1
+        return stalest if stalest < best else best + 1
 
     def observe(self, batch: InFlightBatch, sampled: Sequence[Sequence[int]]) -> None:
         """Call it with each batch's sampled tokens, before they are committed."""
@@ -126,9 +132,12 @@ class DraftLengthController:
 
     def _compare(self, num_requests: int, step: _Step) -> None:
         fewer, more = sorted([self._latest.get(num_requests, step), step])
-        if more.length == fewer.length + 1:
-            ratio = self._cost_ratios_for(num_requests)[fewer.length]
-            ratio.add(more.seconds / fewer.seconds, self._num_steps)
+        ratios = self._cost_ratios_for(num_requests)[fewer.length : more.length]
+        has_block = self._drafts_in_blocks and fewer.length == 0
+        if len(ratios) == 1 or (ratios and has_block):
+            factor = more.seconds / fewer.seconds / prod(ratio.factor for ratio in ratios[1:])
+            # Cap outliers where the cost can no longer pay: it buys one token, or a block of them.
+            ratios[0].add(min(factor, self._max_length + 1 if has_block else 2), self._num_steps)
         self._latest[num_requests] = step
 
     def _cost_ratios_for(self, num_requests: int) -> list[_CostRatio]:

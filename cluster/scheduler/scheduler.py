@@ -51,7 +51,9 @@ class Scheduler:
         self.draft_length_controller = None
         if config.adaptive_draft_length:
             self.draft_length_controller = DraftLengthController(
-                config.num_speculative_tokens, num_devices
+                config.num_speculative_tokens,
+                num_devices,
+                drafts_in_blocks=config.min_draft_slots > 0,
             )
         self.waiting: deque[Request] = deque()  # these hold no pages and no images
         self.running: list[Request] = []  # by priority, and then oldest first

@@ -19,15 +19,15 @@ def seconds_to_verify(num_tokens):
     return 0.002 + 0.001 * max(8, num_tokens)
 
 
-def seconds_to_draft(length):
-    return 0.0005 * (length + 1) if length else 0
+def seconds_to_draft(length, per_block=0):
+    return (per_block or 0.0005 * (length + 1)) if length else 0
 
 
-def best_speed(num_requests, skill):
+def best_speed(num_requests, skill, per_block=0):
     return max(
         num_requests
         * sum(skill**place for place in range(length + 1))
-        / (seconds_to_verify(num_requests * (length + 1)) + seconds_to_draft(length))
+        / (seconds_to_verify(num_requests * (length + 1)) + seconds_to_draft(length, per_block))
         for length in range(LONGEST + 1)
     )
 
@@ -36,10 +36,18 @@ class Machine:
     """Its stages are queues. Each client asks again as soon as it has its answer."""
 
     def __init__(
-        self, num_clients, longest=LONGEST, num_stages=1, budget=512, prompt=1, answer=9000
+        self,
+        num_clients,
+        longest=LONGEST,
+        num_stages=1,
+        budget=512,
+        prompt=1,
+        answer=9000,
+        per_block=0,
     ):
         self.chance, self.now, self.lengths = random.Random(0), 0.0, Counter()
         self._longest, self._prompt, self._answer = longest, prompt, answer
+        self._per_block = per_block
         self._free_at, self._results = [0.0] * num_stages, []
         scheduler_config = SchedulerConfig(
             256, 10**4, 0, 128, budget, longest, enable_prefix_caching=False, prompt_lookup=False
@@ -48,7 +56,7 @@ class Machine:
             scheduler_config, num_devices=num_stages, has_drafter=longest > 0
         )
         self.scheduler.draft_length_controller = DraftLengthController(
-            longest, num_stages, clock=lambda: self.now
+            longest, num_stages, clock=lambda: self.now, drafts_in_blocks=per_block > 0
         )
         for _ in range(num_clients):
             self._ask()
@@ -82,7 +90,7 @@ class Machine:
         if self._longest:
             length = max(seq.num_proposals for seq in seqs)
             self.lengths[length] += 1
-            self._free_at[-1] += noise * seconds_to_draft(length)
+            self._free_at[-1] += noise * seconds_to_draft(length, self._per_block)
             drafts = [[0] * seq.num_proposals for seq in seqs]
             self._results.append((self._free_at[-1], DraftOutput(batch.id, drafts)))
 
@@ -95,6 +103,13 @@ class Machine:
 @pytest.mark.parametrize("skill", [0, 0.3, 0.65, 0.95])
 def test_it_comes_close_to_the_best_fixed_length(num_requests, skill):
     assert Machine(num_requests).speed(600, skill) > 0.9 * best_speed(num_requests, skill)
+
+
+@pytest.mark.parametrize(("per_block", "skill"), [(0.002, 0.8), (0.02, 0.95), (0.03, 0.6)])
+def test_a_drafter_of_blocks_drafts_only_if_its_block_pays(per_block, skill):
+    machine = Machine(1, per_block=per_block)
+    machine.speed(200, skill)
+    assert machine.speed(600, skill) > 0.85 * best_speed(1, skill, per_block)
 
 
 @pytest.mark.parametrize(("num_requests", "skill"), [(1, 0), (48, 0.5)])
