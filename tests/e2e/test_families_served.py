@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.kit import tiny
+from tests.kit.dflash import PlainDFlash
 from tests.kit.eagle import PlainEagle
 from tests.kit.families import VISION, WRITERS
 from tests.kit.oracle import assert_same, oracle_for
@@ -75,3 +76,9 @@ def test_a_drafter_alone_is_served_with_its_verifier(model_of, tmp_path):
         tmp_path / "drafter", speculators_config={"verifier": {"name_or_path": "target"}}
     )
     assert_serves(tmp_path, "drafter", model_of("qwen3"), ("Once upon a time, far away",))
+
+
+def test_a_dflash_drafter_alone_is_served_with_its_verifier(model_of, tmp_path):
+    model = model_of("qwen3_vl")
+    PlainDFlash().write_speculators(tmp_path / "drafter", model)
+    assert_serves(tmp_path, "drafter", model, ("A", WIDE, TALL, "?"), "--stage-layers", "3,5")
