@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from huggingface_hub import constants, get_cached_repo_tree, snapshot_download
 from huggingface_hub.errors import (
@@ -17,6 +17,7 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import filter_repo_objects
+from huggingface_hub.utils.tqdm import tqdm
 
 from eyrie.models.errors import CheckpointError, first_line
 
@@ -133,9 +134,20 @@ def _explain(error: Exception) -> str:
     return f"and the hub did not supply it ({first_line(error.__cause__ or error)})"
 
 
+class _LateBar(tqdm):
+    """Files that are cached already need no progress bar."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2})  # type: ignore[no-untyped-call]
+
+
 def _download_small_files(name: str, revision: str | None) -> Path:
     return Path(
         snapshot_download(
-            name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=_IN_SUBFOLDERS
+            name,
+            revision=revision,
+            allow_patterns=_SMALL_FILES,
+            ignore_patterns=_IN_SUBFOLDERS,
+            tqdm_class=_LateBar,
         )
     )
