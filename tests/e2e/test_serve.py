@@ -4,6 +4,7 @@ The tests share one cluster, and the last of them stops it.
 """
 
 import asyncio
+import base64
 import ipaddress
 import json
 import os
@@ -27,7 +28,7 @@ import eyrie
 from eyrie.actors.plan import PAGE_SIZE
 from eyrie.cluster.settings import DEFAULT_MODEL
 from eyrie.deploy.media.urls import to_data_url
-from tests.kit import sdk, tiny
+from tests.kit import anthropic_sdk, responses_sdk, sdk, tiny
 from tests.kit.marks import slow
 from tests.kit.real import CAT, PROMPTS, real_oracle
 from tests.kit.rig import chat, message
@@ -35,6 +36,7 @@ from tests.kit.server import EYRIE, KEY, PHOTOS, Server, is_alive, wait_until
 
 pytestmark = [pytest.mark.real, pytest.mark.ray]
 CHAT, FLAGS = "/v1/chat/completions", ["--max-num-seqs", "2", "--max-waiting-requests", "16"]
+BIRD = sdk.Bird.model_json_schema()
 DIRECTLY = {"trust_env": False, "timeout": 120}
 ENDLESS = {"max_tokens": 5000, "ignore_eos": True}
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -132,6 +134,47 @@ def test_the_sdk_creates_streams_and_parses_with_drafts_accepted(server):
     )
     (call,) = called.choices[0].message.tool_calls
     assert isinstance(call.function.parsed_arguments, sdk.Sighting)
+
+
+def transformers_answer(*parts):
+    tokens, _ = real_oracle().greedy(parts, 96)
+    return real_oracle().processor.decode(tokens[:16])
+
+
+def test_the_responses_api_gives_transformers_description_and_a_call(server):
+    api, question = responses_sdk.connect(server.url, KEY), "Describe this image in detail."
+    image = {"type": "input_image", "image_url": to_data_url(CAT), "detail": "auto"}
+    content = [image, {"type": "input_text", "text": question}]
+    ask = {
+        "model": DEFAULT_MODEL,
+        "input": [{"role": "user", "content": content}],
+        "temperature": 0,
+    }
+    described = responses_sdk.created_and_streamed(api, ask | {"max_output_tokens": 16})
+    assert described.output_text == transformers_answer(CAT, question)
+
+    forced = {"type": "function", "name": "note"}
+    tool = forced | {"parameters": BIRD, "strict": True}
+    (call,) = api.responses.create(**ask, tools=[tool], tool_choice=forced).output
+    assert call.name == "note"
+    sdk.Bird.model_validate_json(call.arguments)
+
+
+def test_anthropics_sdk_gives_transformers_description_and_a_call(server):
+    api, question = anthropic_sdk.connect(server.url, api_key=KEY), "Describe this image in detail."
+    source = {"type": "base64", "media_type": "image/jpeg", "data": base64.b64encode(CAT).decode()}
+    content = [{"type": "image", "source": source}, {"type": "text", "text": question}]
+    ask = {"model": DEFAULT_MODEL, "messages": [{"role": "user", "content": content}]}
+    greedy = ask | {"extra_body": {"temperature": 0}}
+    described = anthropic_sdk.created_and_streamed(api, **greedy, max_tokens=16)
+    assert described.content[0].text == transformers_answer(CAT, question)
+    length = real_oracle().inputs(CAT, question).input_ids.numel()
+    assert api.messages.count_tokens(**ask).input_tokens == length
+
+    tool, forced = {"name": "note", "input_schema": BIRD}, {"type": "tool", "name": "note"}
+    (call,) = api.messages.create(**greedy, max_tokens=99, tools=[tool], tool_choice=forced).content
+    assert call.name == "note"
+    sdk.Bird.model_validate(call.input)
 
 
 def test_the_handle_gives_choices_with_transformers_logprobs(client):

@@ -4,12 +4,9 @@ import json
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import httpx2
 import msgspec
 import openai
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
-from pydantic import TypeAdapter
 
 from eyrie.cluster.errors import RequestError, WorkerLostError
 from eyrie.deploy.api.protocol.bodies import ChatBody
@@ -19,12 +16,12 @@ from tests.deploy.api.test_blocks_served import BIRDS, CALL, THEN
 from tests.deploy.api.test_openapi import EDGES
 from tests.kit import tiny
 from tests.kit.live import MODEL, live_server
+from tests.kit.responses_sdk import connect, created_and_streamed, gist
 from tests.kit.rig import message
 from tests.kit.scripted_blocks import WORDS, favour
 from tests.kit.sdk import SIGHTING, Sighting
 from tests.kit.templates import BLOCKS
 
-EVENT = TypeAdapter(ResponseStreamEvent)
 QUESTION = {"role": "user", "content": "Go"}
 PHOTO = message(tiny.WIDE)["content"][0]["image_url"]["url"]
 PING = {"type": "function", "name": "ping"}
@@ -40,24 +37,10 @@ def output_of(*parts):
     return {"type": "function_call_output", "call_id": "c1", "output": list(parts)}
 
 
-def validate(response):
-    if not (response.is_success and response.url.path == "/v1/responses"):
-        return
-    body = response.read().decode()
-    if "event-stream" not in response.headers["content-type"]:
-        Response.model_validate_json(body, strict=True)
-        return
-    for number, lines in enumerate(body.split("\n\n")[:-1]):
-        name, data = lines.splitlines()
-        event = EVENT.validate_json(data.removeprefix("data: "), strict=True)
-        assert (name, event.sequence_number) == (f"event: {event.type}", number)
-
-
 @contextmanager
 def serving(*arguments, **settings):
     with live_server(*arguments, **settings) as (url, _):
-        http = httpx2.Client(trust_env=False, timeout=60, event_hooks={"response": [validate]})
-        yield openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0, http_client=http)
+        yield connect(url)
 
 
 @pytest.fixture(scope="module")
@@ -86,32 +69,6 @@ def will_write(client, monkeypatch):
         return fields
 
     return will_write
-
-
-def gist(item):
-    if item.type == "custom_tool_call":
-        return item.type, item.status, item.input
-    text = item.arguments if item.type == "function_call" else item.content[0].text
-    return item.type, item.status, text
-
-
-def created_and_streamed(client, fields):
-    """The response, once the deltas, the items and the end of a stream have all agreed with it."""
-    whole = client.responses.parse(**fields)
-    with client.responses.stream(**fields) as stream:
-        events = list(stream)
-    last = events[-1]
-    assert (last.type, last.response.usage.total_tokens) == (
-        f"response.{whole.status}",
-        whole.usage.total_tokens,
-    )
-    done = [event.item for event in events if event.type == "response.output_item.done"]
-    expected = list(map(gist, whole.output))
-    assert list(map(gist, done)) == list(map(gist, last.response.output)) == expected
-    deltas = [event for event in events if event.type.endswith(".delta")]
-    joined = ["".join(e.delta for e in deltas if e.item_id == item.id) for item in done]
-    assert joined == [text for _, _, text in expected]
-    return whole
 
 
 def test_an_answer_about_an_image_is_that_of_chat_with_its_logprobs(vision):
