@@ -14,6 +14,10 @@ install: .venv/installed
 	$(COMPILEALL) -qq -j 0 .venv/lib || true
 	touch $@
 
+.venv/clients-installed: .venv/installed
+	$(BIN)/pip install --constraint deploy/constraints.txt --editable '.[clients]'
+	touch $@
+
 # make serve ARGS='--port 8001'
 serve: install
 	exec $(BIN)/eyrie serve $(ARGS)
@@ -39,5 +43,5 @@ test-quick: install
 test-ray: install
 	$(BIN)/pytest -m 'real or ray' $(ARGS)
 
-test-all: lint
+test-all: lint .venv/clients-installed
 	$(BIN)/pytest --slow $(ARGS)

@@ -108,7 +108,8 @@ def pinned_versions():
 
 def test_the_constraints_pin_every_dependency_to_a_version_that_pyproject_allows(service):
     pinned = pinned_versions()
-    needed = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["dev"]
+    extras = PROJECT["optional-dependencies"]
+    needed = PROJECT["dependencies"] + extras["dev"] + extras["clients"]
     for requirement in map(Requirement, needed):
         assert pinned[canonicalize_name(requirement.name)] in requirement.specifier
     assert service["rayClusterConfig"]["rayVersion"] == pinned["ray"]
@@ -116,8 +117,9 @@ def test_the_constraints_pin_every_dependency_to_a_version_that_pyproject_allows
 
 @pytest.mark.parametrize("file", [CHECKOUT / "Makefile", FOLDER / "Dockerfile"])
 def test_make_and_the_dockerfile_install_with_the_constraints(file):
-    (install,) = [line for line in file.read_text().splitlines() if "pip install" in line]
-    assert re.search(r"--constraint \S*deploy/constraints.txt", install)
+    installs = [line for line in file.read_text().splitlines() if "pip install" in line]
+    assert installs
+    assert all(re.search(r"--constraint \S*deploy/constraints.txt", line) for line in installs)
 
 
 def test_the_head_installs_with_the_constraints_and_a_worker_with_the_heads_versions(tmp_path):

@@ -29,16 +29,25 @@ with open(__file__ + ".guarded", "a") as guarded:
 
 
 @contextmanager
-def watched_environment(folder):
-    """Afterwards, checks that the cluster contacted nobody and left no file behind."""
-    home, guard = folder / "home", folder / "sitecustomize.py"
-    home.mkdir()
+def guarded_environment(folder):
+    """Afterwards, checks that no Python process contacted anybody."""
+    guard = folder / "sitecustomize.py"
     guard.write_text(NETWORK_GUARD)
-    scratch = set(list_private_temp_dirs())
-    yield {"HOME": str(home), "PYTHONPATH": str(folder), "PYTHONUSERBASE": site.getuserbase()}
-    guarded = Path(f"{guard}.guarded").read_text()
-    assert "log_monitor.py" in guarded and "dashboard.py" not in guarded  # the second would probe
+    yield {"PYTHONPATH": str(folder)}
+    assert Path(f"{guard}.guarded").exists()
     contacts = Path(f"{guard}.contacts")
     assert not contacts.exists(), contacts.read_text()
+
+
+@contextmanager
+def watched_environment(folder):
+    """Afterwards, checks that the cluster contacted nobody and left no file behind."""
+    home = folder / "home"
+    home.mkdir()
+    scratch = set(list_private_temp_dirs())
+    with guarded_environment(folder) as environment:
+        yield environment | {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    guarded = (folder / "sitecustomize.py.guarded").read_text()
+    assert "log_monitor.py" in guarded and "dashboard.py" not in guarded  # the second would probe
     assert [path for path in home.rglob("*") if "ray" in path.name] == []
     assert set(list_private_temp_dirs()) <= scratch

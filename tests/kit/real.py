@@ -1,4 +1,4 @@
-"""SmolVLM-256M with one tile an image, and real photos."""
+"""The published models that tests run, SmolVLM-256M with one tile an image, and real photos."""
 
 from functools import cache
 
@@ -7,6 +7,7 @@ from tests.kit.oracle import Oracle
 from tests.kit.server import PHOTOS
 
 CAT, ROCKET = ((PHOTOS / f"{name}.jpg").read_bytes() for name in ("cat", "rocket"))
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
     ("Explain in a few sentences, for a child of 10, how a rainbow forms.",),
     (CAT, "Describe this image in detail."),
