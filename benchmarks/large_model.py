@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from client import Server
 from prompts import MODEL
@@ -41,18 +42,17 @@ CONTESTANTS = {
 }
 
 
-def write_model(folder: Path, kind: str) -> None:
-    """Eyrie's checkpoint, and model.gguf beside it. All the layers have the same numbers."""
-    import torch
+def find_tokenizer() -> Path:
     from huggingface_hub import snapshot_download
-    from safetensors.torch import save_file
-    from to_gguf import write_text
-    from transformers import AutoModelForCausalLM, Qwen3Config
 
-    config, tokenizer = (
-        Qwen3Config(**SHAPE),
-        Path(snapshot_download(MODEL, allow_patterns="*.json")),
-    )
+    return Path(snapshot_download(MODEL, allow_patterns="*.json"))
+
+
+def make_weights(config: Any) -> dict[str, Any]:
+    """Random tensors in bfloat16. Those that have one shape are one object."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
     with torch.device("meta"):
         shapes = {
             n: p.shape for n, p in AutoModelForCausalLM.from_config(config).named_parameters()
@@ -62,8 +62,27 @@ def write_model(folder: Path, kind: str) -> None:
         s: (0.02 * torch.randn(s) + (len(s) == 1)).bfloat16()
         for s in dict.fromkeys(shapes.values())
     }
-    weights = {name: numbers[shape] for name, shape in shapes.items()}
-    write_text(config, tokenizer, weights, folder / "model.gguf", kind)
+    return {name: numbers[shape] for name, shape in shapes.items()}
+
+
+def save_checkpoint(folder: Path, tensors: dict[str, Any], config: dict[str, Any]) -> None:
+    from safetensors.torch import save_file
+
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(find_tokenizer() / name, folder)
+
+
+def write_model(folder: Path, kind: str) -> None:
+    """Eyrie's checkpoint, and model.gguf beside it."""
+    import torch
+    from to_gguf import write_text
+    from transformers import Qwen3Config
+
+    config = Qwen3Config(**SHAPE)
+    weights = make_weights(config)
+    write_text(config, find_tokenizer(), weights, folder / "model.gguf", kind)
 
     stored, raw = {}, config.to_dict()
     for name, weight in weights.items():
@@ -78,10 +97,7 @@ def write_model(folder: Path, kind: str) -> None:
         groups = {"0": {"weights": {"num_bits": 4, "type": "int", "group_size": GROUP_SIZE}}}
         scheme = {"format": "pack-quantized", "config_groups": groups}
         raw["quantization_config"] = {"quant_method": "compressed-tensors", **scheme}
-    save_file(stored, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(raw))
-    for name in "tokenizer.json", "tokenizer_config.json":
-        shutil.copy(tokenizer / name, folder)
+    save_checkpoint(folder, stored, raw)
 
 
 def measure(server: Server, num_runs: int, results: list[tuple[float, float]]) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import starmap
 from pathlib import Path
 
 import gguf
@@ -13,7 +14,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 
 def add_tensor(writer: gguf.GGUFWriter, name: str, tensor: torch.Tensor, kind: str) -> None:
-    is_matrix = tensor.ndim == 2 and "position_embd" not in name
+    is_matrix = tensor.ndim == 2 and "position_embd" not in name and "conv1d" not in name
     stored = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
     writer.add_tensor(name, encode(tensor, stored), raw_dtype=stored)
 
@@ -35,6 +36,26 @@ def finish(writer: gguf.GGUFWriter, kind: str) -> None:
 def interleave_rotary(weight: torch.Tensor, heads: int) -> torch.Tensor:
     """llama.cpp rotates adjacent pairs; transformers rotates the two halves of a head."""
     return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).reshape(weight.shape)
+
+
+def add_delta_nets(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
+    # With more value heads than key heads, llama.cpp would want them in another order.
+    assert config.linear_num_value_heads == config.linear_num_key_heads
+    writer.add_rope_dimension_sections([11, 11, 10, 0])
+    writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    writer.add_ssm_state_size(config.linear_key_head_dim)
+    writer.add_ssm_group_count(config.linear_num_key_heads)
+    writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+    writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+
+
+def convert_qwen3_5(name: str, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
+    """llama.cpp stores the numbers that it multiplies by."""
+    if name.endswith("A_log"):
+        return name, -tensor.float().exp()
+    if name.endswith("norm.weight") and "linear_attn" not in name:
+        return name, tensor.float() + 1
+    return name.replace("dt_bias", "dt_proj.bias"), tensor[:, 0] if "conv1d" in name else tensor
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, vocab_size: int) -> None:
@@ -65,8 +86,13 @@ def write_text(
     out: Path,
     kind: str,
 ) -> None:
-    """For Llama and Qwen3. In a Q4_0 file, the embeddings are Q8_0."""
-    writer = gguf.GGUFWriter(out, config.model_type)
+    """For Llama, Qwen3 and Qwen3.5. In a Q4_0 file, the embeddings are Q8_0."""
+    is_qwen3_5 = config.model_type == "qwen3_5_text"
+    architecture = "qwen35" if is_qwen3_5 else config.model_type
+    writer = gguf.GGUFWriter(out, architecture)
+    if is_qwen3_5:
+        add_delta_nets(writer, config)
+        weights = dict(starmap(convert_qwen3_5, weights.items()))
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -76,11 +102,12 @@ def write_text(
     writer.add_key_length(config.head_dim)
     writer.add_value_length(config.head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_rope_dimension_count(config.head_dim)
+    rotated_share = config.rope_parameters.get("partial_rotary_factor", 1)
+    writer.add_rope_dimension_count(int(config.head_dim * rotated_share))
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     add_tokenizer(writer, tokenizer, config.vocab_size)
     names = gguf.get_tensor_name_map(
-        gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers
+        gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers
     )
     for name, tensor in weights.items():
         if "vision_model" in name or "connector" in name:
@@ -89,7 +116,10 @@ def write_text(
             tensor = interleave_rotary(tensor, len(tensor) // config.head_dim)
         own_kind = "Q8_0" if kind == "Q4_0" and "embed" in name else kind
         add_tensor(
-            writer, names.get_name(name.replace("text_model.", ""), (".weight",)), tensor, own_kind
+            writer,
+            names.get_name(name.replace("text_model.", ""), (".weight", ".bias")),
+            tensor,
+            own_kind,
         )
     finish(writer, kind)
 
