@@ -14,6 +14,7 @@ from eyrie.models.attention import AttentionMetadata, CacheAccess, ForwardContex
 from eyrie.models.backends.interface import Access, Layers, Runner
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.decoder_layer import load_layer
+from eyrie.models.layers.delta_net import DeltaNetLayer
 from eyrie.models.layers.embedding import Embedding, LMHead
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import ImageEmbeddings
@@ -93,16 +94,31 @@ class DecoderSlice:
         A fused call has layers with the same cache and RoPE, and no cut between them.
         """
         kv_of = {number: kv for kv in self._caches for number in kv.pools}
+        pool_of = {number: pool for pool in self._states for number in pool.matrices}
+
+        def fuse(layers: Sequence[Layer]) -> Layers | None:
+            dense = [parts for layer in layers if (parts := layer.as_dense())]
+            if len(dense) == len(layers):
+                return self._backend.fuse_layers(dense, kv_of[layers[0].number])
+            recurrent = (layer for layer in layers if isinstance(layer, DeltaNetLayer))
+            delta = [own for layer in recurrent if (own := layer.as_dense_delta())]
+            if len(delta) == len(layers):
+                return self._backend.fuse_delta_layers(delta, pool_of[layers[0].number])
+            return None
 
         def kind(layer: Layer) -> object:
             dense, num_cuts = layer.as_dense(), sum(cut <= layer.number for cut in cuts)
-            return kv_of.get(layer.number), dense and dense.rope, num_cuts
+            return (
+                kv_of.get(layer.number),
+                pool_of.get(layer.number),
+                dense and dense.rope,
+                num_cuts,
+            )
 
         segments: dict[int, Layers] = {}
         for _, group in groupby(self._layers, kind):
             layers = list(group)
-            dense = [parts for layer in layers if (parts := layer.as_dense())]
-            if dense and (fused := self._backend.fuse_layers(dense, kv_of[layers[0].number])):
+            if fused := fuse(layers):
                 segments[layers[-1].number + 1] = fused
             else:
                 segments |= {layer.number + 1: layer for layer in layers}

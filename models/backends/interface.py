@@ -9,9 +9,10 @@ from eyrie.models.attention import CacheAccess, ForwardContext, HeadNorms, Span
 from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import HeadShape, PagedKV
 from eyrie.models.quantization.matrix import Matrix
-from eyrie.models.recurrence import StateAccess
+from eyrie.models.recurrence import DeltaNetParams, StateAccess
 from eyrie.models.rope import Rope, RopeSpec
 from eyrie.models.sampling import SamplingMetadata, SamplingTensors
+from eyrie.models.state_cache import StatePool
 
 Linear = Callable[[Tensor], Tensor]
 ExpertMatrices = tuple[Matrix, Matrix]  # one expert's gate_up and down
@@ -47,6 +48,22 @@ class DenseLayer(NamedTuple):
     qkv: Linear
     head_norms: HeadNorms | None
     rope: Rope
+    out: Linear
+    mlp_scale: Tensor
+    gate_up: Linear
+    down: Linear
+    eps: float
+    output_gate: Linear | None = None  # its sigmoid multiplies the attended values
+
+
+class DenseDeltaLayer(NamedTuple):
+    """The parts of a layer that has a delta net and a gated MLP, which a backend may fuse."""
+
+    number: int
+    input_scale: Tensor
+    qkvz: Linear
+    ba: Linear
+    params: DeltaNetParams
     out: Linear
     mlp_scale: Tensor
     gate_up: Linear
@@ -128,6 +145,11 @@ class Backend(Protocol):
 
     def fuse_layers(self, layers: Sequence[DenseLayer], kv: PagedKV) -> Layers | None:
         """One call for consecutive layers with one RoPE, or None if there is no such kernel."""
+
+    def fuse_delta_layers(
+        self, layers: Sequence[DenseDeltaLayer], pool: StatePool
+    ) -> Layers | None:
+        """One call for consecutive layers, or None if there is no such kernel."""
 
     def fuse_drafter(
         self, drafter: DenseDrafter, embeddings: Tensor, vocabulary: Tensor, kv: PagedKV

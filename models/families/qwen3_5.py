@@ -13,7 +13,7 @@ from eyrie.models.families.qwen2_5_vl import QwenVL
 from eyrie.models.families.qwen3 import MoeSpec
 from eyrie.models.families.qwen3_vl import with_interleaved_mrope
 from eyrie.models.layers.attention import AttentionSpec
-from eyrie.models.layers.delta_net import DeltaNetSpec
+from eyrie.models.layers.delta_net import DeltaNetLayer, DeltaNetSpec
 from eyrie.models.layers.gated_attention import GatedAttentionSpec
 from eyrie.models.layers.mlp import DenseMlpSpec
 from eyrie.models.loading.weights import Weights
@@ -56,7 +56,8 @@ def _describe(config: Any, mlp: MlpSpec) -> DecoderSpec:
         text.linear_conv_kernel_dim,
     )
     full = LayerSpec(GatedAttentionSpec(heads, plain.rope, text.attention_bias), mlp)
-    kinds = {"full_attention": full, "linear_attention": LayerSpec(DeltaNetSpec(state), mlp)}
+    linear = LayerSpec(DeltaNetSpec(state), mlp, layer_class=DeltaNetLayer)
+    kinds = {"full_attention": full, "linear_attention": linear}
     if unknown := set(text.layer_types) - set(kinds):
         raise CheckpointError(f"layers of type {min(unknown)!r} are not supported")
     if "full_attention" not in text.layer_types:

@@ -5,6 +5,7 @@ from torch import Tensor
 from eyrie.models.attention import ForwardContext
 from eyrie.models.backends.interface import DenseLayer
 from eyrie.models.layers.attention import Attention
+from eyrie.models.layers.gated_attention import GatedAttention
 from eyrie.models.layers.mlp import GatedMlp
 from eyrie.models.layers.norm import Norm, RMSNorm, identity, scale_of
 from eyrie.models.loading.weights import Weights
@@ -40,8 +41,9 @@ class DecoderLayer:
     def as_dense(self) -> DenseLayer | None:
         """The layer's parts for `Backend.fuse_layers`, or None if it has parts of other kinds."""
         match self.mixer, self._mlp:
-            case Attention() as attention, GatedMlp() as mlp:
+            case (Attention() | GatedAttention()) as attention, GatedMlp() as mlp:
                 parts = attention.qkv, attention.head_norms, attention.rope, attention.out
                 mlp_parts = self._mlp_norm.scale, mlp.gate_up, mlp.down, self._mlp_norm.eps
-                return DenseLayer(self.number, scale_of(self.input_norm), *parts, *mlp_parts)
+                gate = attention.gate if isinstance(attention, GatedAttention) else None
+                return DenseLayer(self.number, scale_of(self.input_norm), *parts, *mlp_parts, gate)
         return None

@@ -10,8 +10,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from eyrie.models.attention import ForwardContext
+from eyrie.models.backends.interface import DenseDeltaLayer
 from eyrie.models.errors import CheckpointError
 from eyrie.models.kv_cache import KVCacheSpec
+from eyrie.models.layers.decoder_layer import DecoderLayer
+from eyrie.models.layers.mlp import GatedMlp
+from eyrie.models.layers.norm import RMSNorm
 from eyrie.models.loading.weights import Weights
 from eyrie.models.recurrence import DeltaNetParams
 from eyrie.models.spec import DecoderSpec
@@ -57,15 +61,15 @@ class DeltaNet:
         input_size: int,
     ) -> None:
         num_heads, self._number = shape.num_value_heads, number
-        self._qkvz = weights.linear(
+        self.qkvz = weights.linear(
             input_size, {"in_proj_qkv": shape.num_channels, "in_proj_z": shape.value_size}
         )
         # Quantised checkpoints leave these two in 16 bits, since an error in a decay compounds.
-        self._ba = weights.unrounded().linear(
+        self.ba = weights.unrounded().linear(
             input_size, {"in_proj_b": num_heads, "in_proj_a": num_heads}
         )
         kernels = weights.float32("conv1d.weight", shape.num_channels, 1, shape.kernel_size)
-        self._params = DeltaNetParams(
+        self.params = DeltaNetParams(
             kernels[:, 0].T.contiguous(),
             weights.float32("A_log", num_heads).exp(),
             weights.float32("dt_bias", num_heads),
@@ -76,4 +80,15 @@ class DeltaNet:
 
     def mix(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         metadata = context.states[self._number]
-        return metadata.delta_net(self._number, self._params, self._qkvz(hidden), self._ba(hidden))
+        return metadata.delta_net(self._number, self.params, self.qkvz(hidden), self.ba(hidden))
+
+
+class DeltaNetLayer(DecoderLayer):
+    def as_dense_delta(self) -> DenseDeltaLayer | None:
+        """The layer's parts for `Backend.fuse_delta_layers`, or None if it has other kinds."""
+        match self.input_norm, self.mixer, self._mlp:
+            case RMSNorm() as norm, DeltaNet() as net, GatedMlp() as mlp:
+                parts = norm.scale, net.qkvz, net.ba, net.params, net.out
+                mlp_parts = self._mlp_norm.scale, mlp.gate_up, mlp.down, norm.eps
+                return DenseDeltaLayer(self.number, *parts, *mlp_parts)
+        return None

@@ -59,8 +59,8 @@ class GatedAttention:
         keys, values = 2 * q_size + torch.arange(2 * kv_size).view(2, num_kv_heads, head_dim)
         order = torch.cat([queries[:, within_head], keys[:, within_head], values]).flatten()
         modules = {"q_proj": 2 * q_size, "k_proj": kv_size, "v_proj": kv_size}
-        self._qkv = weights.linear(input_size, modules, spec.bias, order)
-        self._gate = weights.linear(input_size, {"q_proj": 2 * q_size}, spec.bias, gates.flatten())
+        self.qkv = weights.linear(input_size, modules, spec.bias, order)
+        self.gate = weights.linear(input_size, {"q_proj": 2 * q_size}, spec.bias, gates.flatten())
         self.out = weights.linear(q_size, {"o_proj": decoder.hidden_size}, spec.bias)
 
         def load_norm(name: str) -> Tensor:
@@ -69,15 +69,15 @@ class GatedAttention:
             scale = torch.cat([scale[:num_rotated] * rope.scale, scale[num_rotated:]])
             return weights.device_config.put(scale[within_head])
 
-        self._head_norms = HeadNorms(load_norm("q_norm"), load_norm("k_norm"), decoder.norm_eps)
-        self._rope = weights.backend.get_rope(_padded(rope, head_dim // 2), spec.heads)
+        self.head_norms = HeadNorms(load_norm("q_norm"), load_norm("k_norm"), decoder.norm_eps)
+        self.rope = weights.backend.get_rope(_padded(rope, head_dim // 2), spec.heads)
         self._number, self._num_heads = number, num_heads
 
     def mix(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        cos_sin = context.cos_sin(self._rope)
-        qkv = QKV(self._qkv(hidden).view_as(cos_sin[0]), self._num_heads, self._head_norms, cos_sin)
+        cos_sin = context.cos_sin(self.rope)
+        qkv = QKV(self.qkv(hidden).view_as(cos_sin[0]), self._num_heads, self.head_norms, cos_sin)
         attended = context.metadata[self._number].attend(self._number, qkv)
-        return attended * self._gate(hidden).sigmoid()
+        return attended * self.gate(hidden).sigmoid()
 
 
 def _padded(rope: RopeSpec, num_frequencies: int) -> RopeSpec:

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.warmup import make_warmup_batches
 from eyrie.cluster.settings import Settings
+from eyrie.models.backends.cpu.backend import CpuBackend
 from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError
 from tests.kit.edits import edit_json
@@ -119,6 +120,15 @@ def test_each_published_naming_with_or_without_the_tower(model, copy, prefix, co
     if config:
         (copy / "processor_config.json").unlink()
     assert_same(first_logits(copy, "Hi"), first_logits(model, "Hi"))
+
+
+def test_fused_delta_layers_give_the_same_bits(model, monkeypatch):
+    fused, asked = first_logits(model, "Hi"), []
+    monkeypatch.setattr(
+        CpuBackend, "fuse_delta_layers", lambda _, each, pool: asked.append(len(each))
+    )
+    assert all(map(torch.equal, first_logits(model, "Hi"), fused))
+    assert asked == [3, 3]
 
 
 def test_the_head_drafts_with_tied_embeddings(tmp_path):

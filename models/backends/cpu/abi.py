@@ -99,6 +99,7 @@ class Layer(Structure):
         eps=c_double,
         head_norms=HeadNormParams,
         cache=Cache,
+        output_gate=Matrix,
     )
 
 
@@ -118,6 +119,10 @@ class DeltaNet(Structure):
         inputs=c_void_p,
         max_drafts=c_int64,
     )
+
+
+class DeltaLayer(Structure):
+    _fields_ = _fields(dense=Layer, ba=Matrix, net=DeltaNet)
 
 
 class StateBatch(Structure):
@@ -180,6 +185,10 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
         *[c_void_p] * 3,
     ),
     "delta_net": (POINTER(DeltaNet), POINTER(StateBatch), *[c_void_p] * 4),
+    "run_delta_layers": (
+        *(POINTER(DeltaLayer), c_int64, POINTER(StateBatch), c_int64),
+        *[c_void_p] * 4,
+    ),
     "sample": (c_void_p, c_int64, c_int64, c_void_p, POINTER(SamplingParams), c_int64, c_void_p),
     "draft_attend": (*map(POINTER, (Drafter, Batch, ChainBuffers)), c_void_p, c_void_p),
     "draft_chain": (

@@ -9,15 +9,24 @@ from eyrie.models.backends.cpu import elementwise, sampling
 from eyrie.models.backends.cpu.attention import CpuAttentionMetadata
 from eyrie.models.backends.cpu.delta_net import CpuStateMetadata
 from eyrie.models.backends.cpu.draft_chain import CpuFusedDrafter
+from eyrie.models.backends.cpu.fused_delta_layers import FusedDeltaLayers
 from eyrie.models.backends.cpu.fused_layers import FusedLayers
 from eyrie.models.backends.cpu.linear import PackedHeadLinear, PackedLinear
 from eyrie.models.backends.cpu.rope import CpuRope
-from eyrie.models.backends.interface import DenseDrafter, DenseLayer, FusedDrafter, Layers, Linear
+from eyrie.models.backends.interface import (
+    DenseDeltaLayer,
+    DenseDrafter,
+    DenseLayer,
+    FusedDrafter,
+    Layers,
+    Linear,
+)
 from eyrie.models.backends.reference.backend import ReferenceBackend
 from eyrie.models.kv_cache import HeadShape, PagedKV
 from eyrie.models.quantization.matrix import Matrix
 from eyrie.models.rope import Rope, RopeSpec
 from eyrie.models.sampling import SamplingMetadata, SamplingTensors
+from eyrie.models.state_cache import StatePool
 
 
 class CpuBackend(ReferenceBackend):
@@ -50,6 +59,11 @@ class CpuBackend(ReferenceBackend):
 
     def fuse_layers(self, layers: Sequence[DenseLayer], kv: PagedKV) -> Layers | None:
         return FusedLayers(layers, kv)
+
+    def fuse_delta_layers(
+        self, layers: Sequence[DenseDeltaLayer], pool: StatePool
+    ) -> Layers | None:
+        return FusedDeltaLayers(layers, pool)
 
     def fuse_drafter(
         self, drafter: DenseDrafter, embeddings: Tensor, vocabulary: Tensor, kv: PagedKV

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from eyrie.models.backends.cpu import abi
@@ -22,27 +23,33 @@ class CpuStateMetadata(StateMetadata):
 
     def __init__(self, pool: StatePool, spans: Sequence[StateSpan]) -> None:
         self.pool, self._packed = pool, pack_spans(pool, spans, len(spans))
-        self._num_tokens, self._num_rows = sum(span.length for span in spans), count_rows(spans)
+        self.num_tokens = sum(span.length for span in spans)
+        self.rows = torch.empty((count_rows(spans), pool.shape.input_size))  # each layer's in turn
         snapshots = self._packed[len(spans) * len(PackedSpan._fields) :]
-        self._batch = abi.StateBatch(self._packed.ctypes.data, snapshots.ctypes.data, len(spans))
+        self.batch = abi.StateBatch(self._packed.ctypes.data, snapshots.ctypes.data, len(spans))
 
     def delta_net(self, layer: int, params: DeltaNetParams, qkvz: Tensor, ba: Tensor) -> Tensor:
-        pool, shape, count = self.pool, self.pool.shape, self._num_tokens
-        net = abi.DeltaNet(
-            *shape,
-            address(params.taps, shape.kernel_size, shape.num_channels),
-            address(params.decay_rates, shape.num_value_heads),
-            address(params.decay_biases, shape.num_value_heads),
-            address(params.norm_scale, shape.value_dim),
-            params.eps,
-            address(pool.matrices[layer], pool.num_slots, *shape.matrices_shape),
-            address(pool.inputs[layer], pool.num_slots, *shape.inputs_shape(pool.max_drafts)),
-            pool.max_drafts,
-        )
-        rows = qkvz.new_empty(self._num_rows, shape.input_size)
+        shape, count = self.pool.shape, self.num_tokens
         out = qkvz.new_empty(count, shape.value_size)
         library().delta_net(
-            *(net, self._batch, address(qkvz, count, shape.num_channels + shape.value_size)),
-            *(address(ba, count, 2 * shape.num_value_heads), rows.data_ptr(), out.data_ptr()),
+            *(net_struct(self.pool, layer, params), self.batch),
+            address(qkvz, count, shape.num_channels + shape.value_size),
+            address(ba, count, 2 * shape.num_value_heads),
+            *(self.rows.data_ptr(), out.data_ptr()),
         )
         return out
+
+
+def net_struct(pool: StatePool, layer: int, params: DeltaNetParams) -> abi.DeltaNet:
+    shape = pool.shape
+    return abi.DeltaNet(
+        *shape,
+        address(params.taps, shape.kernel_size, shape.num_channels),
+        address(params.decay_rates, shape.num_value_heads),
+        address(params.decay_biases, shape.num_value_heads),
+        address(params.norm_scale, shape.value_dim),
+        params.eps,
+        address(pool.matrices[layer], pool.num_slots, *shape.matrices_shape),
+        address(pool.inputs[layer], pool.num_slots, *shape.inputs_shape(pool.max_drafts)),
+        pool.max_drafts,
+    )

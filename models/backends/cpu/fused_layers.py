@@ -6,7 +6,7 @@ from typing import cast
 from torch import Tensor
 
 from eyrie.models.attention import ForwardContext
-from eyrie.models.backends.cpu.abi import Layer, address, library
+from eyrie.models.backends.cpu.abi import Layer, Matrix, address, library
 from eyrie.models.backends.cpu.attention import (
     CpuAttentionMetadata,
     cache_struct,
@@ -19,7 +19,7 @@ from eyrie.models.kv_cache import PagedKV
 
 
 class FusedLayers:
-    """Gives the same bits as calling each `DecoderLayer` in turn."""
+    """Gives the same bits as each `DecoderLayer` in turn, but for an output gate's sigmoid."""
 
     def __init__(self, layers: Sequence[DenseLayer], kv: PagedKV) -> None:
         self._layers, self._kv = layers, kv  # they own the memory that the structs point to
@@ -52,4 +52,5 @@ def _layer_struct(layer: DenseLayer, kv: PagedKV) -> Layer:
         scale_address(s, matrices[1].out_features) for s in (layer.input_scale, layer.mlp_scale)
     )
     head_norms = norms_struct(layer.head_norms, kv.heads.head_dim)
-    return Layer(*matrices, *scales, layer.eps, head_norms, cache_struct(kv, layer.number))
+    gate = cast(PackedLinear, layer.output_gate).matrix if layer.output_gate else Matrix()
+    return Layer(*matrices, *scales, layer.eps, head_norms, cache_struct(kv, layer.number), gate)

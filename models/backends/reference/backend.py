@@ -11,6 +11,7 @@ from eyrie.models import sampling
 from eyrie.models.attention import AttentionMetadata, Span
 from eyrie.models.backends.interface import (
     Access,
+    DenseDeltaLayer,
     DenseDrafter,
     DenseLayer,
     ExpertMatrices,
@@ -106,6 +107,11 @@ class ReferenceBackend:
         return run
 
     def fuse_layers(self, layers: Sequence[DenseLayer], kv: PagedKV) -> Layers | None:
+        return None
+
+    def fuse_delta_layers(
+        self, layers: Sequence[DenseDeltaLayer], pool: StatePool
+    ) -> Layers | None:
         return None
 
     def fuse_drafter(
