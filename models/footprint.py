@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from eyrie.models.backends.interface import Backend, ExpertMatrices, Experts, Linear
+from eyrie.models.backends.interface import Activation, Backend, ExpertMatrices, Experts, Linear
 from eyrie.models.backends.reference.backend import ReferenceBackend
 from eyrie.models.backends.select import META
 from eyrie.models.device import DeviceConfig
@@ -54,10 +54,12 @@ class _MeasuringBackend(ReferenceBackend):
         self.weight_bytes += self._num_bytes(weight)
         return identity
 
-    def make_experts(self, matrices: Iterable[ExpertMatrices], num_experts: int) -> Experts:
+    def make_experts(
+        self, matrices: Iterable[ExpertMatrices], num_experts: int, activation: Activation
+    ) -> Experts:
         """On the meta device, `matrices` may have only some of the experts."""
         self.weight_bytes += num_experts * min(sum(map(self._num_bytes, pair)) for pair in matrices)
-        return super().make_experts((), 0)
+        return super().make_experts((), 0, activation)
 
     def _num_bytes(self, matrix: Matrix) -> int:
         if not isinstance(matrix, Tensor):  # a backend may drop the zero points

@@ -15,6 +15,7 @@ from eyrie.models.sampling import SamplingMetadata, SamplingTensors
 from eyrie.models.state_cache import StatePool
 
 Linear = Callable[[Tensor], Tensor]
+Activation = Callable[[Tensor], Tensor]  # of a gated MLP, such as `Backend.silu_and_mul`
 ExpertMatrices = tuple[Matrix, Matrix]  # one expert's gate_up and down
 Access = CacheAccess | StateAccess
 # Takes a list with the backend's metadata for each `Access`, and then the input tensors.
@@ -120,7 +121,18 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """The sum of the two tensors, and its RMSNorm."""
 
+    def norm_and_add(
+        self, residual: Tensor, hidden: Tensor, scale: Tensor, eps: float, factor: Tensor | None
+    ) -> Tensor:
+        """The residual plus the RMSNorm of `hidden`, times the one element of `factor` if given."""
+
     def silu_and_mul(self, gate_up: Tensor) -> Tensor: ...
+
+    def gelu_and_mul(self, gate_up: Tensor) -> Tensor:
+        """With GELU in its tanh form."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """cap * tanh(logits / cap). It may overwrite `logits`."""
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[list[int]]:
         """The same tokens as `sampling.sample` gives."""
@@ -135,7 +147,9 @@ class Backend(Protocol):
     def make_head_linear(self, weight: Tensor) -> Linear:
         """A matrix for each head: `weight` is [heads, out, in], and inputs [tokens, heads, in]."""
 
-    def make_experts(self, matrices: Iterable[ExpertMatrices], num_experts: int) -> Experts: ...
+    def make_experts(
+        self, matrices: Iterable[ExpertMatrices], num_experts: int, activation: Activation
+    ) -> Experts: ...
 
     def get_rope(self, spec: RopeSpec, heads: HeadShape) -> Rope:
         """Equal arguments give the same object, so that layers share their cosines and sines."""

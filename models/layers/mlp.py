@@ -1,9 +1,10 @@
-"""The gated MLP (SwiGLU)."""
+"""The gated MLP (SwiGLU or GeGLU)."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from eyrie.models.backends.interface import Activation
 from eyrie.models.loading.weights import Weights
 from eyrie.models.spec import Mlp
 
@@ -23,10 +24,18 @@ class DenseMlpSpec:
 
 
 class GatedMlp:
-    def __init__(self, weights: Weights, hidden_size: int, size: int, bias: bool) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        hidden_size: int,
+        size: int,
+        bias: bool,
+        activation: Activation | None = None,
+    ) -> None:
+        """The activation is SiLU by default."""
         self.gate_up = weights.linear(hidden_size, {"gate_proj": size, "up_proj": size}, bias)
         self.down = weights.linear(size, {"down_proj": hidden_size}, bias)
-        self._backend = weights.backend
+        self._activation = activation or weights.backend.silu_and_mul
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self.down(self._backend.silu_and_mul(self.gate_up(hidden)))
+        return self.down(self._activation(self.gate_up(hidden)))

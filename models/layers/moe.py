@@ -4,14 +4,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from eyrie.models.backends.interface import ExpertMatrices, Experts
+from eyrie.models.backends.interface import Activation, ExpertMatrices, Experts
 from eyrie.models.loading.linear_method import fuse
 from eyrie.models.loading.weights import Weights
 from eyrie.models.quantization.matrix import Matrix
 
 
 def load_experts(
-    weights: Weights, count: int, hidden_size: int, size: int, is_transposed: bool = False
+    weights: Weights,
+    count: int,
+    hidden_size: int,
+    size: int,
+    is_transposed: bool = False,
+    activation: Activation | None = None,
 ) -> Experts:
     """Checkpoints store experts one by one, or as stacks: [experts, out, in] or its transpose."""
     method = weights.linear_method
@@ -27,13 +32,13 @@ def load_experts(
         if checks_only_ends:
             weights.skip()
         numbers = (0, count - 1) if checks_only_ends else range(count)
-        return method.build_experts(map(load_expert, numbers), count, weights.backend)
+        return method.build_experts(map(load_expert, numbers), count, weights.backend, activation)
     shapes = {
         "gate_up_proj": (count, 2 * size, hidden_size),
         "down_proj": (count, hidden_size, size),
     }
     gate_up, down = (load_stack(weights, *each, is_transposed) for each in shapes.items())
-    return method.build_experts(zip(gate_up, down, strict=True), count, weights.backend)
+    return method.build_experts(zip(gate_up, down, strict=True), count, weights.backend, activation)
 
 
 def load_stack(

@@ -26,6 +26,12 @@ class RMSNorm:
         """The sum of the two tensors, and its norm."""
         return self._backend.add_and_norm(residual, hidden, self.scale, self.eps)
 
+    def norm_and_add(
+        self, residual: Tensor, hidden: Tensor, factor: Tensor | None = None
+    ) -> Tensor:
+        """The residual plus the norm of `hidden`, times the factor."""
+        return self._backend.norm_and_add(residual, hidden, self.scale, self.eps, factor)
+
 
 def scale_of(norm: Norm) -> Tensor | None:
     return norm.scale if isinstance(norm, RMSNorm) else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eyrie.models.backends.interface import Backend, ExpertMatrices, Experts, Linear
+from eyrie.models.backends.interface import Activation, Backend, ExpertMatrices, Experts, Linear
 from eyrie.models.errors import CheckpointError
 from eyrie.models.quantization.config import QuantizationConfig
 from eyrie.models.quantization.formats import FLOAT_DTYPES, MatrixReader, Tensors
@@ -76,10 +76,15 @@ class LinearMethod:
         return backend.make_linear(self._rounded(linear.matrix, backend), linear.bias)
 
     def build_experts(
-        self, pairs: Iterable[ExpertMatrices], count: int, backend: Backend
+        self,
+        pairs: Iterable[ExpertMatrices],
+        count: int,
+        backend: Backend,
+        activation: Activation | None = None,
     ) -> Experts:
+        """The activation is SiLU by default."""
         rounded = ((self._rounded(a, backend), self._rounded(b, backend)) for a, b in pairs)
-        return backend.make_experts(rounded, count)
+        return backend.make_experts(rounded, count, activation or backend.silu_and_mul)
 
     def _rounded(self, matrix: Matrix, backend: Backend) -> Matrix:
         quantization = backend.device_config.quantization

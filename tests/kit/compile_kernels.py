@@ -60,7 +60,10 @@ if __name__ == "__main__":
     delta_net.run_batches(device_config, delta_net.PUBLISHED, batches=delta_net.BATCHES[:1])
     elementwise.rms_norm(hidden, hidden[0], 0.1)
     elementwise.add_and_norm(hidden, hidden, hidden[0], 0.1)
+    elementwise.norm_and_add(hidden, hidden, hidden[0], 0.1, hidden[0, :1])
     elementwise.silu_and_mul(hidden)
+    elementwise.gelu_and_mul(hidden)
+    elementwise.soft_cap(hidden, 30)
     select_backend(device_config).sample(hidden, [SamplingMetadata(range(2), 1, 0.5, 0, 0)])
     stack = torch.empty(128, 1536, 2048, dtype=torch.bfloat16, device="meta")  # Qwen3-30B-A3B's
     for count in (1, 512, 2048):  # one for each shape of tile

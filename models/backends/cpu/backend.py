@@ -36,8 +36,19 @@ class CpuBackend(ReferenceBackend):
     def rms_norm(self, hidden: Tensor, scale: Tensor, eps: float) -> Tensor:
         return elementwise.rms_norm(hidden, scale, eps)
 
+    def norm_and_add(
+        self, residual: Tensor, hidden: Tensor, scale: Tensor, eps: float, factor: Tensor | None
+    ) -> Tensor:
+        return elementwise.norm_and_add(residual, hidden, scale, eps, factor)
+
     def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         return elementwise.silu_and_mul(gate_up)
+
+    def gelu_and_mul(self, gate_up: Tensor) -> Tensor:
+        return elementwise.gelu_and_mul(gate_up)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return elementwise.soft_cap(logits, cap)
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[list[int]]:
         params = SamplingTensors.of(metadata, self.device_config)

@@ -11,6 +11,7 @@ from eyrie.models import sampling
 from eyrie.models.attention import AttentionMetadata, Span
 from eyrie.models.backends.interface import (
     Access,
+    Activation,
     DenseDeltaLayer,
     DenseDrafter,
     DenseLayer,
@@ -64,9 +65,22 @@ class ReferenceBackend:
         total = residual + hidden
         return total, self.rms_norm(total, scale, eps)
 
+    def norm_and_add(
+        self, residual: Tensor, hidden: Tensor, scale: Tensor, eps: float, factor: Tensor | None
+    ) -> Tensor:
+        total = residual + self.rms_norm(hidden, scale, eps)
+        return total if factor is None else total * factor
+
     def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
+
+    def gelu_and_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return F.gelu(gate, approximate="tanh") * up
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return (cap * (logits.float() / cap).tanh()).to(logits.dtype)
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[list[int]]:
         return sampling.sample(logits, metadata)
@@ -87,8 +101,10 @@ class ReferenceBackend:
         transposed = self.device_config.put(weight.contiguous()).mT
         return lambda heads: torch.bmm(heads.transpose(0, 1), transposed).transpose(0, 1)
 
-    def make_experts(self, matrices: Iterable[ExpertMatrices], num_experts: int) -> Experts:
-        return SeparateExperts(matrices, self)
+    def make_experts(
+        self, matrices: Iterable[ExpertMatrices], num_experts: int, activation: Activation
+    ) -> Experts:
+        return SeparateExperts(matrices, activation, self)
 
     def get_rope(self, spec: RopeSpec, heads: HeadShape) -> Rope:
         if (spec, heads) not in self._ropes:

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from eyrie.models.backends.interface import Backend, ExpertMatrices
+from eyrie.models.backends.interface import Activation, Backend, ExpertMatrices
 
 
 class SeparateExperts:
-    def __init__(self, matrices: Iterable[ExpertMatrices], backend: Backend) -> None:
-        self._backend = backend
+    def __init__(
+        self, matrices: Iterable[ExpertMatrices], activation: Activation, backend: Backend
+    ) -> None:
+        self._activation = activation
         self._experts = [
             [backend.make_linear(matrix, None) for matrix in pair] for pair in matrices
         ]
@@ -24,4 +26,4 @@ class SeparateExperts:
 
     def _run_expert(self, expert_id: int, hidden: Tensor) -> Tensor:
         gate_up, down = self._experts[expert_id]
-        return down(self._backend.silu_and_mul(gate_up(hidden)))
+        return down(self._activation(gate_up(hidden)))

@@ -6,7 +6,14 @@ from importlib import import_module
 
 from torch import Tensor
 
-from eyrie.models.backends.interface import ExpertMatrices, Experts, ForwardPass, Linear, Runner
+from eyrie.models.backends.interface import (
+    Activation,
+    ExpertMatrices,
+    Experts,
+    ForwardPass,
+    Linear,
+    Runner,
+)
 from eyrie.models.backends.reference.backend import ReferenceBackend
 from eyrie.models.backends.triton.cuda_graphs import TritonRunner
 from eyrie.models.backends.triton.fp8_linear import Fp8Linear
@@ -36,8 +43,19 @@ class TritonBackend(ReferenceBackend):
     ) -> tuple[Tensor, Tensor]:
         return elementwise.add_and_norm(residual, hidden, scale, eps)
 
+    def norm_and_add(
+        self, residual: Tensor, hidden: Tensor, scale: Tensor, eps: float, factor: Tensor | None
+    ) -> Tensor:
+        return elementwise.norm_and_add(residual, hidden, scale, eps, factor)
+
     def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         return elementwise.silu_and_mul(gate_up)
+
+    def gelu_and_mul(self, gate_up: Tensor) -> Tensor:
+        return elementwise.gelu_and_mul(gate_up)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return elementwise.soft_cap(logits, cap)
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[list[int]]:
         return sampling.sample(logits, metadata, self.device_config)
@@ -47,8 +65,10 @@ class TritonBackend(ReferenceBackend):
     ) -> Tensor:
         return sampling.sample_drafts(logits, vocabulary, params, position_offset)
 
-    def make_experts(self, matrices: Iterable[ExpertMatrices], num_experts: int) -> Experts:
-        return StackedExperts(matrices, num_experts, self.device_config)
+    def make_experts(
+        self, matrices: Iterable[ExpertMatrices], num_experts: int, activation: Activation
+    ) -> Experts:
+        return StackedExperts(matrices, num_experts, activation, self.device_config)
 
     def make_runner(self, forward: ForwardPass, can_capture: bool = True) -> Runner:
         return TritonRunner(forward, self.device_config, can_capture)

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from eyrie.models.backends.interface import ExpertMatrices
-from eyrie.models.backends.triton.kernels.elementwise import silu_and_mul
+from eyrie.models.backends.interface import Activation, ExpertMatrices
 from eyrie.models.backends.triton.kernels.moe import group_by_expert, grouped_matmul
 from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError
@@ -15,9 +14,13 @@ from eyrie.models.quantization.matrix import Matrix, QuantizedMatrix, to_dense
 
 class StackedExperts:
     def __init__(
-        self, matrices: Iterable[ExpertMatrices], num_experts: int, device_config: DeviceConfig
+        self,
+        matrices: Iterable[ExpertMatrices],
+        num_experts: int,
+        activation: Activation,
+        device_config: DeviceConfig,
     ) -> None:
-        self._num_experts = num_experts
+        self._num_experts, self._activation = num_experts, activation
         for number, pair in enumerate(matrices):
             if number == 0:
                 self._gate_up, self._down = (_allocate(m, num_experts, device_config) for m in pair)
@@ -28,7 +31,7 @@ class StackedExperts:
     def __call__(self, hidden: Tensor, expert_ids: Tensor) -> Tensor:
         groups = group_by_expert(expert_ids, self._num_experts)
         gate_up = grouped_matmul(hidden, self._gate_up, groups)
-        activations = silu_and_mul(gate_up.flatten(0, 1)).unflatten(0, expert_ids.shape)
+        activations = self._activation(gate_up.flatten(0, 1)).unflatten(0, expert_ids.shape)
         return grouped_matmul(activations, self._down, groups)
 
 

@@ -161,6 +161,12 @@ def test_row_kernels(width):
         F.layer_norm(half, (width,), scale, shift, 0.1),
     )
     close(elementwise.silu_and_mul(wide), select_backend(PLAIN).silu_and_mul(wide))
+    plain, other = select_backend(PLAIN), wide[:, width:]
+    close(elementwise.gelu_and_mul(wide), plain.gelu_and_mul(wide))
+    close(elementwise.soft_cap(wide.clone(), 30), plain.soft_cap(wide, 30))
+    for factor in None, torch.tensor([0.7]):
+        given = other, half, scale, 0.1, factor
+        close(elementwise.norm_and_add(*given), plain.norm_and_add(*given))
     close(elementwise.gelu(half), F.gelu(half, approximate="tanh"))
 
 

@@ -67,6 +67,15 @@ def test_row_kernels(width, dtype):
     assert_within_rounding(
         elementwise.silu_and_mul(wide), select_backend(PLAIN).silu_and_mul(wide.float())
     )
+    plain, factor = select_backend(PLAIN), noise(1, dtype=dtype)
+    assert_within_rounding(elementwise.gelu_and_mul(wide), plain.gelu_and_mul(wide.float()))
+    assert_within_rounding(elementwise.soft_cap(wide.clone(), 2), plain.soft_cap(wide.float(), 2))
+    assert_within_rounding(
+        elementwise.norm_and_add(more, rows, scale, 0.1, None), more + norm(rows)
+    )
+    assert_within_rounding(
+        elementwise.norm_and_add(more, rows, scale, 0.1, factor), (more + norm(rows)) * factor
+    )
 
 
 def attend(device_config, stored_as, spans, heads, attention_range, has_norms):
@@ -203,7 +212,8 @@ def test_quantised_experts(kind):
     pairs = [
         (random_matrix(kind, 48, 38, 16, n), random_matrix(kind, 38, 24, 16, n)) for n in range(5)
     ]
-    fused, plain = (select_backend(each).make_experts(pairs, 5) for each in (TRITON, PLAIN))
+    backends = map(select_backend, (TRITON, PLAIN))
+    fused, plain = (each.make_experts(pairs, 5, each.gelu_and_mul) for each in backends)
     choices = TRITON.indices(CHOICES["an unused expert"])
     hidden = noise(*choices.shape, 38)
     assert_within_rounding(fused(hidden, choices), plain(hidden, choices))
