@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from eyrie.models.kv_cache import PagedKV
+from eyrie.models.kv_cache import HeadShape, PagedKV
 from eyrie.models.recurrence import StateMetadata
 from eyrie.models.rope import CosSin, Grid, Rope
 
@@ -58,15 +58,25 @@ class HeadNorms(NamedTuple):
     query_scale: Tensor
     key_scale: Tensor
     eps: float
+    value_scale: Tensor | None = None  # if the value heads have a norm too
 
 
 class QKV(NamedTuple):
-    """The output of the fused QKV projection, with the norms and rotation still to be applied."""
+    """The output of the fused QKV projection, with the norms and rotation still to be applied.
+
+    A layer that reads another's KV has only queries, and stores nothing.
+    """
 
     heads: Tensor  # [tokens, q + k + v heads, head_dim]
     num_query_heads: int
     norms: HeadNorms | None
     cos_sin: CosSin
+    scale: float | None = None  # of the scores; by default, one over the root of head_dim
+
+    @property
+    def head_shape(self) -> HeadShape:
+        _, num_heads, head_dim = self.heads.shape
+        return HeadShape(self.num_query_heads, (num_heads - self.num_query_heads) // 2, head_dim)
 
 
 class AttentionInputs(NamedTuple):
@@ -91,10 +101,10 @@ class AttentionMetadata(Protocol):
         """`list_conv_slots` on the device."""
 
     def attend(self, layer: int, qkv: QKV) -> Tensor:
-        """Norm and rotate the heads, and then do as `store_and_attend` does, at the usual scale."""
+        """Norm and rotate the heads, and then do as `store_and_attend` does."""
 
     def rope_and_store(self, layer: int, qkv: QKV) -> None:
-        """Store the keys and values that `attend` would, for tokens whose output nobody reads."""
+        """Store the keys and values that `attend` would. `qkv` need not have queries."""
 
     def store_and_attend(self, layer: int, inputs: AttentionInputs) -> Tensor:
         """Store the new keys and values, and attend. Returns [tokens, heads * value_dim]."""
@@ -124,6 +134,7 @@ class ForwardContext:
                 self.states |= dict.fromkeys(each.pool.matrices, each)
             else:
                 self.metadata |= dict.fromkeys(each.kv.pools, each)
+        self.per_layer_inputs: dict[int, Tensor] = {}  # by layer, in a model that has them
         self._cos_sin: dict[Rope, CosSin] = {}
 
     def cos_sin(self, rope: Rope) -> CosSin:

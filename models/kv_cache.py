@@ -60,6 +60,7 @@ class KVCacheSpec(NamedTuple):
     latent_size: int = 0  # if set, the values are the first this many elements of the one key head
     conv: ConvShape = ConvShape()
     is_bidirectional: bool = False  # within the `bidirectional` ranges of a `Span`
+    source: int | None = None  # another layer of this shape, whose KV this one reads
     state: StateShape | None = None  # a recurrent layer's, which has no pages
 
     @classmethod
@@ -68,7 +69,8 @@ class KVCacheSpec(NamedTuple):
 
     @property
     def is_paged(self) -> bool:
-        return self.state is None
+        """Whether the layer has pages of its own."""
+        return self.state is None and self.source is None
 
     @property
     def slot_shape(self) -> tuple[int, int]:
@@ -78,7 +80,7 @@ class KVCacheSpec(NamedTuple):
     @property
     def size_per_token(self) -> int:
         """The number of elements that the layer caches for each token."""
-        return math.prod(self.slot_shape) + self.conv.num_channels
+        return math.prod(self.slot_shape) + self.conv.num_channels if self.is_paged else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +115,13 @@ class PagedKV:
     def padding_slot(self) -> int:
         """The row of `conv_inputs` that a padded batch's spare tokens write to."""
         return self.zero_slot + 1
+
+    def share(self, source: int, reader: int) -> None:
+        """Let another layer attend to this one's KV, with the same mask."""
+        self.pools[reader] = self.pools[source]
+        self.attention_ranges[reader] = self.attention_ranges[source]
+        if source in self.bidirectional_layers:
+            self.bidirectional_layers.add(reader)
 
 
 def make_pool(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

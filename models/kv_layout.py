@@ -104,6 +104,10 @@ class KVLayout:
                     kv.bidirectional_layers.add(layer)
                 own = pool[:, : math.prod(cache.slot_shape)]
                 kv.pools[layer] = own.unflatten(1, cache.slot_shape)
+        kv_of = {layer: kv for kv in caches.values() for layer in kv.pools}
+        for layer in layers:
+            if (source := self.caches[layer].source) is not None:
+                kv_of[source].share(source, layer)
         return list(caches.values())
 
     @classmethod

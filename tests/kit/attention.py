@@ -33,6 +33,30 @@ def make_attention(device_config, spec, num_pages, page_size, norm_scales=None):
     )
 
 
+def attend_to_shared_kv(device_config, heads, spans):
+    """Layer 0 stores normed keys and values without attending. Layer 1 has only queries."""
+    backend, spec = select_backend(device_config), attention_spec(heads)
+    layout = KVLayout.single([spec.cache, spec.cache._replace(source=0)])
+    (kv,) = layout.allocate(range(2), 160, 4, device_config)
+    kv.pools[0].zero_()
+    generator, count = torch.Generator().manual_seed(0), sum(span.length for span in spans)
+
+    def noise(*shape):
+        return device_config.put(torch.randn(shape, generator=generator))
+
+    norms = HeadNorms(noise(heads.head_dim), noise(heads.head_dim), 0.1, noise(heads.head_dim))
+    shapes = heads._replace(num_heads=0), heads._replace(num_kv_heads=0)
+    ropes = [backend.get_rope(spec.rope, shape) for shape in shapes]
+
+    def forward(metadata, keys_values, queries):
+        (own,) = metadata
+        own.rope_and_store(0, QKV(keys_values, 0, norms, ropes[0](own.positions)))
+        return [own.attend(1, QKV(queries, heads.num_heads, norms, ropes[1](own.positions), 0.4))]
+
+    inputs = (noise(count, shape.num_qkv_heads, heads.head_dim) for shape in shapes)
+    return backend.make_runner(forward)([CacheAccess(kv, spans)], *inputs)[0]
+
+
 def random_sequence(heads, extent):
     """The queries, keys, values and relative biases of 300 tokens."""
     shapes = [(heads.num_heads, heads.head_dim), *[heads[1:]] * 2, (heads.num_heads, extent or 1)]

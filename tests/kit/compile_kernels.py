@@ -17,7 +17,7 @@ from eyrie.models.backends.triton.kernels import elementwise, moe, sampling
 from eyrie.models.kv_cache import AttentionRange, HeadShape, KVCacheSpec
 from eyrie.models.sampling import SamplingMetadata, SamplingTensors
 from tests.kit import delta_net
-from tests.kit.attention import attend_without_rope
+from tests.kit.attention import attend_to_shared_kv, attend_without_rope
 from tests.kit.matrices import random_matrix
 from tests.kit.triton_device import TRITON
 from tests.models.backends.test_triton import DECODING, PREFILL, attend, noise
@@ -58,6 +58,7 @@ if __name__ == "__main__":
     attend_without_rope(device_config, two_way, 0, [DECODING])
     attend(device_config, torch.bfloat16, PREFILL, (24, 4, 256), AttentionRange(), True)  # Qwen3.5
     delta_net.run_batches(device_config, delta_net.PUBLISHED, batches=delta_net.BATCHES[:1])
+    attend_to_shared_kv(device_config, HeadShape(32, 4, 512), DECODING)  # Gemma 4 31B
     elementwise.rms_norm(hidden, hidden[0], 0.1)
     elementwise.add_and_norm(hidden, hidden, hidden[0], 0.1)
     elementwise.norm_and_add(hidden, hidden, hidden[0], 0.1, hidden[0, :1])

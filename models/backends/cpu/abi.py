@@ -47,6 +47,7 @@ class Cache(Structure):
         block=c_int64,
         is_bidirectional=c_int64,
         scale=c_double,
+        is_shared=c_int64,
     )
 
 
@@ -85,7 +86,7 @@ class CosSinBuffers(Structure):
 
 
 class HeadNormParams(Structure):
-    _fields_ = _fields(query_scale=c_void_p, key_scale=c_void_p, eps=c_double)
+    _fields_ = _fields(query_scale=c_void_p, key_scale=c_void_p, eps=c_double, value_scale=c_void_p)
 
 
 class Layer(Structure):

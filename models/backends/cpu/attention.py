@@ -47,7 +47,8 @@ def norms_struct(norms: HeadNorms | None, head_dim: int) -> abi.HeadNormParams:
     if not norms:
         return abi.HeadNormParams()
     scales = (address(scale, head_dim) for scale in (norms.query_scale, norms.key_scale))
-    return abi.HeadNormParams(*scales, norms.eps)
+    value_scale = None if norms.value_scale is None else address(norms.value_scale, head_dim)
+    return abi.HeadNormParams(*scales, norms.eps, value_scale)
 
 
 def cos_sin_struct(cos_sin: CosSin, *shape: int) -> abi.CosSinBuffers:
@@ -71,6 +72,7 @@ class CpuAttentionMetadata:
     def attend(self, layer: int, qkv: QKV) -> Tensor:
         """The kernel rotates `qkv.heads` in place."""
         num_heads, _, head_dim = self.kv.heads
+        assert qkv.num_query_heads == num_heads
         out = qkv.heads.new_empty(self.batch.num_tokens, num_heads * head_dim)
         library().rope_and_attend(*self._rope_arguments(layer, qkv), out.data_ptr())
         return out
@@ -95,6 +97,9 @@ class CpuAttentionMetadata:
         return out
 
     def _rope_arguments(self, layer: int, qkv: QKV) -> tuple[object, ...]:
-        norms = norms_struct(qkv.norms, self.kv.heads.head_dim)
-        cos_sin, heads = cos_sin_struct(qkv.cos_sin, *self.shape), address(qkv.heads, *self.shape)
-        return cache_struct(self.kv, layer), self.batch, norms, cos_sin, heads
+        cache, (_, num_kv_heads, head_dim) = cache_struct(self.kv, layer, qkv.scale), self.kv.heads
+        cache.num_heads, cache.is_shared = qkv.num_query_heads, not qkv.head_shape.num_kv_heads
+        num_heads = cache.num_heads + (0 if cache.is_shared else 2 * num_kv_heads)
+        shape = self.batch.num_tokens, num_heads, head_dim
+        cos_sin, heads = cos_sin_struct(qkv.cos_sin, *shape), address(qkv.heads, *shape)
+        return cache, self.batch, norms_struct(qkv.norms, head_dim), cos_sin, heads

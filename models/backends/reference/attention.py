@@ -46,7 +46,7 @@ class ReferenceAttentionMetadata:
     def attend(self, layer: int, qkv: QKV) -> Tensor:
         queries, keys_values = apply_rope(qkv)
         keys, values = keys_values.chunk(2, 1)
-        scale = self.kv.heads.head_dim**-0.5
+        scale = qkv.scale or self.kv.heads.head_dim**-0.5
         return self.store_and_attend(layer, AttentionInputs(queries, keys, values, scale))
 
     def rope_and_store(self, layer: int, qkv: QKV) -> None:
@@ -55,7 +55,8 @@ class ReferenceAttentionMetadata:
     def store_and_attend(self, layer: int, inputs: AttentionInputs) -> Tensor:
         queries, keys, values, _, _ = inputs
         stored = keys if values is None else torch.cat([keys, values], 1)
-        self.kv.pools[layer].index_copy_(0, self._new_slots, stored)
+        if stored.numel():
+            self.kv.pools[layer].index_copy_(0, self._new_slots, stored)
         attended = queries.new_empty(len(queries), self.kv.heads.num_heads * self.kv.value_dim)
         for group in self._groups_for[self._mask_of(layer)]:
             attended[group.tokens] = self._attend_group(layer, group, inputs)

@@ -32,13 +32,13 @@ class ReferenceRope:
 
 def apply_rope(qkv: QKV) -> tuple[Tensor, Tensor]:
     """Norm and rotate the heads. Returns the queries, and the keys followed by the values."""
-    heads, num_queries, norms, (cos, sin) = qkv
-    _, num_heads, head_dim = heads.shape
-    num_keys = (num_heads - num_queries) // 2
+    (heads, _, norms, (cos, sin), _), (num_queries, num_keys, head_dim) = qkv, qkv.head_shape
     if norms:
         queries, keys, values = heads.split_with_sizes([num_queries, num_keys, num_keys], 1)
         queries = torch.rms_norm(queries, [head_dim], norms.query_scale, norms.eps)
         keys = torch.rms_norm(keys, [head_dim], norms.key_scale, norms.eps)
+        if norms.value_scale is not None:
+            values = torch.rms_norm(values, [head_dim], norms.value_scale, norms.eps)
         heads = torch.cat([queries, keys, values], 1)
     heads = rotate(heads, cos, sin)
     queries, keys_values = heads.split_with_sizes([num_queries, 2 * num_keys], 1)

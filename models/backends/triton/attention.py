@@ -79,7 +79,8 @@ class TritonAttentionMetadata:
 
     def attend(self, layer: int, qkv: QKV) -> Tensor:
         queries = rope_and_store(qkv, self.kv.pools[layer], self._slots)
-        return attend(queries, self.kv, layer, self._work, self.kv.heads.head_dim**-0.5)
+        scale = qkv.scale or self.kv.heads.head_dim**-0.5
+        return attend(queries, self.kv, layer, self._work, scale)
 
     def rope_and_store(self, layer: int, qkv: QKV) -> None:
         rope_and_store(qkv, self.kv.pools[layer], self._slots)

@@ -14,7 +14,7 @@ from eyrie.models.backends.cpu import abi, build, elementwise, vision_tower
 from eyrie.models.backends.cpu.linear import WEIGHT_DTYPES, PackedLinear
 from eyrie.models.backends.select import select_backend
 from eyrie.models.device import DeviceConfig
-from eyrie.models.kv_cache import AttentionRange
+from eyrie.models.kv_cache import AttentionRange, HeadShape
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.decoder_layer import DecoderLayer
 from eyrie.models.layers.mlp import DenseMlpSpec
@@ -28,6 +28,7 @@ from tests.kit import delta_net
 from tests.kit.attention import (
     BIDIRECTIONAL,
     WITHOUT_ROPE,
+    attend_to_shared_kv,
     attend_without_rope,
     attention_spec,
     bidirectional_batches,
@@ -360,3 +361,10 @@ def test_a_span_outside_the_state_pool_is_refused(span):
     run, _ = delta_net.make_delta_net(CPU, delta_net.ODD)
     with pytest.raises(ValueError, match="does not fit 12 slots with room for 5 drafts"):
         run([span], *delta_net.projections(delta_net.ODD, span.length))
+
+
+@pytest.mark.parametrize("heads", [HeadShape(6, 2, 14), HeadShape(8, 1, 512)], ids=str)
+def test_attention_to_another_layers_kv(heads):
+    spans = [Span(0, 37, pages(10, 0)), Span(0, 2, [20])]
+    attended = (attend_to_shared_kv(each, heads, spans) for each in (DeviceConfig.on_cpu(), PLAIN))
+    torch.testing.assert_close(*attended, atol=1e-4, rtol=0)

@@ -20,6 +20,7 @@ from tests.kit import delta_net
 from tests.kit.attention import (
     BIDIRECTIONAL,
     WITHOUT_ROPE,
+    attend_to_shared_kv,
     attend_without_rope,
     attention_spec,
     bidirectional_batches,
@@ -251,3 +252,9 @@ def test_the_delta_net_and_the_slots_that_it_writes(device_config):
     for pair in (actual.float(), expected), (pool.matrices[0], own.matrices[0]):
         torch.testing.assert_close(*pair, atol=tolerance, rtol=tolerance, equal_nan=False)
     assert torch.equal(pool.inputs[0].float().nan_to_num(99), own.inputs[0].nan_to_num(99))
+
+
+@pytest.mark.parametrize("heads", [HeadShape(6, 2, 14), HeadShape(8, 1, 512)], ids=str)
+def test_attention_to_another_layers_kv(heads):
+    spans = [Span(0, 7, [3, 1]), Span(0, 2, [2])]
+    assert_within_rounding(*(attend_to_shared_kv(each, heads, spans) for each in (GRAPHED, PLAIN)))

@@ -19,6 +19,7 @@ typedef struct {
     int64_t window, block;  // an `AttentionRange`; zero means none
     int64_t is_bidirectional;
     double scale;
+    int64_t is_shared;  // another layer stores the keys and values, and this one has only queries
 } Cache;
 
 // Consecutive tokens of one sequence.

@@ -9,6 +9,7 @@
 typedef struct {
     const float *query_scale, *key_scale;  // null in a model that has none
     double eps;
+    const float *value_scale;  // may be null by itself
 } HeadNormParams;
 
 typedef struct {
@@ -51,14 +52,24 @@ static void norm_and_rotate(const RopeJob *t, int64_t at, const float *scale) {
     rotate_head(t->heads + at, t->cos_sin->cos + at, t->cos_sin->sin + at, dim);
 }
 
+INLINE int64_t num_new_kv_heads(const Cache *c) { return c->is_shared ? 0 : c->num_kv_heads; }
+
+// The elements of a token's QKV projection.
+INLINE int64_t qkv_size(const Cache *c) {
+    return (c->num_heads + 2 * num_new_kv_heads(c)) * c->head_dim;
+}
+
 static void rope_token(const RopeJob *t, int64_t token) {
     const Cache *c = t->cache;
-    int64_t dim = c->head_dim, at = token * (c->num_heads + 2 * c->num_kv_heads) * dim;
+    int64_t dim = c->head_dim, at = token * qkv_size(c);
     for (int64_t head = 0; head < c->num_heads; head++, at += dim)
         norm_and_rotate(t, at, t->norms->query_scale);
-    for (int64_t head = 0; head < c->num_kv_heads; head++, at += dim) {
+    for (int64_t head = 0; head < num_new_kv_heads(c); head++, at += dim) {
+        float *value = t->heads + at + c->num_kv_heads * dim;
         norm_and_rotate(t, at, t->norms->key_scale);
-        store_kv(c, t->batch, token, head, t->heads + at, t->heads + at + c->num_kv_heads * dim);
+        if (t->norms->value_scale)
+            norm_row(value, t->norms->value_scale, t->norms->eps, dim, value);
+        store_kv(c, t->batch, token, head, t->heads + at, value);
     }
 }
 
@@ -78,8 +89,7 @@ EXPORT void rope_and_store(const Cache *cache, const Batch *batch, const HeadNor
 EXPORT void rope_and_attend(const Cache *cache, const Batch *batch, const HeadNormParams *norms,
                             const CosSinBuffers *cos_sin, float *heads, float *out) {
     rope_and_store(cache, batch, norms, cos_sin, heads);
-    int64_t num_heads = cache->num_heads + 2 * cache->num_kv_heads;
-    attend(cache, batch, (RelativeBias){}, heads, num_heads * cache->head_dim, out);
+    attend(cache, batch, (RelativeBias){}, heads, qkv_size(cache), out);
 }
 
 typedef struct {

@@ -19,7 +19,7 @@ _ENOUGH_PROGRAMS = 512
 _MAX_SPLITS = 32
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _TYPICAL_SPAN = 4  # a token and its drafts
-# A latent head is so wide that a program has room for the sums of only a few queries.
+# Beyond this head size, or half of it in float32, a program has room for only a few queries.
 _WIDE_HEAD, _WIDE_GROUP = 256, 16
 
 
@@ -45,7 +45,7 @@ class TileShape(NamedTuple):
     def choose(cls, kv: PagedKV, num_tokens: int) -> Self:
         heads, group = kv.heads, kv.heads.queries_per_kv
         rows = max(16 if num_tokens <= 256 else 64, triton.next_power_of_2(group * _TYPICAL_SPAN))
-        if heads.head_dim > _WIDE_HEAD:
+        if heads.head_dim * kv.device_config.dtype.itemsize > 2 * _WIDE_HEAD:
             group = math.gcd(group, _WIDE_GROUP)
             rows = 32 if kv.device_config.dtype.itemsize == 2 else 16
         splits = _ENOUGH_PROGRAMS // (num_tokens * heads.num_heads // group)

@@ -13,19 +13,20 @@ def rope_and_store(qkv: QKV, pool: Tensor, slots: Tensor) -> Tensor:
     """Returns the queries. A token whose slot is negative is padding, and is not stored."""
     count, num_heads, head_dim = qkv.heads.shape
     queries = qkv.heads.new_empty(count, qkv.num_query_heads, head_dim)
-    query_scale, key_scale, eps = qkv.norms or (None, None, 0.0)
+    query_scale, key_scale, eps, value_scale = qkv.norms or (None, None, 0.0, None)
     _rope_and_store[count, triton.cdiv(num_heads, _HEADS_PER_PROGRAM)](
         qkv.heads.contiguous(),
         *(factors.contiguous() for factors in qkv.cos_sin),
         query_scale,
         key_scale,
+        value_scale,
         slots,
         queries,
         pool,
         eps,
         SLOT=pool.stride(0),
         QUERY_HEADS=qkv.num_query_heads,
-        KV_HEADS=pool.shape[1] // 2,
+        KV_HEADS=qkv.head_shape.num_kv_heads,
         DIM=head_dim,
         HEAD_BLOCK=_HEADS_PER_PROGRAM,
         HALF_BLOCK=triton.next_power_of_2(head_dim // 2),
@@ -56,6 +57,7 @@ def _rope_and_store(
     sines,
     query_scale,
     key_scale,
+    value_scale,
     slots,
     queries,
     pool,
@@ -81,16 +83,24 @@ def _rope_and_store(
         query_front, query_back = _halves(query_scale + column, column < HALF, HALF)
         key_front, key_back = _halves(key_scale + column, column < HALF, HALF)
         is_value = head >= QUERY_HEADS + KV_HEADS
-        front *= tl.where(is_value, 1.0, inverse * tl.where(is_query, query_front, key_front))
-        back *= tl.where(is_value, 1.0, inverse * tl.where(is_query, query_back, key_back))
+        front_factor = inverse * tl.where(is_query, query_front, key_front)
+        back_factor = inverse * tl.where(is_query, query_back, key_back)
+        if value_scale is None:
+            front *= tl.where(is_value, 1.0, front_factor)
+            back *= tl.where(is_value, 1.0, back_factor)
+        else:
+            value_front, value_back = _halves(value_scale + column, column < HALF, HALF)
+            front *= tl.where(is_value, inverse * value_front, front_factor)
+            back *= tl.where(is_value, inverse * value_back, back_factor)
 
     cos_front, cos_back = _halves(cosines + offsets, inside, HALF)
     sin_front, sin_back = _halves(sines + offsets, inside, HALF)
     front, back = front * cos_front + back * sin_front, back * cos_back + front * sin_back
 
-    as_query = queries + (token * QUERY_HEADS + head) * DIM + column
-    tl.store(as_query, front, inside & is_query)
-    tl.store(as_query + HALF, back, inside & is_query)
+    if QUERY_HEADS:
+        as_query = queries + (token * QUERY_HEADS + head) * DIM + column
+        tl.store(as_query, front, inside & is_query)
+        tl.store(as_query + HALF, back, inside & is_query)
     slot = tl.load(slots + token).to(tl.int64)
     in_pool = pool + slot * SLOT + (head - QUERY_HEADS) * DIM + column
     is_kept = inside & (head >= QUERY_HEADS) & (slot >= 0)
