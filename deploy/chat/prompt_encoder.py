@@ -1,5 +1,6 @@
 """Turns a conversation into token ids, in which special tokens that people type stay text."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,9 +25,17 @@ from eyrie.models.loading.mistral.tekken import TekkenTokenizer
 
 class PromptEncoder:
     def __init__(
-        self, tokenizer: Any, processor: Any, max_tokens: int, chat_template: str | None = None
+        self,
+        tokenizer: Any,
+        processor: Any,
+        max_tokens: int,
+        chat_template: str | None = None,
+        bos_token_id: int | None = None,
     ) -> None:
-        """`tokenizer` and `processor` are transformers'. A text-only model has no processor."""
+        """`tokenizer` and `processor` are transformers'. A text-only model has no processor.
+
+        With `bos_token_id`, a prompt begins with exactly one of that token.
+        """
         self.tokenizer: Tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
@@ -34,6 +43,9 @@ class PromptEncoder:
         self._limit = LengthLimit(self.tokenizer, max_tokens)
         self._takes_parts = processor is not None
         self._bos: str | None = tokenizer.bos_token
+        self._needed_bos = (
+            None if bos_token_id is None else self.tokenizer.id_to_token(bos_token_id)
+        )
 
         texts = chat_template or (processor or tokenizer).chat_template or {}
         self._mistral: MistralFormat | None = None
@@ -68,6 +80,8 @@ class PromptEncoder:
         self, text: str, add_special_tokens: bool = True, truncation: Truncation | None = None
     ) -> list[int]:
         """A raw prompt is the caller's own template, so its special tokens are special."""
+        if add_special_tokens and self._needed_bos:
+            text, add_special_tokens = _with_one(self._needed_bos, text), False
         return self._limit.encode(self.tokenizer, text, add_special_tokens, truncation)
 
     def encode_chat(
@@ -95,6 +109,8 @@ class PromptEncoder:
         text = cut_at_end(text) if is_continued else text
         # As transformers does: a processor adds what its template left out, a tokenizer does not.
         add_special_tokens = self._takes_parts and not (self._bos and text.startswith(self._bos))
+        if self._needed_bos:
+            text, add_special_tokens = _with_one(self._needed_bos, text), False
         if self._escaper.mark not in text:
             return self.encode_text(text, add_special_tokens, truncation)
         escaper = self._escaper
@@ -128,3 +144,8 @@ class PromptEncoder:
             if (num_characters := num_characters + len(chunk)) > self._limit.max_characters:
                 raise self._limit.refusal()
         return "".join(kept)
+
+
+def _with_one(token: str, text: str) -> str:
+    """The text, beginning with exactly one of this token."""
+    return token + re.sub(f"^(?:{re.escape(token)})+", "", text)
