@@ -63,6 +63,7 @@ class PipelinePlan:
         lookahead = drafter.lookahead if drafter else 1
         config = replace(self.scheduler_config, cache_groups=groups, lookahead=lookahead)
         config = replace(config, min_draft_slots=drafter.min_draft_slots if drafter else 0)
+        config = replace(config, whole_image_tokens=self.target.whole_image_tokens)
         if not config.num_states and any(cache.state for cache in layout.caches):
             config = replace(config, num_states=1)
         object.__setattr__(self, "scheduler_config", config)
@@ -83,8 +84,10 @@ class PipelinePlan:
         spec = target.spec
         faults: list[Exception] = []
         with _noting(faults):
-            sizes = settings.stage_layers or balance_stages(spec.layer_sizes, settings.num_stages)
-            stages = split_layers(spec.num_layers, sizes)
+            sizes = settings.stage_layers or balance_stages(
+                spec.layer_sizes, settings.num_stages, spec.last_cut
+            )
+            stages = split_layers(spec.num_layers, sizes, spec.last_cut)
         with _noting(faults):
             drafter = _choose_drafter(settings, target, own_drafter)
         with _noting(faults):

@@ -1,7 +1,8 @@
 """A pipeline stage. The first also embeds tokens and images, and the last also samples.
 
 These tensors pass between stages: `hidden`, the `aux_hidden_states` so far, `extra.M` for image
-embeddings that are added after a later layer M, and `draft_images` for a drafter that takes them.
+embeddings that are added after a later layer M, the `per_layer_inputs` of the layers still to come,
+and `draft_images` for a drafter that takes them.
 """
 
 from collections import defaultdict, deque
@@ -82,9 +83,8 @@ class StageWorker:
 
     def _embed(self, embedding: Embedding, batch: Batch) -> dict[str, Tensor]:
         tensors = self._take_embeddings(batch)
-        hidden = embedding(
-            self._device_config.indices([token for seq in batch.seqs for token in seq.token_ids])
-        )
+        token_ids = self._device_config.indices([t for seq in batch.seqs for t in seq.token_ids])
+        hidden, images = embedding(token_ids), None
         if self._vision and batch.images:
             embeddings, extras = self._vision.after_active_embeddings(tensors.pop("images"))
             images = place_embeddings(embeddings, batch.images, self._device_config)
@@ -93,6 +93,10 @@ class StageWorker:
         if self._vision and batch.draft_images:
             embeddings, _ = self._vision.after_active_embeddings(tensors["draft_images"])
             tensors["draft_images"] = embeddings
+        if embed := self.decoder.per_layer_embedding:
+            tensors["per_layer_inputs"] = embed(
+                token_ids, hidden, images.indices if images else None
+            )
         return tensors | {"hidden": hidden}
 
     def _run(self, batch: Batch, tensors: dict[str, Tensor]) -> None:
@@ -103,11 +107,15 @@ class StageWorker:
             for layer in self.layers
             if f"extra.{layer}" in tensors
         }
+        if (per_layer_inputs := tensors.pop("per_layer_inputs", None)) is not None:
+            if self.decoder.head is None:
+                tensors["per_layer_inputs"] = per_layer_inputs[:, len(self.layers) :].contiguous()
+            per_layer_inputs = per_layer_inputs[:, : len(self.layers)]
         aux_layer_ids = self._drafter.aux_layer_ids if self._drafter else ()
         spans = [spans_of(batch, group) for group in self._cache_groups]
         state_spans = list(map(state_span_of, batch.seqs)) if self._has_states else []
         hidden, aux_hidden_states = self.decoder.forward(
-            tensors.pop("hidden"), spans, aux_layer_ids, extras, state_spans
+            tensors.pop("hidden"), spans, aux_layer_ids, extras, state_spans, per_layer_inputs
         )
         if aux_hidden_states:
             upstream = [tensors["aux_hidden_states"]] if "aux_hidden_states" in tensors else []

@@ -30,7 +30,13 @@ class Worker(Protocol):
 
 def spans_of(batch: Batch, cache_group: int) -> list[Span]:
     return [
-        Span(seq.start, len(seq.token_ids), seq.page_tables[cache_group], seq.grids)
+        Span(
+            seq.start,
+            len(seq.token_ids),
+            seq.page_tables[cache_group],
+            seq.grids,
+            bidirectional=seq.image_ranges,
+        )
         for seq in batch.seqs
     ]
 

@@ -90,12 +90,23 @@ def destination(command: Command) -> Address:
     return FIRST_STAGE if isinstance(command, Batch) else Address("encoder", command.encoder)
 
 
-def balance_stages(layer_sizes: Sequence[int], num_stages: int) -> list[int]:
-    """Each stage's number of layers, such that the largest stage is smallest, and then the next."""
+def balance_stages(
+    layer_sizes: Sequence[int], num_stages: int, last_cut: int | None = None
+) -> list[int]:
+    """Each stage's number of layers, such that the largest stage is smallest, and then the next.
+
+    `last_cut` is the last layer that may begin a stage, if later layers share its KV.
+    """
     num_layers, totals = len(layer_sizes), [0, *accumulate(layer_sizes)]
     if num_stages > num_layers:
         raise StartupError(
             f"--pipeline-parallel-size is {num_stages}, but the model has only {num_layers} layers"
+        )
+    latest = num_layers - 1 if last_cut is None else last_cut
+    if num_stages > latest + 1:
+        raise StartupError(
+            f"--pipeline-parallel-size is {num_stages}, but {_kept_together(latest, num_layers)}, "
+            f"so the model can have at most {latest + 1} stages"
         )
 
     @cache
@@ -104,7 +115,7 @@ def balance_stages(layer_sizes: Sequence[int], num_stages: int) -> list[int]:
         if count == 1:
             return [totals[-1] - totals[first]], [num_layers - first]
         options = []
-        for stop in range(first + 1, num_layers - count + 2):
+        for stop in range(first + 1, latest - count + 3):
             weights, sizes = best(stop, count - 1)
             weights = sorted([totals[stop] - totals[first], *weights], reverse=True)
             options.append((weights, [stop - first, *sizes]))
@@ -113,12 +124,23 @@ def balance_stages(layer_sizes: Sequence[int], num_stages: int) -> list[int]:
     return best(0, num_stages)[1]
 
 
-def split_layers(num_layers: int, sizes: Sequence[int]) -> tuple[range, ...]:
+def split_layers(
+    num_layers: int, sizes: Sequence[int], last_cut: int | None = None
+) -> tuple[range, ...]:
     if sum(sizes) != num_layers:
         raise StartupError(
             f"--stage-layers adds up to {sum(sizes)} layers, but the model has {num_layers}"
         )
+    if last_cut is not None and sizes[-1] < num_layers - last_cut:
+        raise StartupError(
+            f"--stage-layers gives the last stage {sizes[-1]} layers, but "
+            f"{_kept_together(last_cut, num_layers)}; give it {num_layers - last_cut} or more"
+        )
     return tuple(starmap(range, pairwise([0, *accumulate(sizes)])))
+
+
+def _kept_together(last_cut: int, num_layers: int) -> str:
+    return f"layers {last_cut} to {num_layers - 1} share their KV and must be on one stage"
 
 
 def count_stage_devices(workers: Sequence[WorkerInfo]) -> int:

@@ -15,7 +15,7 @@ from eyrie.models.backends.interface import Access, Layers, Runner
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.decoder_layer import load_layer
 from eyrie.models.layers.delta_net import DeltaNetLayer
-from eyrie.models.layers.embedding import Embedding, LMHead
+from eyrie.models.layers.embedding import Embedding, LMHead, PerLayerEmbedding
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import ImageEmbeddings
 from eyrie.models.recurrence import StateAccess, StateMetadata, StateSpan
@@ -39,6 +39,9 @@ class DecoderSlice:
         """Each recurrent layer gets `num_states` slots, with room for `max_drafts` in each."""
         is_first, is_last = layers.start == 0, layers.stop == spec.num_layers
         self.embedding = Embedding(weights, spec.names.embeddings, spec) if is_first else None
+        self.per_layer_embedding = None
+        if is_first and spec.per_layer_inputs:
+            self.per_layer_embedding = PerLayerEmbedding(weights, spec, spec.per_layer_inputs)
         self.head = LMHead(weights, spec) if is_last else None
         body = weights.under(spec.names.body)
         self._layers = [load_layer(body, spec, number) for number in layers]
@@ -54,16 +57,19 @@ class DecoderSlice:
         aux_layer_ids: Collection[int],
         extras: Mapping[int, ImageEmbeddings],
         state_spans: Sequence[StateSpan] = (),
+        per_layer_inputs: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         """Returns the hidden states after the last layer, and at this slice's `aux_layer_ids`.
 
         `extras[m]` is added after layer m, before the auxiliary hidden states there are taken.
+        `per_layer_inputs` is [tokens, this slice's layers, size].
         """
         accesses: list[Access] = [
             *(CacheAccess(kv, spans_by_group[kv.cache_group]) for kv in self._caches),
             *(StateAccess(pool, state_spans) for pool in self._states),
         ]
-        hidden, *aux_hidden_states = self._runner(tuple(aux_layer_ids), extras)(accesses, hidden)
+        inputs = [hidden] if per_layer_inputs is None else [hidden, per_layer_inputs]
+        hidden, *aux_hidden_states = self._runner(tuple(aux_layer_ids), extras)(accesses, *inputs)
         return hidden, aux_hidden_states
 
     def resize_kv(self, num_pages: int, num_states: int = 1) -> None:
@@ -131,8 +137,11 @@ class DecoderSlice:
         extras: Mapping[int, ImageEmbeddings],
         metadata: Sequence[AttentionMetadata | StateMetadata],
         hidden: Tensor,
+        per_layer_inputs: Tensor | None = None,
     ) -> list[Tensor]:
         context = ForwardContext(*metadata)
+        if per_layer_inputs is not None:
+            context.per_layer_inputs |= zip(self._numbers, per_layer_inputs.unbind(1), strict=True)
         aux_hidden_states = [hidden] if 0 in aux_layer_ids and 0 in self._numbers else []
         for num_done, layers in segments.items():
             hidden = layers(hidden, context)

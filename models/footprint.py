@@ -1,6 +1,6 @@
 """Finds what a worker will download and hold in memory, by building its model with no data."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -25,16 +25,18 @@ class Footprint:
 
 
 def measure_footprint(
-    load: Callable[[Backend], object], device_config: DeviceConfig, embedding_table: str
+    load: Callable[[Backend], object],
+    device_config: DeviceConfig,
+    embedding_tables: Collection[str],
 ) -> Footprint:
     """`load` is the code that a worker runs, so the result follows whatever that code reads."""
     backend = _MeasuringBackend(device_config)
     with dry_run() as reads:
         load(backend)
     weight_bytes = backend.weight_bytes
-    # The table keeps its stored type. On a CPU it stays in its file, and takes no memory.
-    if device_config.is_cuda and embedding_table in reads.tensors:
-        weight_bytes += reads.tensors[embedding_table].nbytes
+    # A table keeps its stored type. On a CPU it stays in its file, and takes no memory.
+    if device_config.is_cuda:
+        weight_bytes += sum(t.nbytes for n, t in reads.tensors.items() if n in embedding_tables)
     num_weights = sum(
         tensor.numel() if tensor.is_floating_point() else 2 * tensor.nbytes
         for tensor in reads.tensors.values()

@@ -86,6 +86,7 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
     """
 
     encoder_modules: ClassVar[tuple[str, ...]]  # their names in transformers' model
+    max_bidirectional_tokens: ClassVar[int]  # of an image, in a family with bidirectional layers
 
     def __init__(
         self, checkpoint: Checkpoint, spec: DecoderSpec, image_settings: Mapping[str, Any]

@@ -31,6 +31,10 @@ class TensorNames:
         return f"{self.body}.embed_tokens"
 
     @property
+    def per_layer_embeddings(self) -> str:
+        return f"{self.body}.embed_tokens_per_layer"
+
+    @property
     def final_norm(self) -> str:
         return f"{self.body}.norm"
 
@@ -100,6 +104,15 @@ class MtpHeadSpec:
     body: str  # the prefix of its tensors
 
 
+@dataclass(frozen=True)
+class PerLayerInputSpec:
+    """An input that each layer gets beside the hidden states. The first stage computes them all."""
+
+    size: int
+    vocab_size: int
+    image_token_id: int  # the row of the table that an image's positions take
+
+
 def _every_layer(number: int) -> bool:
     return True
 
@@ -113,7 +126,11 @@ class DecoderSpec:
     layers: tuple[LayerSpec, ...]
     names: TensorNames = TensorNames()
     has_embedding_norm: bool = False  # for tokens' embeddings, and not for images'
+    embedding_scale: float = 1.0  # likewise
+    per_layer_inputs: PerLayerInputSpec | None = None
+    bos_token_id: int | None = None  # if the model needs it, whether or not its tokenizer adds it
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     unpadded_vocab_size: int | None = None  # the tokens from here on are never sampled
     mtp: MtpSpec | MtpHeadSpec | None = None
 
@@ -129,6 +146,11 @@ class DecoderSpec:
     def kv_size_per_token(self) -> int:
         """The number of elements that all the layers together cache for each token."""
         return sum(cache.size_per_token for cache in self.caches)
+
+    @property
+    def last_cut(self) -> int | None:
+        """The last layer that may begin a stage, if later layers read its KV."""
+        return min((c.source for c in self.caches if c.source is not None), default=None)
 
     @property
     def layer_costs(self) -> list[int]:

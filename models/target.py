@@ -13,6 +13,7 @@ from eyrie.models.decoder import DecoderSlice
 from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.families import (
+    gemma4,
     idefics3,
     inkling,
     llama,
@@ -39,6 +40,12 @@ from eyrie.models.quantization.config import QuantizationConfig
 from eyrie.models.quantization.matrix import to_dense
 from eyrie.models.spec import DecoderSpec
 
+_DRAFTER_KEYS = {
+    "speculators_model_type",
+    "draft_vocab_size",
+    "dflash_config",
+    "backbone_hidden_size",
+}
 _IS_A_DRAFTER = "it is a drafter; name its target, and pass this as --drafter"
 
 
@@ -49,6 +56,8 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
+    "gemma4": Family(gemma4.describe, gemma4.Gemma4),
+    "gemma4_text": Family(gemma4.describe_text),
     "idefics3": Family(idefics3.describe, idefics3.Idefics3),
     "inkling_mm_model": Family(inkling.describe, inkling.Inkling),
     "inkling_text": Family(inkling.describe_text),
@@ -111,6 +120,12 @@ class Target:
             f"weights beside it. To use the adapter, {ADAPTER_ADVICE}"
         )
 
+    @property
+    def whole_image_tokens(self) -> int:
+        """The most tokens of an image if they see each other both ways, and otherwise 0."""
+        is_bidirectional = any(cache.is_bidirectional for cache in self.spec.caches)
+        return self.vision.max_bidirectional_tokens if self.vision and is_bidirectional else 0
+
     def tensors(self) -> TensorFiles:
         names = self.spec.names
         tensors = self.checkpoint.tensors(names.renames)
@@ -158,7 +173,8 @@ class Target:
         self, load: Callable[[Backend], object], device_config: DeviceConfig
     ) -> Footprint:
         """The footprint of a part of this model, or of a drafter for it."""
-        return measure_footprint(load, device_config, f"{self.spec.names.embeddings}.weight")
+        tables = self.spec.names.embeddings, self.spec.names.per_layer_embeddings
+        return measure_footprint(load, device_config, [f"{name}.weight" for name in tables])
 
     def shards(self) -> set[Shard]:
         """The files on the hub that the whole model reads. Its tensors are checked on the way."""
@@ -171,7 +187,7 @@ class Target:
 
 
 def _refuse_unknown(raw: dict[str, Any]) -> None:
-    if raw.keys() & {"speculators_model_type", "draft_vocab_size", "dflash_config"}:
+    if raw.keys() & _DRAFTER_KEYS:
         raise CheckpointError(_IS_A_DRAFTER)
     if (model_type := str(raw.get("model_type"))) not in FAMILIES:
         raise CheckpointError(

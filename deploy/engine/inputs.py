@@ -52,7 +52,11 @@ class InputProcessor:
         vision, checkpoint = plan.vision_model(), plan.target.checkpoint
         tokenizer, processor = _load_tokenizer(checkpoint, vision)
         self.prompts = PromptEncoder(
-            tokenizer, processor, self.max_model_len, settings.chat_template
+            tokenizer,
+            processor,
+            self.max_model_len,
+            settings.chat_template,
+            plan.target.spec.bos_token_id,
         )
         if not self.prompts.tokenizer.encode("Hello", add_special_tokens=False).ids:
             raise StartupError(f"{checkpoint.name} has no tokenizer.json or tekken.json")

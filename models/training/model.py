@@ -38,6 +38,7 @@ class DraftModel:
         self._target_head = device_config.put(
             target_weights[f"{names.head}.weight"][init.vocabulary].float() * spec.logit_scale
         )
+        self._logit_cap = spec.logit_cap
         self._vocabulary = device_config.indices(init.vocabulary)
         self._is_drafted = torch.zeros(
             spec.vocab_size, dtype=torch.bool, device=device_config.device
@@ -56,6 +57,8 @@ class DraftModel:
         # In bfloat16, a large logit would be off by enough to move its label by a tenth.
         with torch.autocast("cuda" if self._device_config.is_cuda else "cpu", enabled=False):
             labels = F.linear(self._target_norm(batch.final_states), self._target_head)
+        if self._logit_cap:
+            labels = self._backend.soft_cap(labels, self._logit_cap)
         labels = (labels / recipe.label_temperature).softmax(-1)
         # Where the target chose a token that cannot be drafted, the label is only its noise.
         can_draft = self._is_drafted[batch.next_token_ids[batch.drafting]]

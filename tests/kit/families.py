@@ -5,6 +5,7 @@ from functools import partial
 import torch
 import transformers
 
+from tests.kit.gemma4 import EVERY_PART, write_gemma4, write_gemma4_text
 from tests.kit.mtp import PlainMtp, PlainMtpHead
 from tests.kit.oracle import oracle_for
 from tests.kit.tiny import (
@@ -249,6 +250,7 @@ def _text(model_type, **changes):
 
 
 TEXT = {
+    "gemma4_text": write_gemma4_text,
     "inkling_text": _text("inkling_text", **INKLING),
     "llama": _text("llama", rope_parameters=LLAMA3_ROTARY, max_shard_size="50KB"),
     "llama4_text": _text("llama4_text", **LLAMA4, num_experts_per_tok=2, use_qk_norm=False),
@@ -270,6 +272,7 @@ TEXT = {
     "qwen3_moe": _text("qwen3_moe", **EXPERTS, norm_topk_prob=True, mlp_only_layers=[2]),
 }
 VISION = {
+    "gemma4": partial(write_gemma4, **EVERY_PART),
     "idefics3": write_idefics3,
     "inkling_mm_model": write_inkling,
     "llama4": write_llama4,

@@ -234,3 +234,82 @@ QWEN3_5_35B_A3B = _qwen3_5(
     moe_intermediate_size=512,
     shared_expert_intermediate_size=512,
 )
+
+
+def _gemma4(num_layers, period, vision, **text):
+    kinds = ["sliding_attention"] * (period - 1) + ["full_attention"]
+    layers = {"num_hidden_layers": num_layers, "layer_types": kinds * (num_layers // period)}
+    text |= layers | {"global_head_dim": 512, "final_logit_softcapping": 30.0}
+    audio = {} if text["hidden_size_per_layer_input"] else None
+    return {
+        "model_type": "gemma4",
+        "text_config": text,
+        "vision_config": vision,
+        "audio_config": audio,
+    }
+
+
+_SMALL_TOWER = {"use_clipped_linears": True}
+_LARGE_TOWER = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "head_dim": 72,
+    "standardize": True,
+}
+_LARGE_GEMMA4 = {
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "use_bidirectional_attention": "vision",
+    "sliding_window": 1024,
+    "max_position_embeddings": 262144,
+}
+GEMMA4_E2B = _gemma4(
+    35,
+    5,
+    _SMALL_TOWER,
+    hidden_size=1536,
+    intermediate_size=6144,
+    num_key_value_heads=1,
+    hidden_size_per_layer_input=256,
+    num_kv_shared_layers=20,
+    use_double_wide_mlp=True,
+)
+GEMMA4_E4B = _gemma4(
+    42,
+    6,
+    _SMALL_TOWER,
+    hidden_size=2560,
+    intermediate_size=10240,
+    num_key_value_heads=2,
+    hidden_size_per_layer_input=256,
+    num_kv_shared_layers=18,
+)
+GEMMA4_31B = _gemma4(
+    60,
+    6,
+    _LARGE_TOWER,
+    hidden_size=5376,
+    intermediate_size=21504,
+    num_attention_heads=32,
+    num_key_value_heads=16,
+    num_global_key_value_heads=4,
+    **_LARGE_GEMMA4,
+)
+GEMMA4_26B_A4B = _gemma4(
+    30,
+    6,
+    _LARGE_TOWER,
+    hidden_size=2816,
+    intermediate_size=2112,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    num_global_key_value_heads=2,
+    enable_moe_block=True,
+    num_experts=128,
+    top_k_experts=8,
+    moe_intermediate_size=704,
+    **_LARGE_GEMMA4,
+)

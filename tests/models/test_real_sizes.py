@@ -11,14 +11,16 @@ from transformers.modeling_layers import MtpModel
 
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.settings import Settings
-from eyrie.cluster.topology import DRAFTER
+from eyrie.cluster.topology import DRAFTER, FIRST_STAGE
 from eyrie.models.backends.select import META
 from eyrie.models.decoder import DecoderSlice
+from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading import tensor_files
 from eyrie.models.loading.weights import Weights
 from tests.kit import published
 from tests.kit.dflash import dflash_modules
+from tests.kit.marks import slow
 from tests.kit.mtp import make_mtp_head, published_head_tensors, published_tensors
 
 
@@ -149,6 +151,37 @@ def test_qwen3_5s_tensors_and_those_of_its_head(tmp_path, monkeypatch, name, bil
     assert reads == {*head, *borrowed, "lm_head.weight"}
     assert 1 < plan.state_bytes(plan.addresses) / (state_mib << 20) < 1.25, "drafts add little"
     assert plan.max_model_len == 262_144
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "kv_size", "last_stage"),
+    [
+        ("GEMMA4_E2B", 5.1, 12 * 512 + 3 * 1024, range(13, 35)),
+        slow("GEMMA4_E4B", 7.9, 20 * 1024 + 4 * 2048, range(22, 42)),
+        slow("GEMMA4_31B", 31.3, 50 * 8192 + 10 * 4096, range(31, 60)),
+        ("GEMMA4_26B_A4B", 25.8, 25 * 4096 + 5 * 2048, range(15, 30)),
+    ],
+)
+def test_gemma4s_tensors_stages_and_memory(
+    tmp_path, monkeypatch, name, billions, kv_size, last_stage
+):
+    folder = write_config(tmp_path, getattr(published, name))
+    saved = {n: t.bfloat16() for n, t in saved_tensors(meta_model(folder)).items()}
+    del saved["lm_head.weight"]
+    assert round(sum(tensor.numel() for tensor in saved.values()) / 1e9, 1) == billions
+
+    reads = store_without_data(saved, tmp_path, monkeypatch)
+    plan = PipelinePlan.build(Settings(model=folder, pipeline_parallel_size=2))
+    tables = [n for n in saved if "embed_tokens" in n]
+    expected = {n: 1 for n in saved if "audio" not in n} | {tables[0]: 2}  # it is the head too
+    assert reads_of_the_target(plan, reads) == expected
+    assert (plan.stages[-1], plan.target.spec.kv_size_per_token) == (last_stage, kv_size)
+    assert len(plan.scheduler_config.cache_groups) > 1, "windows free their pages"
+
+    # A CPU leaves the tables in their file, and a GPU holds them.
+    (on_gpu,) = plan.target.footprints(plan.stages[:1], DeviceConfig.on_gpu())
+    more = on_gpu.weight_bytes - plan.weight_bytes([FIRST_STAGE])
+    assert more == sum(saved[n].nbytes for n in tables)
 
 
 def test_a_qwen3_drafter_is_refused_on_qwen2_5_before_any_weights_are_needed(tmp_path):

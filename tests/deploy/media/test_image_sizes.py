@@ -19,6 +19,7 @@ _TILES, _EDGE, _AREA = ({"size": {"longest_edge": n}} for n in (96, 160, 160**2)
 _AREA["size"]["shortest_edge"] = 64
 COSTLY = {"idefics3": _TILES, "smolvlm": _TILES, "llama4": {"max_patches": 16}}
 COSTLY |= {"llava": _EDGE, "mistral3": _EDGE, "mistral3_latent": _EDGE, "inkling_mm_model": {}}
+COSTLY["gemma4"] = {"max_soft_tokens": 140}
 
 
 def rig_for(model, family, **changes):

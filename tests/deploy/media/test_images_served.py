@@ -31,6 +31,7 @@ CLEAN = patchwork()
 _PIXTRAL = {"size": {"longest_edge": 160}}, {"size": {"longest_edge": 128}}
 _QWEN = {"max_pixels": 160**2}, {"size": {"shortest_edge": 64, "longest_edge": 128**2}}
 DETAIL = {
+    "gemma4": ({"max_soft_tokens": 140}, {"max_soft_tokens": 70}),
     "idefics3": ({}, {"do_image_splitting": False}),
     "inkling_mm_model": ({}, {"longest_edge": 120}),
     "llama4": ({}, {"max_patches": 1}),
