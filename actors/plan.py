@@ -1,5 +1,6 @@
 """Works out what every worker will load, from the settings and the checkpoints' config files."""
 
+import logging
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,12 @@ from eyrie.cluster.settings import NO_DRAFTER, Settings, TransportChoice
 from eyrie.cluster.topology import DRAFTER, ENCODER, Address, balance_stages, split_layers
 from eyrie.cluster.watchdog import TimeBudget
 from eyrie.models.device import DeviceConfig
+from eyrie.models.drafters.gemma4_assistant import (
+    AssistantPlan,
+    can_assist,
+    is_assistant,
+    published_for,
+)
 from eyrie.models.drafters.interface import DrafterPlan
 from eyrie.models.drafters.mtp import find_mtp, read_mtp
 from eyrie.models.drafters.plan import CheckpointPlan, bundled_for, verifier_of
@@ -28,6 +35,8 @@ from eyrie.models.loading.downloads import download
 from eyrie.models.loading.hub import Shard, Snapshot
 from eyrie.models.multimodal import MultimodalModel
 from eyrie.models.target import Target
+
+logger = logging.getLogger(__name__)
 
 PAGE_SIZE = 16
 CPU_KV_BYTES, CPU_ENCODER_CACHE_BYTES = 1 << 30, 256 << 20
@@ -299,13 +308,20 @@ def _choose_drafter(
     name = settings.drafter_name
     if name == NO_DRAFTER or settings.draft_length == 0:
         return None
-    if settings.speculative_config.method == "mtp":
+    is_mtp = settings.speculative_config.method == "mtp"
+    if can_assist(target) and (
+        name in (None, settings.target_name) if is_mtp else not (name or default)
+    ):
+        return _find_assistant(settings, target, is_needed=is_mtp or bool(settings.draft_length))
+    if is_mtp and not can_assist(target):
         if name not in (None, settings.target_name):
             raise StartupError(
                 f"the method mtp uses the modules in the target's own checkpoint, not {name}"
             )
         return read_mtp(target, settings.draft_length)
     if checkpoint := Checkpoint.find(name) if name else default:
+        if is_mtp or is_assistant(checkpoint):
+            return _read_assistant(settings, checkpoint, target)
         aux_layer_ids = settings.speculative_config.eagle_aux_hidden_state_layer_ids
         return CheckpointPlan.read(checkpoint, target, aux_layer_ids, settings.draft_length)
     if find_mtp(target):
@@ -316,6 +332,32 @@ def _choose_drafter(
             f"{settings.target_name}; name one with --drafter"
         )
     return None
+
+
+def _find_assistant(settings: Settings, target: Target, is_needed: bool) -> AssistantPlan | None:
+    """The published assistant. Unless the settings ask for drafts, the server starts without it."""
+    if (name := published_for(target)) is None:
+        if is_needed:
+            raise CheckpointError(
+                f"no assistant is known for {target.checkpoint.name}; "
+                "name its assistant with --drafter"
+            )
+        return None
+    try:
+        return _read_assistant(settings, Checkpoint.find(name), target)
+    except CheckpointError as error:
+        if is_needed:
+            raise
+        logger.warning("Serving without %s, which would speed up decoding: %s", name, error)
+        return None
+
+
+def _read_assistant(settings: Settings, checkpoint: Checkpoint, target: Target) -> AssistantPlan:
+    if settings.speculative_config.eagle_aux_hidden_state_layer_ids:
+        raise StartupError(
+            f"{checkpoint.name} reads the target's KV; leave out eagle_aux_hidden_state_layer_ids"
+        )
+    return AssistantPlan.read(checkpoint, target)
 
 
 def check_cores(settings: Settings) -> None:

@@ -126,7 +126,11 @@ class ForwardContext:
     Make it inside the pass: a CUDA graph must include the computation of the cosines and sines.
     """
 
-    def __init__(self, *metadata: AttentionMetadata | StateMetadata) -> None:
+    def __init__(
+        self, *metadata: AttentionMetadata | StateMetadata, position_offset: int = 0
+    ) -> None:
+        """RoPE rotates each token as if it came `position_offset` later."""
+        self._position_offset = position_offset
         self.metadata: dict[int, AttentionMetadata] = {}  # by layer
         self.states: dict[int, StateMetadata] = {}
         for each in metadata:
@@ -139,5 +143,6 @@ class ForwardContext:
 
     def cos_sin(self, rope: Rope) -> CosSin:
         if rope not in self._cos_sin:
-            self._cos_sin[rope] = rope(next(iter(self.metadata.values())).positions)
+            positions, offset = next(iter(self.metadata.values())).positions, self._position_offset
+            self._cos_sin[rope] = rope(positions + offset if offset else positions)
         return self._cos_sin[rope]

@@ -21,6 +21,7 @@ from tests.kit import tiny
 from tests.kit.eagle import PlainEagle
 from tests.kit.fake_gpu import GPU, FakeGpu, RefusedError, is_on_gpu
 from tests.kit.families import VISION, WRITERS
+from tests.kit.gemma4 import write_assistant
 from tests.kit.marks import slow
 from tests.kit.rig import Rig
 from tests.kit.tiny import WIDE
@@ -129,6 +130,13 @@ def test_the_first_eagle(model_of, tmp_path, family, model_type, takes_images, i
     drafter = PlainEagle(model_type).write(tmp_path)
     _, history = serve(model_of(family), drafter, has_images=takes_images)
     assert ("draft_images" in received(history, DRAFTER, DraftInput)) == takes_images
+
+
+def test_gemma4s_assistant(model_of, tmp_path):
+    model = model_of("gemma4_text")
+    gpu, history = serve(model, write_assistant(tmp_path, model))
+    assert gpu.num_captures > 0
+    assert received(history, DRAFTER, DraftInput) == {"aux_hidden_states"}
 
 
 def test_mtp(model_of, is_padded):

@@ -122,3 +122,72 @@ def roughen_gemma4(model):
         elif name.endswith(("_min", "_max")):
             tensor.fill_(1.5 if name.endswith("_max") else -1.5)
     return model
+
+
+def write_assistant(folder, target, has_clusters=True, **changes):
+    """A random assistant for the target's folder, with other query heads and another width."""
+    text = transformers.AutoConfig.from_pretrained(target).get_text_config()
+    layers = {
+        "hidden_size": 24,
+        "num_attention_heads": 6,
+        "num_hidden_layers": 3,
+        "layer_types": [SLIDING, SLIDING, FULL],
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0,
+        "final_logit_softcapping": None,
+        "attention_k_eq_v": text.attention_k_eq_v,
+        "num_global_key_value_heads": 1,
+    }
+    config = transformers.Gemma4AssistantConfig(
+        text_config=sizes(model_type="gemma4_text", **COMMON | layers | changes),
+        backbone_hidden_size=WIDTH,
+        use_ordered_embeddings=has_clusters,
+        num_centroids=8,
+        centroid_intermediate_top_k=3,
+    )
+    torch.manual_seed(2)
+    model = roughen_gemma4(transformers.Gemma4AssistantForCausalLM(config))
+    if has_clusters:
+        model.masked_embedding.token_ordering.copy_(torch.randperm(config.text_config.vocab_size))
+    model.save_pretrained(folder)
+    return folder
+
+
+class PlainAssistant:
+    """transformers' assistant, on the KV that transformers' target gives for the whole text."""
+
+    def __init__(self, folder, oracle):
+        self.model = transformers.Gemma4AssistantForCausalLM.from_pretrained(folder)
+        self.oracle = oracle
+
+    @torch.no_grad()
+    def draft(self, parts, answer, count):
+        """Logits for `count` drafts after the prompt and the answer so far."""
+        decoder, outputs = self.oracle.decoder, []
+        with (
+            decoder.register_forward_pre_hook(_ask_for_kv, with_kwargs=True),
+            decoder.register_forward_hook(lambda *given: outputs.append(given[-1])),
+        ):
+            self.oracle.forward(parts, answer[:-1])
+        state, kv = outputs[0].last_hidden_state, dict(outputs[0].shared_kv_states)
+        kv[SLIDING] = tuple(each[:, :, -WINDOW:] for each in kv[SLIDING])  # as its cache keeps them
+        position, state = torch.tensor([[state.shape[1]]]), state[:, -1:]
+        token, steps = torch.tensor([answer[-1:]]), []
+        for _ in range(count):
+            joined = torch.cat([decoder.embed_tokens(token), state], -1)
+            output = self.model(inputs_embeds=joined, position_ids=position, shared_kv_states=kv)
+            state, token, logits = (
+                output.last_hidden_state,
+                output.logits.argmax(-1),
+                output.logits[0],
+            )
+            if (
+                self.model.masked_embedding
+            ):  # it gives other clusters one less than the lowest logit
+                logits = logits.masked_fill(logits == logits.min(), -torch.inf)
+            steps.append(logits)
+        return torch.cat(steps)
+
+
+def _ask_for_kv(module, arguments, options):
+    return arguments, options | {"return_shared_kv_states": True}

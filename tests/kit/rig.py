@@ -25,6 +25,7 @@ from eyrie.deploy.engine.replies import Reply, join
 from eyrie.deploy.media.urls import to_data_url
 from eyrie.models.drafters.chain import EagleDrafter
 from eyrie.models.drafters.dflash import DFlashDrafter
+from eyrie.models.drafters.gemma4_assistant import AssistantDrafter
 from eyrie.models.drafters.mtp import MtpDrafter
 from eyrie.models.kv_cache import AttentionRange
 from tests.kit.tiny import VOCAB_SIZE
@@ -112,6 +113,8 @@ class Rig:
                 compare_fused_drafter(worker.drafter)
             if isinstance(worker.drafter, DFlashDrafter):
                 _watch(worker.drafter, "logits", lambda _, r: self.draft_logits.append(r))
+            if isinstance(worker.drafter, AssistantDrafter):
+                _watch(worker.drafter, "head", lambda _, r: self.draft_logits.append(r))
             if isinstance(worker.drafter, MtpDrafter):
                 _watch(worker.drafter.head, "logits", lambda _, r: self.draft_logits.append(r))
 
