@@ -268,3 +268,11 @@ def test_the_gpu_allows(gpu, case):
 def test_a_graph_cannot_hold_a_copy_from_the_host(gpu):
     with pytest.raises(RefusedError, match="graph"):
         gpu.capture(lambda: DEVICE_CONFIG.indices([1]))
+
+
+@pytest.mark.slow
+def test_an_mtp_head_with_experts(model_of, is_padded):
+    gpu, history = serve(model_of("qwen3_5_moe"), None, has_images=True)
+    assert {"_convolve", "_recur", "_norm_and_gate"} <= set(gpu.launches)
+    assert (gpu.num_captures > 0) == is_padded
+    assert received(history, FIRST, FetchEmbeddings) == {"images", "draft_images"}

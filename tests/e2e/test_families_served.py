@@ -3,6 +3,7 @@
 import json
 
 import openai
+import psutil
 import pytest
 import torch
 
@@ -68,6 +69,28 @@ def test_a_target_drafts_with_its_own_mtp_by_default(model_of, tmp_path, family)
     workers, log = assert_serves(tmp_path, str(model), model, parts, "--stage-layers", "2,3,3")
     assert [worker["role"] for worker in workers] == ["encoder", *["stage"] * 3, "drafter"]
     assert "takes no image embeddings" not in log
+
+
+def test_recurrent_states_are_rebuilt_after_a_stage_is_killed(model_of, tmp_path):
+    model, parts, length = model_of("qwen3_5"), ("A", WIDE, TALL, "?"), 200
+    oracle = oracle_for(model)
+    expected = oracle.processor.decode(oracle.greedy(parts, length)[0], skip_special_tokens=True)
+    with Server(tmp_path, str(model), "--stage-layers", "2,3,3") as server:
+        server.wait_until_ready()
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
+        stage = psutil.Process(next(w["pid"] for w in server.workers() if w["name"] == "stage-0"))
+        chunks = client.chat.completions.create(
+            model=str(model),
+            messages=[message(*parts)],
+            temperature=0,
+            max_tokens=length,
+            stream=True,
+        )
+        pieces = (chunk.choices[0].delta.content or "" for chunk in chunks)
+        first = next(filter(None, pieces))
+        stage.kill()
+        assert first + "".join(pieces) == expected
+        assert server.replicas()[0]["epoch"] == 1, "the answer needed the new stage"
 
 
 def test_a_drafter_alone_is_served_with_its_verifier(model_of, tmp_path):
