@@ -102,7 +102,7 @@ def received(history, address, kind):
 @pytest.fixture(params=["padded", "unpadded"])
 def is_padded(request, monkeypatch):
     if request.param == "unpadded":
-        monkeypatch.setattr(cuda_graphs, "_fits_a_buffer", lambda access: False)
+        monkeypatch.setattr(cuda_graphs, "PADDED_SIZES", ())  # every batch is too large for a graph
     return request.param == "padded"
 
 
