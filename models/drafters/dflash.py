@@ -36,8 +36,6 @@ class DFlashSpec(DrafterSpec):
     # If set, each of the block's tokens predicts the next. Otherwise each mask predicts itself.
     sample_from_anchor: bool
     holds_window: bool  # the whole block sees the window of the token before the anchor
-    embedding_scale: float = 1.0
-    logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
 
     def __post_init__(self) -> None:
         if self.num_drafts < 1:
@@ -91,9 +89,9 @@ class DFlashDrafter:
         return [list(islice(token_ids, count)) for count in block.num_proposals]
 
     def logits(self, normed: Tensor) -> Tensor:
-        scale, cap = self._spec.decoder.logit_scale, self._spec.logit_cap
+        scale, cap = self._spec.decoder.logit_scale, self._spec.decoder.logit_cap
         logits = self._head(normed if scale == 1 else normed * scale)
-        return cap * torch.tanh(logits / cap) if cap else logits
+        return self._backend.soft_cap(logits, cap) if cap else logits
 
     def _draft(self, block: DraftBlock, drafting: Sequence[int]) -> list[int]:
         """Each block is run whole, as it was in training, however few of its drafts are wanted."""
@@ -152,8 +150,7 @@ class DFlashDrafter:
     def _blocks_forward(
         self, all_metadata: Sequence[AttentionMetadata], token_ids: Tensor
     ) -> list[Tensor]:
-        context = ForwardContext(*all_metadata)
-        hidden = self._embedding(token_ids) * self._spec.embedding_scale
+        context, hidden = ForwardContext(*all_metadata), self._embedding(token_ids)
         for layers in self._segments:
             hidden = layers(hidden, context)
         return [self._norm(hidden)]

@@ -60,14 +60,15 @@ class PlainDFlash:
         return folder
 
     @torch.no_grad()
-    def draft(self, oracle, hidden_states, token_ids, embedding_scale=1):
+    def draft(self, oracle, hidden_states, token_ids, scales_embeddings=True):
         """Logits for a block of drafts after `token_ids`, with Z Lab's windows."""
-        model, table = self.model, oracle.model.get_input_embeddings().weight
+        model, table = self.model, oracle.model.get_input_embeddings()
         taps = torch.cat(
             [hidden_states[at][: len(token_ids) - 1] for at in self._aux_layer_ids], -1
         )
         context = model.hidden_norm(model.fc(taps))
-        hidden = embedding_scale * table[[token_ids[-1]] + [MASK] * (BLOCK_SIZE - 1)]
+        hidden = table.weight[[token_ids[-1]] + [MASK] * (BLOCK_SIZE - 1)]
+        hidden *= getattr(table, "embed_scale", 1) if scales_embeddings else 1
         positions = torch.arange(len(context) + BLOCK_SIZE)
         mask, distances = (
             torch.zeros(len(positions), len(positions)),

@@ -40,7 +40,7 @@ def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> 
     spec = DFlashSpec(
         # It is trained on the target's table and head as they are stored. So its embeddings are
         # never scaled, and its logits lack whatever the target does to its own.
-        decoder=replace(decoder, logit_scale=target.logit_scale),
+        decoder=replace(decoder, logit_scale=target.logit_scale, logit_cap=target.logit_cap),
         aux_layer_ids=tuple(sorted(config.aux_hidden_state_layer_ids)),
         target_size=config.target_hidden_size or decoder.hidden_size,
         draft_vocab_size=config.draft_vocab_size,

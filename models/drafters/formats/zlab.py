@@ -51,9 +51,15 @@ def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> 
             f"its dflash_config sets {', '.join(unknown)}, which plain DFlash does not have"
         )
     options = _Options.model_validate(raw | nested)
-    decoder = _read_layers(raw, options)
+    decoder = replace(
+        _read_layers(raw, options),
+        # Its authors scale its embeddings as the target does, unless its config says otherwise.
+        embedding_scale=options.input_embedding_scale or target.embedding_scale,
+        logit_scale=options.output_multiplier,
+        logit_cap=options.final_logit_softcapping,
+    )
     spec = DFlashSpec(
-        decoder=replace(decoder, logit_scale=options.output_multiplier),
+        decoder=decoder,
         aux_layer_ids=tuple(number + 1 for number in _target_layer_ids(options, target)),
         target_size=options.target_hidden_size or decoder.hidden_size,
         draft_vocab_size=options.draft_vocab_size or decoder.vocab_size,
@@ -61,8 +67,6 @@ def read(raw: dict[str, Any], target: DecoderSpec, tensors: Collection[str]) -> 
         mask_token_id=options.mask_token_id,
         sample_from_anchor=options.sample_from_anchor,
         holds_window=False,
-        embedding_scale=options.input_embedding_scale or 1.0,
-        logit_cap=options.final_logit_softcapping,
     )
     return DrafterConfig(spec, DFlashDrafter, spec.num_drafts)
 

@@ -101,6 +101,21 @@ def test_every_family_can_be_the_target(model_of, plain, folder, family):
     assert_drafts_as_the_oracle_does(rig, plain, model, {request: parts})
 
 
+def test_each_format_treats_gemmas_scale_and_cap_as_its_trainer_does(
+    model_of, plain, folder, tmp_path
+):
+    model, parts = model_of("gemma4"), (WIDE, "What?")
+    oracle = oracle_for(model)
+    hidden_states, cap = oracle.forward(parts)[1], oracle.decoder.config.final_logit_softcapping
+    for drafter, is_zlab in (folder, True), (plain.write_speculators(tmp_path), False):
+        rig = Rig(model, drafter)
+        request = rig.add(*parts)
+        while not request.drafts:
+            rig.step()
+        logits = plain.draft(oracle, hidden_states, request.token_ids, scales_embeddings=is_zlab)
+        assert_same(rig.draft_logits[0], logits if is_zlab else cap * torch.tanh(logits / cap))
+
+
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
 def test_each_draft_has_the_noise_of_the_position_that_will_verify_it(
     text_model, folder, dtype, monkeypatch
