@@ -201,6 +201,11 @@ class PipelinePlan:
         encoders = [Address("encoder", rank) for rank in ranks]
         return encoders + stages + ([DRAFTER] if self.drafter else [])
 
+    @property
+    def drafter_reads_every_token(self) -> bool:
+        """An assistant reads the target's last hidden states only where a token is sampled."""
+        return self.drafter is not None and not isinstance(self.drafter, AssistantPlan)
+
     def cores_of(self, address: Address) -> frozenset[int] | None:
         """The drafter shares the last stage's cores. Encoders are not pinned."""
         if address.role == "encoder" or not self.stage_cores:

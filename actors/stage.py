@@ -13,7 +13,7 @@ from torch import Tensor
 from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.sampler import sample_and_verify
 from eyrie.actors.worker import Send, Tensors, place_embeddings, spans_of, state_span_of
-from eyrie.cluster.messages import Batch, DraftInput, FetchEmbeddings, Message
+from eyrie.cluster.messages import Batch, DraftInput, FetchEmbeddings, Message, ScheduledSeq
 from eyrie.cluster.topology import COORDINATOR, DRAFTER, Address
 from eyrie.models.backends.interface import Backend
 from eyrie.models.decoder import DecoderSlice
@@ -36,6 +36,7 @@ class StageWorker:
         )
         self._vision = plan.vision_model()
         self._drafter = plan.drafter
+        self._needs_every_token = plan.drafter_reads_every_token
         self._backend, self._device_config = backend, backend.device_config
         self._cache_groups = range(len(plan.kv_layout.group_ranges))
         self._has_states = any(spec.caches[layer].state for layer in self.layers)
@@ -114,8 +115,15 @@ class StageWorker:
         aux_layer_ids = self._drafter.aux_layer_ids if self._drafter else ()
         spans = [spans_of(batch, group) for group in self._cache_groups]
         state_spans = list(map(state_span_of, batch.seqs)) if self._has_states else []
+        num_outputs = None if self._needs_every_token else list(map(_count_outputs, batch.seqs))
         hidden, aux_hidden_states = self.decoder.forward(
-            tensors.pop("hidden"), spans, aux_layer_ids, extras, state_spans, per_layer_inputs
+            tensors.pop("hidden"),
+            spans,
+            aux_layer_ids,
+            extras,
+            state_spans,
+            per_layer_inputs,
+            num_outputs,
         )
         if aux_hidden_states:
             upstream = [tensors["aux_hidden_states"]] if "aux_hidden_states" in tensors else []
@@ -128,3 +136,10 @@ class StageWorker:
         if self._drafter:
             self._send(DRAFTER, DraftInput(batch, sampler_output.token_ids), tensors)
         self._send(COORDINATOR, sampler_output, {})
+
+
+def _count_outputs(seq: ScheduledSeq) -> int:
+    """The number of the sequence's last tokens whose logits the sampler needs."""
+    if seq.num_prompt_logprobs is not None:
+        return len(seq.token_ids)
+    return seq.num_drafts + 1 if seq.sampling else 0

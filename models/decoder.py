@@ -4,14 +4,15 @@ Layers keep their numbers in the whole model. Auxiliary layer id k means the hid
 layers; an id on the edge between two stages belongs to the earlier stage.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from torch import Tensor
 
 from eyrie.models.attention import AttentionMetadata, CacheAccess, ForwardContext, Span
 from eyrie.models.backends.interface import Access, Layers, Runner
+from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.decoder_layer import load_layer
 from eyrie.models.layers.delta_net import DeltaNetLayer
@@ -48,6 +49,9 @@ class DecoderSlice:
         self._numbers, self._backend, self._page_size = layers, weights.backend, page_size
         self._kv_layout = kv_layout or KVLayout.single(spec.caches)
         self._max_drafts = max_drafts
+        # The model's last layers, if they store no KV. No token then needs another's results there.
+        num_storing = max(n + 1 for n, cache in enumerate(spec.caches) if cache.source is None)
+        self._readers = range(num_storing, layers.stop)
         self.resize_kv(num_pages, num_states)
 
     def forward(
@@ -58,23 +62,36 @@ class DecoderSlice:
         extras: Mapping[int, ImageEmbeddings],
         state_spans: Sequence[StateSpan] = (),
         per_layer_inputs: Tensor | None = None,
+        num_outputs: Sequence[int] | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         """Returns the hidden states after the last layer, and at this slice's `aux_layer_ids`.
 
         `extras[m]` is added after layer m, before the auxiliary hidden states there are taken.
-        `per_layer_inputs` is [tokens, this slice's layers, size].
+        `per_layer_inputs` is [tokens, this slice's layers, size]. With `num_outputs`, only that
+        many of each span's last tokens are sure to get their results.
         """
-        accesses: list[Access] = [
-            *(CacheAccess(kv, spans_by_group[kv.cache_group]) for kv in self._caches),
-            *(StateAccess(pool, state_spans) for pool in self._states),
-        ]
+        run = partial(self._run, tuple(aux_layer_ids), extras, state_spans)
         inputs = [hidden] if per_layer_inputs is None else [hidden, per_layer_inputs]
-        hidden, *aux_hidden_states = self._runner(tuple(aux_layer_ids), extras)(accesses, *inputs)
-        return hidden, aux_hidden_states
+        if num_outputs is None or not self._readers:
+            hidden, *aux_hidden_states = run(self._numbers, spans_by_group, inputs)
+            return hidden, aux_hidden_states
+        storing = range(self._numbers.start, self._readers.start)
+        inputs[0], *earlier = run(storing, spans_by_group, inputs)
+        if any(num_outputs):
+            hidden, *later = _on_last_tokens(
+                partial(run, self._readers),
+                spans_by_group,
+                inputs,
+                num_outputs,
+                self._backend.device_config,
+            )
+        else:
+            hidden, later = inputs[0], [inputs[0] for n in aux_layer_ids if n > self._readers.start]
+        return hidden, earlier + later
 
     def resize_kv(self, num_pages: int, num_states: int = 1) -> None:
         """Drops the KV, the states and the CUDA graphs, which hold the old pools' addresses."""
-        self._runners: dict[tuple[int, ...], Runner] = {}
+        self._runners: dict[tuple[range, tuple[int, ...]], Runner] = {}
         self._caches = self._kv_layout.allocate(
             self._numbers, num_pages, self._page_size, self._backend.device_config
         )
@@ -82,19 +99,36 @@ class DecoderSlice:
             self._numbers, num_states, self._max_drafts, self._backend.device_config
         )
 
+    def _run(
+        self,
+        aux_layer_ids: tuple[int, ...],
+        extras: Mapping[int, ImageEmbeddings],
+        state_spans: Sequence[StateSpan],
+        numbers: range,
+        spans_by_group: Sequence[Sequence[Span]],
+        inputs: Sequence[Tensor],
+    ) -> Sequence[Tensor]:
+        caches = (kv for kv in self._caches if max(kv.pools) >= numbers.start)
+        accesses: list[Access] = [
+            *(CacheAccess(kv, spans_by_group[kv.cache_group]) for kv in caches),
+            *(StateAccess(pool, state_spans) for pool in self._states),
+        ]
+        return self._runner(numbers, aux_layer_ids, extras)(accesses, *inputs)
+
     def _runner(
-        self, aux_layer_ids: tuple[int, ...], extras: Mapping[int, ImageEmbeddings]
+        self, numbers: range, aux_layer_ids: tuple[int, ...], extras: Mapping[int, ImageEmbeddings]
     ) -> Runner:
-        if aux_layer_ids in self._runners and not extras:
-            return self._runners[aux_layer_ids]
-        segments = self._segments({*aux_layer_ids, *(number + 1 for number in extras)})
-        forward = partial(self._forward, segments, aux_layer_ids, extras)
+        if (key := (numbers, aux_layer_ids)) in self._runners and not extras:
+            return self._runners[key]
+        segments = self._segments(numbers, {*aux_layer_ids, *(number + 1 for number in extras)})
+        own_ids = [n for n in aux_layer_ids if n or 0 in numbers]
+        forward = partial(self._forward, segments, own_ids, extras)
         if extras:  # the number of image embeddings varies, which a CUDA graph cannot allow for
             return self._backend.make_runner(forward, can_capture=False)
-        self._runners[aux_layer_ids] = self._backend.make_runner(forward)
-        return self._runners[aux_layer_ids]
+        self._runners[key] = self._backend.make_runner(forward)
+        return self._runners[key]
 
-    def _segments(self, cuts: Collection[int]) -> dict[int, Layers]:
+    def _segments(self, numbers: range, cuts: Collection[int]) -> dict[int, Layers]:
         """The layers in as few calls as the backend can make, each under the number that follows.
 
         A fused call has layers with the same cache and RoPE, and no cut between them.
@@ -122,7 +156,7 @@ class DecoderSlice:
             )
 
         segments: dict[int, Layers] = {}
-        for _, group in groupby(self._layers, kind):
+        for _, group in groupby((layer for layer in self._layers if layer.number in numbers), kind):
             layers = list(group)
             if fused := fuse(layers):
                 segments[layers[-1].number + 1] = fused
@@ -142,7 +176,7 @@ class DecoderSlice:
         context = ForwardContext(*metadata)
         if per_layer_inputs is not None:
             context.per_layer_inputs |= zip(self._numbers, per_layer_inputs.unbind(1), strict=True)
-        aux_hidden_states = [hidden] if 0 in aux_layer_ids and 0 in self._numbers else []
+        aux_hidden_states = [hidden] if 0 in aux_layer_ids else []
         for num_done, layers in segments.items():
             hidden = layers(hidden, context)
             if extra := extras.get(num_done - 1):
@@ -150,3 +184,25 @@ class DecoderSlice:
             if num_done in aux_layer_ids:
                 aux_hidden_states.append(hidden)
         return [hidden, *aux_hidden_states]
+
+
+def _on_last_tokens(
+    run: Callable[[Sequence[Sequence[Span]], Sequence[Tensor]], Sequence[Tensor]],
+    spans_by_group: Sequence[Sequence[Span]],
+    inputs: Sequence[Tensor],
+    counts: Sequence[int],
+    device_config: DeviceConfig,
+) -> Sequence[Tensor]:
+    """Run layers on the end of each span. In the results, other tokens keep their first input."""
+    if sum(counts) == len(inputs[0]):
+        return run(spans_by_group, inputs)
+    stops = accumulate(span.length for span in spans_by_group[0])
+    kept = device_config.indices(
+        [at for stop, count in zip(stops, counts, strict=True) for at in range(stop - count, stop)]
+    )
+    ends = [
+        [s._replace(start=s.end - n, length=n) for s, n in zip(spans, counts, strict=True) if n]
+        for spans in spans_by_group
+    ]
+    results = run(ends, [each[kept] for each in inputs])
+    return [inputs[0].index_copy(0, kept, result) for result in results]

@@ -6,6 +6,14 @@ import torch
 from tests.kit import tiny
 from tests.kit.dflash import PlainDFlash
 from tests.kit.families import QWEN3_5, VISION, WRITERS, write_inkling, write_qwen3_5
+from tests.kit.gemma4 import (
+    EVERY_PART,
+    FULL,
+    SLIDING,
+    PlainAssistant,
+    write_assistant,
+    write_gemma4,
+)
 from tests.kit.mtp import PlainMtp, PlainMtpHead
 from tests.kit.oracle import PlainEagle3, assert_same, oracle_for
 from tests.kit.rig import Rig, Scripted, output
@@ -112,3 +120,19 @@ def test_recurrent_states_after_an_accepted_draft_and_the_mtp_head(tmp_path):
     assert_same(rig.logits[-1][0].cpu(), oracle.forward(("A",), answer[:-1])[0][-1])
     expected = PlainMtpHead(oracle).draft(("A",), answer, 2)
     assert_same(torch.cat(rig.draft_logits[-2:]).cpu(), expected)
+
+
+@pytest.mark.slow
+def test_an_assistants_drafts_after_bidirectional_images(tmp_path):
+    shared = {
+        "num_hidden_layers": 3,
+        "layer_types": [SLIDING, FULL, FULL],
+        "num_kv_shared_layers": 1,
+    }
+    model = write_gemma4(tmp_path / "target", **EVERY_PART | shared)
+    assistant, parts = write_assistant(tmp_path / "assistant", model), (WIDE,)
+    rig, oracle = Rig(model, assistant, [], device_config=GRAPHED), oracle_for(model)
+    answer = rig.answer(*parts, max_tokens=4, ignore_eos=True)
+    assert_same(rig.logits[0].cpu(), oracle.forward(parts)[0][-1:])
+    expected = PlainAssistant(assistant, oracle).draft(parts, answer[:1], 2)
+    assert_same(torch.cat(rig.draft_logits[:2]).cpu(), expected)

@@ -11,6 +11,7 @@ from tests.kit import tiny
 from tests.kit.dflash import PlainDFlash
 from tests.kit.eagle import PlainEagle
 from tests.kit.families import VISION, WRITERS
+from tests.kit.gemma4 import write_assistant
 from tests.kit.oracle import assert_same, oracle_for
 from tests.kit.rig import message
 from tests.kit.server import KEY, Server
@@ -56,9 +57,11 @@ def test_a_family_answers_as_transformers_does(model_of, drafter, tmp_path, fami
     if family in EAGLES:
         drafter = PlainEagle(EAGLES[family]).write(tmp_path / "eagle")
     spelling = json.dumps({"method": "eagle", "model": str(drafter), "num_speculative_tokens": 5})
-    arguments = ["--speculative-config", spelling, "--stage-layers", "2,3,3"]
+    num_layers = len(oracle_for(model).decoder.layers)
+    arguments = ["--speculative-config", spelling, "--stage-layers", f"2,3,{num_layers - 5}"]
     workers, log = assert_serves(tmp_path, str(model), model, parts, *arguments)
-    assert [w["layers"] for w in workers if w["role"] == "stage"] == [[0, 2], [2, 5], [5, 8]]
+    stages = [w["layers"] for w in workers if w["role"] == "stage"]
+    assert stages == [[0, 2], [2, 5], [5, num_layers]]
     is_blind = family in VISION and family not in EAGLES
     assert log.count("takes no image embeddings") == is_blind
 
@@ -91,6 +94,15 @@ def test_recurrent_states_are_rebuilt_after_a_stage_is_killed(model_of, tmp_path
         stage.kill()
         assert first + "".join(pieces) == expected
         assert server.replicas()[0]["epoch"] == 1, "the answer needed the new stage"
+
+
+def test_gemma4_with_its_assistant(model_of, tmp_path):
+    model = model_of("gemma4")
+    assistant = write_assistant(tmp_path / "assistant", model)
+    spelling = json.dumps({"method": "mtp", "model": str(assistant), "num_speculative_tokens": 3})
+    arguments = ["--speculative-config", spelling, "--pipeline-parallel-size", "3"]
+    workers, _ = assert_serves(tmp_path, str(model), model, ("A", WIDE, TALL, "?"), *arguments)
+    assert [worker["role"] for worker in workers] == ["encoder", *["stage"] * 3, "drafter"]
 
 
 def test_a_drafter_alone_is_served_with_its_verifier(model_of, tmp_path):

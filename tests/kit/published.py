@@ -313,3 +313,20 @@ GEMMA4_26B_A4B = _gemma4(
     moe_intermediate_size=704,
     **_LARGE_GEMMA4,
 )
+GEMMA4_E2B_ASSISTANT = {
+    "model_type": "gemma4_assistant",
+    "backbone_hidden_size": 1536,
+    "use_ordered_embeddings": True,
+    "text_config": {
+        "model_type": "gemma4_text",
+        "hidden_size": 256,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0,
+    },
+}

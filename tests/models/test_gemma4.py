@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -14,10 +15,11 @@ from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.models.backends.select import select_backend
 from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError
+from eyrie.models.families.gemma4_layers import Gemma4Layer
 from eyrie.models.media.decode import decode_image
 from tests.kit.gemma4 import LARGE, write_gemma4
 from tests.kit.oracle import assert_same, oracle_for
-from tests.kit.rig import Rig, admit, make_plan
+from tests.kit.rig import Rig, admit, make_plan, output
 from tests.kit.tiny import BOS, WIDE
 
 
@@ -67,6 +69,32 @@ def test_stages_keep_the_layers_that_share_kv_together(model_of):
         stages(pipeline_parallel_size=7)
     with pytest.raises(StartupError, match=r"stage 3 layers, but layers 5 to 8 .* 4 or more"):
         stages(stage_layers=[6, 3])
+
+
+def test_layers_that_store_no_kv_skip_the_tokens_that_need_no_logits(model_of, monkeypatch):
+    model, counts, call = model_of("gemma4_text"), Counter(), Gemma4Layer.__call__
+
+    def counting(layer, hidden, context):
+        counts[layer.number] += len(hidden)
+        return call(layer, hidden, context)
+
+    monkeypatch.setattr(Gemma4Layer, "__call__", counting)
+    rig = Rig(model, "none", [5], max_num_batched_tokens=13, enable_prefix_caching=False)
+    prompts = ["Hi", "Once upon a time, far away", "Hello there"]
+    requests = [rig.add(prompt, max_tokens=16) for prompt in prompts]
+    rig.run()
+    for prompt, request in zip(prompts, requests, strict=True):
+        oracle_for(model).assert_greedy((prompt,), 16, output(request))
+    assert counts[6] == sum(len(request.token_ids) - 1 for request in requests)
+    assert counts[7] == counts[8] == sum(len(output(request)) for request in requests)
+
+    rig.outputs.clear()
+    request = rig.add(prompts[1], max_tokens=1)
+    request.num_prompt_logprobs = 0
+    rig.run()
+    logprobs = oracle_for(model).forward(prompts[1:2])[0][:-1].log_softmax(-1)
+    expected = logprobs[range(len(logprobs)), request.token_ids[1:-1]]
+    assert_same(torch.tensor([top[0][1] for _, top in rig.outputs[-1].prompt_logprobs]), expected)
 
 
 def test_a_prompt_begins_with_one_bos_although_the_tokenizer_adds_none(model_of):

@@ -65,7 +65,13 @@ def test_each_format_in_the_decoder_and_the_tower(vision_model, tmp_path, packed
 @pytest.mark.parametrize(
     ("family", "name"),
     [(family, "fp8 by block") for family in WRITERS]
-    + [("llama4_text", "awq"), ("qwen3_moe", "W8A8"), ("qwen2", "gptq"), ("qwen2_5_vl", "NVFP4")],
+    + [
+        ("gemma4", "FP8_DYNAMIC"),
+        ("llama4_text", "awq"),
+        ("qwen3_moe", "W8A8"),
+        ("qwen2", "gptq"),
+        ("qwen2_5_vl", "NVFP4"),
+    ],
 )
 def test_each_family_with_its_experts_biases_and_reordered_heads(
     model_of, tmp_path, packed, family, name

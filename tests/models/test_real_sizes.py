@@ -178,10 +178,36 @@ def test_gemma4s_tensors_stages_and_memory(
     assert (plan.stages[-1], plan.target.spec.kv_size_per_token) == (last_stage, kv_size)
     assert len(plan.scheduler_config.cache_groups) > 1, "windows free their pages"
 
+    print(
+        [sum(plan.target.spec.layer_sizes[a:b]) for a, b in ((0, 15), (15, 35))],
+        last_stage,
+    )
     # A CPU leaves the tables in their file, and a GPU holds them.
     (on_gpu,) = plan.target.footprints(plan.stages[:1], DeviceConfig.on_gpu())
     more = on_gpu.weight_bytes - plan.weight_bytes([FIRST_STAGE])
     assert more == sum(saved[n].nbytes for n in tables)
+
+
+@pytest.mark.slow
+def test_gemma4s_assistant_and_what_it_borrows(tmp_path, monkeypatch):
+    model = write_config(tmp_path / "target", published.GEMMA4_E2B)
+    drafter = write_config(tmp_path / "drafter", published.GEMMA4_E2B_ASSISTANT)
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(drafter)
+        own = transformers.Gemma4AssistantForCausalLM(config).state_dict()
+    del own["lm_head.weight"]
+    borrowed = store_without_data(
+        saved_tensors(meta_model(model)), tmp_path / "target", monkeypatch
+    )
+    reads = store_without_data(own, tmp_path / "drafter", monkeypatch)
+    plan = PipelinePlan.build(Settings(model=model, drafter=drafter))
+    assert (plan.drafter.aux_layer_ids, plan.drafter.kv_size_per_token) == ((13, 14, 35), 1536)
+    borrowed.clear()
+    plan.drafter.load(META, num_pages=1, page_size=1)
+    assert reads == set(own)
+    assert {name.split(".")[-2] for name in borrowed} == {
+        *("embed_tokens", "norm", "input_layernorm", "k_proj", "v_proj", "k_norm")
+    }
 
 
 def test_a_qwen3_drafter_is_refused_on_qwen2_5_before_any_weights_are_needed(tmp_path):

@@ -1,6 +1,7 @@
 """Gemma 4's assistant, against transformers' own on the KV of transformers' target."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -92,6 +93,19 @@ def test_sampled_drafts_use_the_targets_noise_at_every_depth(model, tmp_path):
     request.sampling = type(request.sampling)(temperature=1e4, seed=5)
     rig.run()
     assert rig.stats.decode_steps == 10 // (COUNT + 1)
+
+
+def test_int8_rounds_the_target_and_the_drafters_copy_of_its_kv(model, assistant):
+    device_config, parts = replace(DeviceConfig.on_cpu(), quantization="int8"), ("Hello",)
+    rig, oracle = Rig(model, assistant, device_config=device_config), oracle_for(model)
+    answer = rig.answer(*parts, max_tokens=3)
+    drafted = PlainAssistant(assistant, oracle).draft(parts, answer[:1], 1)
+    for actual, expected in (
+        (rig.logits[0], oracle.forward(parts)[0][-1:]),
+        (rig.draft_logits[0], drafted),
+    ):
+        both = actual.isfinite() & expected.isfinite()
+        assert 0.98 < torch.cosine_similarity(actual[both], expected[both], 0) < 1 - 1e-6
 
 
 def drafter_for(model, **settings):
