@@ -32,7 +32,7 @@ class StageWorker:
             scheduler_config.page_size,
             plan.kv_layout,
             scheduler_config.num_states,
-            scheduler_config.num_speculative_tokens,
+            scheduler_config.max_drafts,
         )
         self._vision = plan.vision_model()
         self._drafter = plan.drafter

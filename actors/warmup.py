@@ -59,7 +59,7 @@ def _make_seq(
 ) -> ScheduledSeq:
     pages = [0] * -(-(length + scheduler_config.max_draft_slots) // scheduler_config.page_size)
     page_tables = [pages] * len(scheduler_config.cache_groups)
-    num_drafts = min(length - 1, scheduler_config.num_speculative_tokens)
+    num_drafts = min(length - 1, scheduler_config.max_drafts)
     logits_params = LogitsParams(masks=[b"\xff"] * (num_drafts + 1)) if has_grammar else None
     return ScheduledSeq(
         "",

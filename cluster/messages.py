@@ -79,6 +79,7 @@ class ScheduledSeq(_Record, frozen=True):
     num_prompt_logprobs: int | None = None  # if set, the likeliest to list for each prompt token
     state: StateStep | None = None
     image_ranges: list[tuple[int, int]] = []  # the start and stop of each that must be whole
+    is_private: bool = False  # it has a cache salt, so a drafter must not learn from it
 
     @property
     def end(self) -> int:
@@ -174,10 +175,16 @@ class DraftOutput(_Message, frozen=True):
     token_ids: list[list[int]]
 
 
+class Examples(_Message, frozen=True):
+    """Drafter to learner, with the tensors `token_ids.N` and `states.N` of each ended request."""
+
+    num_prompt_tokens: list[int]
+
+
 class Halt(_Message, frozen=True):
     """Coordinator to any worker: stop handling messages."""
 
 
 Command = Batch | EncodeImage | EvictImage | FetchEmbeddings
 Result = ImageEncoded | SamplerOutput | DraftOutput
-Message = Command | Result | DraftInput | Halt
+Message = Command | Result | DraftInput | Examples | Halt

@@ -32,7 +32,9 @@ class SchedulerConfig:
     adaptive_draft_length: bool = False  # if set, `num_speculative_tokens` is only the maximum
     enable_prefix_caching: bool = True
     num_encoders: int = 1
-    prompt_lookup: bool = True  # n-gram drafts replace the drafter's where the text repeats itself
+    prompt_lookup: bool = True  # copies replace the drafter's tokens where the text repeats itself
+    max_copy_length: int = 0  # a copy may go on past the drafter's length, up to this
+    step_cost_tokens: int = 4  # reading the weights takes as long as computing this many tokens
     cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     lookahead: int = 1  # the drafter's KV at a position depends on this many later tokens
     min_draft_slots: int = 0  # a drafter that writes a whole block needs these for any drafts
@@ -46,7 +48,13 @@ class SchedulerConfig:
         return self.max_num_batched_tokens + max(0, self.whole_image_tokens - 1)
 
     @property
+    def max_drafts(self) -> int:
+        """The most that one step verifies for a request."""
+        return max(self.num_speculative_tokens, self.max_copy_length * self.prompt_lookup)
+
+    @property
     def max_draft_slots(self) -> int:
+        """The positions that the drafter may write after a step's last."""
         return max(self.num_speculative_tokens, self.min_draft_slots)
 
     @property

@@ -88,7 +88,7 @@ class DraftLengthController:
         self._num_steps = 0
         self.speedup = 1.0  # over no drafts, as estimated for the latest choice
         # A request's step also waits for the other batches in flight. So a step is timed only if
-        # they had the same draft length, and a trial lasts until they do. None stands for prefill.
+        # they had the same draft length, and a trial lasts until they do. None is an untimed step.
         self._recent = deque[int | None]([None], maxlen=2 * num_batches - 1)
         self._trial_steps = 3 * num_batches - 2
 
@@ -115,10 +115,12 @@ class DraftLengthController:
         """Call it with each batch's sampled tokens, before they are committed."""
         self._num_steps += 1
         self._acceptance.decay()
-        for seq, token_ids in zip(batch.seqs, sampled, strict=True):
-            self._acceptance.add(seq.num_drafts, len(token_ids) - 1)
+        is_usual = True  # prefill and long copies say nothing of the drafter's cost
+        for request, seq, token_ids in zip(batch.requests, batch.seqs, sampled, strict=True):
+            self._acceptance.add(min(seq.num_drafts, request.num_proposals), len(token_ids) - 1)
+            is_usual &= request.is_decoding and seq.num_drafts <= request.num_proposals
         length, now = max(seq.num_drafts for seq in batch.seqs), self._clock()
-        self._recent.append(length if all(r.is_decoding for r in batch.requests) else None)
+        self._recent.append(length if is_usual else None)
         if set(self._recent) == {length}:
             # Between two samplings of a request, the same drafts are first made and then verified.
             seconds = now - max(request.sampled_at for request in batch.requests)

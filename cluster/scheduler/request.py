@@ -70,6 +70,7 @@ class Request:
         self.num_in_flight = 0  # batches in flight that include this request
         self.is_sampling = False  # one of them will extend it, so there is nothing to schedule
         self.drafts: list[int] = []
+        self.num_proposals = 0  # the drafter's; a copy that replaced them may be longer
         self.ngram_proposer = NgramProposer()
         self.sampled_at = 0.0  # when its last tokens came, by `DraftLengthController`'s clock
 

@@ -22,6 +22,7 @@ from eyrie.cluster.messages import (
 )
 from eyrie.cluster.scheduler.batch import InFlightBatch
 from eyrie.cluster.scheduler.config import SchedulerConfig
+from eyrie.cluster.scheduler.copy_length import CopyLengthController
 from eyrie.cluster.scheduler.draft_length import DraftLengthController
 from eyrie.cluster.scheduler.encoder_cache import EncoderCacheManager
 from eyrie.cluster.scheduler.hybrid_cache import HybridCacheManager
@@ -55,6 +56,9 @@ class Scheduler:
                 num_devices,
                 drafts_in_blocks=config.min_draft_slots > 0,
             )
+        self._copy_length_controller = CopyLengthController(
+            config.max_copy_length, config.step_cost_tokens
+        )
         self.waiting: deque[Request] = deque()  # these hold no pages and no images
         self.running: list[Request] = []  # by priority, and then oldest first
         self._batches: dict[int, InFlightBatch] = {}  # oldest first
@@ -252,6 +256,7 @@ class Scheduler:
             num_prompt_logprobs=None if request.num_output_tokens else request.num_prompt_logprobs,
             state=self.kv_cache.step_state(request, start, end),
             image_ranges=[(i.start, i.stop) for i in self._whole_images(request, start, end)],
+            is_private=bool(request.cache_salt),
         )
 
     def _chunk_end(self, request: Request, budget: int) -> int:
@@ -334,10 +339,20 @@ class Scheduler:
                 request.num_scheduled = num_known - 1
                 request.is_sampling = False
                 request.drafts = batch.proposals[index] if batch.proposals else []
-                if request.drafts and self.config.prompt_lookup:
-                    copied = request.ngram_proposer.propose(request.token_ids, seq.num_proposals)
-                    request.drafts = copied or request.drafts
+                request.num_proposals = seq.num_proposals
+                if self.config.prompt_lookup and not request.is_finished:
+                    request.drafts = self._copy(request, len(batch.seqs)) or request.drafts
             batch.num_computed.append(num_known - self.config.lookahead)
+
+    def _copy(self, request: Request, num_requests: int) -> list[int]:
+        """Prompt lookup's drafts. They are at least as many as the drafter's that they replace."""
+        proposer, controller = request.ngram_proposer, self._copy_length_controller
+        if proposer.match:
+            controller.observe(proposer.match, request.token_ids, proposer.num_seen)
+        if (match := proposer.update(request.token_ids)) is None:
+            return []
+        length = max(request.num_proposals, controller.choose(match, num_requests))
+        return match.copy(request.token_ids, length)
 
     def _retire(self, batch: InFlightBatch) -> None:
         """Every worker is done with the batch, so what it wrote can be shared or freed."""

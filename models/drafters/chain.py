@@ -17,7 +17,7 @@ from eyrie.models.layers.decoder_layer import DecoderLayer
 from eyrie.models.layers.embedding import Embedding
 from eyrie.models.layers.norm import Norm, RMSNorm
 from eyrie.models.loading.weights import Weights
-from eyrie.models.multimodal import SupportsMultiModalEmbeddings
+from eyrie.models.multimodal import ImageEmbeddings, SupportsMultiModalEmbeddings
 from eyrie.models.sampling import SamplingTensors
 
 TARGET_NORM = "target_norm"  # the name under which a drafter borrows the target's final norm
@@ -87,12 +87,9 @@ class EagleDrafter:
         self.draft_chain = self._fused.chain if self._fused else self._draft_one_by_one
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
-        if self._fused and not block.images:
-            features = self.network.features(block.aux_hidden_states)
-            attended, hidden = self._fused.extend(block.spans, features, block.next_token_ids)
-        else:
-            accesses = [CacheAccess(self._kv, block.spans)]
-            attended, hidden = self._extend(accesses, block.aux_hidden_states, self._embed(block))
+        attended, hidden = self.extend(
+            block.spans, block.aux_hidden_states, block.next_token_ids, block.images
+        )
         offsets = list(accumulate([0, *(span.length for span in block.spans)]))
         order, drafted = [], []
         # The counts differ only at a completion's end.
@@ -111,8 +108,22 @@ class EagleDrafter:
         proposals = {i: list(islice(token_ids, block.num_proposals[i])) for i in order}
         return [proposals.get(i, []) for i in range(len(block.spans))]
 
-    def _embed(self, block: DraftBlock) -> Tensor:
-        return self._embedding(block.next_token_ids)
+    def extend(
+        self,
+        spans: Sequence[Span],
+        aux_hidden_states: Tensor,
+        next_token_ids: Tensor,
+        images: ImageEmbeddings | None = None,
+    ) -> Sequence[Tensor]:
+        """Write these positions' KV, and return their `attended` and `hidden` for drafting."""
+        if self._fused and not images:
+            features = self.network.features(aux_hidden_states)
+            return self._fused.extend(spans, features, next_token_ids)
+        embeddings = self._embed(next_token_ids, images)
+        return self._extend([CacheAccess(self._kv, spans)], aux_hidden_states, embeddings)
+
+    def _embed(self, token_ids: Tensor, images: ImageEmbeddings | None) -> Tensor:
+        return self._embedding(token_ids)
 
     def _extend_forward(
         self,
@@ -194,6 +205,6 @@ class EagleDrafter:
 class MultimodalEagleDrafter(EagleDrafter, SupportsMultiModalEmbeddings):
     """A drafter that was trained on image embeddings, in place of the placeholder token's."""
 
-    def _embed(self, block: DraftBlock) -> Tensor:
-        text = super()._embed(block)
-        return self.fuse_embeddings(text, block.images) if block.images else text
+    def _embed(self, token_ids: Tensor, images: ImageEmbeddings | None) -> Tensor:
+        text = self._embedding(token_ids)
+        return self.fuse_embeddings(text, images) if images else text

@@ -31,6 +31,7 @@ from eyrie.models.kv_cache import AttentionRange
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.linear_method import LinearMethod
+from eyrie.models.loading.tensor_files import TensorFiles
 from eyrie.models.loading.weights import Weights
 from eyrie.models.spec import DecoderSpec
 from eyrie.models.target import Target
@@ -112,9 +113,12 @@ class CheckpointPlan:
         check_d2t(self.drafter_config.spec, weights["d2t"])
         return self.drafter_config.drafter(weights, self.drafter_config.spec, num_pages, page_size)
 
+    def own_tensors(self) -> TensorFiles:
+        return self.checkpoint.tensors(_RENAMES)
+
     def weights(self, backend: Backend) -> Weights:
         """The drafter's own tensors, and the target's in place of those that it leaves out."""
-        own, target_weights = self.checkpoint.tensors(_RENAMES), self.target.weights(backend)
+        own, target_weights = self.own_tensors(), self.target.weights(backend)
         names, size = self.target.spec.names, self.drafter_config.spec.draft_vocab_size
         borrowed: dict[str, Tensor] = {
             f"{TARGET_NORM}.weight": target_weights[f"{names.final_norm}.weight"]

@@ -24,18 +24,10 @@ class FeatureDataset:
             completion = example.completion_ids
             self._uses.index_add_(0, completion, torch.ones_like(completion))
             self.num_tokens += len(completion)
-            # Prompts count a little, or else a batch would hold hundreds of one-word completions.
-            self._costs.append(max(len(completion), len(example.states) // 8))
+            self._costs.append(example.cost)
 
     def most_frequent(self, count: int, favoured: Tensor | None = None) -> Tensor:
-        """The most frequent token ids, ascending.
-
-        Ties go to the `favoured`, then to the lower id.
-        """
-        scores = 2 * self._uses
-        if favoured is not None:
-            scores[favoured] += 1
-        return scores.argsort(descending=True, stable=True)[:count].sort().values
+        return most_frequent(self._uses, count, favoured)
 
     def batches(
         self, num_tokens: int, epochs: int, seed: int, skip: int
@@ -60,3 +52,11 @@ class FeatureDataset:
                     batch, size = [], 0
         if batch:
             yield batch
+
+
+def most_frequent(uses: Tensor, count: int, favoured: Tensor | None = None) -> Tensor:
+    """The most used token ids, ascending. Ties go to the `favoured`, then to the lower id."""
+    scores = 2 * uses
+    if favoured is not None:
+        scores[favoured] += 1
+    return scores.argsort(descending=True, stable=True)[:count].sort().values

@@ -41,6 +41,11 @@ class Example:
     def completion_ids(self) -> Tensor:
         return self.token_ids[self.num_prompt_tokens :]
 
+    @property
+    def cost(self) -> int:
+        """In tokens. Prompts count a little, or a batch would hold hundreds of one-word answers."""
+        return max(len(self.completion_ids), len(self.states) // 8)
+
     def within(self, window: int | None) -> Self:
         """A copy without the prompt's hidden states that lie outside a drafter's window."""
         if not window:

@@ -18,6 +18,8 @@ from eyrie.models.errors import CheckpointError
 from eyrie.models.target import Target
 from eyrie.models.training.recipe import Recipe
 
+_MIN_LAYERS = 7  # with fewer, the default auxiliary layers would not be distinct and in order
+
 
 @dataclass(frozen=True)
 class DraftInit:
@@ -25,14 +27,18 @@ class DraftInit:
     vocabulary: Tensor  # the target ids that it drafts
     tensors: Mapping[str, Tensor]  # starting values, with embeddings and a head
 
-    @classmethod
-    def from_scratch(cls, target: Target, recipe: Recipe, vocabulary: Tensor) -> Self:
-        """One layer of the target's shape, between the target's embeddings and its head."""
-        spec, names, target_tensors = target.spec, target.spec.names, target.tensors()
+    @staticmethod
+    def new_config(target: Target, recipe: Recipe) -> Eagle3Config:
+        """One layer of the target's shape."""
+        spec = target.spec
+        if spec.num_layers < _MIN_LAYERS:
+            raise CheckpointError(
+                f"the target has {spec.num_layers} layers; Eagle-3 needs {_MIN_LAYERS}"
+            )
         cache = next(cache for cache in reversed(spec.caches) if not cache.state)
         heads, latent_size = cache.heads, cache.latent_size
         heads = heads._replace(head_dim=heads.head_dim - latent_size)  # a latent is too wide a head
-        config = Eagle3Config(
+        return Eagle3Config(
             speculators_config=_speculators_config(target),
             transformer_layer_config={
                 "model_type": "llama",
@@ -50,11 +56,17 @@ class DraftInit:
                 "layer_types": ["sliding_attention"],
                 "sliding_window": recipe.window,
             },
-            draft_vocab_size=len(vocabulary),
+            draft_vocab_size=min(recipe.draft_vocab_size, spec.vocab_size),
             eagle_aux_hidden_state_layer_ids=default_aux_layer_ids(spec),
             fc_norm=True,
             norm_output=True,
         )
+
+    @classmethod
+    def from_scratch(cls, target: Target, recipe: Recipe, vocabulary: Tensor) -> Self:
+        """A new layer, between the target's embeddings and its head."""
+        spec, names, target_tensors = target.spec, target.spec.names, target.tensors()
+        config = cls.new_config(target, replace(recipe, draft_vocab_size=len(vocabulary)))
         tensors = {
             "embed_tokens.weight": target_tensors[f"{names.embeddings}.weight"],
             "norm.weight": target_tensors[f"{names.final_norm}.weight"] * spec.logit_scale,
@@ -62,10 +74,10 @@ class DraftInit:
         }
         return cls(config, vocabulary, tensors)
 
-    @classmethod
-    def from_checkpoint(cls, plan: CheckpointPlan) -> Self:
+    @staticmethod
+    def config_of(plan: CheckpointPlan) -> Eagle3Config:
         """The drafter keeps its shape and auxiliary layers, in the speculators format."""
-        spec, tensors = plan.drafter_config.spec, plan.weights(META).tensors
+        spec, tensors = plan.drafter_config.spec, plan.own_tensors()
         if not isinstance(spec, Eagle3Spec) or spec.decoder.num_layers != 1:
             raise CheckpointError(f"cannot continue {plan.name}: only a one-layer Eagle-3 can be")
         if plan.drafter_config.quantization:
@@ -85,6 +97,11 @@ class DraftInit:
                 f"cannot continue {plan.name}: the speculators format has no room for M-RoPE, "
                 "a bias in fc, another hidden size or a drafter without auxiliary layers"
             )
+        return config
+
+    @classmethod
+    def from_checkpoint(cls, plan: CheckpointPlan) -> Self:
+        config, tensors = cls.config_of(plan), plan.weights(META).tensors
         return cls(config, target_ids(tensors["d2t"]), tensors)
 
     def with_vocabulary(self, vocabulary: Tensor, target: Target) -> Self:

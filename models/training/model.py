@@ -84,15 +84,23 @@ class DraftModel:
         """
         self._assemble(self._as_saved())
 
+    @property
+    def trainable(self) -> Mapping[str, Tensor]:
+        """Views that follow the parameters, under their checkpoint names."""
+        return self._weights.trainable
+
+    def checkpoint_config(self) -> bytes:
+        return f"{self._init.config.model_dump_json(indent=2)}\n".encode()
+
+    def checkpoint_tensors(self) -> dict[str, Tensor]:
+        """They include the embeddings, which `speculators` would leave unset."""
+        vocabulary = self._init.vocabulary
+        offsets = vocabulary - torch.arange(len(vocabulary))
+        return self._as_saved() | {"d2t": offsets, "t2d": self._is_drafted.cpu()}
+
     def checkpoint_files(self) -> dict[str, bytes]:
-        """The files include the embeddings, which `speculators` would leave unset."""
-        init, tensors = self._init, self._as_saved()
-        tensors["d2t"] = init.vocabulary - torch.arange(len(init.vocabulary))
-        tensors["t2d"] = self._is_drafted.cpu()
-        return {
-            "config.json": f"{init.config.model_dump_json(indent=2)}\n".encode(),
-            "model.safetensors": save(tensors, {"format": "pt"}),
-        }
+        weights = save(self.checkpoint_tensors(), {"format": "pt"})
+        return {"config.json": self.checkpoint_config(), "model.safetensors": weights}
 
     def _assemble(self, tensors: Mapping[str, Tensor]) -> None:
         self._weights = TrainableWeights(tensors, self._backend)

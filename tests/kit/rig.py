@@ -75,6 +75,7 @@ def make_plan(model, drafter="none", cuts=(), **changes):
     small = {"page_size": 4, "num_pages": 256, "prompt_lookup": False} if model else {}
     drafts = {"num_speculative_tokens": drafter.num_speculative_tokens if drafter else 0}
     drafts["adaptive_draft_length"] = False  # it goes by the clock
+    drafts["max_copy_length"] = 0
     edges = [0, *cuts, plan.target.spec.num_layers]
     plan = replace(
         plan,

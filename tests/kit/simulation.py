@@ -223,7 +223,7 @@ class Simulation:
         for position, slot in step.checkpoints.items():
             assert first < position <= seq.end - seq.num_drafts
             self._states[slot] = [after[position]]
-        assert seq.num_drafts <= self.scheduler_config.num_speculative_tokens
+        assert seq.num_drafts <= self.scheduler_config.max_drafts
         self._states[step.slot] = states[-seq.num_drafts - 1 :]
 
     def _check_whole_images(self, seq):

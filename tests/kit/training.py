@@ -3,8 +3,11 @@
 import json
 import re
 
+from safetensors.torch import load_file, save_file
+
 from eyrie.deploy.cli.main import main
 from eyrie.models.training.features import Example
+from tests.kit import tiny
 
 CALLING_TEMPLATE = (
     "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
@@ -12,6 +15,17 @@ CALLING_TEMPLATE = (
     '<tool_call>{"name": "{{ call.function.name }}", '
     '"arguments": {{ call.function.arguments | tojson }}}</tool_call>{% endfor %}{% endfor %}a:'
 )
+
+
+def write_learnable_model(folder):
+    """It uses few tokens, each mostly decided by the last, so it can be learnt in seconds."""
+    tiny.write_llama(folder)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"] *= 2
+    tensors["lm_head.weight"][:12] *= 4
+    tensors["lm_head.weight"][12:] = 0
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def arguments(model, out, data, *more):

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from eyrie.actors.acceptance import NUM_DRAFTS, Acceptance
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.cli.train.acceptance import NUM_DRAFTS, Acceptance
 from eyrie.deploy.cli.train.conversations import find_conversations
 from eyrie.deploy.cli.train.model_card import write_model_card
 from eyrie.deploy.cli.train.recording import record_features
@@ -143,13 +143,9 @@ def _continue_from(name: str, target: Target) -> DraftInit:
 
 
 def _feature_spec_of(init: DraftInit | None, target: Target) -> FeatureSpec:
-    if init:
-        drafter = init.config.describe(target.spec)
-        return FeatureSpec(drafter.aux_layer_ids, drafter.decoder.caches[0].attention_range.window)
-    # The default auxiliary layers would not be distinct and in order.
-    if target.spec.num_layers < 7:
-        raise StartupError(f"the target has {target.spec.num_layers} layers; Eagle-3 needs 7")
-    return FeatureSpec.usual(target.spec)
+    config = init.config if init else DraftInit.new_config(target, Recipe())
+    drafter = config.describe(target.spec)
+    return FeatureSpec(drafter.aux_layer_ids, drafter.decoder.caches[0].attention_range.window)
 
 
 def _for_recording(plan: PipelinePlan, recorder: Recorder) -> PipelinePlan:

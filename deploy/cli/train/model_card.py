@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 
-from eyrie.deploy.cli.train.acceptance import NUM_DRAFTS, Acceptance
+from eyrie.actors.acceptance import NUM_DRAFTS, Acceptance
 
 
 def write_model_card(facts: Mapping[str, object], acceptance: Acceptance, alone: Acceptance) -> str:

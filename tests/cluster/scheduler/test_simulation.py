@@ -41,6 +41,7 @@ def simulate(seed):
         "lookahead": lookahead,
         "min_draft_slots": chance.choice([0, 0, 6]) if drafter else 0,
         "whole_image_tokens": chance.choice([0, 0, IMAGE_ROWS]),
+        "max_copy_length": chance.choice([0, 8]),
         "num_states": chance.choice([0, 0, 0, 1, 2, 5, 40]),
     }
     config = SchedulerConfig(0, page_size, 0, 0, budget, 3, **needs)

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from eyrie.deploy.cli.train import command
 from eyrie.deploy.cli.train.conversations import find_conversations
 from eyrie.models.drafters.chain import EagleDrafter
+from eyrie.models.training.optimizer import DraftOptimizer
 from eyrie.models.training.trainer import Trainer
 from tests.kit import tiny
 from tests.kit.eagle import PlainEagle
@@ -21,7 +22,15 @@ from tests.kit.edits import edit_json
 from tests.kit.families import VISION, WRITERS
 from tests.kit.rig import Rig, message
 from tests.kit.server import EYRIE, wait_until
-from tests.kit.training import arguments, examples, fact, promised, train, write_lines
+from tests.kit.training import (
+    arguments,
+    examples,
+    fact,
+    promised,
+    train,
+    write_learnable_model,
+    write_lines,
+)
 
 PROMPTS = [f"Question {number}" for number in range(150)]
 QUICK = ["--max-tokens", 8, "--epochs", 1]
@@ -29,14 +38,7 @@ QUICK = ["--max-tokens", 8, "--epochs", 1]
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """It uses few tokens, each mostly decided by the last, so it can be learnt in seconds."""
-    folder = tiny.write_llama(tmp_path_factory.mktemp("regular"))
-    tensors = load_file(folder / "model.safetensors")
-    tensors["model.embed_tokens.weight"] *= 2
-    tensors["lm_head.weight"][:12] *= 4
-    tensors["lm_head.weight"][12:] = 0
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return folder
+    return write_learnable_model(tmp_path_factory.mktemp("regular"))
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +168,7 @@ def test_a_time_budget_cuts_both_phases_short(model, data, tmp_path, monkeypatch
     started = now[0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(command.Recorder, "propose", taking(1, command.Recorder.propose))
-    monkeypatch.setattr(Trainer, "_update", taking(1, Trainer._update))
+    monkeypatch.setattr(DraftOptimizer, "update", taking(1, DraftOptimizer.update))
     monkeypatch.setattr(command.DraftModel, "draft", taking(1, command.DraftModel.draft))
     assert train(model, tmp_path, data, "--time-budget", "1m40s", "--max-tokens", 40) == 0
     assert 95 <= now[0] - started <= 100

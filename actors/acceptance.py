@@ -25,8 +25,9 @@ class Acceptance:
         known, proposer = num_prompt_tokens + 1, NgramProposer()
         while known < len(token_ids):
             following = token_ids[known : known + NUM_DRAFTS + 1]
-            copied = proposer.propose(token_ids[:known], NUM_DRAFTS) if self.prompt_lookup else []
-            drafts = copied or proposals[known - num_prompt_tokens - 1]
+            drafts = proposals[known - num_prompt_tokens - 1]
+            if self.prompt_lookup and (match := proposer.update(token_ids[:known])):
+                drafts = match.copy(token_ids[:known], NUM_DRAFTS)
             accepted = accept(drafts[: len(following) - 1], following)
             for position in range(len(accepted) - 1):
                 self.num_accepted[position] += 1
