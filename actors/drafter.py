@@ -53,6 +53,7 @@ class DrafterWorker:
             next_token_ids=self._device_config.indices(next_token_ids),
             sampling=list(map(_first_draft_sampling, batch.seqs, message.token_ids)),
             images=images,
+            may_learn=[bool(seq.sampling) and not seq.is_private for seq in batch.seqs],
         )
         self._send(COORDINATOR, DraftOutput(batch.id, self.drafter.propose(block)), {})
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import starmap
+from pathlib import Path
 from typing import Any, Self
 
 from eyrie.cluster.cores import describe_cores
@@ -30,6 +31,7 @@ from eyrie.models.drafters.plan import CheckpointPlan, bundled_for, verifier_of
 from eyrie.models.errors import CheckpointError
 from eyrie.models.footprint import Footprint
 from eyrie.models.kv_layout import KVLayout
+from eyrie.models.learning.plan import LearningPlan
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.downloads import download
 from eyrie.models.loading.hub import Shard, Snapshot
@@ -43,6 +45,7 @@ CPU_KV_BYTES, CPU_ENCODER_CACHE_BYTES = 1 << 30, 256 << 20
 _SLOWEST_CPU, _SLOWEST_GPU = 2e9, 2e11  # multiply-adds per second
 _MAX_PATCHES_PER_EMBEDDING = 16
 _MAX_STATES_PER_SEQ = 4  # its own, and checkpoints of its images, its prompt and its answer
+_MAX_COPY_LENGTH = 16
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,9 @@ class PipelinePlan:
             stages = split_layers(spec.num_layers, sizes, spec.last_cut)
         with _noting(faults):
             drafter = _choose_drafter(settings, target, own_drafter)
+            if settings.learn_drafter:
+                folder = Path(settings.learn_drafter).expanduser()
+                drafter = LearningPlan.read(folder, target, drafter)
         with _noting(faults):
             device_config = _device_config_for(settings, target, on_gpus=num_gpus > 0)
         if (wanted := settings.max_model_len or spec.max_positions) > spec.max_positions:
@@ -223,7 +229,7 @@ class PipelinePlan:
 
     def state_bytes(self, addresses: Collection[Address]) -> int:
         """The memory that one slot for a recurrent state takes on all these workers together."""
-        sizes = self.scheduler_config.num_speculative_tokens, self.device_config.dtype
+        sizes = self.scheduler_config.max_drafts, self.device_config.dtype
         stages = (self.stages[address.rank] for address in addresses if address.role == "stage")
         return sum(self.kv_layout.state_bytes(layers, *sizes) for layers in stages)
 
@@ -311,7 +317,7 @@ def _choose_drafter(
     settings: Settings, target: Target, default: Checkpoint | None
 ) -> DrafterPlan | None:
     name = settings.drafter_name
-    if name == NO_DRAFTER or settings.draft_length == 0:
+    if name == NO_DRAFTER or settings.draft_length == 0 or settings.speculative_config.is_ngram:
         return None
     is_mtp = settings.speculative_config.method == "mtp"
     if can_assist(target) and (
@@ -331,7 +337,7 @@ def _choose_drafter(
         return CheckpointPlan.read(checkpoint, target, aux_layer_ids, settings.draft_length)
     if find_mtp(target):
         return read_mtp(target, settings.draft_length)
-    if settings.draft_length:
+    if settings.draft_length and not settings.learn_drafter:
         raise StartupError(
             f"--num-speculative-tokens is {settings.draft_length}, but no drafter is bundled for "
             f"{settings.target_name}; name one with --drafter"
@@ -396,7 +402,8 @@ def _scheduler_config_for(
     settings: Settings, drafter: DrafterPlan | None, on_gpus: bool
 ) -> SchedulerConfig:
     num_tokens, encoder_cache_bytes = (2048, 1 << 30) if on_gpus else (256, CPU_ENCODER_CACHE_BYTES)
-    draft_length = settings.draft_length or (drafter.max_draft_length if drafter else 0)
+    draft_length = (settings.draft_length or drafter.max_draft_length) if drafter else 0
+    copy_length = _MAX_COPY_LENGTH if settings.draft_length is None else settings.draft_length
     return SchedulerConfig(
         num_pages=1,
         page_size=PAGE_SIZE,
@@ -407,5 +414,7 @@ def _scheduler_config_for(
         num_speculative_tokens=draft_length,
         adaptive_draft_length=draft_length > 0 and settings.draft_length is None,
         enable_prefix_caching=settings.enable_prefix_caching,
-        prompt_lookup=settings.prompt_lookup,
+        prompt_lookup=settings.prompt_lookup and copy_length > 0,
+        max_copy_length=copy_length,
+        step_cost_tokens=64 if on_gpus else 4,
     )

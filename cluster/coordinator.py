@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -19,6 +19,7 @@ from eyrie.cluster.engine_messages import (
     RequestOutput,
 )
 from eyrie.cluster.errors import EyrieError, WorkerLostError
+from eyrie.cluster.learning import LearnerStatus
 from eyrie.cluster.scheduler.config import SchedulerConfig
 from eyrie.cluster.scheduler.logits_state import GrammarMatcher
 from eyrie.cluster.scheduler.request import Request
@@ -58,6 +59,7 @@ class CoordinatorStatus:
     encoder_cache_bytes: int
     encoder_cache_pins: int
     speculation_speedup: float | None  # an estimate; None if the draft length is fixed
+    learner: LearnerStatus | None
 
 
 class Coordinator:
@@ -82,6 +84,7 @@ class Coordinator:
             drafter_takes_images=any(worker.takes_image_embeddings for worker in workers),
         )
         self.on_outputs: Callable[[list[RequestOutput]], None] = lambda outputs: None
+        self.learner_status: LearnerStatus | None = None  # set by whoever runs a learner
         self.epoch = 0
         self.unready_reason: str | None = None
         self._has_given_up = False
@@ -106,6 +109,9 @@ class Coordinator:
                     self.scheduler.finish(request)
                     self._dispatch()
 
+    def open_requests(self) -> Collection[str]:
+        return self._requests.keys()
+
     def check_health(self) -> None:
         """Passes during a recovery, when requests only have to wait."""
         if self._has_given_up:
@@ -126,6 +132,7 @@ class Coordinator:
             scheduler.encoder_cache.num_bytes,
             scheduler.encoder_cache.num_pins,
             controller.speedup if (controller := scheduler.draft_length_controller) else None,
+            self.learner_status,
         )
 
     def close(self) -> None:

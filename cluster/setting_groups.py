@@ -17,12 +17,20 @@ class SpeculativeConfig(StrictModel):
     model: Name | None = None
     num_speculative_tokens: DraftLength | None = None
     # "mtp" names the modules in the target's checkpoint. A drafter's own checkpoint gives its kind.
-    method: Literal["eagle", "eagle3", "dflash", "mtp"] | None = None
+    method: Literal["eagle", "eagle3", "dflash", "mtp", "ngram"] | None = None
     draft_tensor_parallel_size: Literal[1] | None = None
     # Has no effect, since a drafter has its target's length.
     max_model_len: Size | None = None
     # Replaces the checkpoint's ids. Id k means the hidden states after k of the target's layers.
     eagle_aux_hidden_state_layer_ids: list[int] | None = Field(None, min_length=1)
+    # Have no effect, since prompt lookup measures which lengths of match are worth copying from.
+    prompt_lookup_min: PositiveInt | None = Field(None, exclude=True)
+    prompt_lookup_max: PositiveInt | None = Field(None, exclude=True)
+
+    @property
+    def is_ngram(self) -> bool:
+        """vLLM's name for prompt lookup without a drafter."""
+        return self.method == "ngram"
 
     @field_validator("method", mode="before")
     @classmethod

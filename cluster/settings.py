@@ -136,11 +136,19 @@ class Settings(StrictModel):
     )
     num_speculative_tokens: DraftLength | None = Field(
         None,
-        description="draft tokens per step; 0 turns the drafter off "
+        description="draft tokens per step; 0 turns speculation off "
         "(default: chosen for each step from measured speed)",
     )
     prompt_lookup: bool = Field(
-        True, description="where the text repeats itself, draft by copying in place of the drafter"
+        True, description="where the text repeats itself, draft by copying it, for any model"
+    )
+    learn_drafter: Name | None = Field(
+        None,
+        description="a folder for a drafter that learns from the requests while it serves. "
+        "Its weights may remember what they saw (default: nothing is learnt)",
+    )
+    learner_buffer_bytes: Size = Field(
+        2 << 30, description="memory for the hidden states that --learn-drafter trains on"
     )
     speculative_config: Annotated[SpeculativeConfig, _FromJson] = Field(
         SpeculativeConfig(), description="--drafter and its draft length in vLLM's JSON"
@@ -329,6 +337,10 @@ class Settings(StrictModel):
     def _find_bad_combinations(self) -> Iterator[str]:
         if self.num_replicas and self.autoscaling_config is not None:
             yield "give num_replicas or autoscaling_config, and not both"
+        if self.learn_drafter and self.draft_length == 0:
+            yield "learn_drafter needs speculation, but num_speculative_tokens is 0"
+        if self.speculative_config.is_ngram and not self.prompt_lookup:
+            yield "the method ngram is prompt lookup, but prompt_lookup is off"
         if self.stage_cores and self.num_gpus:
             yield f"stage_cores is for the CPU, but num_gpus is {self.num_gpus}"
         if self.model is None and len(names := self.api_names) > 1:

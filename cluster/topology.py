@@ -11,7 +11,7 @@ from eyrie.cluster.messages import Batch, Command, Result
 
 
 class Address(NamedTuple):
-    role: Literal["coordinator", "encoder", "stage", "drafter"]
+    role: Literal["coordinator", "encoder", "stage", "drafter", "learner"]
     rank: int = 0
 
     def __str__(self) -> str:
@@ -22,6 +22,7 @@ COORDINATOR = Address("coordinator")
 ENCODER = Address("encoder")
 FIRST_STAGE = Address("stage", 0)
 DRAFTER = Address("drafter")
+LEARNER = Address("learner")  # no part of a pipeline, since all the replicas share one
 
 Transport = Literal["socket", "cuda-ipc", "nccl", "gloo"]
 

@@ -17,7 +17,9 @@ _BEAT_S = 1.0
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.2, 3.0
 # Loading a library from a cold disk keeps every other thread of a process waiting.
 _MAX_MISSED_BEATS, _MAX_MISSED_WHILE_LOADING = 10, 180
-_ACTOR_CLASS = cast(Any, ray.remote)(concurrency_groups={"heartbeat": 1})(EyrieWorker)
+_ACTOR_CLASS = cast(Any, ray.remote)(concurrency_groups={"heartbeat": 1, "learning": 1})(
+    EyrieWorker
+)
 
 
 class WorkerHandle:
@@ -44,9 +46,9 @@ class WorkerHandle:
         self._was_read.set()
         return self._busy_s
 
-    async def call(self, method: str, *arguments: object) -> Any:
+    async def call(self, method: str, *arguments: object, **options: object) -> Any:
         """Raises `WorkerLostError` if a worker is lost, and `StartupError` if the call fails."""
-        result = _as_future(getattr(self._actor, method).remote(*arguments))
+        result = _as_future(getattr(self._actor, method).options(**options).remote(*arguments))
         await asyncio.wait([result, self._heartbeat], return_when=asyncio.FIRST_COMPLETED)
         if not result.done():
             raise WorkerLostError(f"the worker {self.address} {self._heartbeat.result()}")

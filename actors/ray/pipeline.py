@@ -59,6 +59,9 @@ class RayPipeline:
             a: WorkerStats(m.read_busy_s(), self._restarts[a]) for a, m in self._handles.items()
         }
 
+    def handle_of(self, address: Address) -> WorkerHandle:
+        return self._handles[address]
+
     async def start(self) -> None:
         await self._worker_placement.wait()
         await self._for_each(self._start)

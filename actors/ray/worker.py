@@ -3,11 +3,11 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ContextDecorator, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import psutil
 import ray
@@ -20,9 +20,12 @@ from eyrie.cluster.messages import Halt, Message
 from eyrie.cluster.topology import Address, Link, WorkerInfo
 
 if TYPE_CHECKING:
+    from eyrie.actors.drafter import DrafterWorker
     from eyrie.actors.plan import PipelinePlan
+    from eyrie.actors.transport.examples import ExampleOutbox, InboxAddress
     from eyrie.actors.worker import Tensors
     from eyrie.models.host_memory import Memory
+    from eyrie.models.learning.drafter import LearningDrafter
 
 # Encoding shares its cores with decoding, and yields to it without being starved.
 _ENCODING_NICENESS = 5
@@ -66,7 +69,8 @@ class EyrieWorker:
     def __init__(self, address: Address, num_threads: int | None) -> None:
         self._address, self._location = address, find_location()
         self._busy_timer = Stopwatch()
-        self._num_threads = num_threads or _count_threads(self._location)
+        self._num_threads = num_threads or count_threads(self._location)
+        self._outbox: ExampleOutbox | None = None
         process.begin_loading()
 
     def __repr__(self) -> str:
@@ -158,6 +162,24 @@ class EyrieWorker:
             self._worker.resize_kv(num_pages, num_states)
         self._plan.device_config.release_cached_memory()
 
+    def send_examples(self, to: "InboxAddress", open_requests: Collection[str]) -> None:
+        """For a learning drafter. Like `swap_drafter`, it runs on a thread beside `serve`."""
+        from eyrie.actors.transport.examples import ExampleOutbox
+
+        if self._outbox and self._outbox.to != to:
+            self._outbox.close()
+            self._outbox = None
+        if examples := self._learning_drafter().examples.take(open_requests):
+            inside = ray.get_runtime_context().get_temp_dir()
+            self._outbox = self._outbox or ExampleOutbox(to, self._location, inside)
+            self._outbox.send(examples)
+
+    def swap_drafter(self, tensors: "Tensors") -> None:
+        self._learning_drafter().swap(tensors)
+
+    def _learning_drafter(self) -> "LearningDrafter":
+        return cast("LearningDrafter", cast("DrafterWorker", self._worker).drafter)
+
     def _send(self, to: Address, message: Message, tensors: "Tensors") -> None:
         self._links.send(to, message, tensors)
 
@@ -179,7 +201,7 @@ class EyrieWorker:
             ) from None
 
 
-def _count_threads(location: Location) -> int:
+def count_threads(location: Location) -> int:
     (node,) = (node for node in ray.nodes() if node["NodeID"] == location.node)
     cores = _THREADS_BESIDE_A_GPU if location.gpu else psutil.cpu_count(logical=False) or 1
     cores = min(cores, int(node["Resources"].get("CPU", cores)), len(os.sched_getaffinity(0)))

@@ -1,6 +1,7 @@
 """`eyrie status`: a running server's workers, queues, caches and speculation."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from eyrie.deploy.cli.chat.connection import Connection
 from eyrie.deploy.cli.chat.screen import Screen
 
 Entry = dict[str, Any]  # a replica or a worker, as /cluster describes it
+_TREND_POINTS, _SHOWN_PROMOTIONS = 10, 5
 
 
 def run_status(url: str, api_key: str | None = None) -> int:
@@ -57,18 +59,50 @@ def _facts(replica: Entry) -> Iterator[tuple[str, str]]:
         rate = _hit_rate(hits, hits + replica["encoder_cache_misses"], "image")
         yield "Encoder cache", f"{used:,.1f} of {capacity:,.0f} MiB; {rate}"
     yield "Speculation", _speculation(replica)
+    if (recent := replica["speculation"]) and recent["history"][1:]:
+        yield "Over time", _trend(recent["history"])
+    if learner := replica["learner"]:
+        yield from _learning(learner)
 
 
 def _speculation(replica: Entry) -> str:
-    if not any(worker["role"] == "drafter" for worker in replica["workers"]):
-        return "off, with no drafter"
     if (recent := replica["speculation"]) is None:
-        return "on; nothing decoded yet"
+        return "off"
+    has_drafter = any(worker["role"] == "drafter" for worker in replica["workers"])
+    kind = "" if has_drafter else "prompt lookup only; "
+    if not recent["history"]:
+        return f"{kind or 'on; '}nothing decoded yet"
     tokens, drafts = recent["tokens_per_step"], recent["drafts_per_step"]
-    text = f"{tokens:.2f} tokens per step, from {drafts:.1f} drafts"
+    text = f"{kind}{tokens:.2f} tokens per step, from {drafts:.1f} drafts"
     if speedup := recent["estimated_speedup"]:
         text += f"; about {speedup:.1f} times as fast as without"
     return text
+
+
+def _trend(history: Sequence[Entry]) -> str:
+    size = -(-len(history) // _TREND_POINTS)
+    groups = (history[at : at + size] for at in range(0, len(history), size))
+    lengths = (sum(p["num_tokens"] for p in g) / sum(p["num_steps"] for p in g) for g in groups)
+    figures = " ".join(f"{length:.2f}" for length in lengths)
+    return f"{figures} tokens per step, since {_clock(history[0]['start'])}"
+
+
+def _learning(learner: Entry) -> Iterator[tuple[str, str]]:
+    held = (
+        f"{_count(learner['num_examples'], 'request')} ({learner['buffer_bytes'] / 2**20:,.0f} MiB)"
+    )
+    rejected = _count(learner["num_rejections"], "candidate")
+    yield "Learning", f"drafter {learner['version']}; {held} in memory; {rejected} turned down"
+    if learner["error"]:
+        yield "", f"FAULT: {learner['error']}"
+    for each in learner["promotions"][-_SHOWN_PROMOTIONS:]:
+        gain = f"{each['served_length']:.2f} to {each['candidate_length']:.2f} tokens per step"
+        basis = _count(each["num_requests"], "new request")
+        yield "", f"{_clock(each['time'])} drafter {each['version']}: {gain}, on {basis}"
+
+
+def _clock(seconds: float) -> str:
+    return time.strftime("%H:%M", time.localtime(seconds))
 
 
 def _worker(worker: Entry) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ def collect(engine: Engine, status: CoordinatorStatus) -> list[Metric]:
             ("request_memory_bytes", engine.memory.used_bytes, "Bytes that open requests hold"),
         )
     ]
-    labelled = _labelled(status, engine.coordinator.config.num_speculative_tokens)
+    labelled = _labelled(status, engine.coordinator.config.max_drafts)
     return [*_totals(status), *labelled, *front_end, *engine.request_logger.registry.collect()]
 
 
@@ -71,6 +71,20 @@ def _totals(status: CoordinatorStatus) -> Iterator[Metric]:
         ("encoder_cache_bytes", status.encoder_cache_bytes, "Bytes of image embeddings"),
         ("encoder_cache_pins", status.encoder_cache_pins, "Cached images that requests hold"),
     ]
+    if learner := status.learner:
+        counters += [
+            (
+                "learner_trained_tokens",
+                learner.num_trained_tokens,
+                "Tokens trained on, in all passes",
+            ),
+            ("learner_rejections", learner.num_rejections, "Candidates that did not win"),
+        ]
+        gauges += [
+            ("drafter_version", learner.version, "Promotions of the drafter, over all starts"),
+            ("learner_buffer_bytes", learner.buffer_bytes, "Bytes of examples in memory"),
+            ("learner_healthy", learner.error is None, "1 while it runs and can store its drafter"),
+        ]
     for kind, figures in ((CounterMetricFamily, counters), (GaugeMetricFamily, gauges)):
         for name, value, meaning in figures:
             yield kind(f"eyrie:{name}", meaning, value=value)

@@ -1,7 +1,7 @@
 """One replica's status, for the routes that describe all the replicas."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from prometheus_client.core import Metric
@@ -58,18 +58,20 @@ class ReplicaStatus:
             "encoder_cache_hits": status.stats.encoder_cache_hits,
             "encoder_cache_misses": status.stats.encoder_cache_misses,
             "speculation": self._describe_speculation(),
+            "learner": asdict(status.learner) if status.learner else None,
             "workers": [_describe(w, status.worker_stats.get(w.address)) for w in status.workers],
             "links": links,
         }
 
     def _describe_speculation(self) -> dict[str, Any] | None:
         stats = self.coordinator.stats
-        if not (self.config.num_speculative_tokens and stats.decode_steps):
+        if not self.config.max_drafts:
             return None
         return {
             "drafts_per_step": stats.recent_drafts,
             "tokens_per_step": stats.recent_tokens,
             "estimated_speedup": self.coordinator.speculation_speedup,
+            "history": [asdict(period) for period in stats.history],
         }
 
 

@@ -48,9 +48,11 @@ class Replica:
         settings = settings.model_copy(update={"host": host or "127.0.0.1", "port": port})
         # Imported here, so that a program which only builds the application needs no torch.
         from eyrie.actors.ray.launch import launch
+        from eyrie.actors.ray.learning import LearningLoop
         from eyrie.deploy.api.routes import build_routes
         from eyrie.deploy.engine.engine import Engine
         from eyrie.deploy.engine.inputs import InputProcessor
+        from eyrie.models.learning.plan import LearningPlan
 
         # A peer may be draining, and still hold the bundles that we need.
         if await asyncio.to_thread(find_peers):
@@ -70,6 +72,13 @@ class Replica:
         )
         self._engine = Engine(input_processor, self._coordinator)
         drafter_plan = plan.drafter
+        if isinstance(drafter_plan, LearningPlan):
+            application = serve.get_replica_context().app_name
+            learning = LearningLoop(
+                drafter_plan, pipeline, settings, application, self._coordinator
+            )
+            await learning.start()
+            self._learning = learning
         drafter = (drafter_plan.name, drafter_plan.aux_layer_ids) if drafter_plan else None
         remarks = notice, plan.target.adapter_notice, describe_exposure(settings)
         notices = [text for text in remarks if text]
@@ -139,6 +148,8 @@ class Replica:
         self._coordinator.check_health()
 
     async def __del__(self) -> None:
+        if hasattr(self, "_learning"):
+            self._learning.close()
         if hasattr(self, "_coordinator"):
             self._coordinator.close()
 
@@ -220,4 +231,6 @@ def _with_absolute_paths(settings: Settings) -> Settings:
         for field, name in names.items()
         if name and name != NO_DRAFTER and Path(name).is_dir()
     }
+    if settings.learn_drafter:  # it may not exist yet
+        folders["learn_drafter"] = str(Path(settings.learn_drafter).expanduser().resolve())
     return settings.model_copy(update=folders | {"served_model_name": settings.api_names})

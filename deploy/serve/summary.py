@@ -26,10 +26,13 @@ class Summary:
         remarks = sorted({f"Backend: {worker.kernels}" for worker in self.workers})
         if self.drafter:
             return remarks
-        if settings.drafter_name == NO_DRAFTER or settings.draft_length == 0:
-            return [*remarks, "No drafter: speculative decoding is turned off"]
-        remedy = "name one with --drafter, or make one with `eyrie train-drafter`"
-        return [*remarks, f"No drafter, so no speculative decoding; {remedy}"]
+        has_lookup = self.scheduler_config.max_drafts > 0
+        remark = "No drafter, so " + (
+            "only prompt lookup drafts" if has_lookup else "no speculation"
+        )
+        is_meant = settings.drafter_name == NO_DRAFTER or settings.draft_length is not None
+        remedy = "; name one with --drafter, or learn one with --learn-drafter DIR"
+        return [*remarks, remark if is_meant else remark + remedy]
 
     def log(self, settings: Settings) -> None:
         for notice in self.notices:

@@ -30,6 +30,7 @@ class DraftBlock:
     next_token_ids: Tensor
     sampling: Sequence[SamplingMetadata]  # how the target will sample at each span's first draft
     images: ImageEmbeddings | None = None  # for `next_token_ids`, if the drafter takes them
+    may_learn: Sequence[bool] = ()  # the span was sampled from, and its request is not private
 
 
 class Drafter(Protocol):

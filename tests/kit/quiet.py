@@ -1,11 +1,13 @@
 """An environment for a cluster's processes that shows whether they keep to themselves."""
 
+import os
 import site
 from contextlib import contextmanager
 from pathlib import Path
 
 from eyrie.cluster.tempdirs import list_private_temp_dirs
 
+_CHECKOUT = Path(__file__).parents[2]  # which need not be the one that is installed
 # Python runs this in every process of the cluster. It stops an outside contact, and notes it.
 NETWORK_GUARD = """
 import sys
@@ -33,7 +35,7 @@ def guarded_environment(folder):
     """Afterwards, checks that no Python process contacted anybody."""
     guard = folder / "sitecustomize.py"
     guard.write_text(NETWORK_GUARD)
-    yield {"PYTHONPATH": str(folder)}
+    yield {"PYTHONPATH": os.pathsep.join([str(folder), str(_CHECKOUT)])}
     assert Path(f"{guard}.guarded").exists()
     contacts = Path(f"{guard}.contacts")
     assert not contacts.exists(), contacts.read_text()

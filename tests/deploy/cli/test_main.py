@@ -45,7 +45,7 @@ def test_a_wrong_model_name(refusal, name):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mamba"}, "unsupported architecture 'mamba'; supported: idefics3, "),
+        ({"model_type": "mamba"}, "unsupported architecture 'mamba'; supported: gemma4, "),
         ({"model_type": "llava"}, "a 'clip_vision_model' vision tower is not supported"),
         ({"draft_vocab_size": 9}, "it is a drafter; name its target"),
         ({"num_key_value_heads": 3}, "4 heads cannot share 3 KV heads"),

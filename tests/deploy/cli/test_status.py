@@ -5,8 +5,9 @@ import re
 import httpx2
 import pytest
 
+from eyrie.cluster.learning import LearnerStatus, Promotion
 from eyrie.cluster.scheduler.config import SchedulerConfig
-from eyrie.cluster.scheduler.stats import SchedulerStats
+from eyrie.cluster.scheduler.stats import Period, SchedulerStats
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import Address, WorkerInfo
 from eyrie.deploy.cli import banner
@@ -16,7 +17,7 @@ from tests.kit import tiny
 from tests.kit.live import live_server
 from tests.kit.rig import chat
 from tests.kit.routed import CHAT
-from tests.kit.server import KEY, free_port
+from tests.kit.server import KEY, free_port, read_metrics
 from tests.kit.simulation import make_request
 
 
@@ -60,9 +61,28 @@ def test_it_says_what_is_wrong(text_model, status):
         engine.coordinator.unready_reason = "stage-0 \x1b[2J ended"
         code, out, _ = status(url, "--api-key", KEY)
     assert code == 1 and "NOT READY, since stage-0 \ufffd[2J ended" in out
-    assert "off, with no drafter" in out and "Encoder" not in out
+    assert "Speculation off" in out and "Encoder" not in out
     code, out, err = status(f"127.0.0.1:{free_port()}")
     assert (code, out) == (1, "") and "no server answers" in err
+
+
+def test_it_shows_acceptance_over_time_and_each_promotion(text_model, drafter, status):
+    promotions = (Promotion(1, 0, 12, 1.0, 1.5), Promotion(2, 60, 14, 1.5, 1.75))
+    with live_server(text_model, drafter) as (url, engine):
+        engine.coordinator.scheduler.stats.history += [Period(0, 10, 10), Period(30, 10, 17)]
+        engine.coordinator.learner_status = LearnerStatus(1, 2, promotions, 3, error="disk full")
+        out, metrics = (
+            status(url)[1],
+            read_metrics(httpx2.get(f"{url}/metrics", trust_env=False).text),
+        )
+    for expected in (
+        "Over time 1.00 1.70 tokens per step",
+        "drafter 2: 1.50 to 1.75 tokens per step, on 14 new requests",
+        "3 candidates turned down",
+        "FAULT: disk full",
+    ):
+        assert expected in out
+    assert (metrics["drafter_version"], metrics["learner_healthy"]) == (2, 0)
 
 
 def test_the_gain_is_that_of_recent_steps():
@@ -72,7 +92,7 @@ def test_the_gain_is_that_of_recent_steps():
     assert (stats.recent_drafts, stats.recent_tokens) == pytest.approx((3, 1), abs=0.03)
 
 
-@pytest.mark.parametrize(("drafter", "words"), [(None, "--drafter"), ("none", "turned off")])
+@pytest.mark.parametrize(("drafter", "words"), [(None, "--drafter"), ("none", "no speculation.\n")])
 def test_the_banner_says_why_there_is_no_drafter(drafter, words):
     stages = [WorkerInfo(Address("stage", n), "", 0, "cpu", range(1), kernels="C") for n in (0, 1)]
     summary = Summary(stages, SchedulerConfig(64, 4, 0, 8, 4), 16, None, [])

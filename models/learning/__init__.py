@@ -1,0 +1,1 @@
+"""The parts with which a drafter learns from the traffic that it serves."""

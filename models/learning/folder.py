@@ -1,0 +1,84 @@
+"""The folder in which a learning drafter is kept, in the speculators format.
+
+Its config never changes, so replacing the one file of weights replaces the whole drafter at once.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import chain, count
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from eyrie.models.drafters.formats import speculators
+from eyrie.models.errors import CheckpointError
+from eyrie.models.loading.checkpoint import Checkpoint
+from eyrie.models.training.atomic import replacing
+
+_CONFIG, _WEIGHTS, _ORIGINAL = "config.json", "model.safetensors", "original"
+_VERSION = "eyrie_promotions"  # in the weights' metadata
+
+
+@dataclass(frozen=True)
+class DrafterFolder:
+    path: Path
+
+    def find(self) -> Checkpoint | None:
+        """The drafter that is there. Files that learning would overwrite wrongly are refused."""
+        if self.path.exists() and not self.path.is_dir():
+            raise CheckpointError(f"--learn-drafter {self.path} is not a folder")
+        has_weights = (self.path / _WEIGHTS).exists()
+        if (self.path / _CONFIG).exists():
+            checkpoint = Checkpoint.find(str(self.path))
+            if has_weights and speculators.recognises(checkpoint.read_config()):
+                return checkpoint
+        elif not has_weights or self.read_version() is not None:  # the first write was cut off
+            return None
+        raise CheckpointError(
+            f"--learn-drafter {self.path} holds something other than a drafter in the speculators "
+            f"format with one {_WEIGHTS}; give a new folder, and pass a drafter as --drafter"
+        )
+
+    def lock(self) -> None:
+        """Hold the folder until this process ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(os.open(self.path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CheckpointError(
+                f"another server is learning in {self.path}; give --learn-drafter a folder of "
+                "its own, or serve that drafter with --drafter"
+            ) from None
+        except OSError as error:
+            raise CheckpointError(f"--learn-drafter {self.path}: {error.strerror}") from None
+
+    def read_version(self) -> int | None:
+        """The number of promotions so far, or None if the weights were not learnt here."""
+        with safe_open(self.path / _WEIGHTS, "pt") as file:
+            version = (file.metadata() or {}).get(_VERSION)
+        return None if version is None else int(version)
+
+    def write(self, config: bytes, tensors: Mapping[str, Tensor], version: int) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        is_new = not (self.path / _CONFIG).exists()
+        if not is_new and self.read_version() is None:
+            self._keep_original()
+        with replacing(self.path / _WEIGHTS) as file:
+            save_file(dict(tensors), file, {"format": "pt", _VERSION: str(version)})
+        if is_new:
+            with replacing(self.path / _CONFIG) as file:
+                file.write_bytes(config)
+
+    def _keep_original(self) -> None:
+        """A drafter that was trained in another way may have taken days, so it is never lost."""
+        names = chain([_ORIGINAL], (f"{_ORIGINAL}-{number}" for number in count(2)))
+        kept = next(self.path / n for n in names if not (self.path / n / _WEIGHTS).exists())
+        kept.mkdir(exist_ok=True)
+        for name in _CONFIG, _WEIGHTS:
+            with replacing(kept / name) as file:
+                shutil.copyfile(self.path / name, file)
