@@ -1,4 +1,4 @@
-"""Draws the race's leads."""
+"""Draws the race's leads, and a learning drafter's progress."""
 
 from pathlib import Path
 from statistics import median
@@ -6,10 +6,11 @@ from statistics import median
 import matplotlib
 from matplotlib.figure import Figure
 
+matplotlib.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
+
 
 def draw_leads(leads: dict[str, list[float]], title: str, path: Path) -> None:
     """A bar for each median, from 1x, and a dot for each run."""
-    matplotlib.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
     figure = Figure(figsize=(8, 0.8 + 0.35 * len(leads)), layout="constrained")
     axes = figure.subplots()
     for name, each in leads.items():
@@ -26,4 +27,16 @@ def draw_leads(leads: dict[str, list[float]], title: str, path: Path) -> None:
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(left=False)
     figure.suptitle(title)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def draw_curves(curves: dict[str, list[float]], path: Path) -> None:
+    """Each curve has a mean acceptance length for each minute."""
+    figure = Figure(figsize=(8, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for name, lengths in curves.items():
+        axes.plot([minute + 0.5 for minute in range(len(lengths))], lengths, ".-", label=name)
+    axes.set(xlabel="Minutes of serving", ylabel="Tokens a step", xlim=(0, None), ylim=(1, None))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, metadata={"Date": None})

@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory
 from client import Server
 from large_model import race_large_model
 from prompts import MODEL
-from servers import run_eyrie, run_llama_cpp, take_turns
+from servers import PLAIN, run_eyrie, run_llama_cpp, take_turns
 from workloads import Workloads
 
 LONGEST_EDGE = 1024  # four tiles and an overview
@@ -88,7 +88,7 @@ def race(llama_server: Path, model: str, num_runs: int, flags: list[str]) -> lis
         starts = {
             PEER_OF[EXACT]: partial(run_llama_cpp, llama_server, *f16),
             EXACT: partial(run_eyrie, *flags),
-            UNDRAFTED: partial(run_eyrie, *flags, "--drafter", "none"),
+            UNDRAFTED: partial(run_eyrie, *flags, *PLAIN),
             PEER_OF[INT8]: partial(run_llama_cpp, llama_server, *q8),
             INT8: partial(run_eyrie, *flags, "--quantization", "int8"),
         }

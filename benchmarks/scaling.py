@@ -24,7 +24,7 @@ from typing import NamedTuple
 from client import Server, data_url
 from prompts import MAX_TOKENS, PHOTOS, QUESTIONS
 from safetensors.torch import load_file, save_file
-from servers import run_eyrie
+from servers import PLAIN, run_eyrie
 
 from eyrie.cluster.messages import Batch, DraftOutput, SamplerOutput
 from eyrie.cluster.scheduler.config import SchedulerConfig
@@ -87,7 +87,7 @@ def drafts() -> object:
         tensors = load_file(BUNDLED / "model.safetensors")
         tensors["lm_head.weight"] = tensors["lm_head.weight"].roll(1, 0)  # it names wrong tokens
         save_file(tensors, Path(folder) / "model.safetensors")
-        flags = {"none": ["--drafter", "none"], "bundled": [], "useless": ["--drafter", folder]}
+        flags = {"none": [*PLAIN], "bundled": [], "useless": ["--drafter", folder]}
         return take_turns(flags, Load(1), Load(64))
 
 
@@ -95,7 +95,7 @@ def stages() -> object:
     """On a machine with two cores, Serve competes with two stages but not with one."""
     first, second, *_ = sorted(os.sched_getaffinity(0))
     layouts = {"one stage": f"{first}", "two stages": f"{first}|{second}"}
-    common = "--drafter", "none", "--max-num-seqs", "128"
+    common = *PLAIN, "--max-num-seqs", "128"
     flags = {name: ["--stage-cores", cores, *common] for name, cores in layouts.items()}
     return take_turns(flags, Load(128), Load(128, is_streamed=False))
 

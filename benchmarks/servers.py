@@ -15,6 +15,7 @@ from threading import Timer
 import psutil
 from client import Server, fetch
 
+PLAIN = "--num-speculative-tokens", "0"  # Eyrie without speculation
 _MAX_SUSPENSION_S = 25  # Ray does not survive a minute
 
 
