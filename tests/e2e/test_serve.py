@@ -6,7 +6,6 @@ The tests share one cluster, and the last of them stops it.
 import asyncio
 import base64
 import ipaddress
-import json
 import os
 import re
 import signal
@@ -29,6 +28,7 @@ from eyrie.actors.plan import PAGE_SIZE
 from eyrie.cluster.settings import DEFAULT_MODEL
 from eyrie.deploy.media.urls import to_data_url
 from tests.kit import anthropic_sdk, responses_sdk, sdk, tiny
+from tests.kit.dashboard import dashboard_metrics
 from tests.kit.marks import slow
 from tests.kit.real import CAT, PROMPTS, real_oracle
 from tests.kit.rig import chat, message
@@ -365,10 +365,8 @@ def test_an_answer_that_is_sent_back_is_cached_whole(server):
 
 def test_the_dashboard_asks_only_for_metrics_that_exist(server, client):
     client.chat("Describe this image in detail.", images=[CAT], temperature=0, max_tokens=128)
-    dashboard = json.loads((Path(__file__).parents[2] / "deploy" / "grafana.json").read_text())
-    queries = " ".join(t["expr"] for panel in dashboard["panels"] for t in panel["targets"])
     figures = server.metrics()
-    assert set(re.findall(r"eyrie:(\w+)", queries)) <= set(figures)
+    assert dashboard_metrics(of_learner=False) <= set(figures)
     assert figures["worker_busy_seconds_total"] > 0
     first_position = r'accepted_tokens_per_pos_total\{.*position="0".*\} (\S+)'
     assert float(re.findall(first_position, server.get("/metrics"))[0]) > 0

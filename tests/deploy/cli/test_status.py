@@ -14,6 +14,7 @@ from eyrie.deploy.cli import banner
 from eyrie.deploy.cli.main import main
 from eyrie.deploy.serve.summary import Summary
 from tests.kit import tiny
+from tests.kit.dashboard import dashboard_metrics
 from tests.kit.live import live_server
 from tests.kit.rig import chat
 from tests.kit.routed import CHAT
@@ -83,6 +84,8 @@ def test_it_shows_acceptance_over_time_and_each_promotion(text_model, drafter, s
     ):
         assert expected in out
     assert (metrics["drafter_version"], metrics["learner_healthy"]) == (2, 0)
+    of_learner = {name for name in metrics if name.startswith(("learner_", "drafter_version"))}
+    assert dashboard_metrics(of_learner=True) == of_learner
 
 
 def test_the_gain_is_that_of_recent_steps():
