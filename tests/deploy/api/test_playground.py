@@ -21,6 +21,8 @@ from eyrie.actors.local import LocalPipeline
 from eyrie.actors.ray import handle
 from eyrie.actors.ray.worker import Stopwatch
 from eyrie.cluster.errors import EyrieError
+from eyrie.cluster.learning import LearnerStatus, Promotion
+from eyrie.cluster.scheduler.stats import Period
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import FIRST_STAGE, Link, WorkerStats
 from eyrie.deploy.api.routes import build_routes
@@ -286,6 +288,82 @@ def test_the_diagram_shows_each_replica_as_it_is(page, site, portal):
     expect(bare).to_contain_text("hidden states · nccl")
     assert figures(bare) == {"Running": "3", "Waiting": "1"}
     expect(bare.locator(".share").first).to_have_text(re.compile(r"^[45]\d% busy"))
+
+
+@pytest.fixture
+def show_replicas(page, site, portal):
+    """Has the page see only replicas with these histories and learners, and other `changes`."""
+    own = portal.call(ReplicaStatus.of, site.engine, "a")
+
+    def show(*replicas, config=own.config, **changes):
+        entries = []
+        for name, (history, learner) in enumerate(replicas):
+            stats = replace(own.coordinator.stats, history=history)
+            status = replace(own.coordinator, stats=stats, learner=learner, **changes)
+            entries.append(replace(own, replica=name, config=config, coordinator=status).describe())
+        page.route("**/cluster", lambda route: route.fulfill(json={"replicas": entries}))
+        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+    expect(page.get_by_role("banner")).to_contain_text("tiny")
+    show.own = own
+    return show
+
+
+def test_the_chart_sums_the_replicas_and_marks_each_promotion(page, show_replicas):
+    chart, day = page.get_by_role("region", name="Acceptance length"), 86_400
+    too_old, first = Promotion(1, 0, 12, 1.0, 1.1), Promotion(2, day + 100, 12, 1.2, 1.5)
+    second = Promotion(3, day + 200, 14, 1.6, 1.64)
+    show_replicas(
+        ([Period(2 * day, 10, 40)], LearnerStatus(1, 2, (too_old, first))),
+        (
+            [Period(day, 10, 10), Period(2 * day, 30, 60)],
+            LearnerStatus(1, 3, (too_old, first, second)),
+        ),
+    )
+    expect(chart.locator(".promotion")).to_have_text(["+25%", "+2.5%"])
+    expect(chart.get_by_role("img")).to_have_accessible_name(re.compile("From 1.00 .* to 2.50"))
+    expect(chart.locator("polyline")).to_have_attribute("points", "0,1 1,0")
+    expect(chart.get_by_title("1.60 to 1.64 tokens per step, on 14 new requests")).to_be_visible()
+    promotions = page.get_by_role("list", name="Promotions").get_by_role("listitem")
+    expect(promotions).to_contain_text(["+2.5% Drafter 3", "+25% Drafter 2", "+10% Drafter 1"])
+
+    page.set_viewport_size(PHONE)
+    press(page, "Cluster")
+    crowd = tuple(Promotion(n, 7200 + n, 12, 1.0, 1 + n % 3 / 10) for n in (1, 2, 3))
+    history = [Period(30 * n, 10, 10 + 20 * (n % 2)) for n in range(240)]
+    show_replicas((history, LearnerStatus(1, 3, crowd, error="long" * 60)))
+    expect(chart.locator(".promotion")).to_have_text(["", "+20%", ""])
+    expect(chart.get_by_role("img")).to_have_accessible_name(re.compile("From 2.00 .* to 2.00"))
+    assert page.locator("#cluster").evaluate("node => node.scrollWidth == node.clientWidth")
+
+
+def test_the_learner_says_its_state_or_its_fault(page, show_replicas):
+    card, eager = page.get_by_role("region", name="Learner"), LearnerStatus(has_work=True)
+    for learner, num_running, state in [
+        (LearnerStatus(1, 4, num_rejections=2, num_examples=1500), 0, "Resting"),
+        (eager, 1, "Waiting"),
+        (eager, 0, "Training"),
+    ]:
+        show_replicas(([], learner), num_running=num_running)
+        expect(card.locator(".state")).to_have_text(state)
+        assert figures(card)["Requests held"] == f"{learner.num_examples:,}"
+    show_replicas(([], eager), ([], LearnerStatus(error=MARKUP)))
+    expect(card.get_by_role("status")).to_have_text(MARKUP)
+    expect(card.locator(".state")).to_have_text("Fault")
+
+
+def test_it_speaks_only_of_the_speculation_that_there_is(page, show_replicas):
+    own, panel = show_replicas.own, page.get_by_role("complementary")
+    workers = [worker for worker in own.coordinator.workers if worker.address.role != "drafter"]
+    show_replicas(([Period(0, 10, 12)], None), workers=workers)
+    expect(panel).to_contain_text("by copying earlier text")
+    assert not re.search("drafter|learner|acceptance", page.inner_text("body"), re.IGNORECASE)
+    expect(page.get_by_label("Tint")).to_be_visible()
+
+    off = replace(own.config, num_speculative_tokens=0, prompt_lookup=False)
+    show_replicas(*[([Period(0, 9, 9), Period(30, 9, 9)], None)] * 2, config=off, workers=workers)
+    expect(page.get_by_label("Tint")).to_be_hidden()
+    assert not re.search("draft|guess|acceptance", page.inner_text("body"), re.IGNORECASE)
 
 
 def test_it_polls_slowly_while_idle_and_never_while_hidden(page):

@@ -9,6 +9,7 @@ const MOST_OPEN_REPLICAS = 2;
 const TITLES = { encoder: "Vision encoder", drafter: "Drafter" };
 const DUTIES = {
   coordinator: "Queues requests, and plans each step.",
+  copier: "Queues requests, plans each step, and guesses the next tokens by copying earlier text.",
   encoder: "Turns images into input for the model.",
   drafter: "Guesses the next tokens, for the model to check.",
 };
@@ -38,8 +39,9 @@ export class Diagram {
   }
 }
 
-function shapeOf({ id, workers, links }) {
-  return JSON.stringify([id, links, workers.map((w) => [w.name, w.host, w.device, w.layers])]);
+function shapeOf({ id, workers, links, speculation }) {
+  const places = workers.map((w) => [w.name, w.host, w.device, w.layers]);
+  return JSON.stringify([id, links, places, Boolean(speculation)]);
 }
 
 class Ring {
@@ -48,7 +50,7 @@ class Ring {
   #actors;
 
   constructor(replica, isOpen) {
-    const { id, workers, links } = replica;
+    const { id, workers, links, speculation } = replica;
     this.#actors = new Map(workers.map((worker) => [worker.name, new Actor(worker, workers)]));
     const nodesOf = (role) =>
       workers.filter((worker) => worker.role === role).map(({ name }) => this.#actors.get(name).node);
@@ -68,7 +70,7 @@ class Ring {
       element(
         "div.actor.coordinator",
         element("h3", "Coordinator"),
-        element("p.duty", DUTIES.coordinator),
+        element("p.duty", speculation && !hasDrafter ? DUTIES.copier : DUTIES.coordinator),
         this.#figures.node,
       ),
       element(

@@ -1,11 +1,13 @@
 // Puts the page together.
 
 import { getJson } from "./api.js";
+import { Chart } from "./chart.js";
 import { Chat } from "./chat.js";
 import { Composer } from "./composer.js";
 import { Diagram } from "./diagram.js";
 import { byId, setText } from "./dom.js";
 import { explain } from "./explain.js";
+import { findLearner, LearnerCard } from "./learner.js";
 import { Monitor } from "./monitor.js";
 import { Session } from "./session.js";
 import { Settings } from "./settings.js";
@@ -14,6 +16,8 @@ const ERASE_WARNING = "Erase the chat, its images, the settings and the API key 
 
 const monitor = new Monitor();
 const diagram = new Diagram(byId("replicas"));
+const chart = new Chart();
+const learnerCard = new LearnerCard();
 const composer = new Composer();
 const settings = new Settings();
 const chat = new Chat(composer, settings);
@@ -31,7 +35,11 @@ byId("show-cluster").addEventListener("click", ({ currentTarget: toggle }) => {
 monitor.run({
   expectsWork: () => chat.isAnswering,
   async onReplicas(replicas) {
+    const learner = findLearner(replicas);
     diagram.show(replicas);
+    chart.show(replicas, learner?.promotions ?? []);
+    learnerCard.show(replicas, learner);
+    document.body.classList.toggle("no-drafts", replicas.every(({ speculation }) => !speculation));
     setText(byId("cluster-trouble"), "");
     if (!byId("model").textContent) setText(byId("model"), (await getJson("v1/models")).data[0].id);
   },
