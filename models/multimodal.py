@@ -123,13 +123,13 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
 
     def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
         """The settings for `detail: "low"`. They must never give an image more embeddings."""
-        return settings
+        return self.limit_embeddings(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
 
     def limit_embeddings(
         self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float
     ) -> ImageSettings:
         """Settings that give an image at most `max_embeddings`, or else as few as it can have."""
-        return self.low_detail_settings(settings)
+        return settings
 
     def limit_pixels(self, settings: ImageSettings, **areas: int) -> ImageSettings:
         """Settings for a request's `min_pixels` and `max_pixels`. A `ValueError` refuses them."""

@@ -23,7 +23,6 @@ from eyrie.models.layers.norm import RMSNorm
 from eyrie.models.loading.weights import Weights
 from eyrie.models.media.decode import Pixels
 from eyrie.models.multimodal import (
-    LOW_DETAIL_GRID,
     ImageLayout,
     ImageSettings,
     MultimodalModel,
@@ -316,9 +315,6 @@ class Inkling(MultimodalModel):
         if type(edge := settings[_LONGEST_EDGE]) is not int or edge < 1:
             raise ValueError(f"{_LONGEST_EDGE} is {edge!r}, not a positive number of pixels")
         return settings
-
-    def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
-        return self.limit_embeddings(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
 
     def limit_embeddings(
         self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float

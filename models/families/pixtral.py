@@ -13,7 +13,6 @@ from eyrie.models.families import mistral, mistral4
 from eyrie.models.loading.weights import Weights
 from eyrie.models.media.decode import Pixels
 from eyrie.models.multimodal import (
-    LOW_DETAIL_GRID,
     ImageSettings,
     MultimodalModel,
     longest_grid_side,
@@ -42,9 +41,6 @@ def describe(config: Any) -> DecoderSpec:
 
 class Pixtral(MultimodalModel):
     encoder_modules = ("model.vision_tower", "model.multi_modal_projector")
-
-    def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
-        return self.limit_embeddings(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
 
     def limit_embeddings(
         self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float

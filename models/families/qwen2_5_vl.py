@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import qwen2
-from eyrie.models.multimodal import LOW_DETAIL_GRID, ImageLayout, ImageSettings, MultimodalModel
+from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
 from eyrie.models.rope import Axis
 from eyrie.models.spec import DecoderSpec, TensorNames
 
@@ -51,9 +51,6 @@ class QwenVL(MultimodalModel):
             settings["size"] = dict(settings.get("size") or self.processor.image_processor.size)
             settings["size"] |= areas
         return settings
-
-    def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
-        return self.limit_embeddings(settings, LOW_DETAIL_GRID**2, aspect_ratio=1)
 
     def limit_embeddings(
         self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float
