@@ -42,6 +42,17 @@ _LIGHT = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
+# On a busy machine, Ray's own limits end processes that are only slow to start.
+_PATIENT = {
+    "RAY_gcs_server_port_wait_time_s": "120",
+    "RAY_agent_register_timeout_ms": "120000",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+}
+_TOO_BUSY = (
+    " Ray allows its agents 15 s to start, and no setting changes that;"
+    " if this machine is busy, try again"
+)
 _NO_DEPRECATIONS = "ignore:This API is deprecated"  # Serve's complaints about its own calls
 _OBJECT_STORE_BYTES = 256 << 20  # only request bodies pass through it
 
@@ -69,7 +80,7 @@ def private_ray() -> Iterator[RayAccess]:
         token_path = folder / "token"
         token_path.touch(0o600)
         token_path.write_text(secrets.token_hex(32))
-        os.environ.update(_LIGHT | proxy.ENVIRONMENT | dict(os.environ))
+        os.environ.update(_LIGHT | _PATIENT | proxy.ENVIRONMENT | dict(os.environ))
         os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # it would take two stages' lines for one
         ray = _import_ray(token_path)
         ours = None
@@ -86,7 +97,8 @@ def private_ray() -> Iterator[RayAccess]:
                     _temp_dir=str(folder / "ray"),  # not `folder`: Ray opens this to all users
                 )
         except Exception as error:
-            raise StartupError(f"Ray did not start: {error}") from error
+            hint = _TOO_BUSY if "timed out during startup" in str(error) else ""
+            raise StartupError(f"Ray did not start: {error}{hint}") from error
         else:
             ours = set(psutil.Process().children()) - others
             yield RayAccess(context.address_info["gcs_address"], str(token_path))
