@@ -1,6 +1,7 @@
 """Records each request's timings in histograms, and in one line of the log."""
 
 import logging
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -59,6 +60,11 @@ class RequestLogger:
             self.log_failure(stats, error)
             raise
         except Exception as error:
+            if not stats.is_logged:  # its message is left out, since it may quote the request
+                frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+                logging.getLogger(__name__).error(
+                    "Request %s raised %s at:\n%s", stats.id, type(error).__name__, frames
+                )
             self.log_failure(stats, EyrieError(type(error).__name__))
             raise
         except BaseException:  # anything that is not an `Exception` is a cancellation

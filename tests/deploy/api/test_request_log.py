@@ -10,6 +10,7 @@ import pytest
 from eyrie.cluster.errors import RequestError
 from eyrie.cluster.messages import EncodeImage
 from eyrie.deploy.api.paths import BODY_OF_PATH
+from eyrie.deploy.engine.request_log import RequestLogger
 from eyrie.deploy.log_lines import explain
 from tests.kit import tiny
 from tests.kit.killable import serving, until
@@ -65,6 +66,14 @@ def test_a_crash_is_logged_without_its_message(http, logged, monkeypatch):
     with pytest.raises(KeyError):
         http.get("/metrics")
     assert [(line["outcome"], line["reason"]) for line in logged()] == [("500", "KeyError")]
+
+
+def test_a_bug_is_logged_once_with_its_frames_and_without_its_message(caplog):
+    requests, text = RequestLogger(), "secret"
+    with pytest.raises(KeyError), requests.tracking(CHAT) as stats, requests.logging_failure(stats):
+        raise KeyError(text)
+    assert caplog.text.count("raise KeyError(text)") == 1
+    assert text not in caplog.text
 
 
 def test_a_clients_words_cannot_forge_a_line(http, logged):
