@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from eyrie.deploy.api.protocol.lenient import RequestModel
 
 _NumPixels = Annotated[int, Field(ge=1, lt=2**31)]
+_LongestEdge = Annotated[int, Field(ge=2, lt=2**31)]  # torch cannot enlarge one resized pixel
 _PIXEL_LIMITS = "min_pixels", "max_pixels"
 _UNSUPPORTED = "resized_height", "resized_width"
 _FOR_VIDEO = "do_sample_frames", "fps", "num_frames", "videos_kwargs"
@@ -46,7 +47,7 @@ class ImagePart(BaseModel):
 
 
 class ImageSize(RequestModel, extra="forbid"):
-    longest_edge: _NumPixels | None = None
+    longest_edge: _LongestEdge | None = None
     shortest_edge: _NumPixels | None = None
 
 
@@ -56,8 +57,9 @@ class ProcessorKwargs(RequestModel, extra="forbid"):
     size: ImageSize | None = None
     min_pixels: _NumPixels | None = None
     max_pixels: _NumPixels | None = None
-    longest_edge: _NumPixels | None = None
+    longest_edge: _LongestEdge | None = None
     max_patches: int | None = Field(None, ge=1)
+    max_soft_tokens: int | None = Field(None, ge=1)
     do_image_splitting: bool | None = None
 
     @model_validator(mode="before")

@@ -133,6 +133,10 @@ _DOUBLING = "start: A0\n" + "".join(f"A{n}:A{n + 1} A{n + 1}\n" for n in range(4
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"mm_processor_kwargs": {"do_resize": False}}, "mm_processor_kwargs.do_resize"),
         ({"mm_processor_kwargs": {"size": {"longest_edge": 10**6}}}, "mm_processor_kwargs"),
+        (
+            {"mm_processor_kwargs": {"size": {"longest_edge": 1}}},
+            "mm_processor_kwargs.size.longest_edge",
+        ),
         ({"mm_processor_kwargs": {"max_patches": 1}}, "mm_processor_kwargs"),
     ],
 )
