@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from eyrie.deploy.media.loader import ImageLoader
 from eyrie.deploy.media.processor import ImageProcessor
 from eyrie.deploy.parsers.output_format import OutputConstraints, OutputFormat
 from eyrie.deploy.structured.matcher import Vocabulary
+from eyrie.deploy.structured.text_grammar import TextGrammar
 from eyrie.models.errors import first_line
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.configs import load_tokenizer, uses_tekken
@@ -67,6 +69,9 @@ class InputProcessor:
         )
         self._defaults = read_defaults(checkpoint, settings.override_generation_config)
         self._seeds = None if settings.seed is None else random.Random(settings.seed % 2**64)
+        # A caller's grammar holds its thread while a child process tries it. These are a separate
+        # pool, so that other requests never wait for them.
+        self._grammar_threads = ThreadPoolExecutor(2, "eyrie-grammars")
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -90,7 +95,10 @@ class InputProcessor:
         else:
             adds_special = request.add_special_tokens
             prompts = [await self._raw_prompt(each, adds_special, truncation) for each in prompt]
-        return await asyncio.to_thread(self._finish, request, request_id, params, prompts)
+        threads = self._grammar_threads if isinstance(request.content_format, TextGrammar) else None
+        return await asyncio.get_running_loop().run_in_executor(
+            threads, self._finish, request, request_id, params, prompts
+        )
 
     async def tokenize(self, request: TokenizeRequest, reserve: Reserve) -> list[int]:
         self.check_model(request.model)

@@ -1,7 +1,6 @@
 """Content that is held to a regular expression, a list of choices or a grammar of the caller's."""
 
 import json
-import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -11,17 +10,14 @@ from pathlib import Path
 from typing import Literal
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.structured.lark import GRAMMAR_LIMITS, Lark, either, literal
-from eyrie.models.errors import first_line
 
 MAX_CHARACTERS = 1 << 15
 MAX_COMPILING_S = 1.0  # of processor time
 
 _TRIAL = Path(__file__).with_name("trial_process.py")
-_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -35,38 +31,33 @@ class TextGrammar:
             raise _refusal(f"it has {size:,} characters, of {MAX_CHARACTERS:,} allowed")
         match self.kind:
             case "regex":
-                return lark.rule(_tried(f"/{regex_to_lark(self.sources[0])}/"))
+                terminal = f"/{regex_to_lark(self.sources[0])}/"
+                _tried(f"start: {terminal}")
+                return lark.rule(terminal)
             case "choice":
                 return lark.rule(either(map(literal, self.sources)))
             case "grammar":
-                return lark.rule(_tried(f"%lark {{\n{_as_lark(self.sources[0])}\n}}"))
-
-
-def _as_lark(grammar: str) -> str:
-    try:
-        return gbnf_to_lark(grammar) if _GBNF_RULE.search(grammar) else grammar
-    except Exception as error:  # the converter fails with errors of many kinds
-        raise _refusal(first_line(error)[:300]) from None
+                return lark.rule(f"%lark {{\n{_tried(self.sources[0])}\n}}")
 
 
 @lru_cache(256)
-def _tried(rule: str) -> str:
-    """The rule, once a child process has survived compiling it."""
-    lark = Lark({})
+def _tried(grammar: str) -> str:
+    """The grammar in Lark, once a child process has survived converting and compiling it."""
     limits = {
         "max_items_in_row": GRAMMAR_LIMITS.max_items_in_row,
         "initial_lexer_fuel": GRAMMAR_LIMITS.initial_lexer_fuel,
     }
-    given = json.dumps([lark.finish(lark.rule(rule)), limits, MAX_COMPILING_S]).encode()
+    given = json.dumps([grammar, limits, MAX_COMPILING_S]).encode()
     command = [sys.executable, "-P", str(_TRIAL)]
     trial = subprocess.run(command, input=given, capture_output=True, start_new_session=True)
     if trial.returncode:
         raise _refusal(
             f"it is nested too deeply, or needs more than {MAX_COMPILING_S:g} s or 1 GiB"
         )
-    if fault := json.loads(trial.stdout):
+    lark, fault = json.loads(trial.stdout)
+    if fault:
         raise _refusal(fault.strip().partition("\n")[0][:300])
-    return rule
+    return str(lark)
 
 
 def _refusal(reason: str) -> RequestError:

@@ -1,10 +1,12 @@
-"""A program that compiles a grammar, and prints its fault if it has one.
+"""A program that compiles a grammar, and prints it in Lark with its fault, if it has one.
 
 llguidance's own limits miss some grammars: a few hundred characters can take it hours, or overflow
 its stack. So a caller's grammar is first tried here, where that ends only this process.
+GBNF is converted here too, since that is Python and would hold the server's GIL.
 """
 
 import json
+import re
 import resource
 import signal
 import sys
@@ -13,22 +15,35 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 _MAX_BYTES = 1 << 30
 _STACK_BYTES = 1 << 20  # less than the server's threads have
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+
+
+def _try(grammar: str, limits: dict[str, Any]) -> tuple[str, str]:
+    try:
+        lark = gbnf_to_lark(grammar) if _GBNF_RULE.search(grammar) else grammar
+    except Exception as error:  # the converter fails with errors of many kinds
+        return "", str(error) or type(error).__name__
+    return lark, _find_fault(lark, limits)
 
 
 def _find_fault(lark: str, limits: dict[str, Any]) -> str:
     own = LLParserLimits(**limits, verbose_errors=False)
-    matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0, limits=own)
+    grammar = LLMatcher.grammar_from_lark(lark)
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=own)
     matcher.compute_bitmask()
-    return matcher.get_error()
+    # The special tokens that it goes on to list are not the model's.
+    fault = matcher.get_error().partition("; following special tokens")[0]
+    return "no text matches it" if fault.startswith("NoExtension") else fault
 
 
 if __name__ == "__main__":
-    lark, limits, max_seconds = json.load(sys.stdin)
+    grammar, limits, max_seconds = json.load(sys.stdin)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
     signal.setitimer(signal.ITIMER_PROF, max_seconds)  # its signal ends the process
     threading.stack_size(_STACK_BYTES)
-    print(json.dumps(ThreadPoolExecutor(1).submit(_find_fault, lark, limits).result()))
+    print(json.dumps(ThreadPoolExecutor(1).submit(_try, grammar, limits).result()))

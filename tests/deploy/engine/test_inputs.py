@@ -14,6 +14,7 @@ from eyrie.cluster.settings import Settings
 from eyrie.deploy.api.protocol.bodies import ChatBody, CompletionBody
 from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.deploy.media import layouts
+from eyrie.deploy.structured import text_grammar
 from tests.kit import tiny
 from tests.kit.oracle import oracle_for
 from tests.kit.rig import admit, chat, make_plan, message, process, replies
@@ -199,6 +200,27 @@ def test_a_template_that_leaves_nothing_between_two_images_gives_a_400(model_of,
     assert len(admit(input_processor, WIDE, " ", WIDE).images) == 2
     with pytest.raises(RequestError, match="no token between images 1 and 2"):
         admit(input_processor, WIDE, WIDE)
+
+
+def test_grammars_on_trial_hold_up_no_other_request(input_processor, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(text_grammar, "_tried", lambda _: released.wait())
+
+    def ask(**fields):
+        return process(input_processor, ChatBody.parse(chat("Hi", **fields)))
+
+    async def overtake():
+        # asyncio's own pool has at most 32 threads.
+        held = asyncio.gather(*(ask(guided_regex="a") for _ in range(32)))
+        try:
+            for _ in range(2):  # the first may pass while the others are still tokenised
+                await asyncio.wait_for(ask(), 30)
+            assert not held.done()
+        finally:
+            released.set()
+            await held
+
+    asyncio.run(overtake())
 
 
 def test_an_images_key_covers_the_preprocessing_settings(vision_model, input_processor):
