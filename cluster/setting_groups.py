@@ -21,6 +21,10 @@ class SpeculativeConfig(StrictModel):
     draft_tensor_parallel_size: Literal[1] | None = None
     # Has no effect, since a drafter has its target's length.
     max_model_len: Size | None = None
+    # These choose among vLLM's own kernels. They are accepted, but no part of a dump.
+    attention_backend: str | None = Field(None, exclude=True)
+    moe_backend: str | None = Field(None, exclude=True)
+    enforce_eager: bool | None = Field(None, exclude=True)
     # Replaces the checkpoint's ids. Id k means the hidden states after k of the target's layers.
     eagle_aux_hidden_state_layer_ids: list[int] | None = Field(None, min_length=1)
     # Have no effect, since prompt lookup measures which lengths of match are worth copying from.

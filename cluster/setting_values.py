@@ -115,7 +115,10 @@ def read_template(source: object) -> object:
         text = content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
     except (OSError, RuntimeError, UnicodeError) as error:
         reason = getattr(error, "strerror", error)
-        raise ValueError(f"cannot read {name}: {reason}; give a Jinja file, or its text") from None
+        way_out = "give a Jinja file, or its text"
+        if Path(source).parent.name == "examples":
+            way_out = "if it is one of vLLM's examples, leave the flag out to use the model's own"
+        raise ValueError(f"cannot read {name}: {reason}; {way_out}") from None
     with suppress(ValueError, LookupError, TypeError):
         text = json.loads(text)["chat_template"]  # the form of a checkpoint's chat_template.json
     if not (isinstance(text, str) and is_jinja(text)):

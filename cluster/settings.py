@@ -225,6 +225,9 @@ class Settings(StrictModel):
     chat_template: Annotated[str | None, BeforeValidator(read_template)] = Field(
         None, description="a Jinja file, or its text, in place of the model's chat template"
     )
+    default_chat_template_kwargs: Annotated[dict[str, Any], _FromJson] = Field(
+        {}, description='JSON for requests that do not set these: {"enable_thinking": false}'
+    )
     override_generation_config: Annotated[GenerationDefaults, _FromJson] = Field(
         GenerationDefaults(),
         description='JSON that replaces the model\'s sampling defaults: {"temperature": 0.7}',

@@ -47,12 +47,14 @@ _VALUES_WITHOUT_EFFECT = (
     "distributed_executor_backend",
     "guided_decoding_backend",
     "kernel_config",
+    "linear_backend",
     "max_cudagraph_capture_size",
     "max_seq_len_to_capture",
     "mm_encoder_tp_mode",
     "mm_processor_cache_gb",
     "mm_processor_cache_type",
     "moe_backend",
+    "safetensors_load_strategy",
     "swap_space",
 )
 _BY_FILES = "Eyrie goes by the checkpoint's own files; leave the flag out"
@@ -81,21 +83,24 @@ VLLM_FLAGS = {
     ),
     "tokenizer_mode": VllmFlag(_BY_FILES, ("auto", "hf", "mistral", "inkling")),
     "config_format": VllmFlag(_BY_FILES, ("auto", "hf", "mistral")),
-    "load_format": VllmFlag(_BY_FILES, ("auto", "hf", "mistral", "safetensors", "pt")),
+    "load_format": VllmFlag(
+        _BY_FILES, ("auto", "hf", "mistral", "safetensors", "fastsafetensors", "pt")
+    ),
     "chat_template_content_format": VllmFlag(_BY_FILES, ("auto",)),
     "tokenizer": VllmFlag("put its files in a copy of the model's folder", same_as="model"),
     "tokenizer_revision": VllmFlag("--revision covers the tokenizer too", same_as="revision"),
     "generation_config": VllmFlag(
         "give the values as --override-generation-config", ("auto", "vllm")
     ),
-    "default_chat_template_kwargs": VllmFlag("send chat_template_kwargs with each request"),
     "allowed_local_media_path": VllmFlag("requests cannot name files; send images as data URLs"),
     "download_dir": VllmFlag("set HF_HUB_CACHE on every node"),
     "hf_token": VllmFlag("set HF_TOKEN on every node"),
     "enable_lora": _lacking_switch(_NO_LORA),
     "lora_modules": VllmFlag(_NO_LORA),
     "nnodes": VllmFlag(_ON_NODES, ("1",)),
-    **dict.fromkeys(("node_rank", "master_addr", "data_parallel_address"), VllmFlag(_ON_NODES)),
+    **dict.fromkeys(
+        ("node_rank", "master_addr", "master_port", "data_parallel_address"), VllmFlag(_ON_NODES)
+    ),
     **dict.fromkeys(("headless", "data_parallel_hybrid_lb"), _lacking_switch(_ON_NODES)),
     **dict.fromkeys(("hf_overrides", "rope_scaling"), VllmFlag(_IN_CONFIG)),
     **dict.fromkeys(("ssl_keyfile", "ssl_certfile"), VllmFlag(_NO_TLS)),

@@ -31,6 +31,7 @@ class PromptEncoder:
         max_tokens: int,
         chat_template: str | None = None,
         bos_token_id: int | None = None,
+        default_variables: JsonObject | None = None,
     ) -> None:
         """`tokenizer` and `processor` are transformers'. A text-only model has no processor.
 
@@ -42,6 +43,7 @@ class PromptEncoder:
         self._escaper = SpecialTokenEscaper(self.tokenizer)
         self._limit = LengthLimit(self.tokenizer, max_tokens)
         self._takes_parts = processor is not None
+        self._default_variables = default_variables or {}
         self._bos: str | None = tokenizer.bos_token
         self._needed_bos = (
             None if bos_token_id is None else self.tokenizer.id_to_token(bos_token_id)
@@ -71,6 +73,10 @@ class PromptEncoder:
                         f"--chat-template has an error in line {error.lineno}: {error.message}"
                     ) from None
                 continue  # a model whose own template is broken can still complete prompts
+            if reserved := template.find_reserved(self._default_variables):
+                raise StartupError(
+                    f"--default-chat-template-kwargs cannot set {reserved!r}, which the server sets"
+                )
             self._templates[name] = (
                 MessageNormalizer(template),
                 PastCompletions(template, self._escaper),
@@ -88,14 +94,12 @@ class PromptEncoder:
         self, conversation: Conversation, truncation: Truncation | None = None
     ) -> list[int]:
         """In the result, each image is one marker token."""
-        tools, template_kwargs = conversation.tools, conversation.template_kwargs
+        tools = conversation.tools
         normalizer, past_completions = self._template_for(tools)
-        normalizer.template.check_variables(template_kwargs)
-        if (effort := conversation.reasoning_effort) is not None:
-            template_kwargs = normalizer.template.with_effort(template_kwargs, effort)
+        template_kwargs = self._variables_for(conversation, normalizer.template)
         thought_tags = self._mistral.thought_tags if self._mistral else None
         sanitizer = Sanitizer(self._escaper, self._limit, thought_tags)
-        variables = sanitizer.value(dict(template_kwargs), "chat_template_kwargs")
+        variables = sanitizer.value(template_kwargs, "chat_template_kwargs")
         schemas = [sanitizer.tool(tool) for tool in tools]
         given, is_continued = conversation.messages, conversation.continue_final_message
         given = mark_end(given) if is_continued else given
@@ -121,6 +125,17 @@ class PromptEncoder:
     def in_prompt_order(self, messages: list[Message]) -> list[Message]:
         """The messages in the order in which `encode_chat` writes their images."""
         return self._mistral.in_prompt_order(messages) if self._mistral else messages
+
+    def _variables_for(self, conversation: Conversation, template: ChatTemplate) -> JsonObject:
+        variables = conversation.template_kwargs
+        if reserved := template.find_reserved(variables):
+            raise RequestError(
+                f"chat_template_kwargs cannot set {reserved!r}, which is the server's to set",
+                param="chat_template_kwargs",
+            )
+        if (effort := conversation.reasoning_effort) is not None:
+            variables = template.with_effort(variables, effort)
+        return template.with_nearest_effort(self._default_variables | variables)
 
     def _template_for(
         self, tools: Sequence[ToolDefinition]

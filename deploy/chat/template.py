@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from jinja2 import meta
@@ -20,6 +21,8 @@ _RESERVED = {
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
     *inspect.signature(ProcessorMixin.apply_chat_template).parameters,
 }
+# "none" is not among them, since no amount of reasoning is near to it.
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _PRINTED_THINKING = re.compile("thinking[\"']: [\"']Probe")
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
 _TOOL = {
@@ -58,13 +61,10 @@ class ChatTemplate:
         # Some write an empty text beside the calls, where the model wrote none. Others refuse null.
         self._empty_content = min(("", None), key=self._measure_calls)
 
-    def check_variables(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name in _RESERVED or name in self._special_tokens or name in self._compiled.globals:
-                raise RequestError(
-                    f"chat_template_kwargs cannot set {name!r}, which is the server's to set",
-                    param="chat_template_kwargs",
-                )
+    def find_reserved(self, names: Iterable[str]) -> str | None:
+        """The first of these variables that only the server may set."""
+        reserved = {*_RESERVED, *self._special_tokens, *self._compiled.globals}
+        return next((name for name in names if name in reserved), None)
 
     def with_effort(self, variables: JsonObject, effort: str | float) -> JsonObject:
         """An effort also sets the switch of a template that has one, unless the caller has."""
@@ -77,6 +77,23 @@ class ChatTemplate:
             )
         switch = {"enable_thinking": effort not in ("none", 0)}
         return switch | variables | {"reasoning_effort": effort}
+
+    def with_nearest_effort(self, variables: JsonObject) -> JsonObject:
+        """A level that the template refuses becomes the nearest that it takes, or the higher."""
+        if (effort := variables.get("reasoning_effort")) not in _EFFORTS or not self._efforts:
+            return variables
+        rank = _EFFORTS.index
+        nearest = min(reversed(self._efforts), key=lambda level: abs(rank(level) - rank(effort)))
+        return variables | {"reasoning_effort": nearest}
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        question = [TemplateMessage("user", ("Hi",))]
+        return [
+            level
+            for level in _EFFORTS
+            if self.try_render(question, reasoning_effort=level, enable_thinking=True) is not None
+        ]
 
     def render(
         self,
@@ -100,12 +117,12 @@ class ChatTemplate:
             ) from None
 
     def try_render(
-        self, messages: Sequence[TemplateMessage], has_tools: bool = False
+        self, messages: Sequence[TemplateMessage], has_tools: bool = False, **variables: object
     ) -> str | None:
         """What the template writes, or None if it refuses."""
         tools = [_TOOL] if has_tools or self._is_for_tools else []
         try:
-            return "".join(self.render(messages, tools, {}))
+            return "".join(self.render(messages, tools, variables))
         except RequestError:
             return None
 

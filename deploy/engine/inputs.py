@@ -59,6 +59,7 @@ class InputProcessor:
             self.max_model_len,
             settings.chat_template,
             plan.target.spec.bos_token_id,
+            settings.default_chat_template_kwargs,
         )
         if not self.prompts.tokenizer.encode("Hello", add_special_tokens=False).ids:
             raise StartupError(f"{checkpoint.name} has no tokenizer.json or tekken.json")

@@ -175,11 +175,11 @@ def result(number, *parts):
 class Prompter:
     """A PromptWriter that takes messages and tools as JSON."""
 
-    def __init__(self, template, tokenizer=None, max_tokens=4096, takes_images=True):
+    def __init__(self, template, tokenizer=None, max_tokens=4096, takes_images=True, **options):
         self.tokenizer = tokenizer or tiny.tokenizer()
         self.tokenizer.chat_template = template
         processor = self.tokenizer if takes_images else None  # only its template is read
-        self.writer = PromptEncoder(self.tokenizer, processor, max_tokens)
+        self.writer = PromptEncoder(self.tokenizer, processor, max_tokens, **options)
 
     def ids(self, *messages, tools=(), variables=None):
         fields = {"messages": messages, "tools": tools, "chat_template_kwargs": variables}

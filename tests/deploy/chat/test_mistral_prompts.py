@@ -163,8 +163,10 @@ def test_the_reasoning_effort_is_a_model_setting(front_end, default, effort):
     fields, messages = {"tools": TOOLS, "reasoning_effort": effort}, [SYSTEM, HI, HELLO, HI]
     expected = reference_prompt(tekken, messages, **fields).tokens
     assert token_ids(ours, messages, **fields) == expected
-    with pytest.raises(RequestError, match=r"one of \['none', 'high'\], not low"):
-        token_ids(ours, messages, reasoning_effort="low")
+    low, high = (token_ids(ours, messages, reasoning_effort=each) for each in ("low", "high"))
+    assert low == high
+    with pytest.raises(RequestError, match=r"one of \['none', 'high'\], not 0.5"):
+        token_ids(ours, messages, reasoning_effort=0.5)
 
 
 @pytest.mark.parametrize("version", VERSIONS)

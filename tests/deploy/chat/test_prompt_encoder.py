@@ -168,6 +168,34 @@ def test_an_effort_sets_the_switch_unless_the_caller_has(effort, variables, is_o
     assert prompter.tokenizer.decode(prompter.writer.encode_chat(chat)) == str(is_on)
 
 
+@pytest.mark.parametrize(
+    ("effort", "variables", "text"),
+    [(None, {}, "False a"), (None, {"x": "b"}, "False b"), ("low", {}, "True a")],
+)
+def test_a_request_overrides_the_server_s_variables(effort, variables, text):
+    defaults = {"enable_thinking": False, "x": "a"}
+    prompter = Prompter("{{ enable_thinking }} {{ x }}", default_variables=defaults)
+    chat = Conversation([Message("user", ["Q"])], (), variables, reasoning_effort=effort)
+    assert prompter.tokenizer.decode(prompter.writer.encode_chat(chat)) == text
+
+
+def test_a_default_for_a_variable_that_is_the_server_s_stops_start_up():
+    with pytest.raises(StartupError, match="--default-chat-template-kwargs cannot set 'tools'"):
+        Prompter("{{ tools }}", default_variables={"tools": []})
+
+
+def test_an_effort_that_the_template_refuses_becomes_the_nearest():
+    prompter = Prompter(
+        "{% if reasoning_effort | default('low') not in ('low', 'medium', 'xhigh') %}"
+        "{{ raise_exception('no such effort') }}{% endif %}{{ reasoning_effort }}"
+    )
+    nearest = {"minimal": "low", "medium": "medium", "high": "xhigh", "max": "xhigh"}
+    for asked, taken in nearest.items():
+        assert prompter.text(user("Q"), variables={"reasoning_effort": asked}) == taken
+    with pytest.raises(RequestError, match="no such effort"):
+        prompter.text(user("Q"), variables={"reasoning_effort": "none"})
+
+
 def with_call(**fields):
     return {
         "messages": [

@@ -49,6 +49,16 @@ def faults_of(monkeypatch, capsys):
         ("--tokenizer-mode inkling --block-size 128 --enable-auto-tool-choice", {}),
         ("--model m --kv-cache-dtype auto --generation-config auto --max-model-len auto", {}),
         ("--max-model-len -1 --limit-mm-per-prompt.video 0 --limit_mm_per_prompt.audio=0", {}),
+        ("--load-format fastsafetensors --safetensors-load-strategy lazy --linear-backend x", {}),
+        (
+            """--speculative-config '{"method": "qwen3_5_mtp", "moe_backend": "triton"}' """
+            "--speculative-config.enforce_eager true",
+            {"speculative_config": {"method": "mtp"}},
+        ),
+        (
+            """--default-chat-template-kwargs '{"enable_thinking": false}'""",
+            {"default_chat_template_kwargs": {"enable_thinking": False}},
+        ),
         ("--data-parallel-size 4 -pp 2", {"num_replicas": 4, "pipeline_parallel_size": 2}),
         ("--max-model-len 8k", {"max_model_len": 8000}),
         ("--max-model-len 8K", {"max_model_len": 8192}),
@@ -105,6 +115,7 @@ def test_vllms_config_file_loads_and_flags_override_it(settings_of, tmp_path):
         ("m -dp 8 -ep", "--enable-expert-parallel is not supported across replicas"),
         ("m --load-format dummy", "--load-format dummy is not supported"),
         ("m --tokenizer other", "--tokenizer is not supported: put its files"),
+        ("m --chat-template examples/tool_chat_template_gemma4.jinja", "leave the flag out"),
         ("m --enable-lora", "--enable-lora is not supported: Eyrie applies no adapters"),
         ("m --limit-mm-per-prompt.video 1", "video: it is 1, but Eyrie takes only text and"),
         ("m --limit-mm-per-prompt { --limit-mm-per-prompt.image 1", "this is not JSON"),
