@@ -51,7 +51,8 @@ class WorkerHandle:
         result = _as_future(getattr(self._actor, method).options(**options).remote(*arguments))
         await asyncio.wait([result, self._heartbeat], return_when=asyncio.FIRST_COMPLETED)
         if not result.done():
-            raise WorkerLostError(f"the worker {self.address} {self._heartbeat.result()}")
+            loss = "was ended" if self._heartbeat.cancelled() else self._heartbeat.result()
+            raise WorkerLostError(f"the worker {self.address} {loss}")
         try:
             return result.result()
         except ray.exceptions.RayTaskError as error:

@@ -26,18 +26,20 @@ class EyrieLearner:
 
         from eyrie.actors.learner import Learner
         from eyrie.actors.transport.examples import ExampleInbox
+        from eyrie.models.host_memory import measure_host
 
         if not hasattr(self, "_inbox"):
             location = find_location()
             plan.folder.lock()
-            # The threads that this one starts inherit its policy, and get only idle cores too.
-            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-            torch.set_num_threads(count_threads(location))
+            torch.set_num_threads(1)
             device = torch.device("cuda" if location.gpu else "cpu")
             # An earlier learner may have stored a better drafter since the plan was made.
             plan = plan.read(plan.folder.path, plan.target, plan.start)
-            self._learner = Learner(plan, device, buffer_bytes)
+            self._learner = Learner(plan, device, min(buffer_bytes, measure_host().free_bytes // 3))
             self._inbox = ExampleInbox(location, ray.get_runtime_context().get_temp_dir())
+            # Only now, since a start must not wait for an idle core. New threads inherit this.
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+            torch.set_num_threads(count_threads(location))
         return self._inbox.address
 
     def step(self, may_train: bool) -> LearnerStatus:

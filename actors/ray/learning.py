@@ -1,6 +1,6 @@
 """A replica's part in learning: it feeds the learner, paces it, and takes its promotions.
 
-All the replicas of an application share one learner, and any of them replaces it when it is lost.
+The replicas that learn in one folder share a learner, and any of them replaces it when it is lost.
 Nothing on a request's path waits for it.
 """
 
@@ -28,7 +28,8 @@ from eyrie.models.learning.plan import LearningPlan
 logger = logging.getLogger(__name__)
 
 _FEED_S = 2.0  # between transfers of examples. Each Ray call takes time from the model's cores.
-_IDLE_POLL_S, _RESTART_S = 0.05, 5.0
+_IDLE_POLL_S = 0.05
+_RESTART_S, _MAX_RESTART_S = 5.0, 600.0
 _ACTOR_CLASS = cast(Any, ray.remote)(EyrieLearner)
 
 
@@ -38,11 +39,10 @@ class LearningLoop:
         plan: LearningPlan,
         pipeline: RayPipeline,
         settings: Settings,
-        application: str,
         coordinator: Coordinator,
     ) -> None:
         self._plan, self._pipeline, self._settings = plan, pipeline, settings
-        self._name, self._coordinator = f"eyrie-learner-{application}", coordinator
+        self._coordinator = coordinator
         self._serves_on_gpus = any(worker.device != "cpu" for worker in pipeline.workers)
         self._swapped: tuple[WorkerHandle, int] | None = None  # a drafter, and its version
         self._status = coordinator.learner_status = LearnerStatus()
@@ -71,7 +71,7 @@ class LearningLoop:
         here = ray.get_runtime_context().get_node_id()
         free = ray._private.state.available_resources_per_node().get(here, {})
         return _ACTOR_CLASS.options(
-            name=self._name,
+            name=f"eyrie-learner:{self._plan.target.checkpoint.name}:{self._plan.folder.path}",
             get_if_exists=True,
             num_cpus=0,
             num_gpus=int(may_take_gpu and free.get("GPU", 0) >= 1),
@@ -83,15 +83,19 @@ class LearningLoop:
     async def _supervise(self) -> None:
         delay_s = 0.0
         while True:
+            await asyncio.sleep(delay_s)
+            started = time.monotonic()
             try:
-                await asyncio.sleep(delay_s)
                 if delay_s:
                     await self._connect()
                 await self._learn()
-            except ray.exceptions.RayError as error:
+            except Exception as error:
                 self._report(replace(self._status, has_work=False, error=_describe(error)))
                 ray.kill(self._learner)
-                delay_s = min(max(_RESTART_S, 2 * delay_s), 60 * _RESTART_S)
+            # A learner that keeps failing is restarted less and less often.
+            delay_s = max(
+                _RESTART_S, min(2 * delay_s - (time.monotonic() - started), _MAX_RESTART_S)
+            )
 
     async def _learn(self) -> None:
         feed_at = 0.0

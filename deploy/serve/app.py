@@ -73,10 +73,7 @@ class Replica:
         self._engine = Engine(input_processor, self._coordinator)
         drafter_plan = plan.drafter
         if isinstance(drafter_plan, LearningPlan):
-            application = serve.get_replica_context().app_name
-            learning = LearningLoop(
-                drafter_plan, pipeline, settings, application, self._coordinator
-            )
+            learning = LearningLoop(drafter_plan, pipeline, settings, self._coordinator)
             await learning.start()
             self._learning = learning
         drafter = (drafter_plan.name, drafter_plan.aux_layer_ids) if drafter_plan else None
