@@ -1,8 +1,7 @@
 """Works out what every worker will load, from the settings and the checkpoints' config files."""
 
-import logging
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,9 +9,9 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, Self
 
+from eyrie.actors.drafter_choice import choose_drafter, find_target
 from eyrie.cluster.cores import describe_cores
 from eyrie.cluster.errors import SettingsError, StartupError
-from eyrie.cluster.gpu_memory import GpuMemory, count_pages
 from eyrie.cluster.placement import WorkerGroup, assign_devices, check_worker_resources
 from eyrie.cluster.scheduler.config import CacheGroup, SchedulerConfig
 from eyrie.cluster.settings import NO_DRAFTER, Settings, TransportChoice
@@ -21,24 +20,16 @@ from eyrie.cluster.watchdog import TimeBudget
 from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.gemma4_assistant import (
     AssistantPlan,
-    can_assist,
-    is_assistant,
-    published_for,
 )
 from eyrie.models.drafters.interface import DrafterPlan
-from eyrie.models.drafters.mtp import find_mtp, read_mtp
-from eyrie.models.drafters.plan import CheckpointPlan, bundled_for, verifier_of
 from eyrie.models.errors import CheckpointError
 from eyrie.models.footprint import Footprint
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.learning.plan import LearningPlan
-from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.downloads import download
 from eyrie.models.loading.hub import Shard, Snapshot
 from eyrie.models.multimodal import MultimodalModel
 from eyrie.models.target import Target
-
-logger = logging.getLogger(__name__)
 
 PAGE_SIZE = 16
 CPU_KV_BYTES, CPU_ENCODER_CACHE_BYTES = 1 << 30, 256 << 20
@@ -92,7 +83,7 @@ class PipelinePlan:
 
         Its cache sizes are provisional until the workers have loaded and their memory is measured.
         """
-        target, own_drafter = _find_target(settings.target_name, settings.revision)
+        target, own_drafter = find_target(settings.target_name, settings.revision)
         spec = target.spec
         faults: list[Exception] = []
         with _noting(faults):
@@ -101,7 +92,7 @@ class PipelinePlan:
             )
             stages = split_layers(spec.num_layers, sizes, spec.last_cut)
         with _noting(faults):
-            drafter = _choose_drafter(settings, target, own_drafter)
+            drafter = choose_drafter(settings, target, own_drafter)
             if settings.learn_drafter:
                 folder = Path(settings.learn_drafter).expanduser()
                 drafter = LearningPlan.read(folder, target, drafter)
@@ -148,35 +139,23 @@ class PipelinePlan:
                 ) from None
         return replace(self, footprints=footprints)
 
-    def fit_to_gpus(self, gpus: Sequence[GpuMemory], settings: Settings) -> Self:
-        """Size the KV cache.
-
-        Page ids and state slots hold on every worker, so the fullest GPU sets their numbers.
-        """
-
-        def reserved_bytes(gpu: GpuMemory) -> int:
-            num_encoders = sum(address.role == "encoder" for address in gpu.workers)
-            return num_encoders * self.scheduler_config.encoder_cache_bytes
-
-        def room(gpu: GpuMemory) -> int:
-            free = gpu.room(settings.gpu_memory_utilization) - reserved_bytes(gpu)
-            return settings.kv_cache_memory_bytes or free
-
-        num_states = self.count_states(
-            {gpu.workers: room(gpu) for gpu in gpus}, settings.max_model_len
+    def with_cache(self, num_pages: int, num_states: int) -> Self:
+        scheduler_config = replace(
+            self.scheduler_config, num_pages=num_pages, num_states=num_states
         )
-        num_pages = min(
-            count_pages(
-                gpu,
-                self.page_bytes(gpu.workers),
-                states_bytes=num_states * self.state_bytes(gpu.workers),
-                reserved_bytes=reserved_bytes(gpu),
-                min_pages=self.scheduler_config.pages_needed(settings.max_model_len or 2),
-                settings=settings,
+        room = scheduler_config.max_request_tokens
+        return replace(
+            self, scheduler_config=scheduler_config, max_model_len=min(self.max_model_len, room)
+        )
+
+    def checked_against(self, settings: Settings) -> Self:
+        if self.max_model_len < (settings.max_model_len or 2):
+            raise StartupError(
+                f"--kv-cache-memory-bytes {settings.kv_cache_memory_bytes} holds "
+                f"{self.max_model_len} tokens, but {settings.max_model_len or 'at least 2'} are "
+                "needed; raise it or lower --max-model-len"
             )
-            for gpu in gpus
-        )
-        return self._with_cache(num_pages, num_states)._checked_against(settings)
+        return self
 
     def count_states(self, rooms: Mapping[WorkerGroup, int], max_model_len: int | None) -> int:
         """The slots for recurrent states, given the bytes that each group has for its cache.
@@ -267,26 +246,8 @@ class PipelinePlan:
         workers, budget = tuple(self.addresses), asked or CPU_KV_BYTES
         num_states = self.count_states({workers: budget}, settings.max_model_len)
         kv_bytes = max(0, budget - num_states * self.state_bytes(workers))
-        sized = self._with_cache(kv_bytes // self.page_bytes(workers), num_states)
-        return sized._checked_against(settings) if asked else sized
-
-    def _with_cache(self, num_pages: int, num_states: int) -> Self:
-        scheduler_config = replace(
-            self.scheduler_config, num_pages=num_pages, num_states=num_states
-        )
-        room = scheduler_config.max_request_tokens
-        return replace(
-            self, scheduler_config=scheduler_config, max_model_len=min(self.max_model_len, room)
-        )
-
-    def _checked_against(self, settings: Settings) -> Self:
-        if self.max_model_len < (settings.max_model_len or 2):
-            raise StartupError(
-                f"--kv-cache-memory-bytes {settings.kv_cache_memory_bytes} holds "
-                f"{self.max_model_len} tokens, but {settings.max_model_len or 'at least 2'} are "
-                "needed; raise it or lower --max-model-len"
-            )
-        return self
+        sized = self.with_cache(kv_bytes // self.page_bytes(workers), num_states)
+        return sized.checked_against(settings) if asked else sized
 
 
 @contextmanager
@@ -296,79 +257,6 @@ def _noting(faults: list[Exception]) -> Iterator[None]:
         yield
     except (StartupError, CheckpointError) as error:
         faults.append(error)
-
-
-def _find_target(name: str, revision: str | None) -> tuple[Target, Checkpoint | None]:
-    """The target, and the drafter that comes with it if one does. `name` may name a drafter."""
-    checkpoint = Checkpoint.find(name, revision)
-    if verifier := verifier_of(checkpoint):
-        try:
-            return Target.read(Checkpoint.find(verifier)), checkpoint
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"{name} is a drafter for another model: {error}. "
-                "Name that model's copy as MODEL, and pass this as --drafter"
-            ) from None
-    target = Target.read(checkpoint)
-    return target, bundled_for(target)
-
-
-def _choose_drafter(
-    settings: Settings, target: Target, default: Checkpoint | None
-) -> DrafterPlan | None:
-    name = settings.drafter_name
-    if name == NO_DRAFTER or settings.draft_length == 0 or settings.speculative_config.is_ngram:
-        return None
-    is_mtp = settings.speculative_config.method == "mtp"
-    if can_assist(target) and (
-        name in (None, settings.target_name) if is_mtp else not (name or default)
-    ):
-        return _find_assistant(settings, target, is_needed=is_mtp or bool(settings.draft_length))
-    if is_mtp and not can_assist(target):
-        if name not in (None, settings.target_name):
-            raise StartupError(
-                f"the method mtp uses the modules in the target's own checkpoint, not {name}"
-            )
-        return read_mtp(target, settings.draft_length)
-    if checkpoint := Checkpoint.find(name) if name else default:
-        if is_mtp or is_assistant(checkpoint):
-            return _read_assistant(settings, checkpoint, target)
-        aux_layer_ids = settings.speculative_config.eagle_aux_hidden_state_layer_ids
-        return CheckpointPlan.read(checkpoint, target, aux_layer_ids, settings.draft_length)
-    if find_mtp(target):
-        return read_mtp(target, settings.draft_length)
-    if settings.draft_length and not settings.learn_drafter:
-        raise StartupError(
-            f"--num-speculative-tokens is {settings.draft_length}, but no drafter is bundled for "
-            f"{settings.target_name}; name one with --drafter"
-        )
-    return None
-
-
-def _find_assistant(settings: Settings, target: Target, is_needed: bool) -> AssistantPlan | None:
-    """The published assistant. Unless the settings ask for drafts, the server starts without it."""
-    if (name := published_for(target)) is None:
-        if is_needed:
-            raise CheckpointError(
-                f"no assistant is known for {target.checkpoint.name}; "
-                "name its assistant with --drafter"
-            )
-        return None
-    try:
-        return _read_assistant(settings, Checkpoint.find(name), target)
-    except CheckpointError as error:
-        if is_needed:
-            raise
-        logger.warning("Serving without %s, which would speed up decoding: %s", name, error)
-        return None
-
-
-def _read_assistant(settings: Settings, checkpoint: Checkpoint, target: Target) -> AssistantPlan:
-    if settings.speculative_config.eagle_aux_hidden_state_layer_ids:
-        raise StartupError(
-            f"{checkpoint.name} reads the target's KV; leave out eagle_aux_hidden_state_layer_ids"
-        )
-    return AssistantPlan.read(checkpoint, target)
 
 
 def check_cores(settings: Settings) -> None:

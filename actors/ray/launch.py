@@ -4,6 +4,7 @@ import asyncio
 from typing import NamedTuple
 
 from eyrie.actors.cpu_memory import fit_caches
+from eyrie.actors.gpu_caches import fit_to_gpus
 from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.ray.pipeline import RayPipeline
 from eyrie.actors.ray.placement import WorkerPlacement, choose_bundles, count_gpus
@@ -53,7 +54,7 @@ async def _load_on_gpus(
     for gpu in await pipeline.measure():
         check_weights_fit(gpu, plan.weight_bytes(gpu.workers), model_bytes, settings)
     await pipeline.load()
-    return plan.fit_to_gpus(await pipeline.measure(), settings)
+    return fit_to_gpus(plan, await pipeline.measure(), settings)
 
 
 async def _load_on_cpus(

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 import torch
 
+from eyrie.actors.gpu_caches import fit_to_gpus
 from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.warmup import make_warmup_batches, warm_up
 from eyrie.cluster.gpu_memory import GpuMemory
@@ -83,7 +84,7 @@ def test_workers_on_a_gpu_share_its_budget_and_the_fullest_sets_the_pool(vision_
     def fit(*free_bytes):
         pairs = zip(plan.gpus, free_bytes, strict=True)
         gpus = [GpuMemory(gpu, 2**30, 2**30 - free) for gpu, free in pairs]
-        fitted = plan.fit_to_gpus(gpus, settings)
+        fitted = fit_to_gpus(plan, gpus, settings)
         return fitted.scheduler_config.num_pages, fitted.max_model_len
 
     assert fit(100 * first + 8192, 100 * last) == (100, 512)
@@ -98,7 +99,7 @@ def test_pages_and_recurrent_states_share_each_gpu(model_of, asked):
     plan, settings = on_gpus(model_of("qwen3_5_text"), 2, **values)
     assert plan.scheduler_config.num_states == 1, "for the warm-up"
     gpus = [GpuMemory(gpu, 2**30, 2**30 - 2**20) for gpu in plan.gpus]
-    config = plan.fit_to_gpus(gpus, settings).scheduler_config
+    config = fit_to_gpus(plan, gpus, settings).scheduler_config
     states_bytes = config.num_states * plan.state_bytes(plan.gpus[1])
     assert 0.48 < states_bytes / 2**20 <= 0.5
     assert config.num_pages == (2**20 - states_bytes) // plan.page_bytes(plan.gpus[1])
