@@ -3,7 +3,8 @@
 To verify drafts, it samples at each one and keeps those that match.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -22,28 +23,35 @@ from eyrie.models.logits import ranks, top_logprobs
 from eyrie.models.sampling import SamplingMetadata, accept
 
 _HEAD_ROWS = 64  # the logits of a whole chunk of prefill would take gigabytes
+_MAX_SAMPLED_ROWS = 256  # and so would those of a full batch's drafts
+
+
+class _Group(NamedTuple):
+    """Sequences that are sampled together."""
+
+    indices: list[int]  # in the batch
+    metadata: list[SamplingMetadata]
+    rows: list[int]  # of the hidden states
 
 
 def sample_and_verify(
     batch: Batch, hidden: Tensor, head: Callable[[Tensor], Tensor], backend: Backend
 ) -> SamplerOutput:
     device_config = backend.device_config
-    seqs, metadata, indices, stop = [], [], list[int](), 0
-    for seq in batch.seqs:
-        stop += len(seq.token_ids)
-        if seq.sampling:
-            positions = seq.sampled_positions
-            seqs.append(seq)
-            metadata.append(sampling_metadata(seq.sampling, positions))
-            indices += range(stop - len(positions), stop)
     prompt_logprobs = _compute_prompt_logprobs(batch.seqs, hidden, head, device_config)
-    if not seqs:
-        return SamplerOutput(batch.id, [[] for _ in batch.seqs], {}, prompt_logprobs)
-    logits = head(hidden[device_config.indices(indices)] if len(indices) < len(hidden) else hidden)
-    sampled = iter(backend.sample(apply_logits_params(logits, seqs, device_config), metadata))
-    all_accepted = [accept(seq.drafts, next(sampled)) if seq.sampling else [] for seq in batch.seqs]
-    logprobs = _compute_logprobs(logits, batch.seqs, all_accepted, device_config)
-    return SamplerOutput(batch.id, all_accepted, logprobs, prompt_logprobs)
+    accepted: list[list[int]] = [[] for _ in batch.seqs]
+    logprobs: dict[int, list[TopLogprobs]] = {}
+    for group in _group_sampled(batch.seqs):
+        seqs = {index: batch.seqs[index] for index in group.indices}
+        is_whole = len(group.rows) == len(hidden)
+        logits = head(hidden if is_whole else hidden[device_config.indices(group.rows)])
+        sampled = backend.sample(
+            apply_logits_params(logits, list(seqs.values()), device_config), group.metadata
+        )
+        for (index, seq), token_ids in zip(seqs.items(), sampled, strict=True):
+            accepted[index] = accept(seq.drafts, token_ids)
+        logprobs |= _compute_logprobs(logits, seqs, accepted, device_config)
+    return SamplerOutput(batch.id, accepted, logprobs, prompt_logprobs)
 
 
 def sampling_metadata(params: SamplingParams, positions: range) -> SamplingMetadata:
@@ -51,19 +59,31 @@ def sampling_metadata(params: SamplingParams, positions: range) -> SamplingMetad
     return SamplingMetadata(positions, params.temperature, *filters, params.seed, params.min_p)
 
 
+def _group_sampled(seqs: Sequence[ScheduledSeq]) -> list[_Group]:
+    groups, stop = list[_Group](), 0
+    for index, seq in enumerate(seqs):
+        stop += len(seq.token_ids)
+        if seq.sampling:
+            positions = seq.sampled_positions
+            if not groups or len(groups[-1].rows) + len(positions) > _MAX_SAMPLED_ROWS:
+                groups.append(_Group([], [], []))
+            groups[-1].indices.append(index)
+            groups[-1].metadata.append(sampling_metadata(seq.sampling, positions))
+            groups[-1].rows.extend(range(stop - len(positions), stop))
+    return groups
+
+
 def _compute_logprobs(
     logits: Tensor,
-    seqs: Sequence[ScheduledSeq],
+    seqs: Mapping[int, ScheduledSeq],
     all_accepted: Sequence[list[int]],
     device_config: DeviceConfig,
 ) -> dict[int, list[TopLogprobs]]:
     """The logprobs of the kept tokens, from the unprocessed logits, where they were asked for."""
     counts, logit_rows, chosen, start = dict[int, int](), list[int](), list[int](), 0
-    for index, (seq, accepted) in enumerate(zip(seqs, all_accepted, strict=True)):
-        if seq.sampling is None:
-            continue
-        if (count := seq.sampling.num_top_logprobs) is not None:
-            counts[index] = count
+    for index, seq in seqs.items():
+        if seq.sampling and (count := seq.sampling.num_top_logprobs) is not None:
+            counts[index], accepted = count, all_accepted[index]
             logit_rows += range(start, start + len(accepted))
             chosen += accepted
         start += seq.num_drafts + 1

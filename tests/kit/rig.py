@@ -28,7 +28,10 @@ from eyrie.models.drafters.dflash import DFlashDrafter
 from eyrie.models.drafters.gemma4_assistant import AssistantDrafter
 from eyrie.models.drafters.mtp import MtpDrafter
 from eyrie.models.kv_cache import AttentionRange
-from tests.kit.tiny import VOCAB_SIZE
+from tests.kit.tiny import BOS, VOCAB_SIZE
+
+# So hot that the shared noise often outweighs the logits, and a random drafter is sometimes right.
+HOT = {"temperature": 2.0, "logit_bias": {str(n): -100 for n in range(BOS, VOCAB_SIZE)}}
 
 
 def message(*parts, role="user"):

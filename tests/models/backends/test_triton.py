@@ -11,6 +11,7 @@ from eyrie.models.attention import Span
 from eyrie.models.backends.select import select_backend
 from eyrie.models.backends.triton.fp8_linear import Fp8Linear
 from eyrie.models.backends.triton.kernels import elementwise, moe
+from eyrie.models.backends.triton.kernels import sampling as sampling_kernels
 from eyrie.models.kv_cache import AttentionRange, HeadShape
 from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
@@ -177,7 +178,8 @@ def test_experts_are_unharmed_by_padding_and_by_unchosen_weights(dtype):
 
 
 @pytest.mark.parametrize("vocab_size", [7, 5000])
-def test_a_seed_draws_the_tokens_that_it_does_on_the_cpu(vocab_size):
+def test_a_seed_draws_the_tokens_that_it_does_on_the_cpu(vocab_size, monkeypatch):
+    monkeypatch.setattr(sampling_kernels, "_MAX_SORTED", 16 * vocab_size)  # so in several parts
     settings = [(0, 1, 0), (1e-40, 0.5, 3), (1, 1, 0), (0.6, 1, 5), (2, 0.7, 0), (0.8, 0.9, 40)]
     settings += [(1, 1e-12, 0), (1, 1, 10**6)]
     seeds = [0, 1, -1, 2**63, 2**64 - 1, 12345, 7, 8]

@@ -19,11 +19,8 @@ from tests.kit import tiny
 from tests.kit.dflash import BLOCK_SIZE, PlainDFlash
 from tests.kit.families import VISION, WRITERS
 from tests.kit.oracle import assert_same, oracle_for
-from tests.kit.rig import Rig, output
+from tests.kit.rig import HOT, Rig, output
 from tests.kit.tiny import TALL, WIDE
-
-# So hot that the shared noise often outweighs the logits, and a random drafter is sometimes right.
-HOT = {"temperature": 2.0, "logit_bias": {str(n): -100 for n in range(tiny.BOS, tiny.VOCAB_SIZE)}}
 
 
 @pytest.fixture(scope="module")

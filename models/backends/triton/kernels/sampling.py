@@ -13,6 +13,7 @@ from eyrie.models.sampling import SamplingMetadata, SamplingTensors, lowest_kept
 _BLOCK = 2048
 # A graph cannot ask whether a batch has filters, and sorting for every draft would cost too much.
 _DRAFT_CANDIDATES = 256
+_MAX_SORTED = 2**24  # logits at a time, each of which takes dozens of bytes while it is sorted
 
 
 def sample(
@@ -22,11 +23,11 @@ def sample(
     rows = [each for each in metadata for _ in each.positions]
     min_logits = None
     if filtered := [row for row, each in enumerate(rows) if each.has_filters]:
-        where = device_config.indices(filtered)
         num_candidates = max(_num_candidates(rows[row], vocab_size) for row in filtered)
-        own = SamplingTensors(*(tensor[where] for tensor in params))
-        lowest = lowest_kept(logits[where], own, num_candidates)
-        min_logits = lowest.new_full((len(rows), 1), -torch.inf).index_copy_(0, where, lowest)
+        min_logits = logits.new_full((len(rows), 1), -torch.inf, dtype=torch.float32)
+        for where in device_config.indices(filtered).split(max(1, _MAX_SORTED // num_candidates)):
+            own = SamplingTensors(*(tensor[where] for tensor in params))
+            min_logits.index_copy_(0, where, lowest_kept(logits[where], own, num_candidates))
     sampled = iter(_choose(logits, None, params, min_logits, 0).tolist())
     return [[next(sampled) for _ in each.positions] for each in metadata]
 
