@@ -56,8 +56,8 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "gemma4": Family(gemma4.describe, gemma4.Gemma4),
-    "gemma4_text": Family(gemma4.describe_text),
+    "gemma4": Family(gemma4.describe, gemma4.Gemma4, gemma4.END_OF_TURN),
+    "gemma4_text": Family(gemma4.describe_text, end_of_turn=gemma4.END_OF_TURN),
     "idefics3": Family(idefics3.describe, idefics3.Idefics3),
     "inkling_mm_model": Family(inkling.describe, inkling.Inkling),
     "inkling_text": Family(inkling.describe_text),

@@ -19,6 +19,7 @@ from eyrie.models.rope import RopeSpec
 from eyrie.models.spec import DecoderSpec, LayerSpec, PerLayerInputSpec, TensorNames
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+END_OF_TURN = "<turn|>"  # `text_config` names only `<eos>`, and a text-only copy inherits that
 _ROPE_TYPES = ("default", "linear", "proportional")
 _EXPERTS_NAME = (r"\.moe\.(experts\.)?", ".experts.")  # as some quantised checkpoints have it
 _BUDGET = "max_soft_tokens"

@@ -50,18 +50,8 @@ def describe(config: Any) -> DecoderSpec:
 
 
 @dataclass(frozen=True)
-class MoeSpec:
-    routed: qwen3.MoeSpec
-    shared: DenseMlpSpec
+class MoeSpec(qwen3.SharedExpertSpec):
     routed_scale: float
-
-    @property
-    def active_size(self) -> int:
-        return self.routed.active_size + self.shared.active_size
-
-    @property
-    def total_size(self) -> int:
-        return self.routed.total_size + self.shared.total_size
 
     def load(self, layer: Weights, hidden_size: int) -> Mlp:
         routed, shared = self.routed.load(layer, hidden_size), self.shared.load(layer, hidden_size)

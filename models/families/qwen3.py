@@ -8,6 +8,7 @@ from torch import Tensor
 
 from eyrie.models.families import llama
 from eyrie.models.kv_cache import AttentionRange
+from eyrie.models.layers.mlp import DenseMlpSpec
 from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
 from eyrie.models.spec import DecoderSpec, Mlp
@@ -74,3 +75,19 @@ class MoeSpec:
             return (outputs * routing_weights.to(hidden.dtype)[..., None]).sum(1)
 
         return forward
+
+
+@dataclass(frozen=True)
+class SharedExpertSpec:
+    """Those experts, and one that every token passes through. A subclass's `load` adds them up."""
+
+    routed: MoeSpec
+    shared: DenseMlpSpec
+
+    @property
+    def active_size(self) -> int:
+        return self.routed.active_size + self.shared.active_size
+
+    @property
+    def total_size(self) -> int:
+        return self.routed.total_size + self.shared.total_size

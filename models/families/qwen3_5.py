@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import llama
 from eyrie.models.families.qwen2_5_vl import QwenVL
-from eyrie.models.families.qwen3 import MoeSpec
+from eyrie.models.families.qwen3 import MoeSpec, SharedExpertSpec
 from eyrie.models.families.qwen3_vl import with_interleaved_mrope
 from eyrie.models.layers.attention import AttentionSpec
 from eyrie.models.layers.delta_net import DeltaNetLayer, DeltaNetSpec
@@ -62,6 +62,8 @@ def _describe(config: Any, mlp: MlpSpec) -> DecoderSpec:
         raise CheckpointError(f"layers of type {min(unknown)!r} are not supported")
     if "full_attention" not in text.layer_types:
         raise CheckpointError("it has no layer of type 'full_attention'")
+    if (gate := getattr(text, "output_gate_type", "silu")) not in ("silu", "swish"):
+        raise CheckpointError(f"output_gate_type {gate!r} is not supported, only 'silu' or 'swish'")
     is_tied = config.tie_word_embeddings or text.tie_word_embeddings
     has_usual_head = getattr(text, "mtp_num_hidden_layers", 1) == 1 and not getattr(
         text, "mtp_use_dedicated_embeddings", False
@@ -86,20 +88,8 @@ def _decoder_of_rotated_parts(text: Any) -> DecoderSpec:
     return with_interleaved_mrope(spec, rope.get("mrope_section", (11, 11, 10)))
 
 
-@dataclass(frozen=True)
-class GatedSharedExpertSpec:
-    """Qwen3's experts, and one that every token passes through, weighted by a gate of its own."""
-
-    routed: MoeSpec
-    shared: DenseMlpSpec
-
-    @property
-    def active_size(self) -> int:
-        return self.routed.active_size + self.shared.active_size
-
-    @property
-    def total_size(self) -> int:
-        return self.routed.total_size + self.shared.total_size
+class GatedSharedExpertSpec(SharedExpertSpec):
+    """The shared expert is weighted by a gate of its own."""
 
     def load(self, layer: Weights, hidden_size: int) -> Mlp:
         routed, shared = (part.load(layer, hidden_size) for part in (self.routed, self.shared))

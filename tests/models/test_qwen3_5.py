@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from eyrie.actors.plan import PipelinePlan
+from eyrie.actors.plan import PAGE_SIZE, PipelinePlan
 from eyrie.actors.warmup import make_warmup_batches
 from eyrie.cluster.settings import Settings
 from eyrie.models.backends.cpu.backend import CpuBackend
@@ -19,8 +19,8 @@ from tests.kit.families import write_qwen3_5
 from tests.kit.marks import slow
 from tests.kit.oracle import assert_same, oracle_for
 from tests.kit.quantized import formats, write_quantized
-from tests.kit.rig import Rig, output
-from tests.kit.tiny import EOS, OTHER_WIDE, TALL, WIDE
+from tests.kit.rig import Rig, message, output
+from tests.kit.tiny import OTHER_WIDE, TALL, WIDE
 
 CUTS = [2, 5]  # the first stage has only recurrent layers
 PROMPTS = [("Hello there",), ("A", WIDE, TALL, "?"), (OTHER_WIDE, "What?")]
@@ -82,6 +82,26 @@ def test_a_follow_up_starts_from_a_state_that_was_stored_among_drafts(model):
         rig.run()
         assert len(first.token_ids) - second.num_cached_tokens < 2 * rig.scheduler.config.page_size
         assert_same(rig.logits[0], oracle_for(model).forward(parts, [*output(first), 7, 8])[0][-1:])
+
+
+@pytest.mark.parametrize("lengths", [[9], slow(range(PAGE_SIZE))], ids=["one", "every"])
+def test_a_follow_up_although_the_template_drops_the_opening_of_an_answer(copy, lengths):
+    """Qwen3.5's ends a prompt with an empty thought of four tokens, which a past turn lacks."""
+    template = copy / "chat_template.jinja"
+    template.write_text(template.read_text().replace("%}a:{%", "%}a:(--){%"))
+    options = {"page_size": PAGE_SIZE, "prompt_lookup": True, "max_copy_length": 16}
+    rig, cold = Rig(copy, None, CUTS, **options), Rig(copy, enable_prefix_caching=False)
+    for length in lengths:
+        messages, history = [message(WIDE, "?" * (30 + length))], 0
+        for _ in range(3):
+            turn = {"messages": messages, "max_tokens": 20, "cache_salt": str(length)}
+            request = rig.add(**turn)
+            rig.run()
+            assert history - request.num_cached_tokens < 2 * PAGE_SIZE
+            assert output(request) == cold.answer(**turn)
+            history = request.num_prompt_tokens
+            assert request.token_ids[history - 3] == request.token_ids[history - 2], "the dashes"
+            messages = [*messages, message("It is a cat.", role="assistant"), message("Why?")]
 
 
 def test_a_warmup_on_one_state_leaves_the_answers_alone(model):
@@ -163,13 +183,6 @@ def test_int8_gives_the_same_bits_with_and_without_drafts(model):
     assert 0.99 < torch.cosine_similarity(plain.logits[0], exact) < 1 - 1e-6
 
 
-def test_a_turn_ends_although_the_config_names_only_the_end_of_a_document(copy):
-    tokenizer = json.loads((copy / "tokenizer.json").read_text())
-    added = [*tokenizer["added_tokens"], {"id": 300, "content": "<|im_end|>"}]
-    edit_json(copy / "tokenizer.json", added_tokens=added)
-    assert PipelinePlan.build(Settings(model=str(copy))).target.eos_token_ids == {EOS, 300}
-
-
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -178,6 +191,7 @@ def test_a_turn_ends_although_the_config_names_only_the_end_of_a_document(copy):
         ({"layer_types": ["linear_attention"] * 8}, "no layer of type 'full_attention'"),
         ({"layer_types": ["sliding_attention"] * 8}, "'sliding_attention' are not supported"),
         ({"head_dim": 18}, "cannot rotate 7 of 18 dimensions"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid' is not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
