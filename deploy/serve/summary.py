@@ -24,6 +24,12 @@ class Summary:
     def remarks(self, settings: Settings) -> list[str]:
         """How the replica computes. Unlike the notices, these warn of nothing."""
         remarks = sorted({f"Backend: {worker.kernels}" for worker in self.workers})
+        if (num_states := self.scheduler_config.num_states) and num_states < settings.max_num_seqs:
+            remarks.append(
+                f"Room for recurrent states limits the requests that run at once to {num_states}; "
+                "to raise it, give the KV cache more memory"
+                + (" or lower --max-model-len" if settings.max_model_len else "")
+            )
         if self.drafter:
             return remarks
         has_lookup = self.scheduler_config.max_drafts > 0

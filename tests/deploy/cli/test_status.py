@@ -101,3 +101,10 @@ def test_the_banner_says_why_there_is_no_drafter(drafter, words):
     summary = Summary(stages, SchedulerConfig(64, 4, 0, 8, 4), 16, None, [])
     text = banner.ready(Settings(model="a/b", drafter=drafter), summary, 1)
     assert re.search(f"No drafter.*{words}", text) and text.count("Backend") == 1
+
+
+@pytest.mark.parametrize(("num_states", "is_limit"), [(0, False), (3, True), (64, False)])
+def test_the_banner_says_if_states_limit_the_requests_that_run(num_states, is_limit):
+    summary = Summary([], SchedulerConfig(64, 4, 0, 64, 4, num_states=num_states), 16, None, [])
+    text = banner.ready(Settings(model="a/b"), summary, 1)
+    assert (f"run at once to {num_states}" in text) == is_limit
