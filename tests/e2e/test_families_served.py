@@ -1,19 +1,22 @@
 """Every family through `eyrie serve` and HTTP, with stages, chunks, caches and a drafter."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
 import pytest
 import torch
 
+from eyrie.actors.plan import PipelinePlan
+from eyrie.cluster.settings import Settings
 from tests.kit import tiny
 from tests.kit.dflash import PlainDFlash
 from tests.kit.eagle import PlainEagle
 from tests.kit.families import VISION, WRITERS
 from tests.kit.gemma4 import write_assistant
 from tests.kit.oracle import assert_same, oracle_for
-from tests.kit.rig import message
+from tests.kit.rig import HOT, Rig, message
 from tests.kit.server import KEY, Server
 from tests.kit.tiny import TALL, WIDE
 
@@ -21,6 +24,18 @@ pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 EAGLES = {"llama": "llama", "llama4": "llama4_text", "mistral3": "mistral"}
 EAGLES |= {"mistral3_latent": "mistral4"}
+
+
+def assert_top_logprobs(tokens, logits):
+    logprobs = torch.tensor([[top.logprob for top in each.top_logprobs] for each in tokens])
+    assert_same(logprobs, logits.log_softmax(-1).topk(20).values[: len(tokens)])
+
+
+def assert_streamed(oracle, parts, answer, choices):
+    text = "".join(choice.delta.content or "" for choice in choices)
+    assert text == oracle.processor.decode(answer, skip_special_tokens=True)
+    tokens = [token for choice in choices if choice.logprobs for token in choice.logprobs.content]
+    assert_top_logprobs(tokens, oracle.forward(parts, answer[:-1])[0][-len(answer) :])
 
 
 def assert_serves(folder, name, model, parts, *arguments):
@@ -41,9 +56,7 @@ def assert_serves(folder, name, model, parts, *arguments):
                 top_logprobs=20,
             )
             assert reply.choices[0].message.content == expected
-            tokens = reply.choices[0].logprobs.content
-            logprobs = torch.tensor([[top.logprob for top in each.top_logprobs] for each in tokens])
-            assert_same(logprobs, logits.log_softmax(-1).topk(20).values[: len(tokens)])
+            assert_top_logprobs(reply.choices[0].logprobs.content, logits)
         metrics = server.metrics()
         assert metrics["prefix_cache_hits_total"] > 0
         assert metrics["spec_decode_num_drafts_total"] > 0
@@ -74,26 +87,68 @@ def test_a_target_drafts_with_its_own_mtp_by_default(model_of, tmp_path, family)
     assert "takes no image embeddings" not in log
 
 
-def test_recurrent_states_are_rebuilt_after_a_stage_is_killed(model_of, tmp_path):
-    model, parts, length = model_of("qwen3_5"), ("A", WIDE, TALL, "?"), 200
-    oracle = oracle_for(model)
-    expected = oracle.processor.decode(oracle.greedy(parts, length)[0], skip_special_tokens=True)
-    with Server(tmp_path, str(model), "--stage-layers", "2,3,3") as server:
-        server.wait_until_ready()
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
-        stage = psutil.Process(next(w["pid"] for w in server.workers() if w["name"] == "stage-0"))
+def least_cache_bytes(model, drafter, num_tokens):
+    """Enough for one request of this length, so that several must preempt each other."""
+    plan = PipelinePlan.validate(Settings(model=str(model), drafter=drafter))
+    page_bytes = plan.scheduler_config.pages_needed(num_tokens) * plan.page_bytes(plan.addresses)
+    return page_bytes * (2 if plan.state_bytes(plan.addresses) else 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [("qwen3_5", "mtp"), ("qwen3_5", "dflash"), ("gemma4", "assistant"), ("gemma4", "dflash")],
+)
+def test_a_prefix_hit_a_preemption_and_a_killed_stage_change_nothing(
+    model_of, tmp_path, family, kind
+):
+    """Greedy text repeats, so it gets long copies. Hot text gets the drafter's own drafts."""
+    model, parts, length = model_of(family), ("A", WIDE, "?"), 120
+    oracle, undrafted, drafter = oracle_for(model), Rig(model), None
+    if kind == "dflash":
+        drafter = str(PlainDFlash().write_zlab(tmp_path / kind))
+    elif kind == "assistant":
+        drafter = str(write_assistant(tmp_path / kind, model, has_clusters=False))
+    greedy = {"temperature": 0}, oracle.greedy(parts, length)[0]
+    sampled = [
+        (options, undrafted.answer(*parts, max_tokens=length, **options))
+        for options in (HOT | {"seed": seed} for seed in range(7))
+    ]
+    num_bytes = least_cache_bytes(model, drafter, oracle.inputs(*parts).input_ids.numel() + 160)
+    arguments = ["--pipeline-parallel-size", "3", "--kv-cache-memory-bytes", str(num_bytes)]
+    arguments += ["--drafter", drafter] if drafter else []
+
+    def begin(options, answer):
+        """Waits for the first token. The result reads the rest, and checks it all."""
         chunks = client.chat.completions.create(
             model=str(model),
             messages=[message(*parts)],
-            temperature=0,
             max_tokens=length,
+            logprobs=True,
+            top_logprobs=20,
             stream=True,
+            **options,
         )
-        pieces = (chunk.choices[0].delta.content or "" for chunk in chunks)
-        first = next(filter(None, pieces))
+        choices = (chunk.choices[0] for chunk in chunks)
+        first = next(choice for choice in choices if choice.logprobs)
+        return lambda: assert_streamed(oracle, parts, answer, [first, *choices])
+
+    with Server(tmp_path, str(model), *arguments) as server, ThreadPoolExecutor(8) as pool:
+        server.wait_until_ready()
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
+        for check in pool.map(begin, *zip(*sampled, strict=True)):
+            check()
+        metrics = server.metrics()
+        assert metrics["prefix_cache_hits_total"] > 0 and metrics["num_preemptions_total"] > 0
+        accepted = metrics["spec_decode_num_accepted_tokens_total"]
+        assert 0 < accepted < metrics["spec_decode_num_draft_tokens_total"]
+        begin(*greedy)()
+
+        stage = psutil.Process(next(w["pid"] for w in server.workers() if w["name"] == "stage-1"))
+        checks = list(pool.map(begin, *zip(sampled[0], greedy, strict=True)))
         stage.kill()
-        assert first + "".join(pieces) == expected
-        assert server.replicas()[0]["epoch"] == 1, "the answer needed the new stage"
+        for check in checks:
+            check()
+        assert server.replicas()[0]["epoch"] == 1, "the answers needed the new stage"
 
 
 def test_gemma4_with_its_assistant(model_of, tmp_path):
