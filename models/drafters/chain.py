@@ -86,6 +86,10 @@ class EagleDrafter:
         self._fused = self._fuse()
         self.draft_chain = self._fused.chain if self._fused else self._draft_one_by_one
 
+    def close(self) -> None:
+        """Let its memory be freed at once. Its runners refer back to it, which makes a cycle."""
+        del self._kv, self._fused, self._extend, self._draft, self.draft_chain
+
     def propose(self, block: DraftBlock) -> list[list[int]]:
         attended, hidden = self.extend(
             block.spans, block.aux_hidden_states, block.next_token_ids, block.images

@@ -40,7 +40,9 @@ class LearningDrafter:
     ) -> None:
         """`order` picks the drafter's auxiliary layers from a block's, and then the last layer."""
         self._spec, self._backend, self._device_config = spec, backend, backend.device_config
-        self._embeddings, self._order = embeddings, order
+        # Moved now, so that the cache is sized around it and no swap makes another copy.
+        self._embeddings = embeddings.to(self._device_config.device)
+        self._order = order
         self._range = spec.decoder.caches[0].attention_range
         self._page_size = page_size
         self.drafter = self._newest = drafter
@@ -63,6 +65,8 @@ class LearningDrafter:
 
     def propose(self, block: DraftBlock) -> list[list[int]]:
         if (newest := self._newest) and newest is not self.drafter:
+            if self.drafter:
+                self.drafter.close()  # there is room for only one KV cache
             self.drafter = newest
             newest.resize_kv(len(self._is_stale))
             self._is_stale[:] = True

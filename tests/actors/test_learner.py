@@ -1,6 +1,8 @@
 """A drafter that learns while it serves, with the real scheduler and workers and no Ray."""
 
 import errno
+import gc
+import weakref
 from dataclasses import replace
 from itertools import count
 
@@ -132,6 +134,18 @@ def test_a_seed_gives_one_text_before_during_and_after_a_swap(model, learnt, tmp
     after, _ = drafts_of(server.rig, SYSTEM, **options)
     assert output(before) == output(during) == output(after)
     assert server.rig.stats.accepted_tokens > 0
+
+
+def test_a_swap_frees_the_old_drafter_without_the_garbage_collector(model, learnt):
+    server = LearningServer(model, learnt[1])
+    old = weakref.ref(server.drafter.drafter)
+    gc.disable()
+    try:
+        server.drafter.swap(learnt[0].learner.served_tensors())
+        drafts_of(server.rig, SYSTEM)
+        assert old() is None
+    finally:
+        gc.enable()
 
 
 def test_a_worse_candidate_is_turned_down(model, learnt):
