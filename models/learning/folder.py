@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -21,6 +21,7 @@ from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.training.atomic import replacing
 
 _CONFIG, _WEIGHTS, _ORIGINAL = "config.json", "model.safetensors", "original"
+_OTHER_MODELS = "params.json", "*.safetensors", "pytorch_model*.bin"  # our files would hide them
 _VERSION = "eyrie_promotions"  # in the weights' metadata
 
 
@@ -37,7 +38,10 @@ class DrafterFolder:
             checkpoint = Checkpoint.find(str(self.path))
             if has_weights and speculators.recognises(checkpoint.read_config()):
                 return checkpoint
-        elif not has_weights or self.read_version() is not None:  # the first write was cut off
+        elif has_weights:
+            if self.read_version() is not None:  # the first write was cut off
+                return None
+        elif not any(any(self.path.glob(pattern)) for pattern in _OTHER_MODELS):
             return None
         raise CheckpointError(
             f"--learn-drafter {self.path} holds something other than a drafter in the speculators "
@@ -59,8 +63,11 @@ class DrafterFolder:
 
     def read_version(self) -> int | None:
         """The number of promotions so far, or None if the weights were not learnt here."""
-        with safe_open(self.path / _WEIGHTS, "pt") as file:
-            version = (file.metadata() or {}).get(_VERSION)
+        try:
+            with safe_open(self.path / _WEIGHTS, "pt") as file:
+                version = (file.metadata() or {}).get(_VERSION)
+        except SafetensorError:
+            return None
         return None if version is None else int(version)
 
     def write(self, config: bytes, tensors: Mapping[str, Tensor], version: int) -> None:

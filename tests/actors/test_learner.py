@@ -213,6 +213,13 @@ def test_two_servers_cannot_learn_in_one_folder(model, tmp_path):
         plan_for(model, tmp_path).folder.lock()
 
 
+@pytest.mark.parametrize("name", ["params.json", "consolidated.safetensors", "model.safetensors"])
+def test_a_folder_with_other_weights_and_no_config_is_refused(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(CheckpointError, match="holds something other than a drafter"):
+        folder_module.DrafterFolder(tmp_path).find()
+
+
 def example_of(*token_ids):
     return Example(torch.tensor(token_ids), 0, torch.zeros(len(token_ids), 25))
 
