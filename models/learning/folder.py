@@ -60,6 +60,11 @@ class DrafterFolder:
             ) from None
         except OSError as error:
             raise CheckpointError(f"--learn-drafter {self.path}: {error.strerror}") from None
+        if not os.access(self.path, os.W_OK):
+            raise CheckpointError(
+                f"--learn-drafter {self.path} is read-only; give a folder that can be written, "
+                "and pass a drafter as --drafter"
+            )
 
     def read_version(self) -> int | None:
         """The number of promotions so far, or None if the weights were not learnt here."""

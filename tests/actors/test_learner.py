@@ -220,6 +220,12 @@ def test_a_folder_with_other_weights_and_no_config_is_refused(tmp_path, name):
         folder_module.DrafterFolder(tmp_path).find()
 
 
+def test_a_read_only_folder_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_module.os, "access", lambda path, mode: False)  # root ignores modes
+    with pytest.raises(CheckpointError, match="is read-only"):
+        folder_module.DrafterFolder(tmp_path).lock()
+
+
 def example_of(*token_ids):
     return Example(torch.tensor(token_ids), 0, torch.zeros(len(token_ids), 25))
 
