@@ -4,6 +4,7 @@ Its config never changes, so replacing the one file of weights replaces the whol
 """
 
 import fcntl
+import filecmp
 import os
 import shutil
 from collections.abc import Mapping
@@ -89,7 +90,11 @@ class DrafterFolder:
     def _keep_original(self) -> None:
         """A drafter that was trained in another way may have taken days, so it is never lost."""
         names = chain([_ORIGINAL], (f"{_ORIGINAL}-{number}" for number in count(2)))
-        kept = next(self.path / n for n in names if not (self.path / n / _WEIGHTS).exists())
+        for kept in (self.path / name for name in names):
+            if not (kept / _WEIGHTS).exists():
+                break
+            if filecmp.cmp(kept / _WEIGHTS, self.path / _WEIGHTS, shallow=False):
+                return  # an earlier write got this far
         kept.mkdir(exist_ok=True)
         for name in _CONFIG, _WEIGHTS:
             with replacing(kept / name) as file:

@@ -226,6 +226,18 @@ def test_a_read_only_folder_is_refused(tmp_path, monkeypatch):
         folder_module.DrafterFolder(tmp_path).lock()
 
 
+def test_writes_that_fail_keep_one_copy_of_the_original(tmp_path, monkeypatch):
+    def fill_disk(tensors, path, metadata):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    tiny.write_drafter(tmp_path)
+    monkeypatch.setattr(folder_module, "save_file", fill_disk)
+    for version in 1, 2:
+        with pytest.raises(OSError, match="disk full"):
+            folder_module.DrafterFolder(tmp_path).write(b"", {}, version)
+    assert [path.name for path in tmp_path.glob("original*")] == ["original"]
+
+
 def example_of(*token_ids):
     return Example(torch.tensor(token_ids), 0, torch.zeros(len(token_ids), 25))
 
