@@ -81,8 +81,10 @@ class DrafterFolder:
         is_new = not (self.path / _CONFIG).exists()
         if not is_new and self.read_version() is None:
             self._keep_original()
+        # A worker may read the header before a promotion and the tensors after it. A version of
+        # fixed width keeps them at their offsets.
         with replacing(self.path / _WEIGHTS) as file:
-            save_file(dict(tensors), file, {"format": "pt", _VERSION: str(version)})
+            save_file(dict(tensors), file, {"format": "pt", _VERSION: f"{version:010}"})
         if is_new:
             with replacing(self.path / _CONFIG) as file:
                 file.write_bytes(config)

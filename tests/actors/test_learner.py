@@ -238,6 +238,15 @@ def test_writes_that_fail_keep_one_copy_of_the_original(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.glob("original*")] == ["original"]
 
 
+def test_the_tensors_keep_their_offsets_in_every_version(tmp_path):
+    folder, sizes = folder_module.DrafterFolder(tmp_path), set()
+    for version in 0, 10**9:
+        folder.write(b"{}", {"weight": torch.ones(4)}, version)
+        assert folder.read_version() == version
+        sizes.add((tmp_path / "model.safetensors").stat().st_size)
+    assert len(sizes) == 1
+
+
 def example_of(*token_ids):
     return Example(torch.tensor(token_ids), 0, torch.zeros(len(token_ids), 25))
 
