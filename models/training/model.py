@@ -36,7 +36,7 @@ class DraftModel:
             target_weights, names.final_norm, spec.hidden_size, spec.norm_eps
         )
         self._target_head = device_config.put(
-            target_weights[f"{names.head}.weight"][init.vocabulary].float() * spec.logit_scale
+            target.read_head(init.vocabulary).float() * spec.logit_scale
         )
         self._logit_cap = spec.logit_cap
         self._vocabulary = device_config.indices(init.vocabulary)

@@ -1,3 +1,4 @@
+import re
 import resource
 from types import SimpleNamespace
 
@@ -6,6 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from eyrie.models.device import DeviceConfig
+from eyrie.models.loading.checkpoint import Checkpoint
+from eyrie.models.target import Target
 from eyrie.models.training.atomic import replacing
 from eyrie.models.training.attention import UnrolledAttention
 from eyrie.models.training.features import Example
@@ -16,6 +19,7 @@ from eyrie.models.training.recipe import Recipe
 from eyrie.models.training.trainer import Trainer
 from tests.kit import tiny
 from tests.kit.oracle import assert_same
+from tests.kit.quantized import FORMATS, write_quantized
 from tests.kit.rig import Rig, make_plan
 
 
@@ -100,3 +104,14 @@ def test_updates_grow_with_the_data_but_a_resumed_run_keeps_its_own(text_model, 
     saved = {"tokens_per_update": 1024, "num_updates": 7, "num_tokens": 7300, "share": 0.1}
     trainer.restore(trainer.state() | {"progress": saved})
     assert (trainer.progress.tokens_per_update, trainer.progress.num_updates) == (1024, 7)
+
+
+def test_labels_come_from_a_quantised_heads_weights_and_not_its_codes(tmp_path):
+    tiny.write_llama(source := tmp_path / "source")
+    heads = []
+    for folder in write_quantized(source, tmp_path, FORMATS["fp8 by tensor"], re.compile("embed")):
+        target = Target.read(Checkpoint.find(str(folder)))
+        init = DraftInit.from_scratch(target, Recipe(), torch.arange(16))
+        on_cpu = DeviceConfig(torch.device("cpu"), torch.float32)
+        heads.append(DraftModel(target, init, on_cpu, seed=0)._target_head)
+    assert torch.allclose(*heads, rtol=0.01)
