@@ -18,9 +18,6 @@ from eyrie.cluster.settings import NO_DRAFTER, Settings, TransportChoice
 from eyrie.cluster.topology import DRAFTER, ENCODER, Address, balance_stages, split_layers
 from eyrie.cluster.watchdog import TimeBudget
 from eyrie.models.device import DeviceConfig
-from eyrie.models.drafters.gemma4_assistant import (
-    AssistantPlan,
-)
 from eyrie.models.drafters.interface import DrafterPlan
 from eyrie.models.errors import CheckpointError
 from eyrie.models.footprint import Footprint
@@ -185,11 +182,6 @@ class PipelinePlan:
         stages = [Address("stage", rank) for rank in range(len(self.stages))]
         encoders = [Address("encoder", rank) for rank in ranks]
         return encoders + stages + ([DRAFTER] if self.drafter else [])
-
-    @property
-    def drafter_reads_every_token(self) -> bool:
-        """An assistant reads the target's last hidden states only where a token is sampled."""
-        return self.drafter is not None and not isinstance(self.drafter, AssistantPlan)
 
     def cores_of(self, address: Address) -> frozenset[int] | None:
         """The drafter shares the last stage's cores. Encoders are not pinned."""

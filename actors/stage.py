@@ -36,7 +36,7 @@ class StageWorker:
         )
         self._vision = plan.vision_model()
         self._drafter = plan.drafter
-        self._needs_every_token = plan.drafter_reads_every_token
+        self._needs_every_token = plan.drafter is not None and plan.drafter.reads_every_token
         self._backend, self._device_config = backend, backend.device_config
         self._cache_groups = range(len(plan.kv_layout.group_ranges))
         self._has_states = any(spec.caches[layer].state for layer in self.layers)

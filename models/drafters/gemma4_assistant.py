@@ -73,6 +73,7 @@ class AssistantPlan:
     quantization: QuantizationConfig | None
     attention_range = AttentionRange()
     lookahead, min_draft_slots = 1, 0
+    reads_every_token = False
     num_speculative_tokens, max_draft_length = 4, 7
 
     @classmethod

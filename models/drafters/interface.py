@@ -55,6 +55,10 @@ class DrafterPlan(Protocol):
         """The target's layers to read, ascending. Id k means the hidden states after k layers."""
 
     @property
+    def reads_every_token(self) -> bool:
+        """If not, it reads the target's hidden states only where a token is sampled."""
+
+    @property
     def kv_size_per_token(self) -> int:
         """The number of elements that the drafter caches for each token."""
 

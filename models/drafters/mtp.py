@@ -60,6 +60,7 @@ class MtpPlan:
     spec: MtpSpec
     name = "mtp"
     min_draft_slots = 0
+    reads_every_token = True
 
     @property
     def decoder(self) -> DecoderSpec:

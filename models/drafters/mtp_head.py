@@ -28,6 +28,7 @@ class MtpHeadPlan:
     spec: MtpHeadSpec
     name = "mtp"
     lookahead, min_draft_slots = 1, 0
+    reads_every_token = True
     num_speculative_tokens, max_draft_length = 3, MAX_ADAPTIVE_DRAFTS
 
     @property

@@ -48,6 +48,7 @@ class CheckpointPlan:
     target: Target
     drafter_config: DrafterConfig
     lookahead = 1
+    reads_every_token = True
 
     @classmethod
     def read(

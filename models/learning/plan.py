@@ -29,6 +29,7 @@ class LearningPlan:
     start: CheckpointPlan | None  # None if it learns from nothing
     spec: Eagle3Spec
     lookahead, min_draft_slots = 1, 0
+    reads_every_token = True
     num_speculative_tokens = 3
     max_draft_length = MAX_ADAPTIVE_DRAFTS
 

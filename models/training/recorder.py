@@ -20,6 +20,7 @@ class Recorder:
     name = "recorder"
     num_speculative_tokens = max_draft_length = min_draft_slots = 0
     lookahead = 1
+    reads_every_token = True
     attention_range = AttentionRange()
 
     def __init__(self, aux_layer_ids: Sequence[int], target: DecoderSpec) -> None:

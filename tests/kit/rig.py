@@ -224,6 +224,7 @@ class Scripted:
     name = "scripted"
     aux_layer_ids = (2, 4, 5)
     kv_size_per_token, lookahead, min_draft_slots = 0, 1, 0
+    reads_every_token = True
     attention_range = AttentionRange(window=1)
 
     def load(self, backend, num_pages, page_size):
