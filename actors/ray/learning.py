@@ -7,6 +7,7 @@ Nothing on a request's path waits for it.
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _FEED_S = 2.0  # between transfers of examples. Each Ray call takes time from the model's cores.
 _IDLE_POLL_S = 0.05
+_START_S = 60.0  # the longest that a replica's start waits for the learner
 _RESTART_S, _MAX_RESTART_S = 5.0, 600.0
 _ACTOR_CLASS = cast(Any, ray.remote)(EyrieLearner)
 
@@ -50,7 +52,9 @@ class LearningLoop:
     async def start(self) -> None:
         """A folder that cannot be used fails the start. Later faults only pause the learning."""
         try:
-            await self._connect()
+            # On a busy node, a learner that other replicas use may not answer for many minutes.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._connect(), _START_S)
         except ray.exceptions.RayError as error:
             raise StartupError(_describe(error)) from None
         self._task = asyncio.create_task(self._supervise())
@@ -86,8 +90,7 @@ class LearningLoop:
             await asyncio.sleep(delay_s)
             started = time.monotonic()
             try:
-                if delay_s:
-                    await self._connect()
+                await self._connect()
                 await self._learn()
             except Exception as error:
                 self._report(replace(self._status, has_work=False, error=_describe(error)))
