@@ -13,6 +13,7 @@ from torch import Tensor
 from eyrie.actors.acceptance import NUM_DRAFTS, Acceptance
 from eyrie.cluster.learning import LearnerStatus, Promotion
 from eyrie.models.device import DeviceConfig
+from eyrie.models.errors import CheckpointError
 from eyrie.models.learning.buffer import ReplayBuffer
 from eyrie.models.learning.online import OnlineTrainer
 from eyrie.models.learning.plan import LearningPlan
@@ -117,7 +118,7 @@ class Learner:
                 served.checkpoint_config(), served.checkpoint_tensors(), self._version
             )
             self._write_error = None
-        except OSError as error:
+        except (OSError, CheckpointError) as error:
             self._write_error = str(error)
 
 

@@ -1,6 +1,6 @@
 """The folder in which a learning drafter is kept, in the speculators format.
 
-Its config never changes, so replacing the one file of weights replaces the whole drafter at once.
+Its shape never changes, so replacing the one file of weights replaces the whole drafter at once.
 """
 
 import fcntl
@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eyrie.models.drafters.formats import speculators
+from eyrie.models.drafters.plan import verifier_of
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.training.atomic import replacing
@@ -29,6 +30,7 @@ _VERSION = "eyrie_promotions"  # in the weights' metadata
 @dataclass(frozen=True)
 class DrafterFolder:
     path: Path
+    target_name: str
 
     def find(self) -> Checkpoint | None:
         """The drafter that is there. Files that learning would overwrite wrongly are refused."""
@@ -78,19 +80,21 @@ class DrafterFolder:
 
     def write(self, config: bytes, tensors: Mapping[str, Tensor], version: int) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        is_new = not (self.path / _CONFIG).exists()
-        if not is_new and self.read_version() is None:
+        stored = self.find()
+        is_own = stored and verifier_of(stored) == self.target_name
+        is_own = is_own and self.read_version() is not None
+        if stored and not is_own:
             self._keep_original()
         # A worker may read the header before a promotion and the tensors after it. A version of
         # fixed width keeps them at their offsets.
         with replacing(self.path / _WEIGHTS) as file:
             save_file(dict(tensors), file, {"format": "pt", _VERSION: f"{version:010}"})
-        if is_new:
+        if not is_own:
             with replacing(self.path / _CONFIG) as file:
                 file.write_bytes(config)
 
     def _keep_original(self) -> None:
-        """A drafter that was trained in another way may have taken days, so it is never lost."""
+        """A drafter from another training, or for another model, may have taken days to make."""
         names = chain([_ORIGINAL], (f"{_ORIGINAL}-{number}" for number in count(2)))
         for kept in (self.path / name for name in names):
             if not (kept / _WEIGHTS).exists():

@@ -36,7 +36,7 @@ class LearningPlan:
     @classmethod
     def read(cls, path: Path, target: Target, default: DrafterPlan | None) -> Self:
         """It starts from the drafter in the folder, or else from `default`."""
-        folder = DrafterFolder(path)
+        folder = DrafterFolder(path, target.checkpoint.name)
         stored = folder.find()
         start = CheckpointPlan.read(stored, target) if stored else default
         try:

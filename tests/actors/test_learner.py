@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import shutil
 import weakref
 from dataclasses import replace
 from itertools import count
@@ -200,6 +201,20 @@ def test_a_drafter_from_elsewhere_is_kept_when_it_is_replaced(model, tmp_path):
         server.learn()
     assert (tmp_path / "original" / "model.safetensors").read_bytes() == original
     assert (tmp_path / "model.safetensors").read_bytes() != original
+
+
+def test_so_is_one_that_was_learnt_for_another_model(model, learnt, tmp_path):
+    folder, twin = (
+        shutil.copytree(learnt[1], tmp_path / "d"),
+        shutil.copytree(model, tmp_path / "m"),
+    )
+    server = LearningServer(twin, folder)
+    for _ in range(2):
+        server.learner._store()
+    for name in "config.json", "model.safetensors":
+        assert (folder / "original" / name).read_bytes() == (learnt[1] / name).read_bytes()
+    assert str(twin) in (folder / "config.json").read_text()
+    assert not (folder / "original-2").exists()
 
 
 def test_a_folder_with_another_model_is_refused(model):
