@@ -67,7 +67,7 @@ def compare(
 
 
 def repeat_passage(server: Server, number: int) -> dict[str, float]:
-    question = f"{PASSAGE}\n\nRepeat the text above word for word."
+    question = f"Repeat this text word for word.\n\n{PASSAGE}"
     reply = server.ask(question, max_tokens=300, cache_salt=str(number))
     copied = SequenceMatcher(None, PASSAGE.split(), reply.text.split()).ratio()
     assert copied > 0.8, f"the model did not repeat the passage: {reply.text}"

@@ -232,13 +232,13 @@ def test_two_servers_cannot_learn_in_one_folder(model, tmp_path):
 def test_a_folder_with_other_weights_and_no_config_is_refused(tmp_path, name):
     (tmp_path / name).write_text("{}")
     with pytest.raises(CheckpointError, match="holds something other than a drafter"):
-        folder_module.DrafterFolder(tmp_path).find()
+        folder_module.DrafterFolder(tmp_path, "a/b").find()
 
 
 def test_a_read_only_folder_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(folder_module.os, "access", lambda path, mode: False)  # root ignores modes
     with pytest.raises(CheckpointError, match="is read-only"):
-        folder_module.DrafterFolder(tmp_path).lock()
+        folder_module.DrafterFolder(tmp_path, "a/b").lock()
 
 
 def test_writes_that_fail_keep_one_copy_of_the_original(tmp_path, monkeypatch):
@@ -249,14 +249,15 @@ def test_writes_that_fail_keep_one_copy_of_the_original(tmp_path, monkeypatch):
     monkeypatch.setattr(folder_module, "save_file", fill_disk)
     for version in 1, 2:
         with pytest.raises(OSError, match="disk full"):
-            folder_module.DrafterFolder(tmp_path).write(b"", {}, version)
+            folder_module.DrafterFolder(tmp_path, "a/b").write(b"", {}, version)
     assert [path.name for path in tmp_path.glob("original*")] == ["original"]
 
 
 def test_the_tensors_keep_their_offsets_in_every_version(tmp_path):
-    folder, sizes = folder_module.DrafterFolder(tmp_path), set()
+    folder, sizes = folder_module.DrafterFolder(tmp_path, "a/b"), set()
+    config = (tiny.write_drafter(tmp_path / "any") / "config.json").read_bytes()
     for version in 0, 10**9:
-        folder.write(b"{}", {"weight": torch.ones(4)}, version)
+        folder.write(config, {"weight": torch.ones(4)}, version)
         assert folder.read_version() == version
         sizes.add((tmp_path / "model.safetensors").stat().st_size)
     assert len(sizes) == 1
