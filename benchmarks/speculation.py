@@ -1,10 +1,12 @@
 """What speculation gains at its best, and what it and learning cost at their worst.
 
-    python benchmarks/speculation.py [copy] [weak] [learner]
+    python benchmarks/speculation.py [copy] [weak] [bursts] [full]
 
 copy     One stream repeats a passage of 300 tokens, with prompt lookup and without.
 weak     A drafter whose weights are shuffled, against none, while another program uses a core.
-learner  Eight streams without a pause, on a server that learns and on one that does not.
+bursts   Eight streams, on a server that learns and on one that does not. They pause between turns,
+         so the learner begins an update, which goes on while they run.
+full     The same, but two more streams never let a server be idle.
 
 The two servers take turns, and each figure is the median of their ratios.
 """
@@ -16,16 +18,18 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from difflib import SequenceMatcher
 from itertools import islice
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from threading import Event
 
 import torch
 import traffic
 from client import Server
-from prompts import MODEL
+from prompts import CHATS, MODEL
 from safetensors.torch import load_file, save_file
 from servers import PLAIN, run_eyrie, take_turns
 
@@ -50,7 +54,11 @@ Measure = Callable[[Server, int], dict[str, float]]
 
 
 def compare(
-    flags: Sequence[str], baseline: Sequence[str], measure: Measure, num_rounds: int
+    flags: Sequence[str],
+    baseline: Sequence[str],
+    measure: Measure,
+    num_rounds: int,
+    num_endless: int = 0,
 ) -> dict[str, float]:
     """Each figure of the first server, over the second's."""
     with run_eyrie(*flags) as ours, run_eyrie(*baseline) as theirs:
@@ -61,9 +69,28 @@ def compare(
                 figures[server].append(measure(server, number))
                 yield
 
-        take_turns({server: rounds(server) for server in figures})
+        with endless_streams([*figures] * num_endless):
+            take_turns({server: rounds(server) for server in figures})
     pairs = list(zip(*figures.values(), strict=True))[num_rounds // 4 :]  # after warming up
     return {name: round(median(a[name] / b[name] for a, b in pairs), 2) for name in pairs[0][0]}
+
+
+@contextmanager
+def endless_streams(servers: Sequence[Server]) -> Iterator[None]:
+    has_ended = Event()
+
+    def ask_for_ever(server: Server, seed: int) -> None:
+        while not has_ended.is_set():
+            server.ask(CHATS[seed], max_tokens=200 + 37 * seed, ignore_eos=True)
+
+    with ThreadPoolExecutor(len(servers) or 1) as threads:
+        asking = [threads.submit(ask_for_ever, each, n // 2) for n, each in enumerate(servers)]
+        try:
+            yield
+        finally:
+            has_ended.set()
+    for stream in asking:
+        stream.result()
 
 
 def repeat_passage(server: Server, number: int) -> dict[str, float]:
@@ -115,13 +142,17 @@ def weak(folder: Path) -> dict[str, float]:
             other_work.kill()
 
 
-def learner(folder: Path) -> dict[str, float]:
-    """The learner is paused with its server, so it has no idle time, and promotes nothing."""
-    return compare([MODEL, "--learn-drafter", str(folder)], [MODEL], streams(8, 24), 8)
+def bursts(folder: Path, num_endless: int = 0) -> dict[str, float]:
+    flags = [MODEL, "--learn-drafter", str(folder)]
+    return compare(flags, [MODEL], streams(8, 24), 8, num_endless)
+
+
+def full(folder: Path) -> dict[str, float]:
+    return bursts(folder, num_endless=2)
 
 
 def main() -> None:
-    for run in copy, weak, learner:
+    for run in copy, weak, bursts, full:
         if run.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with TemporaryDirectory() as folder:
                 print(json.dumps({run.__name__: run(Path(folder))}), flush=True)
