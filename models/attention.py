@@ -110,6 +110,11 @@ class AttentionMetadata(Protocol):
         """Store the new keys and values, and attend. Returns [tokens, heads * value_dim]."""
 
 
+def list_slots(spans: Sequence[Span], page_size: int) -> np.ndarray:
+    """[tokens]: each token's own slot."""
+    return np.concatenate([s.slots(np.arange(s.start, s.end), page_size) for s in spans])
+
+
 def list_conv_slots(kv: PagedKV, spans: Sequence[Span]) -> np.ndarray:
     """[tokens, kernel size]: each token's own slot, and then those of the tokens before it."""
     rows = []

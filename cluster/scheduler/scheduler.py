@@ -341,10 +341,10 @@ class Scheduler:
                 request.drafts = batch.proposals[index] if batch.proposals else []
                 request.num_proposals = seq.num_proposals
                 if self.config.prompt_lookup and not request.is_finished:
-                    request.drafts = self._copy(request, len(batch.seqs)) or request.drafts
+                    request.drafts = self._ngram_drafts(request, len(batch.seqs)) or request.drafts
             batch.num_computed.append(num_known - self.config.lookahead)
 
-    def _copy(self, request: Request, num_requests: int) -> list[int]:
+    def _ngram_drafts(self, request: Request, num_requests: int) -> list[int]:
         """Prompt lookup's drafts. They are at least as many as the drafter's that they replace."""
         proposer, controller = request.ngram_proposer, self._copy_length_controller
         if proposer.match:

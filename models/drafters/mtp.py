@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eyrie.models.attention import AttentionMetadata, CacheAccess, ForwardContext, Span
+from eyrie.models.attention import AttentionMetadata, CacheAccess, ForwardContext, Span, list_slots
 from eyrie.models.backends.interface import Backend
 from eyrie.models.drafters.interface import DraftBlock, DrafterPlan
 from eyrie.models.drafters.mtp_head import MtpHeadPlan
@@ -177,5 +177,4 @@ class MtpDrafter(SupportsMultiModalEmbeddings):
         return [by_span[i][:count] for i, count in enumerate(block.num_proposals)]
 
     def _slots(self, spans: Sequence[Span]) -> Tensor:
-        slots = [span.slots(np.arange(span.start, span.end), self._page_size) for span in spans]
-        return self._device_config.indices(np.concatenate(slots))
+        return self._device_config.indices(list_slots(spans, self._page_size))

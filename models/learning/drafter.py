@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eyrie.models.attention import Span
+from eyrie.models.attention import Span, list_slots
 from eyrie.models.backends.interface import Backend
 from eyrie.models.drafters.chain import EagleDrafter
 from eyrie.models.drafters.eagle3 import Eagle3Spec
@@ -79,7 +79,7 @@ class LearningDrafter:
         if self.drafter is None:
             return [[] for _ in block.spans]
         for span in block.spans:
-            self._refresh(self.drafter, span, block)
+            self._refresh(self.drafter, span)
         return self.drafter.propose(replace(block, aux_hidden_states=self._aux_part(states)))
 
     def _collect(self, block: DraftBlock, states: Tensor) -> None:
@@ -98,7 +98,7 @@ class LearningDrafter:
             on_host = own[0].to("cpu", copy=True), own[1].to("cpu", torch.bfloat16, copy=True)
             self.examples.add(request_id, end, *on_host)
 
-    def _refresh(self, drafter: EagleDrafter, span: Span, block: DraftBlock) -> None:
+    def _refresh(self, drafter: EagleDrafter, span: Span) -> None:
         """With one layer, a position's KV depends only on its own hidden states and next token."""
         size = self._page_size
         first_page = self._range.first_attended(span.start) // size
@@ -120,5 +120,4 @@ class LearningDrafter:
         return states[:, : -self._spec.target_size]
 
     def _slots(self, spans: Sequence[Span]) -> Tensor:
-        slots = [span.slots(np.arange(span.start, span.end), self._page_size) for span in spans]
-        return self._device_config.indices(np.concatenate(slots))
+        return self._device_config.indices(list_slots(spans, self._page_size))

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eyrie.models.attention import QKV, AttentionInputs, Span, list_conv_slots
+from eyrie.models.attention import QKV, AttentionInputs, Span, list_conv_slots, list_slots
 from eyrie.models.backends.reference.rope import apply_rope
 from eyrie.models.kv_cache import AttentionRange, PagedKV
 from eyrie.models.rope import mrope_positions
@@ -34,9 +34,8 @@ class ReferenceAttentionMetadata:
         self.kv, self._device_config, self._page_size = kv, kv.device_config, kv.page_size
         self._spans = spans
         positions = [mrope_positions(span.start, span.end, span.grids) for span in spans]
-        slots = [span.slots(np.arange(span.start, span.end), kv.page_size) for span in spans]
         self.positions = self._device_config.indices(np.concatenate(positions))
-        self._new_slots = self._device_config.indices(np.concatenate(slots))
+        self._new_slots = self._device_config.indices(list_slots(spans, kv.page_size))
         self._groups_for = {each: self._groups(*each) for each in {*map(self._mask_of, kv.pools)}}
 
     @cached_property
