@@ -46,8 +46,9 @@ class EncoderWorker:
         self.cache: dict[bytes, Tensor] = {}  # bounded by the coordinator's `EncoderCacheManager`
         self._side_stream = SideStream(self._device_config)
         if plan.gpus:  # encode once now, so that its memory is counted before the KV cache is sized
-            blank = blank_image(*_LARGE_IMAGE)
-            self._compute_embeddings(model.preprocess(blank, model.default_settings))
+            limit = plan.max_image_embeddings(model)
+            largest = model.limit_embeddings(model.default_settings, limit, aspect_ratio=1)
+            self._compute_embeddings(model.preprocess(blank_image(*_LARGE_IMAGE), largest))
         if any(a.role == "encoder" for gpu in plan.gpus if len(gpu) > 1 for a in gpu):
             self._device_config.limit_growth(
                 plan.scheduler_config.encoder_cache_bytes + _SLACK_BYTES

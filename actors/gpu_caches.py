@@ -1,18 +1,47 @@
-"""Sizes the KV cache on GPUs, from the memory that the warmed-up workers leave free."""
+"""Shares out the GPUs' memory: to the encoders before they load, and the rest to the KV cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.gpu_memory import GpuMemory, count_pages
 from eyrie.cluster.settings import Settings
+
+# An encoder's working memory for each embedding, in values of its dtype. Qwen3-VL-8B's tower holds
+# about 107,000 at once, and Qwen2.5-VL-7B's about 93,000.
+_ENCODING_VALUES = 1 << 17
+_MIN_SPARE_BYTES = 1 << 30  # with less, images would show too little
+
+
+def fit_encoders(plan: PipelinePlan, gpus: Sequence[GpuMemory], settings: Settings) -> PipelinePlan:
+    """Encoding gets at most a quarter of what the weights leave, and the encoder cache a twelfth.
+
+    `gpus` were measured before loading. A cache size that the user gave is the only limit.
+    """
+
+    def spare_bytes(gpu: GpuMemory) -> int:
+        kv_bytes = settings.kv_cache_memory_bytes
+        room = gpu.room(1.0) - kv_bytes if kv_bytes else gpu.room(settings.gpu_memory_utilization)
+        return (room - plan.weight_bytes(gpu.workers)) // _count_encoders(gpu)
+
+    spares = [spare_bytes(gpu) for gpu in gpus if _count_encoders(gpu)]
+    if not spares or settings.encoder_cache_memory_bytes:
+        return plan
+    spare = max(min(spares), _MIN_SPARE_BYTES)
+    cache_bytes = min(plan.scheduler_config.encoder_cache_bytes, spare // 12)
+    encoding_bytes = _ENCODING_VALUES * plan.device_config.dtype.itemsize
+    return replace(
+        plan,
+        scheduler_config=replace(plan.scheduler_config, encoder_cache_bytes=cache_bytes),
+        max_encodable_embeddings=spare // 4 // encoding_bytes,
+    )
 
 
 def fit_to_gpus(plan: PipelinePlan, gpus: Sequence[GpuMemory], settings: Settings) -> PipelinePlan:
     """Page ids and state slots hold on every worker, so the fullest GPU sets their numbers."""
 
     def reserved_bytes(gpu: GpuMemory) -> int:
-        num_encoders = sum(address.role == "encoder" for address in gpu.workers)
-        return num_encoders * plan.scheduler_config.encoder_cache_bytes
+        return _count_encoders(gpu) * plan.scheduler_config.encoder_cache_bytes
 
     def room(gpu: GpuMemory) -> int:
         free = gpu.room(settings.gpu_memory_utilization) - reserved_bytes(gpu)
@@ -31,3 +60,7 @@ def fit_to_gpus(plan: PipelinePlan, gpus: Sequence[GpuMemory], settings: Setting
         for gpu in gpus
     )
     return plan.with_cache(num_pages, num_states).checked_against(settings)
+
+
+def _count_encoders(gpu: GpuMemory) -> int:
+    return sum(address.role == "encoder" for address in gpu.workers)

@@ -51,6 +51,7 @@ class PipelinePlan:
     gpus: tuple[WorkerGroup, ...] = ()
     transport: TransportChoice = "auto"
     footprints: Mapping[Address, Footprint] = field(default_factory=dict)  # see `with_footprints`
+    max_encodable_embeddings: int | None = None  # what the encoders' GPUs have working memory for
     kv_layout: KVLayout = field(init=False)
 
     def __post_init__(self) -> None:
@@ -227,6 +228,13 @@ class PipelinePlan:
         if self.target.vision is None:
             return None
         return self.target.vision(self.target.checkpoint, self.target.spec, self.image_settings)
+
+    def max_image_embeddings(self, model: MultimodalModel) -> int:
+        """The front end scales a larger image down, so an encoder never gets one."""
+        embedding_bytes = model.embedding_size * self.device_config.dtype.itemsize
+        num_cached = self.scheduler_config.encoder_cache_bytes // embedding_bytes
+        num_encodable = self.max_encodable_embeddings or num_cached
+        return max(1, min(num_cached, num_encodable, self.max_model_len))
 
     def _with_cpu_pages(self, settings: Settings) -> Self:
         """On CPUs, one memory budget covers the pages and the states of all the workers."""

@@ -208,7 +208,7 @@ class Settings(StrictModel):
     encoder_cache_memory_bytes: Size | None = Field(
         None,
         description="memory for the embeddings of recent images "
-        "(default: by the model and the free memory; 1 GiB on GPUs)",
+        "(default: by the model and the free memory; at most 1 GiB on GPUs)",
     )
     served_model_name: Annotated[str | list[str] | None, BeforeValidator(read_served_names)] = (
         Field(

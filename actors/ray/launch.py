@@ -4,7 +4,7 @@ import asyncio
 from typing import NamedTuple
 
 from eyrie.actors.cpu_memory import fit_caches
-from eyrie.actors.gpu_caches import fit_to_gpus
+from eyrie.actors.gpu_caches import fit_encoders, fit_to_gpus
 from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.ray.pipeline import RayPipeline
 from eyrie.actors.ray.placement import WorkerPlacement, choose_bundles, count_gpus
@@ -51,8 +51,11 @@ async def _load_on_gpus(
 ) -> PipelinePlan:
     """The workers warm up with one KV page. The memory that is then left becomes the KV cache."""
     model_bytes = plan.weight_bytes(plan.addresses)
-    for gpu in await pipeline.measure():
+    gpus = await pipeline.measure()
+    for gpu in gpus:
         check_weights_fit(gpu, plan.weight_bytes(gpu.workers), model_bytes, settings)
+    plan = fit_encoders(plan, gpus, settings)
+    await pipeline.replan(plan)
     await pipeline.load()
     return fit_to_gpus(plan, await pipeline.measure(), settings)
 

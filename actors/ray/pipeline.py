@@ -66,6 +66,11 @@ class RayPipeline:
         await self._worker_placement.wait()
         await self._for_each(self._start)
 
+    async def replan(self, plan: PipelinePlan) -> None:
+        """Call it before `load`, with a plan that differs only in the encoders' limits."""
+        self._plan = plan
+        await self._call_all("replan", plan)
+
     async def load(self) -> None:
         """No node starts to download until all are known to have room."""
         await asyncio.gather(*(self._check_node(group[0]) for group in self._groups_by_node()))

@@ -93,6 +93,9 @@ class EyrieWorker:
             raise UnusableGpuError(f"the GPU at {self._location.host} cannot be used: {obstacle}")
         return self._location
 
+    def replan(self, plan: "PipelinePlan") -> None:
+        self._plan = plan
+
     def check_node(self, workers: Sequence[Address]) -> None:
         from eyrie.actors.node_check import check_node
 

@@ -38,8 +38,7 @@ class ImageProcessor:
     def __init__(self, plan: PipelinePlan, model: MultimodalModel) -> None:
         self._model, self._layouts = model, LayoutCache(model)
         self._embedding_bytes = model.embedding_size * plan.device_config.dtype.itemsize
-        cache_embeddings = plan.scheduler_config.encoder_cache_bytes // self._embedding_bytes
-        self._max_embeddings = max(1, min(cache_embeddings, plan.max_model_len))
+        self._max_embeddings = plan.max_image_embeddings(model)
         self._min_embeddings = max(1, min(_MIN_EMBEDDINGS, self._max_embeddings // 16))
 
     async def insert_images(
