@@ -3,7 +3,8 @@
 #     docker build -f deploy/clusters/Dockerfile -t registry.example.com/eyrie:0.1.0 .
 FROM python:3.12-slim
 
-# Triton needs a C compiler, and KubeRay's probes need wget. torch's wheels bring CUDA.
+# Triton needs a C compiler, and KubeRay's probes need wget. torch's wheels bring CUDA 13, for which
+# the nodes need NVIDIA's driver 580 or newer.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev wget \
     && rm -rf /var/lib/apt/lists/*
@@ -15,6 +16,9 @@ COPY cluster /src/cluster
 COPY deploy /src/deploy
 COPY models /src/models
 RUN pip install --no-cache-dir --constraint /src/deploy/constraints.txt /src
+
+# GKE mounts the driver here, and does not tell the loader. NVIDIA's container toolkit needs nothing.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 RUN useradd --create-home --uid 1000 ray
 USER 1000

@@ -1,5 +1,5 @@
-# Eyrie on EC2, with one L4 GPU a node. This file has been checked against Ray's schema, and never
-# launched. Fill in `ImageId`, and from the root of the checkout run
+# Eyrie on EC2, with one L4 GPU a node. This file has never been launched. Fill in `ImageId`, and
+# from the root of the checkout run
 #
 #     pip install boto3
 #     ray up deploy/clusters/aws.yaml
@@ -23,7 +23,8 @@ available_node_types:
     resources: {}  # Ray looks up the instance type's CPUs and GPUs
     node_config: &machine
       InstanceType: g6.2xlarge
-      # Ubuntu 24.04 with NVIDIA's driver. Ray's default image is too old. For the region's id:
+      # torch needs NVIDIA's driver 580 or newer, which Ray's default image lacks. This prints the
+      # region's id for Ubuntu 24.04 with a current driver:
       #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --name \
       #     /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       ImageId: ami-FILL-IN

@@ -14,6 +14,18 @@ export RAY_gcs_rpc_server_reconnect_timeout_s=20
 # Workers are niced by default, and so would wait for Ray's own housekeeping.
 export RAY_worker_niceness=0
 
+# torch's wheels bring cuBLAS and cuDNN. With a toolkit's on this path, as on AWS's GPU images, parts
+# of both versions get loaded, and convolutions and matmuls fail.
+without_cuda_toolkits() (
+    IFS=:
+    kept=()
+    for folder in $1; do
+        compgen -G "$folder/libcublas*" || compgen -G "$folder/libcudnn*" || kept+=("$folder")
+    done > /dev/null
+    echo "${kept[*]}"
+)
+LD_LIBRARY_PATH=$(without_cuda_toolkits "${LD_LIBRARY_PATH-}")
+
 # The operator's variables: those that `ray up` brought, then this machine's own.
 set -a
 for file in ~/.eyrie/cluster.env ~/.eyrie/node.env; do

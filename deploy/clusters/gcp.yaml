@@ -1,5 +1,5 @@
-# Eyrie on Compute Engine, with one L4 GPU a node. This file has been checked against Ray's schema,
-# and never launched. Fill in `project_id`, and from the root of the checkout run
+# Eyrie on Compute Engine, with one L4 GPU a node. This file has never been launched. Fill in
+# `project_id`, and from the root of the checkout run
 #
 #     pip install google-api-python-client cryptography
 #     ray up deploy/clusters/gcp.yaml
@@ -13,7 +13,7 @@ provider:
   type: gcp
   project_id: FILL-IN
   region: us-central1
-  availability_zone: us-central1-a
+  availability_zone: us-central1-a  # `diskType` below names it too
 
 auth:
   ssh_user: ubuntu
@@ -31,7 +31,9 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 200
-            diskType: pd-balanced
+            # Compute Engine wants a path. Ray makes one of `machineType`, but not of this.
+            diskType: zones/us-central1-a/diskTypes/pd-balanced
+            # torch needs NVIDIA's driver 580 or newer.
             sourceImage: projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-2404-amd64-with-nvidia-580
   worker:
     min_workers: 1

@@ -1,8 +1,11 @@
-# Eyrie on Kubernetes, with KubeRay 1.5.1 or newer. This file has been checked against KubeRay's
-# schema, and never launched. Build the Dockerfile beside it, fill in `image`, and run
+# Eyrie on Kubernetes, with KubeRay 1.5.1 or newer. This file has never been launched. Build the
+# Dockerfile beside it, fill in `image`, and run
 #
 #     kubectl create secret generic eyrie --from-literal=api-key="$(openssl rand -hex 32)"
 #     kubectl apply -f deploy/clusters/rayservice.yaml
+#     kubectl wait --for=condition=Ready --timeout=30m rayservice/eyrie
+#
+# docs/deploy.md has the rest.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -27,9 +30,14 @@ spec:
     rayVersion: 2.61.0
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
+    # Ray runs v2 anyway, which takes a pod for one node. Told so, KubeRay replaces a failed pod
+    # instead of restarting Ray inside it.
+    autoscalerOptions: {version: v2}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
+        metadata: &pod
+          labels: {app.kubernetes.io/part-of: eyrie}  # for the NetworkPolicy below
         spec:
           containers:
             - name: ray-head
@@ -61,10 +69,12 @@ spec:
         maxReplicas: 4
         rayStartParams: {}
         template:
+          metadata: *pod
           spec:
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-            # Eyrie needs compute capability 8.0 or more. Among mixed GPUs, name an instance type:
+            # Eyrie needs compute capability 8.0 or more, and NVIDIA's driver 580 or newer. Among
+            # mixed GPUs, name an instance type:
             # nodeSelector: {node.kubernetes.io/instance-type: g6.2xlarge}  # or g2-standard-8
             containers:
               - name: ray-worker
@@ -72,5 +82,31 @@ spec:
                 env: *environment
                 ports:
                   - {name: serve, containerPort: 8000}
+                # Give it no readinessProbe. KubeRay's own asks for a proxy, which a pod that holds
+                # only stages lacks, and nothing else keeps such a pod out of the Service.
                 resources:
+                  # KubeRay mounts a /dev/shm as large as `memory`, for Ray, NCCL and CUDA IPC.
                   limits: {cpu: "6", memory: 24Gi, nvidia.com/gpu: "1"}
+---
+# NCCL and Gloo do not authenticate, and like Ray they listen on ephemeral ports. The kubelet's
+# probes need no rule, since a pod's own node can always reach it.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: eyrie
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/part-of: eyrie}
+  policyTypes: [Ingress]
+  ingress:
+    - from:  # Eyrie's own pods in this namespace, on any port
+        - podSelector:
+            matchLabels: {app.kubernetes.io/part-of: eyrie}
+    - ports:  # the API, which asks for its key. The operator checks the head's proxy here too.
+        - port: 8000
+    - from:  # the operator deploys through Ray's dashboard, which asks for Ray's token
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
+      ports:
+        - port: 8265

@@ -8,12 +8,18 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from importlib import import_module
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
+import torch
 import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from ray.autoscaler._private.kuberay.autoscaling_config import (
+    _derive_autoscaling_config_from_ray_cr,
+)
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
@@ -29,6 +35,12 @@ QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
 PACKAGES = [link.name for link in (CHECKOUT / "eyrie").iterdir() if link.is_symlink()]
 PARTS = {"pyproject.toml", PROJECT["readme"], "LICENSE", "eyrie", *PACKAGES}
+MIN_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version, from NVIDIA's compatibility guide
+CLOUD_LIBRARIES = [
+    *("boto3", "boto3.exceptions", "boto3.resources.base"),
+    *("botocore", "botocore.client", "botocore.config"),
+    *("googleapiclient.discovery", "googleapiclient.errors", "google_auth_httplib2", "httplib2"),
+]
 
 
 def read(name):
@@ -46,14 +58,31 @@ def config(request):
 
 
 @pytest.fixture
+def import_provider(monkeypatch):
+    """Imports Ray's code for a cloud, with mocks in place of the cloud's libraries."""
+    for name in CLOUD_LIBRARIES:
+        monkeypatch.setitem(sys.modules, name, MagicMock(__version__="1.45.0"))
+    return lambda name: import_module(f"ray.autoscaler._private.{name}")
+
+
+def kubernetes_spec(kind):
+    objects = yaml.safe_load_all((FOLDER / "rayservice.yaml").read_text())
+    (spec,) = [each["spec"] for each in objects if each["kind"] == kind]
+    return spec
+
+
+@pytest.fixture
 def service():
-    return read("rayservice.yaml")["spec"]
+    return kubernetes_spec("RayService")
+
+
+def groups(service):
+    cluster = service["rayClusterConfig"]
+    return [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
 
 
 def containers(service):
-    cluster = service["rayClusterConfig"]
-    groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
-    return [c for group in groups for c in group["template"]["spec"]["containers"]]
+    return [c for group in groups(service) for c in group["template"]["spec"]["containers"]]
 
 
 def run_on_node(home, script):
@@ -96,8 +125,8 @@ def test_only_our_script_installs_and_ray_starts_in_our_environment(config, role
 
 
 def test_a_torch_whose_loader_can_run_code_is_not_accepted():
-    (torch,) = [r for r in map(Requirement, PROJECT["dependencies"]) if r.name == "torch"]
-    assert "2.9.1" not in torch.specifier
+    (needed,) = [r for r in map(Requirement, PROJECT["dependencies"]) if r.name == "torch"]
+    assert "2.9.1" not in needed.specifier
 
 
 def pinned_versions():
@@ -184,8 +213,135 @@ def test_pods_are_set_up_as_launched_nodes_are(tmp_path, service):
     )
 
 
-def test_the_smallest_rayservice_has_the_gpus_that_it_asks_for(service):
+def test_the_autoscaler_keeps_the_gpus_that_the_rayservice_asks_for(service):
+    cluster = {"metadata": {"name": "a", "namespace": "b"}, "spec": service["rayClusterConfig"]}
+    node_types = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
+    num_gpus = sum(each["min_workers"] * each["resources"].get("GPU", 0) for each in node_types)
     (app,) = yaml.safe_load(service["serveConfigV2"])["applications"]
-    (group,) = service["rayClusterConfig"]["workerGroupSpecs"]
-    gpus = int(containers(service)[-1]["resources"]["limits"]["nvidia.com/gpu"])
-    assert group["minReplicas"] * gpus >= Settings.parse(app["args"]).num_gpus > 0
+    assert num_gpus >= Settings.parse(app["args"]).num_gpus > 0
+    assert cluster["spec"]["autoscalerOptions"]["version"] == "v2"
+
+
+def test_a_pod_without_a_proxy_stays_out_of_the_service(service):
+    """KubeRay's own probe sees to that. It runs wget against the port that is named `serve`."""
+    port = yaml.safe_load(service["serveConfigV2"])["http_options"]["port"]
+    for container in containers(service):
+        assert "readinessProbe" not in container
+        assert {"name": "serve", "containerPort": port} in container["ports"]
+    assert re.search(r"apt-get install .*\bwget\b", (FOLDER / "Dockerfile").read_text())
+
+
+def test_nothing_stops_kuberay_from_mounting_a_large_dev_shm(service):
+    for group, container in zip(groups(service), containers(service), strict=True):
+        assert "plasma-directory" not in group["rayStartParams"]
+        assert all(mount["mountPath"] != "/dev/shm" for mount in container.get("volumeMounts", []))
+        assert int(container["resources"]["limits"]["memory"].removesuffix("Gi")) >= 8
+
+
+def selects(selector, labels):
+    assert selector.keys() <= {"matchLabels"}
+    return selector.get("matchLabels", {}).items() <= labels.items()
+
+
+def open_ports(policy, labels, is_same_namespace):
+    """Which of the API's, Ray's and one ephemeral port a pod with these labels may reach."""
+
+    def admits(peer):
+        if "namespaceSelector" in peer:
+            return selects(peer["namespaceSelector"], {}) and selects(peer["podSelector"], labels)
+        return is_same_namespace and selects(peer["podSelector"], labels)
+
+    rules = [r for r in policy["ingress"] if not r.get("from") or any(map(admits, r["from"]))]
+    return {
+        port
+        for port in (6379, 8000, 8265, 10001, 41234)
+        if any(not rule.get("ports") or {"port": port} in rule["ports"] for rule in rules)
+    }
+
+
+def test_only_the_clusters_own_pods_reach_ray_and_nccl(service):
+    policy = kubernetes_spec("NetworkPolicy")
+    assert policy["policyTypes"] == ["Ingress"]  # pods need DNS, the hub and the API server
+    for group in groups(service):
+        labels = group["template"]["metadata"]["labels"]
+        assert selects(policy["podSelector"], labels)
+        assert open_ports(policy, labels, True) == {6379, 8000, 8265, 10001, 41234}
+        assert open_ports(policy, labels, False) == {8000}
+    another_ray = {"ray.io/is-ray-node": "yes", "app.kubernetes.io/name": "kuberay"}
+    assert not selects(policy["podSelector"], another_ray)
+    operator = {"app.kubernetes.io/component": "kuberay-operator"}  # by Helm or by Kustomize
+    for is_same_namespace in True, False:
+        assert open_ports(policy, another_ray, is_same_namespace) == {8000}
+        assert open_ports(policy, operator, is_same_namespace) == {8000, 8265}
+
+
+def test_the_image_finds_the_driver_where_gke_mounts_it():
+    (path,) = re.findall(r"^ENV LD_LIBRARY_PATH=(.+)$", (FOLDER / "Dockerfile").read_text(), re.M)
+    assert "/usr/local/nvidia/lib64" in path.split(":")
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this torch was built without CUDA")
+def test_the_files_name_the_driver_that_torch_needs():
+    driver = MIN_DRIVERS[torch.version.cuda.partition(".")[0]]
+    files = [FOLDER / name for name in ("aws.yaml", "gcp.yaml", "rayservice.yaml", "Dockerfile")]
+    for file in *files, CHECKOUT / "docs/deploy.md":
+        assert f"driver {driver} or newer" in file.read_text(), file
+    for node_type in read("gcp.yaml")["available_node_types"].values():
+        image = node_type["node_config"]["disks"][0]["initializeParams"]["sourceImage"]
+        assert int(image.rpartition("-with-nvidia-")[2]) >= driver
+
+
+def test_a_nodes_own_cuda_toolkit_is_kept_from_torch(tmp_path):
+    libraries = {"a": "libcublasLt.so.13", "b c": "libcuda.so.1", "d": "libcudnn.so.9", "e": "z.so"}
+    for folder, name in libraries.items():
+        put(tmp_path / folder / name, "")
+    inherited = ":".join(str(tmp_path / folder) for folder in libraries)
+    script = (
+        f"set -eu; export LD_LIBRARY_PATH='{inherited}'; source '{FOLDER}/environment.sh'; "
+        "printenv LD_LIBRARY_PATH"
+    )
+    assert run_on_node(tmp_path, script) == f"{tmp_path}/b c:{tmp_path}/e\n"
+    put(tmp_path / ".eyrie/node.env", f"LD_LIBRARY_PATH={tmp_path}/a\n")
+    assert run_on_node(tmp_path, script) == f"{tmp_path}/a\n"
+
+
+@pytest.mark.parametrize("node_type", ["head", "worker"])
+def test_compute_engine_is_sent_paths_in_the_clusters_zone(import_provider, node_type):
+    config, api = launcher_config("gcp"), MagicMock()
+    zone = config["provider"]["availability_zone"]
+    assert zone.startswith(config["provider"]["region"])
+    compute = import_provider("gcp.node").GCPCompute(api, "project", zone, config["cluster_name"])
+    machine = config["available_node_types"][node_type]["node_config"]
+    compute.create_instance(machine, {"ray-node-name": "a"}, wait_for_operation=False)
+
+    body = api.instances().insert.call_args.kwargs["body"]
+    (disk,) = body["disks"]
+    assert body["machineType"].startswith(f"zones/{zone}/machineTypes/g2-")
+    assert disk["initializeParams"]["diskType"] == f"zones/{zone}/diskTypes/pd-balanced"
+    assert body["scheduling"]["onHostMaintenance"] == "TERMINATE"
+    assert disk["autoDelete"]
+
+
+@pytest.mark.parametrize("node_type", ["head", "worker"])
+def test_ec2_is_asked_for_our_image_and_to_delete_what_it_made(import_provider, node_type):
+    config = launcher_config("aws")
+    import_provider("aws.config")._check_ami(config)  # it would fill in Ubuntu 18.04
+    provider = import_provider("aws.node_provider").AWSNodeProvider(config["provider"], "a")
+    machine = config["available_node_types"][node_type]["node_config"]
+    provider.create_node(machine | {"SubnetIds": ["subnet-1"]}, {"ray-node-name": "a"}, 1)
+
+    request = provider.ec2_fail_fast.create_instances.call_args.kwargs
+    assert (request["ImageId"], request["InstanceType"]) == ("ami-FILL-IN", "g6.2xlarge")
+    (disk,) = request["BlockDeviceMappings"]
+    assert disk["DeviceName"] == "/dev/sda1"  # Ubuntu's root. Any other name adds a second disk.
+    instance = provider.cached_nodes["i-1"] = MagicMock(spot_instance_request_id=None)
+    provider.terminate_node("i-1")
+    instance.terminate.assert_called_once()
+
+
+def test_ec2s_security_group_opens_only_ssh_to_others(import_provider):
+    group = MagicMock()
+    import_provider("aws.config")._update_inbound_rules(group, {"sg-1"}, launcher_config("aws"))
+    within, ssh = group.authorize_ingress.call_args.kwargs["IpPermissions"]
+    assert (within["IpProtocol"], within["UserIdGroupPairs"]) == ("-1", [{"GroupId": "sg-1"}])
+    assert (ssh["FromPort"], ssh["ToPort"]) == (22, 22)
