@@ -37,7 +37,7 @@ class DrafterWorker:
             following = known[1:] + accepted + seq.next_token_ids
             size = len(seq.redone_token_ids) + len(seq.token_ids) + self._lookahead - 1
             next_token_ids += following + [0] * (size - len(following))
-            num_valid.append(len(seq.token_ids) - seq.num_drafts + len(accepted[1:]))
+            num_valid.append(seq.count_valid(accepted))
         images = None
         if batch.draft_images:
             images = place_embeddings(
@@ -55,7 +55,9 @@ class DrafterWorker:
             images=images,
             may_learn=[bool(seq.sampling) and not seq.is_private for seq in batch.seqs],
         )
-        self._send(COORDINATOR, DraftOutput(batch.id, self.drafter.propose(block)), {})
+        proposals = self.drafter.propose(block)
+        if not batch.defers_drafter:
+            self._send(COORDINATOR, DraftOutput(batch.id, proposals), {})
 
     def forget(self) -> None:
         """There is nothing to drop: a KV slot is always written again before it is read."""

@@ -10,11 +10,12 @@ from collections import defaultdict, deque
 import torch
 from torch import Tensor
 
+from eyrie.actors.draft_feed import DraftFeed
 from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.sampler import sample_and_verify
 from eyrie.actors.worker import Send, Tensors, place_embeddings, spans_of, state_span_of
 from eyrie.cluster.messages import Batch, DraftInput, FetchEmbeddings, Message, ScheduledSeq
-from eyrie.cluster.topology import COORDINATOR, DRAFTER, Address
+from eyrie.cluster.topology import COORDINATOR, Address
 from eyrie.models.backends.interface import Backend
 from eyrie.models.decoder import DecoderSlice
 from eyrie.models.layers.embedding import Embedding
@@ -42,6 +43,9 @@ class StageWorker:
         self._has_states = any(spec.caches[layer].state for layer in self.layers)
         self._next_stage = Address("stage", rank + 1)
         self._send = send
+        self._draft_feed = DraftFeed(
+            send, plan.kv_layout.drafter_group, scheduler_config.max_num_batched_tokens
+        )
         self._batches: deque[Batch] = deque()
         self._fetched: dict[int, dict[int, Tensors]] = defaultdict(dict)  # by batch, encoder
 
@@ -65,6 +69,7 @@ class StageWorker:
     def forget(self) -> None:
         self._batches.clear()
         self._fetched.clear()
+        self._draft_feed.forget()
 
     def resize_kv(self, num_pages: int, num_states: int = 1) -> None:
         self.decoder.resize_kv(num_pages, num_states)
@@ -134,7 +139,7 @@ class StageWorker:
             return
         sampler_output = sample_and_verify(batch, hidden, self.decoder.head, self._backend)
         if self._drafter:
-            self._send(DRAFTER, DraftInput(batch, sampler_output.token_ids), tensors)
+            self._draft_feed.add(DraftInput(batch, sampler_output.token_ids), tensors)
         self._send(COORDINATOR, sampler_output, {})
 
 

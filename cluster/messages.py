@@ -94,6 +94,10 @@ class ScheduledSeq(_Record, frozen=True):
         """The positions to sample: one in place of each draft, and one after the last."""
         return range(self.end - self.num_drafts, self.end + 1)
 
+    def count_valid(self, sampled: list[int]) -> int:
+        """The number of `token_ids` before the first draft that the sampler rejected."""
+        return len(self.token_ids) - self.num_drafts + len(sampled[1:])
+
 
 class ImageSlice(_Record, frozen=True):
     """Consecutive embeddings of one cached image, with their tokens' indices in the batch."""
@@ -111,6 +115,7 @@ class Batch(_Message, frozen=True):
     seqs: list[ScheduledSeq]
     images: list[ImageSlice]
     draft_images: list[ImageSlice]  # indexed as `DraftBlock.next_token_ids`
+    defers_drafter: bool = False  # the drafter gets it with a later batch, and does not answer it
 
     @property
     def encoders(self) -> list[int]:

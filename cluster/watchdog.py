@@ -52,7 +52,8 @@ class Watchdog:
 
     def start(self, command: Command) -> None:
         if isinstance(command, Batch):
-            self._batches[command.id] = self._plan(command, self._batches, 1 + self._has_drafter)
+            num_results = 2 if self._has_drafter and not command.defers_drafter else 1
+            self._batches[command.id] = self._plan(command, self._batches, num_results)
         elif isinstance(command, EncodeImage):
             self._images[command.digest] = self._plan(command, self._images, 1)
 

@@ -1,7 +1,8 @@
 """One batch from the scheduler's side: filled sequence by sequence, and then awaited.
 
 Its requests *resume* once the results that their next step needs have arrived. The batch *retires*
-once every worker is done with it. That is later if the drafter has only its own KV to fill.
+once every worker is done with it. That is later if the drafter has only its own KV to fill. A batch
+that defers the drafter retires without it, since the drafter sees that batch before any later one.
 """
 
 from bisect import bisect_left
@@ -15,10 +16,15 @@ from eyrie.cluster.scheduler.request import Request
 
 class InFlightBatch:
     def __init__(
-        self, encoder_cache: EncoderCacheManager, image_lookahead: int, draft_length: int
+        self,
+        encoder_cache: EncoderCacheManager,
+        image_lookahead: int,
+        draft_length: int,
+        may_defer_drafter: bool,
     ) -> None:
         """`image_lookahead` is the drafter's lookahead if it takes image embeddings, or else 0."""
         self.draft_length = draft_length  # for its requests' next step
+        self.defers_drafter = may_defer_drafter and draft_length == 0
         self.requests: list[Request] = []
         self.seqs: list[ScheduledSeq] = []
         self.num_tokens = 0
@@ -44,6 +50,7 @@ class InFlightBatch:
             read = range(seq.start - len(seq.redone_token_ids) + 1, seq.end + self._image_lookahead)
             self._draft_images += self._slice_images(request, read, self._num_drafter_tokens)
             self._num_drafter_tokens += len(read)
+        self.defers_drafter &= seq.sampling is not None and not self._draft_images
         self.requests.append(request)
         self.seqs.append(seq)
         self.num_tokens += len(seq.token_ids)
@@ -51,7 +58,7 @@ class InFlightBatch:
     def commands(self, batch_id: int) -> list[Command]:
         images = sorted(self._images, key=attrgetter("encoder"))
         draft_images = sorted(self._draft_images, key=attrgetter("encoder"))
-        batch = Batch(batch_id, self.seqs, images, draft_images)
+        batch = Batch(batch_id, self.seqs, images, draft_images, self.defers_drafter)
         fetches = [
             FetchEmbeddings(batch_id, _held_by(rank, images), _held_by(rank, draft_images), rank)
             for rank in batch.encoders

@@ -31,8 +31,12 @@ class _AcceptanceRates:
 
     def __init__(self, num_positions: int) -> None:
         self._tried, self._accepted = [0.0] * num_positions, [0.0] * num_positions
+        self._ever_tried, self._ever_accepted = 1, _PRIOR_ACCEPTANCE  # at the first position
 
     def add(self, num_drafts: int, num_accepted: int) -> None:
+        if num_drafts:
+            self._ever_tried += 1
+            self._ever_accepted += num_accepted > 0
         for position in range(min(num_drafts, num_accepted + 1)):
             self._tried[position] += 1
             self._accepted[position] += position < num_accepted
@@ -43,7 +47,7 @@ class _AcceptanceRates:
 
     def mean_acceptance_length(self) -> list[float]:
         """One value for each draft length from 0. An untried position gets the previous rate."""
-        rates = [_PRIOR_ACCEPTANCE]
+        rates = [self._ever_accepted / self._ever_tried]
         for tried, accepted in zip(self._tried, self._accepted, strict=True):
             rates.append((accepted + rates[-1]) / (tried + 1))
         return list(accumulate(accumulate(rates[1:], mul, initial=1.0)))
@@ -85,12 +89,21 @@ class DraftLengthController:
         self._acceptance = _AcceptanceRates(num_positions)
         self._cost_ratios: dict[int, list[_CostRatio]] = {}
         self._latest: dict[int, _Step] = {}  # by the number of requests
-        self._num_steps = 0
+        self._num_steps, self._period = 0, _TRY_KNOWN_ONE_IN
         self.speedup = 1.0  # over no drafts, as estimated for the latest choice
         # A request's step also waits for the other batches in flight. So a step is timed only if
         # they had the same draft length, and a trial lasts until they do. None is an untimed step.
         self._recent = deque[int | None]([None], maxlen=2 * num_batches - 1)
         self._trial_steps = 3 * num_batches - 2
+
+    @property
+    def is_between_trials(self) -> bool:
+        """False for the steps just before a trial, in which the drafter must catch up."""
+        return 0 < self._phase < self._period - 2
+
+    @property
+    def _phase(self) -> int:
+        return self._num_steps // self._trial_steps % self._period
 
     def choose(self, num_requests: int, max_length: int) -> int:
         ratios = self._cost_ratios_for(num_requests)[:max_length]
@@ -107,7 +120,9 @@ class DraftLengthController:
         if stalest is None:
             return best
         is_negligible = stalest == best and gains[best + 1] < _MIN_GAIN * gains[best]
-        if not self._is_time_to_try(is_negligible or ratios[stalest].is_known):
+        is_known = is_negligible or ratios[stalest].is_known
+        self._period = _TRY_KNOWN_ONE_IN if is_known else _TRY_UNKNOWN_ONE_IN
+        if None in self._recent or self._phase:
             return best
         return stalest if stalest < best else best + 1
 
@@ -127,10 +142,6 @@ class DraftLengthController:
             self._compare(len(batch.seqs), _Step(length, max(seconds, 1e-9)))
         for request in batch.requests:
             request.sampled_at = now
-
-    def _is_time_to_try(self, is_known: bool) -> bool:
-        period = _TRY_KNOWN_ONE_IN if is_known else _TRY_UNKNOWN_ONE_IN
-        return None not in self._recent and self._num_steps // self._trial_steps % period == 0
 
     def _compare(self, num_requests: int, step: _Step) -> None:
         fewer, more = sorted([self._latest.get(num_requests, step), step])

@@ -115,7 +115,8 @@ class Scheduler:
         for batch_id, batch in list(self._batches.items()):
             if batch.can_resume:
                 self._resume(batch)
-            if batch.has_resumed and (batch.proposals is not None or not self._has_drafter):
+            awaits_drafter = self._has_drafter and not batch.defers_drafter
+            if batch.has_resumed and (batch.proposals is not None or not awaits_drafter):
                 self._retire(self._batches.pop(batch_id))
         return outputs
 
@@ -189,8 +190,7 @@ class Scheduler:
         can_prefill = any(r.can_step and r.num_scheduled < self._ready_end(r) for r in prefilling)
         for_prefill = (budget + 2) // 4 if can_prefill else 0  # a quarter, but never all of it
         chosen = [r for r in decoding if r.can_step][: min(share, budget - for_prefill)]
-        draft_length = self._draft_length(len(chosen), can_prefill)
-        batch = InFlightBatch(self.encoder_cache, self._image_lookahead, draft_length)
+        batch = self._new_batch(len(chosen), can_prefill)
         reserved = for_prefill + len(chosen)  # drafts get only what is left after these
         for request in chosen:
             reserved -= 1
@@ -209,13 +209,15 @@ class Scheduler:
             self._last_batch_had_streams = bool(decoding)
         return batch
 
-    def _draft_length(self, num_decoding: int, can_prefill: bool) -> int:
+    def _new_batch(self, num_decoding: int, can_prefill: bool) -> InFlightBatch:
         """A step with prefill is compute-bound, so drafts then get an eighth of the budget."""
-        if self.draft_length_controller is None:
-            return self.config.num_speculative_tokens
-        budget, count = self.config.max_num_batched_tokens, max(num_decoding, 1)
-        room = budget // 8 if can_prefill else budget - count
-        return self.draft_length_controller.choose(count, max_length=room // count)
+        draft_length, may_defer = self.config.num_speculative_tokens, False
+        if controller := self.draft_length_controller:
+            budget, count = self.config.max_num_batched_tokens, max(num_decoding, 1)
+            room = budget // 8 if can_prefill else budget - count
+            draft_length = controller.choose(count, max_length=room // count)
+            may_defer = controller.is_between_trials
+        return InFlightBatch(self.encoder_cache, self._image_lookahead, draft_length, may_defer)
 
     def _add_to(self, batch: InFlightBatch, request: Request, budget: int) -> None:
         # A request without page tables has just been preempted by an older one.

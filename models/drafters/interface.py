@@ -37,7 +37,7 @@ class Drafter(Protocol):
     def propose(self, block: DraftBlock) -> list[list[int]]:
         """For each span, at most `num_proposals` token ids to follow its last valid next token.
 
-        It is called for every batch, even one that wants no drafts, so that its KV has no holes.
+        It is given every position, even where no drafts are wanted, so that its KV has no holes.
         """
 
     def resize_kv(self, num_pages: int) -> None:

@@ -106,7 +106,7 @@ class Simulation:
         self._take(self.scheduler.reset())
 
     def _empty_workers(self):
-        self.links = defaultdict(deque)
+        self.links, self._deferred = defaultdict(deque), []
         self._caches, self._fetched = defaultdict(set), defaultdict(dict)
         self._target_kv, self._drafter_kv, self._states = {}, {}, {}
 
@@ -204,7 +204,10 @@ class Simulation:
             offset += len(inputs)
         self.links["coordinator from stage"].append(SamplerOutput(batch.id, runs))
         if self.drafter:
-            self.links["drafter"].append((batch, runs, aux_hidden_states, draft_images))
+            self._deferred.append((batch, runs, aux_hidden_states, draft_images))
+            if not batch.defers_drafter:
+                self.links["drafter"] += self._deferred
+                self._deferred = []
 
     def _check_state_slots(self, batch):
         """A batch's sequences run at once, so none may write a slot that another one uses."""
@@ -249,7 +252,8 @@ class Simulation:
             ]
             assert redone == true[first : seq.start]
             written_pages = {self._slot(seq, at, -1)[0] for at in range(first, seq.end)}
-            assert not written_pages & self.scheduler.kv_cache._key_of.keys(), "they are shared"
+            if not any(later.defers_drafter for later in self.batches[self.batches.index(batch) :]):
+                assert not written_pages & self.scheduler.kv_cache._key_of.keys(), "they are shared"
 
             known = seq.redone_token_ids + seq.token_ids[: len(seq.token_ids) - seq.num_drafts]
             tokens = known[1:] + run + seq.next_token_ids
@@ -269,7 +273,8 @@ class Simulation:
                 drafts.append((_next_token(state) + (self.chance.random() < 0.3)) % VOCAB_SIZE)
                 state = _chain(state, drafts[-1])
             proposals.append(drafts)
-        self.links["coordinator from drafter"].append(DraftOutput(batch.id, proposals))
+        if not batch.defers_drafter:
+            self.links["coordinator from drafter"].append(DraftOutput(batch.id, proposals))
 
     def _on_coordinator(self, result):
         self._take(self.scheduler.apply(result))

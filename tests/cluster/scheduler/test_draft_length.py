@@ -47,7 +47,7 @@ class Machine:
     ):
         self.chance, self.now, self.lengths = random.Random(0), 0.0, Counter()
         self._longest, self._prompt, self._answer = longest, prompt, answer
-        self._per_block = per_block
+        self._per_block, self.num_deferred = per_block, 0
         self._free_at, self._results = [0.0] * num_stages, []
         scheduler_config = SchedulerConfig(
             256, 10**4, 0, 128, budget, longest, enable_prefix_caching=False, prompt_lookup=False
@@ -92,7 +92,9 @@ class Machine:
             self.lengths[length] += 1
             self._free_at[-1] += noise * seconds_to_draft(length, self._per_block)
             drafts = [[0] * seq.num_proposals for seq in seqs]
-            self._results.append((self._free_at[-1], DraftOutput(batch.id, drafts)))
+            self.num_deferred += batch.defers_drafter
+            if not batch.defers_drafter:
+                self._results.append((self._free_at[-1], DraftOutput(batch.id, drafts)))
 
     def _num_right(self, seq, skill):
         wrong = (n for n in range(seq.num_drafts) if self.chance.random() >= skill)
@@ -116,7 +118,7 @@ def test_a_drafter_of_blocks_drafts_only_if_its_block_pays(per_block, skill):
 def test_a_useless_drafter_or_a_full_batch_ends_drafting(num_requests, skill):
     machine = Machine(num_requests)
     machine.speed(400, skill)
-    assert machine.lengths[0] > 300
+    assert machine.lengths[0] > 340 and machine.num_deferred > 280
 
 
 @pytest.mark.parametrize("skill", [0, 0.6])

@@ -61,6 +61,7 @@ def simulate(seed):
         simulation.scheduler.draft_length_controller = SimpleNamespace(
             choose=lambda _, max_length: chance.choice([0, 0, 1, 3]),
             observe=DraftLengthController(3).observe,
+            is_between_trials=seed % 2 == 0,
         )
     aborted, loss_rate = set(), chance.choice([0, 0.1, 0.7])
     for number, request in enumerate(requests, 1):
@@ -89,6 +90,7 @@ def simulate(seed):
     counts = {k: v for k, v in vars(simulation.scheduler.stats).items() if isinstance(v, int)}
     steps = [seq.state for batch in simulation.batches for seq in batch.seqs if seq.state]
     return counts | {
+        "deferrals": sum(batch.defers_drafter for batch in simulation.batches),
         "errors": len(simulation.errors),
         "hits on checkpoints": sum(step.source != step.slot for step in steps),
         "checkpoints in replays": sum(bool(s.num_replayed and s.checkpoints) for s in steps),
