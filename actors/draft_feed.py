@@ -12,15 +12,17 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.worker import Send, Tensors
 from eyrie.cluster.messages import DraftInput, ScheduledSeq
 from eyrie.cluster.topology import DRAFTER
 
 
 class DraftFeed:
-    def __init__(self, send: Send, cache_group: int, max_tokens: int) -> None:
-        """`cache_group` is the drafter's, and `max_tokens` the most that it takes at once."""
-        self._send, self._cache_group, self._max_tokens = send, cache_group, max_tokens
+    def __init__(self, plan: PipelinePlan, send: Send) -> None:
+        self._send, self._device_config = send, plan.device_config
+        self._cache_group = plan.kv_layout.drafter_group
+        self._max_tokens = plan.scheduler_config.max_num_batched_tokens
         self.forget()
 
     def add(self, step: DraftInput, tensors: Tensors) -> None:
@@ -57,7 +59,8 @@ class DraftFeed:
     def _flush(self) -> None:
         if self._steps:
             step, rows = _join(self._steps)
-            self._send(DRAFTER, step, {"aux_hidden_states": torch.cat(self._states)[rows]})
+            states = torch.cat(self._states)[self._device_config.indices(rows)]
+            self._send(DRAFTER, step, {"aux_hidden_states": states})
             self.forget()
 
 

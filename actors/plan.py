@@ -305,4 +305,5 @@ def _scheduler_config_for(
         prompt_lookup=settings.prompt_lookup and copy_length > 0,
         max_copy_length=copy_length,
         step_cost_tokens=64 if on_gpus else 4,
+        may_defer_drafter=not settings.learn_drafter,
     )

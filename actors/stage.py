@@ -43,9 +43,7 @@ class StageWorker:
         self._has_states = any(spec.caches[layer].state for layer in self.layers)
         self._next_stage = Address("stage", rank + 1)
         self._send = send
-        self._draft_feed = DraftFeed(
-            send, plan.kv_layout.drafter_group, scheduler_config.max_num_batched_tokens
-        )
+        self._draft_feed = DraftFeed(plan, send)
         self._batches: deque[Batch] = deque()
         self._fetched: dict[int, dict[int, Tensors]] = defaultdict(dict)  # by batch, encoder
 

@@ -41,6 +41,7 @@ class SchedulerConfig:
     # If set, an image's tokens see each other, so no chunk ends inside one. None has more tokens.
     whole_image_tokens: int = 0
     num_states: int = 0  # slots for recurrent states; 0 if the model has only attention
+    may_defer_drafter: bool = True  # one that learns must see a request's steps before it ends
 
     @property
     def max_step_tokens(self) -> int:

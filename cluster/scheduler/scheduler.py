@@ -216,7 +216,7 @@ class Scheduler:
             budget, count = self.config.max_num_batched_tokens, max(num_decoding, 1)
             room = budget // 8 if can_prefill else budget - count
             draft_length = controller.choose(count, max_length=room // count)
-            may_defer = controller.is_between_trials
+            may_defer = self.config.may_defer_drafter and controller.is_between_trials
         return InFlightBatch(self.encoder_cache, self._image_lookahead, draft_length, may_defer)
 
     def _add_to(self, batch: InFlightBatch, request: Request, budget: int) -> None:

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from eyrie.actors.plan import PipelinePlan
+from eyrie.cluster.settings import Settings
 from tests.kit import tiny
 from tests.kit.oracle import assert_same
 from tests.kit.rig import Rig
@@ -51,3 +53,17 @@ def test_the_next_drafts_are_as_if_the_drafter_had_run_at_every_step(tmp_path, l
     assert len(deferring.blocks) < len(usual.blocks) / 2
     largest = max(len(block.aux_hidden_states) for block in deferring.blocks)
     assert largest <= deferring.plan.scheduler_config.max_num_batched_tokens
+
+
+def test_a_drafter_that_looks_ahead_computes_the_positions_before_the_steps_again(model_of):
+    usual, deferring = (
+        pause_drafting(model_of("inkling_mm_model"), None, defers)[0] for defers in (False, True)
+    )
+    assert usual.plan.drafter.lookahead > 1 and len(deferring.blocks) < len(usual.blocks) / 2
+    assert_same(torch.cat(deferring.draft_logits), torch.cat(usual.draft_logits))
+
+
+def test_a_drafter_that_learns_is_never_deferred(text_model, tmp_path):
+    plan = PipelinePlan.build(Settings(model=str(text_model), learn_drafter=str(tmp_path)))
+    assert plan.scheduler_config.adaptive_draft_length
+    assert not plan.scheduler_config.may_defer_drafter
