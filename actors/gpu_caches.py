@@ -16,7 +16,7 @@ _MIN_SPARE_BYTES = 1 << 30  # with less, images would show too little
 def fit_encoders(plan: PipelinePlan, gpus: Sequence[GpuMemory], settings: Settings) -> PipelinePlan:
     """Encoding gets at most a quarter of what the weights leave, and the encoder cache a twelfth.
 
-    `gpus` were measured before loading. A cache size that the user gave is the only limit.
+    `gpus` were measured before loading. Beside a fixed KV cache, encoding gets three quarters.
     """
 
     def spare_bytes(gpu: GpuMemory) -> int:
@@ -25,15 +25,17 @@ def fit_encoders(plan: PipelinePlan, gpus: Sequence[GpuMemory], settings: Settin
         return (room - plan.weight_bytes(gpu.workers)) // _count_encoders(gpu)
 
     spares = [spare_bytes(gpu) for gpu in gpus if _count_encoders(gpu)]
-    if not spares or settings.encoder_cache_memory_bytes:
+    if not spares:
         return plan
     spare = max(min(spares), _MIN_SPARE_BYTES)
-    cache_bytes = min(plan.scheduler_config.encoder_cache_bytes, spare // 12)
-    encoding_bytes = _ENCODING_VALUES * plan.device_config.dtype.itemsize
+    default_cache_bytes = min(plan.scheduler_config.encoder_cache_bytes, spare // 12)
+    cache_bytes = settings.encoder_cache_memory_bytes or default_cache_bytes
+    encoding_bytes = spare * (3 if settings.kv_cache_memory_bytes else 1) // 4
+    embedding_bytes = _ENCODING_VALUES * plan.device_config.dtype.itemsize
     return replace(
         plan,
         scheduler_config=replace(plan.scheduler_config, encoder_cache_bytes=cache_bytes),
-        max_encodable_embeddings=spare // 4 // encoding_bytes,
+        max_encodable_embeddings=encoding_bytes // embedding_bytes,
     )
 
 

@@ -55,12 +55,12 @@ def test_a_large_gpu_takes_whatever_the_processor_allows(qwen):
     assert cache_bytes == GIB
 
 
-def test_a_cache_size_that_the_user_gave_is_the_only_limit(qwen):
-    assert fit(qwen, L4, encoder_cache_memory_bytes=512 * MIB) == (PROCESSOR_LIMIT, 512 * MIB)
+def test_a_cache_size_that_the_user_gave_does_not_let_encoding_outgrow_the_gpu(qwen):
+    assert fit(qwen, L4, encoder_cache_memory_bytes=512 * MIB) == (fit(qwen, L4)[0], 512 * MIB)
 
 
 def test_a_kv_cache_that_takes_all_the_rest_leaves_images_a_useful_size(qwen):
-    assert fit(qwen, H100, kv_cache_memory_bytes=62 * GIB)[0] == 1024
+    assert fit(qwen, H100, kv_cache_memory_bytes=62 * GIB)[0] == 3 * 1024
 
 
 @pytest.mark.parametrize(
