@@ -60,7 +60,10 @@ def test_a_cache_size_that_the_user_gave_does_not_let_encoding_outgrow_the_gpu(q
 
 
 def test_a_kv_cache_that_takes_all_the_rest_leaves_images_a_useful_size(qwen):
-    assert fit(qwen, H100, kv_cache_memory_bytes=62 * GIB)[0] == 3 * 1024
+    embedding_bytes = 4 * 4096 * 2  # with three deepstack layers, in bfloat16
+    cache_bytes = GIB // 12
+    expected = cache_bytes // embedding_bytes, cache_bytes
+    assert fit(qwen, H100, kv_cache_memory_bytes=62 * GIB) == expected
 
 
 @pytest.mark.parametrize(
