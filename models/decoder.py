@@ -24,7 +24,10 @@ from eyrie.models.spec import DecoderSpec, Layer
 
 
 class DecoderSlice:
-    """Loads only its own tensors. The first slice has the embeddings, and the last the LM head."""
+    """Loads only its own tensors. The first slice has the embeddings, and the last the LM head.
+
+    If `weights` are a shard's, so is the slice. Only a leader has the embeddings.
+    """
 
     def __init__(
         self,
@@ -38,16 +41,17 @@ class DecoderSlice:
         max_drafts: int = 0,
     ) -> None:
         """Each recurrent layer gets `num_states` slots, with room for `max_drafts` in each."""
-        is_first, is_last = layers.start == 0, layers.stop == spec.num_layers
-        self.embedding = Embedding(weights, spec.names.embeddings, spec) if is_first else None
+        self._sharding = weights.sharding
+        embeds = layers.start == 0 and self._sharding.is_leader
+        self.embedding = Embedding(weights, spec.names.embeddings, spec) if embeds else None
         self.per_layer_embedding = None
-        if is_first and spec.per_layer_inputs:
+        if embeds and spec.per_layer_inputs:
             self.per_layer_embedding = PerLayerEmbedding(weights, spec, spec.per_layer_inputs)
-        self.head = LMHead(weights, spec) if is_last else None
+        self.head = LMHead(weights, spec) if layers.stop == spec.num_layers else None
         body = weights.under(spec.names.body)
         self._layers = [load_layer(body, spec, number) for number in layers]
         self._numbers, self._backend, self._page_size = layers, weights.backend, page_size
-        self._kv_layout = kv_layout or KVLayout.single(spec.caches)
+        self._kv_layout = kv_layout or KVLayout.single(self._sharding.caches(spec.caches))
         self._max_drafts = max_drafts
         # The model's last layers, if they store no KV. No token then needs another's results there.
         num_storing = max(n + 1 for n, cache in enumerate(spec.caches) if cache.source is None)
@@ -137,6 +141,8 @@ class DecoderSlice:
         pool_of = {number: pool for pool in self._states for number in pool.matrices}
 
         def fuse(layers: Sequence[Layer]) -> Layers | None:
+            if self._sharding.size > 1:  # a fused call could not stop for the sums
+                return None
             dense = [parts for layer in layers if (parts := layer.as_dense())]
             if len(dense) == len(layers):
                 return self._backend.fuse_layers(dense, kv_of[layers[0].number])

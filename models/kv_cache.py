@@ -50,6 +50,7 @@ class ConvShape(NamedTuple):
 
     num_channels: int = 0  # of all the convolutions together
     kernel_size: int = 0
+    channels_per_kv_head: int = 0  # of those; a shard keeps them only for its own heads
 
 
 class KVCacheSpec(NamedTuple):

@@ -13,7 +13,7 @@ from eyrie.models.kv_cache import KVCacheSpec
 from eyrie.models.loading.tensor_files import Renames
 from eyrie.models.loading.weights import Weights
 
-Mlp = Callable[[Tensor], Tensor]
+Mlp = Callable[[Tensor], Tensor]  # a shard's gives a partial result, which its layer sums
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class TensorNames:
 class Mixer(Protocol):
     """The part of a layer that mixes information between tokens, such as attention."""
 
-    out: Linear  # the output projection, which the layer applies to the result of `mix`
+    # The output projection. The layer applies it to the result of `mix`, and sums over the shards.
+    out: Linear
 
     def mix(self, hidden: Tensor, context: ForwardContext) -> Tensor: ...
 

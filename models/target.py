@@ -38,6 +38,7 @@ from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import MultimodalModel
 from eyrie.models.quantization.config import QuantizationConfig
 from eyrie.models.quantization.matrix import to_dense
+from eyrie.models.sharding import UNSHARDED, Sharding
 from eyrie.models.spec import DecoderSpec
 
 _DRAFTER_KEYS = {
@@ -135,8 +136,8 @@ class Target:
             tensors.add_one(names.zero_centred)
         return tensors
 
-    def weights(self, backend: Backend) -> Weights:
-        return Weights(self.tensors(), backend, LinearMethod(self.quantization))
+    def weights(self, backend: Backend, sharding: Sharding = UNSHARDED) -> Weights:
+        return Weights(self.tensors(), backend, LinearMethod(self.quantization), sharding=sharding)
 
     def read_head(self, token_ids: Tensor | None = None) -> Tensor:
         """The LM head's rows for these tokens, or for all, for a drafter to use."""
@@ -146,9 +147,12 @@ class Target:
         return to_dense(head if token_ids is None else head[token_ids])
 
     def footprints(
-        self, parts: Sequence[range | None], device_config: DeviceConfig
+        self,
+        parts: Sequence[range | None],
+        device_config: DeviceConfig,
+        sharding: Sharding = UNSHARDED,
     ) -> list[Footprint]:
-        """The footprint of a stage with each range of layers, or for None, of the encoder.
+        """The footprint of a stage's shard with each range of layers, or for None, of the encoder.
 
         This checks the tensors' names and shapes against the config, and downloads none of them.
         """
@@ -157,7 +161,7 @@ class Target:
         def load(layers: range | None, backend: Backend) -> None:
             own = replace(weights, backend=backend)
             if layers is not None:
-                DecoderSlice(own, self.spec, layers, num_pages=1, page_size=1)
+                DecoderSlice(replace(own, sharding=sharding), self.spec, layers, 1, page_size=1)
             elif self.vision:
                 self.vision(self.checkpoint, self.spec, {}).load_encoder(own)
 

@@ -26,13 +26,13 @@ class Gemma4Layer:
         )
         self._mixer = spec.mixer.load(weights, decoder, number, size)
         self._mlp = spec.mlp.load(weights, size)
-        self._scalar = weights.vector("layer_scalar", 1)
+        self._scalar, self._sharding = weights.vector("layer_scalar", 1), weights.sharding
         inputs = decoder.per_layer_inputs
         self._input_gate = PerLayerInputGate(weights, size, inputs.size, eps) if inputs else None
 
     def __call__(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         mixed = self._mixer.out(self._mixer.mix(self._input_norm(hidden), context))
-        hidden = self._post_attention_norm.norm_and_add(hidden, mixed)
+        hidden = self._post_attention_norm.norm_and_add(hidden, self._sharding.sum(mixed))
         if self._input_gate is None:
             return self._post_mlp_norm.norm_and_add(hidden, self._mlp(hidden), self._scalar)
         hidden = self._post_mlp_norm.norm_and_add(hidden, self._mlp(hidden))
@@ -86,7 +86,7 @@ class Gemma4Attention:
     ) -> None:
         heads, self._number = spec.projected_heads, number
         self._project = HeadProjection(weights, spec, decoder, heads)
-        size = heads.num_heads * heads.head_dim
+        size = weights.sharding.heads(heads.num_heads, heads.head_dim)
         self.out = weights.linear(size, {"o_proj": decoder.hidden_size}, spec.bias)
 
     def mix(self, hidden: Tensor, context: ForwardContext) -> Tensor:
@@ -99,12 +99,12 @@ class HeadProjection:
     def __init__(
         self, weights: Weights, spec: Gemma4AttentionSpec, decoder: DecoderSpec, heads: HeadShape
     ) -> None:
-        q_size, kv_size = heads.num_heads * heads.head_dim, heads.num_kv_heads * heads.head_dim
-        sizes, order = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}, None
-        if kv_size and not spec.has_v_proj:
-            del sizes["v_proj"]
-            order = torch.cat([torch.arange(q_size + kv_size), q_size + torch.arange(kv_size)])
-        stored = {name: size for name, size in sizes.items() if size}
+        q, kv = (weights.sharding.heads(count, heads.head_dim) for count in heads[:2])
+        splits, order = {"q_proj": q, "k_proj": kv, "v_proj": kv}, None
+        if kv.size and not spec.has_v_proj:
+            del splits["v_proj"]
+            order = torch.cat([torch.arange(q.size + kv.size), q.size + torch.arange(kv.size)])
+        stored = {name: split for name, split in splits.items() if split.size}
         self._linear = weights.linear(decoder.hidden_size, stored, spec.bias, order)
         ones = weights.device_config.put(torch.ones(heads.head_dim))
         query_scale, key_scale = (
@@ -112,7 +112,8 @@ class HeadProjection:
             for x in "qk"
         )
         self._norms = HeadNorms(query_scale, key_scale, decoder.norm_eps, value_scale=ones)
-        self._rope, self._num_heads = weights.backend.get_rope(spec.rope, heads), heads.num_heads
+        own = weights.sharding.head_shape(heads)
+        self._rope, self._num_heads = weights.backend.get_rope(spec.rope, own), own.num_heads
 
     def __call__(self, hidden: Tensor, context: ForwardContext) -> QKV:
         cos_sin = context.cos_sin(self._rope)
@@ -122,7 +123,11 @@ class HeadProjection:
 
 @dataclass(frozen=True)
 class Gemma4MlpSpec:
-    """An `MlpSpec`: a dense MLP, and any experts beside it. It applies its own input norms."""
+    """An `MlpSpec`: a dense MLP, and any experts beside it.
+
+    It applies its own input norms. It also sums over the shards itself, since each of its two
+    branches has a norm after it.
+    """
 
     dense_size: int
     eps: float
@@ -139,13 +144,19 @@ class Gemma4MlpSpec:
         return self.dense_size + self.num_experts * self.expert_size
 
     def load(self, layer: Weights, hidden_size: int) -> Mlp:
+        sharding = layer.sharding
+
         def norm(name: str) -> RMSNorm:
             return RMSNorm(layer, name, hidden_size, self.eps)
 
         gelu, before_dense = layer.backend.gelu_and_mul, norm("pre_feedforward_layernorm")
         dense = GatedMlp(layer.under("mlp"), hidden_size, self.dense_size, False, gelu)
+
+        def run_dense(hidden: Tensor) -> Tensor:
+            return sharding.sum(dense(before_dense(hidden)))
+
         if not self.num_experts:
-            return lambda hidden: dense(before_dense(hidden))
+            return run_dense
         route = self._load_router(layer.under("router"), hidden_size)
         shape = self.num_experts, hidden_size, self.expert_size
         experts = load_experts(layer.under("experts"), *shape, activation=gelu)
@@ -157,8 +168,8 @@ class Gemma4MlpSpec:
             outputs = experts(
                 before_experts(hidden)[:, None].expand(-1, self.top_k, -1), expert_ids
             )
-            routed = (outputs * routing_weights[..., None]).sum(1)
-            return after_experts.norm_and_add(after_dense(dense(before_dense(hidden))), routed)
+            routed = sharding.sum((outputs * routing_weights[..., None]).sum(1))
+            return after_experts.norm_and_add(after_dense(run_dense(hidden)), routed)
 
         return forward
 

@@ -114,7 +114,7 @@ def _attention_spec(config: Any, kind: str) -> "RelativeAttentionSpec":
     sizes = "num_attention_heads", "num_key_value_heads", "head_dim"
     heads = HeadShape(*(getattr(config, prefix + name) for name in sizes))
     num_channels = 2 * heads.num_kv_heads * heads.head_dim + 2 * config.hidden_size
-    conv = ConvShape(num_channels, config.conv_kernel_size)
+    conv = ConvShape(num_channels, config.conv_kernel_size, channels_per_kv_head=2 * heads.head_dim)
     floor = None if window else config.log_scaling_n_floor
     return RelativeAttentionSpec(
         KVCacheSpec(heads, AttentionRange(window), conv=conv),
@@ -144,9 +144,9 @@ class InklingLayer(DecoderLayer):
         )
 
     def __call__(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        mixed = self.mixer.out(self.mixer.mix(self.input_norm(hidden), context))
+        mixed = self._sharding.sum(self.mixer.out(self.mixer.mix(self.input_norm(hidden), context)))
         hidden, normed = self._mlp_norm.add_and_norm(hidden, self._attention_conv(mixed, context))
-        return hidden + self._mlp_conv(self._mlp(normed), context)
+        return hidden + self._mlp_conv(self._sharding.sum(self._mlp(normed)), context)
 
 
 class LogScaling(NamedTuple):
@@ -185,13 +185,16 @@ class RelativeAttention:
         self, weights: Weights, spec: RelativeAttentionSpec, decoder: DecoderSpec, number: int
     ) -> None:
         (num_heads, num_kv_heads, head_dim), hidden_size = spec.cache.heads, decoder.hidden_size
-        q_size, kv_size = num_heads * head_dim, num_kv_heads * head_dim
-        self._sizes = [q_size, 2 * kv_size, num_heads * spec.relative_dim]
-        self._qkvr = weights.linear(
-            hidden_size,
-            {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size, "r_proj": self._sizes[2]},
+        heads, kv = (
+            weights.sharding.heads(num_heads),
+            weights.sharding.heads(num_kv_heads, head_dim),
         )
-        convolved = {"k_sconv.conv1d": kv_size, "v_sconv.conv1d": kv_size}
+        q, r = heads.times(head_dim), heads.times(spec.relative_dim)
+        self._num_heads, self._sizes = heads.size, [q.size, 2 * kv.size, r.size]
+        self._qkvr = weights.linear(
+            hidden_size, {"q_proj": q, "k_proj": kv, "v_proj": kv, "r_proj": r}
+        )
+        convolved = {"k_sconv.conv1d": kv, "v_sconv.conv1d": kv}
         self._kv_conv = ResidualConvolution(
             weights, convolved, spec.cache.conv.kernel_size, number, first_channel=2 * hidden_size
         )
@@ -199,11 +202,12 @@ class RelativeAttention:
         self._key_norm = RMSNorm(weights, "k_norm", head_dim, decoder.norm_eps)
         profiles = weights.stored("rel_logits_proj.proj", spec.relative_dim, spec.extent)
         self._bias = weights.backend.make_linear(profiles.T, None)
-        self.out = weights.linear(q_size, {"o_proj": hidden_size})
+        self.out = weights.linear(q, {"o_proj": hidden_size})
         self._spec, self._number = spec, number
 
     def mix(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        metadata, (num_heads, _, head_dim) = context.metadata[self._number], self._spec.cache.heads
+        metadata = context.metadata[self._number]
+        num_heads, head_dim = self._num_heads, self._spec.cache.heads.head_dim
         queries, keys_values, relative = self._qkvr(hidden).split_with_sizes(self._sizes, 1)
         keys, values = self._kv_conv(keys_values, context).unflatten(1, (-1, head_dim)).chunk(2, 1)
         queries = self._query_norm(queries.reshape(-1, head_dim)).view(-1, num_heads, head_dim)
@@ -219,13 +223,14 @@ class RelativeAttention:
 @dataclass(frozen=True)
 class ScaledMlpSpec(DenseMlpSpec):
     def load(self, layer: Weights, hidden_size: int) -> Mlp:
-        weights, size = layer.under(self.name), self.active_size
+        weights, own = layer.under(self.name), layer.sharding.features(self.active_size)
         if "w13_dn.weight" in weights:
-            gate_up = weights.linear(hidden_size, {"w13_dn": 2 * size}, order=_gates_first(size))
+            order = _gates_first(own.size)
+            gate_up = weights.linear(hidden_size, {"w13_dn": own.times(2)}, order=order)
         else:
-            gate_up = weights.linear(hidden_size, {"gate_proj": size, "up_proj": size})
+            gate_up = weights.linear(hidden_size, {"gate_proj": own, "up_proj": own})
         down, scale = (
-            weights.linear(size, {"down_proj": hidden_size}),
+            weights.linear(own, {"down_proj": hidden_size}),
             weights.vector("global_scale", 1),
         )
         silu_and_mul = weights.backend.silu_and_mul
@@ -285,17 +290,18 @@ def _gates_first(size: int) -> Tensor:
 
 
 def _load_experts(weights: Weights, count: int, hidden_size: int, size: int) -> Experts:
+    own = weights.sharding.features(size)
     if "w13_weight" in weights:
-        stack = load_stack(weights, "w13_weight", (count, 2 * size, hidden_size))
-        gate_up = (matrix[_gates_first(size)] for matrix in stack)
+        stack = load_stack(weights, "w13_weight", (count, own.times(2), hidden_size))
+        gate_up = (matrix[_gates_first(own.size)] for matrix in stack)
     elif "gate_proj" in weights:
         halves = (
-            load_stack(weights, f"{x}_proj", (count, size, hidden_size)) for x in ("gate", "up")
+            load_stack(weights, f"{x}_proj", (count, own, hidden_size)) for x in ("gate", "up")
         )
         gate_up = (concatenate(pair) for pair in zip(*halves, strict=True))
     else:
         return load_experts(weights, count, hidden_size, size)
-    down = load_stack(weights, "down_proj", (count, hidden_size, size))
+    down = load_stack(weights, "down_proj", (count, hidden_size, own))
     pairs = zip(gate_up, down, strict=True)
     return weights.linear_method.build_experts(pairs, count, weights.backend)
 

@@ -54,17 +54,18 @@ class Attention:
         input_size: int,
     ) -> None:
         num_heads, num_kv_heads, head_dim = spec.heads
-        q_size, kv_size = num_heads * head_dim, num_kv_heads * head_dim
+        q_size, kv_size = (weights.sharding.heads(n, head_dim) for n in (num_heads, num_kv_heads))
+        own = weights.sharding.head_shape(spec.heads)
         self.qkv = weights.linear(
             input_size,
             {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size},
             spec.qkv_bias,
-            order=_deinterleaving_order(spec.heads) if spec.rope.is_interleaved else None,
+            order=_deinterleaving_order(own) if spec.rope.is_interleaved else None,
         )
         self.head_norms = _load_head_norms(weights, spec, decoder.norm_eps)
         self.out = weights.linear(q_size, {"o_proj": decoder.hidden_size}, spec.out_bias)
-        self.rope = weights.backend.get_rope(spec.rope, spec.heads)
-        self._number, self._num_heads = number, num_heads
+        self.rope = weights.backend.get_rope(spec.rope, own)
+        self._number, self._num_heads = number, own.num_heads
 
     def mix(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         qkv = self.project(hidden, context.cos_sin(self.rope))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from eyrie.models.attention import ForwardContext
 from eyrie.models.loading.weights import Weights
+from eyrie.models.sharding import Size
 
 
 class ResidualConvolution:
@@ -19,7 +20,7 @@ class ResidualConvolution:
     def __init__(
         self,
         weights: Weights,
-        channels_by_module: Mapping[str, int],
+        channels_by_module: Mapping[str, Size],
         kernel_size: int,
         layer: int,
         first_channel: int,

@@ -22,7 +22,7 @@ class DecoderLayer:
     ) -> None:
         spec, size, eps = decoder.layers[number], decoder.hidden_size, decoder.norm_eps
         weights = weights.under(f"layers.{number}")
-        self.number = number
+        self.number, self._sharding = number, weights.sharding
         self.input_norm: Norm = (
             RMSNorm(weights, "input_layernorm", size, eps) if spec.has_input_norm else identity
         )
@@ -35,8 +35,9 @@ class DecoderLayer:
 
     def finish(self, mixed: Tensor, residual: Tensor) -> Tensor:
         """The output projection and the MLP, which treat each token on its own."""
-        hidden, normed = self._mlp_norm.add_and_norm(residual, self.mixer.out(mixed))
-        return hidden + self._mlp(normed)
+        projected = self._sharding.sum(self.mixer.out(mixed))
+        hidden, normed = self._mlp_norm.add_and_norm(residual, projected)
+        return hidden + self._sharding.sum(self._mlp(normed))
 
     def as_dense(self) -> DenseLayer | None:
         """The layer's parts for `Backend.fuse_layers`, or None if it has parts of other kinds."""

@@ -60,23 +60,23 @@ class DeltaNet:
         number: int,
         input_size: int,
     ) -> None:
-        num_heads, self._number = shape.num_value_heads, number
-        self.qkvz = weights.linear(
-            input_size, {"in_proj_qkv": shape.num_channels, "in_proj_z": shape.value_size}
-        )
+        sharding, self._number = weights.sharding, number
+        keys = sharding.heads(shape.num_key_heads, shape.key_dim)
+        heads = sharding.heads(shape.num_value_heads)
+        values = heads.times(shape.value_dim)
+        channels = keys + keys + values
+        self.qkvz = weights.linear(input_size, {"in_proj_qkv": channels, "in_proj_z": values})
         # Quantised checkpoints leave these two in 16 bits, since an error in a decay compounds.
-        self.ba = weights.unrounded().linear(
-            input_size, {"in_proj_b": num_heads, "in_proj_a": num_heads}
-        )
-        kernels = weights.float32("conv1d.weight", shape.num_channels, 1, shape.kernel_size)
+        self.ba = weights.unrounded().linear(input_size, {"in_proj_b": heads, "in_proj_a": heads})
+        kernels = weights.float32("conv1d.weight", channels, 1, shape.kernel_size)
         self.params = DeltaNetParams(
             kernels[:, 0].T.contiguous(),
-            weights.float32("A_log", num_heads).exp(),
-            weights.float32("dt_bias", num_heads),
+            weights.float32("A_log", heads).exp(),
+            weights.float32("dt_bias", heads),
             weights.float32("norm.weight", shape.value_dim),
             decoder.norm_eps,
         )
-        self.out = weights.linear(shape.value_size, {"out_proj": decoder.hidden_size})
+        self.out = weights.linear(values, {"out_proj": decoder.hidden_size})
 
     def mix(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         metadata = context.states[self._number]

@@ -61,17 +61,22 @@ class PerLayerEmbedding:
 
 
 class LMHead:
+    """Each shard computes the logits of a part of the vocabulary, and gets those of all of it."""
+
     def __init__(self, weights: Weights, spec: DecoderSpec) -> None:
         names, self._spec, self._backend = spec.names, spec, weights.backend
         self.norm = RMSNorm(weights, names.final_norm, spec.hidden_size, spec.norm_eps)
-        self._linear = weights.linear(spec.hidden_size, {names.head: spec.vocab_size})
+        self._sharding = weights.sharding
+        tokens = self._sharding.features(spec.vocab_size)
+        self._linear = weights.linear(spec.hidden_size, {names.head: tokens})
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.logits(self.norm(hidden))
 
     def logits(self, normed: Tensor) -> Tensor:
         scale, num_tokens = self._spec.logit_scale, self._spec.unpadded_vocab_size
-        logits = self._linear(normed if scale == 1 else normed * scale)
+        own = self._linear(normed if scale == 1 else normed * scale)
+        logits = self._sharding.gather(own, self._spec.vocab_size)
         if self._spec.logit_cap:
             logits = self._backend.soft_cap(logits, self._spec.logit_cap)
         if num_tokens:

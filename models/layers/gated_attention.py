@@ -49,7 +49,8 @@ class GatedAttention:
         number: int,
         input_size: int,
     ) -> None:
-        (num_heads, num_kv_heads, head_dim), rope = spec.heads, spec.rope
+        sharding, rope = weights.sharding, spec.rope
+        num_heads, num_kv_heads, head_dim = own = sharding.head_shape(spec.heads)
         q_size, kv_size = num_heads * head_dim, num_kv_heads * head_dim
         num_rotated = 2 * len(rope.frequencies)
         rotated, plain = torch.arange(head_dim).tensor_split([num_rotated])
@@ -58,10 +59,12 @@ class GatedAttention:
         queries, gates = torch.arange(2 * q_size).view(num_heads, 2, head_dim).unbind(1)
         keys, values = 2 * q_size + torch.arange(2 * kv_size).view(2, num_kv_heads, head_dim)
         order = torch.cat([queries[:, within_head], keys[:, within_head], values]).flatten()
-        modules = {"q_proj": 2 * q_size, "k_proj": kv_size, "v_proj": kv_size}
+        q_split, kv_split = (sharding.heads(count, head_dim) for count in spec.heads[:2])
+        with_gates = {"q_proj": q_split.times(2)}
+        modules = with_gates | {"k_proj": kv_split, "v_proj": kv_split}
         self.qkv = weights.linear(input_size, modules, spec.bias, order)
-        self.gate = weights.linear(input_size, {"q_proj": 2 * q_size}, spec.bias, gates.flatten())
-        self.out = weights.linear(q_size, {"o_proj": decoder.hidden_size}, spec.bias)
+        self.gate = weights.linear(input_size, with_gates, spec.bias, gates.flatten())
+        self.out = weights.linear(q_split, {"o_proj": decoder.hidden_size}, spec.bias)
 
         def load_norm(name: str) -> Tensor:
             """It also applies YaRN's scale, which is only for the elements that rotate."""
@@ -70,7 +73,7 @@ class GatedAttention:
             return weights.device_config.put(scale[within_head])
 
         self.head_norms = HeadNorms(load_norm("q_norm"), load_norm("k_norm"), decoder.norm_eps)
-        self.rope = weights.backend.get_rope(_padded(rope, head_dim // 2), spec.heads)
+        self.rope = weights.backend.get_rope(_padded(rope, head_dim // 2), own)
         self._number, self._num_heads = number, num_heads
 
     def mix(self, hidden: Tensor, context: ForwardContext) -> Tensor:

@@ -68,6 +68,8 @@ class LatentAttention:
     ) -> None:
         self._spec, self._number = spec, number
         rank, eps, backend = spec.kv_lora_rank, decoder.norm_eps, weights.backend
+        heads = weights.sharding.heads(spec.num_heads)
+        self._num_heads = heads.size
         self._q_a: Norm = identity
         if q_rank := spec.q_lora_rank:
             q_a = weights.linear(input_size, {"q_a_proj": q_rank}, spec.qkv_bias)
@@ -75,8 +77,8 @@ class LatentAttention:
             self._q_a = lambda hidden: q_norm(q_a(hidden))
         self._q_b = weights.linear(
             q_rank or input_size,
-            {"q_b_proj" if q_rank else "q_proj": spec.query_size},
-            order=_deinterleaving_order(spec, spec.num_heads, spec.nope_dim),
+            {"q_b_proj" if q_rank else "q_proj": heads.times(spec.nope_dim + spec.rope_dim)},
+            order=_deinterleaving_order(spec, heads.size, spec.nope_dim),
         )
         self._kv_a = weights.linear(
             input_size,
@@ -87,13 +89,13 @@ class LatentAttention:
         self._kv_norm = RMSNorm(weights, "kv_a_layernorm", rank, eps)
 
         # Quantised scales run along the latent, which the key half does not sum over.
-        kv_b_size = spec.num_heads * (spec.nope_dim + spec.value_dim)
+        kv_b_size = heads.times(spec.nope_dim + spec.value_dim)
         kv_b = weights.linear_method.load(weights.under("kv_b_proj"), rank, kv_b_size).matrix
-        by_head = to_dense(kv_b).unflatten(0, (spec.num_heads, -1))
+        by_head = to_dense(kv_b).unflatten(0, (heads.size, -1))
         self._absorb_keys = backend.make_head_linear(by_head[:, : spec.nope_dim].mT)
         self._expand_values = backend.make_head_linear(by_head[:, spec.nope_dim :])
 
-        attended_size = spec.num_heads * spec.value_dim
+        attended_size = heads.times(spec.value_dim)
         self.out = weights.linear(attended_size, {"o_proj": decoder.hidden_size}, spec.out_bias)
         unscaled = replace(spec.rope, query_scaling=None)  # which applies to the whole query
         self._rope = backend.get_rope(unscaled, HeadShape(1, 1, spec.rope_dim))
@@ -101,7 +103,7 @@ class LatentAttention:
     def mix(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         spec, metadata = self._spec, context.metadata[self._number]
         cos, sin = (factors[:, :1] for factors in context.cos_sin(self._rope))
-        heads = self._q_b(self._q_a(hidden)).unflatten(1, (spec.num_heads, -1))
+        heads = self._q_b(self._q_a(hidden)).unflatten(1, (self._num_heads, -1))
         plain, rotary = heads.split_with_sizes([spec.nope_dim, spec.rope_dim], -1)
         queries = torch.cat([self._absorb_keys(plain), rotate(rotary, cos, sin)], -1)
         if scaling := spec.rope.query_scaling:
@@ -112,7 +114,7 @@ class LatentAttention:
         scale = (spec.nope_dim + spec.rope_dim) ** -0.5
         inputs = AttentionInputs(queries, keys, None, scale)
         latents = metadata.store_and_attend(self._number, inputs)
-        return self._expand_values(latents.unflatten(1, (spec.num_heads, -1))).flatten(1)
+        return self._expand_values(latents.unflatten(1, (self._num_heads, -1))).flatten(1)
 
 
 def _deinterleaving_order(spec: LatentAttentionSpec, num_heads: int, plain: int) -> Tensor | None:

@@ -33,8 +33,9 @@ class GatedMlp:
         activation: Activation | None = None,
     ) -> None:
         """The activation is SiLU by default."""
-        self.gate_up = weights.linear(hidden_size, {"gate_proj": size, "up_proj": size}, bias)
-        self.down = weights.linear(size, {"down_proj": hidden_size}, bias)
+        own = weights.sharding.features(size)
+        self.gate_up = weights.linear(hidden_size, {"gate_proj": own, "up_proj": own}, bias)
+        self.down = weights.linear(own, {"down_proj": hidden_size}, bias)
         self._activation = activation or weights.backend.silu_and_mul
 
     def __call__(self, hidden: Tensor) -> Tensor:

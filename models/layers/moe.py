@@ -8,6 +8,7 @@ from eyrie.models.backends.interface import Activation, ExpertMatrices, Experts
 from eyrie.models.loading.linear_method import fuse
 from eyrie.models.loading.weights import Weights
 from eyrie.models.quantization.matrix import Matrix
+from eyrie.models.sharding import Size, Split
 
 
 def load_experts(
@@ -18,13 +19,16 @@ def load_experts(
     is_transposed: bool = False,
     activation: Activation | None = None,
 ) -> Experts:
-    """Checkpoints store experts one by one, or as stacks: [experts, out, in] or its transpose."""
-    method = weights.linear_method
+    """Checkpoints store experts one by one, or as stacks: [experts, out, in] or its transpose.
+
+    A shard has a part of the width of every expert, so all shards do equal work for any routing.
+    """
+    method, own = weights.linear_method, weights.sharding.features(size)
 
     def load_expert(number: int) -> ExpertMatrices:
         gate, up, down = (weights.under(f"{number}.{x}_proj") for x in ("gate", "up", "down"))
-        gate_up = fuse([method.load(half, hidden_size, size) for half in (gate, up)])
-        return gate_up.matrix, method.load(down, size, hidden_size).matrix
+        gate_up = fuse([method.load(half, hidden_size, own) for half in (gate, up)])
+        return gate_up.matrix, method.load(down, own, hidden_size).matrix
 
     if "gate_up_proj" not in weights:
         # Unpacking thousands of experts takes minutes, even in a check on the meta device.
@@ -33,16 +37,13 @@ def load_experts(
             weights.skip()
         numbers = (0, count - 1) if checks_only_ends else range(count)
         return method.build_experts(map(load_expert, numbers), count, weights.backend, activation)
-    shapes = {
-        "gate_up_proj": (count, 2 * size, hidden_size),
-        "down_proj": (count, hidden_size, size),
-    }
-    gate_up, down = (load_stack(weights, *each, is_transposed) for each in shapes.items())
+    gate_up = load_stack(weights, "gate_up_proj", (count, own + own, hidden_size), is_transposed)
+    down = load_stack(weights, "down_proj", (count, hidden_size, own), is_transposed)
     return method.build_experts(zip(gate_up, down, strict=True), count, weights.backend, activation)
 
 
 def load_stack(
-    weights: Weights, name: str, shape: tuple[int, int, int], is_transposed: bool = False
+    weights: Weights, name: str, shape: tuple[int, Size, Size], is_transposed: bool = False
 ) -> Iterator[Matrix]:
     """Each expert's matrix from one tensor. `shape` is [experts, out, in]."""
     if f"{name}_weight_scale_2" in weights and not is_transposed:
@@ -54,10 +55,11 @@ def load_stack(
 
 
 def _load_nvfp4_stack(
-    weights: Weights, name: str, count: int, out_features: int, in_features: int
+    weights: Weights, name: str, count: int, out_features: Size, in_features: Size
 ) -> Iterator[Matrix]:
+    num_rows, num_inputs = Split.of(out_features).total, Split.of(in_features).total
     stacks = {
-        "weight": weights.stored(name, count, out_features, in_features // 2),
+        "weight": weights.stored(name, count, num_rows, num_inputs // 2),
         "weight_scale": weights[f"{name}_weight_scale"],
         "weight_scale_2": weights.stored(f"{name}_weight_scale_2", count),
     }

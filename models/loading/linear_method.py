@@ -1,7 +1,8 @@
 """How a linear layer's weight is loaded, fused, sized and multiplied, quantised or not."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 from eyrie.models.backends.interface import Activation, Backend, ExpertMatrices, Experts, Linear
 from eyrie.models.errors import CheckpointError
 from eyrie.models.quantization.config import QuantizationConfig
-from eyrie.models.quantization.formats import FLOAT_DTYPES, MatrixReader, Tensors
-from eyrie.models.quantization.matrix import Matrix, concatenate
+from eyrie.models.quantization.formats import FLOAT_DTYPES, INPUT_ALIGNMENT, MatrixReader, Tensors
+from eyrie.models.quantization.matrix import Matrix, concatenate, to_dense
 from eyrie.models.quantization.rounding import quantize
+from eyrie.models.sharding import Size, Split
 
 _STACK_SCALES = ("_scale_inv", "_weight_scale", "_scale")  # Qwen's, ModelOpt's and FBGEMM's
 
@@ -38,39 +40,53 @@ class LinearMethod:
     may_quantize: bool = True  # whether `--quantization` applies
 
     def load(
-        self, module: Tensors, in_features: int, out_features: int, bias: bool = False
+        self, module: Tensors, in_features: Size, out_features: Size, bias: bool = False
     ) -> LinearWeight:
-        matrix: Matrix | None = None
-        if self.stored_as:
-            matrix = MatrixReader(module, self.stored_as, out_features, in_features).read()
-        if matrix is None:
-            matrix = read_floats(module, "weight", out_features, in_features)
-        return LinearWeight(matrix, module.stored("bias", out_features) if bias else None)
+        """Of the shards that split the inputs, only the first has the bias."""
+        inputs, outputs = Split.of(in_features), Split.of(out_features)
+        shape = outputs.total, inputs.total
+
+        def read(rows: slice, columns: slice) -> Matrix:
+            config = self.stored_as
+            if config and (quantized := MatrixReader(module, config, *shape, rows, columns).read()):
+                return quantized
+            return read_floats(module, "weight", *shape)[rows, columns]
+
+        matrix = _read_blocks(read, outputs, inputs)
+        if not bias or inputs.parts[0].start:
+            return LinearWeight(matrix)
+        return LinearWeight(matrix, outputs.take(module.stored("bias", outputs.total)))
 
     def load_stack(
-        self, experts: Tensors, name: str, shape: tuple[int, int, int], is_transposed: bool
+        self, experts: Tensors, name: str, shape: tuple[int, Size, Size], is_transposed: bool
     ) -> Iterator[Matrix]:
         """Each expert's matrix from one tensor. `shape` is [experts, out, in]."""
-        count, out_features, in_features = shape
-        stored_shape = (count, in_features, out_features) if is_transposed else shape
+        count, outputs, inputs = shape[0], Split.of(shape[1]), Split.of(shape[2])
+        sides = (inputs, outputs) if is_transposed else (outputs, inputs)
+        stored_shape, config = (count, sides[0].total, sides[1].total), self.stored_as
         scale_names = [name + ending for ending in _STACK_SCALES if name + ending in experts]
-        if self.stored_as and experts[name].dtype not in (*FLOAT_DTYPES, torch.float8_e4m3fn):
+        if config and experts[name].dtype not in (*FLOAT_DTYPES, torch.float8_e4m3fn):
             raise CheckpointError(
                 "its experts are stacked in a quantised format that is not supported; "
                 "use a checkpoint that stores them one by one"
             )
-        if not (self.stored_as and scale_names and experts[name].dtype == torch.float8_e4m3fn):
+        if not (config and scale_names and experts[name].dtype == torch.float8_e4m3fn):
             stack = read_floats(experts, name, *stored_shape)
-            return iter((stack.mT if is_transposed else stack).unbind())
+            own = (sides[1].take(sides[0].take(matrix), 1) for matrix in stack)
+            return (matrix.T if is_transposed else matrix for matrix in own)
         stack, scales = experts.stored(name, *stored_shape), experts[scale_names[0]]
         if scales.numel() == 1:
             scales = scales.reshape(1).expand(count)
-        elif scales.shape[1:] == (out_features, 1):  # FBGEMM's, even beside a transposed stack
+        elif scales.shape[1:] == (outputs.total, 1):  # FBGEMM's, even beside a transposed stack
             scales = scales.flatten(1)
         if is_transposed:
             stack, scales = stack.mT, scales.mT if scales.ndim == 3 else scales
-        reader = MatrixReader(experts, self.stored_as, out_features, in_features)
-        return (reader.from_fp8(*expert) for expert in zip(stack, scales, strict=True))
+        reader = partial(MatrixReader, experts, config, outputs.total, inputs.total)
+
+        def load_expert(codes: Tensor, scales: Tensor) -> Matrix:
+            return _read_blocks(lambda *at: reader(*at).from_fp8(codes, scales), outputs, inputs)
+
+        return (load_expert(*expert) for expert in zip(stack, scales, strict=True))
 
     def build(self, linear: LinearWeight, backend: Backend) -> Linear:
         return backend.make_linear(self._rounded(linear.matrix, backend), linear.bias)
@@ -91,6 +107,17 @@ class LinearMethod:
         if quantization and self.may_quantize and isinstance(matrix, Tensor):
             return quantize(matrix, quantization)
         return matrix
+
+
+def _read_blocks(read: Callable[[slice, slice], Matrix], outputs: Split, inputs: Split) -> Matrix:
+    """A matrix whose inputs are cut inside a word of codes is dequantised."""
+    (wanted,) = inputs.parts
+    start = wanted.start - wanted.start % INPUT_ALIGNMENT
+    aligned = slice(start, min(wanted.stop + -wanted.stop % INPUT_ALIGNMENT, inputs.total))
+    matrix = concatenate([read(part, aligned) for part in outputs.parts])
+    if aligned == wanted:
+        return matrix
+    return to_dense(matrix)[:, wanted.start - start : wanted.stop - start]
 
 
 def read_floats(tensors: Tensors, name: str, *shape: int) -> Tensor:

@@ -12,6 +12,7 @@ from eyrie.models.backends.interface import Backend, Kernel, Linear
 from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading.linear_method import LinearMethod, fuse, read_floats
+from eyrie.models.sharding import UNSHARDED, Sharding, Size, Split
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Weights:
     backend: Backend
     linear_method: LinearMethod = field(default_factory=LinearMethod)
     prefix: str = ""
+    sharding: Sharding = UNSHARDED
 
     @property
     def device_config(self) -> DeviceConfig:
@@ -55,18 +57,24 @@ class Weights:
     def vector(self, name: str, size: int) -> Tensor:
         return self.device_config.put(self.stored(name, size))
 
-    def float32(self, name: str, *shape: int) -> Tensor:
+    def float32(self, name: str, size: Size, *other_sizes: int) -> Tensor:
         """On the device, and in float32 whatever the precision of the activations."""
-        return read_floats(self, name, *shape).to(self.device_config.device, torch.float32)
+        rows = Split.of(size)
+        stored = read_floats(self, name, rows.total, *other_sizes)
+        return rows.take(stored).to(self.device_config.device, torch.float32)
 
     def linear(
         self,
-        in_features: int,
-        out_features_by_module: Mapping[str, int],
+        in_features: Size,
+        out_features_by_module: Mapping[str, Size],
         bias: bool = False,
         order: Tensor | None = None,
     ) -> Linear:
-        """One fused layer for all the named modules. `order` picks and orders its outputs."""
+        """One fused layer for all the named modules. `order` picks and orders its outputs.
+
+        With a `Split` of the outputs, `order` counts only this shard's. With one of the inputs, the
+        result is partial, and the caller must pass it to `Sharding.sum`.
+        """
         method, modules = self.linear_method, out_features_by_module.items()
         fused = fuse([method.load(self.under(n), in_features, out, bias) for n, out in modules])
         return method.build(fused if order is None else fused.select_outputs(order), self.backend)

@@ -1,4 +1,4 @@
-"""Reads one module's tensors, in any supported checkpoint format, as a `QuantizedMatrix`.
+"""Reads a block of one module's matrix, in any supported checkpoint format, as a `QuantizedMatrix`.
 
 | Codes are in | Formats |
 |---|---|
@@ -9,6 +9,7 @@
 Scales for activations and for the KV cache are not read, since those are not rounded.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -20,6 +21,7 @@ from eyrie.models.quantization.config import QuantizationConfig
 from eyrie.models.quantization.matrix import Encoding, QuantizedMatrix, unpack_codes
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INPUT_ALIGNMENT = 8  # words of codes, and the kernels' groups, hold multiples of this many inputs
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the place in a word of each of its outputs
 
 
@@ -39,10 +41,14 @@ class Tensors(Protocol):
 
 @dataclass(frozen=True)
 class MatrixReader:
+    """Codes and scales are cut before they are unpacked, so the rest of them is not read."""
+
     tensors: Tensors  # those of one module
     config: QuantizationConfig
     out_features: int
     in_features: int
+    outputs: slice
+    inputs: slice  # it starts at a multiple of `INPUT_ALIGNMENT`, and stops at one or at the end
 
     def read(self) -> QuantizedMatrix | None:
         """None if this module is not quantised."""
@@ -68,10 +74,11 @@ class MatrixReader:
         return None
 
     def from_fp8(self, weight: Tensor, scales: Tensor) -> QuantizedMatrix:
-        return self._matrix(Encoding.FP8, weight.view(torch.uint8), scales)
+        return self._matrix(Encoding.FP8, self._block(weight).view(torch.uint8), scales)
 
     def _read_int8(self) -> QuantizedMatrix:
-        codes, scales = _to_unsigned(self._whole("weight")), self.tensors["weight_scale"]
+        codes = _to_unsigned(self._block(self._whole("weight")))
+        scales = self.tensors["weight_scale"]
         if "weight_zero_point" not in self.tensors:
             return self._matrix(Encoding.INT8, codes, scales)
         zero_points = self.tensors.stored("weight_zero_point", *scales.shape)
@@ -90,10 +97,11 @@ class MatrixReader:
                 zero_points = unpack_codes(stored.T, encoding.bits).T[: self.out_features]
             else:
                 zero_points = (stored.int() + (1 << encoding.bits - 1)).to(torch.uint8)
-        return self._matrix(encoding, words.view(torch.uint8), scales, zero_points)
+        codes = self._block(words, per_word).view(torch.uint8)
+        return self._matrix(encoding, codes, scales, zero_points)
 
     def _read_fp4(self, name: str) -> QuantizedMatrix:
-        codes = self.tensors.stored(name, self.out_features, self.in_features // 2)
+        codes = self._block(self.tensors.stored(name, self.out_features, self.in_features // 2), 2)
         scales = self.tensors["weight_scale"]
         if not any(each in self.tensors for each in ("weight_scale_2", "weight_global_scale")):
             if scales.dtype == torch.float8_e4m3fn:
@@ -105,15 +113,17 @@ class MatrixReader:
             scale = self.tensors["weight_scale_2"].float()
         else:
             scale = self.tensors["weight_global_scale"].float().reciprocal()
-        return replace(matrix, output_scales=scale.reshape(1).repeat(self.out_features))
+        return replace(matrix, output_scales=scale.reshape(1).repeat(len(codes)))
 
     def _read_awq(self) -> QuantizedMatrix:
-        def unpack(name: str, num_rows: int) -> Tensor:
-            words = self.tensors.stored(name, num_rows, self.out_features // 8)
-            return unpack_codes(words, 4).view(-1, 8)[:, _AWQ_ORDER].view(num_rows, -1).T
+        def unpack(words: Tensor) -> Tensor:
+            return unpack_codes(words, 4).view(-1, 8)[:, _AWQ_ORDER].view(len(words), -1).T
 
-        codes, scales = unpack("qweight", self.in_features), self.tensors["scales"]
-        zero_points = unpack("qzeros", len(scales))
+        scales, num_words = self.tensors["scales"], self.out_features // 8
+        words = self.tensors.stored("qweight", self.in_features, num_words)
+        covering = unpack(words[self.inputs, _covering(self.outputs, 8)])
+        codes = covering.narrow(0, self.outputs.start % 8, self.outputs.stop - self.outputs.start)
+        zero_points = unpack(self.tensors.stored("qzeros", len(scales), num_words))
         packed = codes[:, ::2] | codes[:, 1::2] << 4
         return self._matrix(Encoding.INT4, packed, scales.T, zero_points)
 
@@ -129,34 +139,42 @@ class MatrixReader:
         if self.config.has_lowered_zero_points:  # a zero point of 0 borrows from its neighbour
             zeros = zeros + (0x11111111 if encoding.bits == 4 else 0x01010101)
         zero_points = unpack_codes(zeros, encoding.bits).T[: self.out_features]
-        matrix = self._matrix(encoding, unpack_codes(words.T, 8), scales.T, zero_points)
+        codes = unpack_codes(self._block(words.T, 32 // encoding.bits), 8)
         if "g_idx" in self.tensors and not words.is_meta:
-            in_order = torch.arange(self.in_features) // matrix.group_size
+            group_size = self._group_size(self.in_features, len(scales))
+            in_order = torch.arange(self.in_features) // group_size
             if (self.tensors.stored("g_idx", self.in_features) != in_order).any():
                 raise self._error("has its groups out of order (desc_act), which is not supported")
-        return matrix
+        return self._matrix(encoding, codes, scales.T, zero_points)
 
     def _matrix(
         self, encoding: Encoding, codes: Tensor, scales: Tensor, zero_points: Tensor | None = None
     ) -> QuantizedMatrix:
-        """The scales may be for the tensor, for each output, for groups or for blocks."""
-        if scales.dtype == torch.uint8:  # E8M0: only an exponent
-            scales = scales.view(torch.float8_e8m0fnu)
-        if scales.dtype not in FLOAT_DTYPES[:3]:
-            scales = scales.to(torch.bfloat16 if scales.itemsize == 1 else torch.float32)
+        """`codes` are the block's. The others are those of the whole matrix.
+
+        The scales may be for the tensor, for each output, for groups or for blocks. If the block
+        starts inside a group, it gets smaller groups, which repeat the same scales.
+        """
         shape = scales.shape if scales.ndim == 2 else (scales.numel(), 1)
         height = self._group_size(self.out_features, shape[0])
         group_size = self._group_size(self.in_features, shape[1])
-        if group_size % 8 and shape[1] > 1:
+        if group_size % INPUT_ALIGNMENT and shape[1] > 1:
             raise self._error(f"has groups of {group_size} weights, not a multiple of 8")
+        num_inputs = self.inputs.stop - self.inputs.start
+        own_group_size = math.gcd(group_size, self.inputs.start) if shape[1] > 1 else num_inputs
+        covering = _covering(self.outputs, height), _covering(self.inputs, group_size)
 
-        def for_each_output(tensor: Tensor) -> Tensor:
-            return tensor.reshape(shape).repeat_interleave(height, 0)[: self.out_features]
+        def for_each_group(stored: Tensor) -> Tensor:
+            by_output = _spread(stored, 0, self.outputs, height, 1)
+            return _spread(by_output, 1, self.inputs, group_size, own_group_size)
 
-        zero_points = None if zero_points is None else for_each_output(zero_points)
-        return QuantizedMatrix(
-            encoding, self.in_features, group_size, codes, for_each_output(scales), zero_points
-        )
+        scales = for_each_group(_to_float(scales.reshape(shape)[covering]))
+        if zero_points is not None:
+            zero_points = for_each_group(zero_points.reshape(shape)[covering])
+        return QuantizedMatrix(encoding, num_inputs, own_group_size, codes, scales, zero_points)
+
+    def _block(self, codes: Tensor, inputs_per_element: int = 1) -> Tensor:
+        return codes[self.outputs, _covering(self.inputs, inputs_per_element)]
 
     def _group_size(self, size: int, num_groups: int) -> int:
         if num_groups in (1, size):
@@ -180,6 +198,26 @@ class MatrixReader:
 
     def _error(self, fault: str) -> CheckpointError:
         return CheckpointError(f"{self.tensors.prefix.removesuffix('.')} {fault}")
+
+
+def _covering(wanted: slice, group_size: int) -> slice:
+    """The groups that the wanted elements are in."""
+    return slice(wanted.start // group_size, -(-wanted.stop // group_size))
+
+
+def _spread(covering: Tensor, dim: int, wanted: slice, group_size: int, step: int) -> Tensor:
+    """A value for each `step` of the wanted elements, from one for each group that covers them."""
+    repeated = covering.repeat_interleave(group_size // step, dim)
+    count = -(-(wanted.stop - wanted.start) // step)
+    return repeated.narrow(dim, wanted.start % group_size // step, count)
+
+
+def _to_float(scales: Tensor) -> Tensor:
+    if scales.dtype == torch.uint8:  # E8M0: only an exponent
+        scales = scales.view(torch.float8_e8m0fnu)
+    if scales.dtype in FLOAT_DTYPES[:3]:
+        return scales
+    return scales.to(torch.bfloat16 if scales.itemsize == 1 else torch.float32)
 
 
 def _to_unsigned(values: Tensor) -> Tensor:

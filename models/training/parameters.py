@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from eyrie.models.backends.interface import Linear
 from eyrie.models.loading.weights import Weights
+from eyrie.models.sharding import Size, Split
 
 _FROZEN = "lm_head"
 
@@ -26,17 +27,18 @@ class TrainableWeights(Weights):
 
     def linear(
         self,
-        in_features: int,
-        out_features_by_module: Mapping[str, int],
+        in_features: Size,
+        out_features_by_module: Mapping[str, Size],
         bias: bool = False,
         order: Tensor | None = None,
     ) -> Linear:
         if _FROZEN in out_features_by_module:
             return _in_float32(super().linear(in_features, out_features_by_module, bias, order))
         assert order is None
-        parts = out_features_by_module.items()
+        num_inputs = Split.of(in_features).total
+        parts = [(name, Split.of(out).total) for name, out in out_features_by_module.items()]
         weight = self._make_parameter(
-            {f"{n}.weight": torch.randn(out, in_features) * 0.02 for n, out in parts}
+            {f"{n}.weight": torch.randn(out, num_inputs) * 0.02 for n, out in parts}
         )
         biases = (
             self._make_parameter({f"{n}.bias": torch.zeros(out) for n, out in parts})
