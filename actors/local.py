@@ -15,7 +15,7 @@ from eyrie.cluster.topology import COORDINATOR, Address, WorkerInfo, WorkerStats
 
 
 class LocalPipeline:
-    """A `Pipeline` whose workers all run on one thread."""
+    """A `Pipeline` whose workers all run on one thread, so its stages have no shards."""
 
     is_downloading = False
 
@@ -24,10 +24,7 @@ class LocalPipeline:
         self._thread = ThreadPoolExecutor(1, "eyrie-workers")
         self._futures: asyncio.Queue[asyncio.Future[list[Result]]] = asyncio.Queue()
         self._results: deque[Result] = deque()
-        loaded = [
-            load_worker(plan, address, "local", self._post, defer=lambda job: job())
-            for address in plan.addresses
-        ]
+        loaded = [self._load(plan, address) for address in plan.addresses]
         self.workers: Sequence[WorkerInfo] = [info for _, info in loaded]
         self.by_address: dict[Address, Worker] = {info.address: worker for worker, info in loaded}
 
@@ -63,6 +60,9 @@ class LocalPipeline:
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+
+    def _load(self, plan: PipelinePlan, address: Address) -> tuple[Worker, WorkerInfo]:
+        return load_worker(plan, address, "local", self._post, defer=lambda job: job())
 
     def _post(self, to: Address, message: Message, tensors: Tensors) -> None:
         self._queue.append((to, message, tensors))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from eyrie.actors.drafter_choice import choose_drafter, find_target
-from eyrie.cluster.cores import describe_cores
+from eyrie.cluster.cores import describe_cores, divide_cores
 from eyrie.cluster.errors import SettingsError, StartupError
 from eyrie.cluster.placement import WorkerGroup, assign_devices, check_worker_resources
 from eyrie.cluster.scheduler.config import CacheGroup, SchedulerConfig
@@ -26,6 +26,7 @@ from eyrie.models.learning.plan import LearningPlan
 from eyrie.models.loading.downloads import download
 from eyrie.models.loading.hub import Shard, Snapshot
 from eyrie.models.multimodal import MultimodalModel
+from eyrie.models.sharding import Sharding, possible_shard_counts
 from eyrie.models.target import Target
 
 PAGE_SIZE = 16
@@ -52,13 +53,15 @@ class PipelinePlan:
     transport: TransportChoice = "auto"
     footprints: Mapping[Address, Footprint] = field(default_factory=dict)  # see `with_footprints`
     max_encodable_embeddings: int | None = None  # what the encoders' GPUs have working memory for
-    kv_layout: KVLayout = field(init=False)
+    num_shards: int = 1  # of each stage
+    kv_layout: KVLayout = field(init=False)  # of one shard
 
     def __post_init__(self) -> None:
         """Derive these here, so that the scheduler and the workers always agree on them."""
         drafter = self.drafter
         needs = (drafter.attention_range, drafter.kv_size_per_token) if drafter else ()
-        layout = KVLayout.choose(self.target.spec.caches, self.stages, *needs)
+        caches = Sharding(size=self.num_shards).caches(self.target.spec.caches)
+        layout = KVLayout.choose(caches, self.stages, *needs)
         groups = tuple(starmap(CacheGroup, layout.group_ranges))
         object.__setattr__(self, "kv_layout", layout)
         lookahead = drafter.lookahead if drafter else 1
@@ -90,6 +93,8 @@ class PipelinePlan:
             )
             stages = split_layers(spec.num_layers, sizes, spec.last_cut)
         with _noting(faults):
+            _check_shards(settings, target, num_gpus)
+        with _noting(faults):
             drafter = choose_drafter(settings, target, own_drafter)
             if settings.learn_drafter:
                 folder = Path(settings.learn_drafter).expanduser()
@@ -112,6 +117,7 @@ class PipelinePlan:
             settings.image_settings,
             tuple(settings.stage_cores or ()),
             transport=settings.tensor_transport,
+            num_shards=settings.tensor_parallel_size,
         )
         check_worker_resources(self.addresses, settings.worker_resources)
         if num_gpus:
@@ -120,11 +126,15 @@ class PipelinePlan:
 
     def with_footprints(self) -> Self:
         """Build every worker's model with no data, to check it and to learn what it needs."""
-        *stages, encoder = self.target.footprints([*self.stages, None], self.device_config)
+        measure = partial(self.target.footprints, device_config=self.device_config)
+        *leaders, encoder = measure([*self.stages, None], sharding=Sharding(0, self.num_shards))
+        followers = []  # a stage's are so alike that one stands for them all
+        if self.num_shards > 1:
+            followers = measure(self.stages, sharding=Sharding(1, self.num_shards))
         footprints = {
-            address: stages[address.rank] if address.role == "stage" else encoder
-            for address in self.addresses
-            if address != DRAFTER
+            a: (followers if a.shard else leaders)[a.rank] if a.role == "stage" else encoder
+            for a in self.addresses
+            if a != DRAFTER
         }
         if self.drafter:
             load = partial(self.drafter.load, num_pages=1, page_size=1)
@@ -180,15 +190,27 @@ class PipelinePlan:
     @property
     def addresses(self) -> list[Address]:
         ranks = range(self.scheduler_config.num_encoders if self.target.vision else 0)
-        stages = [Address("stage", rank) for rank in range(len(self.stages))]
+        leaders = (Address("stage", rank) for rank in range(len(self.stages)))
+        stages = [shard for leader in leaders for shard in self.shards_of(leader)]
         encoders = [Address("encoder", rank) for rank in ranks]
         return encoders + stages + ([DRAFTER] if self.drafter else [])
+
+    def shards_of(self, address: Address) -> list[Address]:
+        """All the shards of the worker's stage. Any other worker is its own only shard."""
+        count = self.num_shards if address.role == "stage" else 1
+        return [address._replace(shard=shard) for shard in range(count)]
+
+    def followers_of(self, address: Address) -> list[Address]:
+        """The shards that this worker passes its batches on to."""
+        return [] if address.shard else self.shards_of(address)[1:]
 
     def cores_of(self, address: Address) -> frozenset[int] | None:
         """The drafter shares the last stage's cores. Encoders are not pinned."""
         if address.role == "encoder" or not self.stage_cores:
             return None
-        return self.stage_cores[-1 if address == DRAFTER else address.rank]
+        if address == DRAFTER:
+            return self.stage_cores[-1]
+        return divide_cores(self.stage_cores[address.rank], self.num_shards)[address.shard]
 
     def page_bytes(self, addresses: Collection[Address]) -> int:
         """The memory that one KV page takes on all these workers together."""
@@ -267,6 +289,21 @@ def check_cores(settings: Settings) -> None:
                 f"--stage-cores names core {min(absent)}, "
                 f"but this process may use only {describe_cores(usable)}"
             )
+
+
+def _check_shards(settings: Settings, target: Target, num_gpus: int) -> None:
+    count, possible = settings.tensor_parallel_size, possible_shard_counts(target.spec.caches)
+    if count not in possible:
+        raise StartupError(
+            f"--tensor-parallel-size is {count}, which does not divide the heads of "
+            f"{target.checkpoint.name}; the sizes that do are {', '.join(map(str, possible))}"
+        )
+    if count > 1 and 0 < num_gpus < (needed := count * settings.num_stages):
+        raise StartupError(
+            f"--tensor-parallel-size {count} with --pipeline-parallel-size {settings.num_stages} "
+            f"needs {needed} GPUs, but a replica has {num_gpus}; lower one of them, add GPUs, or "
+            "serve on the CPU with --num-gpus 0"
+        )
 
 
 def _device_config_for(settings: Settings, target: Target, on_gpus: bool) -> DeviceConfig:

@@ -3,9 +3,13 @@
 These tensors pass between stages: `hidden`, the `aux_hidden_states` so far, `extra.M` for image
 embeddings that are added after a later layer M, the `per_layer_inputs` of the layers still to come,
 and `draft_images` for a drafter that takes them.
+
+Under tensor parallelism, a stage is several of these workers. Its leader alone has links and the
+embeddings, and passes each batch on to the other shards.
 """
 
 from collections import defaultdict, deque
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -13,20 +17,38 @@ from torch import Tensor
 from eyrie.actors.draft_feed import DraftFeed
 from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.sampler import sample_and_verify
+from eyrie.actors.transport.packing import TensorSpec
 from eyrie.actors.worker import Send, Tensors, place_embeddings, spans_of, state_span_of
-from eyrie.cluster.messages import Batch, DraftInput, FetchEmbeddings, Message, ScheduledSeq
+from eyrie.cluster.messages import (
+    Batch,
+    DraftInput,
+    FetchEmbeddings,
+    Message,
+    ScheduledSeq,
+    ShardInput,
+)
 from eyrie.cluster.topology import COORDINATOR, Address
 from eyrie.models.backends.interface import Backend
 from eyrie.models.decoder import DecoderSlice
 from eyrie.models.layers.embedding import Embedding
+from eyrie.models.sharding import UNSHARDED, Sharding
+
+_FOR_THE_DRAFTER = "aux_hidden_states", "draft_images"  # the layers do not read these
 
 
 class StageWorker:
-    def __init__(self, plan: PipelinePlan, backend: Backend, rank: int, send: Send) -> None:
+    def __init__(
+        self,
+        plan: PipelinePlan,
+        backend: Backend,
+        rank: int,
+        send: Send,
+        sharding: Sharding = UNSHARDED,
+    ) -> None:
         self.layers = plan.stages[rank]
         scheduler_config, spec = plan.scheduler_config, plan.target.spec
         self.decoder = DecoderSlice(
-            plan.target.weights(backend),
+            plan.target.weights(backend, sharding),
             spec,
             self.layers,
             scheduler_config.num_pages,
@@ -42,16 +64,20 @@ class StageWorker:
         self._cache_groups = range(len(plan.kv_layout.group_ranges))
         self._has_states = any(spec.caches[layer].state for layer in self.layers)
         self._next_stage = Address("stage", rank + 1)
-        self._send = send
+        self._followers = plan.followers_of(Address("stage", rank, sharding.rank))
+        self._send, self._sharding = send, sharding
         self._draft_feed = DraftFeed(plan, send)
         self._batches: deque[Batch] = deque()
         self._fetched: dict[int, dict[int, Tensors]] = defaultdict(dict)  # by batch, encoder
 
     @torch.inference_mode()
     def handle(self, message: Message, tensors: Tensors) -> None:
+        if isinstance(message, ShardInput):
+            self._follow(message)
+            return
         if self.decoder.embedding is None:
             assert isinstance(message, Batch)
-            self._run(message, dict(tensors))
+            self._lead(message, dict(tensors))
             return
         # A batch and its image embeddings come from different senders. Batches must keep their
         # order.
@@ -62,7 +88,7 @@ class StageWorker:
                 self._fetched[message.batch_id][message.encoder] = tensors
         while self._batches and self._has_its_embeddings(self._batches[0]):
             batch = self._batches.popleft()
-            self._run(batch, self._embed(self.decoder.embedding, batch))
+            self._lead(batch, self._embed(self.decoder.embedding, batch))
 
     def forget(self) -> None:
         self._batches.clear()
@@ -103,7 +129,34 @@ class StageWorker:
             )
         return tensors | {"hidden": hidden}
 
-    def _run(self, batch: Batch, tensors: dict[str, Tensor]) -> None:
+    def _lead(self, batch: Batch, tensors: dict[str, Tensor]) -> None:
+        if self._followers:
+            specs = [TensorSpec.of(n, t) for n, t in tensors.items() if n not in _FOR_THE_DRAFTER]
+            for follower in self._followers:
+                self._send(follower, ShardInput(batch, list(specs)), {})
+            for spec in specs:
+                self._sharding.broadcast(tensors[spec.name])
+        hidden = self._forward(batch, tensors)
+        if self.decoder.head is None:
+            self._send(self._next_stage, batch, tensors | {"hidden": hidden})
+            return
+        sampler_output = sample_and_verify(batch, hidden, self.decoder.head, self._backend)
+        if self._drafter:
+            self._draft_feed.add(DraftInput(batch, sampler_output.token_ids), tensors)
+        self._send(COORDINATOR, sampler_output, {})
+
+    def _follow(self, message: ShardInput) -> None:
+        """It samples only because the leader needs its part of the head for the same rows."""
+        tensors = {}
+        for spec in starmap(TensorSpec, message.tensors):
+            room = torch.empty(spec.shape, dtype=spec.dtype, device=self._device_config.device)
+            tensors[spec.name] = self._sharding.broadcast(room)
+        hidden = self._forward(message.batch, tensors)
+        if self.decoder.head:
+            sample_and_verify(message.batch, hidden, self.decoder.head, self._backend)
+
+    def _forward(self, batch: Batch, tensors: dict[str, Tensor]) -> Tensor:
+        """Returns the hidden states, and leaves in `tensors` what later workers need."""
         extras = {
             layer: place_embeddings(
                 tensors.pop(f"extra.{layer}"), batch.images, self._device_config
@@ -131,14 +184,7 @@ class StageWorker:
         if aux_hidden_states:
             upstream = [tensors["aux_hidden_states"]] if "aux_hidden_states" in tensors else []
             tensors["aux_hidden_states"] = torch.cat(upstream + aux_hidden_states, -1)
-
-        if self.decoder.head is None:
-            self._send(self._next_stage, batch, tensors | {"hidden": hidden})
-            return
-        sampler_output = sample_and_verify(batch, hidden, self.decoder.head, self._backend)
-        if self._drafter:
-            self._draft_feed.add(DraftInput(batch, sampler_output.token_ids), tensors)
-        self._send(COORDINATOR, sampler_output, {})
+        return hidden
 
 
 def _count_outputs(seq: ScheduledSeq) -> int:

@@ -1,7 +1,7 @@
 """Parses and prints sets of CPU cores. For example, `0-3,8|4-7` is two sets."""
 
 import re
-from itertools import combinations
+from itertools import combinations, pairwise
 
 _MAX_CORES = 8192  # Linux's own limit
 
@@ -20,6 +20,12 @@ def describe_cores(cores: frozenset[int]) -> str:
     firsts = sorted(core for core in cores if core - 1 not in cores)
     lasts = sorted(core for core in cores if core + 1 not in cores)
     return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
+
+
+def divide_cores(cores: frozenset[int], count: int) -> list[frozenset[int]]:
+    """Consecutive cores stay together, since they tend to share caches and memory."""
+    edges = (len(cores) * number // count for number in range(count + 1))
+    return [frozenset(sorted(cores)[start:stop]) for start, stop in pairwise(edges)]
 
 
 def _parse_set(written: object) -> frozenset[int]:

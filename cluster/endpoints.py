@@ -37,8 +37,9 @@ def remove_folders(endpoints: Iterable[LinkEndpoint], here: Location) -> None:
 
 
 def plan_links(locations: Mapping[Address, Location], choice: TransportChoice) -> list[Link]:
-    """`locations` has the workers in the order in which tensors flow."""
-    pairs = [(a, FIRST_STAGE if a.role == "encoder" else after) for a, after in pairwise(locations)]
+    """`locations` has the workers in the order in which tensors flow. Only leaders have links."""
+    leaders = (address for address in locations if not address.shard)
+    pairs = [(a, FIRST_STAGE if a.role == "encoder" else after) for a, after in pairwise(leaders)]
     return [
         Link(sender, receiver, _choose_transport(locations[sender], locations[receiver], choice))
         for sender, receiver in pairs

@@ -123,6 +123,13 @@ class Batch(_Message, frozen=True):
         return sorted({image.encoder for image in self.images + self.draft_images})
 
 
+class ShardInput(_Message, frozen=True):
+    """A stage's leader to its other shards. It then broadcasts these tensors to them."""
+
+    batch: Batch
+    tensors: list[tuple[str, str, list[int]]]  # the name, type and shape of each
+
+
 class EncodeImage(_Message, frozen=True):
     """Coordinator to encoder: encode this file, and keep its embeddings until `EvictImage`."""
 
@@ -187,9 +194,9 @@ class Examples(_Message, frozen=True):
 
 
 class Halt(_Message, frozen=True):
-    """Coordinator to any worker: stop handling messages."""
+    """Stop handling messages. Coordinator to any worker, and a leader to its other shards."""
 
 
 Command = Batch | EncodeImage | EvictImage | FetchEmbeddings
 Result = ImageEncoded | SamplerOutput | DraftOutput
-Message = Command | Result | DraftInput | Examples | Halt
+Message = Command | Result | ShardInput | DraftInput | Examples | Halt

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from eyrie.cluster.errors import StartupError
 from eyrie.cluster.topology import DRAFTER, Address
@@ -16,13 +16,20 @@ class Bundle(NamedTuple):
     resources: dict[str, float]
 
 
+class Gang(NamedTuple):
+    """Bundles that Ray reserves together, as one placement group."""
+
+    bundles: list[Bundle]
+    strategy: Literal["PACK", "STRICT_PACK", "SPREAD"]
+
+
 def assign_devices(addresses: Sequence[Address], count: int) -> tuple[WorkerGroup, ...]:
     """Group the workers onto `count` devices, in pipeline order. Stages get their own first."""
     if count >= len(addresses):
         return tuple((address,) for address in addresses)
     stages = [address for address in addresses if address.role == "stage"]
     helpers = [address for address in addresses if address.role != "stage"]
-    numbers = {stage: stage.rank * min(count, len(stages)) // len(stages) for stage in stages}
+    numbers = {stage: n * min(count, len(stages)) // len(stages) for n, stage in enumerate(stages)}
     if (num_spare := count - len(stages)) > 0:
         numbers |= {helper: len(stages) + n % num_spare for n, helper in enumerate(helpers)}
     else:
@@ -38,12 +45,13 @@ def gpu_bundles(gpus: Sequence[WorkerGroup], pins: Mapping[str, str]) -> list[Bu
 def cpu_bundles(addresses: Sequence[Address], count: int, pins: Mapping[str, str]) -> list[Bundle]:
     """One bundle for each node and custom resource.
 
-    The drafter stays with the last stage, whose hidden states it reads, unless it is pinned
-    elsewhere.
+    A stage's shards stay together. The drafter stays with the last stage, whose hidden states it
+    reads, unless it is pinned elsewhere.
     """
     others = [address for address in addresses if address != DRAFTER]
-    nodes = {a: node for node, group in enumerate(assign_devices(others, count)) for a in group}
-    places = {address: (nodes[address], _pin_of(address, pins)) for address in others}
+    leaders = [address for address in others if not address.shard]
+    nodes = {a: node for node, group in enumerate(assign_devices(leaders, count)) for a in group}
+    places = {address: (nodes[address.leader], _pin_of(address, pins)) for address in others}
     if DRAFTER in addresses:
         node, pin = places[others[-1]]
         places[DRAFTER] = node, _pin_of(DRAFTER, pins) or pin
@@ -51,6 +59,23 @@ def cpu_bundles(addresses: Sequence[Address], count: int, pins: Mapping[str, str
     for address in sorted(places, key=lambda address: places[address][0]):
         groups[places[address]].append(address)
     return [Bundle(tuple(group), {"CPU": 1.0} | _pinned(group, pins)) for group in groups.values()]
+
+
+def form_gangs(bundles: Sequence[Bundle]) -> list[Gang]:
+    """GPUs communicate fastest within a node, while CPUs gain only from more nodes.
+
+    A stage's shards must be on one node, which Ray can promise only for a whole placement group.
+    Those groups come first, so that a lone GPU is not taken from the only node that fits them.
+    """
+    if not bundles or "GPU" not in bundles[0].resources:
+        return [Gang(list(bundles), "SPREAD")] if bundles else []
+    sharded = dict.fromkeys(a.leader for bundle in bundles for a in bundle.workers if a.shard)
+    gangs = [
+        Gang([b for b in bundles if any(a.leader == stage for a in b.workers)], "STRICT_PACK")
+        for stage in sharded
+    ]
+    rest = [bundle for bundle in bundles if not any(a.leader in sharded for a in bundle.workers)]
+    return [*gangs, Gang(rest, "PACK")] if rest else gangs
 
 
 def check_worker_resources(addresses: Sequence[Address], pins: Mapping[str, str]) -> None:

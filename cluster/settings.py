@@ -89,6 +89,9 @@ class Settings(StrictModel):
     pipeline_parallel_size: PositiveInt | None = Field(
         None, description="the number of stages (default: 2 without MODEL, else 1)"
     )
+    tensor_parallel_size: PositiveInt = Field(
+        1, description="the number of shards that each stage's heads and MLPs are divided among"
+    )
     stage_layers: Annotated[list[PositiveInt] | None, BeforeValidator(split_commas)] = Field(
         None, min_length=1, description="the layers of each stage, as in 19,11 (default: by cost)"
     )
@@ -346,6 +349,13 @@ class Settings(StrictModel):
             yield "the method ngram is prompt lookup, but prompt_lookup is off"
         if self.stage_cores and self.num_gpus:
             yield f"stage_cores is for the CPU, but num_gpus is {self.num_gpus}"
+        if (fewest := min(map(len, self.stage_cores or ()), default=0)) and (
+            fewest < self.tensor_parallel_size
+        ):
+            yield (
+                f"tensor_parallel_size is {self.tensor_parallel_size}, but stage_cores gives a "
+                f"stage only {fewest}; give it a core for each shard"
+            )
         if self.model is None and len(names := self.api_names) > 1:
             yield (
                 f"served_model_name took {names[-1]!r} as a name, and no model is given; "

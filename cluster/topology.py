@@ -13,9 +13,16 @@ from eyrie.cluster.messages import Batch, Command, Result
 class Address(NamedTuple):
     role: Literal["coordinator", "encoder", "stage", "drafter", "learner"]
     rank: int = 0
+    shard: int = 0  # of a stage, under tensor parallelism
+
+    @property
+    def leader(self) -> "Address":
+        """Shard 0, through which the other workers reach the whole stage."""
+        return self._replace(shard=0)
 
     def __str__(self) -> str:
-        return f"{self.role}-{self.rank}" if self.rank or self.role == "stage" else self.role
+        name = f"{self.role}-{self.rank}" if self.rank or self.role == "stage" else self.role
+        return f"{name}.{self.shard}" if self.shard else name
 
 
 COORDINATOR = Address("coordinator")
@@ -52,6 +59,7 @@ class WorkerInfo:
     kernels: str = ""  # its backend and precision, in words
     host: str | None = None  # its node's address
     link: Link | None = None  # to the next worker
+    num_shards: int = 1  # of its stage
 
 
 class WorkerStats(NamedTuple):
@@ -79,7 +87,8 @@ class Pipeline(Protocol):
     async def recover(self, timeout_s: Mapping[Address, float]) -> None:
         """Begin a new epoch, in which no earlier message arrives and no worker caches anything.
 
-        Workers that are lost, or still busy after their `timeout_s`, are replaced.
+        Workers that are lost, or still busy after their `timeout_s`, are replaced, and so are the
+        other shards of their stages.
         `WorkerLostError` means that another worker was lost meanwhile. `StartupError` means that a
         retry would fail too.
         """
@@ -150,4 +159,5 @@ def count_stage_devices(workers: Sequence[WorkerInfo]) -> int:
     A drafter's own device does not count. Its step is short, and to keep it busy with a second
     batch the stages would have to read their weights twice for the same requests.
     """
-    return len({(w.node, w.device, w.cores) for w in workers if w.address.role == "stage"})
+    leaders = (w for w in workers if w.address.role == "stage" and not w.address.shard)
+    return len({(w.node, w.device, w.cores) for w in leaders})

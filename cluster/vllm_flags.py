@@ -67,9 +67,6 @@ _GENERATES = VllmFlag("Eyrie only generates text; leave the flag out", ("auto", 
 VLLM_FLAGS = {
     **dict.fromkeys(_SWITCHES_WITHOUT_EFFECT, VllmFlag(is_switch=True)),
     **dict.fromkeys(_VALUES_WITHOUT_EFFECT, VllmFlag()),
-    "tensor_parallel_size": VllmFlag(
-        "Eyrie splits a model only by layers; give that number as --pipeline-parallel-size", ("1",)
-    ),
     "kv_cache_dtype": VllmFlag(
         "the KV cache has the type of --dtype; leave the flag out, and lower --max-model-len if "
         "the cache is then too small",
@@ -138,7 +135,7 @@ def find_lacks(values: Mapping[str, Any]) -> Iterator[str]:
     if is_on(values.get("enable_expert_parallel")) and str(values.get("num_replicas") or 1) != "1":
         yield (
             "--enable-expert-parallel is not supported across replicas, since each holds all the "
-            "experts: leave it out, or spread one replica with --pipeline-parallel-size"
+            "experts: leave it out, or spread one replica with --tensor-parallel-size"
         )
 
 

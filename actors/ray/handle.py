@@ -1,12 +1,13 @@
 """The coordinator's handle on one worker's Ray actor. It makes calls and follows the heartbeat."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, cast
 
 import ray
 
-from eyrie.actors.process import SHORT_SPIN
+from eyrie.actors.process import ACTOR_ENVIRONMENT
 from eyrie.actors.ray.worker import EyrieWorker
 from eyrie.cluster.errors import EyrieError, StartupError, UnusableGpuError, WorkerLostError
 from eyrie.cluster.topology import Address, WorkerInfo
@@ -33,7 +34,7 @@ class WorkerHandle:
         self._actor = _ACTOR_CLASS.options(
             max_restarts=0,  # a worker that was silently restarted would have an empty KV cache
             enable_task_events=False,
-            runtime_env={"env_vars": SHORT_SPIN},
+            runtime_env={"env_vars": ACTOR_ENVIRONMENT},
             **bundle,
         ).remote(address, num_threads)
         self._heartbeat = asyncio.create_task(self._follow_heartbeat())
@@ -67,17 +68,13 @@ class WorkerHandle:
         self.serve_task = asyncio.create_task(self._serve())
         self.serve_task.add_done_callback(_ignore_exception)
 
-    async def drain(self, timeout_s: float) -> bool:
-        """Call it after `Halt`. Returns whether the worker went idle in time and can be kept."""
-        with suppress(EyrieError, TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                if self.serve_task:
-                    await asyncio.wait([self.serve_task])
-                if self.info and self._is_healthy:
-                    await self.call("unlink")
-                    self.serve_task = None
-                    return True
-        return False
+    async def wait_until_halted(self) -> None:
+        """Raises `WorkerLostError` if the worker cannot be kept."""
+        if self.serve_task:
+            await asyncio.wait([self.serve_task])
+        if not (self.info and self._is_healthy):
+            raise WorkerLostError(f"the worker {self.address} was lost")
+        self.serve_task = None
 
     def request_cleanup(self) -> Any:
         """Ask the worker to remove its files. Returns a future, for a caller that cannot await."""
@@ -123,6 +120,17 @@ class WorkerHandle:
                 await asyncio.sleep(_MIN_INTERVAL_S)
                 await self._was_read.wait()
         self._was_read.clear()
+
+
+async def drain(shards: Sequence[WorkerHandle], timeout_s: float) -> bool:
+    """Call it after `Halt`. Returns whether all these workers went idle in time and can be kept."""
+    with suppress(EyrieError, TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            # A leader's links stay open until the other shards have had its last message.
+            await asyncio.gather(*(shard.wait_until_halted() for shard in shards))
+            await asyncio.gather(*(shard.call("unlink") for shard in shards))
+            return True
+    return False
 
 
 def _as_future(reference: Any) -> asyncio.Future[Any]:

@@ -14,7 +14,7 @@ from typing import Any, cast
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from eyrie.actors.process import SHORT_SPIN
+from eyrie.actors.process import ACTOR_ENVIRONMENT
 from eyrie.actors.ray.handle import WorkerHandle
 from eyrie.actors.ray.learner import EyrieLearner
 from eyrie.actors.ray.pipeline import RayPipeline
@@ -80,7 +80,7 @@ class LearningLoop:
             num_cpus=0,
             num_gpus=int(may_take_gpu and free.get("GPU", 0) >= 1),
             enable_task_events=False,
-            runtime_env={"env_vars": SHORT_SPIN},
+            runtime_env={"env_vars": ACTOR_ENVIRONMENT},
             scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
         ).remote()
 

@@ -13,7 +13,7 @@ import ray
 
 from eyrie.actors.cpu_memory import HostMemory
 from eyrie.actors.plan import PipelinePlan
-from eyrie.actors.ray.handle import WorkerHandle
+from eyrie.actors.ray.handle import WorkerHandle, drain
 from eyrie.actors.ray.placement import WorkerPlacement, find_cpu_nodes
 from eyrie.actors.ray.worker import find_location
 from eyrie.actors.transport.links import Links
@@ -30,7 +30,7 @@ from eyrie.models.device import PADDED_SIZES
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_CONNECT_TIMEOUT_S, _CLEANUP_TIMEOUT_S = 120, 2
+_CONNECT_TIMEOUT_S, _CLEANUP_TIMEOUT_S = 240, 2
 _REPLACEMENT_TIMEOUT_S = 120  # open streams cannot wait for as long as a new node takes to start
 
 
@@ -112,19 +112,23 @@ class RayPipeline:
         await self._resume()
 
     async def recover(self, timeout_s: Mapping[Address, float]) -> None:
+        """A stage's shards are replaced together, since a survivor may wait for ever in a sum."""
+
         async def restore(address: Address) -> None:
-            if await self._handles[address].drain(timeout_s[address]):
+            shards = self._plan.shards_of(address)
+            if await drain([self._handles[shard] for shard in shards], timeout_s[address]):
                 return
-            logger.warning("Replacing the worker %s", address)
-            self._handles[address].kill()
-            self._restarts[address] += 1
+            for shard in shards:
+                logger.warning("Replacing the worker %s", shard)
+                self._handles[shard].kill()
+                self._restarts[shard] += 1
             await self._worker_placement.wait(_REPLACEMENT_TIMEOUT_S)
-            await self._start(address)
+            await self._for_each(self._start, shards)
             await self._check_node(address)
-            await self._load(address)
+            await self._for_each(self._load, shards)
 
         self._halt()
-        await self._for_each(restore)
+        await self._for_each(restore, [a for a in self._plan.addresses if not a.shard])
         await self._link()
 
     def send(self, command: Command) -> None:
@@ -216,8 +220,10 @@ class RayPipeline:
             await warm_up(self, self._plan.scheduler_config, PADDED_SIZES)
 
     def _halt(self) -> None:
+        """Leaders pass it on, so that all the shards of a stage stop after the same batch."""
         for address, handle in self._handles.items():
-            if handle.serve_task and not handle.serve_task.done() and address in self._endpoints:
+            is_serving = handle.serve_task and not handle.serve_task.done()
+            if is_serving and address in self._endpoints and not address.shard:
                 self._links.send(address, Halt(), {})
 
     def _unlink(self) -> None:
@@ -229,11 +235,13 @@ class RayPipeline:
     async def _call_all(self, method: str, *arguments: object) -> dict[Address, Any]:
         return await self._for_each(lambda a: self._handles[a].call(method, *arguments))
 
-    async def _for_each(self, job: Callable[[Address], Coroutine[Any, Any, T]]) -> dict[Address, T]:
-        """Run the job for every worker at once. The first failure cancels the rest."""
+    async def _for_each(
+        self, job: Callable[[Address], Coroutine[Any, Any, T]], addresses: Sequence[Address] = ()
+    ) -> dict[Address, T]:
+        """Run the job for these workers at once, or for all. The first failure cancels the rest."""
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = {a: group.create_task(job(a)) for a in self._plan.addresses}
+                tasks = {a: group.create_task(job(a)) for a in addresses or self._plan.addresses}
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         return {address: task.result() for address, task in tasks.items()}

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import (
 )
 
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.placement import Bundle, WorkerGroup, cpu_bundles, gpu_bundles
+from eyrie.cluster.placement import Bundle, WorkerGroup, cpu_bundles, form_gangs, gpu_bundles
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import Address
 
@@ -44,73 +44,87 @@ def choose_bundles(
 
 
 class WorkerPlacement:
-    """Holds a placement group until `release`, or until the process that made it ends.
+    """Holds placement groups until `release`, or until the process that made them ends.
 
     When a node is lost, Ray moves its bundles to other nodes that have room.
     """
 
     def __init__(self, bundles: Sequence[Bundle], timeout_s: float) -> None:
-        self._bundles, self._timeout_s = bundles, timeout_s
-        self._bundle_index: dict[WorkerGroup, int] = {}
-        self._group = None
-        if bundles:  # GPUs communicate fastest within a node, while CPUs gain only from more nodes
-            strategy = "PACK" if "GPU" in bundles[0].resources else "SPREAD"
-            self._group = ray.util.placement_group(
-                [bundle.resources for bundle in bundles], strategy
-            )
+        self._bundles, self._timeout_s, self._gangs = bundles, timeout_s, form_gangs(bundles)
+        self._groups = [
+            ray.util.placement_group([bundle.resources for bundle in gang.bundles], gang.strategy)
+            for gang in self._gangs
+        ]
+        self._places: dict[WorkerGroup, PlacementGroupSchedulingStrategy] = {}
 
     async def wait(self, at_most_s: float = math.inf) -> None:
         """Wait for the bundles. Nodes may still be joining, or an old replica releasing them."""
-        if self._group is None:
-            return
         timeout_s = min(self._timeout_s, at_most_s)
-        deadline = time.monotonic() + timeout_s
-        while (table := await self._look_up())["state"] != "CREATED":
-            if time.monotonic() > deadline:
-                raise StartupError(f"after {timeout_s:g} s, {self._describe_shortage()}")
-            await asyncio.sleep(_POLL_S)
-        self._bundle_index = self._bundle_index or self._assign(table["bundles_to_node_id"])
+        deadline, nodes = time.monotonic() + timeout_s, []
+        for group in self._groups:
+            while (table := await _look_up(group))["state"] != "CREATED":
+                if time.monotonic() > deadline:
+                    raise StartupError(f"after {timeout_s:g} s, {self._describe_shortage()}")
+                await asyncio.sleep(_POLL_S)
+            nodes.append(table["bundles_to_node_id"])
+        self._places = self._places or self._assign(nodes)
 
     def options(self, address: Address) -> dict[str, Any]:
         """The options for a worker's actor.
 
         Workers share a node's cores, so none reserves a CPU.
         """
-        if self._group is None:
+        if not self._groups:
             strategy = NodeAffinitySchedulingStrategy(_here(), soft=False)
             return {"num_cpus": 0, "scheduling_strategy": strategy}
         ((group, resources),) = (bundle for bundle in self._bundles if address in bundle.workers)
         share = math.floor(1000 * resources.get("GPU", 0) / len(group)) / 1000  # only bookkeeping
-        index = PlacementGroupSchedulingStrategy(self._group, self._bundle_index[group])
-        return {"num_cpus": 0, "num_gpus": share, "scheduling_strategy": index}
+        return {"num_cpus": 0, "num_gpus": share, "scheduling_strategy": self._places[group]}
 
     def release(self) -> None:
-        if self._group:
-            ray.util.remove_placement_group(self._group)
+        for group in self._groups:
+            ray.util.remove_placement_group(group)
 
-    async def _look_up(self) -> dict[str, Any]:
-        return dict(await asyncio.to_thread(ray.util.placement_group_table, self._group))
-
-    def _assign(self, nodes: dict[int, str]) -> dict[WorkerGroup, int]:
-        """Match worker groups to bundles, since Ray places equal bundles in any order.
-
-        They are sorted by node, so that a batch enters each node once, and the coordinator's first.
-        """
-        free = sorted(nodes, key=lambda index: (nodes[index] != _here(), nodes[index]))
-        indices = {}
-        for group, resources in self._bundles:
-            indices[group] = next(n for n in free if self._bundles[n].resources == resources)
-            free.remove(indices[group])
-        return indices
+    def _assign(
+        self, nodes: Sequence[Mapping[int, str]]
+    ) -> dict[WorkerGroup, PlacementGroupSchedulingStrategy]:
+        """Match workers to groups and bundles, since Ray places equal ones in any order."""
+        needs = [(gang.strategy, [b.resources for b in gang.bundles]) for gang in self._gangs]
+        numbers = _match(needs, {number: each[0] for number, each in enumerate(nodes)})
+        return {
+            bundle.workers: PlacementGroupSchedulingStrategy(self._groups[number], index)
+            for gang, number in zip(self._gangs, numbers, strict=True)
+            for bundle, index in zip(
+                gang.bundles, _match(needs[number][1], nodes[number]), strict=True
+            )
+        }
 
     def _describe_shortage(self) -> str:
         needs = Counter(name for bundle in self._bundles for name in bundle.resources)
-        parts = starmap(_describe_need, needs.items())
+        parts = list(starmap(_describe_need, needs.items()))
+        if self._gangs[0].strategy == "STRICT_PACK":
+            parts.append(f"one node for the {len(self._gangs[0].bundles)} shards of each stage")
         return (
             f"Ray has no room for the pipeline, which needs {' and '.join(parts)}; add nodes, "
             "raise --placement-timeout, or ask for less with --num-gpus, --num-nodes or "
             "--worker-resources"
         )
+
+
+async def _look_up(group: Any) -> dict[str, Any]:
+    return dict(await asyncio.to_thread(ray.util.placement_group_table, group))
+
+
+def _match(needs: Sequence[object], nodes: Mapping[int, str]) -> list[int]:
+    """For each need, the index of an equal one, which Ray has placed on `nodes[index]`.
+
+    They are sorted by node, so that a batch enters each node once, and the coordinator's first.
+    """
+    free, indices = sorted(nodes, key=lambda index: (nodes[index] != _here(), nodes[index])), []
+    for need in needs:
+        indices.append(next(index for index in free if needs[index] == need))
+        free.remove(indices[-1])
+    return indices
 
 
 def _describe_need(name: str, count: int) -> str:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from eyrie.actors.drafter import DrafterWorker
     from eyrie.actors.plan import PipelinePlan
     from eyrie.actors.transport.examples import ExampleOutbox, InboxAddress
+    from eyrie.actors.transport.shard_group import ShardGroup
     from eyrie.actors.worker import Tensors
     from eyrie.models.host_memory import Memory
     from eyrie.models.learning.drafter import LearningDrafter
@@ -71,6 +72,7 @@ class EyrieWorker:
         self._busy_timer = Stopwatch()
         self._num_threads = num_threads or count_threads(self._location)
         self._outbox: ExampleOutbox | None = None
+        self._group: ShardGroup | None = None
         process.begin_loading()
 
     def __repr__(self) -> str:
@@ -86,9 +88,11 @@ class EyrieWorker:
         from eyrie.models.backends.select import select_backend
 
         self._plan = plan
-        torch.set_num_threads(self._num_threads)  # under `ray up`, a worker would inherit 1
         if cores := plan.cores_of(self._address):
             os.sched_setaffinity(0, cores)  # this also applies to the threads that this one starts
+        elif not plan.gpus:  # a stage's shards all compute at once
+            self._num_threads = max(1, self._num_threads // len(plan.shards_of(self._address)))
+        torch.set_num_threads(self._num_threads)  # under `ray up`, a worker would inherit 1
         if obstacle := select_backend(plan.device_config).obstacle():
             raise UnusableGpuError(f"the GPU at {self._location.host} cannot be used: {obstacle}")
         return self._location
@@ -106,13 +110,18 @@ class EyrieWorker:
 
     def load(self) -> WorkerInfo:
         from eyrie.actors.factory import load_worker
+        from eyrie.actors.transport.shard_group import ShardGroup
 
         plan, (node, host, gpu) = self._plan, self._location
         self._background = ThreadPoolExecutor(
             1, initializer=os.nice, initargs=(_ENCODING_NICENESS,)
         )
+        if (num_shards := len(plan.shards_of(self._address))) > 1:
+            self._group = ShardGroup(self._address, num_shards, plan.device_config.device)
         with self._explaining_lack_of_memory():
-            self._worker, info = load_worker(plan, self._address, node, self._send, self._defer)
+            self._worker, info = load_worker(
+                plan, self._address, node, self._send, self._defer, self._group
+            )
         process.end_loading()
         print("Loaded", flush=True)  # Ray forwards this to the driver
         # Ray shows each worker only its own GPU, so torch would call every one of them cuda:0.
@@ -129,6 +138,8 @@ class EyrieWorker:
         return self._links.endpoint
 
     def connect(self, endpoints: Mapping[Address, LinkEndpoint], links: Sequence[Link]) -> None:
+        if self._group:
+            self._group.join(endpoints[self._address.leader])
         self._links.connect(endpoints, links)
 
     def serve(self) -> str | None:
@@ -142,6 +153,9 @@ class EyrieWorker:
                     del received
         except WorkerLostError as error:
             return str(error)
+        finally:
+            for follower in self._plan.followers_of(self._address):
+                self._send(follower, Halt(), {})
         return None
 
     def unlink(self) -> None:
@@ -200,7 +214,7 @@ class EyrieWorker:
             raise StartupError(
                 f"its GPU ran out of memory, with {gib(used)} of {gib(total)} in use; lower "
                 "--max-num-batched-tokens or the size of images (--mm-processor-kwargs), or use "
-                "more GPUs with --pipeline-parallel-size"
+                "more GPUs with --pipeline-parallel-size or --tensor-parallel-size"
             ) from None
 
 

@@ -7,6 +7,7 @@ frames, or wait in a shared GPU buffer (`cuda_ipc`), or go through torch.distrib
 
 import socket
 import threading
+from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -22,9 +23,9 @@ from eyrie.actors.transport.packing import TensorSpec
 from eyrie.actors.transport.sockets import Sockets
 from eyrie.actors.worker import Tensors
 from eyrie.cluster.endpoints import LinkEndpoint, Location
-from eyrie.cluster.messages import Message
+from eyrie.cluster.messages import Halt, Message
 from eyrie.cluster.tempdirs import PrivateTempDir
-from eyrie.cluster.topology import Address, Link
+from eyrie.cluster.topology import COORDINATOR, Address, Link
 
 _CPU = torch.device("cpu")
 
@@ -65,13 +66,17 @@ class Links:
         self._sending = threading.Lock()  # the encoder sends from two threads
         self._outgoing: BufferPool | Channel | None = None
         self._incoming: dict[Address, BufferReader | Channel] = {}
+        self._backlog: deque[tuple[_Header, list[bytes]]] = deque()  # taken from the inbox early
 
     def connect(
         self, endpoints: Mapping[Address, LinkEndpoint], links: Sequence[Link] = ()
     ) -> None:
-        """Give every process `links` in the same order, since channels wait for their peers."""
+        """Give every process `links` in the same order, since channels wait for their peers.
+
+        Every other link goes first. Otherwise each would wait for all those before it.
+        """
         self._sockets.endpoints = endpoints
-        for link in links:
+        for link in (*links[::2], *links[1::2]):
             is_sender = link.sender == self._address
             if link.transport == "socket" or not (is_sender or link.receiver == self._address):
                 continue
@@ -112,10 +117,9 @@ class Links:
         for incoming in self._incoming.values():
             if isinstance(incoming, BufferReader):
                 incoming.release()
-        if timeout_s is not None and not self._sockets.has_message(timeout_s):
+        if not (self._backlog or timeout_s is None or self._sockets.has_message(timeout_s)):
             raise TimeoutError(f"no message came in {timeout_s} s")
-        first, *frames = self._sockets.receive()
-        header = _decoder.decode(first)
+        header, frames = self._backlog.popleft() if self._backlog else self._receive_frames()
         return header.message, self._collect(header, frames)
 
     async def receive_async(self) -> Message:
@@ -138,12 +142,22 @@ class Links:
     def _send_frames(self, to: Address, header: _Header, *frames: memoryview) -> None:
         self._sockets.send(to, [msgspec.msgpack.encode(header), *frames])
 
+    def _receive_frames(self) -> tuple[_Header, list[bytes]]:
+        first, *frames = self._sockets.receive()
+        return _decoder.decode(first), frames
+
+    def _is_halted(self) -> bool:
+        """Whether the coordinator's `Halt` is among the messages that wait their turn."""
+        while self._sockets.has_message(0):
+            self._backlog.append(self._receive_frames())
+        return any(h.sender == COORDINATOR and h.message == Halt() for h, _ in self._backlog)
+
     def _collect(self, header: _Header, frames: Sequence[bytes]) -> Tensors:
         match header.carrier, self._incoming.get(header.sender):
             case BufferHandle() as buffer_handle, BufferReader() as reader:
                 return reader.take(buffer_handle, header.tensors, self._device)
             case "channel", Channel() as channel:
-                return channel.receive(header.tensors)
+                return channel.receive(header.tensors, self._is_halted)
         pairs = zip(header.tensors, frames, strict=True)
         return {spec.name: _from_frame(raw, spec).to(self._device) for spec, raw in pairs}
 

@@ -57,7 +57,8 @@ def _describe_worker(worker: WorkerInfo, settings: Settings, summary: Summary) -
         return f"{name}, {length} draft tokens per step, from auxiliary layers {layer_list}"
     assert worker.layers is not None
     cores = f", on cores {describe_cores(worker.cores)}" if worker.cores else ""
-    return f"layers {worker.layers[0]} to {worker.layers[-1]}{cores}"
+    shard = f", shard {worker.address.shard} of {worker.num_shards}" * (worker.num_shards > 1)
+    return f"layers {worker.layers[0]} to {worker.layers[-1]}{shard}{cores}"
 
 
 def _command(name: str, settings: Settings, url: str) -> str:

@@ -149,7 +149,8 @@ def _expected_gpus(settings: Settings) -> int:
     import torch
 
     if settings.ray_address:
-        return settings.gpus_among(1)
+        num_shards = settings.num_stages * settings.tensor_parallel_size
+        return settings.gpus_among(settings.max_replicas * num_shards)
     if (wanted := settings.gpus_among(present := torch.cuda.device_count())) > present:
         raise StartupError(f"--num-gpus is {wanted}, but torch finds {present} on this machine")
     return wanted

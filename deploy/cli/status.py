@@ -107,12 +107,13 @@ def _clock(seconds: float) -> str:
 
 def _worker(worker: Entry) -> tuple[str, ...]:
     layers, busy_s = worker["layers"], worker["busy_seconds"]
+    shard = f", shard {worker['shard']} of {worker['num_shards']}" * (worker["num_shards"] > 1)
     return (
         worker["name"],
         worker["host"] or "-",
         str(worker["pid"]),
         worker["device"],
-        f"{layers[0]}-{layers[1] - 1}" if layers else "-",
+        f"{layers[0]}-{layers[1] - 1}{shard}" if layers else "-",
         "-" if busy_s is None else f"{busy_s:,.1f} s",
         str(worker["restarts"]),
     )

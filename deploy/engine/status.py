@@ -84,6 +84,8 @@ def _describe(worker: WorkerInfo, worker_stats: WorkerStats | None) -> dict[str,
         "pid": worker.pid,
         "device": worker.device,
         "layers": [worker.layers.start, worker.layers.stop] if worker.layers else None,
+        "shard": worker.address.shard,
+        "num_shards": worker.num_shards,
         "busy_seconds": worker_stats.busy_s if worker_stats else None,
         "restarts": worker_stats.num_restarts if worker_stats else 0,
     }

@@ -102,7 +102,7 @@ async def kill_the_holder_of_every_gpu():
     await holder.hold.remote()
     ray.kill(holder)
     (worker_placement := await reserve(THREE_GPUS)).release()
-    return len(worker_placement._bundle_index) == 3
+    return len(worker_placement._places) == 3
 
 
 async def launch_without_cuda(model, **values):

@@ -12,6 +12,7 @@ const DUTIES = {
   copier: "Queues requests, plans each step, and guesses the next tokens by copying earlier text.",
   encoder: "Turns images into input for the model.",
   drafter: "Guesses the next tokens, for the model to check.",
+  follower: "Runs another part of the same layers.",
 };
 const CARGO = { encoder: "embeddings", stage: "hidden states" };
 
@@ -58,7 +59,13 @@ class Ring {
       wire(CARGO[role], links.find((link) => link.from === name)?.transport);
 
     const encoder = workers.find(({ role }) => role === "encoder");
-    const chain = workers.filter(({ role }) => role !== "encoder");
+    const chain = workers.filter(({ role, shard }) => role !== "encoder" && !shard);
+    const stepOf = (leader) => {
+      if (leader.num_shards === 1) return this.#actors.get(leader.name).node;
+      const shards = workers.slice(workers.indexOf(leader)).slice(0, leader.num_shards);
+      const nodes = shards.map(({ name }) => this.#actors.get(name).node);
+      return element("div.shards", ...nodes, element("p.sums", "These run at once, and add up their results."));
+    };
     const hasDrafter = chain.some(({ role }) => role === "drafter");
     this.#figures = new Figures({
       running: "Running",
@@ -78,7 +85,7 @@ class Ring {
         wire("batches"),
         encoder && element("div.branch", wire("images"), ...nodesOf("encoder"), wireFrom(encoder)),
       ),
-      ...chain.flatMap(({ name }, i) => [i > 0 && wireFrom(chain[i - 1]), this.#actors.get(name).node]),
+      ...chain.flatMap((worker, i) => [i > 0 && wireFrom(chain[i - 1]), stepOf(worker)]),
       element("p.way-back", element("span", hasDrafter ? "tokens and drafts" : "tokens")),
     );
     const summary = element("summary", element("span.name", `Replica ${id}`), this.#state);
@@ -136,13 +143,17 @@ class Actor {
 
 function titleOf(worker, workers) {
   const alike = workers.filter(({ role }) => role === worker.role);
-  if (worker.role === "stage") return `Stage ${alike.indexOf(worker)}`;
+  if (worker.role === "stage") {
+    const stage = `Stage ${Math.floor(alike.indexOf(worker) / worker.num_shards)}`;
+    return worker.num_shards > 1 ? `${stage}, shard ${worker.shard}` : stage;
+  }
   return alike.length > 1 ? `Encoder ${alike.indexOf(worker)}` : TITLES[worker.role];
 }
 
 function dutyOf(worker, workers) {
   if (worker.role !== "stage") return DUTIES[worker.role];
-  const stages = workers.filter(({ role }) => role === "stage");
+  if (worker.shard) return DUTIES.follower;
+  const stages = workers.filter(({ role, shard }) => role === "stage" && !shard);
   if (stages.length === 1) return "Runs the model, and picks each token.";
   if (worker === stages.at(-1)) return "Runs the last layers, and picks each token.";
   return `Runs the model’s ${worker === stages[0] ? "first" : "next"} layers.`;
