@@ -5,7 +5,7 @@ import torch
 
 from tests.kit import tiny
 from tests.kit.dflash import PlainDFlash
-from tests.kit.families import QWEN3_5, VISION, WRITERS, write_inkling, write_qwen3_5
+from tests.kit.families import EXPERTS, QWEN3_5, VISION, WRITERS, write_inkling, write_qwen3_5
 from tests.kit.gemma4 import (
     EVERY_PART,
     FULL,
@@ -90,6 +90,13 @@ def test_dflash_drafts_of_a_batch(tmp_path, num_steps):
             for parts, request in zip(prompts, requests, strict=True)
         ]
         assert_same(rig.draft_logits[-1].cpu(), torch.cat(expected))
+
+
+def test_two_shards_sum_inside_the_padded_step(tmp_path):
+    model = tiny.write_text_model(tmp_path, "qwen3_moe", **EXPERTS, num_hidden_layers=1)
+    rig = Rig(model, num_shards=2, device_config=GRAPHED)
+    answer = rig.answer("A", max_tokens=2, ignore_eos=True)
+    assert_same(torch.cat(rig.logits).cpu(), oracle_for(model).forward(("A",), answer[:-1])[0][-2:])
 
 
 def test_mtp_drafts_of_a_batch(tmp_path):

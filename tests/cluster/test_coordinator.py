@@ -55,8 +55,8 @@ def test_stages_on_cores_of_their_own_count_as_devices():
     assert count_stage_devices(workers) == 2
 
 
-def test_a_drafters_own_gpu_does_not_split_the_batch():
-    gpus = {Address("stage"): "cuda:0", DRAFTER: "cuda:1"}
+def test_the_gpus_of_a_drafter_and_of_further_shards_do_not_split_the_batch():
+    gpus = {Address("stage"): "cuda:0", Address("stage", shard=1): "cuda:1", DRAFTER: "cuda:2"}
     assert count_stage_devices([WorkerInfo(who, "", 0, gpu) for who, gpu in gpus.items()]) == 1
 
 

@@ -1,15 +1,24 @@
+from itertools import product
+
 import pytest
 
 from eyrie.cluster.endpoints import Location, plan_links
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.placement import assign_devices, check_worker_resources, cpu_bundles, gpu_bundles
+from eyrie.cluster.placement import (
+    assign_devices,
+    check_worker_resources,
+    cpu_bundles,
+    form_gangs,
+    gpu_bundles,
+)
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import DRAFTER, Address
 
 
-def pipeline(num_encoders, num_stages):
+def pipeline(num_encoders, num_stages, num_shards=1):
     encoders = [Address("encoder", rank) for rank in range(num_encoders)]
-    return [*encoders, *(Address("stage", rank) for rank in range(num_stages)), DRAFTER]
+    shards = product(range(num_stages), range(num_shards))
+    return [*encoders, *(Address("stage", *each) for each in shards), DRAFTER]
 
 
 def describe(bundles):
@@ -35,6 +44,31 @@ def test_roles_spread_over_nodes_and_follow_their_pins(num_encoders, num_nodes, 
 def test_a_gpu_carries_the_pins_of_its_workers():
     bundles = gpu_bundles(assign_devices(pipeline(2, 1), 3), {"encoder-0": "eye"})
     assert describe(bundles) == "stage-0 GPU | encoder drafter GPU eye | encoder-1 GPU"
+
+
+def test_a_stages_shards_share_a_node_and_only_its_leader_has_links():
+    workers = pipeline(1, 2, 2)
+    expected = "encoder CPU | stage-0 stage-0.1 CPU | stage-1 stage-1.1 drafter CPU b"
+    assert describe(cpu_bundles(workers, 9, {"stage-1": "b"})) == expected
+    links = plan_links(dict.fromkeys(workers, Location("")), "auto")
+    assert list(map(str, links)) == [
+        "encoder to stage-0",
+        "stage-0 to stage-1",
+        "stage-1 to drafter",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("num_gpus", "expected"),
+    [
+        (4, ["encoder stage-0 GPU | stage-0.1 GPU", "stage-1 GPU | stage-1.1 drafter GPU"]),
+        (5, ["stage-0 GPU | stage-0.1 GPU", "stage-1 GPU | stage-1.1 GPU", "encoder drafter GPU"]),
+    ],
+)
+def test_a_stages_gpus_are_reserved_on_one_node(num_gpus, expected):
+    gangs = form_gangs(gpu_bundles(assign_devices(pipeline(1, 2, 2), num_gpus), {}))
+    assert [describe(gang.bundles) for gang in gangs] == expected
+    assert [gang.strategy for gang in gangs] == ["STRICT_PACK", "STRICT_PACK", "PACK"][: len(gangs)]
 
 
 def test_a_pin_must_name_a_worker():

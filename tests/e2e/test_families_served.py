@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 import pytest
-import torch
 
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.settings import Settings
@@ -15,27 +14,16 @@ from tests.kit.dflash import PlainDFlash
 from tests.kit.eagle import PlainEagle
 from tests.kit.families import VISION, WRITERS
 from tests.kit.gemma4 import write_assistant
-from tests.kit.oracle import assert_same, oracle_for
+from tests.kit.oracle import oracle_for
 from tests.kit.rig import HOT, Rig, message
 from tests.kit.server import KEY, Server
+from tests.kit.streams import assert_streamed, assert_top_logprobs
 from tests.kit.tiny import TALL, WIDE
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 EAGLES = {"llama": "llama", "llama4": "llama4_text", "mistral3": "mistral"}
 EAGLES |= {"mistral3_latent": "mistral4"}
-
-
-def assert_top_logprobs(tokens, logits):
-    logprobs = torch.tensor([[top.logprob for top in each.top_logprobs] for each in tokens])
-    assert_same(logprobs, logits.log_softmax(-1).topk(20).values[: len(tokens)])
-
-
-def assert_streamed(oracle, parts, answer, choices):
-    text = "".join(choice.delta.content or "" for choice in choices)
-    assert text == oracle.processor.decode(answer, skip_special_tokens=True)
-    tokens = [token for choice in choices if choice.logprobs for token in choice.logprobs.content]
-    assert_top_logprobs(tokens, oracle.forward(parts, answer[:-1])[0][-len(answer) :])
 
 
 def assert_serves(folder, name, model, parts, *arguments):

@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[2]
 def seen(tmp_path_factory, vision_model, text_model, drafter):
     arguments = vision_model, text_model, drafter, json.dumps(chat(WIDE, "?"))
     with watched_environment(tmp_path_factory.mktemp("cluster")) as environment:
+        environment["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
         environment["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
         command = [sys.executable, "-m", "tests.kit.declared_gpus", *arguments]
         output = subprocess.check_output(command, env=os.environ | environment, timeout=600)
@@ -36,6 +37,10 @@ def test_workers_that_share_a_bundle_are_given_one_gpu(seen):
     first, *others = seen["one GPU"]
     assert first[2] is not None
     assert others == [first, first]
+
+
+def test_a_worker_sees_only_its_own_gpu_whatever_its_node_says(seen):
+    assert seen["two shards"]["visible"] == [gpu for _, gpu in seen["two shards"]["places"]]
 
 
 def test_stages_span_nodes_and_a_batch_enters_each_once(seen):
@@ -54,6 +59,15 @@ def test_such_a_pipeline_answers_as_transformers_does(seen, oracle):
 
 def test_only_the_stage_that_was_killed_is_replaced(seen):
     assert seen["three GPUs"]["restarts"] == [0, 0, 1, 0, 0]
+
+
+def test_shards_have_a_gpu_each_on_one_node_and_are_replaced_together(seen, oracle):
+    encoder, leader, follower, drafter = map(tuple, (sharded := seen["two shards"])["places"])
+    assert leader[0] == follower[0] != encoder[0] and leader != follower and encoder == drafter
+    assert (sharded["transports"], sharded["restarts"]) == (["nccl", "nccl"], [0, 1, 1, 0])
+    for answer in sharded["answers"]:
+        oracle.assert_greedy((WIDE, "?"), 12, answer)
+    assert "one node for the 4 shards of each stage" in seen["no such node"]
 
 
 def test_its_pool_fills_the_fullest_gpu(seen):

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -33,7 +34,11 @@ class StandIn(DeviceConfig):
         return Memory(total_bytes=10**9, used_bytes=9 * 10**8 - FREE_BYTES)
 
 
-async def serve_on_stand_ins(model, drafter, body):
+def find_visible_gpus(worker):
+    return f"cuda:{os.environ.get('CUDA_VISIBLE_DEVICES')}"
+
+
+async def serve_on_stand_ins(model, drafter, body, **layout):
     from eyrie.actors.ray.launch import start_pipeline
     from eyrie.deploy.engine.engine import Engine
     from eyrie.deploy.engine.inputs import InputProcessor
@@ -41,7 +46,7 @@ async def serve_on_stand_ins(model, drafter, body):
     from tests.kit.rig import reply_to
 
     sizes = {"max_num_batched_tokens": 16, "encoder_cache_memory_bytes": 10**6}
-    settings = Settings(model=model, drafter=drafter, stage_layers="1,3,4", **sizes)
+    settings = Settings(model=model, drafter=drafter, **layout, **sizes)
     plan = PipelinePlan.build(settings, num_gpus=3)
     plan = replace(plan, device_config=StandIn(torch.device("cpu"), torch.float32))
     pipeline, plan, _ = await start_pipeline(plan, settings)
@@ -49,10 +54,15 @@ async def serve_on_stand_ins(model, drafter, body):
     answers = await asyncio.gather(*(reply_to(engine, body) for _ in range(3)))
     os.kill(pipeline.workers[2].pid, signal.SIGKILL)
     answers.append(await reply_to(engine, body))
+    engine.coordinator._supervisor.cancel()
+    await pipeline.measure()  # which halts the workers, so that they answer calls
+    handles = map(pipeline.handle_of, plan.addresses)
+    visible = [await handle.call("__ray_call__", find_visible_gpus) for handle in handles]
     folders = [endpoint.folder for endpoint in pipeline._endpoints.values()]
     engine.coordinator.close()
     return {
         "places": [(worker.node, worker.device) for worker in pipeline.workers],
+        "visible": visible,
         "transports": [worker.link.transport for worker in pipeline.workers if worker.link],
         "answers": [result.token_ids for result in answers],
         "drafts": engine.coordinator.scheduler.stats.draft_tokens,
@@ -119,13 +129,17 @@ async def launch_without_cuda(model, **values):
 async def observe(vision_model, text_model, drafter, body):
     four = {"num_gpus": 4, "pipeline_parallel_size": 4, "placement_timeout": 1}
     pinned = {"num_gpus": 0, "worker_resources": {"stage": "big"}, "placement_timeout": 1}
+    serve = partial(serve_on_stand_ins, vision_model, drafter, json.loads(body))
+    apart = {"num_gpus": 4, "tensor_parallel_size": 4, "placement_timeout": 1}
     return {
         "one GPU": await bundle_on_one_gpu(),
-        "three GPUs": await serve_on_stand_ins(vision_model, drafter, json.loads(body)),
+        "three GPUs": await serve(stage_layers="1,3,4"),
+        "two shards": await serve(tensor_parallel_size=2),
         "freed": await kill_the_holder_of_every_gpu(),
         "found": await launch_without_cuda(text_model),
         "asked for": await launch_without_cuda(text_model, num_gpus=1),
         "too many": await launch_without_cuda(text_model, **four),
+        "no such node": await launch_without_cuda(text_model, **apart),
         "unpinnable": await launch_without_cuda(text_model, **pinned),
     }
 

@@ -28,6 +28,7 @@ from eyrie.models.drafters.dflash import DFlashDrafter
 from eyrie.models.drafters.gemma4_assistant import AssistantDrafter
 from eyrie.models.drafters.mtp import MtpDrafter
 from eyrie.models.kv_cache import AttentionRange
+from tests.kit.shards import ThreadedPipeline
 from tests.kit.tiny import BOS, VOCAB_SIZE
 
 # So hot that the shared noise often outweighs the logits, and a random drafter is sometimes right.
@@ -93,7 +94,7 @@ def make_plan(model, drafter="none", cuts=(), **changes):
 class Rig:
     def __init__(self, *arguments, num_devices=1, **changes):
         self.plan, self.input_processor = make_plan(*arguments, **changes)
-        self.pipeline = LocalPipeline(self.plan)
+        self.pipeline = (ThreadedPipeline if self.plan.num_shards > 1 else LocalPipeline)(self.plan)
         self.scheduler = Scheduler(
             self.plan.scheduler_config,
             num_devices=num_devices,

@@ -89,6 +89,20 @@ def test_each_tensor_is_read_by_exactly_one_worker(tmp_path, monkeypatch, name, 
     assert len(plan.stages[-1]) <= len(plan.stages[0]), "the last stage also has the head"
 
 
+@pytest.mark.parametrize("name", ["QWEN3_VL_8B", slow("LLAMA_4_SCOUT"), slow("GEMMA4_31B")])
+def test_eight_shards_each_hold_an_eighth_and_the_leader_the_embeddings(
+    tmp_path, monkeypatch, name
+):
+    folder = write_config(tmp_path, getattr(published, name))
+    saved = {n: t.bfloat16() for n, t in saved_tensors(meta_model(folder)).items()}
+    store_without_data(saved, tmp_path, monkeypatch)
+    plan = PipelinePlan.build(Settings(model=folder, tensor_parallel_size=8), num_gpus=8)
+    spec = plan.target.spec
+    leader, *others = (plan.weight_bytes([shard]) for shard in plan.shards_of(FIRST_STAGE))
+    assert others == pytest.approx([2 * sum(spec.layer_sizes) / 8] * 7, rel=0.02)
+    assert leader - others[0] == 2 * spec.vocab_size * spec.hidden_size
+
+
 @pytest.mark.parametrize(("name", "billions"), [("INKLING", 975), ("INKLING_SMALL", 276)])
 def test_inklings_tensors_and_those_of_all_its_modules(tmp_path, monkeypatch, name, billions):
     folder = write_config(tmp_path, getattr(published, name))

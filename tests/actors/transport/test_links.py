@@ -2,6 +2,7 @@ import threading
 import time
 from contextlib import closing
 from datetime import timedelta
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from zmq import PUSH
 
 from eyrie.actors.encoder import EncoderWorker
 from eyrie.actors.stage import StageWorker
-from eyrie.actors.transport import distributed
+from eyrie.actors.transport import distributed, links
 from eyrie.actors.transport.links import Links, _Header
 from eyrie.actors.transport.packing import TensorSpec
 from eyrie.actors.transport.sockets import make_key
@@ -24,10 +25,10 @@ from eyrie.cluster.messages import (
     SamplingParams,
     ScheduledSeq,
 )
-from eyrie.cluster.topology import ENCODER, FIRST_STAGE
+from eyrie.cluster.topology import COORDINATOR, ENCODER, FIRST_STAGE, Address, Link
 from eyrie.models.backends.select import select_backend
 from eyrie.models.device import DeviceConfig
-from tests.kit.links import THERE, linked, linked_to_a_process
+from tests.kit.links import HERE, THERE, linked, linked_to_a_process
 from tests.kit.rig import make_plan
 from tests.kit.tiny import TALL, WIDE, WIDTH
 
@@ -141,6 +142,29 @@ def test_a_packed_buffer_that_never_comes_is_an_error_but_a_slow_receiver_is_not
         announce_a_packed_buffer(sender)
         with pytest.raises(WorkerLostError, match="Timed out"):
             receiver.receive()
+
+
+def test_a_receiver_gives_up_on_a_packed_buffer_when_it_is_halted():
+    with linked("gloo") as (sender, receiver), closing(Links(COORDINATOR, HERE)) as coordinator:
+        announce_a_packed_buffer(sender)
+        assert receiver._sockets.has_message(5)
+        coordinator.connect({FIRST_STAGE: receiver.endpoint})
+        for message in ImageEncoded(b"queued"), Halt():
+            coordinator.send(FIRST_STAGE, message, {})
+        with pytest.raises(WorkerLostError, match="had not come when the pipeline was halted"):
+            receiver.receive()
+        assert [receiver.receive(5)[0] for _ in range(2)] == [ImageEncoded(b"queued"), Halt()]
+
+
+def test_a_chain_of_links_connects_in_two_rounds(monkeypatch):
+    stages, made = [Address("stage", rank) for rank in range(6)], []
+    chain = [Link(*pair, "gloo") for pair in pairwise(stages)]
+    monkeypatch.setattr(links, "Channel", lambda link, *_: made[-1].append(chain.index(link)))
+    for stage in stages:
+        made.append([])
+        with closing(Links(stage, HERE)) as end:
+            end.connect(dict.fromkeys(stages, end.endpoint), chain)
+    assert made == [[0], [0, 1], [2, 1], [2, 3], [4, 3], [4]]
 
 
 def test_the_first_stage_keeps_batches_in_order_when_image_embeddings_come_late(vision_model):

@@ -366,6 +366,20 @@ def test_it_speaks_only_of_the_speculation_that_there_is(page, show_replicas):
     assert not re.search("draft|guess|acceptance", page.inner_text("body"), re.IGNORECASE)
 
 
+def test_a_stages_shards_are_drawn_together(page, show_replicas):
+    workers = [
+        replace(each, address=each.address._replace(shard=shard), num_shards=count)
+        for each in show_replicas.own.coordinator.workers
+        for count in [2 if each.address.role == "stage" else 1]
+        for shard in range(count)
+    ]
+    show_replicas(([], None), workers=workers)
+    last = page.locator(".shards").last
+    expect(last.get_by_role("heading")).to_have_text(["Stage 1, shard 0", "Stage 1, shard 1"])
+    expect(last).to_contain_text("picks each token")
+    assert page.locator("#cluster").evaluate("node => node.scrollWidth == node.clientWidth")
+
+
 def test_it_polls_slowly_while_idle_and_never_while_hidden(page):
     polls = []
 

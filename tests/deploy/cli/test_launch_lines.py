@@ -60,6 +60,7 @@ def faults_of(monkeypatch, capsys):
             {"default_chat_template_kwargs": {"enable_thinking": False}},
         ),
         ("--data-parallel-size 4 -pp 2", {"num_replicas": 4, "pipeline_parallel_size": 2}),
+        ("-tp 4", {"tensor_parallel_size": 4}),
         ("--max-model-len 8k", {"max_model_len": 8000}),
         ("--max-model-len 8K", {"max_model_len": 8192}),
         ("--max-num-batched-tokens 32.3k", {"max_num_batched_tokens": 32300}),
@@ -110,7 +111,7 @@ def test_vllms_config_file_loads_and_flags_override_it(settings_of, tmp_path):
 @pytest.mark.parametrize(
     ("line", "fault"),
     [
-        ("m -tp 4", "--tensor-parallel-size 4 is not supported: Eyrie splits a model only by"),
+        ("m -tp 0", "tensor_parallel_size: Input should be greater than 0"),
         ("m --kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not supported: the KV cache has"),
         ("m -dp 8 -ep", "--enable-expert-parallel is not supported across replicas"),
         ("m --load-format dummy", "--load-format dummy is not supported"),
@@ -136,7 +137,7 @@ def test_a_fault_is_named_with_the_way_out(faults_of, line, fault):
 @pytest.mark.parametrize("misspelt", [{}, {"--colour red": "--colour", "--port": "--port needs"}])
 def test_every_fault_is_listed_at_once(faults_of, misspelt):
     expected = misspelt | {
-        "-tp 2": "--tensor-parallel-size 2",
+        "--cpu-offload-gb 2": "--cpu-offload-gb 2",
         "--kv-cache-dtype fp8": "--kv-cache-dtype fp8",
         "--dtype int4": "dtype: Input",
         "--max-num-seqs many": "max_num_seqs",

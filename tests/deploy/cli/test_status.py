@@ -1,6 +1,7 @@
 """`eyrie status`, against the real routes on loopback, and the start-up banner."""
 
 import re
+from dataclasses import replace
 
 import httpx2
 import pytest
@@ -52,6 +53,15 @@ def test_it_shows_workers_queues_caches_and_speculation(vision_model, drafter, s
     ):
         assert expected in out
     assert re.search(r"stage-1 \S+ \d+ cpu 3-7 ", out)
+
+
+def test_it_shows_each_shard(text_model, status):
+    with live_server(text_model) as (url, engine):
+        pipeline = engine.coordinator.pipeline
+        (stage,) = pipeline.workers
+        shards = (Address("stage", 0, shard) for shard in range(2))
+        pipeline.workers = [replace(stage, address=each, num_shards=2) for each in shards]
+        assert re.search(r"stage-0\.1 \S+ \d+ cpu 0-7, shard 1 of 2 ", status(url)[1])
 
 
 def test_it_says_what_is_wrong(text_model, status):
