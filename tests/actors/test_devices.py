@@ -10,6 +10,7 @@ from eyrie.actors.encoder import EncoderWorker
 from eyrie.cluster.messages import Batch, DraftInput, EncodeImage, FetchEmbeddings
 from eyrie.cluster.topology import DRAFTER, Address
 from eyrie.deploy.structured.matcher import LLGuidanceMatcher
+from eyrie.models.backends.select import select_backend
 from eyrie.models.backends.triton import cuda_graphs
 from eyrie.models.backends.triton.kernels import elementwise
 from eyrie.models.device import DeviceConfig
@@ -17,6 +18,8 @@ from eyrie.models.drafters.chain import EagleDrafter
 from eyrie.models.families.idefics3 import Idefics3
 from eyrie.models.layers.decoder_layer import DecoderLayer
 from eyrie.models.layers.embedding import Embedding, LMHead
+from eyrie.models.layers.moe import load_experts
+from eyrie.models.loading.weights import Weights
 from tests.kit import tiny
 from tests.kit.eagle import PlainEagle
 from tests.kit.fake_gpu import GPU, FakeGpu, RefusedError, is_on_gpu
@@ -163,6 +166,14 @@ def test_without_triton_only_the_sampler_waits_more(model_of, drafter):
     plain = replace(DEVICE_CONFIG, backend="reference")
     gpu, _ = serve(model_of("qwen3_vl"), drafter, True, plain, MOST_WAITS | {LAST: math.inf})
     assert gpu.launches == []
+
+
+def test_transposed_experts_reach_the_gpu_as_they_are_stored():
+    stacks = {"gate_up_proj": torch.ones(2, 8, 12), "down_proj": torch.ones(2, 6, 8)}
+    with FakeGpu() as gpu:
+        uploads, gpu.upload = [], lambda tensor, *_: uploads.append(tensor.is_contiguous())
+        load_experts(Weights(stacks, select_backend(DEVICE_CONFIG)), 2, 8, 6, is_transposed=True)
+    assert uploads == [True] * 4
 
 
 def read(hidden):

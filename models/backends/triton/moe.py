@@ -46,9 +46,15 @@ def _allocate(example: Matrix, count: int, device_config: DeviceConfig) -> Matri
 
 def _store(stack: Matrix, number: int, matrix: Matrix) -> None:
     if isinstance(stack, Tensor):
-        stack[number] = to_dense(matrix)
+        _copy(stack[number], to_dense(matrix))
     elif isinstance(matrix, QuantizedMatrix) and matrix.layout == stack.layout:
         for name, tensor in matrix.tensors.items():
-            stack.tensors[name][number] = tensor
+            _copy(stack.tensors[name][number], tensor)
     else:
         raise CheckpointError("one layer's experts are in different formats, which GPUs cannot run")
+
+
+def _copy(room: Tensor, tensor: Tensor) -> None:
+    """A transposed tensor is moved as it lies, or torch would transpose it on the host, slowly."""
+    is_transposed = tensor.ndim == 2 and tensor.stride(0) < tensor.stride(1)
+    room.copy_(tensor.T.to(room.device).T if is_transposed else tensor)
