@@ -20,6 +20,6 @@ def check_node(plan: PipelinePlan, workers: Collection[Address], node: str) -> N
         raise StartupError(
             f"{node} has {gib(total_bytes)} of memory, but the weights of "
             f"{', '.join(map(str, workers))} take {gib(weight_bytes)}, of the model's "
-            f"{gib(plan.weight_bytes(plan.addresses))}; use more nodes {WAYS_TO_FIT}"
+            f"{gib(plan.weight_bytes(plan.addresses))}; use more nodes and a larger {WAYS_TO_FIT}"
         )
-    check_disk(plan.shards(workers), node)
+    check_disk(plan.weight_files(workers), node)

@@ -180,12 +180,12 @@ class PipelinePlan:
         return max(1, min(*counts, _MAX_STATES_PER_SEQ * config.max_num_seqs)) if counts else 0
 
     def fetch_here(self, addresses: Collection[Address]) -> None:
-        """Download what these workers read and this node lacks, many shards at a time."""
-        shards = self.shards(addresses)
-        for source in {self.target.checkpoint.source, *(shard.snapshot for shard in shards)}:
+        """Download what these workers read and this node lacks, many files at a time."""
+        files = self.weight_files(addresses)
+        for source in {self.target.checkpoint.source, *(file.snapshot for file in files)}:
             if isinstance(source, Snapshot):
                 source.fetch_small_files()
-        download(shards)
+        download(files)
 
     @property
     def addresses(self) -> list[Address]:
@@ -231,8 +231,8 @@ class PipelinePlan:
         """The least memory that these workers' weights take together."""
         return sum(self.footprints[address].weight_bytes for address in addresses)
 
-    def shards(self, addresses: Collection[Address]) -> set[Shard]:
-        return {shard for address in addresses for shard in self.footprints[address].shards}
+    def weight_files(self, addresses: Collection[Address]) -> set[Shard]:
+        return {file for address in addresses for file in self.footprints[address].files}
 
     def time_budget(self, grace_s: float) -> TimeBudget:
         spec, rate = self.target.spec, _SLOWEST_GPU if self.gpus else _SLOWEST_CPU
@@ -299,10 +299,11 @@ def _check_shards(settings: Settings, target: Target, num_gpus: int) -> None:
             f"{target.checkpoint.name}; the sizes that do are {', '.join(map(str, possible))}"
         )
     if count > 1 and 0 < num_gpus < (needed := count * settings.num_stages):
+        source = "--num-gpus" if settings.num_gpus else "a replica's share of those that were found"
         raise StartupError(
             f"--tensor-parallel-size {count} with --pipeline-parallel-size {settings.num_stages} "
-            f"needs {needed} GPUs, but a replica has {num_gpus}; lower one of them, add GPUs, or "
-            "serve on the CPU with --num-gpus 0"
+            f"needs {needed} GPUs, but {source} is {num_gpus}; lower those or --num-replicas, give "
+            f"--num-gpus {needed} to wait for as many, or --num-gpus 0 to serve on the CPU"
         )
 
 

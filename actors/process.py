@@ -11,8 +11,6 @@ from contextlib import suppress
 
 # OpenMP's default spin after each matmul would take the cores from the next worker.
 SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
-# An actor takes the first GPU that it sees, so Ray must hide the others, whatever the node says.
-ACTOR_ENVIRONMENT = SHORT_SPIN | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "0"}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _WORTH_TRIMMING_BYTES, _TRIM_DELAY_S = 16 << 20, 2
 

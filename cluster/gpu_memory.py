@@ -8,7 +8,7 @@ from eyrie.cluster.settings import Settings
 
 _MAX_PAGES = 2**20  # a small model on a large GPU could have more than are worth tracking
 WAYS_TO_FIT = (
-    "and a larger --pipeline-parallel-size, even the stages out with --stage-layers, round 16-bit "
+    "--pipeline-parallel-size, even the stages out with --stage-layers, round 16-bit "
     "weights with --quantization int8, or use a quantised checkpoint"
 )
 
@@ -37,7 +37,8 @@ def check_weights_fit(
         raise StartupError(
             f"{gpu} cannot hold their {gib(weight_bytes)} of weights, of the model's "
             f"{gib(model_bytes)}: {gib(share * gpu.total_bytes)} may be used, and "
-            f"{gib(gpu.used_bytes)} already is; use more GPUs {WAYS_TO_FIT}"
+            f"{gib(gpu.used_bytes)} already is; use more GPUs and a larger "
+            f"--tensor-parallel-size or {WAYS_TO_FIT}"
         )
 
 
@@ -70,7 +71,8 @@ def count_pages(
             f"{gpu} is too small: --gpu-memory-utilization {utilization} allows "
             f"{gib(utilization * gpu.total_bytes)}; {taken}; and one request's KV needs "
             f"{gib(needed)}. Raise it, lower --max-model-len or "
-            "--max-num-batched-tokens, or use more GPUs with --pipeline-parallel-size"
+            "--max-num-batched-tokens, or use more GPUs with --pipeline-parallel-size or "
+            "--tensor-parallel-size"
         )
     return min((room - states_bytes) // page_bytes, _MAX_PAGES) if page_bytes else _MAX_PAGES
 

@@ -70,12 +70,14 @@ def form_gangs(bundles: Sequence[Bundle]) -> list[Gang]:
     if not bundles or "GPU" not in bundles[0].resources:
         return [Gang(list(bundles), "SPREAD")] if bundles else []
     sharded = dict.fromkeys(a.leader for bundle in bundles for a in bundle.workers if a.shard)
+    if not sharded:
+        return [Gang(list(bundles), "PACK")]
     gangs = [
         Gang([b for b in bundles if any(a.leader == stage for a in b.workers)], "STRICT_PACK")
         for stage in sharded
     ]
     rest = [bundle for bundle in bundles if not any(a.leader in sharded for a in bundle.workers)]
-    return [*gangs, Gang(rest, "PACK")] if rest else gangs
+    return gangs + [Gang([bundle], "STRICT_PACK") for bundle in rest]
 
 
 def check_worker_resources(addresses: Sequence[Address], pins: Mapping[str, str]) -> None:

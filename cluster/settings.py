@@ -365,7 +365,12 @@ class Settings(StrictModel):
     def gpus_among(self, num_present: int) -> int:
         if self.num_gpus is not None:
             return self.num_gpus
-        return 0 if self.stage_cores or not num_present else self._share_of(num_present)
+        if self.stage_cores or not num_present:
+            return 0
+        # One replica's spare GPUs could leave no node with room for another's shards.
+        if self.tensor_parallel_size > 1 and self.max_replicas > 1:
+            return min(self._share_of(num_present), self.num_stages * self.tensor_parallel_size)
+        return self._share_of(num_present)
 
     def nodes_among(self, num_present: int) -> int:
         return self.num_nodes or (1 if self.stage_cores else self._share_of(num_present))

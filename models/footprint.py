@@ -18,7 +18,7 @@ from eyrie.models.quantization.rounding import quantized_bytes
 
 @dataclass(frozen=True)
 class Footprint:
-    shards: frozenset[Shard]
+    files: frozenset[Shard]
     # A lower bound, so that a model which fits is never refused. It leaves out norms and biases.
     weight_bytes: int
     num_weights: int  # an upper bound: an integer tensor may hold two weights in each byte

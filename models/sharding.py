@@ -6,9 +6,8 @@ give partial results, which the layer sums over the shards. So every shard has w
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Protocol
 
 import torch
@@ -60,9 +59,6 @@ class Collectives(Protocol):
     def all_reduce(self, tensor: Tensor) -> None:
         """Replace the tensor with its sum over the shards."""
 
-    def all_gather(self, tensor: Tensor) -> Sequence[Tensor]:
-        """Every shard's tensor, by rank."""
-
     def broadcast(self, tensor: Tensor) -> None:
         """Replace the tensor with the leader's."""
 
@@ -91,7 +87,9 @@ class Sharding:
 
     def features(self, count: int) -> Split:
         """Its share of an MLP's width or of the vocabulary. The shares need not be equal."""
-        return Split(count, (slice(*self._edges(count)[self.rank : self.rank + 2]),))
+        unit = INPUT_ALIGNMENT if count >= INPUT_ALIGNMENT * self.size else 1
+        edges = [*(count * rank // self.size // unit * unit for rank in range(self.size)), count]
+        return Split(count, (slice(edges[self.rank], edges[self.rank + 1]),))
 
     def head_shape(self, whole: HeadShape) -> HeadShape:
         return HeadShape(*map(self._count_own, whole[:2]), whole.head_dim)
@@ -113,12 +111,15 @@ class Sharding:
         return partial
 
     def gather(self, own: Tensor, count: int) -> Tensor:
-        """[tokens, count], from each shard's outputs for its `features(count)`."""
+        """[tokens, count], from each shard's outputs for its `features(count)`.
+
+        It is a sum among zeros. An all-gather would need equal shares, and on NVSwitch some NCCL
+        releases order its parts by GPU and not by rank.
+        """
         if self.size == 1:
             return own
-        sizes = [stop - start for start, stop in pairwise(self._edges(count))]
-        parts = self._collectives.all_gather(F.pad(own, (0, max(sizes) - own.shape[1])))
-        return torch.cat([part[:, :size] for part, size in zip(parts, sizes, strict=True)], 1)
+        (part,) = self.features(count).parts
+        return self.sum(F.pad(own, (part.start, count - part.stop)))
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """The leader's tensor. The other shards pass in room for it."""
@@ -132,10 +133,6 @@ class Sharding:
 
     def _count_own(self, num_heads: int) -> int:
         return num_heads // math.gcd(num_heads, self.size)
-
-    def _edges(self, count: int) -> list[int]:
-        unit = INPUT_ALIGNMENT if count >= INPUT_ALIGNMENT * self.size else 1
-        return [*(count * rank // self.size // unit * unit for rank in range(self.size)), count]
 
     def _cache(self, whole: KVCacheSpec) -> KVCacheSpec:
         heads, conv = self.head_shape(whole.heads), whole.conv

@@ -180,14 +180,14 @@ class Target:
         tables = self.spec.names.embeddings, self.spec.names.per_layer_embeddings
         return measure_footprint(load, device_config, [f"{name}.weight" for name in tables])
 
-    def shards(self) -> set[Shard]:
+    def weight_files(self) -> set[Shard]:
         """The files on the hub that the whole model reads. Its tensors are checked on the way."""
         footprints = self.footprints([range(self.spec.num_layers), None], META.device_config)
-        return {shard for footprint in footprints for shard in footprint.shards}
+        return {file for footprint in footprints for file in footprint.files}
 
     def fetch_weights(self) -> None:
-        check_disk(shards := self.shards())
-        download(shards)
+        check_disk(files := self.weight_files())
+        download(files)
 
 
 def _refuse_unknown(raw: dict[str, Any]) -> None:

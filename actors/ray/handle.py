@@ -7,12 +7,14 @@ from typing import Any, cast
 
 import ray
 
-from eyrie.actors.process import ACTOR_ENVIRONMENT
+from eyrie.actors.process import SHORT_SPIN
 from eyrie.actors.ray.worker import EyrieWorker
 from eyrie.cluster.errors import EyrieError, StartupError, UnusableGpuError, WorkerLostError
 from eyrie.cluster.topology import Address, WorkerInfo
 from eyrie.models.errors import first_line
 
+# An actor takes the first GPU that it sees, so Ray must hide the others, whatever the node says.
+ACTOR_ENVIRONMENT = SHORT_SPIN | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "0"}
 _BEAT_S = 1.0
 # The interval between heartbeats. Each Ray call takes milliseconds from the model's cores.
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.2, 3.0

@@ -14,8 +14,7 @@ from typing import Any, cast
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from eyrie.actors.process import ACTOR_ENVIRONMENT
-from eyrie.actors.ray.handle import WorkerHandle
+from eyrie.actors.ray.handle import ACTOR_ENVIRONMENT, WorkerHandle
 from eyrie.actors.ray.learner import EyrieLearner
 from eyrie.actors.ray.pipeline import RayPipeline
 from eyrie.cluster.coordinator import Coordinator

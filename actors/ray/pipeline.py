@@ -136,9 +136,11 @@ class RayPipeline:
 
     async def receive(self) -> Result:
         result = asyncio.ensure_future(self._links.receive_async())
-        serve_tasks = [handle.serve_task for handle in self._handles.values() if handle.serve_task]
+        serve_tasks = self._serve_tasks()
         try:
-            await asyncio.wait([result, *serve_tasks], return_when=asyncio.FIRST_COMPLETED)
+            while not any(task.done() for task in (result, *serve_tasks)):
+                await asyncio.wait([result, *serve_tasks], return_when=asyncio.FIRST_COMPLETED)
+                serve_tasks = self._serve_tasks()
         finally:
             result.cancel()
         for serve_task in serve_tasks:
@@ -161,6 +163,15 @@ class RayPipeline:
             handle.kill()
         self._worker_placement.release()
         self._unlink()
+
+    def _serve_tasks(self) -> list[asyncio.Task[None]]:
+        """A shard that its leader has halted is left out, since the leader has the reason."""
+        return [
+            task
+            for address, handle in self._handles.items()
+            if (task := handle.serve_task)
+            and not (address.shard and task.done() and not task.exception())
+        ]
 
     async def _start(self, address: Address) -> None:
         cores, bundle = self._plan.cores_of(address), self._worker_placement.options(address)
@@ -204,9 +215,11 @@ class RayPipeline:
                 self._call_all("connect", self._endpoints, links), _CONNECT_TIMEOUT_S
             )
         except TimeoutError:
+            advice = "open the ports between their nodes, or try --tensor-transport socket"
+            if self._plan.num_shards > 1:
+                advice += "; for shards, see NCCL_DEBUG=INFO, or try NCCL_P2P_DISABLE=1"
             raise StartupError(
-                f"the workers did not connect in {_CONNECT_TIMEOUT_S} s; open the ports between "
-                "their nodes, or try --tensor-transport socket"
+                f"the workers did not connect in {_CONNECT_TIMEOUT_S} s; {advice}"
             ) from None
         onward = {link.sender: link for link in links}
         infos = (self._handles[address].info for address in locations)
@@ -236,12 +249,15 @@ class RayPipeline:
         return await self._for_each(lambda a: self._handles[a].call(method, *arguments))
 
     async def _for_each(
-        self, job: Callable[[Address], Coroutine[Any, Any, T]], addresses: Sequence[Address] = ()
+        self,
+        job: Callable[[Address], Coroutine[Any, Any, T]],
+        addresses: Sequence[Address] | None = None,
     ) -> dict[Address, T]:
         """Run the job for these workers at once, or for all. The first failure cancels the rest."""
+        addresses = self._plan.addresses if addresses is None else addresses
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = {a: group.create_task(job(a)) for a in addresses or self._plan.addresses}
+                tasks = {a: group.create_task(job(a)) for a in addresses}
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         return {address: task.result() for address, task in tasks.items()}

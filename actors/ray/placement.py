@@ -15,11 +15,12 @@ from ray.util.scheduling_strategies import (
 )
 
 from eyrie.cluster.errors import StartupError
-from eyrie.cluster.placement import Bundle, WorkerGroup, cpu_bundles, form_gangs, gpu_bundles
+from eyrie.cluster.placement import Bundle, Gang, WorkerGroup, cpu_bundles, form_gangs, gpu_bundles
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import Address
 
 _POLL_S = 0.1
+_NUM_HINT_POLLS = 20  # a group that takes longer waits for nodes, and the next must ask for its own
 
 
 def count_gpus() -> int:
@@ -51,16 +52,15 @@ class WorkerPlacement:
 
     def __init__(self, bundles: Sequence[Bundle], timeout_s: float) -> None:
         self._bundles, self._timeout_s, self._gangs = bundles, timeout_s, form_gangs(bundles)
-        self._groups = [
-            ray.util.placement_group([bundle.resources for bundle in gang.bundles], gang.strategy)
-            for gang in self._gangs
-        ]
+        self._groups: list[Any] = []
         self._places: dict[WorkerGroup, PlacementGroupSchedulingStrategy] = {}
 
     async def wait(self, at_most_s: float = math.inf) -> None:
         """Wait for the bundles. Nodes may still be joining, or an old replica releasing them."""
         timeout_s = min(self._timeout_s, at_most_s)
         deadline, nodes = time.monotonic() + timeout_s, []
+        for gang in self._gangs[len(self._groups) :]:
+            await self._reserve(gang)
         for group in self._groups:
             while (table := await _look_up(group))["state"] != "CREATED":
                 if time.monotonic() > deadline:
@@ -74,7 +74,7 @@ class WorkerPlacement:
 
         Workers share a node's cores, so none reserves a CPU.
         """
-        if not self._groups:
+        if not self._gangs:
             strategy = NodeAffinitySchedulingStrategy(_here(), soft=False)
             return {"num_cpus": 0, "scheduling_strategy": strategy}
         ((group, resources),) = (bundle for bundle in self._bundles if address in bundle.workers)
@@ -84,6 +84,17 @@ class WorkerPlacement:
     def release(self) -> None:
         for group in self._groups:
             ray.util.remove_placement_group(group)
+
+    async def _reserve(self, gang: Gang) -> None:
+        """On the previous group's node if it has room. Ray itself would take the emptiest node."""
+        node = None
+        for _ in range(_NUM_HINT_POLLS if self._groups else 0):
+            if node := (await _look_up(self._groups[-1]))["bundles_to_node_id"][0] or None:
+                break
+            await asyncio.sleep(_POLL_S)
+        resources = [bundle.resources for bundle in gang.bundles]
+        group = ray.util.placement_group(resources, gang.strategy, _soft_target_node_id=node)
+        self._groups.append(group)
 
     def _assign(
         self, nodes: Sequence[Mapping[int, str]]

@@ -164,6 +164,8 @@ class EyrieWorker:
         self._worker.forget()
         if hasattr(self, "_links"):
             self._links.close()
+        if self._group and self._group.failed_to_join:  # other shards may think that they have
+            raise WorkerLostError(f"the worker {self._address} has no group of shards")
         self._plan.device_config.synchronize()
 
     def measure(self) -> "Memory":

@@ -28,6 +28,7 @@ class ShardGroup:
     def __init__(self, address: Address, size: int, device: torch.device) -> None:
         self._address, self._size, self._device = address, size, device
         self._group: Any = None
+        self.failed_to_join = False
 
     def join(self, leader: LinkEndpoint) -> None:
         """Waits for the other shards. Later calls do nothing."""
@@ -43,25 +44,20 @@ class ShardGroup:
             self.all_reduce(ones := torch.ones(1, device=self._device))
             ones.item()
         except RuntimeError as error:
-            reason = first_line(error)
+            self.failed_to_join, reason = True, first_line(error)
             raise WorkerLostError(f"the shards of {name} did not connect: {reason}") from None
 
     def all_reduce(self, tensor: Tensor) -> None:
-        self._run(self._group.allreduce, c10d.AllreduceOptions(), [tensor])
-
-    def all_gather(self, tensor: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(tensor) for _ in range(self._size)]
-        self._run(self._group.allgather, c10d.AllgatherOptions(), [parts], [tensor])
-        return parts
+        self._run(self._group.allreduce, c10d.AllreduceOptions(), tensor)
 
     def broadcast(self, tensor: Tensor) -> None:
-        self._run(self._group.broadcast, c10d.BroadcastOptions(), [tensor])
+        self._run(self._group.broadcast, c10d.BroadcastOptions(), tensor)
 
-    def _run(self, operation: Callable[..., Any], options: Any, *tensors: object) -> None:
+    def _run(self, operation: Callable[..., Any], options: Any, tensor: Tensor) -> None:
         """NCCL queues it on the current stream, where a graph can capture it, and gives no work."""
         options.asyncOp = False
         try:
-            if work := operation(*tensors, options):
+            if work := operation([tensor], options):
                 work.wait()
         except torch.OutOfMemoryError:
             raise

@@ -136,9 +136,9 @@ def _examine(settings: Settings) -> Preflight:
     if settings.ray_address is None and not plan.gpus:
         check_node(plan, plan.addresses, "this machine")
         plan.fetch_here(plan.addresses)
-    elif settings.ray_address and (shards := plan.shards(plan.addresses)):
+    elif settings.ray_address and (files := plan.weight_files(plan.addresses)):
         banner.say(
-            f"Each node downloads what it lacks of {gib(sum(s.num_bytes for s in shards))} of "
+            f"Each node downloads what it lacks of {gib(sum(f.num_bytes for f in files))} of "
             "weights. The progress is in its Ray logs, in worker-*.out"
         )
     return Preflight(plan.addresses, bool(plan.gpus))

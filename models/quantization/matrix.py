@@ -103,8 +103,19 @@ def concatenate(parts: Sequence[Matrix]) -> Matrix:
     if len(parts) == 1:
         return first
     if isinstance(first, Tensor) or [q.layout for q in quantized] != [first.layout] * len(parts):
-        return torch.cat([to_dense(part) for part in parts])
-    return first._with({n: torch.cat([q.tensors[n] for q in quantized]) for n in first.tensors})
+        return _join([to_dense(part) for part in parts])
+    return first._with({n: _join([q.tensors[n] for q in quantized]) for n in first.tensors})
+
+
+def lies_transposed(tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and tensor.stride(0) < tensor.stride(1)
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    """Transposed parts are joined as they lie, since a GPU transposes far faster than its host."""
+    if all(map(lies_transposed, tensors)):
+        return torch.cat([tensor.T for tensor in tensors], 1).T
+    return torch.cat(tensors)
 
 
 def unpack_codes(packed: Tensor, bits: int) -> Tensor:

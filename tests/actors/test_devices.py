@@ -18,8 +18,12 @@ from eyrie.models.drafters.chain import EagleDrafter
 from eyrie.models.families.idefics3 import Idefics3
 from eyrie.models.layers.decoder_layer import DecoderLayer
 from eyrie.models.layers.embedding import Embedding, LMHead
-from eyrie.models.layers.moe import load_experts
+from eyrie.models.layers.moe import load_experts, load_stack
+from eyrie.models.loading.linear_method import LinearMethod
 from eyrie.models.loading.weights import Weights
+from eyrie.models.quantization.config import QuantizationConfig
+from eyrie.models.quantization.matrix import lies_transposed
+from eyrie.models.sharding import Sharding
 from tests.kit import tiny
 from tests.kit.eagle import PlainEagle
 from tests.kit.fake_gpu import GPU, FakeGpu, RefusedError, is_on_gpu
@@ -168,12 +172,21 @@ def test_without_triton_only_the_sampler_waits_more(model_of, drafter):
     assert gpu.launches == []
 
 
-def test_transposed_experts_reach_the_gpu_as_they_are_stored():
-    stacks = {"gate_up_proj": torch.ones(2, 8, 12), "down_proj": torch.ones(2, 6, 8)}
+@pytest.mark.parametrize("sharding", [Sharding(), Sharding(1, 2)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_transposed_experts_reach_the_gpu_as_they_are_stored(dtype, sharding):
+    shapes = {"gate_up_proj": (2, 8, 32), "down_proj": (2, 16, 8)}
+    stacks = {name: torch.ones(shape).to(dtype) for name, shape in shapes.items()}
+    stacks |= {f"{name}_scale": torch.ones(2) for name in shapes}
     with FakeGpu() as gpu:
-        uploads, gpu.upload = [], lambda tensor, *_: uploads.append(tensor.is_contiguous())
-        load_experts(Weights(stacks, select_backend(DEVICE_CONFIG)), 2, 8, 6, is_transposed=True)
-    assert uploads == [True] * 4
+        uploads, gpu.upload = [], lambda tensor, *_: uploads.append(tensor.stride(1))
+        method = LinearMethod(QuantizationConfig("fp8"))
+        weights = Weights(stacks, select_backend(DEVICE_CONFIG), method, sharding=sharding)
+        load_experts(weights, 2, 8, 16, is_transposed=True)
+    assert set(uploads) == {1}
+    own = sharding.features(16)
+    gate_up = next(load_stack(weights, "gate_up_proj", (2, own + own, 8), True))
+    assert lies_transposed(getattr(gate_up, "codes", gate_up))
 
 
 def read(hidden):

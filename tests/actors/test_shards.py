@@ -152,11 +152,10 @@ def test_a_drafter_drafts_alike_for_a_mixed_batch(model_of, drafter, tmp_path, f
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5", "mistral4"])
-def test_a_step_has_two_sums_for_each_layer(model_of, family):
+def test_a_step_has_two_sums_for_each_layer_and_one_for_the_logits(model_of, family):
     rig = Rig(model_of(family), Scripted([]), [3], num_shards=2)
     rig.answer("Hi", max_tokens=1)
-    expected = {"broadcast": 2, "all_reduce": 2 * NUM_LAYERS, "all_gather": 1}
-    assert Counter(rig.pipeline.calls) == expected
+    assert Counter(rig.pipeline.calls) == {"broadcast": 2, "all_reduce": 2 * NUM_LAYERS + 1}
 
 
 class FileReads(TorchDispatchMode):
@@ -233,7 +232,7 @@ def test_shards_divide_their_stages_cores(text_model, drafter):
     [
         ("llama", 0, {"tensor_parallel_size": 3}, "is 3, which .* the sizes that do are 1, 2, 4$"),
         ("inkling_text", 0, {"tensor_parallel_size": 4}, "the sizes that do are 1, 2$"),
-        ("llama", 3, {"tensor_parallel_size": 2, "stage_layers": "4,4"}, "needs 4 GPUs, .* has 3"),
+        ("llama", 3, {"tensor_parallel_size": 2, "stage_layers": "4,4"}, "needs 4 GPUs, .* is 3"),
         ("llama", 0, {"tensor_parallel_size": 2, "stage_cores": "0"}, "a core for each shard"),
     ],
 )

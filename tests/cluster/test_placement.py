@@ -68,7 +68,7 @@ def test_a_stages_shards_share_a_node_and_only_its_leader_has_links():
 def test_a_stages_gpus_are_reserved_on_one_node(num_gpus, expected):
     gangs = form_gangs(gpu_bundles(assign_devices(pipeline(1, 2, 2), num_gpus), {}))
     assert [describe(gang.bundles) for gang in gangs] == expected
-    assert [gang.strategy for gang in gangs] == ["STRICT_PACK", "STRICT_PACK", "PACK"][: len(gangs)]
+    assert {gang.strategy for gang in gangs} == {"STRICT_PACK"}
 
 
 def test_a_pin_must_name_a_worker():
@@ -85,4 +85,6 @@ def test_every_encoder_is_linked_to_the_first_stage():
 def test_replicas_divide_the_cluster():
     assert (Settings().gpus_among(8), Settings().gpus_among(0)) == (8, 0)
     assert Settings(num_replicas=3).gpus_among(8) == 2
+    sharded = {"model": "m", "tensor_parallel_size": 4}
+    assert [Settings(num_replicas=n, **sharded).gpus_among(16) for n in (1, 3, 8)] == [16, 4, 2]
     assert Settings(autoscaling_config={"max_replicas": 4}).nodes_among(3) == 1

@@ -68,6 +68,7 @@ def test_shards_have_a_gpu_each_on_one_node_and_are_replaced_together(seen, orac
     for answer in sharded["answers"]:
         oracle.assert_greedy((WIDE, "?"), 12, answer)
     assert "one node for the 4 shards of each stage" in seen["no such node"]
+    assert seen["nodes of shards"] == 1
 
 
 def test_its_pool_fills_the_fullest_gpu(seen):

@@ -25,6 +25,7 @@ LENGTH = 60
 @contextmanager
 def serving(folder, model, *flags):
     sizes = "-pp", "2", "-tp", "2", "--max-num-batched-tokens", "9"
+    flags += ("--no-prompt-lookup",)  # with long copies, an answer could end before the loss
     with Server(folder, str(model), *sizes, "--served-model-name", "tiny", *flags) as server:
         server.wait_until_ready()
         yield server

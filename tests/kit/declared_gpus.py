@@ -115,6 +115,23 @@ async def kill_the_holder_of_every_gpu():
     return len(worker_placement._places) == 3
 
 
+async def count_nodes_of_a_sharded_replica(cluster):
+    """On two more nodes, each of which could hold all of it."""
+    from eyrie.actors.ray.placement import _look_up
+    from eyrie.cluster.topology import DRAFTER
+
+    nodes = [cluster.add_node(num_gpus=8) for _ in range(2)]
+    try:
+        shards = [(Address("stage", rank, shard),) for rank in range(2) for shard in range(3)]
+        worker_placement = await reserve([*shards, (DRAFTER,)])
+        tables = [await _look_up(group) for group in worker_placement._groups]
+        worker_placement.release()
+        return len({node for table in tables for node in table["bundles_to_node_id"].values()})
+    finally:
+        for node in nodes:
+            node.kill_all_processes(check_alive=False, wait=True)
+
+
 async def launch_without_cuda(model, **values):
     from eyrie.actors.ray.launch import launch
 
@@ -153,6 +170,7 @@ if __name__ == "__main__":
         nodes = [cluster.add_node(num_gpus=count, wait=False) for count in (1, 2)]
         try:
             seen = asyncio.run(observe(*sys.argv[1:]))
+            seen["nodes of shards"] = asyncio.run(count_nodes_of_a_sharded_replica(cluster))
         finally:
             for node in nodes:
                 node.kill_all_processes(check_alive=False, wait=True)

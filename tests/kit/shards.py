@@ -53,9 +53,6 @@ class _Group:
     def all_reduce(self, tensor):
         tensor.copy_(sum(self._exchange("all_reduce", tensor)))
 
-    def all_gather(self, tensor):
-        return self._exchange("all_gather", tensor)
-
     def broadcast(self, tensor):
         tensor.copy_(self._exchange("broadcast", tensor)[0])
 

@@ -203,10 +203,10 @@ def _read_state(path: Path) -> dict[str, Any] | None:
 
 def _fingerprints(name: str, target: Target) -> Iterator[tuple[str, str, str]]:
     """For each thing that decides the completions: a key, words for a change, and a digest."""
-    tensors, shards, folder = target.tensors(), target.shards(), target.checkpoint.folder
+    tensors, files, folder = target.tensors(), target.weight_files(), target.checkpoint.folder
     # There can be thousands of expert tensors.
     sampled = [
-        key for key in sorted(tensors) if ".experts." not in key and tensors.is_within(key, shards)
+        key for key in sorted(tensors) if ".experts." not in key and tensors.is_within(key, files)
     ]
     numbers = [tensors[key].flatten()[-16:].tolist() for key in sampled]
     templates = [path.read_text("utf-8") for path in sorted(folder.glob("chat_template.*"))]

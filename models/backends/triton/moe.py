@@ -9,7 +9,7 @@ from eyrie.models.backends.interface import Activation, ExpertMatrices
 from eyrie.models.backends.triton.kernels.moe import group_by_expert, grouped_matmul
 from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError
-from eyrie.models.quantization.matrix import Matrix, QuantizedMatrix, to_dense
+from eyrie.models.quantization.matrix import Matrix, QuantizedMatrix, lies_transposed, to_dense
 
 
 class StackedExperts:
@@ -56,5 +56,4 @@ def _store(stack: Matrix, number: int, matrix: Matrix) -> None:
 
 def _copy(room: Tensor, tensor: Tensor) -> None:
     """A transposed tensor is moved as it lies, or torch would transpose it on the host, slowly."""
-    is_transposed = tensor.ndim == 2 and tensor.stride(0) < tensor.stride(1)
-    room.copy_(tensor.T.to(room.device).T if is_transposed else tensor)
+    room.copy_(tensor.T.to(room.device).T if lies_transposed(tensor) else tensor)
