@@ -20,15 +20,14 @@ from eyrie.models.target import Target
 logger = logging.getLogger(__name__)
 
 
-def find_target(name: str, revision: str | None) -> tuple[Target, Checkpoint | None]:
-    """The target, and the drafter that comes with it if one does. `name` may name a drafter."""
-    checkpoint = Checkpoint.find(name, revision)
+def find_target(checkpoint: Checkpoint) -> tuple[Target, Checkpoint | None]:
+    """The target, and the drafter that comes with it if one does. It may be given a drafter."""
     if verifier := verifier_of(checkpoint):
         try:
             return Target.read(Checkpoint.find(verifier)), checkpoint
         except CheckpointError as error:
             raise CheckpointError(
-                f"{name} is a drafter for another model: {error}. "
+                f"{checkpoint.name} is a drafter for another model: {error}. "
                 "Name that model's copy as MODEL, and pass this as --drafter"
             ) from None
     target = Target.read(checkpoint)

@@ -42,7 +42,7 @@ class EncoderWorker:
         model.load_encoder(plan.target.weights(backend))
         _ = model.processor  # loaded now, so that the first request does not wait for it
         self._model, self._send, self._defer = model, send, defer
-        self._device_config = plan.device_config
+        self._backend, self._device_config = backend, plan.device_config
         self.cache: dict[bytes, Tensor] = {}  # bounded by the coordinator's `EncoderCacheManager`
         self._side_stream = SideStream(self._device_config)
         if plan.gpus:  # encode once now, so that its memory is counted before the KV cache is sized
@@ -78,7 +78,7 @@ class EncoderWorker:
             inputs = self._model.preprocess(
                 decode_image(command.data, command.page), command.settings
             )
-            embeddings = self._compute_embeddings(inputs)
+            embeddings = self._compute_embeddings(inputs, command.lora_id)
             expected = [command.num_embeddings, self._model.embedding_size]
             if list(embeddings.shape) != expected:
                 raise ValueError(
@@ -94,8 +94,9 @@ class EncoderWorker:
             process.trim()
 
     @torch.inference_mode()
-    def _compute_embeddings(self, inputs: Any) -> Tensor:
+    def _compute_embeddings(self, inputs: Any, lora_id: int = 0) -> Tensor:
         with self._side_stream.use():
+            self._backend.select_adapters([(lora_id, 1)])  # and all the further rows
             inputs = inputs.to(device=self._device_config.device, dtype=self._device_config.dtype)
             return self._model.after_full_embeddings(self._model.encode(inputs))
 

@@ -9,7 +9,8 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, Self
 
-from eyrie.actors.drafter_choice import choose_drafter, find_target
+from eyrie.actors.adapter_choice import add_adapters, find_base_target
+from eyrie.actors.drafter_choice import choose_drafter
 from eyrie.cluster.cores import describe_cores, divide_cores
 from eyrie.cluster.errors import SettingsError, StartupError
 from eyrie.cluster.placement import WorkerGroup, assign_devices, check_worker_resources
@@ -23,6 +24,7 @@ from eyrie.models.errors import CheckpointError
 from eyrie.models.footprint import Footprint
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.learning.plan import LearningPlan
+from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.downloads import download
 from eyrie.models.loading.hub import Shard, Snapshot
 from eyrie.models.multimodal import MultimodalModel
@@ -74,17 +76,18 @@ class PipelinePlan:
 
     @classmethod
     def build(cls, settings: Settings, num_gpus: int = 0) -> Self:
-        """Refuse settings and checkpoints that cannot work. It downloads no weights."""
+        """Refuse settings and checkpoints that cannot work. It downloads only adapters."""
         check_cores(settings)
         return cls.validate(settings, num_gpus).with_footprints()
 
     @classmethod
     def validate(cls, settings: Settings, num_gpus: int = 0) -> Self:
-        """Make the plan without checking the target's tensors.
+        """Make the plan without checking the target's tensors, unless it has adapters.
 
         Its cache sizes are provisional until the workers have loaded and their memory is measured.
         """
-        target, own_drafter = find_target(settings.target_name, settings.revision)
+        model = Checkpoint.find(settings.target_name, settings.revision)
+        target, own_drafter = find_base_target(model)
         spec = target.spec
         faults: list[Exception] = []
         with _noting(faults):
@@ -101,6 +104,8 @@ class PipelinePlan:
                 drafter = LearningPlan.read(folder, target, drafter)
         with _noting(faults):
             device_config = _device_config_for(settings, target, on_gpus=num_gpus > 0)
+        with _noting(faults):  # after the drafter has taken its target, so it stays unadapted
+            target = add_adapters(settings, model, target)
         if (wanted := settings.max_model_len or spec.max_positions) > spec.max_positions:
             message = f"--max-model-len is {wanted}, but the model's limit is {spec.max_positions}"
             faults.append(StartupError(message))

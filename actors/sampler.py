@@ -38,11 +38,12 @@ def sample_and_verify(
     batch: Batch, hidden: Tensor, head: Callable[[Tensor], Tensor], backend: Backend
 ) -> SamplerOutput:
     device_config = backend.device_config
-    prompt_logprobs = _compute_prompt_logprobs(batch.seqs, hidden, head, device_config)
+    prompt_logprobs = _compute_prompt_logprobs(batch.seqs, hidden, head, backend)
     accepted: list[list[int]] = [[] for _ in batch.seqs]
     logprobs: dict[int, list[TopLogprobs]] = {}
     for group in _group_sampled(batch.seqs):
         seqs = {index: batch.seqs[index] for index in group.indices}
+        backend.select_adapters((seq.lora_id, seq.num_drafts + 1) for seq in seqs.values())
         is_whole = len(group.rows) == len(hidden)
         logits = head(hidden if is_whole else hidden[device_config.indices(group.rows)])
         sampled = backend.sample(
@@ -100,16 +101,17 @@ def _compute_prompt_logprobs(
     seqs: Sequence[ScheduledSeq],
     hidden: Tensor,
     head: Callable[[Tensor], Tensor],
-    device_config: DeviceConfig,
+    backend: Backend,
 ) -> dict[int, list[RankedLogprobs]]:
     """The logprobs of the prompt token that follows each position, where they were asked for."""
     by_seq, start = dict[int, list[RankedLogprobs]](), 0
     for index, seq in enumerate(seqs):
         if (count := seq.num_prompt_logprobs) is not None:
+            backend.select_adapters([(seq.lora_id, _HEAD_ROWS)])
             known = seq.token_ids[: len(seq.token_ids) - seq.num_drafts]
             following, by_seq[index] = known[1:] + seq.next_token_ids[:1], []
             for at in range(0, len(following), _HEAD_ROWS):
-                chosen = device_config.indices(following[at : at + _HEAD_ROWS])
+                chosen = backend.device_config.indices(following[at : at + _HEAD_ROWS])
                 logits = head(hidden.narrow(0, start + at, len(chosen)))
                 logprobs = top_logprobs(logits, chosen, count)
                 by_seq[index] += zip(ranks(logits, chosen), logprobs, strict=True)

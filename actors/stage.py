@@ -124,6 +124,7 @@ class StageWorker:
             embeddings, _ = self._vision.after_active_embeddings(tensors["draft_images"])
             tensors["draft_images"] = embeddings
         if embed := self.decoder.per_layer_embedding:
+            self._backend.select_adapters((seq.lora_id, len(seq.token_ids)) for seq in batch.seqs)
             tensors["per_layer_inputs"] = embed(
                 token_ids, hidden, images.indices if images else None
             )

@@ -36,6 +36,7 @@ def spans_of(batch: Batch, cache_group: int) -> list[Span]:
             seq.page_tables[cache_group],
             seq.grids,
             bidirectional=seq.image_ranges,
+            lora_id=seq.lora_id,
         )
         for seq in batch.seqs
     ]

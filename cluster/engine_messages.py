@@ -27,6 +27,7 @@ class PromptImage:
     page: int = 0  # of the image file, not of the KV cache
     settings: dict[str, Any] = field(default_factory=dict)  # for the image processor
     is_scaled_down: bool = False  # to fit the context or the encoder cache
+    lora_id: int = 0  # of an adapter that changes the encoder; the digest then covers that too
 
     @property
     def extent(self) -> range:
@@ -46,6 +47,11 @@ class ThinkingBudget(Struct, frozen=True):
     has_begun: bool  # in the prompt
 
 
+class LoraRequest(NamedTuple):
+    id: int  # the adapter's place among the target's, from 1
+    digest: bytes  # of its content
+
+
 class NewRequest(Struct, frozen=True):
     """One sequence to generate."""
 
@@ -60,6 +66,7 @@ class NewRequest(Struct, frozen=True):
     num_prompt_logprobs: int | None = None
     priority: int = 0  # lower is sooner
     thinking_budget: ThinkingBudget | None = None
+    lora: LoraRequest | None = None
 
 
 class Grammar(Struct, frozen=True):

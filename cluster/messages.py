@@ -80,6 +80,7 @@ class ScheduledSeq(_Record, frozen=True):
     state: StateStep | None = None
     image_ranges: list[tuple[int, int]] = []  # the start and stop of each that must be whole
     is_private: bool = False  # it has a cache salt, so a drafter must not learn from it
+    lora_id: int = 0  # of its adapter, or 0 for the base model
 
     @property
     def end(self) -> int:
@@ -139,6 +140,7 @@ class EncodeImage(_Message, frozen=True):
     encoder: int = 0
     page: int = 0  # of the image file, not of the KV cache
     settings: dict[str, Any] = {}  # for the image processor
+    lora_id: int = 0
 
 
 class EvictImage(_Message, frozen=True):

@@ -43,6 +43,13 @@ class SpeculativeConfig(StrictModel):
         return "mtp" if isinstance(method, str) and method.endswith("_mtp") else method
 
 
+class LoraModule(BaseModel, frozen=True):
+    """vLLM's JSON may also have a `base_model_name`, which only labels the adapter there."""
+
+    name: Name
+    path: Name
+
+
 class MultimodalLimits(StrictModel):
     image: NonNegativeInt = 64
     # vLLM's users write these to turn video and audio off.

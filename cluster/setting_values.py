@@ -65,6 +65,21 @@ def read_served_names(value: object) -> object:
     return names[0] if len(names) == 1 else names
 
 
+def read_lora_modules(value: object) -> object:
+    """Read adapters as NAME=PATH or as JSON objects: one, or a list of them."""
+
+    def read(module: object) -> object:
+        if not isinstance(module, str) or module.lstrip().startswith(("{", "[")):
+            return read_json(module)
+        name, equals, path = module.partition("=")
+        if not equals:
+            raise ValueError(f"{module!r:.200} is not NAME=PATH; if it is MODEL, put it first")
+        return {"name": name, "path": path}
+
+    modules = value if isinstance(value, list) else read(value)
+    return list(map(read, modules)) if isinstance(modules, list) else [modules]
+
+
 def read_size(value: object) -> object:
     """As in vLLM, 8k is 8,000 and 8K is 8,192, and likewise with m, g and t."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", str(value).strip())):

@@ -22,6 +22,7 @@ from eyrie.cluster.cores import parse_core_sets
 from eyrie.cluster.errors import SettingsError
 from eyrie.cluster.setting_groups import (
     GenerationDefaults,
+    LoraModule,
     MultimodalLimits,
     SpeculativeConfig,
     StrictModel,
@@ -34,6 +35,7 @@ from eyrie.cluster.setting_values import (
     off_is,
     read_json,
     read_length,
+    read_lora_modules,
     read_names,
     read_pairs,
     read_served_names,
@@ -155,6 +157,11 @@ class Settings(StrictModel):
     )
     speculative_config: Annotated[SpeculativeConfig, _FromJson] = Field(
         SpeculativeConfig(), description="--drafter and its draft length in vLLM's JSON"
+    )
+    lora_modules: Annotated[list[LoraModule], BeforeValidator(read_lora_modules)] = Field(
+        [],
+        description="LoRA adapters of MODEL, each by hub name or folder; "
+        "a request picks one by giving its NAME as the model",
     )
     max_model_len: Annotated[Annotated[int, Field(ge=2)] | None, BeforeValidator(read_length)] = (
         Field(
@@ -361,6 +368,9 @@ class Settings(StrictModel):
                 f"served_model_name took {names[-1]!r} as a name, and no model is given; "
                 "put MODEL first, or give it as --model"
             )
+        taken = [*self.api_names, *(module.name for module in self.lora_modules)]
+        for name in sorted({name for name in taken if taken.count(name) > 1}):
+            yield f"two models are named {name!r}; give each of the lora_modules a name of its own"
 
     def gpus_among(self, num_present: int) -> int:
         if self.num_gpus is not None:

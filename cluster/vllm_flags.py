@@ -34,8 +34,12 @@ _SWITCHES_WITHOUT_EFFECT = (
     "enable_chunked_prefill",
     "enable_expert_parallel",
     "enable_log_requests",
+    "enable_lora",
     "enable_prompt_tokens_details",
     "enable_reasoning",
+    "enable_tower_connector_lora",
+    "fully_sharded_loras",
+    "specialize_active_lora",
     "trust_remote_code",
 )
 _VALUES_WITHOUT_EFFECT = (
@@ -48,7 +52,12 @@ _VALUES_WITHOUT_EFFECT = (
     "guided_decoding_backend",
     "kernel_config",
     "linear_backend",
+    "lora_dtype",
+    "lora_extra_vocab_size",
+    "max_cpu_loras",
     "max_cudagraph_capture_size",
+    "max_lora_rank",
+    "max_loras",
     "max_seq_len_to_capture",
     "mm_encoder_tp_mode",
     "mm_processor_cache_gb",
@@ -60,7 +69,6 @@ _VALUES_WITHOUT_EFFECT = (
 _BY_FILES = "Eyrie goes by the checkpoint's own files; leave the flag out"
 _ON_NODES = "start Ray on every node, and run `eyrie deploy` once"
 _IN_CONFIG = "make the change in config.json, in a copy of the model's folder"
-_NO_LORA = "Eyrie applies no adapters; merge one into its base model, and name the result"
 _NO_TLS = "Eyrie speaks plain HTTP; put a proxy that ends TLS in front of it"
 _GENERATES = VllmFlag("Eyrie only generates text; leave the flag out", ("auto", "generate"))
 
@@ -92,8 +100,8 @@ VLLM_FLAGS = {
     "allowed_local_media_path": VllmFlag("requests cannot name files; send images as data URLs"),
     "download_dir": VllmFlag("set HF_HUB_CACHE on every node"),
     "hf_token": VllmFlag("set HF_TOKEN on every node"),
-    "enable_lora": _lacking_switch(_NO_LORA),
-    "lora_modules": VllmFlag(_NO_LORA),
+    "default_mm_loras": VllmFlag("give the adapter in --lora-modules, and name it in requests"),
+    "lora_target_modules": VllmFlag("all of an adapter's modules are applied; leave the flag out"),
     "nnodes": VllmFlag(_ON_NODES, ("1",)),
     **dict.fromkeys(
         ("node_rank", "master_addr", "master_port", "data_parallel_address"), VllmFlag(_ON_NODES)

@@ -23,6 +23,7 @@ class Span(NamedTuple):
     # Disjoint (start, stop) ranges of positions, none of which ends after the span. In a layer that
     # `is_bidirectional`, a token also sees the rest of its range. Its window starts where it did.
     bidirectional: Sequence[tuple[int, int]] = ()
+    lora_id: int = 0  # of its adapter, or 0 for the base model
 
     @property
     def end(self) -> int:

@@ -117,6 +117,7 @@ class DecoderSlice:
             *(CacheAccess(kv, spans_by_group[kv.cache_group]) for kv in caches),
             *(StateAccess(pool, state_spans) for pool in self._states),
         ]
+        self._backend.select_adapters((span.lora_id, span.length) for span in spans_by_group[0])
         return self._runner(numbers, aux_layer_ids, extras)(accesses, *inputs)
 
     def _runner(

@@ -5,6 +5,10 @@ class CheckpointError(ValueError):
     """A checkpoint is missing, damaged, unsupported, or does not fit another."""
 
 
+class AdapterError(CheckpointError):
+    """The fault is an adapter's, and not that of the model that it was being applied to."""
+
+
 class ImageError(ValueError):
     """A file is not an image that the model can take."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from eyrie.models.backends.interface import Activation, Backend, ExpertMatrices, Experts, Linear
+from eyrie.models.backends.lora import LoraUpdates
 from eyrie.models.backends.reference.backend import ReferenceBackend
 from eyrie.models.backends.select import META
 from eyrie.models.device import DeviceConfig
@@ -56,6 +57,11 @@ class _MeasuringBackend(ReferenceBackend):
         self.weight_bytes += self._num_bytes(weight)
         return identity
 
+    def adapt_linear(self, linear: Linear, bias: Tensor | None, updates: LoraUpdates) -> Linear:
+        for own in updates.values():
+            self.weight_bytes += sum(self._float_bytes(t) for u in own for t in (u.a, u.b))
+        return linear
+
     def make_experts(
         self, matrices: Iterable[ExpertMatrices], num_experts: int, activation: Activation
     ) -> Experts:
@@ -66,9 +72,11 @@ class _MeasuringBackend(ReferenceBackend):
     def _num_bytes(self, matrix: Matrix) -> int:
         if not isinstance(matrix, Tensor):  # a backend may drop the zero points
             return sum(t.nbytes for name, t in matrix.tensors.items() if name != "zero_points")
+        if quantization := self._measured.quantization:  # a router is not quantised
+            return min(self._float_bytes(matrix), quantized_bytes(matrix, quantization))
+        return self._float_bytes(matrix)
+
+    def _float_bytes(self, matrix: Tensor) -> int:
         measured = self._measured
         dtype = matrix.dtype if measured.backend == "cpu" else measured.dtype
-        num_bytes = matrix.numel() * min(dtype.itemsize, measured.dtype.itemsize)
-        if measured.quantization:  # a router is not quantised
-            return min(num_bytes, quantized_bytes(matrix, measured.quantization))
-        return num_bytes
+        return matrix.numel() * min(dtype.itemsize, measured.dtype.itemsize)

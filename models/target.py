@@ -11,7 +11,7 @@ from eyrie.models.backends.interface import Backend
 from eyrie.models.backends.select import META
 from eyrie.models.decoder import DecoderSlice
 from eyrie.models.device import DeviceConfig
-from eyrie.models.errors import CheckpointError, first_line
+from eyrie.models.errors import AdapterError, CheckpointError, first_line
 from eyrie.models.families import (
     gemma4,
     idefics3,
@@ -28,13 +28,16 @@ from eyrie.models.families import (
     qwen3_vl,
 )
 from eyrie.models.footprint import Footprint, measure_footprint
-from eyrie.models.loading.checkpoint import ADAPTER_ADVICE, Checkpoint
+from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.configs import load_config
 from eyrie.models.loading.downloads import check_disk, download
 from eyrie.models.loading.hub import Shard
 from eyrie.models.loading.linear_method import LinearMethod
 from eyrie.models.loading.tensor_files import TensorFiles
 from eyrie.models.loading.weights import Weights
+from eyrie.models.lora.adapter import Adapter
+from eyrie.models.lora.loader import AdapterLoader
+from eyrie.models.lora.weights import AdaptedWeights
 from eyrie.models.multimodal import MultimodalModel
 from eyrie.models.quantization.config import QuantizationConfig
 from eyrie.models.quantization.matrix import to_dense
@@ -93,6 +96,7 @@ class Target:
     vision: type[MultimodalModel] | None
     eos_token_ids: frozenset[int]
     quantization: QuantizationConfig | None
+    adapters: tuple[Adapter, ...] = ()  # their ids count from 1
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
@@ -118,7 +122,8 @@ class Target:
             return None
         return (
             f"The adapter in {self.checkpoint.name} is not applied, so answers come from the "
-            f"weights beside it. To use the adapter, {ADAPTER_ADVICE}"
+            "weights beside it, which may have it merged in. If they do not, serve its base model "
+            f"with --lora-modules NAME={self.checkpoint.name}"
         )
 
     @property
@@ -137,7 +142,23 @@ class Target:
         return tensors
 
     def weights(self, backend: Backend, sharding: Sharding = UNSHARDED) -> Weights:
-        return Weights(self.tensors(), backend, LinearMethod(self.quantization), sharding=sharding)
+        stored = self.tensors(), backend, LinearMethod(self.quantization)
+        if not self.adapters:
+            return Weights(*stored, sharding=sharding)
+        loaders = list(map(AdapterLoader, self.adapters))
+        return AdaptedWeights(*stored, sharding=sharding, adapters=loaders)
+
+    def with_adapters(self, adapters: Sequence[Adapter]) -> Self:
+        """It builds the whole model with no data, to see that every module of theirs is applied."""
+        own_eos = next((each.eos_token for each in adapters if each.name is None), None)
+        eos_ids = self.eos_token_ids | _added_token_ids(self.checkpoint, own_eos)
+        adapted = replace(self, adapters=tuple(adapters), eos_token_ids=eos_ids)
+        weights = adapted.weights(META)
+        assert isinstance(weights, AdaptedWeights)
+        self._measure(weights, [range(self.spec.num_layers), None], META.device_config)
+        for loader in weights.adapters:
+            loader.check_all_applied()
+        return adapted
 
     def read_head(self, token_ids: Tensor | None = None) -> Tensor:
         """The LM head's rows for these tokens, or for all, for a drafter to use."""
@@ -156,8 +177,15 @@ class Target:
 
         This checks the tensors' names and shapes against the config, and downloads none of them.
         """
-        weights = self.weights(META)
+        return self._measure(self.weights(META), parts, device_config, sharding)
 
+    def _measure(
+        self,
+        weights: Weights,
+        parts: Sequence[range | None],
+        device_config: DeviceConfig,
+        sharding: Sharding = UNSHARDED,
+    ) -> list[Footprint]:
         def load(layers: range | None, backend: Backend) -> None:
             own = replace(weights, backend=backend)
             if layers is not None:
@@ -169,6 +197,8 @@ class Target:
             if "fc.weight" in weights:
                 raise CheckpointError(_IS_A_DRAFTER)
             return [self.footprint_of(partial(load, part), device_config) for part in parts]
+        except AdapterError:
+            raise
         except ValueError as error:  # our own errors, and those of transformers' constructors
             reason = first_line(error)
             raise CheckpointError(f"cannot serve {self.checkpoint.name}: {reason}") from None

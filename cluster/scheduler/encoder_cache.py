@@ -92,7 +92,13 @@ class _Cache:
         digest = image.digest
         self.entries[digest] = _Entry(image.num_bytes)
         self._queued[digest] = EncodeImage(
-            digest, image.data, len(image.positions), self.rank, image.page, image.settings
+            digest,
+            image.data,
+            len(image.positions),
+            self.rank,
+            image.page,
+            image.settings,
+            lora_id=image.lora_id,
         )
         self.num_bytes += image.num_bytes
         return True

@@ -183,7 +183,9 @@ class KVCacheManager:
         for page in range(len(keys), num_pages):
             start, end = page * self._page_size, (page + 1) * self._page_size + lookahead
             images = [(i.digest, i.positions[0]) for i in request.images if i.overlaps(start, end)]
-            parent = keys[-1] if keys else request.cache_salt
+            parent = (
+                keys[-1] if keys else (request.cache_salt, request.lora and request.lora.digest)
+            )
             content = (parent, request.token_ids[start:end], images)
             keys.append(hashlib.sha256(msgspec.msgpack.encode(content)).digest())
         return keys[first_page:num_pages]

@@ -8,6 +8,7 @@ from typing import Self
 
 from eyrie.cluster.engine_messages import (
     FinishReason,
+    LoraRequest,
     NewRequest,
     PromptImage,
     RequestOutput,
@@ -33,6 +34,7 @@ class Request:
     cache_salt: str = field(default="", repr=False)  # only requests with one salt share pages
     num_prompt_logprobs: int | None = None
     priority: int = 0  # lower is sooner
+    lora: LoraRequest | None = None
 
     @classmethod
     def of(cls, new: NewRequest, grammar: GrammarMatcher | None = None) -> Self:
@@ -50,6 +52,7 @@ class Request:
             new.cache_salt,
             new.num_prompt_logprobs,
             new.priority,
+            new.lora,
         )
 
     def __post_init__(self) -> None:

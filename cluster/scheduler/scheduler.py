@@ -259,6 +259,7 @@ class Scheduler:
             state=self.kv_cache.step_state(request, start, end),
             image_ranges=[(i.start, i.stop) for i in self._whole_images(request, start, end)],
             is_private=bool(request.cache_salt),
+            lora_id=request.lora.id if request.lora else 0,
         )
 
     def _chunk_end(self, request: Request, budget: int) -> int:

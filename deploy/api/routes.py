@@ -56,10 +56,10 @@ def build_routes(
     app = FastAPI(title="Eyrie", version=metadata.version("eyrie-serve"), openapi_url=None)
     guarded = APIRouter(dependencies=[Depends(require_key)])
     reader = BodyReader()
-    _add_generation(guarded, engine, reader, settings.api_name)
-    add_messages(guarded, engine, reader, settings.api_name)
-    _add_model(guarded, engine, reader, settings.api_names)
-    add_responses(guarded, engine, reader, settings.api_name)
+    _add_generation(guarded, engine, reader)
+    add_messages(guarded, engine, reader)
+    _add_model(guarded, engine, reader)
+    add_responses(guarded, engine, reader)
 
     @guarded.get("/version")
     async def version() -> JsonObject:
@@ -107,7 +107,7 @@ def _body_of(request: Request, kind: type[BodyT], reader: BodyReader) -> Read[Bo
     return read
 
 
-def _add_generation(router: APIRouter, engine: Engine, reader: BodyReader, model: str) -> None:
+def _add_generation(router: APIRouter, engine: Engine, reader: BodyReader) -> None:
     async def respond(
         request: Request, kind: type[ChatBody | CompletionBody], formatter_kind: type[Formatter]
     ) -> Response:
@@ -120,7 +120,7 @@ def _add_generation(router: APIRouter, engine: Engine, reader: BodyReader, model
             return body.to_request()
 
         processor = await engine.admit(read)
-        formatter = formatter_kind(processor.response_id, model, processor.params)
+        formatter = formatter_kind(processor.response_id, processor.model_name, processor.params)
         outputs = engine.stream(processor)
         if stream_options:
             return EventStream(formatter.events(outputs, stream_options))
@@ -137,19 +137,23 @@ def _add_generation(router: APIRouter, engine: Engine, reader: BodyReader, model
         return await respond(request, CompletionBody, TextFormatter)
 
 
-def _add_model(router: APIRouter, engine: Engine, reader: BodyReader, names: list[str]) -> None:
+def _add_model(router: APIRouter, engine: Engine, reader: BodyReader) -> None:
     input_processor = engine.input_processor
     context = {"max_model_len": input_processor.max_model_len}
     facts = {"object": "model", "created": int(time.time()), "owned_by": "eyrie"} | context
+    models = input_processor.models
+
+    def describe(name: str) -> JsonObject:
+        is_added = models.find(name) != models.default and not models.default.lora
+        return {"id": name} | facts | ({"parent": models.default.name} if is_added else {})
 
     @router.get("/v1/models")
     async def list_models() -> JsonObject:
-        return {"object": "list", "data": [{"id": name} | facts for name in names]}
+        return {"object": "list", "data": list(map(describe, models.names))}
 
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> JsonObject:
-        input_processor.check_model(name)
-        return {"id": name} | facts
+        return describe(name)
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:

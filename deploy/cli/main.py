@@ -253,6 +253,10 @@ def _add_setting(parser: argparse.ArgumentParser, name: str) -> None:
         parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=_help(name))
     elif name == "served_model_name":
         parser.add_argument(*flags, nargs="+", metavar="NAME", help=_help(name))
+    elif name == "lora_modules":
+        parser.add_argument(
+            *flags, nargs="+", action="extend", metavar="NAME=PATH", help=_help(name)
+        )
     else:
         parser.add_argument(*flags, metavar="VALUE", help=_help(name))
 

@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 class Options(TypedDict, total=False):
     """The fields of the same names in /v1/chat/completions."""
 
+    model: str
     n: int
     temperature: float
     top_p: float

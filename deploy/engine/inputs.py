@@ -18,6 +18,7 @@ from eyrie.deploy.chat.prompt_encoder import PromptEncoder
 from eyrie.deploy.chat.truncation import Truncation
 from eyrie.deploy.engine.params import ResolvedParams, check_token_ids, read_defaults
 from eyrie.deploy.engine.request import GenerateRequest, GenerationParams, TokenizeRequest
+from eyrie.deploy.engine.served_models import ServedModel, ServedModels
 from eyrie.deploy.engine.thinking import budget_for
 from eyrie.deploy.media.fetch import Reserve
 from eyrie.deploy.media.loader import ImageLoader
@@ -51,13 +52,14 @@ class InputProcessor:
     def __init__(self, settings: Settings, plan: PipelinePlan) -> None:
         self.settings, self._plan, self._target = settings, plan, plan.target
         self.max_model_len, self.eos_token_ids = plan.max_model_len, self._target.eos_token_ids
+        self.models = ServedModels(settings, plan.target.adapters)
         vision, checkpoint = plan.vision_model(), plan.target.checkpoint
         tokenizer, processor = _load_tokenizer(checkpoint, vision)
         self.prompts = PromptEncoder(
             tokenizer,
             processor,
             self.max_model_len,
-            settings.chat_template,
+            self.models.chat_template,
             plan.target.spec.bos_token_id,
             settings.default_chat_template_kwargs,
         )
@@ -82,7 +84,7 @@ class InputProcessor:
     async def process(
         self, request: GenerateRequest, request_id: str, reserve: Reserve = lambda num_bytes: None
     ) -> ProcessedInput:
-        self.check_model(request.model)
+        model = self.models.find(request.model)
         params = ResolvedParams(self._seeded(request.params), self._defaults, self._target)
         if request.params.num_top_logprobs is not None:
             self.vocabulary.require("logprobs")
@@ -98,26 +100,20 @@ class InputProcessor:
             prompts = [await self._raw_prompt(each, adds_special, truncation) for each in prompt]
         threads = self._grammar_threads if isinstance(request.content_format, TextGrammar) else None
         return await asyncio.get_running_loop().run_in_executor(
-            threads, self._finish, request, request_id, params, prompts
+            threads, self._finish, request, request_id, model, params, prompts
         )
 
     async def tokenize(self, request: TokenizeRequest, reserve: Reserve) -> list[int]:
-        self.check_model(request.model)
+        self.models.find(request.model)
         if isinstance(prompt := request.prompt, Conversation):
             return (await self._chat_prompt(prompt, request.cache_salt, reserve)).token_ids
         return await asyncio.to_thread(self.prompts.encode_text, prompt, request.add_special_tokens)
 
     async def detokenize(self, token_ids: list[int], model: str | None) -> str:
-        self.check_model(model)
+        self.models.find(model)
         check_token_ids(token_ids, self._target, "tokens")
         decode = self.prompts.tokenizer.decode_batch  # the batch form releases the GIL
         return str((await asyncio.to_thread(decode, [token_ids], skip_special_tokens=False))[0])
-
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, *(names := self.settings.api_names)):
-            served = " or ".join(map(repr, names))
-            message = f"the model {str(name)[:200]!r} is not served here; {served} is"
-            raise RequestError(message, 404, "model", "model_not_found")
 
     def _seeded(self, params: GenerationParams) -> GenerationParams:
         """With --seed, requests that have no seed take theirs from one sequence."""
@@ -181,6 +177,7 @@ class InputProcessor:
         self,
         request: GenerateRequest,
         request_id: str,
+        model: ServedModel,
         params: ResolvedParams,
         prompts: list[_Prompt],
     ) -> ProcessedInput:
@@ -201,12 +198,13 @@ class InputProcessor:
                     max_tokens,
                     params.sampling(choice),
                     params.stop_token_ids,
-                    images,
+                    model.own_images(images),
                     params.logits_params(len(token_ids)),
                     request.cache_salt,
                     _count_prompt_logprobs(request, choice),
                     request.priority,
                     budget,
+                    model.lora,
                 )
                 for choice in range(request.params.n)
             ]

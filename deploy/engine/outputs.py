@@ -50,6 +50,7 @@ class OutputProcessor:
     ) -> None:
         self.params, self.message, self.stats = request.params, processed.message, stats
         self.is_streamed = request.is_streamed
+        self.model_name = inputs.models.find(request.model).name
         self.response_id = request.request_id or stats.id
         stats.x_request_id = stats.x_request_id or request.request_id or ""
         self._inputs, constraints = inputs, processed.constraints

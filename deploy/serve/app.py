@@ -78,9 +78,10 @@ class Replica:
             self._learning = learning
         drafter = (drafter_plan.name, drafter_plan.aux_layer_ids) if drafter_plan else None
         remarks = notice, plan.target.adapter_notice, describe_exposure(settings)
-        notices = [text for text in remarks if text]
+        notices = [text for text in remarks if text] + input_processor.models.notices
+        adapters = [adapter.describe() for adapter in plan.target.adapters]
         self._summary = Summary(
-            pipeline.workers, plan.scheduler_config, plan.max_model_len, drafter, notices
+            pipeline.workers, plan.scheduler_config, plan.max_model_len, drafter, notices, adapters
         )
         if logs_summary:
             self._summary.log(settings)
@@ -230,4 +231,12 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     }
     if settings.learn_drafter:  # it may not exist yet
         folders["learn_drafter"] = str(Path(settings.learn_drafter).expanduser().resolve())
-    return settings.model_copy(update=folders | {"served_model_name": settings.api_names})
+    adapters = [
+        each.model_copy(update={"path": str(path.resolve())})
+        if (path := Path(each.path)).is_dir()
+        else each
+        for each in settings.lora_modules
+    ]
+    return settings.model_copy(
+        update={**folders, "served_model_name": settings.api_names, "lora_modules": adapters}
+    )

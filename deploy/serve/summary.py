@@ -20,10 +20,12 @@ class Summary:
     max_model_len: int
     drafter: tuple[str, tuple[int, ...]] | None  # its name and its auxiliary layer ids
     notices: Sequence[str]
+    adapters: Sequence[str] = ()  # a line about each
 
     def remarks(self, settings: Settings) -> list[str]:
         """How the replica computes. Unlike the notices, these warn of nothing."""
         remarks = sorted({f"Backend: {worker.kernels}" for worker in self.workers})
+        remarks += self.adapters
         if (num_states := self.scheduler_config.num_states) and num_states < settings.max_num_seqs:
             remarks.append(
                 f"Room for recurrent states limits the requests that run at once to {num_states}; "

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor, nn
 
 from eyrie.models.attention import CacheAccess, ForwardContext, HeadNorms, Span
+from eyrie.models.backends.lora import LoraRun, LoraUpdates
 from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import HeadShape, PagedKV
 from eyrie.models.quantization.matrix import Matrix
@@ -143,6 +144,12 @@ class Backend(Protocol):
         """`sampling.sample_drafts`, without waiting for the GPU."""
 
     def make_linear(self, weight: Matrix, bias: Tensor | None) -> Linear: ...
+
+    def adapt_linear(self, linear: Linear, bias: Tensor | None, updates: LoraUpdates) -> Linear:
+        """Add LoRA adapters to a result of `make_linear`, which had this bias."""
+
+    def select_adapters(self, runs: Iterable[LoraRun]) -> None:
+        """Choose each row's adapter, until the next call. The last run takes any further rows."""
 
     def make_head_linear(self, weight: Tensor) -> Linear:
         """A matrix for each head: `weight` is [heads, out, in], and inputs [tokens, heads, in]."""

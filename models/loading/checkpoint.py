@@ -27,7 +27,6 @@ LOAD_OPTIONS: dict[str, Any] = {
     # Several of Mistral's tokenizer.json files split words in a way the models were not trained on.
     "fix_mistral_regex": True,
 }
-ADAPTER_ADVICE = "merge it into its base model with PEFT's merge_and_unload(), and name the result"
 _MTP_FILE = "mtp.safetensors"  # a model's own drafter, which its index may leave out
 
 
@@ -88,6 +87,11 @@ class Checkpoint:
         """Whether the folder has PEFT's files, as a LoRA does."""
         return self.has("adapter_config.json") or any(self.folder.glob("adapter_model.*"))
 
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it has those files, and no model beside them."""
+        return self.has_adapter and not self._has_weights
+
     def read_json(self, filename: str = "config.json") -> dict[str, Any]:
         try:
             content = json.loads((self.folder / filename).read_text(encoding="utf-8-sig"))
@@ -125,8 +129,7 @@ class Checkpoint:
     def _lacks(self, what: str) -> CheckpointError:
         if not self.folder.is_dir():
             return CheckpointError(f"this node has no folder {self.folder}; every node needs it")
-        advice = f", but holds an adapter; {ADAPTER_ADVICE}" if self.has_adapter else ""
-        return CheckpointError(f"{self.name} has no {what}{advice}")
+        return CheckpointError(f"{self.name} has no {what}")
 
     def _list_weight_files(self) -> dict[str, list[str]]:
         """Each file, and the tensors that an index places in it."""

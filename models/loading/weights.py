@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from eyrie.models.backends.interface import Backend, Kernel, Linear
 from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError
-from eyrie.models.loading.linear_method import LinearMethod, fuse, read_floats
+from eyrie.models.loading.linear_method import LinearMethod, LinearWeight, fuse, read_floats
 from eyrie.models.sharding import UNSHARDED, Sharding, Size, Split
 
 
@@ -75,9 +75,19 @@ class Weights:
         With a `Split` of the outputs, `order` counts only this shard's. With one of the inputs, the
         result is partial, and the caller must pass it to `Sharding.sum`.
         """
+        weight = self.load_linear(in_features, out_features_by_module, bias, order)
+        return self.linear_method.build(weight, self.backend)
+
+    def load_linear(
+        self,
+        in_features: Size,
+        out_features_by_module: Mapping[str, Size],
+        bias: bool,
+        order: Tensor | None,
+    ) -> LinearWeight:
         method, modules = self.linear_method, out_features_by_module.items()
         fused = fuse([method.load(self.under(n), in_features, out, bias) for n, out in modules])
-        return method.build(fused if order is None else fused.select_outputs(order), self.backend)
+        return fused if order is None else fused.select_outputs(order)
 
     def unrounded(self) -> Self:
         """For matrices that `--quantization` must leave as they are."""

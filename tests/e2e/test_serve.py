@@ -215,6 +215,7 @@ def run_as_a_user(server, *command, piped=""):
 
 SERVED_EXAMPLES = {
     "openai_picture.py cat.jpg": r"\bcat\b",
+    "openai_adapters.py cat.jpg Describe": r"SmolVLM-256M-Instruct: \w",
     "openai_parse.py cat.jpg": r"Label\(subject=.*, kind=.*, is_outdoors=(True|False)\)",
     "openai_tools.py": r"GetWeather\(city='Oslo'\) gives 'snowing, -4 degrees'\n.*\w",
     "handle.py cat.jpg coffee.jpg --port {port}": r"(?si)(?=.*coffee.jpg: \w).*cat.jpg: .*\bcat\b",

@@ -12,6 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from eyrie.models.backends.lora import LoraUpdate
 from eyrie.models.backends.select import select_backend
 from eyrie.models.backends.triton.kernels import elementwise, moe, sampling
 from eyrie.models.kv_cache import AttentionRange, HeadShape, KVCacheSpec
@@ -78,4 +79,7 @@ if __name__ == "__main__":
         for count in (1, 64):
             backend.make_linear(matrix, None)(hidden.new_empty(count, 256))
     moe.grouped_matmul(stack.new_empty(2048, 8, 256), matrix.map(lambda t: t[None]), groups)
+    a, bias = torch.ones(16, 4096), torch.ones(4096)
+    dora = {1: [LoraUpdate(0, a, a.T, 2.0, gains=bias)]}
+    backend.adapt_linear(torch.clone, bias, dora)(hidden)
     print(json.dumps(shared_memory))

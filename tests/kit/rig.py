@@ -61,16 +61,17 @@ def admit(input_processor, *parts, **options):
 
 
 @cache
-def _prepare(model, drafter):
-    settings = Settings(model=model and str(model), drafter=drafter and str(drafter))
+def _prepare(model, drafter, lora_modules=()):
+    names = {"model": model and str(model), "drafter": drafter and str(drafter)}
+    settings = Settings(**names, lora_modules=list(lora_modules))
     plan = PipelinePlan.build(settings)
     return plan, InputProcessor(settings, plan)
 
 
-def make_plan(model, drafter="none", cuts=(), **changes):
+def make_plan(model, drafter="none", cuts=(), lora_modules=(), **changes):
     """`drafter` is a folder or a plan. `changes` are to the plan or its scheduler's config."""
     is_plan = hasattr(drafter, "load")
-    plan, input_processor = _prepare(model, "none" if is_plan else drafter)
+    plan, input_processor = _prepare(model, "none" if is_plan else drafter, lora_modules)
     drafter = drafter if is_plan else plan.drafter
     scheduler_config = {
         f.name: changes.pop(f.name) for f in fields(SchedulerConfig) if f.name in changes

@@ -14,11 +14,12 @@ CHAT = "/v1/chat/completions"
 
 
 @contextmanager
-def routed(model, **changes):
+def routed(model, lora_modules=(), **changes):
     """`changes` are to the settings."""
     settings = Settings(model=str(model), **changes)
-    input_processor = InputProcessor(settings, make_plan(model)[0]) if changes else None
-    running = running_engine(model, input_processor=input_processor)
+    arguments = model, "none", (), lora_modules
+    input_processor = InputProcessor(settings, make_plan(*arguments)[0]) if changes else None
+    running = running_engine(*arguments, input_processor=input_processor)
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(running) as engine:
         client = TestClient(build_routes(engine, settings, "r1"))
         client.portal = portal  # so that every request runs on the coordinator's loop

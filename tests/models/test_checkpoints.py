@@ -106,7 +106,7 @@ def test_an_adapter_is_never_passed_over_in_silence(text_model, tmp_path):
     assert target(tmp_path).adapter_notice.startswith(f"The adapter in {tmp_path} is not applied")
     for name in "model.safetensors", "config.json":
         (tmp_path / name).unlink()
-        with pytest.raises(CheckpointError, match=f"has no .*{name}.*holds an adapter; merge it"):
+        with pytest.raises(CheckpointError, match=r"cannot serve the adapter .*peft_type is None"):
             target(tmp_path)
 
 

@@ -10,7 +10,7 @@ from eyrie.deploy.engine.memory_budget import Reservation
 from eyrie.deploy.engine.request import GenerateRequest, TokenizeRequest
 
 
-def add_messages(router: APIRouter, engine: Engine, reader: BodyReader, model: str) -> None:
+def add_messages(router: APIRouter, engine: Engine, reader: BodyReader) -> None:
     @router.post("/v1/messages", responses={200: {"content": {"text/event-stream": {}}}})
     async def messages(request: Request) -> Response:
         is_streamed = False
@@ -22,7 +22,7 @@ def add_messages(router: APIRouter, engine: Engine, reader: BodyReader, model: s
             return body.to_request()
 
         processor = await engine.admit(read)
-        formatter = MessageFormatter(processor.stats.id, model, processor.params)
+        formatter = MessageFormatter(processor.stats.id, processor.model_name, processor.params)
         outputs = engine.stream(processor)
         if is_streamed:
             return EventStream(formatter.events(outputs))

@@ -13,7 +13,7 @@ from eyrie.deploy.engine.request import GenerateRequest
 from eyrie.deploy.json_values import JsonObject
 
 
-def add_responses(router: APIRouter, engine: Engine, reader: BodyReader, model: str) -> None:
+def add_responses(router: APIRouter, engine: Engine, reader: BodyReader) -> None:
     tokenizer = engine.input_processor.prompts.tokenizer
 
     @router.post("/v1/responses", responses={200: {"content": {"text/event-stream": {}}}})
@@ -31,7 +31,9 @@ def add_responses(router: APIRouter, engine: Engine, reader: BodyReader, model: 
 
         try:
             processor = await engine.admit(read)
-            formatter = ResponseFormatter(processor.stats.id, model, echo, callees, tokenizer)
+            formatter = ResponseFormatter(
+                processor.stats.id, processor.model_name, echo, callees, tokenizer
+            )
             outputs = engine.stream(processor)
             if is_streamed:
                 return EventStream(formatter.events(outputs))

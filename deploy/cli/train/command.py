@@ -121,6 +121,7 @@ def train_drafter(settings: Settings, run: TrainingRun) -> None:
     )
     facts = {
         "Target": target.checkpoint.name,
+        **({"Adapter": target.adapters[0].label} if target.adapters else {}),
         "Continued from": run.init_from or "nothing",
         "Data": run.data.resolve().name if run.data else "built-in chats",
         "Image settings": settings.image_settings,

@@ -214,6 +214,9 @@ def _fingerprints(name: str, target: Target) -> Iterator[tuple[str, str, str]]:
     for pattern in _MODEL_FILES:
         contents = {path.name: _content(path, target) for path in folder.glob(pattern)}
         yield f"{name}:{pattern}", f"another {pattern}", digest(contents)
+    for adapter in target.adapters:
+        facts = [adapter.digest.hex(), adapter.chat_template, adapter.eos_token]
+        yield f"{name}:adapter", "another version", digest(facts)
 
 
 def _content(path: Path, target: Target) -> object:

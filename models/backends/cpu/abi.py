@@ -31,6 +31,24 @@ class Matrix(Structure):
         group_size=c_int64,
         num_groups=c_int64,
         has_int8_inputs=c_int64,
+        lora=c_void_p,
+    )
+
+
+class LoraUpdate(Structure):
+    _fields_ = _fields(a=Matrix, b=Matrix, gains=c_void_p, scale=c_double, start=c_int64)
+
+
+class LoraBatch(Structure):
+    _fields_ = _fields(ids=c_void_p, active=c_void_p, num_ids=c_int64, num_active=c_int64)
+
+
+class Lora(Structure):
+    _fields_ = _fields(
+        batch=POINTER(LoraBatch),
+        updates=POINTER(LoraUpdate),
+        num_adapters=c_int64,
+        num_updates=c_int64,
     )
 
 

@@ -12,6 +12,7 @@ from eyrie.models.backends.cpu.draft_chain import CpuFusedDrafter
 from eyrie.models.backends.cpu.fused_delta_layers import FusedDeltaLayers
 from eyrie.models.backends.cpu.fused_layers import FusedLayers
 from eyrie.models.backends.cpu.linear import PackedHeadLinear, PackedLinear
+from eyrie.models.backends.cpu.lora import CpuLora
 from eyrie.models.backends.cpu.rope import CpuRope
 from eyrie.models.backends.interface import (
     DenseDeltaLayer,
@@ -21,6 +22,7 @@ from eyrie.models.backends.interface import (
     Layers,
     Linear,
 )
+from eyrie.models.backends.lora import LoraKernels
 from eyrie.models.backends.reference.backend import ReferenceBackend
 from eyrie.models.kv_cache import HeadShape, PagedKV
 from eyrie.models.quantization.matrix import Matrix
@@ -90,6 +92,9 @@ class CpuBackend(ReferenceBackend):
         if self.device_config.quantization == "int8":
             return "C kernels, with integer dot products"
         return "C kernels, with no rounding of the weights, and sums in float32"
+
+    def _make_lora(self) -> LoraKernels:
+        return CpuLora()
 
     def _make_rope(self, spec: RopeSpec, heads: HeadShape) -> Rope:
         return CpuRope(spec, heads)

@@ -17,6 +17,7 @@ class PackedLinear:
     def __init__(self, weight: Matrix, bias: Tensor | None, may_round_inputs: bool = False) -> None:
         self.out_features, self.in_features = weight.shape
         self._tensors: list[Tensor] = []  # they own the memory that `matrix` points to
+        self.lora: object = None  # likewise, for `matrix.lora`
         self.matrix = abi.Matrix(in_features=self.in_features, out_features=self.out_features)
         if bias is not None:
             self._tensors.append(bias.float().contiguous())

@@ -23,8 +23,10 @@ from eyrie.models.backends.interface import (
     Linear,
     Runner,
 )
+from eyrie.models.backends.lora import LoraKernels, LoraRun, LoraUpdates
 from eyrie.models.backends.reference.attention import ReferenceAttentionMetadata
 from eyrie.models.backends.reference.delta_net import ReferenceStateMetadata
+from eyrie.models.backends.reference.lora import ReferenceLora
 from eyrie.models.backends.reference.moe import SeparateExperts
 from eyrie.models.backends.reference.rope import ReferenceRope
 from eyrie.models.device import DeviceConfig
@@ -47,6 +49,7 @@ class ReferenceBackend:
     def __init__(self, device_config: DeviceConfig, fallback_note: str | None = None) -> None:
         self.device_config, self._fallback_note = device_config, fallback_note
         self._ropes: dict[tuple[RopeSpec, HeadShape], Rope] = {}
+        self._lora: LoraKernels | None = None
 
     def describe(self) -> str:
         quantization = self.device_config.quantization
@@ -97,6 +100,14 @@ class ReferenceBackend:
             return partial(F.linear, weight=put(weight.contiguous()), bias=bias)
         return self._make_quantized_linear(weight.map(lambda t: t.contiguous().to(device)), bias)
 
+    def adapt_linear(self, linear: Linear, bias: Tensor | None, updates: LoraUpdates) -> Linear:
+        self._lora = self._lora or self._make_lora()
+        return self._lora.adapt(linear, bias, updates)
+
+    def select_adapters(self, runs: Iterable[LoraRun]) -> None:
+        if self._lora:
+            self._lora.select(list(runs))
+
     def make_head_linear(self, weight: Tensor) -> Linear:
         transposed = self.device_config.put(weight.contiguous()).mT
         return lambda heads: torch.bmm(heads.transpose(0, 1), transposed).transpose(0, 1)
@@ -144,6 +155,9 @@ class ReferenceBackend:
 
     def _describe_kernels(self) -> str:
         return f"{self.device_config.dtype_name} in plain torch"
+
+    def _make_lora(self) -> LoraKernels:
+        return ReferenceLora(self.device_config)
 
     def _make_rope(self, spec: RopeSpec, heads: HeadShape) -> Rope:
         return ReferenceRope(spec, heads, self.device_config)

@@ -14,11 +14,13 @@ from eyrie.models.backends.interface import (
     Linear,
     Runner,
 )
+from eyrie.models.backends.lora import LoraKernels
 from eyrie.models.backends.reference.backend import ReferenceBackend
 from eyrie.models.backends.triton.cuda_graphs import TritonRunner
 from eyrie.models.backends.triton.fp8_linear import Fp8Linear
 from eyrie.models.backends.triton.kernels import elementwise, sampling
 from eyrie.models.backends.triton.kernels.matmul import quantized_matmul
+from eyrie.models.backends.triton.lora import TritonLora
 from eyrie.models.backends.triton.moe import StackedExperts
 from eyrie.models.errors import first_line
 from eyrie.models.quantization.matrix import QuantizedMatrix
@@ -79,6 +81,9 @@ class TritonBackend(ReferenceBackend):
         ):
             return Fp8Linear(weight, bias)
         return partial(quantized_matmul, weight=weight, bias=bias)
+
+    def _make_lora(self) -> LoraKernels:
+        return TritonLora(self.device_config)
 
     def _describe_kernels(self) -> str:
         graphs = ", with CUDA graphs" if self.device_config.cuda_graphs else ""

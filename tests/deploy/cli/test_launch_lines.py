@@ -117,7 +117,7 @@ def test_vllms_config_file_loads_and_flags_override_it(settings_of, tmp_path):
         ("m --load-format dummy", "--load-format dummy is not supported"),
         ("m --tokenizer other", "--tokenizer is not supported: put its files"),
         ("m --chat-template examples/tool_chat_template_gemma4.jinja", "leave the flag out"),
-        ("m --enable-lora", "--enable-lora is not supported: Eyrie applies no adapters"),
+        ("m --default-mm-loras {}", "--default-mm-loras is not supported: give the adapter in"),
         ("m --limit-mm-per-prompt.video 1", "video: it is 1, but Eyrie takes only text and"),
         ("m --limit-mm-per-prompt { --limit-mm-per-prompt.image 1", "this is not JSON"),
         ("m --max-model-len 8kb", "max_model_len: Input should be a valid integer"),

@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 ROOT = Path(__file__).parents[3]
 KERNELS = ["_attend", "_best_of_each_block", "_gate", "_merge", "_norm", "_rope_and_store"]
 KERNELS += ["_group", "_grouped_matmul", "_quantized_matmul", "_soft_cap", "_store"]
-KERNELS += ["_convolve", "_recur", "_norm_and_gate"]
+KERNELS += ["_convolve", "_recur", "_norm_and_gate", "_shrink", "_expand"]
 
 
 def run(*arguments):

@@ -1,6 +1,7 @@
-// out = rows @ weights.T + bias + residual.
+// out = rows @ weights.T + bias + residual, with any LoRA updates.
 #pragma once
 
+#include "lora.h"
 #include "matmul_float.h"
 #include "matmul_int8.h"
 
@@ -9,6 +10,7 @@ EXPORT void matmul(const Matrix *matrix, const float *rows, int64_t num_rows,
                    const float *residual, float *out) {
     if (!num_rows) return;
     (matrix->has_int8_inputs ? matmul_int8 : matmul_float)(matrix, rows, num_rows, residual, out);
+    if (matrix->lora) add_lora(matrix, rows, num_rows, residual, out);
 }
 
 // Each matrix has rows of its own: `rows` is [matrices, num_rows, in].

@@ -21,6 +21,7 @@ typedef struct {
     const float *output_scales;  // [panels, PANEL], or null
     int64_t scale_format, group_size, num_groups;
     int64_t has_int8_inputs;  // whether `matmul` rounds the inputs, and takes integer dot products
+    const struct Lora *lora;  // or null
 } Matrix;
 
 // One group's parameters, for the two halves of a panel.
