@@ -6,7 +6,7 @@ They compile the kernels, capture the CUDA graphs and show how much memory a ste
 from collections.abc import Iterable, Iterator
 from itertools import count, cycle
 
-from eyrie.cluster.messages import Batch, LogitsParams, SamplingParams, ScheduledSeq
+from eyrie.cluster.messages import Batch, LogitsParams, SamplingParams, ScheduledSeq, pack_pages
 from eyrie.cluster.scheduler.config import SchedulerConfig
 from eyrie.cluster.topology import DRAFTER, Pipeline
 
@@ -58,7 +58,7 @@ def _make_seq(
     scheduler_config: SchedulerConfig,
 ) -> ScheduledSeq:
     pages = [0] * -(-(length + scheduler_config.max_draft_slots) // scheduler_config.page_size)
-    page_tables = [pages] * len(scheduler_config.cache_groups)
+    page_tables = [pack_pages(pages)] * len(scheduler_config.cache_groups)
     num_drafts = min(length - 1, scheduler_config.max_drafts)
     logits_params = LogitsParams(masks=[b"\xff"] * (num_drafts + 1)) if has_grammar else None
     return ScheduledSeq(

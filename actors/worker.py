@@ -33,7 +33,7 @@ def spans_of(batch: Batch, cache_group: int) -> list[Span]:
         Span(
             seq.start,
             len(seq.token_ids),
-            seq.page_tables[cache_group],
+            seq.pages(cache_group),
             seq.grids,
             bidirectional=seq.image_ranges,
             lora_id=seq.lora_id,

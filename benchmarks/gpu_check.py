@@ -23,7 +23,7 @@ from torch import Tensor
 
 from eyrie.actors.plan import PAGE_SIZE, PipelinePlan
 from eyrie.actors.stage import StageWorker
-from eyrie.cluster.messages import Batch, SamplingParams, ScheduledSeq
+from eyrie.cluster.messages import Batch, SamplingParams, ScheduledSeq, pack_pages
 from eyrie.cluster.settings import Settings
 from eyrie.models import sampling
 from eyrie.models.attention import Span
@@ -131,7 +131,7 @@ def time_stage(stage: StageWorker, streams: int, context: int, length: int) -> f
     """A whole step, from the coordinator's message to the tokens on the host."""
     num_pages, seqs = -(-(context + length) // PAGE_SIZE), []
     for stream in range(streams):
-        pages = list(range(stream * num_pages, (stream + 1) * num_pages))
+        pages = pack_pages(range(stream * num_pages, (stream + 1) * num_pages))
         token_ids = torch.randint(QWEN3_8B["vocab_size"], (context + length,)).tolist()
         for start in range(0, context, PROMPT):
             chunk = token_ids[start : min(start + PROMPT, context)]

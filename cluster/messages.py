@@ -1,5 +1,7 @@
 """The messages between the coordinator and the workers. Tensors travel beside them."""
 
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -67,7 +69,7 @@ class ScheduledSeq(_Record, frozen=True):
     request_id: str
     token_ids: list[int]  # known tokens, then `num_drafts` drafts
     start: int  # the position of the first of them
-    page_tables: list[list[int]]  # one for each cache group
+    page_tables: list[bytes]  # int32, one for each cache group. Lists are slow to send and read.
     next_token_ids: list[int] = []
     sampling: SamplingParams | None = None
     num_drafts: int = 0
@@ -98,6 +100,14 @@ class ScheduledSeq(_Record, frozen=True):
     def count_valid(self, sampled: list[int]) -> int:
         """The number of `token_ids` before the first draft that the sampler rejected."""
         return len(self.token_ids) - self.num_drafts + len(sampled[1:])
+
+    def pages(self, cache_group: int) -> Sequence[int]:
+        return memoryview(self.page_tables[cache_group]).cast("i")
+
+
+def pack_pages(pages: Iterable[int]) -> bytes:
+    """One of a `ScheduledSeq`'s page tables."""
+    return array("i", pages).tobytes()
 
 
 class ImageSlice(_Record, frozen=True):

@@ -5,6 +5,7 @@ n * page_size onwards. A sliding-window group releases the pages that its window
 """
 
 import hashlib
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
@@ -59,7 +60,7 @@ class KVCacheManager:
         for number, group in enumerate(self._groups):
             first = self._first_needed(group, num_cached)
             cached = [self._page_of[number, key] for key in keys[first:num_cached]]
-            tables.append([NULL_PAGE] * first + cached)
+            tables.append(array("i", [NULL_PAGE] * first + cached))
             prefix += cached
             num_new.append(self._prefill_length(request, group, first) - num_cached)
         num_evictable = sum(self._ref_counts[page] == 0 for page in prefix)
@@ -69,7 +70,7 @@ class KVCacheManager:
             self._evictable.pop(page, None)
             self._ref_counts[page] += 1
         for table, count in zip(tables, num_new, strict=True):
-            table += [self._take() for _ in range(count)]
+            table.extend(self._take() for _ in range(count))
         request.page_tables, request.num_published_pages = tables, num_cached
         return num_cached * self._page_size
 
@@ -79,7 +80,7 @@ class KVCacheManager:
         if sum(max(0, length - len(table)) for table in request.page_tables) > self.num_free:
             return False
         for table in request.page_tables:
-            table += [self._take() for _ in range(length - len(table))]
+            table.extend(self._take() for _ in range(length - len(table)))
         return True
 
     def step_state(self, request: Request, start: int, end: int) -> StateStep | None:

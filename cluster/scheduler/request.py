@@ -1,6 +1,7 @@
 """One sequence in the scheduler: its known tokens, its computed tokens and what it holds."""
 
 import time
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -77,7 +78,7 @@ class Request:
         self.ngram_proposer = NgramProposer()
         self.sampled_at = 0.0  # when its last tokens came, by `DraftLengthController`'s clock
 
-        self.page_tables: list[list[int]] = []  # one for each cache group, while it is running
+        self.page_tables: list[array[int]] = []  # one for each cache group, while it is running
         self.page_keys: list[bytes] = []
         self.num_published_pages = 0
         # The images that are still to be read, in prompt order: first the pinned, then the rest.

@@ -247,7 +247,7 @@ class Scheduler:
             request.id,
             known[start:end] + drafts,
             start,
-            [table[:] for table in request.page_tables],
+            [table.tobytes() for table in request.page_tables],
             next_token_ids=known[end : end + lookahead],
             sampling=request.sampling if is_sampled else None,
             num_drafts=len(drafts),

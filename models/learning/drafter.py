@@ -102,7 +102,7 @@ class LearningDrafter:
         """With one layer, a position's KV depends only on its own hidden states and next token."""
         size = self._page_size
         first_page = self._range.first_attended(span.start) // size
-        pages = span.pages[first_page : -(-span.end // size)]
+        pages = np.asarray(span.pages[first_page : -(-span.end // size)])
         stale = np.flatnonzero(self._is_stale[pages])
         if len(stale) == 0:
             return

@@ -120,7 +120,8 @@ def test_new_weights_draft_from_a_cached_prefix_as_if_they_had_computed_it(model
 
 def kv_of(drafter, rig):
     """The drafter's KV in the first pages of the last request."""
-    return drafter._kv.pools[0].view(drafter._kv.num_pages, -1)[rig.blocks[-1].spans[0].pages[:8]]
+    pages = list(rig.blocks[-1].spans[0].pages[:8])
+    return drafter._kv.pools[0].view(drafter._kv.num_pages, -1)[pages]
 
 
 def test_a_seed_gives_one_text_before_during_and_after_a_swap(model, learnt, tmp_path):

@@ -295,4 +295,4 @@ class Simulation:
 
     def _slot(self, seq, position, group):
         page, offset = divmod(position, self.scheduler_config.page_size)
-        return seq.page_tables[group][page], offset
+        return seq.pages(group)[page], offset

@@ -15,20 +15,20 @@ from eyrie.models.rope import CosSin, mrope_positions
 
 
 def make_batch(spans: Sequence[Span], queries_per_kv: int, num_pages: int, page_size: int) -> Batch:
-    table, tiles, pages, num_tokens = array("i"), array("i"), array("i"), 0
+    table, tiles, num_tokens, first_page = array("i"), array("i"), 0, 0
     for number, span in enumerate(spans):
         if not 0 <= span.start < span.end <= len(span.pages) * page_size:
             raise ValueError(f"tokens {span.start} to {span.end} are outside their pages")
-        table.extend((num_tokens, span.length, span.start, len(pages), span.window_lag))
+        table.extend((num_tokens, span.length, span.start, first_page, span.window_lag))
         for first_query in range(0, span.length * queries_per_kv, tile_queries()):
             tiles.extend((number, first_query))
-        pages.extend(span.pages)
-        num_tokens += span.length
-    if pages and not 0 <= min(pages) <= max(pages) < num_pages:
+        num_tokens, first_page = num_tokens + span.length, first_page + len(span.pages)
+    pages = np.concatenate([span.pages for span in spans], dtype=np.int32)
+    if pages.view(np.uint32).max() >= num_pages:  # as unsigned, a negative page is too high
         raise ValueError(f"a page is outside the pool of {num_pages}")
-    arrays = table, tiles, pages
-    batch = Batch(*(a.buffer_info()[0] for a in arrays), len(spans), len(tiles) // 2, num_tokens)
-    batch.arrays = arrays  # the arrays must live as long as the struct that points to them
+    addresses = table.buffer_info()[0], tiles.buffer_info()[0], pages.ctypes.data
+    batch = Batch(*addresses, len(spans), len(tiles) // 2, num_tokens)
+    batch.arrays = table, tiles, pages  # they must live as long as the struct that points to them
     if any(span.bidirectional for span in spans):
         batch.latest_keys_array = np.concatenate([span.latest_keys() for span in spans])
         batch.latest_keys = batch.latest_keys_array.ctypes.data

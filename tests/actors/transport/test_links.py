@@ -24,6 +24,7 @@ from eyrie.cluster.messages import (
     ImageSlice,
     SamplingParams,
     ScheduledSeq,
+    pack_pages,
 )
 from eyrie.cluster.topology import COORDINATOR, ENCODER, FIRST_STAGE, Address, Link
 from eyrie.models.backends.select import select_backend
@@ -54,7 +55,7 @@ def ends(request):
 
 def test_messages_and_tensors_arrive_whole_and_in_order(ends):
     sender, receiver = ends
-    seq = ScheduledSeq("r", [1, 2], 3, [[4]], sampling=SamplingParams(0.5, seed=2**64 - 1))
+    seq = ScheduledSeq("r", [1, 2], 3, [pack_pages([4])], [], SamplingParams(0.5, seed=2**64 - 1))
     tensors = {"hidden": torch.randn(3000, 700), "aux": torch.randn(5, 3).bfloat16().T}
     for number in range(3):  # more than a socket's buffers hold, so sending cannot have waited
         sender.send(FIRST_STAGE, Batch(number, [seq], SLICES, []), tensors)
@@ -175,8 +176,8 @@ def test_the_first_stage_keeps_batches_in_order_when_image_embeddings_come_late(
         0,
         lambda _, m, __: sent.append(m.id),
     )
-    stage.handle(Batch(0, [ScheduledSeq("r", [1, 2], 0, [[0]], 3)], SLICES, []), {})
-    stage.handle(Batch(1, [ScheduledSeq("r", [3], 2, [[0]], 4)], [], []), {})
+    stage.handle(Batch(0, [ScheduledSeq("r", [1, 2], 0, [pack_pages([0])], 3)], SLICES, []), {})
+    stage.handle(Batch(1, [ScheduledSeq("r", [3], 2, [pack_pages([0])], 4)], [], []), {})
     assert sent == []
     stage.handle(FetchEmbeddings(0, SLICES, []), {"images": torch.zeros(2, WIDTH)})
     assert sent == [0, 1]
