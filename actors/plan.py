@@ -219,12 +219,12 @@ class PipelinePlan:
 
     def page_bytes(self, addresses: Collection[Address]) -> int:
         """The memory that one KV page takes on all these workers together."""
-        size = sum(
-            self.kv_layout.slot_size(self.stages[a.rank]) for a in addresses if a.role == "stage"
-        )
+        stages = (self.stages[address.rank] for address in addresses if address.role == "stage")
+        slot_bytes = sum(self.kv_layout.slot_bytes(layers, self.device_config) for layers in stages)
         if self.drafter and DRAFTER in addresses:
-            size += self.drafter.kv_size_per_token
-        return self.scheduler_config.page_size * size * self.device_config.dtype.itemsize
+            sizes = self.drafter.kv_size_per_token, self.drafter.activation_size_per_token
+            slot_bytes += self.device_config.cache_bytes(*sizes)
+        return self.scheduler_config.page_size * slot_bytes
 
     def state_bytes(self, addresses: Collection[Address]) -> int:
         """The memory that one slot for a recurrent state takes on all these workers together."""
@@ -317,6 +317,12 @@ def _device_config_for(settings: Settings, target: Target, on_gpus: bool) -> Dev
         device_config = DeviceConfig.on_gpu(settings.dtype, cuda_graphs=not settings.enforce_eager)
     else:
         device_config = DeviceConfig.on_cpu(settings.dtype)
+    device_config = device_config.with_kv_cache_dtype(settings.kv_cache_dtype)
+    if device_config.has_fp8_kv and device_config.backend == "cpu":
+        raise StartupError(
+            f"--kv-cache-dtype is {settings.kv_cache_dtype}, but the CPU's kernels keep at least "
+            "16 bits; give float16, or add --dtype float32 to try FP8 in plain torch"
+        )
     stored = target.quantization.method if target.quantization else None
     if (wanted := settings.quantization) is None or wanted == stored:
         return device_config

@@ -59,6 +59,7 @@ ToolCallFormat = Literal[
 ReasoningFormat = Literal["auto", "none", "qwen3", "gemma4", "mistral", "inkling"]
 UrlPolicy = Literal["off", "public", "all"]
 DtypeChoice = Literal["auto", "float32", "bfloat16", "float16"]
+KVCacheDtype = Literal["auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 # The last four only confirm a checkpoint's own method.
 QuantizationChoice = Literal["int8", "fp8", "compressed-tensors", "modelopt", "awq", "gptq"]
@@ -206,6 +207,11 @@ class Settings(StrictModel):
         None,
         description="int8 (for CPUs) or fp8 (for GPUs) quantises 16-bit weights as they load; "
         "a quantised checkpoint needs no flag",
+    )
+    kv_cache_dtype: Annotated[KVCacheDtype, with_synonyms({"half": "float16"})] = Field(
+        "auto",
+        description="float16 or bfloat16 (for CPUs), or fp8, fp8_e4m3 or fp8_e5m2 (for GPUs), "
+        "rounds the KV cache so that it holds twice the tokens; auto is the activations' type",
     )
     kv_cache_memory_bytes: Size | None = Field(
         None,

@@ -75,11 +75,8 @@ _GENERATES = VllmFlag("Eyrie only generates text; leave the flag out", ("auto", 
 VLLM_FLAGS = {
     **dict.fromkeys(_SWITCHES_WITHOUT_EFFECT, VllmFlag(is_switch=True)),
     **dict.fromkeys(_VALUES_WITHOUT_EFFECT, VllmFlag()),
-    "kv_cache_dtype": VllmFlag(
-        "the KV cache has the type of --dtype; leave the flag out, and lower --max-model-len if "
-        "the cache is then too small",
-        ("auto",),
-        same_as="dtype",
+    "calculate_kv_scales": _lacking_switch(
+        "an FP8 KV cache takes the checkpoint's scales, or else 1; leave the flag out"
     ),
     "cpu_offload_gb": VllmFlag(
         "weights stay on their GPU; use --quantization fp8, or more GPUs with "

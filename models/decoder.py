@@ -19,6 +19,7 @@ from eyrie.models.layers.delta_net import DeltaNetLayer
 from eyrie.models.layers.embedding import Embedding, LMHead, PerLayerEmbedding
 from eyrie.models.loading.weights import Weights
 from eyrie.models.multimodal import ImageEmbeddings
+from eyrie.models.quantization.kv_scales import KVScales, read_kv_scales
 from eyrie.models.recurrence import StateAccess, StateMetadata, StateSpan
 from eyrie.models.spec import DecoderSpec, Layer
 
@@ -53,6 +54,7 @@ class DecoderSlice:
         self._numbers, self._backend, self._page_size = layers, weights.backend, page_size
         self._kv_layout = kv_layout or KVLayout.single(self._sharding.caches(spec.caches))
         self._max_drafts = max_drafts
+        self._kv_scales = _load_kv_scales(body, spec, layers)
         # The model's last layers, if they store no KV. No token then needs another's results there.
         num_storing = max(n + 1 for n, cache in enumerate(spec.caches) if cache.source is None)
         self._readers = range(num_storing, layers.stop)
@@ -97,7 +99,7 @@ class DecoderSlice:
         """Drops the KV, the states and the CUDA graphs, which hold the old pools' addresses."""
         self._runners: dict[tuple[range, tuple[int, ...]], Runner] = {}
         self._caches = self._kv_layout.allocate(
-            self._numbers, num_pages, self._page_size, self._backend.device_config
+            self._numbers, num_pages, self._page_size, self._backend.device_config, self._kv_scales
         )
         self._states = self._kv_layout.allocate_states(
             self._numbers, num_states, self._max_drafts, self._backend.device_config
@@ -191,6 +193,15 @@ class DecoderSlice:
             if num_done in aux_layer_ids:
                 aux_hidden_states.append(hidden)
         return [hidden, *aux_hidden_states]
+
+
+def _load_kv_scales(body: Weights, spec: DecoderSpec, layers: range) -> dict[int, KVScales]:
+    """A latent takes none, since a checkpoint's are for the keys and values that it expands to."""
+    return {
+        number: read_kv_scales(body.under(f"layers.{number}.self_attn"))
+        for number in layers
+        if body.device_config.has_fp8_kv and not spec.layers[number].mixer.cache.latent_size
+    }
 
 
 def _on_last_tokens(

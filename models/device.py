@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Literal, Self
 
@@ -15,15 +15,24 @@ from eyrie.models.quantization.rounding import Quantization
 
 PADDED_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)  # in tokens
 _MIN_CAPABILITY = (8, 0)  # earlier GPUs lack bfloat16, and the shared memory for the kernels
+_KV_CACHE_DTYPES = {
+    "auto": None,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 
 
 @dataclass(frozen=True)
 class DeviceConfig:
     device: torch.device
-    dtype: torch.dtype  # of activations and KV
+    dtype: torch.dtype  # of activations
     backend: Literal["reference", "cpu", "triton"] = "reference"
     cuda_graphs: bool = False  # for the Triton backend. On a CPU, batches are only padded.
     quantization: Quantization | None = None  # applied to 16-bit matrices as they are loaded
+    kv_cache_dtype: torch.dtype | None = None  # if it is not that of the activations
 
     @classmethod
     def on_cpu(cls, dtype: str = "auto") -> Self:
@@ -42,6 +51,9 @@ class DeviceConfig:
     def for_serving(cls, device: torch.device) -> Self:
         return cls.on_cpu() if device.type == "cpu" else cls.on_gpu()
 
+    def with_kv_cache_dtype(self, name: str) -> Self:
+        return replace(self, kv_cache_dtype=_KV_CACHE_DTYPES[name])
+
     @property
     def is_cuda(self) -> bool:
         return self.device.type == "cuda"
@@ -49,6 +61,27 @@ class DeviceConfig:
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        """Of cached keys, values and latents. Whatever else a page holds has `dtype`."""
+        return self.kv_cache_dtype or self.dtype
+
+    @property
+    def has_fp8_kv(self) -> bool:
+        return self.kv_dtype.itemsize == 1
+
+    @property
+    def num_multiprocessors(self) -> int:
+        """Triton's interpreter, which stands in for a GPU on a CPU, counts as one."""
+        if not self.is_cuda:
+            return 1
+        return int(torch.cuda.get_device_properties(self.device).multi_processor_count)
+
+    def cache_bytes(self, size: int, activation_size: int) -> int:
+        """The memory of `size` cached elements, of which `activation_size` are not KV."""
+        kv_size = size - activation_size
+        return kv_size * self.kv_dtype.itemsize + activation_size * self.dtype.itemsize
 
     def obstacle(self) -> str | None:
         """The reason why this process cannot use the device, or None if it can."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from eyrie.models.device import DeviceConfig
+from eyrie.models.quantization.kv_scales import KVScales
 from eyrie.models.state_cache import StateShape
 
 _OVERHANG = 16  # the C kernels read whole vectors, and the last one may pass the pool's end
@@ -101,6 +102,7 @@ class PagedKV:
     attention_ranges: dict[int, AttentionRange] = field(default_factory=dict)  # by layer
     bidirectional_layers: set[int] = field(default_factory=set)
     pools: dict[int, Tensor] = field(default_factory=dict)  # by layer: [slots, k + v heads, dim]
+    scales: dict[int, KVScales] = field(default_factory=dict)  # by layer; 1 unless pools are FP8
     conv_inputs: dict[int, Tensor] = field(default_factory=dict)  # by layer: [slots + 2, channels]
 
     @property
@@ -119,7 +121,7 @@ class PagedKV:
 
     def share(self, source: int, reader: int) -> None:
         """Let another layer attend to this one's KV, with the same mask."""
-        self.pools[reader] = self.pools[source]
+        self.pools[reader], self.scales[reader] = self.pools[source], self.scales[source]
         self.attention_ranges[reader] = self.attention_ranges[source]
         if source in self.bidirectional_layers:
             self.bidirectional_layers.add(reader)

@@ -8,7 +8,7 @@ can therefore go to any other group. Recurrent layers have a slot for each reque
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,6 +16,7 @@ import torch
 
 from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import AttentionRange, KVCacheSpec, PagedKV, make_pool
+from eyrie.models.quantization.kv_scales import KVScales
 from eyrie.models.state_cache import StatePool, StateShape
 
 # Groups of unequal size, stage cuts and the drafter leave part of each page unused. Beyond these
@@ -68,6 +69,10 @@ class KVLayout:
         """The number of elements in one slot of all the pools of a stage with these layers."""
         return sum(sum(self._widths(sharing)) for sharing in self._by_pool(layers))
 
+    def slot_bytes(self, layers: range, device_config: DeviceConfig) -> int:
+        conv_size = sum(self._widths(sharing)[1] for sharing in self._by_pool(layers))
+        return device_config.cache_bytes(self.slot_size(layers), conv_size)
+
     def state_bytes(self, layers: range, max_drafts: int, dtype: torch.dtype) -> int:
         """The memory of one state slot in a stage with these layers."""
         by_shape = self._by_state_shape(layers).items()
@@ -82,24 +87,29 @@ class KVLayout:
         ]
 
     def allocate(
-        self, layers: range, num_pages: int, page_size: int, device_config: DeviceConfig
+        self,
+        layers: range,
+        num_pages: int,
+        page_size: int,
+        device_config: DeviceConfig,
+        scales: Mapping[int, KVScales] | None = None,
     ) -> list[PagedKV]:
+        """`scales` are by layer, for a cache in FP8."""
         caches: dict[object, PagedKV] = {}
-        num_slots, placement = num_pages * page_size, (device_config.dtype, device_config.device)
+        num_slots, device = num_pages * page_size, device_config.device
         for sharing in self._by_pool(layers):
             kv_width, conv_width = self._widths(sharing)
-            pool = make_pool((num_slots, kv_width), *placement)
-            conv_inputs = make_pool((num_slots + 2, conv_width), *placement)
+            pool = make_pool((num_slots, kv_width), device_config.kv_dtype, device)
+            conv_inputs = make_pool((num_slots + 2, conv_width), device_config.dtype, device)
             conv_inputs[num_slots:].zero_()
             for layer in sharing:
                 cache, group = self.caches[layer], self.group_of_layer[layer]
                 shape = cache.heads, cache.latent_size, cache.conv
                 kv = PagedKV(device_config, *shape, num_pages, page_size, group)
                 kv = caches.setdefault((shape, group), kv)
-                kv.attention_ranges[layer], kv.conv_inputs[layer] = (
-                    cache.attention_range,
-                    conv_inputs,
-                )
+                kv.attention_ranges[layer] = cache.attention_range
+                kv.conv_inputs[layer] = conv_inputs
+                kv.scales[layer] = (scales or {}).get(layer, KVScales())
                 if cache.is_bidirectional:
                     kv.bidirectional_layers.add(layer)
                 own = pool[:, : math.prod(cache.slot_shape)]

@@ -72,7 +72,7 @@ class AssistantPlan:
     clusters: Clusters | None
     quantization: QuantizationConfig | None
     attention_range = AttentionRange()
-    lookahead, min_draft_slots = 1, 0
+    lookahead, min_draft_slots, activation_size_per_token = 1, 0, 0
     reads_every_token = False
     num_speculative_tokens, max_draft_length = 4, 7
 

@@ -63,6 +63,10 @@ class DrafterPlan(Protocol):
         """The number of elements that the drafter caches for each token."""
 
     @property
+    def activation_size_per_token(self) -> int:
+        """Those that are hidden states or convolutions' inputs, and so not in `kv_dtype`."""
+
+    @property
     def attention_range(self) -> AttentionRange:
         """The earlier tokens whose pages the drafter reads."""
 

@@ -75,6 +75,11 @@ class MtpPlan:
         return self.decoder.kv_size_per_token + self.decoder.hidden_size
 
     @property
+    def activation_size_per_token(self) -> int:
+        conv_size = sum(cache.conv.num_channels for cache in self.decoder.caches)
+        return conv_size + self.decoder.hidden_size
+
+    @property
     def attention_range(self) -> AttentionRange:
         return KVLayout.single(self.decoder.caches).group_ranges[0]
 

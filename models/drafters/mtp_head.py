@@ -27,7 +27,7 @@ class MtpHeadPlan:
     target: Target
     spec: MtpHeadSpec
     name = "mtp"
-    lookahead, min_draft_slots = 1, 0
+    lookahead, min_draft_slots, activation_size_per_token = 1, 0, 0
     reads_every_token = True
     num_speculative_tokens, max_draft_length = 3, MAX_ADAPTIVE_DRAFTS
 

@@ -91,6 +91,10 @@ class CheckpointPlan:
         return self.drafter_config.spec.decoder.kv_size_per_token
 
     @property
+    def activation_size_per_token(self) -> int:
+        return 0
+
+    @property
     def attention_range(self) -> AttentionRange:
         return KVLayout.single(self.drafter_config.spec.decoder.caches).group_ranges[0]
 

@@ -61,8 +61,11 @@ class LearningPlan:
 
     @property
     def kv_size_per_token(self) -> int:
-        states = (len(self.spec.aux_layer_ids) + 1) * self.spec.target_size
-        return self.spec.decoder.kv_size_per_token + states
+        return self.spec.decoder.kv_size_per_token + self.activation_size_per_token
+
+    @property
+    def activation_size_per_token(self) -> int:
+        return (len(self.spec.aux_layer_ids) + 1) * self.spec.target_size
 
     @property
     def attention_range(self) -> AttentionRange:

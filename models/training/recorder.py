@@ -26,7 +26,7 @@ class Recorder:
     def __init__(self, aux_layer_ids: Sequence[int], target: DecoderSpec) -> None:
         wanted = [*aux_layer_ids, target.num_layers]
         self.aux_layer_ids = tuple(sorted(set(wanted)))
-        self.kv_size_per_token = len(wanted) * target.hidden_size
+        self.kv_size_per_token = self.activation_size_per_token = len(wanted) * target.hidden_size
         self._order = [self.aux_layer_ids.index(boundary) for boundary in wanted]
         self._chunks: dict[str, list[np.ndarray]] = {}
         self._ends: dict[str, int] = {}

@@ -225,7 +225,7 @@ class Scripted:
     num_speculative_tokens: int = 3
     name = "scripted"
     aux_layer_ids = (2, 4, 5)
-    kv_size_per_token, lookahead, min_draft_slots = 0, 1, 0
+    kv_size_per_token, activation_size_per_token, lookahead, min_draft_slots = 0, 0, 1, 0
     reads_every_token = True
     attention_range = AttentionRange(window=1)
 

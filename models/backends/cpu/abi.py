@@ -55,6 +55,7 @@ class Lora(Structure):
 class Cache(Structure):
     _fields_ = _fields(
         pool=c_void_p,
+        format=c_int64,
         page_stride=c_int64,
         page_size=c_int64,
         num_heads=c_int64,

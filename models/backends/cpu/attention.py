@@ -10,6 +10,7 @@ from torch import Tensor
 from eyrie.models.attention import QKV, AttentionInputs, HeadNorms, Span, list_conv_slots
 from eyrie.models.backends.cpu import abi
 from eyrie.models.backends.cpu.abi import Batch, Cache, address, library, tile_queries
+from eyrie.models.backends.cpu.linear import WEIGHT_DTYPES
 from eyrie.models.kv_cache import PagedKV
 from eyrie.models.rope import CosSin, mrope_positions
 
@@ -37,7 +38,8 @@ def make_batch(spans: Sequence[Span], queries_per_kv: int, num_pages: int, page_
 
 def cache_struct(kv: PagedKV, layer: int, scale: float | None = None) -> Cache:
     pool, (window, block) = kv.pools[layer], kv.attention_ranges[layer]
-    pages = address(pool[0], *pool.shape[1:]), kv.page_size * pool.stride(0), kv.page_size
+    elements = address(pool[0], *pool.shape[1:], dtype=pool.dtype), WEIGHT_DTYPES.index(pool.dtype)
+    pages = *elements, kv.page_size * pool.stride(0), kv.page_size
     scale = scale or kv.heads.head_dim**-0.5
     mask = window or 0, block or 0, layer in kv.bidirectional_layers
     return Cache(*pages, *kv.heads, kv.latent_size, *mask, scale)

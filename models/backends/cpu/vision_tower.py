@@ -14,6 +14,7 @@ from eyrie.models.attention import Span
 from eyrie.models.backends.cpu.abi import Cache, RelativeBias, address, library
 from eyrie.models.backends.cpu.attention import make_batch
 from eyrie.models.backends.cpu.elementwise import gelu, layer_norm
+from eyrie.models.backends.cpu.linear import WEIGHT_DTYPES
 from eyrie.models.backends.interface import Kernel
 from eyrie.models.kv_cache import make_pool
 
@@ -47,7 +48,7 @@ def attend_unmasked(queries: Tensor, keys: Tensor, values: Tensor, scale: float)
     count, num_heads, length, head_dim = queries.shape
     each = -(-length // _PAGE)  # pages for an image
     pool = make_pool((count, each, num_heads, 2, _PAGE, head_dim), torch.float32, keys.device)
-    shape = pool.stride(1), _PAGE, num_heads, num_heads, head_dim
+    shape = WEIGHT_DTYPES.index(pool.dtype), pool.stride(1), _PAGE, num_heads, num_heads, head_dim
     cache = Cache(pool.data_ptr(), *shape, is_bidirectional=True, scale=scale)
     pages = (range(n * each, (n + 1) * each) for n in range(count))
     spans = [Span(0, length, own, bidirectional=[(0, length)]) for own in pages]

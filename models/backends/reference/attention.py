@@ -49,21 +49,36 @@ class ReferenceAttentionMetadata:
         return self.store_and_attend(layer, AttentionInputs(queries, keys, values, scale))
 
     def rope_and_store(self, layer: int, qkv: QKV) -> None:
-        self.kv.pools[layer].index_copy_(0, self._new_slots, apply_rope(qkv)[1])
+        self._store(layer, apply_rope(qkv)[1])
 
     def store_and_attend(self, layer: int, inputs: AttentionInputs) -> Tensor:
         queries, keys, values, _, _ = inputs
         stored = keys if values is None else torch.cat([keys, values], 1)
         if stored.numel():
-            self.kv.pools[layer].index_copy_(0, self._new_slots, stored)
+            self._store(layer, stored)
         attended = queries.new_empty(len(queries), self.kv.heads.num_heads * self.kv.value_dim)
         for group in self._groups_for[self._mask_of(layer)]:
             attended[group.tokens] = self._attend_group(layer, group, inputs)
         return attended
 
+    def _store(self, layer: int, heads: Tensor) -> None:
+        pool, (key_scale, value_scale) = self.kv.pools[layer], self.kv.scales[layer]
+        if pool.dtype != heads.dtype:
+            limit = torch.finfo(pool.dtype).max
+            scaled = _scale(heads, 1 / key_scale, 1 / value_scale)
+            heads = scaled.clamp(-limit, limit).to(pool.dtype)
+        _indexable(pool).index_copy_(0, self._new_slots, _indexable(heads))
+
+    def _load(self, layer: int, slots: Tensor) -> Tensor:
+        pool, dtype = self.kv.pools[layer], self._device_config.dtype
+        if pool.dtype == dtype:
+            return pool.index_select(0, slots)
+        heads = _indexable(pool).index_select(0, slots).view(pool.dtype)
+        return _scale(heads, *self.kv.scales[layer]).to(dtype)
+
     def _attend_group(self, layer: int, group: _Group, inputs: AttentionInputs) -> Tensor:
         (num_spans, _, length, context_len), mask = group.mask.shape, group.mask
-        context = self.kv.pools[layer].index_select(0, group.context)
+        context = self._load(layer, group.context)
         context = context.unflatten(0, (num_spans, context_len)).transpose(1, 2)
         keys, values = (context, context) if self.kv.latent_size else context.chunk(2, 1)
         queries = inputs.queries[group.tokens].unflatten(0, (num_spans, length)).transpose(1, 2)
@@ -104,6 +119,19 @@ class ReferenceAttentionMetadata:
             self._device_config.send(torch.from_numpy(mask).to(self._device_config.dtype)),
             self._device_config.indices(np.stack(query_offsets)),
         )
+
+
+def _indexable(heads: Tensor) -> Tensor:
+    """torch cannot scatter FP8, so it is given the bytes."""
+    return heads.view(torch.uint8) if heads.itemsize == 1 else heads
+
+
+def _scale(heads: Tensor, key_factor: float, value_factor: float) -> Tensor:
+    """`heads` is [tokens, k + v heads, head_dim]. The result is in float32."""
+    if key_factor == value_factor:
+        return heads.float() * key_factor
+    keys, values = heads.float().chunk(2, 1)
+    return torch.cat([keys * key_factor, values * value_factor], 1)
 
 
 def _earliest_keys(span: Span, attention_range: AttentionRange) -> np.ndarray:

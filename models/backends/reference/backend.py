@@ -54,7 +54,10 @@ class ReferenceBackend:
     def describe(self) -> str:
         quantization = self.device_config.quantization
         weights = f"; weights quantised to {quantization}" if quantization else ""
-        return ". ".join(filter(None, [self._describe_kernels() + weights, self._fallback_note]))
+        kv_dtype = self.device_config.kv_cache_dtype
+        cache = f"; KV cache in {str(kv_dtype).removeprefix('torch.')}" if kv_dtype else ""
+        kernels = self._describe_kernels() + weights + cache
+        return ". ".join(filter(None, [kernels, self._fallback_note]))
 
     def obstacle(self) -> str | None:
         return self.device_config.obstacle()

@@ -47,6 +47,7 @@ def faults_of(monkeypatch, capsys):
         ("--kernel-config.enable_flashinfer_autotune=False --moe-backend auto", {}),
         ("--tokenizer_mode mistral --config_format mistral --load-format=mistral", {}),
         ("--tokenizer-mode inkling --block-size 128 --enable-auto-tool-choice", {}),
+        ("--kv-cache-dtype fp8_e5m2", {"kv_cache_dtype": "fp8_e5m2"}),
         ("--model m --kv-cache-dtype auto --generation-config auto --max-model-len auto", {}),
         ("--max-model-len -1 --limit-mm-per-prompt.video 0 --limit_mm_per_prompt.audio=0", {}),
         ("--load-format fastsafetensors --safetensors-load-strategy lazy --linear-backend x", {}),
@@ -112,7 +113,8 @@ def test_vllms_config_file_loads_and_flags_override_it(settings_of, tmp_path):
     ("line", "fault"),
     [
         ("m -tp 0", "tensor_parallel_size: Input should be greater than 0"),
-        ("m --kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not supported: the KV cache has"),
+        ("m --kv-cache-dtype int4", "kv_cache_dtype: Input should be 'auto', 'float16', "),
+        ("m --calculate-kv-scales", "--calculate-kv-scales is not supported: an FP8 KV cache"),
         ("m -dp 8 -ep", "--enable-expert-parallel is not supported across replicas"),
         ("m --load-format dummy", "--load-format dummy is not supported"),
         ("m --tokenizer other", "--tokenizer is not supported: put its files"),
@@ -138,7 +140,7 @@ def test_a_fault_is_named_with_the_way_out(faults_of, line, fault):
 def test_every_fault_is_listed_at_once(faults_of, misspelt):
     expected = misspelt | {
         "--cpu-offload-gb 2": "--cpu-offload-gb 2",
-        "--kv-cache-dtype fp8": "--kv-cache-dtype fp8",
+        "--calculate-kv-scales": "--calculate-kv-scales",
         "--dtype int4": "dtype: Input",
         "--max-num-seqs many": "max_num_seqs",
         "-pp 3 --stage-layers 1,1": "pipeline_parallel_size is 3, but",

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "elementwise.h"
+#include "kv_format.h"
 
 #define TILE (8 * STRIP)    // queries that share one reading of the keys and values
 #define RUNS (128 / LANES)  // vectors of keys in a block
@@ -13,8 +14,8 @@
 typedef struct {
     // [pages, kv heads, 2, ...]: keys as [head_dim, page_size], then values as [page_size,
     // head_dim]. Whole vectors are read, so one more must fit after the pool's end.
-    float *pool;
-    int64_t page_stride, page_size, num_heads, num_kv_heads, head_dim;
+    char *pool;
+    int64_t format, page_stride, page_size, num_heads, num_kv_heads, head_dim;
     int64_t latent_size;    // if not zero, only keys are stored, and they begin with the values
     int64_t window, block;  // an `AttentionRange`; zero means none
     int64_t is_bidirectional;
@@ -58,7 +59,7 @@ typedef struct {
 
 // Up to a vector of consecutive keys, within one page.
 typedef struct {
-    float *keys, *values;
+    char *keys, *values;
     int32_t position, count;
 } KeyRun;
 
@@ -74,9 +75,10 @@ INLINE int64_t value_dim(const Cache *c) { return c->latent_size ? c->latent_siz
 
 static KeyRun run_from(const Cache *c, const int32_t *pages, int64_t head, uint32_t position) {
     uint32_t size = c->page_size, slot = position % size;
-    int64_t dim = c->head_dim;
-    float *keys = c->pool + pages[position / size] * c->page_stride + head * 2 * size * dim;
-    return (KeyRun){keys + slot, keys + (size + slot) * dim, position, min(LANES, size - slot)};
+    int64_t dim = c->head_dim, first = pages[position / size] * c->page_stride;
+    char *keys = element(c->pool, first + head * 2 * size * dim, c->format);
+    return (KeyRun){element(keys, slot, c->format), element(keys, (size + slot) * dim, c->format),
+                    position, min(LANES, size - slot)};
 }
 
 static int32_t earliest_key(const Cache *c, const Span *span, int32_t position) {
@@ -87,14 +89,15 @@ static int32_t earliest_key(const Cache *c, const Span *span, int32_t position) 
 
 // With `prefetches`, it also prefetches the same runs' values.
 INLINE void score(const Cache *c, const KeyRun *runs, int first, const float *queries, int height,
-                  int prefetches, Softmax *softmax) {
+                  int prefetches, int format, Softmax *softmax) {
     vec sums[STRIP][WIDE] = {};
     int64_t dim = c->head_dim, size = c->page_size;
     UNROLL_TWICE for (int64_t d = 0; d < dim; d++) {
         vec keys[WIDE];  // loaded first, so that one query at a time needs a register
         UNROLL for (int w = 0; w < WIDE; w++) {
-            if (prefetches) __builtin_prefetch(runs[first + w].keys + (dim + d) * size, 0, 2);
-            keys[w] = load(runs[first + w].keys + d * size, LANES);
+            char *own = runs[first + w].keys;
+            if (prefetches) __builtin_prefetch(element(own, (dim + d) * size, format), 0, 2);
+            keys[w] = load_elements(own, d * size, format);
         }
         UNROLL for (int q = 0; q < height; q++)
             UNROLL for (int w = 0; w < WIDE; w++) sums[q][w] += queries[d * STRIP + q] * keys[w];
@@ -140,20 +143,20 @@ static void softmax_block(Softmax *s, const KeyRun *runs, int num_runs) {
 // Rescales `width` vectors of each result, from vector `first` on, and adds the weighted values to
 // them. With `prefetches`, it also prefetches the keys of the runs that follow.
 INLINE void accumulate_values(const Cache *c, const KeyRun *runs, int num_runs,
-                              const Softmax *softmax, int height, int prefetches, int64_t first,
-                              int width, vec *results) {
+                              const Softmax *softmax, int height, int prefetches, int format,
+                              int64_t first, int width, vec *results) {
     int64_t dim = value_dim(c), stride = divide_up(dim, LANES);
     vec sums[STRIP][WIDE];
     UNROLL for (int q = 0; q < height; q++)
         UNROLL for (int w = 0; w < width; w++)
             sums[q][w] = results[q * stride + first + w] * softmax[q].rescale;
     for (int r = 0; r < num_runs; r++) {
-        const float *upcoming = runs[num_runs + r].values - c->page_size * c->head_dim;
+        char *upcoming = element(runs[num_runs + r].values, -c->page_size * c->head_dim, format);
         for (int64_t k = 0, at = first * LANES; k < runs[r].count; k++, at += dim) {
             vec values[WIDE];
             UNROLL for (int w = 0; w < width; w++) {
-                if (prefetches) __builtin_prefetch(upcoming + at + w * LANES, 0, 2);
-                values[w] = load(runs[r].values + at + w * LANES, LANES);
+                if (prefetches) __builtin_prefetch(element(upcoming, at + w * LANES, format), 0, 2);
+                values[w] = load_elements(runs[r].values, at + w * LANES, format);
             }
             UNROLL for (int q = 0; q < height; q++)
                 UNROLL for (int w = 0; w < width; w++)
@@ -165,15 +168,16 @@ INLINE void accumulate_values(const Cache *c, const KeyRun *runs, int num_runs,
 }
 
 INLINE void attend_strip(const Cache *c, const KeyRun *runs, int num_runs, const float *queries,
-                         int height, int prefetches, Softmax *softmax, vec *results) {
+                         int height, int prefetches, int format, Softmax *softmax, vec *results) {
     for (int r = 0; r < num_runs; r += WIDE)
-        score(c, runs, r, queries, height, prefetches, softmax);
+        score(c, runs, r, queries, height, prefetches, format, softmax);
     for (int q = 0; q < height; q++) softmax_block(softmax + q, runs, num_runs);
     int64_t at = 0, end = divide_up(value_dim(c), LANES);
     for (; at + WIDE <= end; at += WIDE)
-        accumulate_values(c, runs, num_runs, softmax, height, prefetches, at, WIDE, results);
+        accumulate_values(c, runs, num_runs, softmax, height, prefetches, format, at, WIDE,
+                          results);
     for (; at < end; at++)
-        accumulate_values(c, runs, num_runs, softmax, height, prefetches, at, 1, results);
+        accumulate_values(c, runs, num_runs, softmax, height, prefetches, format, at, 1, results);
 }
 
 // Lists the runs from the one that holds `position` to the end of its block, and returns their
@@ -193,14 +197,49 @@ static int list_runs(const Cache *c, const int32_t *pages, int64_t head, uint32_
 }
 
 // A latent cache has no values, so they are transposed out of the keys, once for a whole tile.
-static void transpose_latents(const Cache *c, KeyRun *runs, int num_runs, float *values) {
-    int64_t dim = c->latent_size;
-    for (KeyRun *run = runs; run < runs + num_runs; values += run++->count * dim) {
-        for (int64_t k = 0; k < run->count; k++)
-            for (int64_t d = 0; d < dim; d++) values[k * dim + d] = run->keys[d * c->page_size + k];
+INLINE void transpose_latents(const Cache *c, KeyRun *runs, int num_runs, int format,
+                              char *values) {
+    int64_t dim = c->latent_size, size = c->page_size, num_bytes = element_bytes(format);
+    for (KeyRun *run = runs; run < runs + num_runs; run++) {
         run->values = values;
+        for (int64_t k = 0; k < run->count; k++)
+            for (int64_t d = 0; d < dim; d++, values += num_bytes)
+                memcpy(values, element(run->keys, d * size + k, format), num_bytes);
     }
 }
+
+// One item's queries, and what they have gathered so far.
+typedef struct {
+    const float *queries;  // [strips, head_dim, STRIP]
+    int count, first_height;
+    Softmax *softmax;
+    vec *results;
+    float *latents;  // room for a block's
+} Strips;
+
+INLINE void attend_block(const Cache *c, KeyRun *runs, int num_runs, const Strips *s, int format) {
+    int64_t dim = c->head_dim, stride = divide_up(value_dim(c), LANES);
+    if (c->latent_size) transpose_latents(c, runs, num_runs, format, (char *)s->latents);
+    int q = s->first_height;
+    // One specialisation for each height.
+    UNROLL for (int height = 1; height <= STRIP; height++)
+        if (height == q)
+            attend_strip(c, runs, num_runs, s->queries, height, 1, format, s->softmax, s->results);
+    for (; q < s->count; q += STRIP)
+        attend_strip(c, runs, num_runs, s->queries + divide_up(q, STRIP) * STRIP * dim, STRIP, 0,
+                     format, s->softmax + q, s->results + q * stride);
+}
+
+#define ATTEND_BLOCK(FORMAT)                                                                   \
+    static void attend_##FORMAT(const Cache *c, KeyRun *runs, int num_runs, const Strips *s) { \
+        attend_block(c, runs, num_runs, s, FORMAT);                                            \
+    }
+ATTEND_BLOCK(BFLOAT16)
+ATTEND_BLOCK(FLOAT16)
+ATTEND_BLOCK(FLOAT32)
+
+static void (*const attend_block_in[])(const Cache *, KeyRun *, int, const Strips *) = {
+    [BFLOAT16] = attend_BFLOAT16, [FLOAT16] = attend_FLOAT16, [FLOAT32] = attend_FLOAT32};
 
 static void attend_item(const void *job, int64_t item) {
     const AttentionJob *a = job;
@@ -220,7 +259,7 @@ static void attend_item(const void *job, int64_t item) {
 
     const int32_t *latest_keys = c->is_bidirectional ? a->batch->latest_keys : NULL;
     Softmax softmax[TILE];
-    float queries[TILE * dim];  // [strips, head_dim, STRIP]
+    float queries[TILE * dim];
     float *outs[TILE], scale = c->scale * M_LOG2E;
     vec results[count * stride];
     memset(results, 0, sizeof results);
@@ -243,17 +282,11 @@ static void attend_item(const void *job, int64_t item) {
 
     KeyRun runs[2 * RUNS];
     float latents[RUNS * LANES * c->latent_size + LANES];
+    Strips strips = {queries, count, first_height, softmax, results, latents};
     int32_t position = softmax[0].earliest, last = softmax[count - 1].latest;
     while (position <= last) {
         int num_runs = list_runs(c, pages, head, position, last, runs);
-        if (c->latent_size) transpose_latents(c, runs, num_runs, latents);
-        int q = first_height;
-        // One specialisation for each height.
-        UNROLL for (int height = 1; height <= STRIP; height++)
-            if (height == q) attend_strip(c, runs, num_runs, queries, height, 1, softmax, results);
-        for (; q < count; q += STRIP)
-            attend_strip(c, runs, num_runs, queries + divide_up(q, STRIP) * STRIP * dim, STRIP, 0,
-                         softmax + q, results + q * stride);
+        attend_block_in[c->format](c, runs, num_runs, &strips);
         position = runs[num_runs - 1].position + runs[num_runs - 1].count;
     }
 

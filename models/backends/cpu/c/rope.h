@@ -41,8 +41,8 @@ static void store_kv(const Cache *c, const Batch *batch, int64_t token, int64_t 
     const Span *span = span_of(batch, token);
     int64_t position = span->start + token - span->first_token;
     KeyRun run = run_from(c, batch->pages + span->first_page, head, position);
-    for (int64_t d = 0; d < c->head_dim; d++) run.keys[d * c->page_size] = key[d];
-    if (!c->latent_size) memcpy(run.values, value, c->head_dim * sizeof *value);
+    store_elements(run.keys, c->page_size, key, c->head_dim, c->format);
+    if (!c->latent_size) store_elements(run.values, 1, value, c->head_dim, c->format);
 }
 
 // Norms and rotates the head that begins at this offset in the batch.
