@@ -1,7 +1,7 @@
 """What an attention layer and a backend exchange about a packed batch of sequences."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from torch import Tensor
@@ -29,6 +29,11 @@ class Span(NamedTuple):
     def end(self) -> int:
         return self.start + self.length
 
+    def shifted(self, count: int) -> Self:
+        """The span this many positions later. A window that lags stays where it is."""
+        lag = self.window_lag and self.window_lag + count
+        return self._replace(start=self.start + count, window_lag=lag)
+
     def slots(self, positions: np.ndarray, page_size: int) -> np.ndarray:
         page, within = np.divmod(positions, page_size)
         first = page.min()  # converting the whole table would take long in a long context
@@ -51,6 +56,8 @@ class CacheAccess(NamedTuple):
 
     kv: PagedKV
     spans: Sequence[Span]
+    # For a chain of drafts. The forward pass gets metadata for each step, with the spans `shifted`.
+    num_steps: int = 1
 
 
 class HeadNorms(NamedTuple):

@@ -19,7 +19,7 @@ Linear = Callable[[Tensor], Tensor]
 Activation = Callable[[Tensor], Tensor]  # of a gated MLP, such as `Backend.silu_and_mul`
 ExpertMatrices = tuple[Matrix, Matrix]  # one expert's gate_up and down
 Access = CacheAccess | StateAccess
-# Takes a list with the backend's metadata for each `Access`, and then the input tensors.
+# Takes a list with the backend's metadata for each step of each `Access`, and then the inputs.
 ForwardPass = Callable[..., Sequence[Tensor]]
 Layers = Callable[[Tensor, ForwardContext], Tensor]
 

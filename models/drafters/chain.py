@@ -162,13 +162,7 @@ class EagleDrafter:
         hidden: Tensor,
         params: SamplingTensors,
     ) -> Tensor:
-        def after(span: Span, count: int) -> Span:
-            lag = span.window_lag + count * self._spec.holds_window
-            return span._replace(start=span.start + count, window_lag=lag)
-
-        accesses = [
-            CacheAccess(self._kv, [after(span, n) for span in spans]) for n in range(num_drafts - 1)
-        ]
+        accesses = [CacheAccess(self._kv, spans, num_drafts - 1)] if num_drafts > 1 else []
         return self._draft(accesses, attended, hidden, *params)[0]
 
     def _draft_forward(

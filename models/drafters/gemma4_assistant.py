@@ -221,8 +221,9 @@ class AssistantDrafter:
         ]
         params = SamplingTensors.of([block.sampling[i] for i in chosen], self._device_config)
         token_ids, states, drafts = block.next_token_ids[last], self._target_norm(states[last]), []
+        accesses = self._accesses(spans)
         for depth in range(max(block.num_proposals)):
-            logits, states = self._draft(self._accesses(spans), token_ids, states)
+            logits, states = self._draft(accesses, token_ids, states)
             token_ids = self._backend.sample_drafts(logits, self._vocabulary, params, depth)
             drafts.append(token_ids)
         # The step's only wait for the GPU.

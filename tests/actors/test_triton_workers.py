@@ -31,13 +31,6 @@ def exact_convolutions():
         yield
 
 
-@pytest.fixture(autouse=True)
-def few_splits_in_the_interpreter(monkeypatch):
-    """It runs one program at a time, and these contexts leave every split but the first empty."""
-    if not TRITON.is_cuda:
-        monkeypatch.setattr("eyrie.models.backends.triton.kernels.paged_attention._MAX_SPLITS", 2)
-
-
 @pytest.mark.parametrize(
     "family", [f if f in IN_CI else pytest.param(f, marks=pytest.mark.gpu) for f in WRITERS]
 )

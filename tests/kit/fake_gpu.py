@@ -87,6 +87,7 @@ class FakeGpu:
             "Stream": lambda *_: stream,
             "current_stream": lambda *_: stream,
             "stream": nullcontext,
+            "get_device_properties": lambda _: Mock(multi_processor_count=132),
             "synchronize": stream.synchronize,
         }
 

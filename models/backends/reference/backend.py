@@ -126,13 +126,15 @@ class ReferenceBackend:
         return self._ropes[spec, heads]
 
     def make_runner(self, forward: ForwardPass, can_capture: bool = True) -> Runner:
-        def describe(access: Access) -> AttentionMetadata | StateMetadata:
+        def describe(access: Access) -> Sequence[AttentionMetadata | StateMetadata]:
             if isinstance(access, StateAccess):
-                return self.state_metadata(*access)
-            return self.attention_metadata(*access)
+                return [self.state_metadata(*access)]
+            kv, spans, num_steps = access
+            later = ([span.shifted(step) for span in spans] for step in range(1, num_steps))
+            return [self.attention_metadata(kv, own) for own in (spans, *later)]
 
         def run(accesses: Sequence[Access], *inputs: Tensor) -> Sequence[Tensor]:
-            return forward(list(map(describe, accesses)), *inputs)
+            return forward([each for access in accesses for each in describe(access)], *inputs)
 
         return run
 

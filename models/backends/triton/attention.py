@@ -1,17 +1,25 @@
 """Packs a batch's attention metadata into one array of integers, which a CUDA graph can be fed."""
 
+import math
 from collections.abc import Sequence
-from itertools import accumulate, chain
-from operator import sub
+from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from eyrie.models.attention import QKV, AttentionInputs, Span, list_conv_slots
-from eyrie.models.backends.triton.kernels.paged_attention import Tile, TileShape, Work, attend
+from eyrie.models.attention import QKV, AttentionInputs, CacheAccess, Span, list_conv_slots
+from eyrie.models.backends.triton.kernels.paged_attention import Work, attend
 from eyrie.models.backends.triton.kernels.rope import rope_and_store, store
+from eyrie.models.backends.triton.tiling import (
+    Entry,
+    Launch,
+    SpanTable,
+    choose_launches,
+    enumerate_runs,
+    plan_launch,
+)
 from eyrie.models.kv_cache import PagedKV
 from eyrie.models.rope import Axis, mrope_positions
 
@@ -19,100 +27,115 @@ Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 class _Sections(NamedTuple, Generic[Array]):
-    positions: Array
-    slots: Array
+    positions: Array  # [steps, tokens, axes]
+    slots: Array  # [steps, tokens]
     conv_slots: Array
     latest_keys: Array  # empty unless a layer is bidirectional
-    tiles: Array
+    merges: Array
+    entries: Sequence[Array]  # for each launch
     pages: Array
 
 
-def pack_metadata(kv: PagedKV, spans: Sequence[Span], size: int) -> np.ndarray:
-    """The `_Sections`. All but the pages are padded to `size` rows."""
-    offsets = list(accumulate((span.length for span in spans), initial=0))
-    live = [_first_live_page(kv, span) for span in spans]
-    stored = [span.pages[first:] for span, first in zip(spans, live, strict=True)]
-    # Where each span's page 0 would be. The pages behind a window are left out.
-    first_pages = list(map(sub, accumulate(map(len, stored), initial=0), live))
-    step = TileShape.choose(kv, size).tile_tokens
-    work = [
-        (offset + at, min(step, span.length - at), span.start + at, first_page, _lag(span, at))
-        for span, offset, first_page in zip(spans, offsets, first_pages, strict=False)
-        for at in range(0, span.length, step)
-    ]
-    array = np.zeros(metadata_length(kv, size, sum(map(len, stored))), np.int32)
-    positions, slots, conv_slots, latest_keys, tiles, pages = _sections(kv, array, size)
-    tiles[: len(work)] = np.reshape(work, (-1, tiles.shape[1]))
-    pages[:] = list(chain.from_iterable(stored))
+class MetadataLayout:
+    """Where the `_Sections` are, for an access's cache and any batch of up to `size` tokens."""
 
-    first_token, _, start, first_page, _ = tiles.repeat(tiles[:, 1], 0).T  # for each token
-    index = start + np.arange(len(start)) - first_token
-    page, within = np.divmod(index, kv.page_size)
-    slots[: len(index)] = pages[first_page + page] * kv.page_size + within
-    slots[len(index) :] = -1
-    conv_slots[:] = kv.padding_slot
-    if kv.conv.kernel_size and spans:
-        conv_slots[: len(index)] = list_conv_slots(kv, spans)
-    if kv.bidirectional_layers and spans:
-        latest_keys[: len(index)] = np.concatenate([span.latest_keys() for span in spans])
-    positions[: len(index)] = index[:, None]
-    for span, offset in zip(spans, offsets, strict=False):
-        if span.grids:
-            positions[offset : offset + span.length] = mrope_positions(
-                span.start, span.end, span.grids
-            )
-    return array
+    def __init__(self, access: CacheAccess, size: int) -> None:
+        kv, num_steps = access.kv, access.num_steps
+        assert num_steps == 1 or not (kv.conv.kernel_size or kv.bidirectional_layers)
+        self._kv, self._launches = kv, choose_launches(kv, size)
+        self._shapes = [
+            (num_steps, size, len(Axis)),
+            (num_steps, size),
+            (size, kv.conv.kernel_size),
+            (size if kv.bidirectional_layers else 0,),
+            (size, 2),
+            *((launch.num_entries, len(Entry._fields)) for launch in self._launches),
+        ]
+        self._offsets = list(accumulate(map(math.prod, self._shapes), initial=0))
 
+    def length(self, num_pages: int) -> int:
+        return self._offsets[-1] + num_pages
 
-def metadata_length(kv: PagedKV, size: int, num_pages: int) -> int:
-    return size * sum(_widths(kv)) + num_pages
+    def pack(self, spans: Sequence[Span]) -> np.ndarray:
+        """The steps of a chain share all but their positions and slots, so it is planned once."""
+        kv, (table, live_pages) = self._kv, _tabulate(self._kv, spans)
+        array = np.zeros(self.length(sum(map(len, live_pages))), np.int32)
+        positions, slots, conv_slots, latest_keys, merges, entries, pages = self._sections(array)
+        slots[:], conv_slots[:] = -1, kv.padding_slot
+        if not spans:
+            return array
+        np.concatenate(live_pages, out=pages)
+        first_part = 0
+        for launch, own in zip(self._launches, entries, strict=True):
+            plan_launch(launch, table, first_part, own, merges)
+            first_part += launch.num_parts
+
+        owner, offset = enumerate_runs(table.length)  # for each token
+        count, steps = len(owner), np.arange(len(slots))[:, None]
+        index = table.start[owner] + offset + steps
+        page, within = np.divmod(index, kv.page_size)
+        slots[:, :count] = pages[table.first_page[owner] + page] * kv.page_size + within
+        positions[:, :count] = index[..., None]
+        for span, first in zip(spans, table.first_token.tolist(), strict=True):
+            if span.grids:
+                own = mrope_positions(span.start, span.end, span.grids)
+                positions[:, first : first + span.length] = own + steps[..., None]
+        if kv.conv.kernel_size:
+            conv_slots[:count] = list_conv_slots(kv, spans)
+        if kv.bidirectional_layers:
+            latest_keys[:count] = np.concatenate([span.latest_keys() for span in spans])
+        return array
+
+    def view(self, packed: Tensor) -> list["TritonAttentionMetadata"]:
+        """The metadata for each step."""
+        sections = self._sections(packed)
+        return [
+            TritonAttentionMetadata(self._kv, sections, self._launches, step)
+            for step in range(len(sections.slots))
+        ]
+
+    def _sections(self, packed: Array) -> _Sections[Array]:
+        bounds = zip(self._offsets, self._offsets[1:], self._shapes, strict=False)
+        positions, slots, conv_slots, latest_keys, merges, *entries = (
+            packed[start:stop].reshape(shape) for start, stop, shape in bounds
+        )
+        pages = packed[self._offsets[-1] :]
+        return _Sections(positions, slots, conv_slots, latest_keys, merges, entries, pages)
 
 
 class TritonAttentionMetadata:
-    """Views of a `pack_metadata` array on the GPU. The host never needs to read its contents."""
+    """Views of a packed array on the GPU. The host never needs to read its contents."""
 
-    def __init__(self, kv: PagedKV, packed: Tensor, size: int) -> None:
-        own = _sections(kv, packed, size)
-        self.positions, self._slots, self.conv_slots = own.positions, own.slots, own.conv_slots
-        self.kv = kv
-        self._work = Work(own.tiles, own.pages, own.latest_keys, TileShape.choose(kv, size))
+    def __init__(
+        self, kv: PagedKV, own: _Sections[Tensor], launches: Sequence[Launch], step: int
+    ) -> None:
+        self.kv, self.conv_slots = kv, own.conv_slots
+        self.positions, self._slots = own.positions[step], own.slots[step]
+        self._work = Work(launches, own.entries, own.merges, own.pages, own.latest_keys, step)
 
     def attend(self, layer: int, qkv: QKV) -> Tensor:
-        queries = rope_and_store(qkv, self.kv.pools[layer], self._slots)
+        queries = rope_and_store(qkv, self.kv, layer, self._slots)
         scale = qkv.scale or self.kv.heads.head_dim**-0.5
         return attend(queries, self.kv, layer, self._work, scale)
 
     def rope_and_store(self, layer: int, qkv: QKV) -> None:
-        rope_and_store(qkv, self.kv.pools[layer], self._slots)
+        rope_and_store(qkv, self.kv, layer, self._slots)
 
     def store_and_attend(self, layer: int, inputs: AttentionInputs) -> Tensor:
         queries, keys, values, scale, relative_bias = inputs
         stored = keys if values is None else torch.cat([keys, values], 1)
-        store(stored, self.kv.pools[layer], self._slots)
+        store(stored, self.kv, layer, self._slots)
         return attend(queries, self.kv, layer, self._work, scale, relative_bias)
 
 
-def _lag(span: Span, offset: int) -> int:
-    """The `window_lag` of the part of the span from this offset on."""
-    return span.window_lag and span.window_lag + offset
-
-
-def _first_live_page(kv: PagedKV, span: Span) -> int:
-    ranges, position = set(kv.attention_ranges.values()), span.start - span.window_lag
-    return min(each.first_attended(position) for each in ranges) // kv.page_size
-
-
-def _widths(kv: PagedKV) -> tuple[int, ...]:
-    return len(Axis), 1, kv.conv.kernel_size, int(bool(kv.bidirectional_layers)), len(Tile._fields)
-
-
-def _sections(kv: PagedKV, packed: Array, size: int) -> _Sections[Array]:
-    slots, conv_slots, latest_keys, tiles, pages = (size * n for n in accumulate(_widths(kv)))
-    return _Sections(
-        packed[:slots].reshape(size, -1),
-        packed[slots:conv_slots],
-        packed[conv_slots:latest_keys].reshape(size, kv.conv.kernel_size),
-        packed[latest_keys:tiles],
-        packed[tiles:pages].reshape(size, -1),
-        packed[pages:],
-    )
+def _tabulate(kv: PagedKV, spans: Sequence[Span]) -> tuple[SpanTable, list[Sequence[int]]]:
+    """The spans, and each one's pages without those behind every layer's window."""
+    ranges, rows, live_pages = set(kv.attention_ranges.values()), [], []
+    num_tokens = num_pages = 0
+    for start, length, pages, _, window_lag, _ in spans:
+        first_key = min([each.first_attended(start - window_lag) for each in ranges])
+        num_passed = first_key // kv.page_size
+        rows.append((num_tokens, length, start, num_pages - num_passed, window_lag, first_key))
+        live_pages.append(pages[num_passed:])
+        num_tokens, num_pages = num_tokens + length, num_pages + len(pages) - num_passed
+    return SpanTable(*np.reshape(rows, (-1, len(SpanTable._fields))).T), live_pages

@@ -13,12 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eyrie.models.attention import CacheAccess
 from eyrie.models.backends.interface import Access, ForwardPass
-from eyrie.models.backends.triton.attention import (
-    TritonAttentionMetadata,
-    metadata_length,
-    pack_metadata,
-)
+from eyrie.models.backends.triton.attention import MetadataLayout, TritonAttentionMetadata
 from eyrie.models.backends.triton.delta_net import TritonStateMetadata, max_packed_length
 from eyrie.models.device import PADDED_SIZES, DeviceConfig
 from eyrie.models.recurrence import StateAccess, count_rows, pack_spans
@@ -37,7 +34,7 @@ class TritonRunner:
     ) -> None:
         self._forward, self._device_config = forward, device_config
         self._sizes = PADDED_SIZES if can_capture and device_config.cuda_graphs else ()
-        self._graphs: dict[tuple[int, int], _CapturedGraph] = {}
+        self._graphs: dict[tuple[int, ...], _CapturedGraph] = {}
         self._capturer = GraphCapturer(device_config.device) if device_config.is_cuda else None
 
     @torch.inference_mode()
@@ -45,19 +42,21 @@ class TritonRunner:
         count = len(inputs[0])
         size = next((size for size in self._sizes if size >= count), None)
         if size is None or not all(map(_fits_a_buffer, accesses)):
-            return self._forward([self._upload(access, count) for access in accesses], *inputs)
-        if (key := (size, len(accesses))) not in self._graphs:
+            metadata = [each for access in accesses for each in self._upload(access, count)]
+            return self._forward(metadata, *inputs)
+        steps = (access.num_steps if isinstance(access, CacheAccess) else 1 for access in accesses)
+        if (key := (size, *steps)) not in self._graphs:
             self._graphs[key] = _CapturedGraph(
                 self._forward, accesses, size, inputs, self._device_config, self._capturer
             )
         return self._graphs[key](accesses, inputs)
 
-    def _upload(self, access: Access, count: int) -> _Metadata:
+    def _upload(self, access: Access, count: int) -> Sequence[_Metadata]:
         size = len(access.spans) if isinstance(access, StateAccess) else count
         packed = self._device_config.send(torch.from_numpy(_pack(access, size)))
         if isinstance(access, StateAccess):
-            return TritonStateMetadata(access.pool, packed, size, count_rows(access.spans))
-        return TritonAttentionMetadata(access.kv, packed, size)
+            return [TritonStateMetadata(access.pool, packed, size, count_rows(access.spans))]
+        return MetadataLayout(access, size).view(packed)
 
 
 def _fits_a_buffer(access: Access) -> bool:
@@ -69,18 +68,21 @@ def _fits_a_buffer(access: Access) -> bool:
 def _pack(access: Access, size: int) -> np.ndarray:
     if isinstance(access, StateAccess):
         return pack_spans(*access, size)
-    return pack_metadata(*access, size)
+    return MetadataLayout(access, size).pack(access.spans)
 
 
-def _make_buffer(access: Access, size: int, device: torch.device) -> tuple[Tensor, _Metadata]:
+def _make_buffer(
+    access: Access, size: int, device: torch.device
+) -> tuple[Tensor, Sequence[_Metadata]]:
     """Room for any batch of `size` tokens in the access's cache, and the metadata that views it."""
     zeros = partial(torch.zeros, dtype=torch.int32, device=device)
     if isinstance(access, StateAccess):
         buffer = zeros(max_packed_length(access.pool, size))
         num_rows = size + min(size * access.pool.max_drafts, _MAX_REPLAYED)
-        return buffer, TritonStateMetadata(access.pool, buffer, size, num_rows)
-    buffer = zeros(metadata_length(access.kv, size, _MAX_PAGES))
-    return buffer, TritonAttentionMetadata(access.kv, buffer, size)
+        return buffer, [TritonStateMetadata(access.pool, buffer, size, num_rows)]
+    layout = MetadataLayout(access, size)
+    buffer = zeros(layout.length(_MAX_PAGES))
+    return buffer, layout.view(buffer)
 
 
 class _CapturedGraph:
@@ -99,18 +101,20 @@ class _CapturedGraph:
         self._buffers = [buffer for buffer, _ in made]
         # All padding, so that capturing stores no KV and no state.
         self._fill([access._replace(spans=()) for access in example_accesses])
-        run = partial(forward, [metadata for _, metadata in made], *self._inputs)
+        run = partial(forward, [each for _, metadata in made for each in metadata], *self._inputs)
         self._replay = capturer.capture(run) if capturer else run
 
     def __call__(self, accesses: Sequence[Access], inputs: Sequence[Tensor]) -> list[Tensor]:
         count = len(inputs[0])
-        self._fill(accesses)
+        if accesses is not self._accesses:  # a drafter may run the same ones for every draft
+            self._fill(accesses)
         for buffer, given in zip(self._inputs, inputs, strict=True):
             buffer[:count] = given
         # The outputs are copied, because the next replay of any graph may overwrite them.
         return [output[:count].clone() for output in self._replay()]
 
     def _fill(self, accesses: Sequence[Access]) -> None:
+        self._accesses = accesses
         for buffer, access in zip(self._buffers, accesses, strict=True):
             packed = torch.from_numpy(_pack(access, self._size))
             buffer[: len(packed)].copy_(self._device_config.pin(packed), non_blocking=True)

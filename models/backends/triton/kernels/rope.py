@@ -5,11 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from eyrie.models.attention import QKV
+from eyrie.models.backends.triton.kernels.kv_format import pool_arguments, store_kv
+from eyrie.models.kv_cache import PagedKV
 
 _HEADS_PER_PROGRAM, _STORE_BLOCK = 8, 1024
 
 
-def rope_and_store(qkv: QKV, pool: Tensor, slots: Tensor) -> Tensor:
+def rope_and_store(qkv: QKV, kv: PagedKV, layer: int, slots: Tensor) -> Tensor:
     """Returns the queries. A token whose slot is negative is padding, and is not stored."""
     count, num_heads, head_dim = qkv.heads.shape
     queries = qkv.heads.new_empty(count, qkv.num_query_heads, head_dim)
@@ -22,9 +24,9 @@ def rope_and_store(qkv: QKV, pool: Tensor, slots: Tensor) -> Tensor:
         value_scale,
         slots,
         queries,
-        pool,
         eps,
-        SLOT=pool.stride(0),
+        *(1 / scale for scale in kv.scales[layer]),
+        **pool_arguments(kv.pools[layer]),
         QUERY_HEADS=qkv.num_query_heads,
         KV_HEADS=qkv.head_shape.num_kv_heads,
         DIM=head_dim,
@@ -34,20 +36,37 @@ def rope_and_store(qkv: QKV, pool: Tensor, slots: Tensor) -> Tensor:
     return queries
 
 
-def store(heads: Tensor, pool: Tensor, slots: Tensor) -> None:
+def store(heads: Tensor, kv: PagedKV, layer: int, slots: Tensor) -> None:
     """`heads` is [tokens, k + v heads, head_dim]. Padding is not stored."""
     size = heads.shape[1:].numel()
     _store[len(heads), triton.cdiv(size, _STORE_BLOCK)](
-        heads.contiguous(), slots, pool, SLOT=pool.stride(0), SIZE=size, BLOCK=_STORE_BLOCK
+        heads.contiguous(),
+        slots,
+        *(1 / scale for scale in kv.scales[layer]),
+        **pool_arguments(kv.pools[layer]),
+        SIZE=size,
+        BLOCK=_STORE_BLOCK,
     )
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
-def _store(heads, slots, pool, SLOT: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _store(
+    heads,
+    slots,
+    key_factor,
+    value_factor,
+    pool,
+    SLOT: tl.constexpr,
+    FP8: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     slot = tl.load(slots + token).to(tl.int64)
     is_kept = (column < SIZE) & (slot >= 0)
-    tl.store(pool + slot * SLOT + column, tl.load(heads + token * SIZE + column, is_kept), is_kept)
+    elements = tl.load(heads + token * SIZE + column, is_kept, 0.0).to(tl.float32)
+    factor = tl.where(column < SIZE // 2, key_factor, value_factor)  # a latent's are equal
+    store_kv(pool + slot * SLOT + column, elements, factor, is_kept, FP8)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
@@ -60,9 +79,12 @@ def _rope_and_store(
     value_scale,
     slots,
     queries,
-    pool,
     eps,
+    key_factor,
+    value_factor,
+    pool,
     SLOT: tl.constexpr,
+    FP8: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -104,8 +126,9 @@ def _rope_and_store(
     slot = tl.load(slots + token).to(tl.int64)
     in_pool = pool + slot * SLOT + (head - QUERY_HEADS) * DIM + column
     is_kept = inside & (head >= QUERY_HEADS) & (slot >= 0)
-    tl.store(in_pool, front, is_kept)
-    tl.store(in_pool + HALF, back, is_kept)
+    factor = tl.where(head < QUERY_HEADS + KV_HEADS, key_factor, value_factor)
+    store_kv(in_pool, front, factor, is_kept, FP8)
+    store_kv(in_pool + HALF, back, factor, is_kept, FP8)
 
 
 @triton.jit
