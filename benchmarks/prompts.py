@@ -3,6 +3,7 @@
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PHOTOS = sorted((Path(__file__).parent / "photos").glob("*.jpg"))
 QUESTIONS = [
     "Describe this image in detail.",

@@ -29,13 +29,12 @@ from threading import Event
 import torch
 import traffic
 from client import Server
-from prompts import CHATS, MODEL
+from prompts import CHATS, MODEL, TEXT_MODEL
 from safetensors.torch import load_file, save_file
 from servers import PLAIN, run_eyrie, take_turns
 
 from eyrie.models.drafters.plan import BUNDLED
 
-TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGE = """The harbour at Varrow was built in 1874, after three winters in which the herring \
 boats had to be dragged up the shingle by hand. Its northern wall is made of granite from a quarry \
 two miles inland, and the blocks still carry the marks of the masons who cut them. For fifty years \

@@ -139,6 +139,10 @@ def test_the_first_eagle(model_of, tmp_path, family, model_type, takes_images, i
     assert ("draft_images" in received(history, DRAFTER, DraftInput)) == takes_images
 
 
+def test_an_fp8_kv_cache(model_of, drafter):
+    serve(model_of("llama"), drafter, device_config=DEVICE_CONFIG.with_kv_cache_dtype("fp8"))
+
+
 def test_gemma4s_assistant(model_of, tmp_path):
     model = model_of("gemma4_text")
     gpu, history = serve(model, write_assistant(tmp_path, model))

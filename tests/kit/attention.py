@@ -7,6 +7,7 @@ from eyrie.models.backends.select import select_backend
 from eyrie.models.kv_cache import AttentionRange, HeadShape, KVCacheSpec
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.attention import AttentionSpec
+from eyrie.models.quantization.kv_scales import KVScales
 from eyrie.models.rope import RopeSpec
 
 
@@ -16,10 +17,23 @@ def attention_spec(heads, attention_range=AttentionRange(), **options):  # noqa:
     return AttentionSpec(HeadShape(*heads), rope, attention_range, **options)
 
 
+def fp8_scales(device_config, cache):
+    """For layer 0. They are unequal, so that a kernel cannot confuse them."""
+    return {0: KVScales(0.03, 0.07)} if device_config.has_fp8_kv and not cache.latent_size else {}
+
+
+def allocate(device_config, caches, num_pages, page_size, scales=None):
+    """The one `PagedKV` of layers that have the same shape."""
+    scales = fp8_scales(device_config, caches[0]) if scales is None else scales
+    sizes = range(len(caches)), num_pages, page_size
+    (kv,) = KVLayout.single(caches).allocate(*sizes, device_config, scales)
+    return kv
+
+
 def make_attention(device_config, spec, num_pages, page_size, norm_scales=None):
     """Returns a function of spans and their projected heads, and the pool, which is full of NaN."""
     backend = select_backend(device_config)
-    (kv,) = KVLayout.single([spec.cache]).allocate(range(1), num_pages, page_size, device_config)
+    kv = allocate(device_config, [spec.cache], num_pages, page_size)
     rope = backend.get_rope(spec.rope, spec.heads)
     norms = norm_scales and HeadNorms(*map(device_config.put, norm_scales), 0.1)
 
@@ -36,8 +50,7 @@ def make_attention(device_config, spec, num_pages, page_size, norm_scales=None):
 def attend_to_shared_kv(device_config, heads, spans):
     """Layer 0 stores normed keys and values without attending. Layer 1 has only queries."""
     backend, spec = select_backend(device_config), attention_spec(heads)
-    layout = KVLayout.single([spec.cache, spec.cache._replace(source=0)])
-    (kv,) = layout.allocate(range(2), 160, 4, device_config)
+    kv = allocate(device_config, [spec.cache, spec.cache._replace(source=0)], 160, 4)
     kv.pools[0].zero_()
     generator, count = torch.Generator().manual_seed(0), sum(span.length for span in spans)
 
@@ -69,7 +82,7 @@ def attend_without_rope(device_config, cache, extent, batches, stored_as=torch.f
     backend, heads = select_backend(device_config), cache.heads
     wider = KVCacheSpec(HeadShape(1, 1, cache.size_per_token))
     layout = KVLayout((cache, wider), (0, 1), (cache.attention_range, AttentionRange()))
-    kv, _ = layout.allocate(range(2), 200, 5, device_config)
+    kv, _ = layout.allocate(range(2), 200, 5, device_config, fp8_scales(device_config, cache))
     kv.pools[0].as_strided((1000 * kv.pools[0].stride(0),), (1,)).fill_(torch.nan)
     sequence = [part.to(stored_as) for part in random_sequence(heads, extent)]
 

@@ -132,10 +132,11 @@ def _tabulate(kv: PagedKV, spans: Sequence[Span]) -> tuple[SpanTable, list[Seque
     """The spans, and each one's pages without those behind every layer's window."""
     ranges, rows, live_pages = set(kv.attention_ranges.values()), [], []
     num_tokens = num_pages = 0
-    for start, length, pages, _, window_lag, _ in spans:
-        first_key = min([each.first_attended(start - window_lag) for each in ranges])
+    for span in spans:
+        first_key = min(each.first_attended(span.start - span.window_lag) for each in ranges)
         num_passed = first_key // kv.page_size
-        rows.append((num_tokens, length, start, num_pages - num_passed, window_lag, first_key))
-        live_pages.append(pages[num_passed:])
-        num_tokens, num_pages = num_tokens + length, num_pages + len(pages) - num_passed
+        first_page = num_pages - num_passed
+        rows.append((num_tokens, span.length, span.start, first_page, span.window_lag, first_key))
+        live_pages.append(span.pages[num_passed:])
+        num_tokens, num_pages = num_tokens + span.length, first_page + len(span.pages)
     return SpanTable(*np.reshape(rows, (-1, len(SpanTable._fields))).T), live_pages

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 
 from eyrie.models import sampling
-from eyrie.models.attention import CacheAccess, ForwardContext, Span
+from eyrie.models.attention import AttentionInputs, CacheAccess, ForwardContext, Span
 from eyrie.models.backends.cpu import abi, build, elementwise, vision_tower
 from eyrie.models.backends.cpu.linear import WEIGHT_DTYPES, PackedLinear
 from eyrie.models.backends.select import select_backend
 from eyrie.models.device import DeviceConfig
-from eyrie.models.kv_cache import AttentionRange, HeadShape
+from eyrie.models.kv_cache import AttentionRange, HeadShape, KVCacheSpec
 from eyrie.models.kv_layout import KVLayout
 from eyrie.models.layers.decoder_layer import DecoderLayer
 from eyrie.models.layers.mlp import DenseMlpSpec
@@ -28,6 +28,7 @@ from tests.kit import delta_net
 from tests.kit.attention import (
     BIDIRECTIONAL,
     WITHOUT_ROPE,
+    allocate,
     attend_to_shared_kv,
     attend_without_rope,
     attention_spec,
@@ -236,6 +237,28 @@ def test_latent_attention_and_relative_biases_however_a_sequence_is_cut(case):
     for size in 1, 7:
         chunks = [[Span(start, size, own)] for start in range(0, 140, size)]
         assert torch.equal(attend_without_rope(CPU, *WITHOUT_ROPE[case], chunks), attended[:140])
+
+
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("case", WITHOUT_ROPE)
+def test_a_16_bit_cache_rounds_as_torch_does_and_changes_nothing_else(case, kv_dtype):
+    own, narrow = pages(30, 0), CPU.with_kv_cache_dtype(kv_dtype)
+    batches = [[Span(0, 140, own), Span(0, 9, pages(4, 30))], [Span(140, 1, own)]]
+    arguments = *WITHOUT_ROPE[case], batches
+    expected = attend_without_rope(PLAIN.with_kv_cache_dtype(kv_dtype), *arguments)
+    assert_same(attend_without_rope(narrow, *arguments), expected)
+    rounded = (attend_without_rope(each, *arguments, narrow.kv_dtype) for each in (narrow, CPU))
+    assert torch.equal(*rounded)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_16_bit_cache_saturates_and_rounds_ties_to_even(dtype):
+    device_config, finfo = replace(CPU, kv_cache_dtype=dtype), torch.finfo(dtype)
+    values = torch.tensor([[[1e6, -1e6, 1 + finfo.eps / 2, 1 + 3 * finfo.eps / 2, 1e-7]]])
+    kv = allocate(device_config, [KVCacheSpec(HeadShape(1, 1, 5))], 1, PAGE_SIZE)
+    metadata = select_backend(device_config).attention_metadata(kv, [Span(0, 1, [0])])
+    attended = metadata.store_and_attend(0, AttentionInputs(values, values, values, 1.0))
+    assert torch.equal(attended, values[0].clamp(finfo.min, finfo.max).to(dtype).float())
 
 
 @pytest.mark.parametrize("case", BIDIRECTIONAL)

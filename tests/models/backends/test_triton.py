@@ -44,7 +44,7 @@ def pages(count, first):
     return random.Random(first).sample(range(first, first + count), count)
 
 
-DECODING = [Span(201, 1, pages(51, 0))]  # its context is split between programs
+DECODING = [Span(301, 1, pages(76, 0))]  # its context is split between programs
 MIXED = [
     Span(0, 1, [60]),
     Span(70, 4, pages(20, 61), window_lag=2),
