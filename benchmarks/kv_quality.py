@@ -2,14 +2,15 @@
 
     python benchmarks/kv_quality.py
 
-SmolVLM-256M describes the twelve photos, and SmolLM2-135M reads 4,096 tokens of this project's
-manual. Every type is fed the same tokens. FP8 runs in plain torch, with scales of 1. Nothing is
-timed.
+SmolVLM-256M describes the twelve photos, and SmolLM2-135M reads 4,096 tokens of Python's
+language reference. Every type is fed the same tokens. FP8 runs in plain torch, with scales of 1.
+Nothing is timed.
 """
 
 import sys
 from itertools import cycle
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from prompts import MAX_TOKENS, PHOTOS, QUESTIONS, TEXT_MODEL
@@ -21,9 +22,8 @@ from eyrie.models.attention import Span
 from eyrie.models.backends.select import select_backend
 from eyrie.models.decoder import DecoderSlice
 
-ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT))
-from tests.kit.quality import complete, completion_logprobs, divergence  # noqa: E402
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.kit.quality import complete, completion_logprobs, divergence
 
 SETTINGS = [
     {"kv_cache_dtype": "float16"},
@@ -39,7 +39,7 @@ def text_logprobs(**settings: str) -> torch.Tensor:
     plan = PipelinePlan.build(Settings(model=TEXT_MODEL, drafter="none", **settings))
     target, pages = plan.target, range(CONTEXT // PAGE_SIZE)
     tokenizer = Tokenizer.from_file(str(target.checkpoint.folder / "tokenizer.json"))
-    token_ids = torch.tensor(tokenizer.encode((ROOT / "docs/architecture.md").read_text()).ids)
+    token_ids = torch.tensor(tokenizer.encode(" ".join(topics["specialnames"].split())).ids)
     weights = target.weights(select_backend(plan.device_config))
     decoder = DecoderSlice(weights, target.spec, plan.stages[0], len(pages), PAGE_SIZE)
     for start in range(0, CONTEXT, CHUNK):

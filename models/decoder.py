@@ -50,11 +50,11 @@ class DecoderSlice:
             self.per_layer_embedding = PerLayerEmbedding(weights, spec, spec.per_layer_inputs)
         self.head = LMHead(weights, spec) if layers.stop == spec.num_layers else None
         body = weights.under(spec.names.body)
+        self._kv_scales = _load_kv_scales(body, spec, layers)
         self._layers = [load_layer(body, spec, number) for number in layers]
         self._numbers, self._backend, self._page_size = layers, weights.backend, page_size
         self._kv_layout = kv_layout or KVLayout.single(self._sharding.caches(spec.caches))
         self._max_drafts = max_drafts
-        self._kv_scales = _load_kv_scales(body, spec, layers)
         # The model's last layers, if they store no KV. No token then needs another's results there.
         num_storing = max(n + 1 for n, cache in enumerate(spec.caches) if cache.source is None)
         self._readers = range(num_storing, layers.stop)
@@ -199,8 +199,9 @@ def _load_kv_scales(body: Weights, spec: DecoderSpec, layers: range) -> dict[int
     """A latent takes none, since a checkpoint's are for the keys and values that it expands to."""
     return {
         number: read_kv_scales(body.under(f"layers.{number}.self_attn"))
-        for number in layers
-        if body.device_config.has_fp8_kv and not spec.layers[number].mixer.cache.latent_size
+        for number, cache in enumerate(spec.caches)
+        if body.device_config.has_fp8_kv and number in layers
+        if cache.is_paged and not cache.latent_size
     }
 
 

@@ -34,7 +34,10 @@ class Kernel(nn.Module):
 
 class Runner(Protocol):
     def __call__(self, accesses: Sequence[Access], *inputs: Tensor) -> Sequence[Tensor]:
-        """Run a `ForwardPass`. Each input and output has one row for each token."""
+        """Run a `ForwardPass`. Each input and output has one row for each token.
+
+        Given the same `accesses` object again, it may reuse its plan, so never change one in place.
+        """
 
 
 class Experts(Protocol):

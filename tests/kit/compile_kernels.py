@@ -33,6 +33,7 @@ from tests.kit.triton_device import TRITON
 BFLOAT16 = replace(TRITON, dtype=torch.bfloat16)
 FP8 = BFLOAT16.with_kv_cache_dtype("fp8")
 QWEN3_8B = KVCacheSpec(HeadShape(32, 8, 128))
+LARGE_3 = KVCacheSpec(HeadShape(128, 1, 576), latent_size=512)
 HIDDEN = torch.zeros(2, 4096, dtype=torch.bfloat16)
 DRAWS = [SamplingMetadata(range(2), 1, 0.5, 0, 0)]
 
@@ -40,7 +41,10 @@ DRAWS = [SamplingMetadata(range(2), 1, 0.5, 0, 0)]
 def launch_usual():
     """Every kernel at least once. Attention is for Qwen3-8B, with each size of tile."""
     attend(BFLOAT16, QWEN3_8B)
-    attend(FP8, QWEN3_8B, num_tokens=1, has_rope=False)
+    attend(FP8, QWEN3_8B, num_tokens=1)
+    two_way = QWEN3_8B._replace(attention_range=AttentionRange(window=512), is_bidirectional=True)
+    attend(BFLOAT16, two_way, num_tokens=1, has_rope=False, extent=512)
+    attend(BFLOAT16, LARGE_3, has_rope=False)
     delta_net.run_batches(BFLOAT16, delta_net.PUBLISHED, batches=delta_net.BATCHES[:1])
     elementwise.add_and_norm(HIDDEN, HIDDEN, HIDDEN[0], 0.1)
     elementwise.silu_and_mul(HIDDEN)
@@ -56,7 +60,6 @@ def launch_usual():
 def launch_rare():
     """The other variants: each kind of cache and of matrix, at published models' sizes."""
     window, float16 = AttentionRange(window=1024), replace(TRITON, dtype=torch.float16)
-    large_3 = KVCacheSpec(HeadShape(128, 1, 576), latent_size=512)
     qwen3_5, gemma4 = KVCacheSpec(HeadShape(24, 4, 256)), HeadShape(32, 4, 512)
     attend(FP8, QWEN3_8B)
     attend(float16.with_kv_cache_dtype("fp8_e5m2"), QWEN3_8B._replace(attention_range=window))
@@ -64,11 +67,12 @@ def launch_rare():
     attend(BFLOAT16, KVCacheSpec(HeadShape(64, 4, 128), window, is_bidirectional=True))
     attend(BFLOAT16, KVCacheSpec(HeadShape(64, 8, 128)), has_rope=False, extent=1024)  # Inkling
     attend(TRITON, KVCacheSpec(HeadShape(9, 3, 64)))  # SmolVLM in float32
+    attend(TRITON, QWEN3_8B)
     for device_config in BFLOAT16, FP8:
         attend(device_config, qwen3_5)
         attend_to_shared_kv(device_config, gemma4, [Span(0, 1, [0])])
-    for device_config in BFLOAT16, FP8, TRITON:
-        attend(device_config, large_3, has_rope=False)
+    for device_config in FP8, TRITON:
+        attend(device_config, LARGE_3, has_rope=False)
     elementwise.rms_norm(HIDDEN, HIDDEN[0], 0.1)
     elementwise.norm_and_add(HIDDEN, HIDDEN, HIDDEN[0], 0.1, HIDDEN[0, :1])
     elementwise.gelu_and_mul(HIDDEN)
@@ -141,8 +145,9 @@ def compile_launches(capabilities, workloads):
         for capability in capabilities:
             triton.runtime.driver.set_active(AbsentGpu(capability))
             compiled = run(kernel, *arguments, **options | {"warmup": True})
+            ttgir = compiled.asm["ttgir"]
             # A pipelined load of a matrix has a ring of buffers: [buffers, rows, columns].
-            rings = re.findall(r"local_alloc.*memdesc<(\d+)x\d+x\d+x", compiled.asm["ttgir"])
+            rings = re.findall(r"local_alloc.*memdesc<(\d+)x\d+x\d+x", ttgir)
             results[compiled.hash] = {
                 "kernel": name_of(kernel),
                 "capability": capability,
@@ -152,6 +157,7 @@ def compile_launches(capabilities, workloads):
                 "shared_bytes": compiled.metadata.shared,
                 "tensor_memory_columns": compiled.metadata.tmem_size or 0,
                 "num_buffers": max(map(int, rings), default=0),
+                "warp_layouts": re.findall(r"nvidia_mma<.*warpsPerCTA = (\[.*?\])", ttgir),
                 "has_wgmma": "wgmma" in compiled.asm["ptx"],
             }
 

@@ -87,8 +87,21 @@ class MetadataLayout:
         return array
 
     def view(self, packed: Tensor) -> list["TritonAttentionMetadata"]:
-        """The metadata for each step."""
-        sections = self._sections(packed)
+        """The metadata for each step, for whatever batch `packed` holds when the kernels run."""
+        return self._steps(self._sections(packed))
+
+    def upload(self, spans: Sequence[Span]) -> list["TritonAttentionMetadata"]:
+        """For one batch, with no programs for padding. Each kernel keeps one, for the warm-up."""
+        array = self.pack(spans)
+        host = self._sections(array)
+        sections = self._sections(self._kv.device_config.send(torch.from_numpy(array)))
+        counts = (np.count_nonzero(Entry(*own.T).num_tokens) for own in host.entries)
+        entries = [own[: max(1, n)] for own, n in zip(sections.entries, counts, strict=True)]
+        last_split = np.flatnonzero(host.merges[:, 1] > 1).max(initial=0)
+        merges = sections.merges[: last_split + 1]
+        return self._steps(sections._replace(entries=entries, merges=merges))
+
+    def _steps(self, sections: _Sections[Tensor]) -> list["TritonAttentionMetadata"]:
         return [
             TritonAttentionMetadata(self._kv, sections, self._launches, step)
             for step in range(len(sections.slots))

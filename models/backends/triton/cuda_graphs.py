@@ -8,6 +8,7 @@ import gc
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -52,11 +53,11 @@ class TritonRunner:
         return self._graphs[key](accesses, inputs)
 
     def _upload(self, access: Access, count: int) -> Sequence[_Metadata]:
-        size = len(access.spans) if isinstance(access, StateAccess) else count
-        packed = self._device_config.send(torch.from_numpy(_pack(access, size)))
-        if isinstance(access, StateAccess):
-            return [TritonStateMetadata(access.pool, packed, size, count_rows(access.spans))]
-        return MetadataLayout(access, size).view(packed)
+        if isinstance(access, CacheAccess):
+            return MetadataLayout(access, count).upload(access.spans)
+        size = len(access.spans)
+        packed = self._device_config.send(torch.from_numpy(pack_spans(*access, size)))
+        return [TritonStateMetadata(access.pool, packed, size, count_rows(access.spans))]
 
 
 def _fits_a_buffer(access: Access) -> bool:
@@ -65,24 +66,24 @@ def _fits_a_buffer(access: Access) -> bool:
     return sum(len(span.pages) for span in access.spans) <= _MAX_PAGES
 
 
-def _pack(access: Access, size: int) -> np.ndarray:
-    if isinstance(access, StateAccess):
-        return pack_spans(*access, size)
-    return MetadataLayout(access, size).pack(access.spans)
+class _Buffer(NamedTuple):
+    """Room for any batch of one size in an access's cache."""
+
+    array: Tensor
+    metadata: Sequence[_Metadata]  # views of the array
+    pack: Callable[[Any], np.ndarray]  # takes the access's spans
 
 
-def _make_buffer(
-    access: Access, size: int, device: torch.device
-) -> tuple[Tensor, Sequence[_Metadata]]:
-    """Room for any batch of `size` tokens in the access's cache, and the metadata that views it."""
+def _make_buffer(access: Access, size: int, device: torch.device) -> _Buffer:
     zeros = partial(torch.zeros, dtype=torch.int32, device=device)
-    if isinstance(access, StateAccess):
-        buffer = zeros(max_packed_length(access.pool, size))
-        num_rows = size + min(size * access.pool.max_drafts, _MAX_REPLAYED)
-        return buffer, [TritonStateMetadata(access.pool, buffer, size, num_rows)]
-    layout = MetadataLayout(access, size)
-    buffer = zeros(layout.length(_MAX_PAGES))
-    return buffer, layout.view(buffer)
+    if isinstance(access, CacheAccess):
+        layout = MetadataLayout(access, size)
+        array = zeros(layout.length(_MAX_PAGES))
+        return _Buffer(array, layout.view(array), layout.pack)
+    pool, array = access.pool, zeros(max_packed_length(access.pool, size))
+    num_rows = size + min(size * pool.max_drafts, _MAX_REPLAYED)
+    metadata = TritonStateMetadata(pool, array, size, num_rows)
+    return _Buffer(array, [metadata], lambda spans: pack_spans(pool, spans, size))
 
 
 class _CapturedGraph:
@@ -95,13 +96,15 @@ class _CapturedGraph:
         device_config: DeviceConfig,
         capturer: "GraphCapturer | None",
     ) -> None:
-        self._size, self._device_config = size, device_config
+        self._device_config = device_config
         self._inputs = [each.new_zeros(size, *each.shape[1:]) for each in example_inputs]
-        made = [_make_buffer(access, size, device_config.device) for access in example_accesses]
-        self._buffers = [buffer for buffer, _ in made]
+        self._buffers = [
+            _make_buffer(each, size, device_config.device) for each in example_accesses
+        ]
         # All padding, so that capturing stores no KV and no state.
         self._fill([access._replace(spans=()) for access in example_accesses])
-        run = partial(forward, [each for _, metadata in made for each in metadata], *self._inputs)
+        metadata = [each for buffer in self._buffers for each in buffer.metadata]
+        run = partial(forward, metadata, *self._inputs)
         self._replay = capturer.capture(run) if capturer else run
 
     def __call__(self, accesses: Sequence[Access], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -116,8 +119,8 @@ class _CapturedGraph:
     def _fill(self, accesses: Sequence[Access]) -> None:
         self._accesses = accesses
         for buffer, access in zip(self._buffers, accesses, strict=True):
-            packed = torch.from_numpy(_pack(access, self._size))
-            buffer[: len(packed)].copy_(self._device_config.pin(packed), non_blocking=True)
+            packed = torch.from_numpy(buffer.pack(access.spans))
+            buffer.array[: len(packed)].copy_(self._device_config.pin(packed), non_blocking=True)
 
 
 class GraphCapturer:

@@ -27,8 +27,9 @@ class Tiling(NamedTuple):
     min_split_keys: int
 
 
-# The page ids and then the KV are loaded in turn, so two blocks in flight take five stages.
-DECODE = Tiling(rows=16, keys=64, num_warps=4, num_stages=5, programs_per_sm=4, min_split_keys=128)
+# The page ids and then the KV are loaded in turn, so two blocks in flight take five stages. A
+# multiprocessor then holds 3 programs on an H100, 2 on an A100 and 1 on an L4: 6 is whole waves.
+DECODE = Tiling(rows=16, keys=64, num_warps=4, num_stages=5, programs_per_sm=6, min_split_keys=128)
 PREFILL = Tiling(128, keys=64, num_warps=8, num_stages=3, programs_per_sm=2, min_split_keys=512)
 
 _USUAL_HEAD_BYTES = 256  # wider heads get smaller tiles, to fit in shared memory

@@ -12,7 +12,6 @@ from eyrie.models.attention import QKV, AttentionInputs, CacheAccess, Span
 from eyrie.models.backends.select import select_backend
 from eyrie.models.backends.triton import tiling
 from eyrie.models.backends.triton.attention import MetadataLayout
-from eyrie.models.backends.triton.kernels import paged_attention
 from eyrie.models.device import DeviceConfig
 from eyrie.models.kv_cache import AttentionRange, HeadShape, KVCacheSpec
 from tests.kit.attention import (
@@ -23,7 +22,13 @@ from tests.kit.attention import (
     attention_spec,
 )
 from tests.kit.marks import slow
-from tests.kit.triton_device import GRAPHED, PLAIN, TRITON, assert_within_rounding
+from tests.kit.triton_device import (
+    GRAPHED,
+    PLAIN,
+    TRITON,
+    assert_within_rounding,
+    split_short_contexts,
+)
 from tests.models.backends.test_triton import assert_attends_as_its_twin, noise, pages
 
 QWEN3_8B = HeadShape(32, 8, 128)
@@ -50,7 +55,7 @@ def after(context, length):
 
 def test_a_long_context_is_split_whatever_is_beside_it():
     ((_, short), (_, long)), _ = plan([after(32_000, 4), *[after(100, 4)] * 8], 48)
-    assert short.num_splits.tolist() == [64] * 64 + [1] * 8
+    assert short.num_splits.tolist() == [96] * 96 + [1] * 8
     assert len(long.split) == 0
 
 
@@ -95,11 +100,7 @@ def test_any_batch_fits_its_tables_and_no_two_results_share_a_part(shapes, heads
 
 @pytest.fixture
 def small_splits(monkeypatch):
-    """So that short contexts have several splits, and their merging takes several turns."""
-    small = {"keys": 16, "min_split_keys": 16, "programs_per_sm": 6}
-    monkeypatch.setattr(tiling, "DECODE", tiling.DECODE._replace(**small))
-    monkeypatch.setattr(tiling, "PREFILL", tiling.PREFILL._replace(rows=64, **small))
-    monkeypatch.setattr(paged_attention, "_MERGED_SPLITS", 2)
+    split_short_contexts(monkeypatch)
 
 
 @pytest.mark.usefixtures("small_splits")
@@ -115,13 +116,35 @@ def test_split_contexts_and_unmasked_blocks_in_both_launches(attention_range):
     assert_attends_as_its_twin(GRAPHED, spans, (3, 1, 12), attention_range, False)
 
 
-@pytest.mark.parametrize("window_lag", [0, 1])
-def test_a_chain_that_is_planned_once_takes_the_same_steps(window_lag):
-    spec = attention_spec((2, 1, 8), AttentionRange(window=3))
-    spans = [Span(7, 1, [3, 0, 2], [(1, 2, 2)], window_lag), Span(1, 1, [1], (), window_lag)]
+@pytest.mark.usefixtures("small_splits")
+def test_a_graph_takes_a_split_batch_and_then_a_whole_one():
+    """The splits are planned for the full layer, so some of the other layer's are empty."""
+    full = KVCacheSpec(HeadShape(6, 2, 14))
+    caches = [full, full._replace(attention_range=AttentionRange(window=5))]
+
+    def forward(metadata, heads):
+        inputs = AttentionInputs(*heads.split([6, 2, 2], 1), 0.3)
+        return [torch.cat([metadata[0].store_and_attend(layer, inputs) for layer in (0, 1)], 1)]
 
     def run(device_config):
-        backend, kv = select_backend(device_config), allocate(device_config, [spec.cache], 4, 4)
+        kv = allocate(device_config, caches, 16, 4)
+        for pool in kv.pools.values():
+            pool.copy_(noise(*pool.shape))
+        runner = select_backend(device_config).make_runner(forward)
+        accesses = ([CacheAccess(kv, [Span(start, 2, pages(16, 0))])] for start in (60, 3))
+        return torch.cat([runner(each, noise(2, 10, 14))[0] for each in accesses])
+
+    assert_within_rounding(run(GRAPHED), run(PLAIN))
+
+
+@pytest.mark.usefixtures("small_splits")
+@pytest.mark.parametrize("window_lag", [0, 1])
+def test_a_chain_that_is_planned_once_takes_the_same_steps(window_lag):
+    spec = attention_spec((2, 1, 8), AttentionRange(window=40))
+    spans = [Span(47, 1, pages(13, 1), [(1, 2, 2)], window_lag), Span(1, 1, [0], (), window_lag)]
+
+    def run(device_config):
+        backend, kv = select_backend(device_config), allocate(device_config, [spec.cache], 14, 4)
         kv.pools[0].copy_(noise(*kv.pools[0].shape))
         rope = backend.get_rope(spec.rope, spec.heads)
 
@@ -159,12 +182,13 @@ def test_every_value_is_rounded_and_read_as_torch_does(kv_dtype):
         assert torch.equal(runner([CacheAccess(kv, spans)], values)[0], expected)
 
 
+@pytest.mark.usefixtures("small_splits")
 @pytest.mark.parametrize(
     ("case", "kv_dtype", "dtype"),
     [
         ("latent", E4M3, torch.float32),
-        ("bias in a window", E5M2, torch.float16),
-        slow("bias", E4M3, torch.float16),
+        ("bias", E5M2, torch.float16),
+        slow("bias in a window", E4M3, torch.float16),
         slow("wide latent", E5M2, torch.float32),
         pytest.param("bias", E4M3, torch.bfloat16, marks=pytest.mark.gpu),
         pytest.param("bias", torch.float16, torch.bfloat16, marks=pytest.mark.gpu),
@@ -172,7 +196,8 @@ def test_every_value_is_rounded_and_read_as_torch_does(kv_dtype):
     ids=str,
 )
 def test_attention_over_a_narrower_cache(case, kv_dtype, dtype):
-    batches = [[Span(0, 6, [4, 2])], [Span(0, 1, [30]), Span(6, 2, [4, 2])]]
+    own = pages(8, 0)
+    batches = [[Span(0, 36, own)], [Span(0, 1, [30]), Span(36, 2, own)]]
     attended, expected = (
         attend_without_rope(
             replace(each, kv_cache_dtype=kv_dtype), *WITHOUT_ROPE[case], batches, dtype
@@ -180,6 +205,14 @@ def test_attention_over_a_narrower_cache(case, kv_dtype, dtype):
         for each in (replace(TRITON, dtype=dtype), PLAIN)
     )
     assert_within_rounding(attended, expected)
+
+
+@pytest.mark.usefixtures("small_splits")
+def test_a_split_tile_sees_the_rest_of_its_bidirectional_range():
+    own = pages(10, 0)
+    batches = [[Span(0, 30, own)], [Span(30, 12, own, bidirectional=[(31, 40)])]]
+    cache = KVCacheSpec(HeadShape(3, 1, 14), is_bidirectional=True)
+    assert_within_rounding(*(attend_without_rope(d, cache, 0, batches) for d in (TRITON, PLAIN)))
 
 
 def test_a_layer_reads_anothers_fp8_with_that_layers_scales():

@@ -43,12 +43,13 @@ def test_every_kernel_compiles_and_fits_its_targets_memory(targets):
             assert each["tensor_memory_columns"] <= MAX_TENSOR_MEMORY_COLUMNS, each
 
 
-def test_decoding_loads_ahead_and_prefill_uses_hoppers_large_products():
+def test_decoding_loads_ahead_and_prefill_keeps_each_row_in_one_warp():
     compiled = compile_kernels(*USUAL.split())["compiled"]
     attention = [each for each in compiled if each["kernel"] == "paged_attention._attend"]
     decoding = [each for each in attention if each["constants"]["ROWS"] == "16"]
     assert decoding and all(each["num_buffers"] >= 2 for each in decoding)
-    assert any(each["has_wgmma"] for each in attention if each not in decoding)
+    prefill = {each["capability"]: each for each in attention if each["constants"]["ROWS"] == "128"}
+    assert set(prefill[80]["warp_layouts"]) == {"[8, 1]"} and prefill[90]["has_wgmma"]
 
 
 @pytest.mark.slow

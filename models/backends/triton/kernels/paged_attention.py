@@ -52,7 +52,7 @@ def attend(
     queries = queries.contiguous()
     bias = None if relative_bias is None else relative_bias.contiguous()
     for (tiling, group, *_), entries in zip(work.launches, work.entries, strict=True):
-        # The padding comes last, and so ends while the real entries are at work.
+        # Programs start in the order of the entries, so a graph's padding delays none of them.
         _attend[(len(entries) * num_heads // group,)](
             queries,
             bias,
@@ -84,7 +84,7 @@ def attend(
             num_stages=tiling.num_stages,
         )
     head_block = max(1, _MERGED_COLUMNS // dim_block)
-    _merge[count, triton.cdiv(num_heads, head_block)](
+    _merge[len(work.merges), triton.cdiv(num_heads, head_block)](
         work.merges,
         parts,
         logsumexp,
@@ -190,16 +190,19 @@ def _attend(
             scores = tl.dot(query_rest, tl.trans(keys_rest), scores, input_precision="ieee")
         else:
             values = load_kv(stored + KV_HEADS * DIM + column, is_stored, FP8).to(OPERAND)
-        scores *= scale
+        # The scores stay out of the branch. Triton would not see that the two products are a
+        # chain, and would spread each row over several warps.
+        mask = tl.zeros([ROWS, KEYS], tl.float32)
+        if (first_key < first_shared) | (first_key + KEYS > start + 1):
+            is_visible = (earliest[:, None] <= key[None, :]) & (key[None, :] <= latest[:, None])
+            mask = tl.where(is_visible, 0.0, -float("inf"))
+        scores = scores * scale + mask
         if EXTENT:
             distance = position[:, None] - key[None, :]
             is_near = is_row & (distance >= 0) & (distance < EXTENT)
             added = tl.load(bias + head[:, None] * EXTENT + distance, is_near, 0.0)
             scores += added.to(tl.float32) * _LOG2_E
 
-        if (first_key < first_shared) | (first_key + KEYS > start + 1):
-            is_visible = (earliest[:, None] <= key[None, :]) & (key[None, :] <= latest[:, None])
-            scores = tl.where(is_visible, scores, -float("inf"))
         new_max = tl.maximum(max_score, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(max_score - new_max)
         max_score, weight_sum = new_max, weight_sum * decay + tl.sum(weights, 1)
