@@ -75,22 +75,22 @@ def sample_drafts(
     logits, temperatures = logits.float(), params.floats[:, :1]
     seeds, positions, _ = params.integers.unbind(1)
     noise = _gumbel_noise(seeds, positions + position_offset, vocabulary)
-    kept = _mask_below(logits, lowest_kept(logits, params, len(vocabulary)))
+    kept = _mask_below(logits, lowest_kept(logits, params))
     return vocabulary[torch.where(temperatures > 0, kept / temperatures + noise, logits).argmax(1)]
 
 
-def lowest_kept(logits: Tensor, params: SamplingTensors, num_candidates: int) -> Tensor:
+def lowest_kept(logits: Tensor, params: SamplingTensors) -> Tensor:
     """The lowest logit [rows, 1] that `top_k`, then `top_p` and then `min_p` keep.
 
-    It never waits for the GPU. A filter that keeps more than `num_candidates` tokens is ignored.
+    It never waits for the GPU.
     """
-    logits, top_k = logits.float(), params.integers[:, 2:]
+    logits, top_k, vocab_size = logits.float(), params.integers[:, 2:], logits.shape[1]
     temperatures, top_p, margins = params.floats.split(1, 1)
-    temperatures, ranked = temperatures.clamp(min=_GREEDY_BELOW), logits.topk(num_candidates).values
+    temperatures, ranked = temperatures.clamp(min=_GREEDY_BELOW), logits.topk(vocab_size).values
 
     def at_rank(rank: Tensor) -> Tensor:
-        found = ranked.gather(1, rank.clamp(0, num_candidates - 1))
-        return found.masked_fill((rank < 0) | (rank >= num_candidates), -torch.inf)
+        found = ranked.gather(1, rank.clamp(0, vocab_size - 1))
+        return found.masked_fill((rank < 0) | (rank >= vocab_size), -torch.inf)
 
     best, kth = ranked[:, :1], at_rank(top_k - 1)
     weights, all_weights = (

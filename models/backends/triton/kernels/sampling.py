@@ -7,27 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from eyrie.models.backends.triton.kernels.filters import lowest_kept
 from eyrie.models.device import DeviceConfig
-from eyrie.models.sampling import SamplingMetadata, SamplingTensors, lowest_kept
+from eyrie.models.sampling import SamplingMetadata, SamplingTensors
 
 _BLOCK = 2048
-# A graph cannot ask whether a batch has filters, and sorting for every draft would cost too much.
-_DRAFT_CANDIDATES = 256
-_MAX_SORTED = 2**24  # logits at a time, each of which takes dozens of bytes while it is sorted
 
 
 def sample(
     logits: Tensor, metadata: Sequence[SamplingMetadata], device_config: DeviceConfig
 ) -> list[list[int]]:
-    params, vocab_size = SamplingTensors.of(metadata, device_config), logits.shape[1]
-    rows = [each for each in metadata for _ in each.positions]
-    min_logits = None
-    if filtered := [row for row, each in enumerate(rows) if each.has_filters]:
-        num_candidates = max(_num_candidates(rows[row], vocab_size) for row in filtered)
-        min_logits = logits.new_full((len(rows), 1), -torch.inf, dtype=torch.float32)
-        for where in device_config.indices(filtered).split(max(1, _MAX_SORTED // num_candidates)):
-            own = SamplingTensors(*(tensor[where] for tensor in params))
-            min_logits.index_copy_(0, where, lowest_kept(logits[where], own, num_candidates))
+    params = SamplingTensors.of(metadata, device_config)
+    min_logits = lowest_kept(logits, params) if any(m.has_filters for m in metadata) else None
     sampled = iter(_choose(logits, None, params, min_logits, 0).tolist())
     return [[next(sampled) for _ in each.positions] for each in metadata]
 
@@ -35,14 +26,8 @@ def sample(
 def sample_drafts(
     logits: Tensor, vocabulary: Tensor, params: SamplingTensors, position_offset: int
 ) -> Tensor:
-    min_logits = lowest_kept(logits, params, min(_DRAFT_CANDIDATES, len(vocabulary)))
+    min_logits = lowest_kept(logits, params)
     return vocabulary[_choose(logits, vocabulary, params, min_logits, position_offset)]
-
-
-def _num_candidates(params: SamplingMetadata, vocab_size: int) -> int:
-    if 0 < params.top_k < vocab_size:
-        return params.top_k
-    return vocab_size if params.top_p < 1 else 1
 
 
 def _choose(
