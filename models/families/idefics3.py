@@ -9,6 +9,7 @@ from torch import Tensor
 from eyrie.models.families import llama
 from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel, longest_grid_side
 from eyrie.models.spec import DecoderSpec, TensorNames
+from eyrie.models.tiles import batch_tiles
 
 
 def describe(config: Any) -> DecoderSpec:
@@ -39,7 +40,6 @@ class Idefics3(MultimodalModel):
 
     def encode(self, inputs: Any) -> Tensor:
         # The processor stretches every tile to the full square, so none has padding to mask.
-        # One tile at a time keeps the memory of a large image to that of a small one.
         tower, connector = self.network.model.vision_model, self.network.model.connector
-        patches = (tower(tile[None]).last_hidden_state for tile in inputs.pixel_values[0])
-        return torch.cat([connector(tile)[0] for tile in patches])
+        patches = (tower(tiles).last_hidden_state for tiles in batch_tiles(inputs.pixel_values[0]))
+        return torch.cat([connector(tiles).flatten(0, 1) for tiles in patches])

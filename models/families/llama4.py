@@ -19,6 +19,7 @@ from eyrie.models.media.decode import Pixels
 from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
 from eyrie.models.rope import QueryScaling, RopeSpec
 from eyrie.models.spec import DecoderSpec, Mlp, TensorNames
+from eyrie.models.tiles import batch_tiles
 
 
 def describe(config: Any) -> DecoderSpec:
@@ -105,6 +106,5 @@ class Llama4(MultimodalModel):
         return self.get_layout(self.preprocess(pixels, settings))
 
     def encode(self, inputs: Any) -> Tensor:
-        # One tile at a time keeps the memory of a large image to that of a small one.
-        tiles = (self.network.get_image_features(tile[None]) for tile in inputs.pixel_values)
-        return torch.cat([tile.pooler_output[0] for tile in tiles])
+        features = map(self.network.get_image_features, batch_tiles(inputs.pixel_values))
+        return torch.cat([tiles.pooler_output.flatten(0, 1) for tiles in features])

@@ -106,7 +106,8 @@ def attend(device_config, cache, num_tokens=256, has_rope=True, extent=0):
 
 def multiply_experts(count, stack=None, in_features=2048):
     own = torch.empty(128, 1536, 2048, dtype=torch.bfloat16, device="meta")  # Qwen3-30B-A3B's
-    groups = moe.group_by_expert(own.new_empty(count, 8, dtype=torch.int64), len(own))
+    choices = own.new_empty(count, 8, dtype=torch.int64)
+    groups = moe.group_by_expert(choices, len(own), own.new_empty((), dtype=torch.int32))
     moe.grouped_matmul(own.new_empty(count, 8, in_features), stack or own, groups)
 
 

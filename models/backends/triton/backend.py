@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from importlib import import_module
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from eyrie.models.backends.interface import (
     Activation,
@@ -21,13 +21,15 @@ from eyrie.models.backends.triton.fp8_linear import Fp8Linear
 from eyrie.models.backends.triton.kernels import elementwise, sampling
 from eyrie.models.backends.triton.kernels.matmul import quantized_matmul
 from eyrie.models.backends.triton.lora import TritonLora
-from eyrie.models.backends.triton.moe import StackedExperts
+from eyrie.models.backends.triton.moe import StackedExperts, TokenCount
 from eyrie.models.errors import first_line
 from eyrie.models.quantization.matrix import QuantizedMatrix
 from eyrie.models.sampling import SamplingMetadata, SamplingTensors
 
 
 class TritonBackend(ReferenceBackend):
+    _token_count: TokenCount | None = None  # only in a model with experts
+
     def obstacle(self) -> str | None:
         if (obstacle := super().obstacle()) or not self.device_config.is_cuda:
             return obstacle
@@ -70,10 +72,18 @@ class TritonBackend(ReferenceBackend):
     def make_experts(
         self, matrices: Iterable[ExpertMatrices], num_experts: int, activation: Activation
     ) -> Experts:
-        return StackedExperts(matrices, num_experts, activation, self.device_config)
+        device_config = self.device_config
+        self._token_count = self._token_count or TokenCount(device_config.device)
+        return StackedExperts(matrices, num_experts, activation, device_config, self._token_count)
 
     def make_runner(self, forward: ForwardPass, can_capture: bool = True) -> Runner:
-        return TritonRunner(forward, self.device_config, can_capture)
+        runner = TritonRunner(forward, self.device_config, can_capture)
+        return partial(self._token_count.run, runner) if self._token_count else runner
+
+    def patch_vision_tower(self, tower: nn.Module) -> None:
+        from eyrie.models.backends.triton import vision_tower  # it imports transformers
+
+        vision_tower.patch_attention(tower)
 
     def _make_quantized_linear(self, weight: QuantizedMatrix, bias: Tensor | None) -> Linear:
         if self.device_config.quantization == "fp8" and Fp8Linear.can_run(

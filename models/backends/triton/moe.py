@@ -1,15 +1,34 @@
 """Experts as grouped matmuls. No shape depends on the routing, so a CUDA graph can hold them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from eyrie.models.backends.interface import Activation, ExpertMatrices
+from eyrie.models.backends.interface import Access, Activation, ExpertMatrices, Runner
 from eyrie.models.backends.triton.kernels.moe import group_by_expert, grouped_matmul
 from eyrie.models.device import DeviceConfig
 from eyrie.models.errors import CheckpointError
 from eyrie.models.quantization.matrix import Matrix, QuantizedMatrix, lies_transposed, to_dense
+
+
+class TokenCount:
+    """Tells the experts of a padded pass how many of its tokens are real.
+
+    Padding would otherwise choose experts too, and their weights would be read for nothing.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._buffer = torch.zeros((), dtype=torch.int32, device=device)  # every graph reads this
+        self.current: Tensor | None = None  # None between passes
+
+    @torch.inference_mode()
+    def run(self, runner: Runner, accesses: Sequence[Access], *inputs: Tensor) -> Sequence[Tensor]:
+        self.current = self._buffer.fill_(len(inputs[0]))
+        try:
+            return runner(accesses, *inputs)
+        finally:
+            self.current = None
 
 
 class StackedExperts:
@@ -19,8 +38,10 @@ class StackedExperts:
         num_experts: int,
         activation: Activation,
         device_config: DeviceConfig,
+        token_count: TokenCount,
     ) -> None:
         self._num_experts, self._activation = num_experts, activation
+        self._token_count = token_count
         for number, pair in enumerate(matrices):
             if number == 0:
                 self._gate_up, self._down = (_allocate(m, num_experts, device_config) for m in pair)
@@ -29,7 +50,7 @@ class StackedExperts:
                 _store(stack, number, matrix)
 
     def __call__(self, hidden: Tensor, expert_ids: Tensor) -> Tensor:
-        groups = group_by_expert(expert_ids, self._num_experts)
+        groups = group_by_expert(expert_ids, self._num_experts, self._token_count.current)
         gate_up = grouped_matmul(hidden, self._gate_up, groups)
         activations = self._activation(gate_up.flatten(0, 1)).unflatten(0, expert_ids.shape)
         return grouped_matmul(activations, self._down, groups)

@@ -10,13 +10,12 @@ from eyrie.models import sampling
 from eyrie.models.attention import Span
 from eyrie.models.backends.select import select_backend
 from eyrie.models.backends.triton.fp8_linear import Fp8Linear
-from eyrie.models.backends.triton.kernels import elementwise, moe
-from eyrie.models.backends.triton.kernels import sampling as sampling_kernels
+from eyrie.models.backends.triton.kernels import elementwise, filters, moe
 from eyrie.models.kv_cache import AttentionRange, HeadShape
 from eyrie.models.layers.moe import load_experts
 from eyrie.models.loading.weights import Weights
 from eyrie.models.quantization.rounding import quantize, round_to_fp8
-from eyrie.models.sampling import SamplingMetadata
+from eyrie.models.sampling import SamplingMetadata, SamplingTensors
 from tests.kit import delta_net
 from tests.kit.attention import (
     BIDIRECTIONAL,
@@ -177,9 +176,28 @@ def test_experts_are_unharmed_by_padding_and_by_unchosen_weights(dtype):
     assert_within_rounding(fused(rows, choices)[:-1], plain(rows[:-1].float(), choices[:-1]))
 
 
+def test_padding_chooses_no_expert(monkeypatch):
+    groups = []
+
+    def group(*arguments):
+        groups.append(moe.group_by_expert(*arguments))
+        return groups[-1]
+
+    monkeypatch.setattr("eyrie.models.backends.triton.moe.group_by_expert", group)
+    pairs = [(noise(6, 4) + n, noise(4, 3) - n) for n in range(5)]
+    backends = select_backend(GRAPHED), select_backend(PLAIN)
+    fused, plain = (each.make_experts(pairs, 5, each.silu_and_mul) for each in backends)
+    run = backends[0].make_runner(lambda _, hidden, choices: [fused(hidden, choices)])
+    hidden, choices = noise(7, 2, 4) / 8, TRITON.indices([[0, 1]] * 5 + [[0, 4]] * 2)
+    for count, expected in (7, [7, 5, 0, 0, 2]), (5, [5, 5, 0, 0, 0]):  # both are padded to 8
+        inputs = hidden[:count], choices[:count]
+        assert_within_rounding(run([], *inputs)[0], plain(*inputs))
+        assert groups[-1].counts.tolist() == expected
+    assert_within_rounding(fused(hidden, choices), plain(hidden, choices))  # outside any pass
+
+
 @pytest.mark.parametrize("vocab_size", [7, 5000])
-def test_a_seed_draws_the_tokens_that_it_does_on_the_cpu(vocab_size, monkeypatch):
-    monkeypatch.setattr(sampling_kernels, "_MAX_SORTED", 16 * vocab_size)  # so in several parts
+def test_a_seed_draws_the_tokens_that_it_does_on_the_cpu(vocab_size):
     settings = [(0, 1, 0), (1e-40, 0.5, 3), (1, 1, 0), (0.6, 1, 5), (2, 0.7, 0), (0.8, 0.9, 40)]
     settings += [(1, 1e-12, 0), (1, 1, 10**6)]
     seeds = [0, 1, -1, 2**63, 2**64 - 1, 12345, 7, 8]
@@ -194,10 +212,35 @@ def test_a_seed_draws_the_tokens_that_it_does_on_the_cpu(vocab_size, monkeypatch
     logits = noise(6 * len(draws), vocab_size, dtype=torch.float16)  # so that some are tied
     logits[0, [3, -1]] = 9
     assert select_backend(TRITON).sample(logits, draws) == sampling.sample(logits.cpu(), draws)
-    for device_config in TRITON, PLAIN:  # Triton's drafts ignore a filter that keeps hundreds
-        assert_drafts_are_sampled_as_the_target_would(
-            select_backend(device_config), logits[:, :200], draws
-        )
+    for device_config in TRITON, PLAIN:
+        assert_drafts_are_sampled_as_the_target_would(select_backend(device_config), logits, draws)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_bisection_keeps_the_tokens_that_sorting_does(dtype, monkeypatch):
+    monkeypatch.setattr(filters, "_MAX_BLOCK", 512)  # so that a row takes several
+    settings = [(1, 1, 1), (1, 1, 300), (1, 0.9, 0), (3, 0.5, 700), (1, 1, 9), (1, 0.8, 0)]
+    settings += [(1, 1, 2), (1, 1, 3)]
+    draws = [SamplingMetadata(range(1), *setting, 0) for setting in settings]
+    params, logits = SamplingTensors.of(draws, TRITON), 3 * noise(len(draws), 1100, dtype=dtype)
+    logits[4:6, 5:] = -torch.inf  # a grammar leaves fewer tokens than `top_k`
+    logits[6] = 1  # the threshold lies between neighbouring floats
+    logits[6, :2] += torch.finfo(dtype).eps
+    logits[7, 0] = torch.inf
+    expected = sampling.lowest_kept(logits.nan_to_num(posinf=1e30, neginf=-torch.inf), params)
+    is_kept, should_be = (
+        (logits.float() >= lowest) & (logits > -torch.inf)
+        for lowest in (filters.lowest_kept(logits, params), expected)
+    )
+    assert torch.equal(is_kept, should_be)
+    assert is_kept.sum(1)[[0, 4, 6]].tolist() == [1, 5, 2]
+
+
+def test_bisection_ends_on_the_rubbish_in_a_padded_row():
+    logits = noise(2, 50)
+    logits[0], logits[1, ::2] = torch.nan, torch.nan
+    params = SamplingTensors.of([SamplingMetadata(range(2), 1, 0.5, 4, 0)], TRITON)
+    assert filters.lowest_kept(logits, params)[1] >= logits[1, 1::2].topk(4).values[-1]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -22,13 +22,21 @@ class Groups(NamedTuple):
     counts: Tensor  # [experts]
 
 
-def group_by_expert(expert_ids: Tensor, num_experts: int) -> Groups:
-    """`expert_ids` is [tokens, k]."""
+def group_by_expert(
+    expert_ids: Tensor, num_experts: int, num_tokens: Tensor | None = None
+) -> Groups:
+    """`expert_ids` is [tokens, k]. Tokens from `num_tokens` on join no group, and get no result."""
     num_rows = expert_ids.numel()
     sorted_rows = expert_ids.new_empty(num_experts, num_rows, dtype=torch.int32)
     counts = sorted_rows.new_empty(num_experts)
     _group[(num_experts,)](
-        expert_ids.contiguous(), sorted_rows, counts, num_rows, BLOCK=_GROUP_BLOCK
+        expert_ids.contiguous(),
+        num_tokens,
+        sorted_rows,
+        counts,
+        num_rows,
+        CHOSEN=expert_ids.shape[1],
+        BLOCK=_GROUP_BLOCK,
     )
     return Groups(sorted_rows, counts)
 
@@ -66,11 +74,14 @@ def grouped_matmul(rows: Tensor, stack: Matrix, groups: Groups) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _group(expert_ids, sorted_rows, counts, num_rows, BLOCK: tl.constexpr):
+def _group(
+    expert_ids, num_tokens, sorted_rows, counts, num_rows, CHOSEN: tl.constexpr, BLOCK: tl.constexpr
+):
     expert, count = tl.program_id(0).to(tl.int64), 0
-    for first_row in range(0, num_rows, BLOCK):
+    stop = num_rows if num_tokens is None else tl.minimum(tl.load(num_tokens) * CHOSEN, num_rows)
+    for first_row in range(0, stop, BLOCK):
         row = first_row + tl.arange(0, BLOCK)
-        is_member = tl.load(expert_ids + row, row < num_rows, -1) == expert
+        is_member = tl.load(expert_ids + row, row < stop, -1) == expert
         ones = is_member.to(tl.int32)
         tl.store(sorted_rows + expert * num_rows + count + tl.cumsum(ones) - 1, row, is_member)
         count += tl.sum(ones)
