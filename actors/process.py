@@ -7,6 +7,7 @@ steps take, and collections are a quarter of the time that those imports take.
 import asyncio
 import ctypes
 import gc
+import os
 from contextlib import suppress
 
 # OpenMP's default spin after each matmul would take the cores from the next worker.
@@ -29,6 +30,11 @@ def end_loading() -> None:
         # Otherwise each layer's tensors would be returned to the system, and faulted in again.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def lower_gpu_priority() -> None:
+    """Under NVIDIA's MPS, let other processes' kernels go first. Call it before CUDA starts."""
+    os.environ.setdefault("CUDA_MPS_CLIENT_PRIORITY", "1")
 
 
 def trim() -> None:

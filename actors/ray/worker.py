@@ -74,6 +74,8 @@ class EyrieWorker:
         self._outbox: ExampleOutbox | None = None
         self._group: ShardGroup | None = None
         process.begin_loading()
+        if address.role == "encoder":
+            process.lower_gpu_priority()
 
     def __repr__(self) -> str:
         return str(self._address)  # Ray labels the actor's log lines with this
