@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 COMPILEALL := $(BIN)/python -m compileall
 
-.PHONY: install serve test test-quick test-ray test-all lint
+.PHONY: install serve test test-quick test-ray test-all lint wheels
 
 install: .venv/installed
 
@@ -21,6 +21,16 @@ install: .venv/installed
 # make serve ARGS='--port 8001'
 serve: install
 	exec $(BIN)/eyrie serve $(ARGS)
+
+# What the GPU check needs on a machine that has torch and transformers, but no network.
+wheels: WHEELS_PYTHON ?= 3.12
+wheels:
+	rm -rf .whl
+	$(PYTHON) -m pip download --dest .whl --constraint deploy/constraints.txt --no-deps \
+		--only-binary :all: --python-version $(WHEELS_PYTHON) \
+		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 \
+		annotated-types msgspec pillow pillow-heif pydantic pydantic-core pyzmq \
+		typing-extensions typing-inspection
 
 lint: install
 	$(BIN)/ruff check

@@ -10,7 +10,7 @@ from eyrie.cluster.messages import Batch, LogitsParams, SamplingParams, Schedule
 from eyrie.cluster.scheduler.config import SchedulerConfig
 from eyrie.cluster.topology import DRAFTER, Pipeline
 
-_COSTLIEST = SamplingParams(temperature=1.0, top_p=0.5, num_top_logprobs=1)  # it sorts the logits
+_COSTLIEST = SamplingParams(temperature=1.0, top_p=0.5, num_top_logprobs=1)
 # Each way to sample, with and without a grammar, which has the logits copied to float32.
 _SAMPLING_MODES = [
     (_COSTLIEST, True),

@@ -10,7 +10,6 @@ import msgspec
 import pytest
 import torch
 
-from benchmarks.gpu_handover import check_hand_over
 from eyrie.actors.transport import cuda_ipc
 from eyrie.cluster.errors import WorkerLostError
 from eyrie.cluster.messages import SamplerOutput
@@ -184,10 +183,3 @@ def test_a_killed_sender_is_an_error_and_leaves_the_receiver_working(device):
         with pytest.raises(WorkerLostError):
             receiver.receive()
     assert first["x"].sum().item() == 8
-
-
-@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), CUDA])
-def test_two_processes_echo_tensors_unchanged(device):
-    medians = check_hand_over(torch.device(device))
-    assert len(medians) >= 4
-    assert min(medians.values()) > 0

@@ -50,8 +50,3 @@ def test_decoding_loads_ahead_and_prefill_keeps_each_row_in_one_warp():
     assert decoding and all(each["num_buffers"] >= 2 for each in decoding)
     prefill = {each["capability"]: each for each in attention if each["constants"]["ROWS"] == "128"}
     assert set(prefill[80]["warp_layouts"]) == {"[8, 1]"} and prefill[90]["has_wgmma"]
-
-
-@pytest.mark.slow
-def test_the_gpu_check_holds_in_the_interpreter():
-    assert b'"graphs"' in run("benchmarks/gpu_check.py", "--device", "cpu")

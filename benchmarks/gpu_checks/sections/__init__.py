@@ -1,0 +1,1 @@
+"""The sections of the check. In each module, `PROCESSES` has a function for each process."""
