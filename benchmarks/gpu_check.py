@@ -24,6 +24,8 @@ SECTIONS = {
     "links": 40,
     "pipeline": 120,
     "speed": 90,
+    "attention": 90,
+    "fp8_kv": 80,
     "experts": 80,
     "quantized": 100,
     "vision": 60,
