@@ -31,6 +31,7 @@ SECTIONS = {
     "vision": 60,
     "sharing": 50,
     "nccl": 60,
+    "shards": 90,
 }
 TIME_LIMIT_S = 570
 
