@@ -11,27 +11,28 @@ import argparse
 import os
 import sys
 import time
+import traceback
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 from gpu_checks.runner import run_processes
 
-# Each one's limit in seconds. The first to run also compiles most of the kernels.
+# Each one's limit in seconds. The first compiles most of the kernels, and the last only time.
 SECTIONS = {
     "logits": 120,
     "sampling": 40,
     "links": 40,
     "pipeline": 120,
-    "speed": 90,
-    "attention": 90,
-    "fp8_kv": 80,
-    "experts": 80,
-    "quantized": 100,
-    "vision": 60,
-    "sharing": 50,
     "nccl": 60,
     "shards": 90,
+    "experts": 80,
+    "fp8_kv": 80,
+    "vision": 60,
+    "quantized": 100,
+    "speed": 90,
+    "attention": 90,
+    "sharing": 50,
 }
 TIME_LIMIT_S = 570
 
@@ -73,13 +74,17 @@ def main() -> None:
         print(f"{name} {failure or 'passed'} ({time.monotonic() - started:.0f} s)", flush=True)
         return failure
 
-    # Imported here, so that no fork has to.
-    names = arguments.sections or SECTIONS
-    modules = {name: import_module(f"gpu_checks.sections.{name}") for name in names}
+    def run_section(name: str) -> str | None:
+        try:  # here and not in the forks, so that torch and transformers are imported only once
+            processes = import_module(f"gpu_checks.sections.{name}").PROCESSES
+        except Exception:
+            traceback.print_exc()
+            return "FAILED"
+        return run(name, processes, SECTIONS[name] * arguments.time_limit / TIME_LIMIT_S)
+
     if run("machine", [describe_machine], arguments.time_limit):
         sys.exit("Without a GPU that torch can use, try --device cpu")
-    scale = arguments.time_limit / TIME_LIMIT_S
-    failed = [n for n, module in modules.items() if run(n, module.PROCESSES, SECTIONS[n] * scale)]
+    failed = [name for name in arguments.sections or SECTIONS if run_section(name)]
     if failed:
         sys.exit(f"\nFailed: {', '.join(failed)}")
     print("\nAll passed")

@@ -52,12 +52,13 @@ class Bench:
 
     @contextmanager
     def attempt(self, name: str) -> Iterator[None]:
-        """An exception fails the section, which then goes on."""
+        """An exception fails the section, which goes on unless a CUDA fault has ended its context."""
         try:
             yield
         except Exception as error:
             traceback.print_exc()
             self.require(name, False, type(error).__name__)
+            self.synchronize()
 
     def time(self, name: str, work: Work) -> float | None:
         """The median milliseconds by the host's clock, which counts the launches too."""
@@ -101,6 +102,7 @@ class Bench:
         """Prepare for NCCL, before CUDA starts. Returns False if the processes must share a GPU."""
         if not self.on_gpu:
             return True
+        os.environ.setdefault("NCCL_DEBUG", "WARN")  # torch's error leaves the cause to this log
         if (count := torch.cuda.device_count()) > 1:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             ids = visible.split(",") if visible else range(count)

@@ -51,7 +51,7 @@ def run_processes(jobs: Sequence[Callable[[Peers], None]], limit_s: float) -> st
                 if not ended:
                     return f"FAILED: it took over {limit_s:.0f} s"
                 process = next(each for each in running if each.sentinel in ended)
-                process.join(_GRACE_S)
+                process.join()  # it has closed its files, so it is already ending
                 if code := process.exitcode:
                     return f"FAILED by signal {-code}" if code < 0 else "FAILED"
                 running.remove(process)

@@ -44,14 +44,13 @@ def run(bench: Bench) -> None:
     kv.pools[0].normal_()
     tolerance = max(1e-4, 4 * torch.finfo(bench.dtype).eps)
     for name, workload in (short_workloads(bench.sizes) | long_workloads(bench.sizes)).items():
-        attend = partial(_time_attention, bench, kv, workload)
-        expected, kind = attend(f"{name} (in use)"), "PREFILL" if workload.is_prefill else "DECODE"
-        for changes in bench.pick(_RIVALS[kind], _RIVALS[kind][-1:]):
-            rival = getattr(tiling, kind)._replace(**changes)
-            with bench.attempt(f"{name} with {changes}"), patch.object(tiling, kind, rival):
-                error = float(relative_errors(attend(f"  with {changes}"), expected).max())
-                if error > tolerance:
-                    bench.require(f"{name} with {changes}", False, f"error {error:.1e}")
+        kind, results = "PREFILL" if workload.is_prefill else "DECODE", []
+        for changes in {}, *bench.pick(_RIVALS[kind], _RIVALS[kind][-1:]):
+            label, own = f"{name} with {changes or 'the tiling in use'}", getattr(tiling, kind)
+            with bench.attempt(label), patch.object(tiling, kind, own._replace(**changes)):
+                results.append(_time_attention(bench, kv, workload, label))
+        error = max(float(relative_errors(result, results[0]).max()) for result in results)
+        bench.require(f"{name}, the tilings agree", error <= tolerance, f"error {error:.1e}")
 
 
 def _time_attention(bench: Bench, kv: PagedKV, workload: Workload, name: str) -> Tensor:

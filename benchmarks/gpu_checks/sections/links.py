@@ -5,8 +5,8 @@ from gpu_checks.echo import check_transport
 
 
 def run(bench: Bench) -> None:
-    check_transport(bench, "socket")
     check_transport(bench, "cuda-ipc")
+    check_transport(bench, "socket")
 
 
 PROCESSES = [run, run]

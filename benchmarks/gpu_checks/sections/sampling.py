@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from eyrie.models import sampling
 from eyrie.models.backends.triton.kernels import filters
@@ -32,19 +33,18 @@ def run(bench: Bench) -> None:
         is_same = sample(few, draws, device_config) == sampling.sample(few.cpu(), draws)
         bench.require(f"{name} draws the CPU's tokens", is_same)
 
-    for rows in logits[:1], logits:
-        top_k, top_p = (
-            SamplingTensors.of([SamplingMetadata(range(len(rows)), *setting, 0)], device_config)
-            for setting in (_SETTINGS["top_k"], _SETTINGS["top_p"])
-        )
-        ways = {
-            "top_k by bisection (in use)": partial(filters.lowest_kept, rows, top_k),
-            "top_k by torch.topk": partial(rows.topk, _TOP_K),
-            "top_p by bisection (in use)": partial(filters.lowest_kept, rows, top_p),
-            "top_p by sorting": partial(sampling.lowest_kept, rows, top_p),
-        }
-        for name, work in ways.items():
-            bench.time_kernels(f"{name}, {len(rows)} x {rows.shape[1]} logits", work)
+    for count in bench.pick([1, 4, len(logits)], [1]):
+        for name in "top_k", "top_p", "top_k and top_p":
+            draws = [SamplingMetadata(range(count), *_SETTINGS[name], 0)]
+            rows, params = logits[:count], SamplingTensors.of(draws, device_config)
+            rival = ("sorting", sampling.lowest_kept) if name == "top_p" else ("topk", _after_topk)
+            for way, find in ("bisection (in use)", filters.lowest_kept), rival:
+                bench.time_kernels(f"{name} for {count} rows by {way}", partial(find, rows, params))
+
+
+def _after_topk(logits: Tensor, params: SamplingTensors) -> Tensor:
+    """It leaves any ties with the last of them out of `top_p`'s sum."""
+    return filters.lowest_kept(logits.topk(_TOP_K).values, params)
 
 
 PROCESSES = [run]

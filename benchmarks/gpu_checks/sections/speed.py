@@ -7,18 +7,21 @@ import torch
 from eyrie.cluster.messages import SamplingParams
 from gpu_checks.bench import Bench
 from gpu_checks.random_models import load_in_transformers, make_plan, qwen3_8b, with_device
-from gpu_checks.workloads import Stepper, Workload, long_workloads, short_streams, short_workloads
+from gpu_checks.workloads import Stepper, Workload, long_workloads, short_workloads
 
-_FILTERS = {"top_k 20": SamplingParams(0.7, top_k=20), "top_p 0.9": SamplingParams(0.7, top_p=0.9)}
+_FILTERS = {
+    "top_k 20 and top_p 0.95": SamplingParams(0.7, 0.95, 20),
+    "top_p 0.9": SamplingParams(0.7, top_p=0.9),
+}
 
 
 def run(bench: Bench) -> None:
     config, sizes = qwen3_8b(bench), bench.sizes
     plan, short = make_plan(bench, config), short_workloads(sizes)
-    many = short_streams(sizes, sizes.num_streams)
     sampled = {
-        f"decode {sizes.num_streams} streams with {name}": many._replace(sampling=sampling)
-        for name, sampling in _FILTERS.items()
+        f"{name} with {filters}": short[name]._replace(sampling=sampling)
+        for name in ("decode", f"decode {sizes.num_streams} streams")
+        for filters, sampling in _FILTERS.items()
     }
     times = Stepper(bench, plan).time(short | sampled | long_workloads(sizes))
     bench.free_memory()
