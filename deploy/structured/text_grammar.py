@@ -1,23 +1,23 @@
 """Content that is held to a regular expression, a list of choices or a grammar of the caller's."""
 
 import json
-import subprocess
-import sys
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Literal
 
 from llguidance import regex_to_lark
 
 from eyrie.cluster.errors import RequestError
+from eyrie.deploy.child_process.parent import ChildEndedError, ChildProcess
 from eyrie.deploy.structured.lark import GRAMMAR_LIMITS, Lark, either, literal
 
 MAX_CHARACTERS = 1 << 15
 MAX_COMPILING_S = 1.0  # of processor time
 
-_TRIAL = Path(__file__).with_name("trial_process.py")
+_TRIAL = "eyrie.deploy.structured.trial_process"
+_MAX_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ def _tried(grammar: str) -> str:
         "max_items_in_row": GRAMMAR_LIMITS.max_items_in_row,
         "initial_lexer_fuel": GRAMMAR_LIMITS.initial_lexer_fuel,
     }
-    given = json.dumps([grammar, limits, MAX_COMPILING_S]).encode()
-    command = [sys.executable, "-P", str(_TRIAL)]
-    trial = subprocess.run(command, input=given, capture_output=True, start_new_session=True)
-    if trial.returncode:
+    try:
+        with closing(ChildProcess(_TRIAL, _MAX_BYTES)) as trial:
+            reply = trial.call(json.dumps([grammar, limits]).encode(), MAX_COMPILING_S)
+    except ChildEndedError:
         raise _refusal(
             f"it is nested too deeply, or needs more than {MAX_COMPILING_S:g} s or 1 GiB"
-        )
-    lark, fault = json.loads(trial.stdout)
+        ) from None
+    lark, fault = json.loads(reply.body)
     if fault:
         raise _refusal(fault.strip().partition("\n")[0][:300])
     return str(lark)

@@ -1,4 +1,4 @@
-"""A program that compiles a grammar, and prints it in Lark with its fault, if it has one.
+"""A program that compiles a grammar, and returns it in Lark with its fault, if it has one.
 
 llguidance's own limits miss some grammars: a few hundred characters can take it hours, or overflow
 its stack. So a caller's grammar is first tried here, where that ends only this process.
@@ -7,9 +7,6 @@ GBNF is converted here too, since that is Python and would hold the server's GIL
 
 import json
 import re
-import resource
-import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,7 +14,8 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-_MAX_BYTES = 1 << 30
+from eyrie.deploy.child_process.child import serve
+
 _STACK_BYTES = 1 << 20  # less than the server's threads have
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
@@ -40,10 +38,10 @@ def _find_fault(lark: str, limits: dict[str, Any]) -> str:
     return "no text matches it" if fault.startswith("NoExtension") else fault
 
 
-if __name__ == "__main__":
-    grammar, limits, max_seconds = json.load(sys.stdin)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
-    signal.setitimer(signal.ITIMER_PROF, max_seconds)  # its signal ends the process
+def _answer(request: bytes) -> bytes:
     threading.stack_size(_STACK_BYTES)
-    print(json.dumps(ThreadPoolExecutor(1).submit(_try, grammar, limits).result()))
+    return json.dumps(ThreadPoolExecutor(1).submit(_try, *json.loads(request)).result()).encode()
+
+
+if __name__ == "__main__":
+    serve(_answer)

@@ -1,20 +1,16 @@
-"""A program that validates JSON for `validator.py`: one line in, and one line out.
+"""A program that validates JSON for `validator.py`.
 
 A validator cannot be interrupted, and a schema can make it backtrack, recurse or multiply without
-end. Here the kernel ends it. It imports nothing of Eyrie's, so that it starts quickly.
+end. Here the kernel ends it.
 """
 
 import json
-import resource
-import signal
-import sys
-import time
-from contextlib import suppress
 from typing import Any
 
 from jsonschema_rs import Draft202012Validator, ValidationError
 
-_MAX_BYTES = 1 << 30
+from eyrie.deploy.child_process.child import serve
+
 _MAX_QUOTED = 200
 
 
@@ -63,17 +59,5 @@ def _shorten(text: str) -> str:
     return text if len(text) <= _MAX_QUOTED else f"{text[:half]} ... {text[-half:]}"
 
 
-def main() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # the limit is lower already, or the system has none
-        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
-    for line in sys.stdin.buffer:
-        schema, text, limit_s = json.loads(line)
-        start_s = time.process_time()
-        signal.setitimer(signal.ITIMER_PROF, limit_s)
-        fault = find_fault(schema, text)
-        print(json.dumps([fault, time.process_time() - start_s]), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    serve(lambda request: json.dumps(find_fault(*json.loads(request))).encode())
