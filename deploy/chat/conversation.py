@@ -6,6 +6,8 @@ from typing import Literal
 
 from eyrie.deploy.json_values import JsonObject
 
+MediaKind = Literal["image", "file", "video"]
+
 
 @dataclass(frozen=True)
 class ImageSource:
@@ -13,6 +15,7 @@ class ImageSource:
     param: str  # where the API request has the image, as in messages.0.content.1
     is_low_detail: bool = False
     pixel_limits: dict[str, int] = field(default_factory=dict)  # min_pixels and max_pixels
+    kind: MediaKind = "image"  # what the part calls it; the bytes decide what it is
 
 
 @dataclass(frozen=True)

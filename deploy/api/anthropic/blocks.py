@@ -7,8 +7,8 @@ has only blocks, and it passes over the options of a block.
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.json_values import JsonObject
 
-_MESSAGE_BLOCKS = "text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"
-_RESULT_BLOCKS = "text", "image"
+_RESULT_BLOCKS = "text", "image", "document"
+_MESSAGE_BLOCKS = *_RESULT_BLOCKS, "thinking", "redacted_thinking", "tool_use", "tool_result"
 _FAILED = "Error:"  # chat templates have no field that marks a call as failed
 
 

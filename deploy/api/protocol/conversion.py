@@ -5,8 +5,11 @@ from dataclasses import replace
 from itertools import islice
 
 from eyrie.cluster.errors import RequestError
+from eyrie.deploy.api.protocol.file_parts import FilePart, VideoPart
+from eyrie.deploy.api.protocol.image_parts import ImageOptions
 from eyrie.deploy.api.protocol.messages import (
     ChatMessage,
+    GroupPart,
     MovedPart,
     Part,
     ResultPart,
@@ -17,6 +20,7 @@ from eyrie.deploy.api.protocol.messages import (
 from eyrie.deploy.chat.conversation import (
     ContentPart,
     ImageSource,
+    MediaKind,
     Message,
     PastToolCall,
     Thought,
@@ -56,10 +60,13 @@ def _runs(content: Sequence[Part], param: str) -> list[tuple[str | None, list[Co
     """Runs of parts. A run that is a tool result comes with the id of its call."""
     runs: list[tuple[str | None, list[ContentPart]]] = [(None, [])]
     parts = iter(content)
-    for index, part in enumerate(parts):  # a result's own parts have the index of the result
-        if isinstance(part, ResultPart):
+    for index, part in enumerate(parts):
+        if isinstance(part, GroupPart):
             own = [_convert(each, f"{param}.{index}") for each in islice(parts, part.num_parts)]
-            runs += (part.call_id, own or [part.text]), (None, [])
+            if isinstance(part, ResultPart):
+                runs += (part.call_id, own or [part.text]), (None, [])
+            else:
+                runs[-1][1].extend(own)
         elif not isinstance(part, MovedPart):
             runs[-1][1].append(_convert(part, f"{param}.{index}"))
     return [run for run in runs if run[1]] or runs
@@ -70,5 +77,12 @@ def _convert(part: Part, param: str) -> ContentPart:
         return Thought(part.text)
     if isinstance(part, TextPart):
         return part.text
-    image = part.image_url
-    return ImageSource(image.url, param, image.detail == "low", image.pixel_limits)
+    if isinstance(part, FilePart):
+        return _source("file", part.file.file_data, part.file, param)
+    if isinstance(part, VideoPart):
+        return _source("video", part.video_url.url, part.video_url, param)
+    return _source("image", part.image_url.url, part.image_url, param)
+
+
+def _source(kind: MediaKind, url: str, options: ImageOptions, param: str) -> ImageSource:
+    return ImageSource(url, param, options.detail == "low", options.pixel_limits, kind)

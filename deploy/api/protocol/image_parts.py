@@ -13,8 +13,7 @@ _UNSUPPORTED = "resized_height", "resized_width"
 _FOR_VIDEO = "do_sample_frames", "fps", "num_frames", "videos_kwargs"
 
 
-class ImageUrl(RequestModel):
-    url: str
+class ImageOptions(RequestModel):
     detail: str = "auto"  # only "low" has an effect
     min_pixels: _NumPixels | None = None
     max_pixels: _NumPixels | None = None
@@ -22,6 +21,10 @@ class ImageUrl(RequestModel):
     @property
     def pixel_limits(self) -> dict[str, int]:
         return self.model_dump(include=set(_PIXEL_LIMITS), exclude_none=True)
+
+
+class ImageUrl(ImageOptions):
+    url: str
 
 
 class ImagePart(BaseModel):

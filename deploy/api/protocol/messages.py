@@ -10,13 +10,15 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
+    TypeAdapter,
     ValidationError,
     model_validator,
 )
 from pydantic_core import InitErrorDetails
 
 from eyrie.cluster.errors import suggest
-from eyrie.deploy.api.protocol import sdk_parts
+from eyrie.deploy.api.protocol import sdk_media, sdk_parts
+from eyrie.deploy.api.protocol.file_parts import FilePart, VideoPart
 from eyrie.deploy.api.protocol.image_parts import ImagePart
 from eyrie.deploy.api.protocol.lenient import RequestModel
 from eyrie.deploy.json_values import JsonObject
@@ -56,15 +58,23 @@ class ThoughtPart(TextPart):
     type: Literal["text"] = "text"
 
 
-class ResultPart(TextPart):
-    """A tool's result that was sent as a part. The next `num_parts` parts belong to it too."""
+class GroupPart(TextPart):
+    """A part that was read as the next `num_parts` parts, which all have its index."""
 
     type: Literal["text"] = "text"
-    call_id: str
+    text: str = ""
     num_parts: int = 0
 
 
-Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+class ResultPart(GroupPart):
+    """A tool's result that was sent as a part."""
+
+    call_id: str
+
+
+MediaPart = ImagePart | FilePart | VideoPart
+Part = Annotated[TextPart | MediaPart, Field(discriminator="type")]
+_MEDIA_PART = TypeAdapter[MediaPart](Annotated[MediaPart, Field(discriminator="type")])
 
 
 class CalledFunction(RequestModel):
@@ -103,7 +113,7 @@ class ChatMessage(RequestModel):
         if not isinstance(given, dict):
             return given
         if given.get("audio"):
-            raise ValueError(sdk_parts.NO_AUDIO)
+            raise ValueError(sdk_media.NO_AUDIO)
         for name in "images", "partial", "prefix":
             if given.get(name):
                 raise ValueError(describe_unsupported(name))
@@ -119,7 +129,7 @@ def _sort_parts(message: JsonObject) -> JsonObject:
     thoughts, calls = [], []
     for index, given in enumerate(message["content"]):
         try:
-            is_ours = isinstance(given, TextPart | ImagePart)
+            is_ours = isinstance(given, TextPart | MediaPart)
             match part := given if is_ours else sdk_parts.read_part(given, message.get("role")):
                 case sdk_parts.Thinking(text) if message.get("role") == "system":
                     part = ThoughtPart(text=text)
@@ -138,32 +148,34 @@ def _sort_parts(message: JsonObject) -> JsonObject:
 
 
 def _as_own_parts(part: object) -> list[Part]:
-    """Returns one part, or several for a tool's result that holds images."""
+    """Returns one part, or several for a document, or a tool's result that holds images."""
     match part:
-        case TextPart() | ImagePart():
+        case TextPart() | ImagePart() | FilePart() | VideoPart():
             return [part]
         case str():
             return [TextPart(type="text", text=part)]
-        case sdk_parts.Image(fields):
-            return [_validate_image(fields)]
+        case sdk_media.Media(fields):
+            return [_validate_media(fields)]
+        case sdk_parts.Document(parts):
+            own = [each for part in parts for each in _as_own_parts(part)]
+            return [GroupPart(num_parts=len(own)), *own]
         case sdk_parts.ToolResult(call_id, [str(text)]):
             return [ResultPart(call_id=call_id, text=text)]
         case sdk_parts.ToolResult(call_id, parts):
             own = [each for part in parts for each in _as_own_parts(part)]
-            return [ResultPart(call_id=call_id, text="", num_parts=len(own)), *own]
+            return [ResultPart(call_id=call_id, num_parts=len(own)), *own]
     return [MovedPart()]
 
 
-def _validate_image(fields: JsonObject) -> ImagePart:
+def _validate_media(fields: JsonObject) -> MediaPart:
     try:
-        return ImagePart.model_validate(fields)
+        return _MEDIA_PART.validate_python(fields)
     except ValidationError as error:
         fault = error.errors(include_input=False)[0]
         if fault["type"] == "value_error":
             raise fault["ctx"]["error"] from None
-        raise ValueError(
-            f"the image's {fault['loc'][-1]!r} has a value that it cannot take"
-        ) from None
+        medium, key = fields["type"].removesuffix("_url"), fault["loc"][-1]
+        raise ValueError(f"the {medium}'s {key!r} has a value that it cannot take") from None
 
 
 def _part_error(index: int, error: ValueError) -> ValidationError:

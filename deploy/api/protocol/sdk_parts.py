@@ -8,15 +8,16 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from eyrie.deploy.media.urls import is_url
-
-NO_AUDIO = "Eyrie takes no audio, whatever the model; send a transcript as text"
+from eyrie.deploy.api.protocol.sdk_fields import Fields, first_of, nested_in
+from eyrie.deploy.api.protocol.sdk_media import (
+    AUDIO_TYPES,
+    MEDIA_KEYS,
+    MEDIA_TYPES,
+    Media,
+    read_media,
+)
 
 _TEXT_TYPES = "text", "input_text", "output_text", "text-plain"
-_IMAGE_TYPES = "image_url", "image", "input_image"
-_AUDIO_TYPES = "input_audio", "audio_url", "audio", "output_audio", "audio_embeds"
-_MEDIA_TYPES = "file", "input_file", "media", "document", "video_url", *_AUDIO_TYPES
-_MEDIA_KEYS = "image_url", "url", "source", "data", "base64", "file_data", "file_id"
 _THINKING_TYPES = "thinking", "reasoning", "reasoning_content"
 _CALL_TYPES = "tool_use", "tool_call", "tool-call", "function_call", "invalid_tool_call"
 _RESULT_TYPES = "tool_result", "tool-result"
@@ -32,12 +33,11 @@ _REASONING_KEYS = (
 _KEYS_OF_PARTS = "content", "tool_calls", "output", "value", "summary", *_REASONING_KEYS
 
 
-Fields = dict[str, Any]
-
-
 @dataclass(frozen=True)
-class Image:
-    fields: Fields  # those of an `image_url` part
+class Document:
+    """Anthropic's block, which may have a title, and several parts of its own."""
+
+    parts: list[str | Media]
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class ToolUse:
 @dataclass(frozen=True)
 class ToolResult:
     call_id: str
-    parts: list[str | Image]
+    parts: list[str | Media]
 
 
 def read_message(message: Fields) -> Fields:
@@ -78,7 +78,7 @@ def read_message(message: Fields) -> Fields:
     return message | {
         "role": role,
         "content": content if isinstance(content, str) else _as_parts(content, role == "tool"),
-        "reasoning_content": _read_reasoning(_first(message, *_REASONING_KEYS)) or None,
+        "reasoning_content": _read_reasoning(first_of(message, *_REASONING_KEYS)) or None,
         "tool_calls": [_read_call(c).as_tool_call() if _is_flat_call(c) else c for c in calls],
     }
 
@@ -89,7 +89,9 @@ def merge_calls(listed: list[Any], from_parts: list[Fields]) -> list[Any]:
     return listed + [call for call in from_parts if call["id"] not in ids]
 
 
-def read_part(part: object, role: object) -> str | Image | Thinking | ToolUse | ToolResult | None:
+def read_part(
+    part: object, role: object
+) -> str | Media | Document | Thinking | ToolUse | ToolResult | None:
     """Returns None if the part has nothing for a model to read.
 
     Raises `ValueError` if it is invalid.
@@ -103,10 +105,10 @@ def read_part(part: object, role: object) -> str | Image | Thinking | ToolUse | 
         return _string(part, "text")
     if kind == "refusal":
         return _string(part, "refusal")
-    if kind in _IMAGE_TYPES or (kind in ("file", "media") and _holds(part, "image")):
-        return _read_image(part)
-    if kind in _AUDIO_TYPES or (kind in _MEDIA_TYPES and _holds(part, "audio")):
-        raise ValueError(NO_AUDIO)
+    if kind == "document":
+        return _read_document(part)
+    if kind in MEDIA_TYPES:
+        return read_media(part, kind)
     if kind in _THINKING_TYPES and role in ("assistant", "system"):
         return Thinking(_read_reasoning(part))
     if kind in _THINKING_TYPES + _CALL_TYPES and role != "assistant":
@@ -117,14 +119,17 @@ def read_part(part: object, role: object) -> str | Image | Thinking | ToolUse | 
         return _read_result(part)
     if kind in _UNREADABLE_TYPES:
         return None
-    raise ValueError(f"a part of type {kind[:64]!r} is not supported; send text or an image_url")
+    raise ValueError(
+        f"a part of type {kind[:64]!r} is not supported; send text, image_url, file or video_url"
+    )
 
 
 def inner_parts(value: object) -> list[object]:
-    """The parts and calls that a message holds, or that a result or thinking holds in turn."""
+    """The parts and calls that a message holds, or that one of its parts holds in turn."""
     if not isinstance(value, dict):
         return []
-    lists = map(_nested(value, "output").get, _KEYS_OF_PARTS)
+    holders = value, value.get("output"), value.get("source")
+    lists = (each.get(key) for each in holders if isinstance(each, dict) for key in _KEYS_OF_PARTS)
     return [part for parts in lists if isinstance(parts, list) for part in parts]
 
 
@@ -133,7 +138,7 @@ def _read_reasoning(value: object) -> str:
     if isinstance(value, list):
         return "".join(map(_read_reasoning, value))
     if isinstance(value, dict):
-        return _read_reasoning(_first(value, *_THINKING_TYPES, "text", "content", "summary"))
+        return _read_reasoning(first_of(value, *_THINKING_TYPES, "text", "content", "summary"))
     return value if isinstance(value, str) else ""
 
 
@@ -152,8 +157,8 @@ def _is_part(value: object) -> bool:
     kind = value.get("type")
     if kind in _TEXT_TYPES:
         return "text" in value
-    if kind in _IMAGE_TYPES + _MEDIA_TYPES:
-        return bool(value.keys() & {kind, *_MEDIA_KEYS})
+    if kind in MEDIA_TYPES:
+        return bool(value.keys() & {kind, *MEDIA_KEYS})
     return kind in _RESULT_TYPES
 
 
@@ -163,35 +168,44 @@ def _is_flat_call(call: object) -> bool:
 
 def _type_of(part: Fields) -> str:
     """vLLM lets the key stand for the type."""
-    keys = "image_url", "text", *_AUDIO_TYPES
+    keys = "image_url", "video_url", "text", *AUDIO_TYPES
     kind = part.get("type") or next((key for key in keys if key in part), None)
     if not isinstance(kind, str):
         raise ValueError("a part needs a type, such as 'text' or 'image_url'")
     return kind
 
 
-def _holds(part: Fields, medium: str) -> bool:
-    data = _first(_nested(part, "file"), "file_data", "data", "url")
-    media_type = _first(part, "mediaType", "mimeType", "mime_type")
-    return str(media_type).startswith(f"{medium}/") or (
-        isinstance(data, str) and data.startswith(f"data:{medium}/")
-    )
+def _read_document(part: Fields) -> Document:
+    if nested_in(part, "citations").get("enabled"):
+        raise ValueError("a document's citations are not supported; leave them off")
+    match source := nested_in(part, "source"):
+        case {"type": "text"}:
+            parts: list[str | Media] = [_string(source, "data")]
+        case {"type": "content", "content": content}:
+            parts = _read_inner(_as_parts(content, is_result=False), "document")
+        case _:
+            parts = [read_media(part, "document")]
+    heading = [text for text in map(part.get, ("title", "context")) if isinstance(text, str)]
+    # A template may put nothing between two texts.
+    return Document([f"{p}\n\n" if isinstance(p, str) else p for p in (*heading, *parts) if p])
 
 
-def _read_image(part: Fields) -> Image:
-    """Keys such as `detail` and `max_pixels` are kept, whether beside the URL or on the part."""
-    source = _nested(part, "image_url", "source", "file")
-    url = _first(source, "url", "image_url")
-    if isinstance(data := _first(source, "data", "base64", "image", "file_data"), str) and not url:
-        url = data if is_url(data) else f"data:;base64,{data}"
-    if not isinstance(url, str):
-        raise ValueError(f"a part of type {_type_of(part)!r} needs a url, or an image in base64")
-    return Image(part | {"type": "image_url", "image_url": source | {"url": url}})
+def _read_inner(given: list[object], holder: str) -> list[str | Media]:
+    parts: list[str | Media] = []
+    for each in given:
+        match part := read_part(each, "tool"):
+            case str() | Media():
+                parts.append(part)
+            case Document():
+                parts += part.parts
+            case _:
+                raise ValueError(f"a part of type {holder!r} may hold only text, images and files")
+    return parts
 
 
 def _read_call(part: Fields) -> ToolUse:
-    call_id = _first(part, "call_id", "toolCallId", "id") or ""
-    arguments = _first(part, "input", "args", "arguments") or {}
+    call_id = first_of(part, "call_id", "toolCallId", "id") or ""
+    arguments = first_of(part, "input", "args", "arguments") or {}
     name = _string(part, "name", "toolName")
     return ToolUse(
         str(call_id), name, arguments if isinstance(arguments, dict) else _as_text(arguments)
@@ -206,11 +220,8 @@ def _read_result(part: Fields) -> ToolResult:
             pass
         case _:
             content = ""
-    parts: list[str | Image] = []
-    for given in _as_parts("" if content is None else content, is_result=True):
-        if not isinstance(each := read_part(given, "tool"), str | Image):
-            raise ValueError(f"a part of type {part['type']!r} may hold only text and images")
-        parts.append(each)
+    given = _as_parts("" if content is None else content, is_result=True)
+    parts = _read_inner(given, part["type"])
     if len(texts := [each for each in parts if isinstance(each, str)]) == len(parts):
         parts = ["\n".join(texts)]
     return ToolResult(_string(part, "tool_use_id", "toolCallId", "tool_call_id"), parts)
@@ -221,15 +232,6 @@ def _string(part: Fields, *keys: str) -> str:
     if value is None:
         raise ValueError(f"a part of type {_type_of(part)!r} needs a string in {keys[0]!r}")
     return str(value)
-
-
-def _first(fields: Fields, *keys: str) -> Any:
-    return next((fields[key] for key in keys if fields.get(key)), None)
-
-
-def _nested(part: Fields, *keys: str) -> Fields:
-    """The object under one of the keys, or else the part itself."""
-    return next((part[key] for key in keys if isinstance(part.get(key), dict)), part)
 
 
 def _as_text(value: object) -> str:

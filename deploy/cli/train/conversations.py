@@ -12,7 +12,7 @@ from typing import Any
 from eyrie.cluster.errors import RequestError, StartupError
 from eyrie.deploy.api.protocol.bodies import ChatBody
 from eyrie.deploy.api.protocol.image_parts import ImagePart, ImageUrl
-from eyrie.deploy.api.protocol.messages import ChatMessage, TextPart, Tool
+from eyrie.deploy.api.protocol.messages import ChatMessage, Part, TextPart, Tool
 from eyrie.deploy.cli.train.built_in_chats import built_in_chats
 from eyrie.deploy.cli.train.formats import as_chat_request
 from eyrie.deploy.cli.train.questions import QUESTIONS
@@ -132,6 +132,8 @@ def _parse(record: Record, folder: Path) -> tuple[ChatBody, dict[str, Any]]:
     body = ChatBody.parse(as_chat_request(fields))
     if not any(message.role == "user" for message in body.messages):
         raise ValueError("it has no user message")
+    if not all(isinstance(p, TextPart | ImagePart) for m in body.messages for p in m.content):
+        raise ValueError("it has a file or a video, but only text and images are supported")
     image_settings = fields.get("mm_processor_kwargs") or {}
     if not isinstance(image_settings, dict):
         raise ValueError("mm_processor_kwargs is not an object")
@@ -146,10 +148,11 @@ def _identify(body: ChatBody) -> str:
     It is part of the features' file names, and so of their format.
     """
 
-    def spell(part: TextPart | ImagePart) -> dict[str, Any]:
-        if isinstance(part, TextPart):
-            return {"type": "text", "text": part.text}
-        return {"type": "image_url", "image_url": {"url": part.image_url.url}}
+    def spell(part: Part) -> dict[str, Any]:
+        if isinstance(part, ImagePart):
+            return {"type": "image_url", "image_url": {"url": part.image_url.url}}
+        assert isinstance(part, TextPart)
+        return {"type": "text", "text": part.text}
 
     asked = [
         {

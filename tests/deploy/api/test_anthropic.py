@@ -248,7 +248,11 @@ def test_harmless_fields_are_ignored(client):
     assert reply.usage.output_tokens == 1
 
 
-DOCUMENT = {"type": "document", "source": {"type": "text", "data": "x"}}
+CITED = {
+    "type": "document",
+    "source": {"type": "text", "data": "x"},
+    "citations": {"enabled": True},
+}
 UNRESIZED = IMAGE | {"transformations": {"oversized_image": "error"}}
 
 
@@ -260,7 +264,7 @@ UNRESIZED = IMAGE | {"transformations": {"oversized_image": "error"}}
         ({"stop_sequences": ["x"] * 65}, "stop_sequences: "),
         ({"system": [IMAGE]}, "system.0.type"),
         ({"system": "x", "messages": [user(text(5))]}, "messages.0.content.0"),
-        ({"messages": [user(text("x"), DOCUMENT)]}, "content.1: a block of type 'document'"),
+        ({"messages": [user(text("x"), CITED)]}, "content.1: a document's citations"),
         ({"messages": [user(result("t", [{"type": "search_result"}]))]}, "'search_result'"),
         ({"messages": [user(UNRESIZED)]}, "oversized_image"),
         ({"messages": [user(IMAGE | {"source": {"type": "file", "file_id": "f"}})]}, "base64"),

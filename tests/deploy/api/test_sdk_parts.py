@@ -9,6 +9,7 @@ from eyrie.cluster.errors import RequestError
 from eyrie.deploy.api.protocol.bodies import ChatBody
 from eyrie.deploy.api.protocol.image_parts import ImagePart
 from eyrie.deploy.api.protocol.messages import MAX_PARTS
+from eyrie.deploy.chat.conversation import ImageSource
 from tests.kit.templates import IMAGE, THOROUGH, Prompter, assistant, call, message, user
 
 Q, A = user("Q"), {"type": "text", "text": "A"}
@@ -140,6 +141,68 @@ def test_an_image_is_read_as_an_image_url(part, url):
     assert image.image_url.url == url
 
 
+def parts_of(*content):
+    return parse(said(*content, role="user")).to_request().prompt.messages[0].parts
+
+
+PDF, BARE = "data:application/pdf;base64,QUJD", "data:;base64,QUJD"
+PDF_BLOCK = {"type": "document", "source": {"type": "base64", "data": "QUJD"}}
+FILES = {
+    "openai": ({"type": "file", "file": {"filename": "a.pdf", "file_data": PDF}}, "file", PDF),
+    "bare": ({"type": "file", "file": {"file_data": "QUJD"}}, "file", BARE),
+    "responses": ({"type": "input_file", "file_data": PDF, "file_id": None}, "file", PDF),
+    "responses' link": ({"type": "input_file", "file_url": LINK}, "file", LINK),
+    "anthropic": (PDF_BLOCK, "file", BARE),
+    "anthropic's link": (PDF_BLOCK | {"source": {"type": "url", "url": LINK}}, "file", LINK),
+    "litellm": ({"type": "file", "file": {"file_id": LINK}}, "file", LINK),
+    "openrouter": ({"type": "file", "file": {"file_data": LINK}}, "file", LINK),
+    "mistral": ({"type": "document_url", "document_url": LINK}, "file", LINK),
+    "langchain": ({"type": "file", "base64": "QUJD", "mime_type": "application/pdf"}, "file", BARE),
+    "vercel": ({"type": "file", "mediaType": "video/mp4", "data": "QUJD"}, "video", BARE),
+    "named clip": ({"type": "input_file", "filename": "A.MP4", "file_data": "QUJD"}, "video", BARE),
+    "vllm": ({"type": "video_url", "video_url": {"url": LINK}}, "video", LINK),
+    "untyped": ({"video_url": LINK}, "video", LINK),
+    "qwen": ({"type": "video", "video": LINK}, "video", LINK),
+}
+
+
+@pytest.mark.parametrize("shape", FILES)
+def test_a_file_or_a_clip_is_read_with_its_detail(shape):
+    part, kind, url = FILES[shape]
+    expected = ImageSource(url, "messages.0.content.0", is_low_detail=True, kind=kind)
+    assert parts_of(part | {"detail": "low"}) == [expected]
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        {"file_data": "data:text/plain;charset=utf-8;base64,w6k="},
+        {"file_data": "data:application/octet-stream;base64,w6k", "filename": "notes.md"},
+        {"file_data": "//7pAA==", "filename": "table.csv"},
+    ],
+)
+def test_a_text_file_is_read_as_text(file):
+    assert parts_of({"type": "file", "file": file}) == ["é\n\n"]
+
+
+def test_a_document_is_read_as_its_title_its_context_and_its_parts():
+    text = {
+        "type": "document",
+        "title": "T",
+        "context": "C",
+        "source": {"type": "text", "data": "D"},
+    }
+    mixed = {"type": "document", "source": {"type": "content", "content": [A, {"image_url": LINK}]}}
+    assert parts_of(text, mixed, PDF_BLOCK | {"title": "P"}) == [
+        *("T\n\n", "C\n\n", "D\n\n", "A\n\n"),
+        ImageSource(LINK, "messages.0.content.1"),
+        "P\n\n",
+        ImageSource(BARE, "messages.0.content.2", kind="file"),
+    ]
+    in_result = parts_of(anthropic_result([A, PDF_BLOCK]))
+    assert in_result == ["A", ImageSource(BARE, "messages.0.content.0", kind="file")]
+
+
 def test_an_image_keeps_its_index_and_its_detail():
     image = {"type": "input_image", "image_url": LINK, "detail": "low"}
     thinking = {"type": "thinking", "thinking": "Hm"}
@@ -154,8 +217,15 @@ def test_an_image_keeps_its_index_and_its_detail():
 @pytest.mark.parametrize(
     ("part", "sentence"),
     [
-        ({"type": "video_url"}, "a part of type 'video_url' is not supported; send text or"),
-        ({"type": "file", "file": {"file_data": "data:application/pdf,"}}, "type 'file' is not"),
+        ({"type": "image_embeds"}, "a part of type 'image_embeds' is not supported; send text,"),
+        ({"type": "video_url"}, "a part of type 'video_url' needs a url"),
+        ({"type": "video", "video": LINK, "fps": 1}, "a video's 'fps' is not supported"),
+        ({"type": "file", "file": {"file_id": "file-1"}}, "Eyrie stores no files"),
+        ({"type": "input_image", "file_id": "file-1"}, "Eyrie stores no files"),
+        ({"type": "file", "source_type": "id", "id": "file-1"}, "Eyrie stores no files"),
+        ({"type": "document", "source": {"type": "file", "file_id": "f"}}, "stores no files"),
+        ({"type": "input_file", "file_url": LINK, "detail": 1}, "the file's 'detail'"),
+        ({"type": "input_file", "file_data": "data:text/csv;base64,/w=="}, "must be UTF-8"),
         ({"type": "text", "text": 5}, "a part of type 'text' needs a string in 'text'"),
         ({"type": "image_url", "image_url": {}}, "a part of type 'image_url' needs a url"),
         ({"type": "image_url", "image_url": {"url": LINK, "detail": []}}, "the image's 'detail'"),
@@ -163,7 +233,7 @@ def test_an_image_keeps_its_index_and_its_detail():
         ({"type": "tool_result"}, "a part of type 'tool_result' needs a string in 'tool_use_id'"),
         (
             anthropic_result([{"type": "document", "source": {}}]),
-            "a part of type 'document' is not supported",
+            "a part of type 'document' needs a url",
         ),
         ({"words": "A"}, "a part needs a type"),
         (5, "a part must be an object"),
@@ -179,3 +249,6 @@ def test_the_parts_within_a_result_count_towards_the_limit():
     parse(said(anthropic_result(["A"] * MAX_PARTS), role="user"))
     with pytest.raises(RequestError, match="more than 10,000 parts"):
         parse(Q, said(anthropic_result(["A"] * MAX_PARTS), role="user"))
+    document = {"type": "document", "source": {"type": "content", "content": ["A"] * MAX_PARTS}}
+    with pytest.raises(RequestError, match="more than 10,000 parts"):
+        parse(Q, said(document, role="user"))

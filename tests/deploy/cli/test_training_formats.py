@@ -132,6 +132,11 @@ def test_a_record_is_never_used_without_its_images(tmp_path, more, reason):
     assert reason in read(tmp_path, {"messages": said("user", "<image><image>?")} | more)
 
 
+def test_a_record_with_a_file_is_skipped(tmp_path):
+    message = {"role": "user", "content": [{"type": "file", "file": {"file_data": "QUJD"}}]}
+    assert "only text and images are supported" in read(tmp_path, {"messages": [message]})
+
+
 def test_listed_images_and_links_reach_the_target(vision_model, tmp_path, capsys):
     serving = sites.serving({"/": sites.response(tiny.OTHER_WIDE)})
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(serving) as site:
