@@ -21,6 +21,7 @@ from eyrie.models.spec import DecoderSpec
 logger = logging.getLogger(__name__)
 
 LOW_DETAIL_GRID = 16  # embeddings along each side, in the families that have no tiles
+PAGE_PIXELS = 1240 * 1754  # A4 at 150 dots per inch, where small print is still sharp
 
 ImageSettings = dict[str, Any]  # keyword arguments for transformers' image processor
 
@@ -29,6 +30,11 @@ def longest_grid_side(num_cells: int, aspect_ratio: float) -> int:
     """The longer side of the largest grid with this aspect ratio and at most `num_cells`."""
     sides = range(1, num_cells + 1)
     return max((n for n in sides if n * math.ceil(n / aspect_ratio) <= num_cells), default=0)
+
+
+def longer_side(num_pixels: int, aspect_ratio: float) -> int:
+    """The longer side of an image with this area and aspect ratio."""
+    return math.ceil(math.sqrt(num_pixels * aspect_ratio))
 
 
 class ImageEmbeddings(NamedTuple):
@@ -130,6 +136,10 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
     ) -> ImageSettings:
         """Settings that give an image at most `max_embeddings`, or else as few as it can have."""
         return settings
+
+    def page_side(self, aspect_ratio: float) -> int:
+        """The longer side at which to render a PDF's page. The default suits any resolution."""
+        return longer_side(PAGE_PIXELS, aspect_ratio)
 
     def limit_pixels(self, settings: ImageSettings, **areas: int) -> ImageSettings:
         """Settings for a request's `min_pixels` and `max_pixels`. A `ValueError` refuses them."""

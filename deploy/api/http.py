@@ -103,7 +103,9 @@ def declared_size(request: Request) -> int:
 
 def check_size(num_bytes: int) -> None:
     if num_bytes > MAX_BODY_BYTES:
-        raise RequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", 413)
+        raise RequestError(
+            f"the body is larger than {MAX_BODY_BYTES >> 20} MiB; send a large file by its URL", 413
+        )
 
 
 def stalled() -> RequestError:

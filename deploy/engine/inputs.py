@@ -65,7 +65,7 @@ class InputProcessor:
         )
         if not self.prompts.tokenizer.encode("Hello", add_special_tokens=False).ids:
             raise StartupError(f"{checkpoint.name} has no tokenizer.json or tekken.json")
-        self._loader = ImageLoader(settings, takes_images=vision is not None)
+        self._loader = ImageLoader(settings, vision)
         self._images = ImageProcessor(plan, vision) if vision else None
         self._output_format = OutputFormat(
             self.prompts.tokenizer, self.prompts.chat_template, settings
@@ -156,7 +156,7 @@ class InputProcessor:
         truncation: Truncation | None = None,
     ) -> _Prompt:
         # Replacing the messages frees their data URLs, before the wait for a decoding thread.
-        conversation.messages = await self._loader.load(conversation.messages, reserve)
+        conversation.messages = await self._loader.load(conversation.messages, reserve, cache_salt)
         messages = self.prompts.in_prompt_order(conversation.messages)
         parts = (part for message in messages for part in message.parts)
         files = [part for part in parts if isinstance(part, ImageFile)]

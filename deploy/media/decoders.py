@@ -1,6 +1,7 @@
 """Runs native decoders in child processes, so that a bad file fails only its own request."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -23,6 +24,7 @@ class DecoderLimits:
 
     memory_bytes: int = 1 << 30
     cpu_seconds: float = 30
+    call_cpu_seconds: float = math.inf  # of one call, so that a bomb is refused sooner
     wall_seconds: float = 120  # for a decoder that hangs idle, or on a machine that is busy
 
 
@@ -50,15 +52,17 @@ class Decoder:
 
     async def _exchange(self, request: bytes) -> Any:
         limits = self._limits
+        cpu_seconds = min(self._cpu_seconds_left, limits.call_cpu_seconds)
         try:
             async with asyncio.timeout_at(self._deadline):
-                call = self._thread.submit(self._child.call, request, self._cpu_seconds_left)
+                call = self._thread.submit(self._child.call, request, cpu_seconds)
                 reply = await asyncio.wrap_future(call)
         except TimeoutError:
             raise ImageError(f"it was not decoded within {limits.wall_seconds:g} s") from None
         except ChildEndedError as error:
+            limit = cpu_seconds if cpu_seconds == limits.call_cpu_seconds else limits.cpu_seconds
             raise ImageError(
-                f"decoding it takes more than {limits.cpu_seconds:g} s of processor time"
+                f"decoding it takes more than {limit:g} s of processor time"
                 if error.is_out_of_time
                 else "its decoder crashed: the file is damaged, or needs more than "
                 f"{limits.memory_bytes >> 20:,} MiB of memory"

@@ -1,6 +1,7 @@
-"""Fetches a request's image URLs, within limits and only from the addresses that are allowed."""
+"""Fetches a request's URLs, within limits and only from the addresses that are allowed."""
 
 import asyncio
+import io
 import socket
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _LEFT_AS_WRITTEN = "%!$&'()*+,/:;=?@[]"
 _HEADERS = {
     "User-Agent": "Eyrie (image fetcher)",  # some sites turn away a library's own
-    "Accept": "image/*, */*;q=0.5",
+    "Accept": "image/*, application/pdf, video/*, */*;q=0.5",
     "Accept-Encoding": "identity",
 }
 
@@ -29,9 +30,9 @@ Reserve = Callable[[int], None]  # counts bytes that a request fetches, and may 
 
 @dataclass(frozen=True)
 class FetchLimits:
-    file_bytes: int = 64 << 20
-    request_bytes: int = 128 << 20
-    request_seconds: float = 30
+    file_bytes: int = 256 << 20
+    request_bytes: int = 256 << 20
+    request_seconds: float = 60
     num_redirects: int = 5
     num_at_once: int = 8
 
@@ -146,18 +147,16 @@ class _Downloads:
         if response.status != 200:
             raise FetchError(url, f"its URL was answered with HTTP status {response.status}")
         self._check_size(url, response.content_length or 0)
-        chunks, size = list[bytes](), 0
-        async for chunk in response.content.iter_any():  # already decompressed
-            chunks.append(chunk)
-            size += len(chunk)
-            self._num_bytes += len(chunk)
-            self._check_size(url, size)
-            self._reserve(len(chunk))
-        return await asyncio.to_thread(b"".join, chunks)
+        with io.BytesIO() as file:  # joining the chunks would hold the file twice
+            async for chunk in response.content.iter_any():  # already decompressed
+                self._num_bytes += len(chunk)
+                self._check_size(url, file.tell() + len(chunk))
+                self._reserve(file.write(chunk))
+            return file.getvalue()
 
     def _check_size(self, url: str, size: int) -> None:
         if size > (limit := self._limits.file_bytes):
-            raise FetchError(url, f"the file is larger than {limit / 2**20:g} MiB; scale it down")
+            raise FetchError(url, f"the file is larger than {limit / 2**20:g} MiB; make it smaller")
         if self._num_bytes > (limit := self._limits.request_bytes):
             raise FetchError(url, f"the request's URLs bring more than {limit / 2**20:g} MiB")
 

@@ -31,7 +31,7 @@ def from_data_url(url: str) -> bytes:
     """The media type is ignored, since the bytes themselves show the format."""
     if not (header := _DATA_URL.match(url)):
         raise RequestError(
-            "image_url.url must be an http(s) URL, or a data URL such as "
+            "its URL must be an http(s) URL, or a data URL such as "
             "data:image/jpeg;base64,...; the server's own files are not read"
         )
     is_base64 = "base64" in (part.strip() for part in header[1].lower().split(";"))
@@ -42,7 +42,7 @@ def from_data_url(url: str) -> bytes:
         digits = data.translate(_TO_STANDARD_ALPHABET, delete=b"= \t\r\n\f")
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except (binascii.Error, UnicodeEncodeError):
-        raise RequestError("image_url.url does not hold valid base64, or is cut short") from None
+        raise RequestError("its data is not valid base64, or is cut short") from None
 
 
 def _unquote_in_chunks(url: str, start: int) -> Iterator[bytes]:

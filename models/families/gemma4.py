@@ -14,7 +14,7 @@ from eyrie.models.errors import CheckpointError
 from eyrie.models.families.gemma4_layers import Gemma4AttentionSpec, Gemma4Layer, Gemma4MlpSpec
 from eyrie.models.kv_cache import AttentionRange, HeadShape, KVCacheSpec
 from eyrie.models.loading.weights import Weights
-from eyrie.models.multimodal import ImageSettings, MultimodalModel
+from eyrie.models.multimodal import ImageSettings, MultimodalModel, longer_side
 from eyrie.models.rope import RopeSpec
 from eyrie.models.spec import DecoderSpec, LayerSpec, PerLayerInputSpec, TensorNames
 
@@ -152,6 +152,13 @@ class Gemma4(MultimodalModel):
 
     def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
         return settings | {_BUDGET: _BUDGETS[0]}
+
+    def page_side(self, aspect_ratio: float) -> int:
+        tower, images = self.config.vision_config, self.processor.image_processor
+        budget = self.image_settings.get(_BUDGET, images.max_soft_tokens)
+        return longer_side(
+            budget * (tower.patch_size * tower.pooling_kernel_size) ** 2, aspect_ratio
+        )
 
     def limit_embeddings(
         self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float

@@ -23,6 +23,9 @@ class Idefics3(MultimodalModel):
     def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
         return settings | {"do_image_splitting": False}
 
+    def page_side(self, aspect_ratio: float) -> int:
+        return self.size_in(self.default_settings)["longest_edge"]
+
     def limit_embeddings(
         self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float
     ) -> ImageSettings:

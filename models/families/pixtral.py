@@ -42,6 +42,9 @@ def describe(config: Any) -> DecoderSpec:
 class Pixtral(MultimodalModel):
     encoder_modules = ("model.vision_tower", "model.multi_modal_projector")
 
+    def page_side(self, aspect_ratio: float) -> int:
+        return self.size_in(self.default_settings)["longest_edge"]
+
     def limit_embeddings(
         self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float
     ) -> ImageSettings:

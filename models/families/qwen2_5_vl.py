@@ -8,7 +8,13 @@ from torch import Tensor
 
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import qwen2
-from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
+from eyrie.models.multimodal import (
+    PAGE_PIXELS,
+    ImageLayout,
+    ImageSettings,
+    MultimodalModel,
+    longer_side,
+)
 from eyrie.models.rope import Axis
 from eyrie.models.spec import DecoderSpec, TensorNames
 
@@ -51,6 +57,11 @@ class QwenVL(MultimodalModel):
             settings["size"] = dict(settings.get("size") or self.processor.image_processor.size)
             settings["size"] |= areas
         return settings
+
+    def page_side(self, aspect_ratio: float) -> int:
+        size = self.size_in(self.default_settings)
+        area = min(max(PAGE_PIXELS, size["shortest_edge"]), size["longest_edge"])
+        return longer_side(area, aspect_ratio)
 
     def limit_embeddings(
         self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float

@@ -52,7 +52,7 @@ _OTHER_FILES = {
     "empty": rb"\Z",
     "an HTML page": _TEXT_START + rb"(<[?!].*)?<(!doctype html|html|head|body)\b",
     "an SVG drawing": _TEXT_START + rb"(<[?!].*)?<svg\b",
-    "a PDF document": rb"%PDF-",
+    "a ZIP archive or an Office document": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
     "a JPEG XL image": rb"\xff\x0a|\0\0\0\x0cJXL ",
     # WAV, FLAC, Ogg, AIFF, M4A, and MP3 or AAC with or without a tag.
     "audio, which Eyrie does not take": (
@@ -70,5 +70,5 @@ def identify(data: bytes) -> Format:
         if starts_with(known.signature):
             return known
     others = (name for name, signature in _OTHER_FILES.items() if starts_with(signature))
-    names = ", ".join(known.name for known in FORMATS)
+    names = ", ".join(known.name for known in FORMATS) + ", or a PDF"
     raise ImageError(f"it is {next(others, 'not an image in a known format')}; send one of {names}")

@@ -265,7 +265,7 @@ def test_a_file_with_wrong_bytes_gives_pixels_or_a_refusal(kind):
         (b'\xef\xbb\xbf<?xml version="1.0"?>\n<svg/>', "an SVG drawing"),
         (b'<?xml version="1.0"?><Error/>', "not an image in a known format"),
         (b'{"error": 1}', "not an image in a known format"),
-        (b"%PDF-1.7\n", "a PDF document"),
+        (b"PK\x03\x04", "a ZIP archive or an Office document"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not an image in a known format"),
         (b"\xff\x0a\0", "a JPEG XL image"),
         (save(CLEAN, "JPEG2000"), "not an image in a known format"),

@@ -1,0 +1,79 @@
+"""Renders a PDF's pages as a viewer shows them. Import it only in a decoder's child process."""
+
+import io
+import re
+
+import pypdfium2 as pdfium
+from PIL.Image import Image
+
+from eyrie.models.errors import ImageError
+
+_MAX_PNG_BYTES = 3 << 19  # text and drawings take far less, and a scan or a photo several times it
+# PDFium has its own fonts for Latin and Greek. These are the scripts that need the machine's.
+_OTHER_LETTERS = re.compile(r"(?=\w)[\u0400-\u1cff\u3040-\ud7a3]")
+_LOAD_FAULTS = {
+    pdfium.raw.FPDF_ERR_PASSWORD: "it is a PDF that needs a password; save a copy without one",
+    pdfium.raw.FPDF_ERR_SECURITY: "it is a PDF under rights management; save a copy without it",
+    pdfium.raw.FPDF_ERR_SUCCESS: "it is a PDF with no pages",
+}
+
+
+class PdfReader:
+    def __init__(self, data: bytes) -> None:
+        if _is_cut_short(data):
+            raise ImageError("it is a damaged PDF, whose end is missing")
+        try:
+            self._document = pdfium.PdfDocument(data)
+        except pdfium.PdfiumError as error:
+            raise ImageError(_LOAD_FAULTS.get(error.err_code, "it is a damaged PDF")) from None
+        if self._document.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
+            raise ImageError("it is an XFA form, whose pages are a placeholder; print it to a PDF")
+        self._document.init_forms()  # or the values of filled fields would not be drawn
+
+    def count_pages(self) -> int:
+        return len(self._document)
+
+    def find_aspect_ratio(self, index: int) -> float:
+        """The longer side of the page's crop box over the shorter."""
+        try:
+            shorter, longer = sorted(self._document.get_page_size(index))
+            return float(longer / shorter)
+        except (pdfium.PdfiumError, ZeroDivisionError):
+            raise ImageError("it is a damaged PDF") from None
+
+    def render(self, index: int, longer_side: int) -> bytes:
+        """The page as an image file."""
+        page = self._document[index]
+        _check_fonts(page)
+        scale = (longer_side - 0.01) / max(page.get_size())  # the sides are rounded up
+        file = _encode(page.render(scale).to_pil())
+        page.close()
+        return file
+
+
+def _is_cut_short(data: bytes) -> bool:
+    """PDFium would repair such a file, and show blank pages for what is missing."""
+    last_object = max(map(data.rfind, (b" 0 obj", b"endobj")))
+    return last_object > max(map(data.rfind, (b"trailer", b"startxref", b"%%EOF")))
+
+
+def _check_fonts(page: pdfium.PdfPage) -> None:
+    """PDFium leaves out the letters for which it finds no font, and reports nothing."""
+    texts = page.get_objects([pdfium.raw.FPDF_PAGEOBJ_TEXT], textpage=page.get_textpage())
+    for text in texts:
+        font, mode = text.get_font(), pdfium.raw.FPDFTextObj_GetTextRenderMode(text)
+        if font.is_embedded or mode == pdfium.raw.FPDF_TEXTRENDERMODE_INVISIBLE:
+            continue
+        letter = _OTHER_LETTERS.search(text.extract())
+        if letter and not pdfium.raw.FPDFFont_GetGlyphPath(font, ord(letter[0]), 1):
+            raise ImageError(
+                f"the PDF does not embed its font {font.get_base_name()[:64]!r}, and the server "
+                f"has no font with {letter[0]!r}; embed the font, or install one on the server"
+            )
+
+
+def _encode(image: Image) -> bytes:
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    if file.tell() > _MAX_PNG_BYTES:
+        image.save(file := io.BytesIO(), "JPEG", quality=92, subsampling="4:4:4")
+    return file.getvalue()
