@@ -167,7 +167,7 @@ def _parser() -> argparse.ArgumentParser:
     status.set_defaults(run=_status)
     _add_server_flags(status)
 
-    batch = command("run-batch", "Answer a file of requests, or ask about a folder of images.")
+    batch = command("run-batch", "Answer a file of requests, or ask about each file of a folder.")
     batch.set_defaults(run=_run_batch)
     add_batch_flags(batch)
     _add_every_setting(batch)
@@ -188,13 +188,15 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
 def _add_chat_flags(chat: argparse.ArgumentParser) -> None:
     _add_server_flags(chat)
     chat.add_argument("--system-prompt", metavar="TEXT", help="instructions for the model")
-    chat.add_argument(
-        "--image",
-        dest="images",
-        action="append",
-        metavar="IMAGE",
-        help="a path or a URL, sent with the first message; may be repeated",
-    )
+    for kind, what in ("image", "an image"), ("file", "a PDF or a text file"), ("video", "a clip"):
+        chat.add_argument(
+            f"--{kind}",
+            dest="attachments",
+            action="append",
+            type=lambda source, kind=kind: (kind, source),
+            metavar=kind.upper(),
+            help=f"the path or URL of {what}, sent with the first message; may be repeated",
+        )
     chat.add_argument(
         "-q", "--quick", metavar="MESSAGE", help="print the reply to this message, and exit"
     )

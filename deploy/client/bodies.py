@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from PIL.Image import Image
 from pydantic_core import to_jsonable_python
 
 from eyrie.cluster.errors import RequestError
-from eyrie.deploy.client.image_files import ImageLike, file_of
+from eyrie.deploy.chat.conversation import MediaKind
+from eyrie.deploy.client.image_files import FileLike, ImageLike, file_of
+from eyrie.deploy.client.parts import media_part
 from eyrie.deploy.json_values import replace_lone_surrogates
 from eyrie.deploy.media.urls import is_url, to_data_url
 
@@ -16,18 +19,20 @@ Prompt = str | Sequence[Mapping[str, Any]]
 
 
 def chat_body(
-    prompt: Prompt, images: Sequence[ImageLike], options: Mapping[str, Any]
+    prompt: Prompt,
+    images: Sequence[ImageLike],
+    options: Mapping[str, Any],
+    files: Sequence[FileLike] = (),
+    videos: Sequence[FileLike] = (),
 ) -> dict[str, Any]:
-    if isinstance(images, Image | bytes | str | os.PathLike):
-        raise TypeError("images must be a list, even of one image")
+    media = [*_parts("image", images), *_parts("file", files), *_parts("video", videos)]
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     body = as_plain_data({"messages": messages, **options})
-    if images and messages:
+    if media and messages:
         last = body["messages"][-1]
         content = last.get("content") or []
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        urls = [{"type": "image_url", "image_url": {"url": _url_of(image)}} for image in images]
-        last["content"] = [*urls, *parts]
+        last["content"] = [*media, *parts]
     return body
 
 
@@ -47,6 +52,17 @@ def _simplify(value: Any) -> object:
     if isinstance(value, Iterable):
         return list(value)
     raise ValueError(f"it holds {value!r:.80}")
+
+
+def _parts(kind: MediaKind, sources: Sequence[ImageLike]) -> list[dict[str, Any]]:
+    if isinstance(sources, Image | bytes | bytearray | str | os.PathLike):
+        raise TypeError(f"{kind}s must be a list, even of one {kind}")
+    return [media_part(kind, _url_of(source), _name_of(source)) for source in sources]
+
+
+def _name_of(source: ImageLike) -> str | None:
+    is_path = isinstance(source, os.PathLike) or (isinstance(source, str) and not is_url(source))
+    return Path(str(source)).name if is_path else None
 
 
 def _url_of(source_image: ImageLike) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from eyrie.cluster.errors import BusyError, EyrieError
 from eyrie.deploy.client.bodies import Prompt, as_plain_data, chat_body
-from eyrie.deploy.client.image_files import ImageLike
+from eyrie.deploy.client.image_files import FileLike, ImageLike
 from eyrie.deploy.engine.replies import Reply, join
 from eyrie.deploy.serve.discovery import APP_NAME, find_server
 from eyrie.deploy.serve.embedded import RayAccess, join_ray
@@ -58,6 +58,7 @@ class Options(TypedDict, total=False):
     add_generation_prompt: bool
     continue_final_message: bool
     mm_processor_kwargs: Mapping[str, Any]
+    media_io_kwargs: Mapping[str, Any]
     truncate_prompt_tokens: int
     truncation_side: str
     priority: int
@@ -67,7 +68,8 @@ class Options(TypedDict, total=False):
 class Client:
     """A prompt is one user message, or a conversation in OpenAI's format.
 
-    `images` are put at the start of its last message. A refusal or a failure raises `EyrieError`.
+    `images`, `files` (such as PDFs) and `videos` are put at the start of its last message, in that
+    order. A refusal or a failure raises `EyrieError`.
     """
 
     def __init__(self, handle: "DeploymentHandle[Any]") -> None:
@@ -107,26 +109,52 @@ class Client:
             raise EyrieError(f"the Ray cluster serves no app named {app_name!r}: {error}") from None
 
     def chat(
-        self, prompt: Prompt, *, images: Sequence[ImageLike] = (), **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        *,
+        images: Sequence[ImageLike] = (),
+        files: Sequence[FileLike] = (),
+        videos: Sequence[FileLike] = (),
+        **options: Unpack[Options],
     ) -> Reply:
-        return join(list(self.stream(prompt, images=images, **options)))
+        chunks = self.stream(prompt, images=images, files=files, videos=videos, **options)
+        return join(list(chunks))
 
     def stream(
-        self, prompt: Prompt, *, images: Sequence[ImageLike] = (), **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        *,
+        images: Sequence[ImageLike] = (),
+        files: Sequence[FileLike] = (),
+        videos: Sequence[FileLike] = (),
+        **options: Unpack[Options],
     ) -> Generator[Reply, None, None]:
         """The reply in chunks. Closing the generator aborts the request."""
-        with self._call("chat", chat_body(prompt, images, options)) as response:
+        with self._call("chat", chat_body(prompt, images, options, files, videos)) as response:
             yield from map(_unwrap, response)
 
     async def achat(
-        self, prompt: Prompt, *, images: Sequence[ImageLike] = (), **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        *,
+        images: Sequence[ImageLike] = (),
+        files: Sequence[FileLike] = (),
+        videos: Sequence[FileLike] = (),
+        **options: Unpack[Options],
     ) -> Reply:
-        return join([chunk async for chunk in self.astream(prompt, images=images, **options)])
+        chunks = self.astream(prompt, images=images, files=files, videos=videos, **options)
+        return join([chunk async for chunk in chunks])
 
     async def astream(
-        self, prompt: Prompt, *, images: Sequence[ImageLike] = (), **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        *,
+        images: Sequence[ImageLike] = (),
+        files: Sequence[FileLike] = (),
+        videos: Sequence[FileLike] = (),
+        **options: Unpack[Options],
     ) -> AsyncGenerator[Reply, None]:
-        body = await asyncio.to_thread(chat_body, prompt, images, options)
+        body = await asyncio.to_thread(chat_body, prompt, images, options, files, videos)
         with self._call("chat", body) as response:
             async for chunk in response:
                 yield _unwrap(chunk)
@@ -136,12 +164,15 @@ class Client:
         prompt: Prompt,
         *,
         images: Sequence[ImageLike] = (),
+        files: Sequence[FileLike] = (),
+        videos: Sequence[FileLike] = (),
         tools: Sequence[Mapping[str, Any]] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The tokens that `chat` would give the model."""
         options = {
@@ -151,8 +182,9 @@ class Client:
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "mm_processor_kwargs": mm_processor_kwargs,
+            "media_io_kwargs": media_io_kwargs,
         }
-        with self._call("tokenize", chat_body(prompt, images, options)) as response:
+        with self._call("tokenize", chat_body(prompt, images, options, files, videos)) as response:
             return list(_unwrap(next(response)))
 
     def detokenize(self, token_ids: Sequence[int]) -> str:

@@ -13,7 +13,8 @@ from pillow_heif import HeifImageFile
 from eyrie.models.errors import ImageError
 from eyrie.models.media.decode import count_pages, decode_image, pixels_of
 
-ImageLike = Image.Image | bytes | bytearray | str | os.PathLike[str]
+FileLike = bytes | bytearray | str | os.PathLike[str]
+ImageLike = Image.Image | FileLike
 
 
 def file_of(source_image: ImageLike) -> bytes:

@@ -54,7 +54,7 @@ def pick(page, name, data):
     file = Path(_PICKED.name, name)
     file.write_bytes(data)
     with page.expect_file_chooser() as chooser:
-        press(page, "Add images")
+        press(page, "Add files")
     chooser.value.set_files(file)
 
 

@@ -54,7 +54,7 @@ def add_batch_flags(parser: argparse.ArgumentParser) -> None:
         type=_local_path,
         required=True,
         metavar="PATH",
-        help="requests in OpenAI's batch JSONL, or a folder of images",
+        help="requests in OpenAI's batch JSONL, or a folder of images, PDFs and clips",
     )
     add(
         "-o",
@@ -64,7 +64,7 @@ def add_batch_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the results, as JSONL; the batch resumes from those that it holds",
     )
-    add("--prompt", metavar="TEXT", help="what to ask about each image of a folder")
+    add("--prompt", metavar="TEXT", help="what to ask about each file of a folder")
     add(
         "--extra-body",
         type=_json_object,

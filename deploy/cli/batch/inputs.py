@@ -1,4 +1,4 @@
-"""Reads a batch's input, one entry at a time: OpenAI's batch JSONL, or a folder of images."""
+"""Reads a batch's input, one entry at a time: OpenAI's batch JSONL, or a folder of files."""
 
 import json
 import re
@@ -9,13 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from eyrie.cluster.errors import EyrieError
+from eyrie.deploy.chat.conversation import MediaKind
 from eyrie.deploy.cli.batch.flags import BatchFlags
 from eyrie.deploy.cli.batch.requests import BatchRequest, CustomId, Entry, InvalidRequest
-from eyrie.deploy.cli.chat.attachments import image_part
+from eyrie.deploy.cli.chat.attachments import attach
 from eyrie.models.media.decode import SUFFIXES
+from eyrie.models.media.kinds import PDF_SUFFIX, VIDEO_SUFFIXES
 
 _CHAT_ROUTE = "/v1/chat/completions"
 _ROUTE = re.compile(r"(/[\w-]+)+", re.ASCII)
+_KIND_OF_SUFFIX: dict[str, MediaKind] = {
+    **dict.fromkeys(SUFFIXES, "image"),
+    **dict.fromkeys(VIDEO_SUFFIXES, "video"),
+    PDF_SUFFIX: "file",
+}
 
 
 def open_input(flags: BatchFlags) -> Iterable[Entry]:
@@ -23,14 +30,14 @@ def open_input(flags: BatchFlags) -> Iterable[Entry]:
     path, extra_body = flags.input_file, flags.extra_body or {}
     if path.is_dir():
         if flags.prompt is None:
-            raise EyrieError(f"{path} is a folder; give --prompt, to ask about each of its images")
-        return _image_entries(path, flags.prompt, extra_body)
+            raise EyrieError(f"{path} is a folder; give --prompt, to ask about each of its files")
+        return _folder_entries(path, flags.prompt, extra_body)
     if not path.exists():
         raise EyrieError(f"the input {path} does not exist")
     if not path.is_file():
         raise EyrieError(f"the input {path} is read twice, so it must be a file or a folder")
     if flags.prompt is not None:
-        raise EyrieError(f"--prompt is for a folder of images, but {path} is a file")
+        raise EyrieError(f"--prompt is for a folder, but {path} is a file")
     lines = _RequestFile(path, extra_body)
     _check_has_request(path, lines)
     return lines
@@ -110,26 +117,28 @@ def _invalid(number: int, code: str, reason: str) -> Entry:
     return Entry(None, partial(InvalidRequest, None, code, f"line {number}: {reason}"))
 
 
-def _image_entries(folder: Path, prompt: str, extra_body: dict[str, Any]) -> list[Entry]:
+def _folder_entries(folder: Path, prompt: str, extra_body: dict[str, Any]) -> list[Entry]:
     def load(name: str) -> BatchRequest | InvalidRequest:
         try:
-            image = image_part(str(folder.absolute() / name))
+            path = folder.absolute() / name
+            part = attach(_KIND_OF_SUFFIX[path.suffix.lower()], str(path))
         except EyrieError as error:
             return InvalidRequest(name, "unreadable_image", str(error))
-        message = {"role": "user", "content": [image, {"type": "text", "text": prompt}]}
+        message = {"role": "user", "content": [part, {"type": "text", "text": prompt}]}
         return BatchRequest(name, _CHAT_ROUTE, _encode({"messages": [message]} | extra_body))
 
     if "messages" in extra_body:
-        raise EyrieError("messages in --extra-body would replace each image; leave them out")
+        raise EyrieError("messages in --extra-body would replace each file; leave them out")
     names = sorted(
         path.relative_to(folder).as_posix()
         for path in folder.rglob("*")
-        if path.suffix.lower() in SUFFIXES and (path.is_file() or not path.exists())
+        if path.suffix.lower() in _KIND_OF_SUFFIX and (path.is_file() or not path.exists())
     )
     # Hidden files are thumbnails, and the `._` companions that macOS writes.
     entries = [Entry(name, partial(load, name)) for name in names if "/." not in f"/{name}"]
     if not entries:
-        raise EyrieError(f"{folder} holds no image: {' '.join(sorted(SUFFIXES))}")
+        suffixes = " ".join(sorted(_KIND_OF_SUFFIX))
+        raise EyrieError(f"{folder} holds no image, PDF or clip: {suffixes}")
     return entries
 
 

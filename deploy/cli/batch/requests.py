@@ -36,7 +36,7 @@ class InvalidRequest:
 
 @dataclass(frozen=True)
 class Entry:
-    """A line or an image of the input. An image is not read until `load` is called."""
+    """A line or a file of the input. A file is not read until `load` is called."""
 
     custom_id: CustomId | None
     load: Callable[[], BatchRequest | InvalidRequest]

@@ -7,7 +7,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-ATTACH, CLEAR = "/image", "/clear"
+from eyrie.deploy.chat.conversation import MediaKind
+
+ATTACH: dict[str, MediaKind] = {"/image": "image", "/file": "file", "/video": "video"}
+CLEAR = "/clear"
 _PROMPT = "> "
 
 
@@ -55,9 +58,10 @@ def _enable_editing() -> None:
 def _complete(line: str) -> list[str]:
     command, space, begun = line.partition(" ")
     if not space:
-        return [each for each in (f"{ATTACH} ", CLEAR) if line and each.startswith(line)]
-    if command != ATTACH:
+        commands = *(f"{each} " for each in ATTACH), CLEAR
+        return [each for each in commands if line and each.startswith(line)]
+    if command not in ATTACH:
         return []
     # These keep the text as it was typed, where pathlib would drop a "./" or a final slash.
     paths = sorted(glob.glob(glob.escape(os.path.expanduser(begun)) + "*"))  # noqa: PTH111, PTH207
-    return [f"{ATTACH} {path}{'/' * os.path.isdir(path)}" for path in paths]  # noqa: PTH112
+    return [f"{command} {path}{'/' * os.path.isdir(path)}" for path in paths]  # noqa: PTH112

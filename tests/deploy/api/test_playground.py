@@ -29,6 +29,7 @@ from eyrie.deploy.api.routes import build_routes
 from eyrie.deploy.engine.status import ReplicaStatus
 from tests.kit.browser import CHROMIUM, DESKTOP, PHONE, drop, figures, headless_browser, paste
 from tests.kit.images import noise
+from tests.kit.pdfs import pdf_of, text_page
 from tests.kit.playground import (
     CHAT,
     ask_and_hold,
@@ -165,11 +166,32 @@ def test_a_chat_about_a_dropped_and_a_pasted_image(page, site):
     expect(page.get_by_role("article")).to_have_count(1)
 
 
+def test_a_pdf_and_a_clip_are_sent_as_what_they_are_and_named_in_plain_text(page):
+    name = "<img src=x>.pdf"
+    pick(page, name, pdf_of(text_page("One"), text_page("Two")))
+    expect(page.locator(".nameplate")).to_have_text(name)
+    assert send(page, "")["messages"][0]["content"][0]["type"] == "file"
+    expect(finished_answer(page)).to_be_visible()
+
+    pick(page, "long.pdf", pdf_of(*[text_page("One")] * 63))
+    send(page, "")
+    refusal = "long.pdf cannot be used: it is a PDF of 63 pages, each an image, but the request has"
+    expect(page.get_by_role("alert")).to_contain_text(f"{refusal} room for 62; send fewer pages")
+
+    press(page, "Remove long.pdf")
+    pick(page, "clip.webm", b"clip")
+    (clip, _) = exchange(page, "What happens?", "Nothing")["messages"][-1]["content"]
+    assert (clip["type"], clip["video_url"]["url"]) == (
+        "video_url",
+        "data:video/webm;base64,Y2xpcA==",
+    )
+
+
 def test_a_picked_image_is_sent_even_if_the_browser_cannot_show_it(page):
     tiff = to_file(Image.new("RGB", (20, 20), "teal"), "TIFF")
     configure(page, "Max tokens", "2")
     pick(page, "scan.tif", tiff)
-    expect(page.get_by_role("list", name="Images to send")).to_contain_text("scan.tif")
+    expect(page.get_by_role("list", name="Files to send")).to_contain_text("scan.tif")
     assert images_in(send(page, "")["messages"][0]) == [tiff]
     expect(finished_answer(page)).to_contain_text("Cut off at Max tokens")
 
@@ -656,7 +678,7 @@ def test_errors_name_the_pages_controls_and_no_flag_or_field(page):
         (400, {}, "could not serve it"),
         (403, {}, "at this address"),
         (408, {}, "upload stalled"),
-        (413, {}, "images are too large"),
+        (413, {}, "files are too large"),
         (429, {}, "busy"),
         (503, {}, "recovering"),
         (504, {}, "ran out of time"),

@@ -13,6 +13,7 @@ import termios
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
@@ -163,7 +164,7 @@ def test_what_cannot_start_says_why_in_one_line(server, chat, flags, cause):
     ("line", "script", "cause"),
     [
         ("/image absent.png", None, "cannot read the image"),
-        ("/image", None, "needs an image's path"),
+        ("/image", None, "needs a path or a URL"),
         ("/imgae a.png", None, "did you mean '/image'?"),
         ("?", (429, "the queue\nis full"), "the queue is full"),
         ("?", [{"error": {"message": "a worker died"}}], "a worker died"),
@@ -180,10 +181,22 @@ def test_a_failure_loses_neither_the_history_nor_the_images(server, chat, line, 
     assert server.asked[-1] == [user("One"), assistant("A"), user("Two", CAT)]
 
 
+def test_files_and_clips_are_sent_in_the_order_given(server, chat):
+    link, name, data = "https://a.example/b.mp4", "\x1b[2J.pdf", to_data_url(b"pdf")
+    Path(name).write_bytes(b"pdf")
+    lines = f"One\n/file {name}\n/video {link}\n/file absent{name}\nTwo"
+    _, out, err = chat("--video", link, "--file", name, piped=lines.encode())
+    clip = {"type": "video_url", "video_url": {"url": link}}
+    pdf = {"type": "file", "file": {"file_data": data, "filename": name}}
+    first, _, second = server.asked[-1]
+    assert (first["content"][:2], second["content"][:2]) == ([clip, pdf], [pdf, clip])
+    assert "cannot read the file" in err and "\x1b" not in out + err
+
+
 def test_a_refused_image_does_not_spoil_later_turns(server, chat):
     server.scripts.append((400, "image 1 cannot be used"))
     _, _, err = chat("--image", "my cat.png", piped=b"One\nTwo")
-    assert "image 1 cannot be used (this message's images are dropped)" in err
+    assert "image 1 cannot be used (this message's attachments are dropped)" in err
     assert server.asked[-1] == [user("Two")]
 
 

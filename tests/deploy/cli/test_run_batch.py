@@ -18,9 +18,12 @@ import pytest
 
 from eyrie.deploy.api import http
 from eyrie.deploy.cli.batch import sender
+from eyrie.deploy.cli.batch.flags import BatchFlags
+from eyrie.deploy.cli.batch.inputs import open_input
 from eyrie.deploy.cli.chat import attachments
 from eyrie.deploy.cli.main import main
 from tests.kit.live import MODEL, live_server
+from tests.kit.pdfs import pdf_of, text_page
 from tests.kit.quiet import watched_environment
 from tests.kit.rig import chat
 from tests.kit.server import EYRIE, KEY, is_alive, wait_until
@@ -150,6 +153,16 @@ def test_a_folder_is_asked_about_and_a_repaired_image_runs_again(run, live):
     alone = api.create(model=MODEL, **chat(WIDE, "?", max_tokens=4)).choices[0].message.content
     assert len(results()) == 3 and texts()["bad.jpg"] == texts()["a.png"] == alone
     assert "3 of the requests answered in out.jsonl have changed" in run(*flags, "!", url=live)[1]
+
+
+def test_a_folders_pdfs_and_clips_are_asked_about_too(run, live):
+    Path("inbox").mkdir()
+    Path("inbox/a.PDF").write_bytes(pdf_of(text_page("One")))
+    Path("inbox/b.mov").write_bytes(b"clip")
+    flags = ["-i", "inbox", "--extra-body", '{"max_tokens": 1}', "--prompt", "?"]
+    assert (run(*flags, url=live)[0], answered()) == (3, ["a.PDF"])
+    _, clip = open_input(BatchFlags(Path("inbox"), OUTPUT, "?"))
+    assert json.loads(clip.load().body)["messages"][0]["content"][0]["type"] == "video_url"
 
 
 def test_an_image_past_the_servers_limit_is_a_failure_and_not_an_outage(run, live, monkeypatch):

@@ -11,6 +11,7 @@ from openai.types.chat import ChatCompletionMessage
 from eyrie import EyrieError
 from eyrie.deploy.api.protocol.bodies import ChatBody
 from eyrie.deploy.client.bodies import chat_body
+from eyrie.deploy.media.urls import to_data_url
 from tests.kit import sdk
 
 
@@ -42,3 +43,13 @@ def test_images_lead_the_last_message_and_leave_the_callers_list_alone():
     *images, text = chat_body(messages, urls, {})["messages"][0]["content"]
     assert ([part["image_url"]["url"] for part in images], text["text"]) == (urls, "?")
     assert messages == [{"role": "user", "content": "?"}]
+
+
+def test_files_and_videos_follow_the_images_and_must_be_lists(tmp_path):
+    link = "https://a.example/b"
+    (path := tmp_path / "a.pdf").write_bytes(b"ABC")
+    image, file, clip, _ = chat_body("?", [link], {}, [path], [link])["messages"][0]["content"]
+    assert (image["image_url"], clip["video_url"]) == ({"url": link}, {"url": link})
+    assert file["file"] == {"file_data": to_data_url(b"ABC"), "filename": "a.pdf"}
+    with pytest.raises(TypeError, match="videos must be a list"):
+        chat_body("?", [], {}, videos=link)

@@ -9,6 +9,7 @@ const BY_CODE = {
     "remove images, or start a New chat",
   too_many_images:
     "the chat has more images than the server takes. Remove some, or start a New chat",
+  too_many_videos: "the chat has more clips than the server takes. Remove some, or start a New chat",
 };
 const BY_PARAM = {
   temperature: "the server refuses this Temperature. Change it in Settings",
@@ -17,7 +18,7 @@ const BY_PARAM = {
 const BY_STATUS = {
   403: "the server refuses pages at this address. Open the address that it printed when it started",
   408: "the upload stalled. Check the connection, and send again",
-  413: "the chat’s images are too large to send. Remove some, or start a New chat",
+  413: "the chat’s files are too large to send. Remove some, or start a New chat",
   429: "the server is busy. Send again in a moment",
   502: "the server does not answer",
   503: "the server is starting or recovering. Try again in a moment",
@@ -36,7 +37,7 @@ export function explain(error) {
 /** If the server refused one image: the indices of its message and part, and the cause. */
 export function findRefusedPart({ param, message }) {
   const place = /^messages\.(\d+)\.content\.(\d+)$/.exec(param);
-  const cause = /cannot be used: (.*)/s.exec(message)?.[1];
+  const cause = /cannot be used: (.*)/s.exec(message)?.[1].replace(/ \(--[a-z-]+\)/, "");
   if (!place || !cause) return null;
   return {
     messageIndex: Number(place[1]),

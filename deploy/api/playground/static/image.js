@@ -1,4 +1,5 @@
-// An image that the user brought. The server decides what it can read, so any file is sent as it is.
+// An image that the user brought, or a PDF or a clip, which the model also sees as images. The server
+// decides what it can read, so any file is sent as it is.
 
 import { element } from "./dom.js";
 import { loadFile, randomId } from "./image-store.js";
@@ -53,7 +54,10 @@ export class AttachedImage {
     if (!file) throw new ImageError(this, this.#fault);
     if (!file.size) throw new ImageError(this, "it is empty");
     this.#dataUrl ??= await toDataUrl(file);
-    return { type: "image_url", image_url: { url: this.#dataUrl, detail } };
+    const url = this.#dataUrl;
+    if (file.type.startsWith("video/")) return { type: "video_url", video_url: { url, detail } };
+    if (file.type === "application/pdf") return { type: "file", file: { file_data: url, detail } };
+    return { type: "image_url", image_url: { url, detail } };
   }
 
   /** The file's name stands in for a format that the browser cannot show. */
