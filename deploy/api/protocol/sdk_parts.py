@@ -157,6 +157,8 @@ def _is_part(value: object) -> bool:
     kind = value.get("type")
     if kind in _TEXT_TYPES:
         return "text" in value
+    if kind == "video":  # a search's hit often has this type, and the URL of a page
+        return bool(value.keys() & {"video", "base64"})
     if kind in MEDIA_TYPES:
         return bool(value.keys() & {kind, *MEDIA_KEYS})
     return kind in _RESULT_TYPES

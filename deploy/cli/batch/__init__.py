@@ -1,1 +1,1 @@
-"""`eyrie run-batch`: a file of requests, or a folder of files to ask about, to a file of results."""
+"""`eyrie run-batch`: a file of requests, or a folder to ask about, to a file of results."""

@@ -109,6 +109,7 @@ def test_a_result_is_read_as_a_tool_message(sent, parts):
     [
         {"type": "Feature", "id": 1},
         [{"type": "file", "name": "a.txt"}],
+        [{"type": "video", "url": LINK}],
         [{"type": "resource", "resource": {"uri": "notes:1", "text": "A"}}],
     ],
 )
