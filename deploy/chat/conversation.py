@@ -16,6 +16,7 @@ class ImageSource:
     is_low_detail: bool = False
     pixel_limits: dict[str, int] = field(default_factory=dict)  # min_pixels and max_pixels
     kind: MediaKind = "image"  # what the part calls it; the bytes decide what it is
+    may_be_text: bool = False
 
 
 @dataclass(frozen=True)

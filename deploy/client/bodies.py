@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from PIL.Image import Image
@@ -13,7 +13,6 @@ from eyrie.deploy.chat.conversation import MediaKind
 from eyrie.deploy.client.image_files import FileLike, ImageLike, file_of
 from eyrie.deploy.client.parts import media_part
 from eyrie.deploy.json_values import replace_lone_surrogates
-from eyrie.deploy.media.urls import is_url, to_data_url
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -57,16 +56,4 @@ def _simplify(value: Any) -> object:
 def _parts(kind: MediaKind, sources: Sequence[ImageLike]) -> list[dict[str, Any]]:
     if isinstance(sources, Image | bytes | bytearray | str | os.PathLike):
         raise TypeError(f"{kind}s must be a list, even of one {kind}")
-    return [media_part(kind, _url_of(source), _name_of(source)) for source in sources]
-
-
-def _name_of(source: ImageLike) -> str | None:
-    is_path = isinstance(source, os.PathLike) or (isinstance(source, str) and not is_url(source))
-    return Path(str(source)).name if is_path else None
-
-
-def _url_of(source_image: ImageLike) -> str:
-    """The server fetches a URL. A path is read here, with the caller's own permissions."""
-    if isinstance(source_image, str) and is_url(source_image):
-        return source_image
-    return to_data_url(file_of(source_image))
+    return [media_part(kind, source, partial(file_of, source)) for source in sources or ()]

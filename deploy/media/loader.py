@@ -11,6 +11,7 @@ from eyrie.deploy.chat.conversation import ContentPart, ImageFile, ImageSource, 
 from eyrie.deploy.media.decoders import DecoderPool
 from eyrie.deploy.media.fetch import FetchError, Reserve, UrlFetcher
 from eyrie.deploy.media.pdfs import PdfFile, PdfRenderer
+from eyrie.deploy.media.text_files import inline_text_files
 from eyrie.deploy.media.urls import from_data_url, is_http_url
 from eyrie.models.errors import ImageError
 from eyrie.models.media.decode import count_pages
@@ -31,6 +32,7 @@ class ImageLoader:
         self, messages: Sequence[Message], reserve: Reserve, cache_salt: str
     ) -> list[Message]:
         """A copy with files for each `ImageSource`. `reserve` counts fetched and rendered bytes."""
+        messages = await inline_text_files(messages)
         sources = [
             part for each in messages for part in each.parts if isinstance(part, ImageSource)
         ]

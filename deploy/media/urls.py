@@ -42,7 +42,7 @@ def from_data_url(url: str) -> bytes:
         digits = data.translate(_TO_STANDARD_ALPHABET, delete=b"= \t\r\n\f")
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except (binascii.Error, UnicodeEncodeError):
-        raise RequestError("its data is not valid base64, or is cut short") from None
+        raise RequestError("its URL does not hold valid base64, or is cut short") from None
 
 
 def _unquote_in_chunks(url: str, start: int) -> Iterator[bytes]:

@@ -24,7 +24,7 @@ class Idefics3(MultimodalModel):
         return settings | {"do_image_splitting": False}
 
     def page_side(self, aspect_ratio: float) -> int:
-        return self.size_in(self.default_settings)["longest_edge"]
+        return max(self.size_in(self.default_settings).values())
 
     def limit_embeddings(
         self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float

@@ -43,7 +43,7 @@ class Pixtral(MultimodalModel):
     encoder_modules = ("model.vision_tower", "model.multi_modal_projector")
 
     def page_side(self, aspect_ratio: float) -> int:
-        return self.size_in(self.default_settings)["longest_edge"]
+        return max(self.size_in(self.default_settings).values())
 
     def limit_embeddings(
         self, settings: ImageSettings, max_embeddings: int, aspect_ratio: float

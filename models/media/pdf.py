@@ -1,6 +1,7 @@
 """Renders a PDF's pages as a viewer shows them. Import it only in a decoder's child process."""
 
 import io
+import logging
 import re
 
 import pypdfium2 as pdfium
@@ -16,6 +17,9 @@ _LOAD_FAULTS = {
     pdfium.raw.FPDF_ERR_SECURITY: "it is a PDF under rights management; save a copy without it",
     pdfium.raw.FPDF_ERR_SUCCESS: "it is a PDF with no pages",
 }
+
+# Its warning about a form that also has an XFA version is for programmers.
+logging.getLogger("pypdfium2").setLevel(logging.ERROR)
 
 
 class PdfReader:
@@ -44,6 +48,9 @@ class PdfReader:
     def render(self, index: int, longer_side: int) -> bytes:
         """The page as an image file."""
         page = self._document[index]
+        is_blank = not pdfium.raw.FPDFPage_CountObjects(page)
+        if is_blank and not pdfium.raw.FPDF_DocumentHasValidCrossReferenceTable(self._document):
+            raise ImageError("it is a damaged PDF, and the page's content is missing")
         _check_fonts(page)
         scale = (longer_side - 0.01) / max(page.get_size())  # the sides are rounded up
         file = _encode(page.render(scale).to_pil())
@@ -59,17 +66,25 @@ def _is_cut_short(data: bytes) -> bool:
 
 def _check_fonts(page: pdfium.PdfPage) -> None:
     """PDFium leaves out the letters for which it finds no font, and reports nothing."""
-    texts = page.get_objects([pdfium.raw.FPDF_PAGEOBJ_TEXT], textpage=page.get_textpage())
-    for text in texts:
-        font, mode = text.get_font(), pdfium.raw.FPDFTextObj_GetTextRenderMode(text)
-        if font.is_embedded or mode == pdfium.raw.FPDF_TEXTRENDERMODE_INVISIBLE:
+    text = page.get_textpage()
+    checked: set[str] = set()
+    for letter in _OTHER_LETTERS.finditer(text.get_text_range(errors="replace")):
+        if letter[0] in checked:
             continue
-        letter = _OTHER_LETTERS.search(text.extract())
-        if letter and not pdfium.raw.FPDFFont_GetGlyphPath(font, ord(letter[0]), 1):
+        checked.add(letter[0])
+        index = pdfium.raw.FPDFText_GetCharIndexFromTextIndex(text, letter.start())
+        if (run := text.get_textobj(index)) and not _can_draw(run, letter[0]):
             raise ImageError(
-                f"the PDF does not embed its font {font.get_base_name()[:64]!r}, and the server "
-                f"has no font with {letter[0]!r}; embed the font, or install one on the server"
+                f"the PDF does not embed its font {run.get_font().get_base_name()[:64]!r}, and the "
+                f"server has nothing to draw {letter[0]!r} with; export it with its fonts embedded"
             )
+
+
+def _can_draw(run: pdfium.PdfTextObj, letter: str) -> bool:
+    font, mode = run.get_font(), pdfium.raw.FPDFTextObj_GetTextRenderMode(run)
+    if font.is_embedded or mode == pdfium.raw.FPDF_TEXTRENDERMODE_INVISIBLE:
+        return True
+    return bool(pdfium.raw.FPDFFont_GetGlyphPath(font, ord(letter), 1))
 
 
 def _encode(image: Image) -> bytes:

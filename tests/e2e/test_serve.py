@@ -30,6 +30,7 @@ from eyrie.deploy.media.urls import to_data_url
 from tests.kit import anthropic_sdk, responses_sdk, sdk, tiny
 from tests.kit.dashboard import dashboard_metrics
 from tests.kit.marks import slow
+from tests.kit.pdfs import pdf_of, text_page
 from tests.kit.real import CAT, PROMPTS, real_oracle
 from tests.kit.rig import chat, message
 from tests.kit.server import EYRIE, KEY, PHOTOS, Server, is_alive, wait_until
@@ -216,6 +217,7 @@ def run_as_a_user(server, *command, piped=""):
 SERVED_EXAMPLES = {
     "openai_picture.py cat.jpg": r"\bcat\b",
     "openai_adapters.py cat.jpg Describe": r"SmolVLM-256M-Instruct: \w",
+    "openai_pdf.py {pdf} Total? Transcribe.": r"(?s)4,?827.* [1-9]\d* of \d+ tokens cached",
     "openai_parse.py cat.jpg": r"Label\(subject=.*, kind=.*, is_outdoors=(True|False)\)",
     "openai_tools.py": r"GetWeather\(city='Oslo'\) gives 'snowing, -4 degrees'\n.*\w",
     "handle.py cat.jpg coffee.jpg --port {port}": r"(?si)(?=.*coffee.jpg: \w).*cat.jpg: .*\bcat\b",
@@ -223,8 +225,9 @@ SERVED_EXAMPLES = {
 
 
 @pytest.mark.parametrize(("command", "expected"), SERVED_EXAMPLES.items(), ids=SERVED_EXAMPLES)
-def test_an_example_runs(server, command, expected):
-    name, *arguments = command.format(port=server.port).split()
+def test_an_example_runs(server, command, expected, tmp_path):
+    (pdf := tmp_path / "invoice.pdf").write_bytes(pdf_of(text_page("Total: $4827")))
+    name, *arguments = command.format(port=server.port, pdf=pdf).split()
     assert re.search(expected, run_as_a_user(server, sys.executable, EXAMPLES / name, *arguments))
 
 

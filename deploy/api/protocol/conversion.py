@@ -78,7 +78,8 @@ def _convert(part: Part, param: str) -> ContentPart:
     if isinstance(part, TextPart):
         return part.text
     if isinstance(part, FilePart):
-        return _source("file", part.file.file_data, part.file, param)
+        source = _source("file", part.file.file_data, part.file, param)
+        return replace(source, may_be_text=part.file.may_be_text)
     if isinstance(part, VideoPart):
         return _source("video", part.video_url.url, part.video_url, param)
     return _source("image", part.image_url.url, part.image_url, param)

@@ -5,13 +5,22 @@ from typing import Literal
 from pydantic import BaseModel, field_validator
 
 from eyrie.deploy.api.protocol.image_parts import ImageOptions, ImageUrl
+from eyrie.deploy.media.urls import is_http_url
+from eyrie.models.media.kinds import PDF_SUFFIX
 
 _OF_SAMPLING = "fps", "num_frames", "nframes", "total_pixels"
 
 
 class File(ImageOptions):
     file_data: str  # a data URL, base64 alone, or an http(s) URL
-    filename: str | None = None
+    filename: str = ""
+    media_type: str = ""
+
+    @property
+    def may_be_text(self) -> bool:
+        """An error page that came in place of a PDF is text too, but must be refused."""
+        is_called_pdf = "pdf" in self.media_type or self.filename.lower().endswith(PDF_SUFFIX)
+        return not (is_called_pdf or is_http_url(self.file_data))
 
 
 class FilePart(BaseModel):

@@ -1,14 +1,10 @@
 """Reads a part that holds an image, a file or a clip, in the shapes that SDKs give it."""
 
-import binascii
-import json
-import mimetypes
 import re
 from dataclasses import dataclass
 
 from eyrie.deploy.api.protocol.sdk_fields import Fields, first_of, nested_in
 from eyrie.deploy.media.urls import is_http_url, is_url
-from eyrie.models.media.kinds import is_pdf
 
 NO_AUDIO = "Eyrie takes no audio, whatever the model; send a transcript as text"
 
@@ -24,8 +20,6 @@ _DATA_KEYS = "data", "base64", "image", "video", "file_data", "fileData"
 MEDIA_KEYS = *_URL_KEYS, "source", "data", "base64", "file_data", "file_id"
 
 _LABEL = re.compile(r"data:([^;,]{0,256})", re.IGNORECASE)
-_BASE64_HEADER = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
-_TEXT_LABEL = re.compile(r"text/|application/(json|xml|(x-)?yaml)$")
 
 
 @dataclass(frozen=True)
@@ -33,8 +27,8 @@ class Media:
     fields: Fields  # those of an `image_url`, a `video_url` or a `file` part
 
 
-def read_media(part: Fields, kind: str) -> Media | str:
-    """A text file gives its text. Raises `ValueError` if the part is invalid.
+def read_media(part: Fields, kind: str) -> Media:
+    """Raises `ValueError` if the part is invalid.
 
     Keys such as `detail` and `max_pixels` are kept, whether beside the URL or on the part.
     """
@@ -49,9 +43,7 @@ def read_media(part: Fields, kind: str) -> Media | str:
         return Media(part | {"type": "image_url", "image_url": source | {"url": url}})
     if kind in _VIDEO_TYPES or label.startswith("video/"):
         return Media({"type": "video_url", "video_url": part | source | {"url": url}})
-    if _TEXT_LABEL.match(label) and (text := _read_text(url)) is not None:
-        return text
-    return Media({"type": "file", "file": part | source | {"file_data": url}})
+    return Media({"type": "file", "file": part | source | {"file_data": url, "media_type": label}})
 
 
 def _find_url(source: Fields, kind: str) -> str:
@@ -71,21 +63,8 @@ def _find_url(source: Fields, kind: str) -> str:
 
 
 def _find_label(fields: Fields, url: str) -> str:
-    """The media type that the part gives its file, or else the one that its name suggests."""
-    in_url = header[1] if (header := _LABEL.match(url)) else None
-    for label in first_of(fields, "mediaType", "mimeType", "mime_type", "media_type"), in_url:
-        if isinstance(label, str) and label not in ("", "application/octet-stream"):
-            return label.lower()
-    suffix = str(fields.get("filename")).rpartition(".")[2].lower()
-    return mimetypes.types_map.get(f".{suffix}", "text/markdown" if suffix == "md" else "")
-
-
-def _read_text(url: str) -> str | None:
-    """Returns None for a file that has to be fetched, or is a PDF in spite of its label."""
-    if not (header := _BASE64_HEADER.match(url)):
-        return None
-    try:
-        data = binascii.a2b_base64(url[header.end() :] + "==")
-        return None if is_pdf(data) else data.decode(json.detect_encoding(data)) + "\n\n"
-    except ValueError:
-        raise ValueError("a text file must be UTF-8 or UTF-16, in base64") from None
+    """The media type that the part gives its file."""
+    in_url = header[1] if (header := _LABEL.match(url)) else ""
+    return str(
+        first_of(fields, "mediaType", "mimeType", "mime_type", "media_type") or in_url
+    ).lower()

@@ -9,16 +9,13 @@ from urllib.parse import unquote, urlsplit
 from eyrie.cluster.errors import EyrieError
 from eyrie.deploy.chat.conversation import MediaKind
 from eyrie.deploy.client.parts import media_part
-from eyrie.deploy.media.urls import is_url, to_data_url
 
-_MAX_BYTES = 256 << 20  # more than the server takes; this only keeps a film out of memory
+_MAX_BYTES = 48 << 20  # in base64, this fills the largest body that the server takes
 
 
 def attach(kind: MediaKind, source: str) -> dict[str, Any]:
     """A path is read here, and a URL is left for the server to fetch."""
-    if is_url(source):
-        return media_part(kind, source)
-    return media_part(kind, to_data_url(_read(kind, source)), Path(source).name)
+    return media_part(kind, source, lambda: _read(kind, source))
 
 
 def unquoted(typed: str) -> str:
@@ -37,7 +34,11 @@ def _read(kind: MediaKind, source: str) -> bytes:
     except (OSError, RuntimeError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise EyrieError(f"cannot read the {kind} {source!r}: {reason}") from None
-    if not 0 < len(content) <= _MAX_BYTES:
-        size = f"over {_MAX_BYTES >> 20} MiB" if content else "empty"
-        raise EyrieError(f"the {kind} {source!r} is {size}")
+    if not content:
+        raise EyrieError(f"the {kind} {source!r} is empty")
+    if len(content) > _MAX_BYTES:
+        raise EyrieError(
+            f"the {kind} {source!r} is over {_MAX_BYTES >> 20} MiB, the most that a request holds; "
+            "make it smaller, give a public URL for it, or send it with eyrie.Client"
+        )
     return content

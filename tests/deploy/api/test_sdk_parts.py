@@ -147,7 +147,8 @@ def parts_of(*content):
 
 
 PDF, BARE = "data:application/pdf;base64,QUJD", "data:;base64,QUJD"
-PDF_BLOCK = {"type": "document", "source": {"type": "base64", "data": "QUJD"}}
+PDF_SOURCE = {"type": "base64", "media_type": "application/pdf", "data": "QUJD"}
+PDF_BLOCK = {"type": "document", "source": PDF_SOURCE}
 FILES = {
     "openai": ({"type": "file", "file": {"filename": "a.pdf", "file_data": PDF}}, "file", PDF),
     "bare": ({"type": "file", "file": {"file_data": "QUJD"}}, "file", BARE),
@@ -160,7 +161,6 @@ FILES = {
     "mistral": ({"type": "document_url", "document_url": LINK}, "file", LINK),
     "langchain": ({"type": "file", "base64": "QUJD", "mime_type": "application/pdf"}, "file", BARE),
     "vercel": ({"type": "file", "mediaType": "video/mp4", "data": "QUJD"}, "video", BARE),
-    "named clip": ({"type": "input_file", "filename": "A.MP4", "file_data": "QUJD"}, "video", BARE),
     "vllm": ({"type": "video_url", "video_url": {"url": LINK}}, "video", LINK),
     "untyped": ({"video_url": LINK}, "video", LINK),
     "qwen": ({"type": "video", "video": LINK}, "video", LINK),
@@ -170,20 +170,8 @@ FILES = {
 @pytest.mark.parametrize("shape", FILES)
 def test_a_file_or_a_clip_is_read_with_its_detail(shape):
     part, kind, url = FILES[shape]
-    expected = ImageSource(url, "messages.0.content.0", is_low_detail=True, kind=kind)
-    assert parts_of(part | {"detail": "low"}) == [expected]
-
-
-@pytest.mark.parametrize(
-    "file",
-    [
-        {"file_data": "data:text/plain;charset=utf-8;base64,w6k="},
-        {"file_data": "data:application/octet-stream;base64,w6k", "filename": "notes.md"},
-        {"file_data": "//7pAA==", "filename": "table.csv"},
-    ],
-)
-def test_a_text_file_is_read_as_text(file):
-    assert parts_of({"type": "file", "file": file}) == ["é\n\n"]
+    (source,) = parts_of(part | {"detail": "low"})
+    assert (source.url, source.kind, source.is_low_detail) == (url, kind, True)
 
 
 def test_a_document_is_read_as_its_title_its_context_and_its_parts():
@@ -226,7 +214,6 @@ def test_an_image_keeps_its_index_and_its_detail():
         ({"type": "file", "source_type": "id", "id": "file-1"}, "Eyrie stores no files"),
         ({"type": "document", "source": {"type": "file", "file_id": "f"}}, "stores no files"),
         ({"type": "input_file", "file_url": LINK, "detail": 1}, "the file's 'detail'"),
-        ({"type": "input_file", "file_data": "data:text/csv;base64,/w=="}, "must be UTF-8"),
         ({"type": "text", "text": 5}, "a part of type 'text' needs a string in 'text'"),
         ({"type": "image_url", "image_url": {}}, "a part of type 'image_url' needs a url"),
         ({"type": "image_url", "image_url": {"url": LINK, "detail": []}}, "the image's 'detail'"),

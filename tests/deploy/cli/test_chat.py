@@ -148,6 +148,7 @@ def test_the_url_may_be_written_in_any_usual_way(server, chat, url):
         (["--image", "absent.png"], "cannot read the image 'absent.png': No such file"),
         (["--image", "."], "Is a directory"),
         (["--image", os.devnull], "is empty"),
+        (["--video", "/dev/zero"], "the video '/dev/zero' is over 48 MiB"),
     ],
 )
 def test_what_cannot_start_says_why_in_one_line(server, chat, flags, cause):

@@ -11,7 +11,6 @@ from eyrie.deploy.client.bodies import chat_body
 from eyrie.deploy.media import pdfs
 from eyrie.deploy.media.decoders import Decoder, DecoderPool
 from eyrie.deploy.media.urls import to_data_url
-from eyrie.models.media.decode import blank_image
 from eyrie.models.media.pdf import PdfReader
 from tests.kit.pdfs import Page, endless_pdf, locked_pdf, pdf_of, text_page
 from tests.kit.rig import make_plan
@@ -96,9 +95,10 @@ def test_further_questions_render_and_encode_nothing(http, opened):
         ),
         (locked_pdf(), "image_parse_error", "needs a password"),
         (REPORT.replace(b"5 0 R]", b"9 0 R]"), "image_parse_error", "at page 2, it is a damaged"),
+        (pdf_of(), "image_parse_error", "no pages"),
         (b"PK\x03\x04", "image_parse_error", "an Office document"),
     ],
-    ids=["long", "password", "lost page", "Word"],
+    ids=["long", "password", "lost page", "empty", "Word"],
 )
 def test_a_refusal_says_which_file_and_why(http, file, code, cause):
     reply = ask(http, file, images=[WIDE], stream=True)
@@ -140,13 +140,18 @@ def test_pages_are_counted_in_memory_and_the_oldest_make_room(http, opened):
     assert opened == [first, second, first]
 
 
-@pytest.mark.parametrize("family", ["gemma4", "idefics3", "mistral3", "qwen2_5_vl"])
-def test_a_larger_rendering_would_show_the_model_no_more(model_of, family):
-    model = make_plan(model_of(family))[0].vision_model()
-
-    def count(side):
-        layout = model.measure(blank_image(side * 2 // 3, side), model.default_settings)
-        return len(layout.embedding_offsets)
-
-    side = model.page_side(1.5)
-    assert count(side) >= 0.9 * count(side * 2) and side < 1000
+@pytest.mark.parametrize(
+    ("family", "settings", "side"),
+    [
+        ("idefics3", {}, 32),
+        ("idefics3", {"size": {"longest_edge": 64}}, 64),
+        ("mistral3", {"size": {"height": 48, "width": 56}}, 56),
+        ("gemma4", {"max_soft_tokens": 280}, 134),  # 280 squares of 4 by 4 pixels
+        ("qwen2_5_vl", {"max_pixels": 200 * 50}, 200),
+        ("qwen2_5_vl", {"max_pixels": 10**7}, 2950),
+        ("qwen2_5_vl", {"min_pixels": 4000 * 1000, "max_pixels": 10**7}, 4000),
+    ],
+)
+def test_a_page_has_the_size_that_the_processor_keeps(model_of, family, settings, side):
+    model = make_plan(model_of(family), image_settings=settings)[0].vision_model()
+    assert model.page_side(aspect_ratio=4) == side

@@ -104,11 +104,16 @@ def test_a_file_whose_pages_are_whole_is_read(file):
         (locked_pdf(), "needs a password"),
         (TWO_PAGES[: TWO_PAGES.rindex(b"endstream") - 9], "whose end is missing"),
         (b"%PDF-1.7\nnothing", "a damaged PDF"),
-        (pdf_of(), "no pages"),
         (pdf_of(Page(), catalog="/NeedsRendering true/AcroForm<</XFA[]>>"), "XFA form"),
     ],
-    ids=["password", "truncated", "junk", "empty", "XFA"],
+    ids=["password", "truncated", "junk", "XFA"],
 )
 def test_a_file_that_cannot_be_shown_is_refused_by_name(file, cause):
     with pytest.raises(ImageError, match=cause):
         PdfReader(file)
+
+
+def test_a_page_whose_content_was_lost_is_refused_and_not_left_blank():
+    start, end = TWO_PAGES.index(b"6 0 obj"), TWO_PAGES.index(b"xref")
+    with pytest.raises(ImageError, match="content is missing"):
+        render(TWO_PAGES[:start] + TWO_PAGES[end:], 1)
