@@ -96,7 +96,7 @@ def test_further_questions_render_and_encode_nothing(http, opened):
         (locked_pdf(), "image_parse_error", "needs a password"),
         (REPORT.replace(b"5 0 R]", b"9 0 R]"), "image_parse_error", "at page 2, it is a damaged"),
         (pdf_of(), "image_parse_error", "no pages"),
-        (b"PK\x03\x04", "image_parse_error", "an Office document"),
+        (b"PK\x03\x04\x14\0\0\0", "image_parse_error", "an Office document"),
     ],
     ids=["long", "password", "lost page", "empty", "Word"],
 )
