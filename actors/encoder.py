@@ -23,6 +23,7 @@ from eyrie.cluster.topology import COORDINATOR, FIRST_STAGE
 from eyrie.models.backends.interface import Backend
 from eyrie.models.device import SideStream
 from eyrie.models.errors import first_line
+from eyrie.models.media.clip import unpack_frames
 from eyrie.models.media.decode import blank_image, decode_image
 
 logger = logging.getLogger(__name__)
@@ -75,10 +76,7 @@ class EncoderWorker:
 
     def _encode(self, command: EncodeImage) -> None:
         try:
-            inputs = self._model.preprocess(
-                decode_image(command.data, command.page), command.settings
-            )
-            embeddings = self._compute_embeddings(inputs, command.lora_id)
+            embeddings = self._compute_embeddings(self._preprocess(command), command.lora_id)
             expected = [command.num_embeddings, self._model.embedding_size]
             if list(embeddings.shape) != expected:
                 raise ValueError(
@@ -92,6 +90,12 @@ class EncoderWorker:
             self._send(COORDINATOR, ImageEncoded(command.digest), {})
         if len(command.data) > _LARGE_FILE_BYTES:
             process.trim()
+
+    def _preprocess(self, command: EncodeImage) -> Any:
+        if command.num_frames:
+            frames = unpack_frames(command.data, command.num_frames)
+            return self._model.preprocess_frames(frames, command.settings)
+        return self._model.preprocess(decode_image(command.data, command.page), command.settings)
 
     @torch.inference_mode()
     def _compute_embeddings(self, inputs: Any, lora_id: int = 0) -> Tensor:

@@ -17,16 +17,17 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class PromptImage:
-    """An image at its place in a prompt."""
+    """An image, or a group of a video's frames, at its place in a prompt."""
 
     digest: bytes  # of the file, the page, the settings and the request's cache salt
     data: bytes = field(repr=False)  # the file, kept in case the image must be encoded again
     positions: Sequence[int]  # the prompt position of each embedding, ascending
     num_bytes: int  # of its embeddings in the encoder cache
-    grid: tuple[int, int] | None = None  # height and width, for M-RoPE
+    grid: tuple[int, ...] | None = None  # for M-RoPE: height, width and, for a video, its times
     page: int = 0  # of the image file, not of the KV cache
     settings: dict[str, Any] = field(default_factory=dict)  # for the image processor
     is_scaled_down: bool = False  # to fit the context or the encoder cache
+    num_frames: int = 0  # of a video, if the file holds a group of them
     lora_id: int = 0  # of an adapter that changes the encoder; the digest then covers that too
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-Grid = tuple[int, int, int]  # the position of an image's first token, its height and width
+Grid = tuple[int, ...]  # an image's first position, its height, its width and a video's times
 TopLogprobs = list[tuple[int, float]]  # ids and logprobs: the sampled token, then the likeliest
 RankedLogprobs = tuple[int, TopLogprobs]  # with the first token's rank, from 1
 
@@ -150,6 +150,7 @@ class EncodeImage(_Message, frozen=True):
     encoder: int = 0
     page: int = 0  # of the image file, not of the KV cache
     settings: dict[str, Any] = {}  # for the image processor
+    num_frames: int = 0  # of a video, if the file holds a group of them
     lora_id: int = 0
 
 

@@ -2,9 +2,20 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+)
 
 from eyrie.cluster.setting_values import DraftLength, Name, Size
+
+DEFAULT_FRAMES, MAX_FRAMES = 32, 768  # that are sampled from a video
+_MIN_FPS = 0.001
 
 
 class StrictModel(BaseModel):
@@ -52,16 +63,45 @@ class LoraModule(BaseModel, frozen=True):
 
 class MultimodalLimits(StrictModel):
     image: NonNegativeInt = 64
-    # vLLM's users write these to turn video and audio off.
-    video: NonNegativeInt = 0
-    audio: NonNegativeInt = Field(0, exclude=True)  # accepted, but no part of a dump
+    video: NonNegativeInt = 4
+    # vLLM's users write this to turn audio off. It is accepted, but no part of a dump.
+    audio: NonNegativeInt = Field(0, exclude=True)
 
-    @field_validator("video", "audio")
+    @field_validator("audio")
     @classmethod
     def _check_is_off(cls, count: int) -> int:
         if count:
-            raise ValueError(f"it is {count}, but Eyrie takes only text and images; give 0")
+            raise ValueError(f"it is {count}, but Eyrie takes no audio; give 0")
         return count
+
+
+class VideoSampling(StrictModel):
+    """Which of a video's frames the model gets. As in vLLM, -1 sets no limit."""
+
+    num_frames: int | None = Field(None, le=MAX_FRAMES)
+    fps: float | None = Field(None, le=1000, allow_inf_nan=False)
+
+    @field_validator("num_frames", "fps")
+    @classmethod
+    def _check_minimum(cls, value: float | None, field: ValidationInfo) -> float | None:
+        least = _MIN_FPS if field.field_name == "fps" else 1
+        if value is not None and value != -1 and value < least:
+            raise ValueError(f"it is {value}, but must be at least {least}, or -1")
+        return value
+
+    @field_validator("fps", mode="before")
+    @classmethod
+    def _read_list(cls, rates: object) -> object:
+        """Qwen's clients send a list with the rate of each video, even if there is none."""
+        if not isinstance(rates, list):
+            return rates
+        if any(rate != rates[0] for rate in rates):
+            raise ValueError("a request's videos share one rate; sample them at the same")
+        return rates[0] if rates else None
+
+
+class MediaIoKwargs(StrictModel):
+    video: VideoSampling = VideoSampling()
 
 
 class GenerationDefaults(StrictModel):

@@ -23,6 +23,7 @@ from eyrie.cluster.errors import SettingsError
 from eyrie.cluster.setting_groups import (
     GenerationDefaults,
     LoraModule,
+    MediaIoKwargs,
     MultimodalLimits,
     SpeculativeConfig,
     StrictModel,
@@ -196,7 +197,13 @@ class Settings(StrictModel):
         {}, description="JSON settings for the model's image processor"
     )
     limit_mm_per_prompt: Annotated[MultimodalLimits, BeforeValidator(read_pairs)] = Field(
-        MultimodalLimits(), description="the most images in a request (default: image=64)"
+        MultimodalLimits(),
+        description="the most images and videos in a request (default: image=64,video=4)",
+    )
+    media_io_kwargs: Annotated[MediaIoKwargs, _FromJson] = Field(
+        MediaIoKwargs(),
+        description='how videos are sampled, as JSON: {"video": {"num_frames": 64, "fps": 1}} '
+        "(default: at the model's own rate, and at most 32 frames)",
     )
     dtype: _Dtype = Field(
         "auto",
@@ -313,11 +320,12 @@ class Settings(StrictModel):
                 yield from cls._find_faults({k: v for k, v in fields.items() if k not in invalid})
 
     @classmethod
-    def _suggest_name(cls, name: str, inner: str | None = None) -> str:
-        if inner is None:
-            return suggest_spelling(name, [*cls.model_fields, *VLLM_FLAGS])
-        holder: Any = cls.model_fields[name].annotation
-        return suggest_spelling(inner, holder.model_fields)
+    def _suggest_name(cls, *path: str) -> str:
+        *outer, name = path
+        holder: Any = cls
+        for step in outer:
+            holder = holder.model_fields[step].annotation
+        return suggest_spelling(name, [*holder.model_fields, *(() if outer else VLLM_FLAGS)])
 
     @field_validator("autoscaling_config")
     @classmethod

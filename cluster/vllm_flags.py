@@ -94,7 +94,7 @@ VLLM_FLAGS = {
     "generation_config": VllmFlag(
         "give the values as --override-generation-config", ("auto", "vllm")
     ),
-    "allowed_local_media_path": VllmFlag("requests cannot name files; send images as data URLs"),
+    "allowed_local_media_path": VllmFlag("requests cannot name files; send them as data URLs"),
     "download_dir": VllmFlag("set HF_HUB_CACHE on every node"),
     "hf_token": VllmFlag("set HF_TOKEN on every node"),
     "default_mm_loras": VllmFlag("give the adapter in --lora-modules, and name it in requests"),
@@ -118,7 +118,8 @@ def translate_flags(values: Mapping[str, Any]) -> dict[str, Any]:
     """Only Eyrie's own settings. Two of vLLM's flags stand for those, and the rest are dropped."""
     fields = {name: value for name, value in values.items() if name not in VLLM_FLAGS}
     if is_on(values.get("language_model_only")):
-        fields["limit_mm_per_prompt"] = put_at(fields.get("limit_mm_per_prompt"), ["image"], 0)
+        for kind in "image", "video":
+            fields["limit_mm_per_prompt"] = put_at(fields.get("limit_mm_per_prompt"), [kind], 0)
     if values.get("generation_config") == "vllm":  # no default may come from the checkpoint
         with suppress(ValueError, TypeError):  # validation reports an unreadable override
             override: Any = read_json(fields.get("override_generation_config", {}))

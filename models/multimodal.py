@@ -3,11 +3,12 @@
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeGuard
 
+import numpy as np
 import torch
 from PIL.Image import Resampling
 from torch import Tensor
@@ -15,13 +16,15 @@ from torch import Tensor
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.configs import load_config, load_processor
 from eyrie.models.loading.weights import Weights
-from eyrie.models.media.decode import Pixels
+from eyrie.models.media.clip import Clip, Frames
+from eyrie.models.media.decode import Pixels, blank_image
 from eyrie.models.spec import DecoderSpec
 
 logger = logging.getLogger(__name__)
 
 LOW_DETAIL_GRID = 16  # embeddings along each side, in the families that have no tiles
 PAGE_PIXELS = 1240 * 1754  # A4 at 150 dots per inch, where small print is still sharp
+DEFAULT_FPS = 2  # for a model whose processor states no rate at which to sample videos
 
 ImageSettings = dict[str, Any]  # keyword arguments for transformers' image processor
 
@@ -48,15 +51,43 @@ class ImageLayout:
 
     token_ids: tuple[int, ...]
     embedding_offsets: tuple[int, ...]  # the tokens that take an embedding; the rest are plain text
-    grid: tuple[int, int] | None = None  # height and width, for M-RoPE
+    grid: tuple[int, ...] | None = None  # for M-RoPE: height, width and, for a video, its times
 
     def __post_init__(self) -> None:
         if not self.embedding_offsets:
             raise ValueError("the processor wrote no token with the model's image_token_id")
-        if self.grid and math.prod(self.grid) != len(self.embedding_offsets):
-            raise ValueError(
-                f"{len(self.embedding_offsets)} embeddings do not fill a grid of {self.grid}"
-            )
+        if self.grid:
+            height, width, *times = self.grid
+            if height * width * max(1, len(times)) != len(self.embedding_offsets):
+                raise ValueError(
+                    f"{len(self.embedding_offsets)} embeddings do not fill a grid of {self.grid}"
+                )
+
+
+@dataclass(frozen=True)
+class VideoLayout:
+    """A video in a prompt: image markers between texts.
+
+    Its frames are encoded and cached in groups, each of which is an image to the scheduler.
+    """
+
+    texts: list[str]  # one before each marker, and one after the last
+    marker: ImageLayout  # the tokens that replace each marker
+    settings: ImageSettings  # for `preprocess_frames`
+    groups_per_marker: int = 1
+
+    @property
+    def embeddings_per_group(self) -> int:
+        return len(self.marker.embedding_offsets) // self.groups_per_marker
+
+
+def video_metadata(clip: Clip, indices: Sequence[int] = ()) -> Any:
+    """transformers' description of a clip, from which these frames were sampled."""
+    from transformers.video_utils import VideoMetadata
+
+    return VideoMetadata(
+        clip.num_frames, clip.fps, duration=clip.duration, frames_indices=list(indices)
+    )
 
 
 class SupportsMultiModalEmbeddings(Protocol):
@@ -177,6 +208,35 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
         token_ids, image_token_id = tuple(inputs.input_ids[0].tolist()), self.config.image_token_id
         offsets = tuple(at for at, token_id in enumerate(token_ids) if token_id == image_token_id)
         return ImageLayout(token_ids, offsets)
+
+    @property
+    def frames_per_group(self) -> int:
+        """The number of a video's frames that the encoder takes together."""
+        return 1
+
+    def sample_frames(self, clip: Clip, fps: float | None, max_frames: int) -> list[int]:
+        """Ascending indices that span the clip. Without `fps`, the model's own rate applies."""
+        count = min(round(clip.duration * (fps or DEFAULT_FPS)), max_frames, clip.num_frames)
+        return [round(at) for at in np.linspace(0, clip.num_frames - 1, max(1, count))]
+
+    def lay_out_video(
+        self, clip: Clip, indices: Sequence[int], settings: ImageSettings, max_embeddings: int
+    ) -> VideoLayout:
+        """By default each frame is an image of low detail, after its time.
+
+        `max_embeddings` is for a group, which gets as few as it can if it cannot keep to that.
+        """
+        blank, settings = blank_image(clip.width, clip.height), self.low_detail_settings(settings)
+        if len((layout := self.measure(blank, settings)).embedding_offsets) > max_embeddings:
+            aspect_ratio = max(clip.width, clip.height) / min(clip.width, clip.height)
+            settings = self.limit_embeddings(settings, max_embeddings, aspect_ratio)
+            layout = self.measure(blank, settings)
+        first, *later = (f"Frame at {index / clip.fps:.1f} s:" for index in indices)
+        return VideoLayout([first, *(f"\n{text}" for text in later), "\n"], layout, settings)
+
+    def preprocess_frames(self, frames: Frames, settings: ImageSettings) -> Any:
+        """What `encode` takes, for one group of frames."""
+        return self.preprocess(frames[0], settings)
 
     def load_encoder(self, weights: Weights) -> None:
         """Sets `network` to transformers' model, in which only `encoder_modules` have weights."""

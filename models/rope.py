@@ -11,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-Grid = tuple[int, int, int]  # the index of an image's first token, its height and its width
+# The index of an image's first token, its height and its width. A video's grid repeats, and the
+# time of each repeat follows.
+Grid = tuple[int, ...]
 CosSin = tuple[Tensor, Tensor]  # cosines and signed sines, each [tokens, q + k + v heads, head_dim]
 Rope = Callable[[Tensor], CosSin]  # takes positions [tokens, axes]
 
@@ -54,19 +56,22 @@ def mrope_positions(start: int, end: int, grids: Sequence[Grid]) -> np.ndarray:
     """The positions [tokens, axes] of the tokens from `start` to `end` of a sequence.
 
     Text advances on every axis. A grid's cells share a time and count along its height and width,
-    and the text after it continues from its longer side.
+    and the text after it continues from the largest position among them.
     """
     positions = np.arange(start, end)[:, None].repeat(len(Axis), 1)
     if not grids:
         return positions
     spatial, num_saved = positions[:, Axis.TIME :], 0
-    for first, height, width in grids:
-        stop, saving = first + height * width, height * width - max(height, width)
+    for first, height, width, *video_times in grids:
+        times = video_times or [0]
+        num_cells = len(times) * height * width
+        stop, saving = first + num_cells, num_cells - max(times[-1] + 1, height, width)
         if stop <= start:
             num_saved += saving
         elif first < end:
             cells = np.arange(max(first, start), min(stop, end)) - first
-            places = np.stack([np.zeros_like(cells), *np.divmod(cells, width)], 1)
+            repeat, row, column = np.unravel_index(cells, (len(times), height, width))
+            places = np.stack([np.take(times, repeat), row, column], 1)
             spatial[first + cells - start] += places - cells[:, None]
             spatial[stop - start :] -= saving
     spatial -= num_saved

@@ -26,6 +26,7 @@ from eyrie.models.families import (
     qwen3,
     qwen3_5,
     qwen3_vl,
+    smolvlm,
 )
 from eyrie.models.footprint import Footprint, measure_footprint
 from eyrie.models.loading.checkpoint import Checkpoint
@@ -84,7 +85,7 @@ FAMILIES = {
     "qwen3_moe": Family(qwen3.describe_moe),
     "qwen3_vl": Family(qwen3_vl.describe, qwen3_vl.Qwen3VL),
     "qwen3_vl_moe": Family(qwen3_vl.describe_moe, qwen3_vl.Qwen3VL),
-    "smolvlm": Family(idefics3.describe, idefics3.Idefics3),
+    "smolvlm": Family(idefics3.describe, smolvlm.SmolVLM),
 }
 
 

@@ -36,6 +36,8 @@ def test_every_setting_has_the_value_that_it_had(monkeypatch):
         json.loads(Path("settings.json").read_text()),
         started[0].model_dump(mode="json"),
     )
+    # The file does not set this, and that release took no video.
+    expected["limit_mm_per_prompt"]["video"] = 4
     assert {name: actual[name] for name in expected} == expected
 
 

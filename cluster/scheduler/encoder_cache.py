@@ -98,6 +98,7 @@ class _Cache:
             self.rank,
             image.page,
             image.settings,
+            image.num_frames,
             lora_id=image.lora_id,
         )
         self.num_bytes += image.num_bytes

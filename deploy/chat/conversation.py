@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from eyrie.cluster.engine_messages import PromptImage
+from eyrie.cluster.setting_groups import VideoSampling
 from eyrie.deploy.json_values import JsonObject
 
 MediaKind = Literal["image", "file", "video"]
@@ -31,13 +33,34 @@ class ImageFile:
 
 
 @dataclass(frozen=True)
+class VideoFile:
+    source: ImageSource  # without its URL
+    number: int  # among the request's videos, from 1
+    data: bytes = field(repr=False)
+    file_hash: bytes
+    is_frame_list: bool  # if so, `data` is a msgpack list of image files
+
+
+@dataclass(frozen=True)
+class VideoFrames:
+    """Decoded frames, for which the chat template writes one image's marker."""
+
+    token_ids: Sequence[int]  # they replace the marker
+    images: Sequence[PromptImage]  # with their positions among those tokens
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids)
+
+
+@dataclass(frozen=True)
 class Thought:
     """An example of reasoning in a system prompt, which Mistral's reasoning models expect."""
 
     text: str
 
 
-ContentPart = str | ImageSource | ImageFile | Thought
+ContentPart = str | ImageSource | ImageFile | VideoFile | VideoFrames | Thought
 
 
 @dataclass(frozen=True)
@@ -75,5 +98,6 @@ class Conversation:
     parallel_tool_calls: bool = True
     reasoning_effort: str | float | None = None
     image_settings: JsonObject = field(default_factory=dict)  # for the image processor
+    video_sampling: VideoSampling = field(default_factory=VideoSampling)
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # the prompt stops at the end of that message's text

@@ -9,7 +9,7 @@ from eyrie.cluster.coordinator import Coordinator
 from eyrie.cluster.errors import BusyError, EyrieError, RequestError
 from eyrie.deploy.engine.coordinator_client import CoordinatorClient
 from eyrie.deploy.engine.inputs import InputProcessor
-from eyrie.deploy.engine.memory_budget import MemoryBudget, Reservation, count_bytes
+from eyrie.deploy.engine.memory_budget import MemoryBudget, Reservation
 from eyrie.deploy.engine.outputs import OutputProcessor
 from eyrie.deploy.engine.replies import ChoiceOutput
 from eyrie.deploy.engine.request import GenerateRequest
@@ -39,7 +39,7 @@ class Engine:
             async with self.receiving(read) as (request, reservation):
                 processed = await self.input_processor.process(request, stats.id, reservation.grow)
                 choices = processed.message.requests
-                reservation.resize(count_bytes(choices))
+                reservation.resize(self.memory.count_bytes(choices))
             if len(choices) > 1:
                 self._check_room(len(choices))
             for new in choices:
@@ -54,7 +54,7 @@ class Engine:
         self._held_ids.difference_update(new.id for new in choices)
         with (
             self.request_logger.logging_failure(stats),
-            self.memory.reserve(count_bytes(choices)),
+            self.memory.holding(choices),
             self._timing_out(processor),
         ):
             async with aclosing(

@@ -12,7 +12,7 @@ from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.engine_messages import AddRequests, Grammar, NewRequest, PromptImage
 from eyrie.cluster.errors import RequestError, StartupError
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.chat.conversation import Conversation, ImageFile
+from eyrie.deploy.chat.conversation import Conversation, ImageFile, VideoFile, VideoFrames
 from eyrie.deploy.chat.length import context_exceeded
 from eyrie.deploy.chat.prompt_encoder import PromptEncoder
 from eyrie.deploy.chat.truncation import Truncation
@@ -23,6 +23,7 @@ from eyrie.deploy.engine.thinking import budget_for
 from eyrie.deploy.media.fetch import Reserve
 from eyrie.deploy.media.loader import ImageLoader
 from eyrie.deploy.media.processor import ImageProcessor
+from eyrie.deploy.media.videos import VideoProcessor
 from eyrie.deploy.parsers.output_format import OutputConstraints, OutputFormat
 from eyrie.deploy.structured.matcher import Vocabulary
 from eyrie.deploy.structured.text_grammar import TextGrammar
@@ -67,6 +68,10 @@ class InputProcessor:
             raise StartupError(f"{checkpoint.name} has no tokenizer.json or tekken.json")
         self._loader = ImageLoader(settings, vision)
         self._images = ImageProcessor(plan, vision) if vision else None
+        self._videos: VideoProcessor | None = None
+        if self._images:
+            words, decoders = self.prompts.tokenizer, self._loader.decoders
+            self._videos = VideoProcessor(self._images, words, decoders, settings)
         self._output_format = OutputFormat(
             self.prompts.tokenizer, self.prompts.chat_template, settings
         )
@@ -157,21 +162,42 @@ class InputProcessor:
     ) -> _Prompt:
         # Replacing the messages frees their data URLs, before the wait for a decoding thread.
         conversation.messages = await self._loader.load(conversation.messages, reserve, cache_salt)
+        max_length = self.max_model_len - min(max_tokens or _OUTPUT_TOKENS, self._output_room())
+        await self._expand_videos(conversation, max_length, cache_salt, reserve, truncation)
         messages = self.prompts.in_prompt_order(conversation.messages)
         parts = (part for message in messages for part in message.parts)
-        files = [part for part in parts if isinstance(part, ImageFile)]
+        files = [part for part in parts if isinstance(part, ImageFile | VideoFrames)]
         encode = self.prompts.encode_chat
         if not (files and self._images):
             return _Prompt(await asyncio.to_thread(encode, conversation, truncation))
         token_ids = await asyncio.to_thread(encode, conversation)
         if not truncation:
             self._find_room(len(token_ids), has_images=True)  # before any image is decoded in vain
-        max_length = self.max_model_len - min(max_tokens or _OUTPUT_TOKENS, self._output_room())
         token_ids, images = await self._images.insert_images(
             token_ids, files, max_length, cache_salt, conversation.image_settings, truncation
         )
         self._find_room(len(token_ids), has_images=True)
         return _Prompt(token_ids, images)
+
+    async def _expand_videos(
+        self,
+        conversation: Conversation,
+        max_length: int,
+        cache_salt: str,
+        reserve: Reserve,
+        truncation: Truncation | None,
+    ) -> None:
+        """Videos get the room that the text leaves, and at least half of a prompt that is cut."""
+        parts = (part for message in conversation.messages for part in message.parts)
+        if not (self._videos and any(isinstance(part, VideoFile) for part in parts)):
+            return
+        num_tokens = len(await asyncio.to_thread(self.prompts.encode_chat, conversation))
+        if truncation:
+            max_length = min(max_length, truncation.max_tokens)
+            num_tokens = min(num_tokens, max_length // 2)
+        self._find_room(num_tokens, has_images=True)
+        room = max_length - num_tokens
+        conversation.messages = await self._videos.expand(conversation, room, cache_salt, reserve)
 
     def _finish(
         self,

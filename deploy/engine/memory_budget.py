@@ -1,5 +1,6 @@
 """A bound on the memory that open requests hold: their bodies, image files and tokens."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,16 +11,40 @@ from eyrie.cluster.errors import BusyError, RequestError
 _TOKEN_BYTES = 40  # a Python integer, and its place in a list
 
 
-def count_bytes(requests: Sequence[NewRequest]) -> int:
-    """What requests hold while they wait. The choices of one prompt share its image files."""
-    files = {id(image.data): len(image.data) for request in requests for image in request.images}
-    return sum(files.values()) + _TOKEN_BYTES * sum(len(r.token_ids) for r in requests)
+def _size_by_file(requests: Sequence[NewRequest]) -> dict[int, int]:
+    """By identity: choices share their files, and so do requests about one cached video or PDF."""
+    return {id(image.data): len(image.data) for request in requests for image in request.images}
+
+
+def _token_bytes(requests: Sequence[NewRequest]) -> int:
+    return _TOKEN_BYTES * sum(len(request.token_ids) for request in requests)
 
 
 class MemoryBudget:
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes, self.used_bytes = capacity_bytes, 0
         self._trimmer = process.Trimmer()
+        self._num_holders = Counter[int]()  # of each file
+
+    def count_bytes(self, requests: Sequence[NewRequest]) -> int:
+        """What holding these requests would add."""
+        return _token_bytes(requests) + self._unheld_bytes(_size_by_file(requests))
+
+    @contextmanager
+    def holding(self, requests: Sequence[NewRequest]) -> Iterator[None]:
+        """Counts admitted requests. A file counts once, until its last holder ends."""
+        files = _size_by_file(requests)
+        with self.reserve(_token_bytes(requests)) as reservation:
+            self.used_bytes += self._unheld_bytes(files)
+            self._num_holders.update(files.keys())
+            try:
+                yield
+            finally:
+                self._num_holders -= Counter(files.keys())
+                reservation.num_bytes += self._unheld_bytes(files)  # it frees these with its own
+
+    def _unheld_bytes(self, files: dict[int, int]) -> int:
+        return sum(size for file, size in files.items() if file not in self._num_holders)
 
     @contextmanager
     def reserve(self, num_bytes: int = 0) -> Iterator["Reservation"]:

@@ -1,13 +1,17 @@
-"""Gets the file of each image or PDF in a conversation, from its data URL or its http(s) URL."""
+"""Gets each image, PDF and video in a conversation, from its data URL or its http(s) URL."""
 
 import asyncio
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from msgspec import msgpack
+
 from eyrie.cluster.errors import RequestError
+from eyrie.cluster.setting_groups import MAX_FRAMES
 from eyrie.cluster.settings import Settings
-from eyrie.deploy.chat.conversation import ContentPart, ImageFile, ImageSource, Message
+from eyrie.deploy.chat.conversation import ContentPart, ImageFile, ImageSource, Message, VideoFile
 from eyrie.deploy.media.decoders import DecoderPool
 from eyrie.deploy.media.fetch import FetchError, Reserve, UrlFetcher
 from eyrie.deploy.media.pdfs import PdfFile, PdfRenderer
@@ -15,8 +19,10 @@ from eyrie.deploy.media.text_files import inline_text_files
 from eyrie.deploy.media.urls import from_data_url, is_http_url
 from eyrie.models.errors import ImageError
 from eyrie.models.media.decode import count_pages
-from eyrie.models.media.kinds import is_pdf
+from eyrie.models.media.kinds import is_pdf, is_video
 from eyrie.models.multimodal import MultimodalModel
+
+_FRAME_LIST = re.compile(r"\s{0,256}data:video/jpeg;base64,", re.IGNORECASE)
 
 
 class ImageLoader:
@@ -37,22 +43,29 @@ class ImageLoader:
             part for each in messages for part in each.parts if isinstance(part, ImageSource)
         ]
         if sources and not self._takes_images:
-            name = self._settings.api_name
+            name, first = self._settings.api_name, sources[0]
             raise RequestError(
-                f"{name} is a text model and takes no images", param=sources[0].param
+                f"{name} is a text model and takes no {first.kind}s", param=first.param
             )
-        self._check_count(len(sources))
-        urls = [source.url for source in sources]
+        num_videos = sum(source.kind == "video" for source in sources)
+        self._check_count("image", len(sources) - num_videos)
+        self._check_count("video", num_videos)
+        urls, numbers = [source.url for source in sources], _number(sources)
         try:
             fetched = await self._fetcher.fetch(filter(is_http_url, urls), reserve)
         except FetchError as error:
             at = urls.index(error.url)
-            raise refuse_image(at + 1, sources[at].param, error, "invalid_image_url") from None
+            raise _refuse_url(numbers[at], sources[at], error) from None
         files = [
-            await asyncio.to_thread(_read_file, *each, fetched) for each in enumerate(sources, 1)
+            await asyncio.to_thread(_read_file, *each, fetched)
+            for each in zip(numbers, sources, strict=True)
         ]
+        videos = (at for at, file in enumerate(files) if isinstance(file, VideoFile))
+        for number, at in enumerate(videos, 1):  # the bytes may show one that its part did not name
+            files[at] = replace(files[at], number=number)
         num_pages = sum(file.num_pages for file in files if isinstance(file, ImageFile))
-        self._check_count(num_pages, ", counting each page of a file")
+        self._check_count("image", num_pages, ", counting each page of a file")
+        self._check_count("video", sum(isinstance(file, VideoFile) for file in files))
         room = self._settings.limit_mm_per_prompt.image - num_pages
         loaded: list[Sequence[ContentPart]] = []
         for file in files:
@@ -63,12 +76,12 @@ class ImageLoader:
                 loaded.append([file])
         return _splice(messages, loaded)
 
-    def _check_count(self, count: int, how: str = "") -> None:
-        if count > (limit := self._settings.limit_mm_per_prompt.image):
+    def _check_count(self, kind: str, count: int, how: str = "") -> None:
+        if count > (limit := getattr(self._settings.limit_mm_per_prompt, kind)):
             raise RequestError(
-                f"the request has {count} images{how}; --limit-mm-per-prompt allows {limit}",
+                f"the request has {count} {kind}s{how}; --limit-mm-per-prompt allows {limit}",
                 param="messages",
-                code="too_many_images",
+                code=f"too_many_{kind}s",
             )
 
 
@@ -76,6 +89,24 @@ def refuse_image(
     number: int, param: str, cause: object, code: str = "image_parse_error"
 ) -> RequestError:
     return RequestError(f"image {number} cannot be used: {cause}", param=param, code=code)
+
+
+def refuse_video(
+    number: int, param: str, cause: object, code: str = "video_parse_error"
+) -> RequestError:
+    return RequestError(f"video {number} cannot be used: {cause}", param=param, code=code)
+
+
+def _refuse_url(number: int, source: ImageSource, cause: object) -> RequestError:
+    if source.kind == "video":
+        return refuse_video(number, source.param, cause, "invalid_video_url")
+    return refuse_image(number, source.param, cause, "invalid_image_url")
+
+
+def _number(sources: Sequence[ImageSource]) -> list[int]:
+    """Videos are counted apart from the rest."""
+    kinds = [source.kind == "video" for source in sources]
+    return [kinds[: at + 1].count(kind) for at, kind in enumerate(kinds)]
 
 
 def _splice(messages: Sequence[Message], loaded: list[Sequence[ContentPart]]) -> list[Message]:
@@ -88,15 +119,30 @@ def _splice(messages: Sequence[Message], loaded: list[Sequence[ContentPart]]) ->
     return [replace(m, parts=[new for part in m.parts for new in replaced(part)]) for m in messages]
 
 
-def _read_file(number: int, source: ImageSource, fetched: dict[str, bytes]) -> ImageFile | PdfFile:
+def _read_file(
+    number: int, source: ImageSource, fetched: dict[str, bytes]
+) -> ImageFile | PdfFile | VideoFile:
+    url, bare, frame_list = source.url, replace(source, url=""), _FRAME_LIST.match(source.url)
     try:
-        data = fetched[source.url] if is_http_url(source.url) else from_data_url(source.url)
+        if frame_list:
+            data = _read_frame_list(url[frame_list.end() :])
+        else:
+            data = fetched[url] if is_http_url(url) else from_data_url(url)
     except RequestError as error:
-        raise refuse_image(number, source.param, error, "invalid_image_url") from None
-    bare, file_hash = replace(source, url=""), hashlib.sha256(data).digest()
+        raise _refuse_url(number, source, error) from None
+    file_hash = hashlib.sha256(data).digest()
     if is_pdf(data):
         return PdfFile(bare, number, data, file_hash)
+    if frame_list or source.kind == "video" or is_video(data):
+        return VideoFile(bare, number, data, file_hash, is_frame_list=bool(frame_list))
     try:
         return ImageFile(bare, number, data, file_hash, count_pages(data))
     except ImageError as error:
         raise refuse_image(number, source.param, error) from None
+
+
+def _read_frame_list(text: str) -> bytes:
+    """vLLM's form of a sampled video: image files in base64, with commas between them."""
+    if (count := text.count(",") + 1) > MAX_FRAMES:
+        raise RequestError(f"it lists {count:,} frames, and the limit is {MAX_FRAMES}")
+    return msgpack.encode([from_data_url(f"data:;base64,{each}") for each in text.split(",")])

@@ -7,16 +7,16 @@ from typing import NamedTuple
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.engine_messages import PromptImage
 from eyrie.cluster.errors import RequestError
-from eyrie.deploy.chat.conversation import ImageFile
+from eyrie.deploy.chat.conversation import ImageFile, VideoFrames
 from eyrie.deploy.chat.truncation import Truncation
 from eyrie.deploy.media.layouts import ImageInput, LayoutCache
 from eyrie.deploy.media.loader import refuse_image
-from eyrie.deploy.media.request_settings import settings_for
+from eyrie.deploy.media.request_settings import settings_for, with_part_options
 from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
 
 _MIN_EMBEDDINGS = 64  # a smaller image shows too little, so the client gets an error instead
 # Coarse steps, so that an image keeps its size, and its cached KV, as a conversation grows.
-_STEP = 0.8
+SHRINKING_STEP = 0.8
 
 
 class _Sized(NamedTuple):
@@ -36,15 +36,15 @@ class _Sized(NamedTuple):
 
 class ImageProcessor:
     def __init__(self, plan: PipelinePlan, model: MultimodalModel) -> None:
-        self._model, self._layouts = model, LayoutCache(model)
-        self._embedding_bytes = model.embedding_size * plan.device_config.dtype.itemsize
-        self._max_embeddings = plan.max_image_embeddings(model)
-        self._min_embeddings = max(1, min(_MIN_EMBEDDINGS, self._max_embeddings // 16))
+        self.model, self._layouts = model, LayoutCache(model)
+        self.embedding_bytes = model.embedding_size * plan.device_config.dtype.itemsize
+        self.max_embeddings = plan.max_image_embeddings(model)
+        self._min_embeddings = max(1, min(_MIN_EMBEDDINGS, self.max_embeddings // 16))
 
     async def insert_images(
         self,
         token_ids: list[int],
-        files: Sequence[ImageFile],
+        files: Sequence[ImageFile | VideoFrames],
         max_length: int,
         cache_salt: str,
         wanted: ImageSettings,
@@ -54,7 +54,7 @@ class ImageProcessor:
 
         The result passes `max_length` only if it does so with every image at its smallest.
         """
-        settings = settings_for(self._model, wanted)
+        settings = settings_for(self.model, wanted)
         image_inputs = [
             page for file in files for page in self._pages_of(file, settings, cache_salt)
         ]
@@ -65,36 +65,45 @@ class ImageProcessor:
                 "images; put images in user messages"
             )
         originals = [
-            _Sized(image_input, *await self._layouts.look_up(image_input))
-            for image_input in image_inputs
+            each
+            if isinstance(each, VideoFrames)
+            else _Sized(each, *await self._layouts.look_up(each))
+            for each in image_inputs
         ]
         if truncation:
             token_ids, originals = self._truncate(token_ids, originals, truncation)
             markers = self._find_markers(token_ids)
-        fitted = await self._fit(originals, max_length - (len(token_ids) - len(markers)))
+        stills = [each for each in originals if isinstance(each, _Sized)]
+        num_fixed = sum(each.num_tokens for each in originals if isinstance(each, VideoFrames))
+        num_fixed += len(token_ids) - len(markers)
+        fitted = iter(await self._fit(stills, max_length - num_fixed))
 
         prompt, images, done = list[int](), list[PromptImage](), 0
-        for number, (marker, sized) in enumerate(zip(markers, fitted, strict=True), 1):
+        for number, (marker, item) in enumerate(zip(markers, originals, strict=True), 1):
             prompt += token_ids[done:marker]
-            image = self._put_at(len(prompt), sized)
+            if isinstance(item, VideoFrames):
+                own_ids, own = item.token_ids, [_moved(len(prompt), each) for each in item.images]
+            else:
+                sized = next(fitted)
+                own_ids, own = sized.layout.token_ids, [self._put_at(len(prompt), sized)]
             # With a token between any two images no step needs both, even for a drafter with a
             # lookahead of 1. A cache that holds one image can then serve any prompt.
-            if images and images[-1].positions[-1] + 1 == image.positions[0]:
+            if images and images[-1].positions[-1] + 1 == own[0].positions[0]:
                 raise RequestError(
                     f"the model's chat template leaves no token between images {number - 1} and "
                     f"{number}; put some text there"
                 )
-            images.append(image)
-            prompt += sized.layout.token_ids
+            images += own
+            prompt += own_ids
             done = marker + 1
         return prompt + token_ids[done:], images
 
     def _find_markers(self, token_ids: list[int]) -> list[int]:
-        return [at for at, token in enumerate(token_ids) if token == self._model.marker_id]
+        return [at for at, token in enumerate(token_ids) if token == self.model.marker_id]
 
     def _truncate(
-        self, token_ids: list[int], images: list[_Sized], truncation: Truncation
-    ) -> tuple[list[int], list[_Sized]]:
+        self, token_ids: list[int], images: list[_Sized | VideoFrames], truncation: Truncation
+    ) -> tuple[list[int], list[_Sized | VideoFrames]]:
         """An image that the cut would pass through is dropped."""
         lengths = [1] * len(token_ids)
         for marker, image in zip(self._find_markers(token_ids), images, strict=True):
@@ -103,23 +112,22 @@ class ImageProcessor:
         return kept, images[truncation.keep(len(self._find_markers(kept)))]
 
     def _pages_of(
-        self, file: ImageFile, settings: ImageSettings, cache_salt: str
-    ) -> list[ImageInput]:
-        model, options = self._model, file.source
-        if options.pixel_limits:
-            try:
-                settings = model.limit_pixels(settings, **options.pixel_limits)
-            except ValueError as error:
-                raise refuse_image(file.number, file.source.param, error, "invalid_value") from None
-        if options.is_low_detail:
-            settings = model.low_detail_settings(settings)
+        self, file: ImageFile | VideoFrames, settings: ImageSettings, cache_salt: str
+    ) -> Sequence[ImageInput | VideoFrames]:
+        """One item for each of the file's markers."""
+        if isinstance(file, VideoFrames):
+            return [file]
+        try:
+            settings = with_part_options(self.model, settings, file.source)
+        except ValueError as error:
+            raise refuse_image(file.number, file.source.param, error, "invalid_value") from None
         return [ImageInput(file, page, settings, cache_salt) for page in range(file.num_pages)]
 
     async def _fit(self, originals: list[_Sized], max_tokens: int) -> list[_Sized]:
         """The largest images shrink first: they all share one limit, which falls until they fit."""
         fitted = originals
         for limit in self._embedding_limits():
-            is_cached_whole = all(each.num_embeddings <= self._max_embeddings for each in fitted)
+            is_cached_whole = all(each.num_embeddings <= self.max_embeddings for each in fitted)
             if is_cached_whole and sum(each.num_tokens for each in fitted) <= max_tokens:
                 break
             expected = sum(
@@ -130,16 +138,16 @@ class ImageProcessor:
         return fitted
 
     def _embedding_limits(self) -> Iterator[int]:
-        limit = self._max_embeddings
+        limit = self.max_embeddings
         while limit > self._min_embeddings:
             yield limit
-            limit = int(limit * _STEP)
+            limit = int(limit * SHRINKING_STEP)
         yield self._min_embeddings
 
     async def _scale_down(self, originals: _Sized, max_embeddings: int) -> _Sized:
         if originals.num_embeddings <= max_embeddings:
             return originals
-        settings = self._model.limit_embeddings(
+        settings = self.model.limit_embeddings(
             originals.image_input.settings, max_embeddings, originals.aspect_ratio
         )
         image_input = replace(originals.image_input, settings=settings)
@@ -154,9 +162,13 @@ class ImageProcessor:
             image_input.digest,
             image_input.file.data,
             [start + offset for offset in layout.embedding_offsets],
-            sized.num_embeddings * self._embedding_bytes,
+            sized.num_embeddings * self.embedding_bytes,
             layout.grid,
             image_input.page,
             image_input.settings,
             sized.is_scaled_down,
         )
+
+
+def _moved(start: int, image: PromptImage) -> PromptImage:
+    return replace(image, positions=[start + offset for offset in image.positions])

@@ -3,6 +3,7 @@
 from typing import Any
 
 from eyrie.cluster.errors import RequestError
+from eyrie.deploy.chat.conversation import ImageSource
 from eyrie.models.multimodal import ImageSettings, MultimodalModel
 
 
@@ -19,6 +20,15 @@ def settings_for(model: MultimodalModel, wanted: ImageSettings) -> ImageSettings
         return model.limit_pixels(settings, **areas) if areas else settings
     except ValueError as error:
         raise RequestError(f"mm_processor_kwargs: {error}", param="mm_processor_kwargs") from None
+
+
+def with_part_options(
+    model: MultimodalModel, settings: ImageSettings, source: ImageSource
+) -> ImageSettings:
+    """Applies one part's pixel limits and detail. A `ValueError` refuses them."""
+    if source.pixel_limits:
+        settings = model.limit_pixels(settings, **source.pixel_limits)
+    return model.low_detail_settings(settings) if source.is_low_detail else settings
 
 
 def _smaller_size(wanted: dict[str, int], own: dict[str, int]) -> dict[str, int]:

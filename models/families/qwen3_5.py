@@ -9,9 +9,8 @@ from torch import Tensor
 
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import llama
-from eyrie.models.families.qwen2_5_vl import QwenVL
 from eyrie.models.families.qwen3 import MoeSpec, SharedExpertSpec
-from eyrie.models.families.qwen3_vl import with_interleaved_mrope
+from eyrie.models.families.qwen3_vl import TimestampedQwenVL, with_interleaved_mrope
 from eyrie.models.layers.attention import AttentionSpec
 from eyrie.models.layers.delta_net import DeltaNetLayer, DeltaNetSpec
 from eyrie.models.layers.gated_attention import GatedAttentionSpec
@@ -101,7 +100,7 @@ class GatedSharedExpertSpec(SharedExpertSpec):
         return forward
 
 
-class Qwen3_5(QwenVL):
+class Qwen3_5(TimestampedQwenVL):
     """The tower is Qwen3-VL's, without deepstack embeddings."""
 
     @staticmethod

@@ -10,6 +10,8 @@ from torch import Tensor
 from eyrie.models.errors import CheckpointError
 from eyrie.models.families import qwen3
 from eyrie.models.families.qwen2_5_vl import QwenVL
+from eyrie.models.media.clip import Clip
+from eyrie.models.multimodal import ImageSettings, VideoLayout
 from eyrie.models.rope import Axis
 from eyrie.models.spec import DecoderSpec, TensorNames
 
@@ -37,7 +39,25 @@ def with_interleaved_mrope(spec: DecoderSpec, sections: Sequence[int]) -> Decode
     return spec.with_rope(axes=tuple(axes))
 
 
-class Qwen3VL(QwenVL):
+class TimestampedQwenVL(QwenVL):
+    """Each pair of a video's frames is a grid of its own, after its time in words."""
+
+    def lay_out_video(
+        self, clip: Clip, indices: Sequence[int], settings: ImageSettings, max_embeddings: int
+    ) -> VideoLayout:
+        inputs, group = self.measure_video(clip, indices, settings, max_embeddings)
+        processor = self.processor
+        pads = processor.video_token * group.embeddings_per_group
+        one_group = processor.vision_start_token + pads + processor.vision_end_token
+        return replace(group, texts=processor.replace_video_token(inputs, 0).split(one_group))
+
+    def video_size(self, max_pixels: int, num_frames: int) -> dict[str, int]:
+        """This processor's `longest_edge` is for all the frames together."""
+        total = min(self.processor.video_processor.size["longest_edge"], max_pixels * num_frames)
+        return super().video_size(max_pixels, num_frames) | {"longest_edge": total}
+
+
+class Qwen3VL(TimestampedQwenVL):
     @property
     def embedding_size(self) -> int:
         return self.spec.hidden_size * (1 + len(self.config.vision_config.deepstack_visual_indexes))

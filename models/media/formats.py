@@ -70,5 +70,5 @@ def identify(data: bytes) -> Format:
         if starts_with(known.signature):
             return known
     others = (name for name, signature in _OTHER_FILES.items() if starts_with(signature))
-    names = ", ".join(known.name for known in FORMATS) + ", or a PDF"
+    names = ", ".join(known.name for known in FORMATS) + ", a PDF or a video"
     raise ImageError(f"it is {next(others, 'not an image in a known format')}; send one of {names}")

@@ -31,7 +31,7 @@ from tests.kit import anthropic_sdk, responses_sdk, sdk, tiny
 from tests.kit.dashboard import dashboard_metrics
 from tests.kit.marks import slow
 from tests.kit.pdfs import pdf_of, text_page
-from tests.kit.real import CAT, PROMPTS, real_oracle
+from tests.kit.real import CAT, PROMPTS, real_oracle, slideshow
 from tests.kit.rig import chat, message
 from tests.kit.server import EYRIE, KEY, PHOTOS, Server, is_alive, wait_until
 
@@ -231,8 +231,15 @@ def test_an_example_runs(server, command, expected, tmp_path):
     assert re.search(expected, run_as_a_user(server, sys.executable, EXAMPLES / name, *arguments))
 
 
+def test_the_video_example_finds_its_clip_cached(server, tmp_path):
+    (clip := tmp_path / "clip.mp4").write_bytes(slideshow("cat"))
+    printed = run_as_a_user(server, sys.executable, EXAMPLES / "openai_video.py", clip)
+    assert re.search(r"\bcat\b", printed)
+    assert int(re.findall(r"\((\d+) of", printed)[-1]) >= 64
+
+
 def test_no_example_goes_untested():
-    tested = {command.split()[0] for command in SERVED_EXAMPLES}
+    tested = {command.split()[0] for command in SERVED_EXAMPLES} | {"openai_video.py"}
     with_own_ray = {"composed.py", "ray_data.py"}
     assert {path.name for path in EXAMPLES.glob("*.py")} - tested == with_own_ray
 

@@ -130,7 +130,9 @@ def write_smolvlm(folder):
     images = transformers.SmolVLMImageProcessor(
         size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
     )
-    videos = transformers.SmolVLMVideoProcessor()
+    videos = transformers.SmolVLMVideoProcessor(
+        size={"longest_edge": 32}, max_image_size={"longest_edge": 16}, fps=1, num_frames=64
+    )
     processor = transformers.SmolVLMProcessor(images, tokenizer(), videos, 4, TEMPLATE)
     return _write(folder, config, processor)
 
@@ -165,12 +167,14 @@ def write_pixtral(folder, model_type="mistral3", text=None, **saving):
 def write_qwen_vl(folder, model_type, text=None, tied=False, **saving):
     if model_type == "qwen2_5_vl":
         kinds = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor
+        video_pixels = 1024  # of a frame
         tower, sections = {"window_size": 16, "fullatt_block_indexes": [1]}, [1, 2, 1]
         text = {"head_dim": 8, "intermediate_size": 96} | (
             text or {}
         )  # its heads must make up its width
     else:
         kinds = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor
+        video_pixels = 6144  # of all the frames
         tower, sections = (
             {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1, 2]},
             [3, 2, 1],
@@ -190,7 +194,7 @@ def write_qwen_vl(folder, model_type, text=None, tied=False, **saving):
             patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024}
         ),
         _words("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"),
-        kinds[1](),
+        kinds[1](patch_size=4, size={"shortest_edge": 64, "longest_edge": video_pixels}),
         chat_template=TEMPLATE.replace("<image>", image),
     )
     return _write(folder, config, processor, **saving)

@@ -40,3 +40,7 @@ class FaultyReader:
 
     def stumble(self):
         return self._data[10**6]
+
+
+class HangingVideoReader(FaultyReader):
+    probe = FaultyReader.hang

@@ -4,13 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
+from eyrie.cluster.setting_groups import VideoSampling
 from eyrie.deploy.api.protocol.lenient import RequestModel
 
 _NumPixels = Annotated[int, Field(ge=1, lt=2**31)]
 _LongestEdge = Annotated[int, Field(ge=2, lt=2**31)]  # torch cannot enlarge one resized pixel
 _PIXEL_LIMITS = "min_pixels", "max_pixels"
 _UNSUPPORTED = "resized_height", "resized_width"
-_FOR_VIDEO = "do_sample_frames", "fps", "num_frames", "videos_kwargs"
 
 
 class ImageOptions(RequestModel):
@@ -64,13 +64,20 @@ class ProcessorKwargs(RequestModel, extra="forbid"):
     max_patches: int | None = Field(None, ge=1)
     max_soft_tokens: int | None = Field(None, ge=1)
     do_image_splitting: bool | None = None
+    videos_kwargs: VideoSampling = Field(VideoSampling(), exclude=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _keep_those_for_images(cls, given: object) -> object:
+    def _sort_by_medium(cls, given: object) -> object:
+        """Of the settings for videos, only those that choose the frames have an effect."""
         if not isinstance(given, dict):
             return given
-        fields = {name: value for name, value in given.items() if name not in _FOR_VIDEO}
+        fields = {name: value for name, value in given.items() if name != "do_sample_frames"}
+        nested = fields.pop("videos_kwargs", None)
+        nested = nested if isinstance(nested, dict) else {}
+        fields["videos_kwargs"] = {
+            name: fields.pop(name, nested.get(name)) for name in VideoSampling.model_fields
+        }
         if isinstance(fields.get("images_kwargs"), dict):
             fields |= fields.pop("images_kwargs")
         return fields

@@ -49,7 +49,7 @@ def faults_of(monkeypatch, capsys):
         ("--tokenizer-mode inkling --block-size 128 --enable-auto-tool-choice", {}),
         ("--kv-cache-dtype fp8_e5m2", {"kv_cache_dtype": "fp8_e5m2"}),
         ("--model m --kv-cache-dtype auto --generation-config auto --max-model-len auto", {}),
-        ("--max-model-len -1 --limit-mm-per-prompt.video 0 --limit_mm_per_prompt.audio=0", {}),
+        ("--max-model-len -1 --limit-mm-per-prompt.video 4 --limit_mm_per_prompt.audio=0", {}),
         ("--load-format fastsafetensors --safetensors-load-strategy lazy --linear-backend x", {}),
         (
             """--speculative-config '{"method": "qwen3_5_mtp", "moe_backend": "triton"}' """
@@ -74,7 +74,7 @@ def faults_of(monkeypatch, capsys):
         ("--tool-call-parser gemma4", {"tool_call_parser": "gemma4"}),
         ("--reasoning-parser gemma4", {"reasoning_parser": "gemma4"}),
         ("--reasoning-parser deepseek_r1", {"reasoning_parser": "qwen3"}),
-        ("--language-model-only", {"limit_mm_per_prompt": {"image": 0}}),
+        ("--language-model-only", {"limit_mm_per_prompt": {"image": 0, "video": 0}}),
         ("--served-model-name a b --port 1", {"served_model_name": ["a", "b"], "port": 1}),
         ("--api-key -a_b", {"api_key": "-a_b"}),
         ("--worker-resources.stage-1 big", {"worker_resources": {"stage-1": "big"}}),
@@ -120,7 +120,7 @@ def test_vllms_config_file_loads_and_flags_override_it(settings_of, tmp_path):
         ("m --tokenizer other", "--tokenizer is not supported: put its files"),
         ("m --chat-template examples/tool_chat_template_gemma4.jinja", "leave the flag out"),
         ("m --default-mm-loras {}", "--default-mm-loras is not supported: give the adapter in"),
-        ("m --limit-mm-per-prompt.video 1", "video: it is 1, but Eyrie takes only text and"),
+        ("m --limit-mm-per-prompt.audio 1", "audio: it is 1, but Eyrie takes no audio"),
         ("m --limit-mm-per-prompt { --limit-mm-per-prompt.image 1", "this is not JSON"),
         ("m --max-model-len 8kb", "max_model_len: Input should be a valid integer"),
         ("m --model other", "two models are named"),
