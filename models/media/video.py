@@ -54,7 +54,7 @@ class VideoReader(ClipReader):
             self._pixel_aspect = aspect if 1 / _MAX_STRETCH <= aspect <= _MAX_STRETCH else 1
         self._times = sorted(packet.pts for packet in self._packets if packet.is_shown)
         if not self._times:
-            raise ImageError("it has no frames")
+            raise ImageError("it is damaged, or has no frames")
         self._num_frames, self._fps = self._find_timeline()
         if (seconds := self._num_frames / self._fps) > MAX_SECONDS:
             raise ImageError(f"it lasts {seconds:,.0f} s, and the limit is {MAX_SECONDS:,}; cut it")

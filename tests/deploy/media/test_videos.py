@@ -129,8 +129,8 @@ def test_a_clip_outlasts_lost_workers_in_a_cache_of_two_groups(model_of, drafter
     model, parts = model_of("qwen2_5_vl"), (CLIP, "?")
     group_bytes = admit(make_plan(model)[1], **asking(*parts)).images[0].num_bytes
     rig = Rig(model, drafter, max_num_batched_tokens=8, encoder_cache_bytes=2 * group_bytes)
-    opened.clear()
     request = rig.add(**asking(*parts))
+    opened.clear()
     while request.num_scheduled <= request.images[1].positions[0]:
         rig.step()
     rig.lose_workers()

@@ -43,8 +43,9 @@ def test_the_sampled_frames_are_those_of_decoding_them_all(options):
     expected = decode_all(data)[0].transpose(0, 3, 1, 2)
     for indices in [*([first, 35] for first in range(5, 18)), [0, 0, 1, 23, 24], range(36)]:
         frames = read(data, indices)
-        assert list(map(number_of, frames)) == list(indices)
-        if "pix_fmt" not in options:  # its colours are interpolated in another way
+        if "pix_fmt" in options:  # its colours are interpolated in another way
+            assert list(map(number_of, frames)) == list(map(number_of, expected[indices]))
+        else:
             assert np.array_equal(frames, expected[indices])
 
 
