@@ -26,7 +26,7 @@ from eyrie.models.kv_layout import KVLayout
 from eyrie.models.learning.plan import LearningPlan
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.downloads import download
-from eyrie.models.loading.hub import Shard, Snapshot
+from eyrie.models.loading.hub import HubFile, Snapshot
 from eyrie.models.multimodal import MultimodalModel
 from eyrie.models.sharding import Sharding, possible_shard_counts
 from eyrie.models.target import Target
@@ -236,7 +236,7 @@ class PipelinePlan:
         """The least memory that these workers' weights take together."""
         return sum(self.footprints[address].weight_bytes for address in addresses)
 
-    def weight_files(self, addresses: Collection[Address]) -> set[Shard]:
+    def weight_files(self, addresses: Collection[Address]) -> set[HubFile]:
         return {file for address in addresses for file in self.footprints[address].files}
 
     def time_budget(self, grace_s: float) -> TimeBudget:

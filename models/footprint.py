@@ -11,7 +11,7 @@ from eyrie.models.backends.reference.backend import ReferenceBackend
 from eyrie.models.backends.select import META
 from eyrie.models.device import DeviceConfig
 from eyrie.models.layers.norm import identity
-from eyrie.models.loading.hub import Shard
+from eyrie.models.loading.hub import HubFile
 from eyrie.models.loading.tensor_files import dry_run
 from eyrie.models.quantization.matrix import Matrix
 from eyrie.models.quantization.rounding import quantized_bytes
@@ -19,7 +19,7 @@ from eyrie.models.quantization.rounding import quantized_bytes
 
 @dataclass(frozen=True)
 class Footprint:
-    files: frozenset[Shard]
+    files: frozenset[HubFile]
     # A lower bound, so that a model which fits is never refused. It leaves out norms and biases.
     weight_bytes: int
     num_weights: int  # an upper bound: an integer tensor may hold two weights in each byte
@@ -42,7 +42,7 @@ def measure_footprint(
         tensor.numel() if tensor.is_floating_point() else 2 * tensor.nbytes
         for tensor in reads.tensors.values()
     )
-    return Footprint(frozenset(reads.shards), weight_bytes, num_weights)
+    return Footprint(frozenset(reads.hub_files), weight_bytes, num_weights)
 
 
 class _MeasuringBackend(ReferenceBackend):

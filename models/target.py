@@ -32,7 +32,7 @@ from eyrie.models.footprint import Footprint, measure_footprint
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.configs import load_config
 from eyrie.models.loading.downloads import check_disk, download
-from eyrie.models.loading.hub import Shard
+from eyrie.models.loading.hub import HubFile
 from eyrie.models.loading.linear_method import LinearMethod
 from eyrie.models.loading.tensor_files import TensorFiles
 from eyrie.models.loading.weights import Weights
@@ -211,7 +211,7 @@ class Target:
         tables = self.spec.names.embeddings, self.spec.names.per_layer_embeddings
         return measure_footprint(load, device_config, [f"{name}.weight" for name in tables])
 
-    def weight_files(self) -> set[Shard]:
+    def weight_files(self) -> set[HubFile]:
         """The files on the hub that the whole model reads. Its tensors are checked on the way."""
         footprints = self.footprints([range(self.spec.num_layers), None], META.device_config)
         return {file for footprint in footprints for file in footprint.files}

@@ -11,7 +11,7 @@ from typing import Any, Self
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading.downloads import check_disk, download
 from eyrie.models.loading.headers import fetch_headers
-from eyrie.models.loading.hub import Shard, Snapshot
+from eyrie.models.loading.hub import HubFile, Snapshot
 from eyrie.models.loading.mistral import params, tensor_names
 from eyrie.models.loading.tensor_files import Listing, Renames, TensorFiles, list_file, list_header
 from eyrie.models.quantization.config import MODELOPT_FILE, QuantizationConfig, read_quantization
@@ -34,7 +34,7 @@ _MTP_FILE = "mtp.safetensors"  # a model's own drafter, which its index may leav
 class Checkpoint:
     name: str
     source: Path | Snapshot
-    # The files in order of preference. Each may be split into shards, with an index.
+    # In order of preference. Each may be split into several files, with an index.
     weight_files: tuple[str, ...] = ("model.safetensors", "pytorch_model.bin")
 
     @classmethod
@@ -57,7 +57,7 @@ class Checkpoint:
         return self.weight_files == (tensor_names.WEIGHTS_FILE,)
 
     def _with_format(self) -> Self:
-        """Of a repository with both formats, transformers' is read, which has smaller shards."""
+        """Of a repository with both formats, transformers' is read, which has smaller files."""
         if not self.has(params.PARAMS_FILE):
             return self
         native = replace(self, weight_files=(tensor_names.WEIGHTS_FILE,))
@@ -66,7 +66,7 @@ class Checkpoint:
 
     @property
     def _has_weights(self) -> bool:
-        """An index alone does not count: people fetch every JSON file with one format's shards."""
+        """An index alone does not count: people fetch every JSON file with one format's files."""
         try:
             return any(map(self.has, self._list_weight_files()))
         except CheckpointError:
@@ -118,7 +118,7 @@ class Checkpoint:
         return read_quantization(config, modelopt_file)
 
     def tensors(self, renames: Renames = ()) -> TensorFiles:
-        """All the tensors. On the hub, a shard is downloaded when one of its own is first read."""
+        """All the tensors. On the hub, a file is downloaded when one of its own is first read."""
         if self.is_in_mistral_format:
             renames = (*tensor_names.RENAMES, *renames)
         files = self._list_weight_files()
@@ -151,31 +151,31 @@ class Checkpoint:
 
 
 def _list_local(path: Path, indexed: list[str]) -> Listing:
-    """A node's copy of a folder may leave out the shards that its workers do not read."""
+    """A node's copy of a folder may leave out the files that its workers do not read."""
     if path.exists():
         return list_file(path)
     return dict.fromkeys(indexed, CheckpointError(f"{path} is missing"))
 
 
 def _list_snapshot(snapshot: Snapshot, files: dict[str, list[str]]) -> list[Listing]:
-    shards = [Shard(snapshot, filename) for filename in files]
+    hub_files = [HubFile(snapshot, filename) for filename in files]
     if any(filename.endswith(".bin") for filename in files):  # a pickle has no header
-        check_disk(shards)
-        download(shards)
-        return [list_file(shard.path, shards) for shard in shards]
-    absent = [shard.filename for shard in shards if not shard.path.exists()]
+        check_disk(hub_files)
+        download(hub_files)
+        return [list_file(hub_file.path, hub_files) for hub_file in hub_files]
+    absent = [hub_file.filename for hub_file in hub_files if not hub_file.path.exists()]
     headers = fetch_headers(snapshot, absent) if absent else {}
 
-    def list_shard(shard: Shard) -> Listing:
-        if (header := headers.get(shard.filename)) is None:
-            return list_file(shard.path, (shard,))
+    def list_one(hub_file: HubFile) -> Listing:
+        if (header := headers.get(hub_file.filename)) is None:
+            return list_file(hub_file.path, (hub_file,))
         if not isinstance(header, CheckpointError):
-            return list_header(shard, header)
-        if indexed := files[shard.filename]:
+            return list_header(hub_file, header)
+        if indexed := files[hub_file.filename]:
             return dict.fromkeys(indexed, header)
-        if shard.filename != _MTP_FILE:
+        if hub_file.filename != _MTP_FILE:
             raise header
         logger.warning("The model's own drafter is left out, since %s", header)
         return {}
 
-    return list(map(list_shard, shards))
+    return list(map(list_one, hub_files))

@@ -1,4 +1,4 @@
-"""Downloads the shards that this node lacks, and checks beforehand that its disk has room."""
+"""Downloads the files that this node lacks, and checks beforehand that its disk has room."""
 
 import io
 import shutil
@@ -11,14 +11,14 @@ from huggingface_hub import constants, hf_hub_download
 from tqdm import tqdm
 
 from eyrie.models.errors import CheckpointError
-from eyrie.models.loading.hub import Shard, explaining_failure
+from eyrie.models.loading.hub import HubFile, explaining_failure
 
 _NUM_THREADS = 8
 _REPORT_INTERVAL_S = 10.0
 
 
-def check_disk(shards: Iterable[Shard], node: str = "this machine") -> None:
-    if not (missing := _missing(shards)):
+def check_disk(files: Iterable[HubFile], node: str = "this machine") -> None:
+    if not (missing := _missing(files)):
         return
     folder = next(folder for folder in missing[0].path.parents if folder.exists())
     free_bytes = shutil.disk_usage(folder).free
@@ -35,15 +35,15 @@ def check_disk(shards: Iterable[Shard], node: str = "this machine") -> None:
         )
 
 
-def download(shards: Iterable[Shard]) -> None:
-    """Workers on one node may ask for the same shard at once. The hub's client fetches it once."""
-    if not (missing := _missing(shards)):
+def download(files: Iterable[HubFile]) -> None:
+    """Workers on one node may ask for the same file at once. The hub's client fetches it once."""
+    if not (missing := _missing(files)):
         return
     names, total = _names(missing), _gib(_size(missing))
-    count = f"{len(missing)} shard{'s' * (len(missing) > 1)}"
+    count = f"{len(missing)} file{'s' * (len(missing) > 1)}"
     print(f"Downloading {total} of {names}, in {count}", flush=True)
     has_bars = sys.stderr.isatty()
-    transfers = [_Transfer(shard, has_bars) for shard in missing]
+    transfers = [_Transfer(file, has_bars) for file in missing]
     pool = ThreadPoolExecutor(_NUM_THREADS)
     try:
         pending = {pool.submit(transfer.run) for transfer in transfers}
@@ -55,23 +55,23 @@ def download(shards: Iterable[Shard]) -> None:
                 done = _gib(sum(transfer.bytes_done for transfer in transfers))
                 print(f"Downloaded {done} of {total}", flush=True)
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # a failure does not wait for other shards
+        pool.shutdown(wait=False, cancel_futures=True)  # a failure does not wait for other files
 
 
 class _Transfer:
-    """One shard's download. The hub's client tells its progress only to progress bars."""
+    """One file's download. The hub's client tells its progress only to progress bars."""
 
-    def __init__(self, shard: Shard, shows_bars: bool) -> None:
-        self._shard, self._shows_bars = shard, shows_bars
+    def __init__(self, file: HubFile, shows_bars: bool) -> None:
+        self._file, self._shows_bars = file, shows_bars
         self._hidden_bars: list[tqdm[Any]] = []
 
     def run(self) -> None:
-        _ask_hub(self._shard, tqdm_class=None if self._shows_bars else self._make_hidden_bar)
+        _ask_hub(self._file, tqdm_class=None if self._shows_bars else self._make_hidden_bar)
 
     @property
     def bytes_done(self) -> int:
-        if self._shard.path.exists():
-            return self._shard.num_bytes
+        if self._file.path.exists():
+            return self._file.num_bytes
         return int(max((bar.n for bar in self._hidden_bars), default=0))
 
     def _make_hidden_bar(self, **options: Any) -> "tqdm[Any]":
@@ -79,26 +79,26 @@ class _Transfer:
         return bar
 
 
-def _bytes_to_download(shard: Shard) -> int:
-    return shard.num_bytes if _ask_hub(shard, dry_run=True).will_download else 0
+def _bytes_to_download(file: HubFile) -> int:
+    return file.num_bytes if _ask_hub(file, dry_run=True).will_download else 0
 
 
-def _ask_hub(shard: Shard, **options: Any) -> Any:
-    snapshot, filename = shard
-    with explaining_failure(f"this node lacks {shard}"):
+def _ask_hub(file: HubFile, **options: Any) -> Any:
+    snapshot, filename = file
+    with explaining_failure(f"this node lacks {file}"):
         return hf_hub_download(snapshot.name, filename, revision=snapshot.commit, **options)
 
 
-def _missing(shards: Iterable[Shard]) -> list[Shard]:
-    return sorted({shard for shard in shards if not shard.path.exists()}, key=str)
+def _missing(files: Iterable[HubFile]) -> list[HubFile]:
+    return sorted({file for file in files if not file.path.exists()}, key=str)
 
 
-def _size(shards: Collection[Shard]) -> int:
-    return sum(shard.num_bytes for shard in shards)
+def _size(files: Collection[HubFile]) -> int:
+    return sum(file.num_bytes for file in files)
 
 
-def _names(shards: Collection[Shard]) -> str:
-    return " and ".join(sorted({shard.snapshot.name for shard in shards}))
+def _names(files: Collection[HubFile]) -> str:
+    return " and ".join(sorted({file.snapshot.name for file in files}))
 
 
 def _gib(num_bytes: int) -> str:

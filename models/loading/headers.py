@@ -1,4 +1,4 @@
-"""Learns the names, types and shapes of the tensors in shards that have not been downloaded."""
+"""Learns the names, types and shapes of the tensors in files that have not been downloaded."""
 
 import json
 import uuid
@@ -11,7 +11,7 @@ from huggingface_hub import constants, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
 from eyrie.models.errors import CheckpointError
-from eyrie.models.loading.hub import Header, Shard, Snapshot, explaining_failure
+from eyrie.models.loading.hub import Header, HubFile, Snapshot, explaining_failure
 
 _NUM_THREADS = 16
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
@@ -21,49 +21,49 @@ _FIRST_READ_BYTES = 1 << 16  # enough for some 500 tensors
 def fetch_headers(
     snapshot: Snapshot, filenames: Collection[str]
 ) -> dict[str, Header | CheckpointError]:
-    """A failure is returned and not raised, since no worker may need that shard.
+    """A failure is returned and not raised, since no worker may need that file.
 
     The headers are kept beside the model's other files, for the next start and for starts offline.
     """
     path = snapshot.cache_folder / "eyrie-headers" / f"{snapshot.commit}.json"
     known, saved = snapshot.headers, _load(path)
     known |= saved
-    shards = [Shard(snapshot, name) for name in filenames if name not in known]
+    files = [HubFile(snapshot, name) for name in filenames if name not in known]
     with ThreadPoolExecutor(_NUM_THREADS) as pool:
         try:  # the first failure cancels the rest, which could each take as long to fail
-            for shard, header in zip(shards, pool.map(_fetch_header, shards), strict=True):
-                known[shard.filename] = header
+            for file, header in zip(files, pool.map(_fetch_header, files), strict=True):
+                known[file.filename] = header
         except CheckpointError as error:
-            known |= {shard.filename: error for shard in shards if shard.filename not in known}
+            known |= {file.filename: error for file in files if file.filename not in known}
     headers = {name: header for name, header in known.items() if isinstance(header, dict)}
     if headers.keys() - saved.keys():
         _save(path, headers)
     return {name: known[name] for name in filenames}
 
 
-def _fetch_header(shard: Shard) -> Header:
-    start = _read_start(shard, _FIRST_READ_BYTES)
+def _fetch_header(file: HubFile) -> Header:
+    start = _read_start(file, _FIRST_READ_BYTES)
     stop = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
     if len(start) < stop <= constants.SAFETENSORS_MAX_HEADER_LENGTH:
-        start = _read_start(shard, stop)
+        start = _read_start(file, stop)
     try:
         header = json.loads(start[_LENGTH_BYTES:stop])
         header.pop("__metadata__", None)
         return {name: (each["dtype"], each["shape"]) for name, each in header.items()}
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise CheckpointError(f"{shard} is damaged: it has no safetensors header") from None
+        raise CheckpointError(f"{file} is damaged: it has no safetensors header") from None
 
 
-def _read_start(shard: Shard, num_bytes: int) -> bytes:
+def _read_start(file: HubFile, num_bytes: int) -> bytes:
     """The response is streamed and cut off, since a mirror may ignore the range.
 
-    From such a mirror, the client's own header parser would read a whole shard into memory.
+    From such a mirror, the client's own header parser would read a whole file into memory.
     """
-    url = hf_hub_url(shard.snapshot.name, shard.filename, revision=shard.snapshot.commit)
+    url = hf_hub_url(file.snapshot.name, file.filename, revision=file.snapshot.commit)
     headers = build_hf_headers() | {"Range": f"bytes=0-{num_bytes - 1}"}
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with (
-        explaining_failure(f"this node lacks {shard}"),
+        explaining_failure(f"this node lacks {file}"),
         http_stream_backoff("GET", url, headers=headers, timeout=timeout) as response,
     ):
         hf_raise_for_status(response)

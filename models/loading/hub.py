@@ -87,7 +87,7 @@ class Snapshot:
                 file.write(self.commit)
 
 
-class Shard(NamedTuple):
+class HubFile(NamedTuple):
     """A file of weights on the hub, which this node may or may not have."""
 
     snapshot: Snapshot

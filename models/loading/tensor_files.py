@@ -17,7 +17,7 @@ from torch import Tensor
 
 from eyrie.models.errors import CheckpointError, first_line
 from eyrie.models.loading.downloads import download
-from eyrie.models.loading.hub import Header, Shard
+from eyrie.models.loading.hub import Header, HubFile
 
 # Regular expressions and their replacements, applied in turn.
 Renames = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
@@ -27,7 +27,7 @@ class _Entry(NamedTuple):
     shape: Sequence[int]
     dtype: torch.dtype
     read: Callable[[], Tensor]
-    shards: Sequence[Shard] = ()  # what a node must have from the hub in order to read it
+    hub_files: Sequence[HubFile] = ()  # what a node must have from the hub in order to read it
 
     def meta(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
@@ -39,7 +39,7 @@ Listing = Mapping[str, _Entry | CheckpointError]
 
 class Reads(NamedTuple):
     tensors: dict[str, Tensor]
-    shards: set[Shard]
+    hub_files: set[HubFile]
 
 
 _dry_run: ContextVar[Reads | None] = ContextVar("dry_run", default=None)
@@ -95,21 +95,21 @@ class TensorFiles(Mapping[str, Tensor]):
         """
         return {name: e.meta() for name, e in self._entries.items() if isinstance(e, _Entry)}
 
-    def is_within(self, name: str, shards: Set[Shard]) -> bool:
-        """Whether a node can read this tensor with no download but of these shards."""
+    def is_within(self, name: str, hub_files: Set[HubFile]) -> bool:
+        """Whether a node can read this tensor with no download but of these files."""
         entry = self._entries[name]
-        return isinstance(entry, _Entry) and shards >= set(entry.shards)
+        return isinstance(entry, _Entry) and hub_files >= set(entry.hub_files)
 
     def peek(self, name: str) -> Tensor:
         """The tensor if this node has it already, and otherwise only its shape and type."""
         entry = self._entry(name)
-        return self[name] if all(shard.path.exists() for shard in entry.shards) else entry.meta()
+        return self[name] if all(file.path.exists() for file in entry.hub_files) else entry.meta()
 
     def __getitem__(self, name: str) -> Tensor:
         entry = self._entry(name)
         if (reads := _dry_run.get()) is None:
             return entry.read()
-        reads.shards.update(entry.shards)
+        reads.hub_files.update(entry.hub_files)
         reads.tensors[name] = entry.meta()
         return reads.tensors[name]
 
@@ -128,33 +128,33 @@ class TensorFiles(Mapping[str, Tensor]):
         return entry
 
 
-def list_file(path: Path, shards: Sequence[Shard] = ()) -> dict[str, _Entry]:
-    """The tensors of a file on this node. `shards` are what another node would download for it."""
+def list_file(path: Path, hub_files: Sequence[HubFile] = ()) -> dict[str, _Entry]:
+    """The tensors of a file on this node. Another node would download `hub_files` for it."""
     with _reporting_damage(path):
         entries = _list_safetensors(path) if path.suffix != ".bin" else _list_pickle(path)
-    return {name: entry._replace(shards=shards) for name, entry in entries.items()}
+    return {name: entry._replace(hub_files=hub_files) for name, entry in entries.items()}
 
 
-def list_header(shard: Shard, header: Header) -> dict[str, _Entry]:
-    """The tensors of a shard that this node lacks. Reading one of them downloads it."""
+def list_header(hub_file: HubFile, header: Header) -> dict[str, _Entry]:
+    """The tensors of a file that this node lacks. Reading one of them downloads it."""
 
     @cache
     def downloaded() -> dict[str, _Entry]:
-        download([shard])
-        return list_file(shard.path)
+        download([hub_file])
+        return list_file(hub_file.path)
 
     def read(name: str) -> Tensor:
         return downloaded()[name].read()
 
-    with _reporting_damage(shard):
+    with _reporting_damage(hub_file):
         return {
-            name: _Entry(shape, _getdtype(dtype), partial(read, name), (shard,))
+            name: _Entry(shape, _getdtype(dtype), partial(read, name), (hub_file,))
             for name, (dtype, shape) in sorted(header.items())
         }
 
 
 @contextmanager
-def _reporting_damage(file: Path | Shard) -> Iterator[None]:
+def _reporting_damage(file: Path | HubFile) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a damaged file can make a reader raise almost anything

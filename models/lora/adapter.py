@@ -12,7 +12,7 @@ from torch import Tensor
 from eyrie.models.errors import CheckpointError
 from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.downloads import check_disk, download
-from eyrie.models.loading.hub import Shard, Snapshot
+from eyrie.models.loading.hub import HubFile, Snapshot
 from eyrie.models.loading.tensor_files import TensorFiles, list_file
 from eyrie.models.lora.chat_format import find_own_eos, find_own_template
 from eyrie.models.lora.config import CONFIG_FILE, MERGE_ADVICE, LoraConfig
@@ -121,17 +121,19 @@ class Adapter:
         )
 
 
-def _fetch(checkpoint: Checkpoint) -> tuple[Path, list[Shard]]:
+def _fetch(checkpoint: Checkpoint) -> tuple[Path, list[HubFile]]:
     """The file of weights on this node, and what another node would download for it."""
     if not (filename := next(filter(checkpoint.has, _WEIGHT_FILES), None)):
         raise CheckpointError(
             f"this node has no {' or '.join(_WEIGHT_FILES)} in {checkpoint.name}; "
             "every node needs it"
         )
-    shards = [Shard(checkpoint.source, filename)] if isinstance(checkpoint.source, Snapshot) else []
-    check_disk(shards)
-    download(shards)
-    return checkpoint.folder / filename, shards
+    hub_files = (
+        [HubFile(checkpoint.source, filename)] if isinstance(checkpoint.source, Snapshot) else []
+    )
+    check_disk(hub_files)
+    download(hub_files)
+    return checkpoint.folder / filename, hub_files
 
 
 def _hash(path: Path) -> bytes:

@@ -33,7 +33,7 @@ from eyrie.models.loading.tensor_files import TensorFiles
 from tests.kit import tiny
 from tests.kit.edits import edit_json
 from tests.kit.families import WRITERS
-from tests.kit.hub import by_module, shards_in, use_cache, write_sharded
+from tests.kit.hub import by_module, files_in, use_cache, write_in_files
 from tests.kit.quantized import FORMATS, write_quantized
 
 LAST_STAGE = Address("stage", 1)
@@ -43,7 +43,7 @@ LAST_STAGE = Address("stage", 1)
 def model(hub, text_model, tmp_path):
     """It also has an audio tower, which no worker reads."""
     extra = {"audio.weight": torch.ones(9)}
-    hub["a/model"] = write_sharded(text_model, tmp_path / "model", by_module, extra)
+    hub["a/model"] = write_in_files(text_model, tmp_path / "model", by_module, extra)
     return hub["a/model"]
 
 
@@ -75,7 +75,7 @@ def set_free_disk(monkeypatch, num_bytes):
 def test_each_node_downloads_what_its_worker_reads(
     hub, vision_model, tmp_path, monkeypatch, honours_ranges
 ):
-    hub["a/model"] = write_sharded(vision_model, tmp_path / "model", by_module)
+    hub["a/model"] = write_in_files(vision_model, tmp_path / "model", by_module)
     hub["a/drafter"] = tiny.write_drafter(tmp_path / "drafter", without=["embed_tokens.weight"])
     hub.honours_ranges = honours_ranges
     plan = build(drafter="a/drafter")
@@ -86,13 +86,13 @@ def test_each_node_downloads_what_its_worker_reads(
         files(3, 4, 5, 6, 7, "norm", "lm_head"),
         files("model", "embed_tokens", "norm"),
     ]
-    for address, shards in zip(plan.addresses, expected, strict=True):
+    for address, own in zip(plan.addresses, expected, strict=True):
         use_cache(monkeypatch, cache := tmp_path / str(address))
         hub.asked.clear()
         plan.fetch_here([address])
-        assert shards_in(cache) == shards
+        assert files_in(cache) == own
         load(plan, address)
-        assert hub.downloads == sorted(shards)
+        assert hub.downloads == sorted(own)
         assert not any(asked.is_ranged for asked in hub.asked), "the plan has the headers"
 
 
@@ -114,7 +114,7 @@ def test_quantised_experts_are_fetched_although_few_are_checked(hub, model_of, t
     def by_expert(name):
         return expert[0] if (expert := re.search(r"\d+\.mlp\.experts\.\d+", name)) else "rest"
 
-    hub["a/model"] = write_sharded(quantized, tmp_path / "model", by_expert)
+    hub["a/model"] = write_in_files(quantized, tmp_path / "model", by_expert)
     plan = build()
     plan.fetch_here([FIRST_STAGE])
     fetched = hub.downloads
@@ -150,7 +150,7 @@ def test_inklings_drafter_fetches_its_file_and_nobody_the_audio_tower(hub, model
     def by_part(name):
         return name.split(".")[2 if name.startswith("model.llm.") else 1]
 
-    hub["a/model"] = write_sharded(source, tmp_path / "model", by_part)
+    hub["a/model"] = write_in_files(source, tmp_path / "model", by_part)
     shutil.copy(source / "mtp.safetensors", hub["a/model"])
     plan = build()
     start(plan, DRAFTER)
@@ -161,7 +161,7 @@ def test_inklings_drafter_fetches_its_file_and_nobody_the_audio_tower(hub, model
     assert left == files("audio")
 
 
-def test_a_long_header_is_read_without_its_shard_from_a_mirror_that_ignores_ranges(hub, tmp_path):
+def test_a_long_header_is_read_without_its_file_from_a_mirror_that_ignores_ranges(hub, tmp_path):
     tensors = {f"tensor.{number}": torch.zeros(1) for number in range(2000)}
     save_file(tensors, tmp_path / "model.safetensors")
     hub["a/model"], hub.honours_ranges = tmp_path, False
@@ -202,7 +202,7 @@ def test_offline_with_a_cache_that_another_program_filled(hub, model, monkeypatc
         build()
 
 
-def test_a_nodes_folder_needs_only_its_own_shards(model):
+def test_a_nodes_folder_needs_only_its_own_files(model):
     plan = build(model)
     (model / "0.safetensors").unlink()
     start(plan, LAST_STAGE)
@@ -229,7 +229,7 @@ def test_a_drafters_vocabulary_is_checked_where_it_is_downloaded(hub, model, dra
 
 
 @pytest.mark.parametrize("content", [b"", b"<html>Sign in</html>", b"\x02\0\0\0\0\0\0\0[]"])
-def test_a_shard_that_is_no_safetensors_file(model, content):
+def test_a_file_that_is_no_safetensors_file(model, content):
     (model / "2.safetensors").write_bytes(content)
     with pytest.raises(CheckpointError, match=r"2\.safetensors of a/model is damaged"):
         build()
@@ -239,7 +239,7 @@ def test_a_shard_that_is_no_safetensors_file(model, content):
     ("refusal", "cause"),
     [((403, "GatedRepo"), "is gated; accept its terms"), ((404, "EntryNotFound"), "404")],
 )
-def test_a_hub_that_withholds_a_shard(hub, model, tmp_path, monkeypatch, refusal, cause):
+def test_a_hub_that_withholds_a_file(hub, model, tmp_path, monkeypatch, refusal, cause):
     plan = build()
     hub.on_file = lambda asked: asked.path.endswith("/1.safetensors") and refusal
     with pytest.raises(CheckpointError, match=rf"lacks 1\.safetensors of a/model, .*{cause}"):
@@ -259,7 +259,7 @@ def test_a_disk_that_fills_during_the_download(model, monkeypatch):
         start(plan, FIRST_STAGE)
 
 
-def test_shards_download_together_and_their_progress_is_logged(hub, model, monkeypatch, capsys):
+def test_files_download_together_and_their_progress_is_logged(hub, model, monkeypatch, capsys):
     plan, together = build(), threading.Barrier(4)
     monkeypatch.setattr(downloads, "_REPORT_INTERVAL_S", 0.02)
     monkeypatch.setattr(downloads, "_gib", str)
@@ -272,12 +272,12 @@ def test_shards_download_together_and_their_progress_is_logged(hub, model, monke
     plan.fetch_here([FIRST_STAGE])
     total = sum((model / name).stat().st_size for name in files("embed_tokens", 0, 1, 2))
     first, *others, last = capsys.readouterr().out.splitlines()
-    assert first == f"Downloading {total} of a/model, in 4 shards"
+    assert first == f"Downloading {total} of a/model, in 4 files"
     assert f"Downloaded {total - (model / '0.safetensors').stat().st_size} of {total}" in others
     assert last == f"Downloaded {total} of {total}"
 
 
-def test_a_node_needs_disk_only_for_the_shards_that_it_lacks(hub, model, monkeypatch):
+def test_a_node_needs_disk_only_for_the_files_that_it_lacks(hub, model, monkeypatch):
     plan = build()
     needed = sum((model / name).stat().st_size for name in files("embed_tokens", 0, 1, 2))
     set_free_disk(monkeypatch, needed - 1)

@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from tests.kit import tiny
-from tests.kit.hub import by_module, shards_in, write_sharded
+from tests.kit.hub import by_module, files_in, write_in_files
 from tests.kit.launched import Launched
 from tests.kit.machines import network, obstacle
 from tests.kit.rig import chat, replies
@@ -56,7 +56,7 @@ def prepare(operator, nodes):
         expected = replies([GREEDY, SEEDED], model, drafter, STAGE_LAYERS[:1])
         cluster = Launched(operator, nodes)
         cluster.change_settings(
-            model=cluster.publish(write_sharded(model, Path(folder, "sharded"), by_module)),
+            model=cluster.publish(write_in_files(model, Path(folder, "sharded"), by_module)),
             drafter=cluster.share(drafter),
             stage_layers=STAGE_LAYERS,
             mm_processor_kwargs={},
@@ -83,7 +83,7 @@ def check_downloads(cluster, earlier):
         stems = SHARDS[worker["name"]]
         expected[cluster.by_ray_id[worker["node"]].name] |= {f"{s}.safetensors" for s in stems}
     caches = {node.name: node.path(".cache/huggingface/hub") for node in cluster.nodes}
-    found = {name: shards_in(caches[name]) for name in expected}
+    found = {name: files_in(caches[name]) for name in expected}
     assert found == expected, found
     say(f"Each node has only its workers' shards: { ({n: len(s) for n, s in found.items()}) }")
     return found

@@ -66,15 +66,15 @@ def use_cache(monkeypatch, folder):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder))
 
 
-def shards_in(cache):
+def files_in(cache):
     return {path.name for path in Path(cache).glob("*/snapshots/*/*.safetensors")}
 
 
-def write_sharded(source, folder, shard_of, extra=None):
-    """A copy in which each tensor is in the file `shard_of(name)`.safetensors."""
+def write_in_files(source, folder, file_of, extra=None):
+    """A copy in which each tensor is in the file `file_of(name)`.safetensors."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     tensors = load_file(source / "model.safetensors") | (extra or {})
-    weight_map = {name: f"{shard_of(name)}.safetensors" for name in tensors}
+    weight_map = {name: f"{file_of(name)}.safetensors" for name in tensors}
     for file in set(weight_map.values()):
         save_file({n: t for n, t in tensors.items() if weight_map[n] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
@@ -82,7 +82,7 @@ def write_sharded(source, folder, shard_of, extra=None):
 
 
 def by_module(name):
-    """A shard for each of the decoder's layers, such as `3`, and one for each other part."""
+    """A file for each of the decoder's layers, such as `3`, and one for each other part."""
     if "vision_model" in name or "connector" in name:
         return "vision"
     layer = re.search(r"layers\.(\d+)", name)

@@ -18,7 +18,7 @@ from eyrie.models.lora.tensor_names import group_by_module, served_name
 from eyrie.models.spec import TensorNames
 from tests.kit import tiny
 from tests.kit.adapters import WEIGHTS, Adapted, edit_config, edit_tensors
-from tests.kit.hub import shards_in, use_cache
+from tests.kit.hub import files_in, use_cache
 from tests.kit.training import fact, train, write_lines
 
 LAYER = "base_model.model.model.text_model.layers.0"
@@ -134,9 +134,9 @@ def test_each_node_downloads_and_counts_what_its_workers_apply(
     assert plan.weight_bytes(plan.addresses) == plain.weight_bytes(plain.addresses) + num_bytes
     use_cache(monkeypatch, tmp_path)
     plan.fetch_here([ENCODER])
-    assert shards_in(tmp_path) == set()
+    assert files_in(tmp_path) == set()
     plan.fetch_here(plan.addresses)
-    assert shards_in(tmp_path) == {WEIGHTS}
+    assert files_in(tmp_path) == {WEIGHTS}
     LocalPipeline(plan)
 
 
