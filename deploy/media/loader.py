@@ -138,7 +138,8 @@ def _read_file(
     try:
         return ImageFile(bare, number, data, file_hash, count_pages(data))
     except ImageError as error:
-        raise refuse_image(number, source.param, error) from None
+        cause = f"{error}; a text file must be in UTF-8" if source.may_be_text else error
+        raise refuse_image(number, source.param, cause) from None
 
 
 def _read_frame_list(text: str) -> bytes:

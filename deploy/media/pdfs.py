@@ -2,16 +2,15 @@
 
 import asyncio
 import hashlib
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 from eyrie.cluster.errors import RequestError
 from eyrie.deploy.chat.conversation import ImageFile, ImageSource
 from eyrie.deploy.media.decoders import Decoder, DecoderLimits, DecoderPool
 from eyrie.deploy.media.fetch import Reserve
+from eyrie.deploy.media.file_cache import FileCache
 from eyrie.models.errors import ImageError
 from eyrie.models.multimodal import longer_side
 
@@ -19,8 +18,6 @@ LIMITS = DecoderLimits(cpu_seconds=60, call_cpu_seconds=10, wall_seconds=240)
 MAX_PAGE_PIXELS = 1 << 24
 MAX_PAGE_SIDE = 1 << 14
 _READER = "eyrie.models.media.pdf:PdfReader"
-
-_Key = tuple[bytes, str]  # the file's hash, and the request's cache salt
 
 
 @dataclass(frozen=True)
@@ -50,9 +47,7 @@ class PdfRenderer:
     ) -> None:
         """`page_side` is the model's: it gives a page's longer side from its aspect ratio."""
         self._decoders, self._page_side = decoders, page_side
-        self._cache: OrderedDict[_Key, list[_Page]] = OrderedDict()
-        self._capacity_bytes, self._cached_bytes = cache_bytes, 0
-        self._locks: WeakValueDictionary[_Key, asyncio.Lock] = WeakValueDictionary()
+        self._cache = FileCache[list[_Page]](cache_bytes)
 
     async def pages_of(
         self, pdf: PdfFile, max_pages: int, cache_salt: str, reserve: Reserve
@@ -73,15 +68,13 @@ class PdfRenderer:
         self, pdf: PdfFile, max_pages: int, cache_salt: str, reserve: Reserve
     ) -> list[_Page]:
         key = pdf.file_hash, cache_salt
-        # Questions that come together wait for the first, and then find its pages.
-        async with self._locks.setdefault(key, asyncio.Lock()):
+        async with self._cache.lock(key):
             if pages := self._cache.get(key):
-                self._cache.move_to_end(key)
                 _check_count(len(pages), max_pages)
                 reserve(_count_bytes(pages))
             else:
                 pages = await self._render(pdf.data, max_pages, reserve)
-                self._remember(key, pages)
+                self._cache.put(key, pages, _count_bytes(pages))
         return pages
 
     async def _render(self, data: bytes, max_pages: int, reserve: Reserve) -> list[_Page]:
@@ -102,14 +95,6 @@ class PdfRenderer:
         aspect_ratio = await decoder.call(float, "find_aspect_ratio", index)
         limit = min(MAX_PAGE_SIDE, longer_side(MAX_PAGE_PIXELS, aspect_ratio))
         return await decoder.call(bytes, "render", index, min(self._page_side(aspect_ratio), limit))
-
-    def _remember(self, key: _Key, pages: list[_Page]) -> None:
-        if (num_bytes := _count_bytes(pages)) > self._capacity_bytes:
-            return
-        self._cache[key] = pages
-        self._cached_bytes += num_bytes
-        while self._cached_bytes > self._capacity_bytes:
-            self._cached_bytes -= _count_bytes(self._cache.popitem(last=False)[1])
 
 
 def _check_count(num_pages: int, max_pages: int) -> None:

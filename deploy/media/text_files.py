@@ -1,7 +1,6 @@
 """Replaces a text file in a conversation with its text, which any model can read."""
 
 import asyncio
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,7 +25,7 @@ def _inline(part: ContentPart) -> ContentPart:
         return part
     try:
         data = from_data_url(part.url)
-        text = "" if is_pdf(data) else data.decode(json.detect_encoding(data))
+        text = "" if is_pdf(data) else data.decode("utf-8-sig")
     except (RequestError, UnicodeDecodeError):
         return part
     # A template may put nothing between two texts.

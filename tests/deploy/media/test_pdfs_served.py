@@ -97,8 +97,9 @@ def test_further_questions_render_and_encode_nothing(http, opened):
         (REPORT.replace(b"5 0 R]", b"9 0 R]"), "image_parse_error", "at page 2, it is a damaged"),
         (pdf_of(), "image_parse_error", "no pages"),
         (b"PK\x03\x04\x14\0\0\0", "image_parse_error", "an Office document"),
+        ("café".encode("cp1252"), "image_parse_error", "a text file must be in UTF-8"),
     ],
-    ids=["long", "password", "lost page", "empty", "Word"],
+    ids=["long", "password", "lost page", "empty", "Word", "not UTF-8"],
 )
 def test_a_refusal_says_which_file_and_why(http, file, code, cause):
     reply = ask(http, file, images=[WIDE], stream=True)
@@ -131,7 +132,7 @@ def test_a_bomb_fails_its_own_request_alone(http, monkeypatch, limit, cause):
 
 
 def test_pages_are_counted_in_memory_and_the_oldest_make_room(http, opened):
-    renderer = pdfs.PdfRenderer(DecoderPool(), lambda _: 64, cache_bytes=250)
+    renderer = pdfs.PdfRenderer(DecoderPool(), lambda _: 64, cache_bytes=1500)
     first, second = (pdf_of(Page(f"{grey} g 0 0 300 200 re f")) for grey in (0, 1))
     for file in first, first, second, first:
         pdf, reserved = pdfs.PdfFile(ImageSource("", ""), 1, file, file_hash=file), []

@@ -20,7 +20,7 @@ def read(file):
     [
         {"file_data": "data:text/plain;charset=utf-8,%C3%A9"},
         {"file_data": "data:application/octet-stream;base64,w6k", "filename": "config.toml"},
-        {"file_data": "__7pAA==", "filename": "utf-16.csv"},
+        {"file_data": "77u_w6k=", "filename": "with a BOM.csv"},
     ],
 )
 def test_a_text_file_is_read_as_text(file):
