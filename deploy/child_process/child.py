@@ -10,20 +10,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from eyrie.deploy.child_process.frames import Frame, read_frame, write_frame
+from eyrie.deploy.child_process.messages import PipeMessage, read_message, write_message
 
 
 def serve(answer: Callable[[bytes], bytes]) -> None:
     """Answer requests until the parent closes the pipe or ends. The kernel enforces the limits."""
     _limit_memory(int(sys.argv[1]))
     replies = _take_stdout()
-    while request := read_frame(sys.stdin.buffer):
+    while request := read_message(sys.stdin.buffer):
         start_s = time.process_time()
         # Its signal ends the process. A time of 0 would turn the timer off.
         signal.setitimer(signal.ITIMER_PROF, max(request.cpu_seconds, 1e-3))
         body = answer(request.body)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        write_frame(replies, Frame(body, time.process_time() - start_s))
+        write_message(replies, PipeMessage(body, time.process_time() - start_s))
 
 
 def _limit_memory(max_bytes: int) -> None:

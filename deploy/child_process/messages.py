@@ -6,20 +6,20 @@ from typing import IO, NamedTuple
 _HEADER = struct.Struct("<Qd")
 
 
-class Frame(NamedTuple):
+class PipeMessage(NamedTuple):
     body: bytes
     cpu_seconds: float  # the limit in a request, and what was spent in a reply
 
 
-def write_frame(pipe: IO[bytes], frame: Frame) -> None:
-    pipe.write(_HEADER.pack(len(frame.body), frame.cpu_seconds))
-    pipe.write(frame.body)
+def write_message(pipe: IO[bytes], message: PipeMessage) -> None:
+    pipe.write(_HEADER.pack(len(message.body), message.cpu_seconds))
+    pipe.write(message.body)
     pipe.flush()
 
 
-def read_frame(pipe: IO[bytes]) -> Frame | None:
+def read_message(pipe: IO[bytes]) -> PipeMessage | None:
     """Returns None if the other process has ended."""
     if len(header := pipe.read(_HEADER.size)) < _HEADER.size:
         return None
     length, cpu_seconds = _HEADER.unpack(header)
-    return Frame(body, cpu_seconds) if len(body := pipe.read(length)) == length else None
+    return PipeMessage(body, cpu_seconds) if len(body := pipe.read(length)) == length else None

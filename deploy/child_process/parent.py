@@ -6,7 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from eyrie.deploy.child_process.frames import Frame, read_frame, write_frame
+from eyrie.deploy.child_process.messages import PipeMessage, read_message, write_message
 
 # Each thread of numpy's would take its buffers out of the memory limit.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -37,12 +37,12 @@ class ChildProcess:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, request: bytes, max_cpu_seconds: float) -> Frame:
+    def call(self, request: bytes, max_cpu_seconds: float) -> PipeMessage:
         """Call it in a thread."""
         assert self._process.stdin and self._process.stdout
         with suppress(BrokenPipeError):
-            write_frame(self._process.stdin, Frame(request, max_cpu_seconds))
-        if (reply := read_frame(self._process.stdout)) is None:
+            write_message(self._process.stdin, PipeMessage(request, max_cpu_seconds))
+        if (reply := read_message(self._process.stdout)) is None:
             raise ChildEndedError(self._process.wait())
         return reply
 
