@@ -219,7 +219,7 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
         count = min(round(clip.duration * (fps or DEFAULT_FPS)), max_frames, clip.num_frames)
         return [round(at) for at in np.linspace(0, clip.num_frames - 1, max(1, count))]
 
-    def lay_out_video(
+    def get_video_layout(
         self, clip: Clip, indices: Sequence[int], settings: ImageSettings, max_embeddings: int
     ) -> VideoLayout:
         """By default each frame is an image of low detail, after its time.

@@ -92,7 +92,10 @@ class Sharding:
         return Split(count, (slice(edges[self.rank], edges[self.rank + 1]),))
 
     def head_shape(self, whole: HeadShape) -> HeadShape:
-        return HeadShape(*map(self._count_own, whole[:2]), whole.head_dim)
+        return whole._replace(
+            num_heads=self._count_own(whole.num_heads),
+            num_kv_heads=self._count_own(whole.num_kv_heads),
+        )
 
     def state_shape(self, whole: StateShape) -> StateShape:
         return whole._replace(

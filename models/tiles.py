@@ -1,5 +1,6 @@
 """How many of an image's tiles pass through a vision tower together."""
 
+import torch
 from torch import Tensor
 
 _TILES_ON_A_GPU = 17  # a grid of four by four, and the tile that shows the whole image
@@ -10,4 +11,4 @@ def batch_tiles(tiles: Tensor) -> tuple[Tensor, ...]:
 
     A CPU takes one, which keeps the memory of a large image to that of a small one.
     """
-    return tiles.split(_TILES_ON_A_GPU if tiles.is_cuda else 1)
+    return torch.split(tiles, _TILES_ON_A_GPU if tiles.is_cuda else 1)

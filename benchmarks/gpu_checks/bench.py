@@ -52,7 +52,7 @@ class Bench:
 
     @contextmanager
     def attempt(self, name: str) -> Iterator[None]:
-        """An exception fails the section, which goes on unless a CUDA fault has ended its context."""
+        """An exception fails the section, which goes on unless CUDA is no longer usable."""
         try:
             yield
         except Exception as error:

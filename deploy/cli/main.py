@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -185,6 +186,10 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _with_kind(kind: str, source: str) -> tuple[str, str]:
+    return kind, source
+
+
 def _add_chat_flags(chat: argparse.ArgumentParser) -> None:
     _add_server_flags(chat)
     chat.add_argument("--system-prompt", metavar="TEXT", help="instructions for the model")
@@ -193,7 +198,7 @@ def _add_chat_flags(chat: argparse.ArgumentParser) -> None:
             f"--{kind}",
             dest="attachments",
             action="append",
-            type=lambda source, kind=kind: (kind, source),
+            type=partial(_with_kind, kind),
             metavar=kind.upper(),
             help=f"the path or URL of {what}, sent with the first message; may be repeated",
         )

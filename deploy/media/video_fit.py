@@ -57,7 +57,7 @@ class VideoFitter:
         while True:
             indices = self._sample(clip, sampling)
             scaled = clip.scaled_for(len(indices))
-            layout = self._model.lay_out_video(scaled, indices, settings, limit)
+            layout = self._model.get_video_layout(scaled, indices, settings, limit)
             size = min(limit, layout.embeddings_per_group)
             count = min(sampling.max_frames, len(indices))
             is_least = size <= self._min_embeddings and count <= group_size

@@ -121,7 +121,7 @@ class QwenVL(MultimodalModel):
         # Rounding can give Qwen2.5-VL's processor one index past the end.
         return [index for index in indices.tolist() if index < clip.num_frames]
 
-    def lay_out_video(
+    def get_video_layout(
         self, clip: Clip, indices: Sequence[int], settings: ImageSettings, max_embeddings: int
     ) -> VideoLayout:
         """One marker stands for all the groups, and M-RoPE gives each its time."""

@@ -42,7 +42,7 @@ def with_interleaved_mrope(spec: DecoderSpec, sections: Sequence[int]) -> Decode
 class TimestampedQwenVL(QwenVL):
     """Each pair of a video's frames is a grid of its own, after its time in words."""
 
-    def lay_out_video(
+    def get_video_layout(
         self, clip: Clip, indices: Sequence[int], settings: ImageSettings, max_embeddings: int
     ) -> VideoLayout:
         inputs, group = self.measure_video(clip, indices, settings, max_embeddings)

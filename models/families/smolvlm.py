@@ -15,7 +15,7 @@ class SmolVLM(Idefics3):
         indices = videos.sample_frames(video_metadata(clip), max_frames, fps or videos.fps or 1)
         return list(map(int, indices))
 
-    def lay_out_video(
+    def get_video_layout(
         self, clip: Clip, indices: Sequence[int], settings: ImageSettings, max_embeddings: int
     ) -> VideoLayout:
         processor, side = self.processor, self.config.vision_config.image_size
@@ -23,7 +23,7 @@ class SmolVLM(Idefics3):
             raise ValueError(f"the video processor's max_image_size must be {side}, a tile's size")
         text = processor.replace_video_token({"video_metadata": [video_metadata(clip, indices)]}, 0)
         one_tile = processor.replace_image_token({"rows": [[0]], "cols": [[0]]}, 0)
-        as_images = super().lay_out_video(clip, indices, settings, max_embeddings)
+        as_images = super().get_video_layout(clip, indices, settings, max_embeddings)
         return replace(as_images, texts=text.split(one_tile), settings={})
 
     def preprocess_frames(self, frames: Frames, settings: ImageSettings) -> Any:

@@ -128,9 +128,8 @@ def _fetch(checkpoint: Checkpoint) -> tuple[Path, list[HubFile]]:
             f"this node has no {' or '.join(_WEIGHT_FILES)} in {checkpoint.name}; "
             "every node needs it"
         )
-    hub_files = (
-        [HubFile(checkpoint.source, filename)] if isinstance(checkpoint.source, Snapshot) else []
-    )
+    source = checkpoint.source
+    hub_files = [HubFile(source, filename)] if isinstance(source, Snapshot) else []
     check_disk(hub_files)
     download(hub_files)
     return checkpoint.folder / filename, hub_files

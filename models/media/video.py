@@ -172,10 +172,9 @@ def _demuxing(
         if not moving:
             raise ImageError("it has no video stream, and Eyrie takes no audio")
         stream = moving[0]
-        if (name := stream.codec_context and stream.codec_context.name) not in _DECODERS:
-            raise ImageError(
-                f"its codec is {name or 'unknown'}; convert it to H.264, HEVC, VP9 or AV1"
-            )
+        name = stream.codec_context.name if stream.codec_context else "unknown"
+        if name not in _DECODERS:
+            raise ImageError(f"its codec is {name}; convert it to H.264, HEVC, VP9 or AV1")
         yield stream, (p for p in container.demux(stream) if p.size and p.pts is not None)
 
 

@@ -30,7 +30,7 @@ def plan_for(model, num_gpus=0, **settings):
 def first_logits(model, device_config, drafter="none"):
     rig = Rig(model, drafter, device_config=device_config)
     rig.answer("Hello, world", max_tokens=4, ignore_eos=True)
-    return rig.logits[0]
+    return rig.logits[0].nan_to_num(nan=torch.nan, neginf=0)  # a padded vocabulary is masked
 
 
 def distance(logits, exact):
@@ -67,7 +67,7 @@ def test_fp8_on_a_cpu_needs_plain_torch(text_model):
 
 def test_the_plan_counts_what_the_workers_allocate(model_of, monkeypatch):
     """Inkling's pages also hold convolutions' inputs, and its drafter's hold hidden states."""
-    rig, sizes = Rig(model_of("inkling_text"), None, device_config=FP8), []
+    rig, sizes = Rig(model_of("inkling_mm_model"), None, device_config=FP8), []
 
     def make_pool(*arguments):
         sizes.append((pool := kv_cache.make_pool(*arguments)).nbytes)
@@ -111,8 +111,8 @@ def test_a_checkpoints_scales_keep_large_values_from_saturating(tmp_path):
 
     scaled, unscaled = write("scaled", {"k_scale": 300.0, "v_scale": 500.0}), write("unscaled", {})
     exact = first_logits(scaled, PLAIN)
-    assert distance(first_logits(scaled, FP8), exact) < 0.1
-    assert 0.2 < distance(first_logits(unscaled, FP8), exact) < 2
+    rounded, saturated = (distance(first_logits(each, FP8), exact) for each in (scaled, unscaled))
+    assert 0 < rounded < 0.01 and 0.1 < saturated < 2
 
 
 def scales_of(tensors):

@@ -124,7 +124,8 @@ def test_the_proxys_refusals_are_logged_and_carry_the_requests_id(caplog, monkey
     http.get("/health")
     assert too_large.headers["x-request-id"] == "trace-1"
     assert caplog.messages == [
-        f'route={CHAT} outcome=413 reason="the body is larger than 0 MiB" x_request_id=trace-1',
+        f'route={CHAT} outcome=413 reason="the body is larger than 0 MiB; '
+        'send a large file by its URL" x_request_id=trace-1',
         'route=/metrics outcome=503 reason="no replica answered" '
         f"x_request_id={unserved.headers['x-request-id']}",
     ]

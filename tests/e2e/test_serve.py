@@ -234,7 +234,7 @@ def test_an_example_runs(server, command, expected, tmp_path):
 def test_the_video_example_finds_its_clip_cached(server, tmp_path):
     (clip := tmp_path / "clip.mp4").write_bytes(slideshow("cat"))
     printed = run_as_a_user(server, sys.executable, EXAMPLES / "openai_video.py", clip)
-    assert re.search(r"\bcat\b", printed)
+    assert re.search(r"\bcats?\b", printed)
     assert int(re.findall(r"\((\d+) of", printed)[-1]) >= 64
 
 

@@ -232,6 +232,9 @@ class Scripted:
     def load(self, backend, num_pages, page_size):
         return self
 
+    def resize_kv(self, num_pages):
+        pass
+
     def propose(self, block):
         proposals = []
         for span, valid, count in zip(

@@ -9,7 +9,11 @@ import numpy as np
 
 _QUICK = {
     "libx264": {"preset": "veryfast"},
-    "libx265": {"preset": "ultrafast", "x265-params": "log-level=none:pools=none:keyint=8"},
+    # With frames as small as the tests', x265's cutree writes past the end of a buffer.
+    "libx265": {
+        "preset": "ultrafast",
+        "x265-params": "log-level=none:pools=none:keyint=8:cutree=0",
+    },
 }
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from eyrie.actors.transport.shard_group import ShardGroup
-
 from eyrie.actors.factory import load_worker
 from eyrie.actors.plan import PipelinePlan
 from eyrie.actors.transport.links import Links
+from eyrie.actors.transport.shard_group import ShardGroup
 from eyrie.actors.worker import Tensors
 from eyrie.cluster.messages import Halt, Message
 from eyrie.cluster.topology import FIRST_STAGE, Address

@@ -109,11 +109,10 @@ class MetadataLayout:
 
     def _sections(self, packed: Array) -> _Sections[Array]:
         bounds = zip(self._offsets, self._offsets[1:], self._shapes, strict=False)
-        positions, slots, conv_slots, latest_keys, merges, *entries = (
-            packed[start:stop].reshape(shape) for start, stop, shape in bounds
-        )
+        parts = [packed[start:stop].reshape(shape) for start, stop, shape in bounds]
+        positions, slots, conv_slots, latest_keys, merges = parts[:5]
         pages = packed[self._offsets[-1] :]
-        return _Sections(positions, slots, conv_slots, latest_keys, merges, entries, pages)
+        return _Sections(positions, slots, conv_slots, latest_keys, merges, parts[5:], pages)
 
 
 class TritonAttentionMetadata:

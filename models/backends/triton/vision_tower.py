@@ -1,7 +1,6 @@
 """A transformers vision tower's attention on a GPU: one call for each layer, and no cuDNN."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +34,10 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Each input is [batch, heads, patches, dim]. Returns [batch, patches, heads, dim]."""
-    attend = partial(sdpa_attention_forward, module, **options)
+
+    def attend(*inputs: Any) -> tuple[Tensor, None]:
+        return sdpa_attention_forward(module, *inputs, **options)
+
     with sdpa_kernel(_KERNELS):
         if cu_seq_lens_q is None:
             return attend(query, key, value, attention_mask)

@@ -26,6 +26,7 @@ from eyrie.cluster.scheduler.stats import Period
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import FIRST_STAGE, Link, WorkerStats
 from eyrie.deploy.api.routes import build_routes
+from eyrie.deploy.engine.inputs import InputProcessor
 from eyrie.deploy.engine.status import ReplicaStatus
 from tests.kit.browser import CHROMIUM, DESKTOP, PHONE, drop, figures, headless_browser, paste
 from tests.kit.images import noise
@@ -50,7 +51,7 @@ from tests.kit.playground import (
     stored_images,
     wait_for_frames,
 )
-from tests.kit.rig import Rig, Scripted, running_engine
+from tests.kit.rig import Rig, Scripted, make_plan, running_engine
 from tests.kit.server import wait_until
 from tests.kit.tiny import TALL, WIDE, image, to_file
 
@@ -70,11 +71,14 @@ class Unhurried(LocalPipeline):
 @asynccontextmanager
 async def serving(model, drafter):
     """Under two route prefixes, of which one has a key. Its `peers` are other replicas."""
-    async with running_engine(model, drafter, [4], runner=Unhurried) as engine:
+    named = Settings(served_model_name="tiny", image_links="off")
+    inputs = InputProcessor(named, make_plan(model)[0])
+    running = running_engine(model, drafter, [4], input_processor=inputs, runner=Unhurried)
+    async with running as engine:
         peers = []
 
         def mount(prefix, **more):
-            settings = Settings(served_model_name="tiny", image_links="off", **more)
+            settings = Settings(**named.model_dump(exclude_unset=True), **more)
             app = build_routes(engine, settings, "a", lambda: asyncio.sleep(0, peers))
             return Mount(prefix, app)
 
@@ -82,10 +86,10 @@ async def serving(model, drafter):
         server = uvicorn.Server(uvicorn.Config(both, log_config=None, ws="none"))
         listener = socket.create_server(("127.0.0.1", 0))
         origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        running = asyncio.create_task(server.serve([listener]))
+        listening = asyncio.create_task(server.serve([listener]))
         yield SimpleNamespace(origin=origin, engine=engine, peers=peers)
         server.should_exit = True
-        await running
+        await listening
 
 
 @pytest.fixture(scope="module")

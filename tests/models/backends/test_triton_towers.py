@@ -35,7 +35,8 @@ def encode(model, size, device_config):
         torch.inference_mode(),
     ):
         vision.load_encoder(plan.target.weights(select_backend(device_config)))
-        return vision.encode(inputs.to(device=device_config.device)).cpu(), calls
+        inputs = inputs.to(device=device_config.device, dtype=device_config.dtype)
+        return vision.encode(inputs).cpu(), calls
 
 
 @pytest.mark.parametrize(
