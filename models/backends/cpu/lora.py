@@ -5,6 +5,8 @@ from ctypes import addressof, pointer
 from typing import cast
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from eyrie.models.backends.cpu import abi
@@ -44,7 +46,15 @@ class _PackedUpdates:
         self.struct = abi.Lora(pointer(batch), table, num_adapters, num_updates)
 
     def _pack(self, update: LoraUpdate) -> abi.LoraUpdate:
-        a, b = PackedLinear(update.a, None), PackedLinear(update.b, None)
+        a, b = PackedLinear(_fold(update.a), None), PackedLinear(update.b, None)
         self._owned += a, b, update.gains
         gains = None if update.gains is None else abi.address(update.gains, b.out_features)
         return abi.LoraUpdate(a.matrix, b.matrix, gains, update.scale, update.start)
+
+
+def _fold(a: Tensor) -> Tensor:
+    """A as `lora.h` reads it, with half the inputs and twice the outputs."""
+    lanes, (rank, num_inputs) = abi.panel_width() // 2, a.shape
+    first, last = F.pad(a, (0, 0, 0, -rank % lanes)).unflatten(0, (-1, lanes)).tensor_split(2, -1)
+    last = F.pad(last, (num_inputs % 2, 0))  # a middle input is in both halves, but counts once
+    return torch.cat([first, last], 1).flatten(0, 1)

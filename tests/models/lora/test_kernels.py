@@ -69,6 +69,16 @@ def test_each_row_gets_its_own_adapter(device_config, kind, num_rows):
     )
 
 
+@pytest.mark.parametrize("num_inputs", [1, 7])
+def test_an_odd_number_of_inputs_cannot_be_halved(num_inputs):
+    backend, (weight, a) = select_backend(C), torch.randn(2, 5, num_inputs)
+    rows, b = torch.randn(3, num_inputs), torch.randn(5, 5)
+    updates = {1: [LoraUpdate(0, a, b, 2.0)]}
+    linear = backend.adapt_linear(backend.make_linear(weight, None), None, updates)
+    backend.select_adapters([(1, 3)])
+    torch.testing.assert_close(linear(rows), rows @ (weight + 2 * b @ a).T, atol=1e-4, rtol=1e-4)
+
+
 def test_an_update_is_not_rounded_beside_an_int8_matmul():
     backend, updates = select_backend(replace(C, quantization="int8")), random_updates()
     del updates[4]  # its gains would scale the matmul's rounding too

@@ -11,6 +11,9 @@
 #define LORA_AHEAD 2048         // bytes to prefetch
 
 // The outputs from `start` on become gains * (W x + scale * B A x) + bias.
+//
+// A usual rank would leave half of a panel empty. So a panel of A has only LANES ranks: first their
+// weights for the first half of the inputs, and then those for the last half.
 typedef struct {
     Matrix a, b;         // in one format, which is not quantised; empty in an unused place
     const float *gains;  // or null
@@ -37,15 +40,16 @@ typedef struct {
     int64_t num_rows;
 } LoraJob;
 
+// The second half of the panel's outputs takes its inputs from `offset` on.
 INLINE void multiply_panel(const Matrix *m, int64_t panel, const float *rows[], int num_rows,
-                           int format, vec sums[STRIP][2]) {
+                           int64_t offset, int format, vec sums[STRIP][2]) {
     const char *line = m->panels + panel * m->panel_bytes;
     UNROLL for (int r = 0; r < num_rows; r++) sums[r][0] = sums[r][1] = 0;
     UNROLL_TWICE for (int64_t k = 0; k < m->in_features; k++, line += line_bytes(format)) {
         prefetch(line + LORA_AHEAD, line_bytes(format));
         vec low = widen(line, 0, format), high = widen(line, 1, format);
         UNROLL for (int r = 0; r < num_rows; r++)
-            sums[r][0] += rows[r][k] * low, sums[r][1] += rows[r][k] * high;
+            sums[r][0] += rows[r][k] * low, sums[r][1] += rows[r][offset + k] * high;
     }
 }
 
@@ -68,19 +72,19 @@ static OUTLINED void add_with_gains(const LoraJob *j, const LoraUpdate *u, int64
 INLINE void update_strip(const LoraJob *j, const LoraUpdate *u, const int64_t *rows, int num_rows,
                          int format) {
     int64_t rank_panels = divide_up(u->a.out_features, PANEL), width = u->b.out_features;
-    vec reduced[STRIP][2 * rank_panels], sums[STRIP][2];
+    int64_t num_inputs = j->matrix->in_features, last_half = num_inputs - u->a.in_features;
+    vec reduced[STRIP][rank_panels], sums[STRIP][2];
     const float *inputs[STRIP];
-    UNROLL for (int r = 0; r < num_rows; r++) inputs[r] = j->rows + rows[r] * u->a.in_features;
+    UNROLL for (int r = 0; r < num_rows; r++) inputs[r] = j->rows + rows[r] * num_inputs;
     for (int64_t panel = 0; panel < rank_panels; panel++) {
-        multiply_panel(&u->a, panel, inputs, num_rows, format, sums);
+        multiply_panel(&u->a, panel, inputs, num_rows, last_half, format, sums);
         UNROLL for (int r = 0; r < num_rows; r++)
-            UNROLL for (int h = 0; h < 2; h++)
-                reduced[r][2 * panel + h] = sums[r][h] * (float)u->scale;
+            reduced[r][panel] = (sums[r][0] + sums[r][1]) * (float)u->scale;
     }
 
     UNROLL for (int r = 0; r < num_rows; r++) inputs[r] = (const float *)reduced[r];
     for (int64_t column = 0; column < width; column += PANEL) {
-        multiply_panel(&u->b, column / PANEL, inputs, num_rows, format, sums);
+        multiply_panel(&u->b, column / PANEL, inputs, num_rows, 0, format, sums);
         if (!u->gains && column + PANEL <= width) {
             UNROLL for (int r = 0; r < num_rows; r++) {
                 vec *out = (vec *)(j->out + rows[r] * j->matrix->out_features + u->start + column);
