@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 from safetensors.torch import save_file
 
 from eyrie.actors.factory import load_worker
@@ -53,6 +54,8 @@ def coordinate(bench: Bench) -> None:
             detail = f"in {count} of {len(steps)} steps"
             bench.require(f"three processes give the same {what}", count == len(steps), detail)
         bench.time(f"{name} in three processes", partial(_run, links, verification))
+        halves = [replace(verification, seqs=verification.seqs[first::2]) for first in (0, 1)]
+        bench.time("the same as two batches in flight", partial(_run, links, *halves))
         for address in _WORKERS:
             links.send(address, Halt(), {})
 
@@ -93,9 +96,11 @@ def _generate(
     return steps
 
 
-def _run(links: Links, batch: Batch) -> dict[type, Result]:
-    links.send(FIRST_STAGE, batch, {})
-    return _by_type([links.receive()[0] for _ in (_LAST_STAGE, DRAFTER)])
+def _run(links: Links, *batches: Batch) -> dict[type, Result]:
+    """The last batch's results."""
+    for batch in batches:
+        links.send(FIRST_STAGE, batch, {})
+    return _by_type([links.receive()[0] for _ in batches for _ in (_LAST_STAGE, DRAFTER)])
 
 
 def _by_type(results: list[Result]) -> dict[type, Result]:
