@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, BatchFeature
 
+from eyrie.models.backends.triton.vision_tower import patch_convolutions
 from eyrie.models.multimodal import MultimodalModel
 from gpu_checks.bench import Bench
 from gpu_checks.comparison import allowance, relative_errors
@@ -19,12 +20,15 @@ _NUM_TILES = 17
 def run(bench: Bench) -> None:
     with bench.attempt("Qwen2.5-VL"):
         _check_windows(bench)
-    _time_tiles(bench)
+    with bench.attempt("SmolVLM"):
+        _time_tiles(bench)
+    _time_patch_embedding(bench)
 
 
 def _check_windows(bench: Bench) -> None:
     plan, image = qwen2_5_vl_7b(bench), qwen_image(bench)
     own, plain = load_tower(plan), load_tower(in_plain_torch(plan))
+    patch_convolutions(plain.network.model.visual)  # so that only its attention differs in speed
     in_float32 = load_tower(with_device(in_plain_torch(plan), dtype=torch.float32))
     expected = in_float32.encode(BatchFeature(image.data.copy()).to(torch.float32))
     error, plain_error = (relative_errors(m.encode(image), expected).max() for m in (own, plain))
@@ -58,6 +62,15 @@ def _time_tiles(bench: Bench) -> None:
         images = [BatchFeature({"pixel_values": part}) for part in tiles.split(count, 1)]
         name = f"SmolVLM-256M's {_NUM_TILES} tiles {way}"
         bench.time(name, lambda images=images: list(map(tower.encode, images)))
+
+
+def _time_patch_embedding(bench: Bench) -> None:
+    """The convolution may take seconds, so it comes last, and each way runs only twice."""
+    plan, patches = qwen2_5_vl_7b(bench), qwen_image(bench).pixel_values
+    for way, own in ("a matmul (in use)", plan), ("a convolution", in_plain_torch(plan)):
+        embed = partial(load_tower(own).network.model.visual.patch_embed, patches)
+        embed()
+        bench.note_time(f"a megapixel's patch embedding by {way}", 1000 * bench.seconds(embed))
 
 
 PROCESSES = [run]

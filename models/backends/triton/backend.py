@@ -84,6 +84,7 @@ class TritonBackend(ReferenceBackend):
         from eyrie.models.backends.triton import vision_tower  # it imports transformers
 
         vision_tower.patch_attention(tower)
+        vision_tower.patch_convolutions(tower)
 
     def _make_quantized_linear(self, weight: QuantizedMatrix, bias: Tensor | None) -> Linear:
         if self.device_config.quantization == "fp8" and Fp8Linear.can_run(

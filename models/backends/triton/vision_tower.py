@@ -1,9 +1,11 @@
-"""A transformers vision tower's attention on a GPU: one call for each layer, and no cuDNN."""
+"""A transformers vision tower on a GPU: one attention call for each layer, and no cuDNN."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -21,6 +23,31 @@ def patch_attention(tower: nn.Module) -> None:
     for part in tower.modules():
         if getattr(getattr(part, "config", None), "_attn_implementation", None) == "sdpa":
             part.config._attn_implementation = _ATTENTION  # type: ignore[union-attr]
+
+
+def patch_convolutions(tower: nn.Module) -> None:
+    """A convolution whose patches do not overlap becomes a matmul.
+
+    cuDNN builds a plan for each image size, and on some GPUs takes seconds for Qwen's 3D patches.
+    """
+    for part in tower.modules():
+        if isinstance(part, nn.Conv2d | nn.Conv3d) and _takes_whole_patches(part):
+            part.forward = partial(_embed_patches, part)  # type: ignore[method-assign]
+
+
+def _takes_whole_patches(conv: nn.Conv2d | nn.Conv3d) -> bool:
+    is_dense = conv.groups == 1 and set(conv.dilation) == {1}
+    is_unpadded = conv.padding == "valid" or set(conv.padding) == {0}
+    return is_dense and is_unpadded and conv.stride == conv.kernel_size
+
+
+def _embed_patches(conv: nn.Conv2d | nn.Conv3d, pixels: Tensor) -> Tensor:
+    """From [batch, channels, *sides] to [batch, outputs, *grid]."""
+    pixels = pixels.movedim(1, -1)
+    for axis, side in enumerate(conv.kernel_size, 1):
+        pixels = pixels.unfold(axis, side, side)
+    patches = pixels.flatten(1 + len(conv.kernel_size))  # [batch, *grid, channels * kernel]
+    return F.linear(patches, conv.weight.flatten(1), conv.bias).movedim(-1, 1)
 
 
 def _attention(

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from eyrie.models.backends.select import select_backend
 from eyrie.models.device import DeviceConfig
@@ -51,6 +52,29 @@ def encode(model, size, device_config):
     ],
 )
 def test_a_layer_attends_in_one_call_without_cudnn(model_of, family, size, batches, masked):
-    embeddings, calls = encode(model_of(family), size, ON_GPU)
+    with patch.multiple(F, conv2d=None, conv3d=None):
+        embeddings, calls = encode(model_of(family), size, ON_GPU)
     assert_same(embeddings, encode(model_of(family), size, CPU)[0])
     assert calls == [(*call, False) for call in zip(batches, masked, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "shape", "is_replaced"),
+    [
+        (nn.Conv2d, {}, (9, 7), True),  # the last pixels fill no patch
+        (nn.Conv2d, {"padding": "valid", "bias": False}, (4, 6), True),
+        (nn.Conv3d, {"kernel_size": (2, 3, 4), "stride": (2, 3, 4)}, (4, 3, 9), True),
+        (nn.Conv2d, {"stride": 1}, (4, 6), False),
+        (nn.Conv2d, {"padding": 1}, (4, 6), False),
+        (nn.Conv2d, {"dilation": 2}, (4, 6), False),
+        (nn.Conv2d, {"groups": 3}, (4, 6), False),
+    ],
+)
+def test_only_a_convolution_over_whole_patches_becomes_a_matmul(kind, options, shape, is_replaced):
+    conv = kind(3, 6, **{"kernel_size": 2, "stride": 2} | options).requires_grad_(False)
+    pixels = torch.randn(2, 3, *shape)
+    expected = conv(pixels)
+    select_backend(ON_GPU).patch_vision_tower(conv)
+    with patch.object(F, "linear", wraps=F.linear) as linear:
+        assert_same(conv(pixels), expected)
+    assert linear.called == is_replaced
