@@ -36,9 +36,7 @@ _SPIN_S, _SLEEP_S = 0.02, 0.0002  # poll through a decode step, and sleep throug
 
 
 class _CudaHandles(msgspec.Struct, array_like=True):
-    # The memory's handle, size and offset. Then the file and offset of torch's reference count,
-    # which keeps the memory allocated while the receiver has it mapped.
-    memory: tuple[bytes, int, int, bytes, int]
+    memory: tuple[bytes, int, int]  # its handle, size and offset
     event: bytes
 
 
@@ -140,8 +138,7 @@ class _Buffer:
             self._bytes = torch.empty(num_bytes, dtype=torch.uint8, device=device)
             self._filled = torch.cuda.Event(interprocess=True)
             self._filled.record(torch.cuda.current_stream(device))  # binds it to this GPU
-            memory = self._bytes.untyped_storage()._share_cuda_()[1:6]
-            self.cuda = _CudaHandles(memory, self._filled.ipc_handle())
+            self.cuda = _CudaHandles(_export(self._bytes), self._filled.ipc_handle())
         else:
             self._bytes = _contents(self._shared)
 
@@ -200,12 +197,24 @@ class _MappedBuffer:
         self._file.close()
 
 
+def _export(buffer: Tensor) -> tuple[bytes, int, int]:
+    """torch would keep the memory until the receiver released it, which a lost one never does.
+
+    So the receiver's reference is released here, and only the busy mark protects a buffer.
+    """
+    storage = buffer.untyped_storage()
+    _, handle, size, offset, counter_file, counter_offset, *_ = storage._share_cuda_()
+    storage._release_ipc_counter_cuda(counter_file, counter_offset)
+    return handle, size, offset
+
+
 def _open_on_gpu(handles: _CudaHandles, device: torch.device) -> tuple[Tensor, torch.cuda.Event]:
     # The sender may know the GPU by another number. This also starts CUDA, as mapping needs.
     buffer = torch.empty(0, dtype=torch.uint8, device=device if device.type == "cuda" else "cuda")
-    # b"" and False: torch is not to make this stream wait for an event of the sender's.
+    # torch ignores a reference count whose file it cannot open, as it does after a sender's end.
+    no_counter, no_event_to_wait_for = (b"", 0), (b"", False)
     storage = torch.UntypedStorage._new_shared_cuda(
-        buffer.device.index, *handles.memory, b"", False
+        buffer.device.index, *handles.memory, *no_counter, *no_event_to_wait_for
     )
     return buffer.set_(storage), torch.cuda.Event.from_ipc_handle(buffer.device, handles.event)
 

@@ -18,7 +18,7 @@ def open_links(bench: Bench, address: Address, links: Sequence[Link]) -> Iterato
         own.connect(dict(bench.gather((address, own.endpoint))), links)
         yield own
         bench.gather()  # closing could lose a message that is under way
-    bench.gather()  # torch warns if a process ends while another has its buffers mapped
+    bench.gather()  # a process must not end while another has its buffers mapped
 
 
 def until_halted(links: Links) -> Iterator[tuple[Message, Tensors]]:

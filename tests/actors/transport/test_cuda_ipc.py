@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from eyrie.actors.transport import cuda_ipc
+from eyrie.actors.transport.packing import TensorSpec
 from eyrie.cluster.errors import WorkerLostError
 from eyrie.cluster.messages import SamplerOutput
 from eyrie.cluster.topology import ENCODER, FIRST_STAGE
@@ -152,12 +153,22 @@ def test_sending_to_a_closed_receiver_neither_blocks_nor_fills_the_device(folder
 
 
 def test_cuda_handles_survive_msgpack():
-    handles = cuda_ipc._CudaHandles((bytes(66), 2**33, 512, b"/torch_1_2_0", 3), bytes(range(64)))
+    handles = cuda_ipc._CudaHandles((bytes(66), 2**33, 512), bytes(range(64)))
     buffer_handle = cuda_ipc.BufferHandle("link", "buffer-a", handles, ["buffer-a"])
     assert (
         msgspec.msgpack.decode(msgspec.msgpack.encode(buffer_handle), type=cuda_ipc.BufferHandle)
         == buffer_handle
     )
+
+
+@pytest.mark.gpu
+def test_a_buffer_that_no_receiver_released_is_freed_with_its_pool(tmp_path):
+    ones = torch.ones(8, device="cuda")
+    pool, before = cuda_ipc.BufferPool(tmp_path, "link", ones.device), torch.cuda.memory_allocated()
+    pool.put([TensorSpec.of("x", ones)], {"x": ones})
+    assert torch.cuda.memory_allocated() > before
+    pool.close()
+    assert torch.cuda.memory_allocated() == before
 
 
 def send_twice_then_idle(links, device):
