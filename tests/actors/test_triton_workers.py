@@ -87,7 +87,8 @@ def test_dflash_drafts_of_a_batch(tmp_path, num_steps):
 
 def test_two_shards_sum_inside_the_padded_step(tmp_path):
     model = tiny.write_text_model(tmp_path, "qwen3_moe", **EXPERTS, num_hidden_layers=1)
-    rig = Rig(model, num_shards=2, device_config=GRAPHED)
+    # These shards are threads that read each other's tensors, which a real graph cannot capture.
+    rig = Rig(model, num_shards=2, device_config=TRITON if TRITON.is_cuda else GRAPHED)
     answer = rig.answer("A", max_tokens=2, ignore_eos=True)
     assert_same(torch.cat(rig.logits).cpu(), oracle_for(model).forward(("A",), answer[:-1])[0][-2:])
 

@@ -276,7 +276,8 @@ def test_fp8_rounds_each_tokens_inputs_by_its_own_scale():
     codes, scales = round_to_fp8(hidden)
     expected = select_backend(PLAIN).make_linear(matrix, bias)(codes.float() * scales)
     actual = select_backend(device_config).make_linear(matrix, bias)(hidden)
-    torch.testing.assert_close(actual, expected, rtol=2e-3, atol=1e-6)
+    # FP8 tensor cores sum in fewer bits than float32, so a small result is not relatively exact.
+    assert ((actual - expected).abs() <= 2e-3 * expected.abs().amax(1, keepdim=True)).all()
 
 
 @pytest.mark.parametrize(
