@@ -18,19 +18,20 @@ from pathlib import Path
 
 from gpu_checks.runner import run_processes
 
-# Each one's limit in seconds. The first compiles most of the kernels, and the last only time.
+# Each one's limit in seconds. Together they exceed the whole limit, so those that a server on one
+# GPU needs come first, and NCCL, which is the likeliest to hang, comes late.
 SECTIONS = {
     "logits": 120,
     "sampling": 40,
+    "speed": 90,
     "links": 40,
     "pipeline": 120,
-    "nccl": 60,
-    "shards": 90,
+    "vision": 60,
     "experts": 80,
     "fp8_kv": 80,
-    "vision": 60,
     "quantized": 100,
-    "speed": 90,
+    "nccl": 60,
+    "shards": 90,
     "attention": 90,
     "sharing": 50,
 }

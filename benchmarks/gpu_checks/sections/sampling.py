@@ -39,7 +39,8 @@ def run(bench: Bench) -> None:
             rows, params = logits[:count], SamplingTensors.of(draws, device_config)
             rival = ("sorting", sampling.lowest_kept) if name == "top_p" else ("topk", _after_topk)
             for way, find in ("bisection (in use)", filters.lowest_kept), rival:
-                bench.time_kernels(f"{name} for {count} rows by {way}", partial(find, rows, params))
+                with bench.attempt(label := f"{name} for {count} rows by {way}"):
+                    bench.time_kernels(label, partial(find, rows, params))
 
 
 def _after_topk(logits: Tensor, params: SamplingTensors) -> Tensor:
