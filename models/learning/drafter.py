@@ -67,6 +67,7 @@ class LearningDrafter:
         if (newest := self._newest) and newest is not self.drafter:
             if self.drafter:
                 self.drafter.close()  # there is room for only one KV cache
+                self._device_config.release_cached_memory()  # torch cannot while capturing graphs
             self.drafter = newest
             newest.resize_kv(len(self._is_stale))
             self._is_stale[:] = True
