@@ -22,7 +22,7 @@ install: .venv/installed
 serve: install
 	exec $(BIN)/eyrie serve $(ARGS)
 
-# What the GPU check needs on a machine that has torch and transformers, but no network.
+# What the GPU check and the kernel tests need beside torch and transformers, where there is no network.
 wheels: WHEELS_PYTHON ?= 3.12
 wheels:
 	rm -rf .whl
@@ -30,7 +30,8 @@ wheels:
 		--only-binary :all: --python-version $(WHEELS_PYTHON) \
 		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 \
 		annotated-types msgspec pillow pillow-heif pydantic pydantic-core pyzmq \
-		typing-extensions typing-inspection
+		typing-extensions typing-inspection \
+		hypothesis iniconfig llguidance pluggy pytest sortedcontainers
 
 lint: install
 	$(BIN)/ruff check
