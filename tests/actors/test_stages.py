@@ -10,6 +10,7 @@ from eyrie.models.backends.select import select_backend
 from eyrie.models.device import DeviceConfig
 from eyrie.models.loading.tensor_files import TensorFiles
 from tests.kit import tiny
+from tests.kit.marks import slow
 from tests.kit.oracle import PlainEagle3, assert_same
 from tests.kit.rig import Rig, make_plan, output
 from tests.kit.tiny import NUM_LAYERS, OTHER_WIDE, TALL, WIDE
@@ -19,17 +20,18 @@ EVERY_CUT = [cut for n in range(NUM_LAYERS) for cut in combinations(range(1, NUM
 
 
 @pytest.mark.parametrize(
-    "aux_layer_ids", [pytest.param((2, 4, 5), marks=pytest.mark.slow), (0, 1, NUM_LAYERS)]
+    ("aux_layer_ids", "max_num_stages"),
+    [((0, 1, NUM_LAYERS), 3), slow((0, 1, NUM_LAYERS), NUM_LAYERS), slow((2, 4, 5), NUM_LAYERS)],
 )
 def test_every_stage_cut_gives_the_reference_aux_hidden_states_and_draft_logits(
-    vision_model, oracle, tmp_path, aux_layer_ids
+    vision_model, oracle, tmp_path, aux_layer_ids, max_num_stages
 ):
     drafter, parts = tiny.write_drafter(tmp_path, aux_layer_ids), (WIDE, "?")
     prompt = oracle.inputs(*parts).input_ids[0].tolist()
     first_token = oracle.greedy(parts, 1)[0]
     logits, hidden_states = oracle.forward(parts)
     draft_logits = PlainEagle3(drafter, oracle).draft(hidden_states, prompt + first_token, 3)
-    for cuts in EVERY_CUT:
+    for cuts in (each for each in EVERY_CUT if len(each) < max_num_stages):
         rig = Rig(vision_model, drafter, cuts)
         rig.add(*parts)
         while not rig.logits:

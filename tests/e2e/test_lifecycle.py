@@ -67,6 +67,7 @@ def test_sigterm_while_loading_leaves_no_process_behind(tmp_path, vision_model, 
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_a_failed_check_ends_in_one_line_although_ray_has_started(
     tmp_path, text_model, environment
 ):

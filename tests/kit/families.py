@@ -293,5 +293,12 @@ VISION = {
     "smolvlm": write_smolvlm,
 }
 WRITERS = TEXT | VISION
-# A test's case with one of these as its `family` is slow. Their own tests check how they differ.
-SLOW_FAMILIES = ("qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text")
+# A test's case with one of these as its `family` is slow. Each is made of parts that others have.
+SLOW_FAMILIES = (
+    "gemma4_text",
+    "mistral3_latent",
+    "qwen3_5_moe",
+    "qwen3_5_moe_text",
+    "qwen3_5_text",
+    "qwen3_vl_moe",
+)

@@ -9,6 +9,7 @@ from eyrie.cluster.messages import DraftOutput, SamplerOutput
 from eyrie.cluster.scheduler.config import SchedulerConfig
 from eyrie.cluster.scheduler.draft_length import DraftLengthController
 from eyrie.cluster.scheduler.scheduler import Scheduler
+from tests.kit.marks import slow
 from tests.kit.simulation import make_request
 
 LONGEST = 4
@@ -126,14 +127,14 @@ def test_a_useless_drafter_or_a_full_batch_ends_drafting(num_requests, skill):
     "load",
     [
         {"num_clients": 48, "num_stages": 2},
-        {"num_clients": 64, "num_stages": 4},
-        {"num_clients": 64, "budget": 128},
-        {"num_clients": 64, "budget": 256, "prompt": 90, "answer": 128},
+        slow({"num_clients": 64, "num_stages": 4}),
+        slow({"num_clients": 64, "budget": 128}),
+        slow({"num_clients": 64, "budget": 256, "prompt": 90, "answer": 128}),
         {"num_clients": 16, "budget": 256, "prompt": 350, "answer": 128},
     ],
     ids=str,
 )
-def test_drafting_costs_little_with_several_batchs_a_full_budget_or_arrivals(load, skill):
+def test_drafting_costs_little_with_several_batches_a_full_budget_or_arrivals(load, skill):
     without = Machine(**load, longest=0).speed(1000, skill)
     assert Machine(**load).speed(1000, skill) > 0.9 * without
 

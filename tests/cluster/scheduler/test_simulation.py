@@ -4,8 +4,11 @@ import random
 from collections import Counter
 from types import SimpleNamespace
 
+import pytest
+
 from eyrie.cluster.scheduler.config import CacheGroup, SchedulerConfig
 from eyrie.cluster.scheduler.draft_length import DraftLengthController
+from tests.kit.marks import slow
 from tests.kit.rig import assert_idle
 from tests.kit.simulation import (
     BROKEN,
@@ -97,13 +100,14 @@ def simulate(seed):
     }
 
 
-def test_every_run_finishes_with_the_right_text_and_leaks_nothing():
+@pytest.mark.parametrize("seeds", [range(200), slow(range(200, 1000))], ids=str)
+def test_every_run_finishes_with_the_right_text_and_leaks_nothing(seeds):
     totals = Counter()
-    for seed in range(600):
+    for seed in seeds:
         try:
             totals.update(simulate(seed))
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
     # The runs must reach the hard paths, or they show nothing about them.
-    assert all(total > 50 for total in totals.values()), totals
+    assert all(total > len(seeds) / 12 for total in totals.values()), totals

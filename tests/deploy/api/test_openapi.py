@@ -88,7 +88,7 @@ def http(served):
 
 
 @pytest.mark.usefixtures("reaches_the_model")
-@pytest.mark.parametrize("count", ["12", slow("40")])
+@pytest.mark.parametrize("count", ["6", slow("40")])
 def test_schemathesis_finds_no_server_error(served, tmp_path, count):
     url, _ = served
     (tmp_path / "hooks.py").write_text(HOOKS)

@@ -81,6 +81,7 @@ def test_a_user_without_a_home(monkeypatch):
     assert_torch_stands_in("set XDG_CACHE_HOME")
 
 
+@pytest.mark.slow
 def test_a_damaged_library_is_built_again(library):
     size = library.stat().st_size
     os.truncate(library, 4096)

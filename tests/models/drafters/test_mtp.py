@@ -13,6 +13,7 @@ from eyrie.models.device import DeviceConfig
 from eyrie.models.drafters.mtp import MtpDrafter, read_mtp
 from eyrie.models.errors import CheckpointError
 from tests.kit.families import NUM_MTP_MODULES, write_inkling
+from tests.kit.marks import slow
 from tests.kit.mtp import PlainMtp
 from tests.kit.oracle import assert_same, oracle_for
 from tests.kit.rig import Rig, make_plan, output
@@ -53,7 +54,7 @@ def assert_drafts_after_each_step(rig, model, parts, nums_right):
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
-@pytest.mark.parametrize("num_modules", [1, 3, NUM_MTP_MODULES])
+@pytest.mark.parametrize("num_modules", [1, slow(3), NUM_MTP_MODULES])
 def test_every_depth_after_any_number_of_accepted_drafts(model, num_modules, dtype):
     rig = rig_for(model, num_modules, [2, 5], device_config=DeviceConfig.on_cpu(dtype))
     assert_drafts_after_each_step(rig, model, IMAGES, [0, 0, 5, 2, 0, 1, 0])
@@ -85,7 +86,7 @@ def test_every_depth_differs_without_image_embeddings(model, monkeypatch, caplog
     assert "takes no image embeddings" in caplog.text
 
 
-@pytest.mark.parametrize("before", ["", "A", "AB", "ABC"])
+@pytest.mark.parametrize("before", ["", slow("A"), slow("AB"), "ABC"])
 def test_a_prefix_hit_stops_where_the_lookahead_reaches_another_image(model, before):
     rig, parts = rig_for(model), (before, TALL, OTHER_WIDE)
     rig.answer(before, TALL, WIDE)
