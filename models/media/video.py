@@ -18,6 +18,7 @@ from PIL import Image
 
 from eyrie.models.errors import ImageError
 from eyrie.models.media.clip import Clip, ClipReader, check_frame_size
+from eyrie.models.media.cut_short import is_cut_short
 from eyrie.models.media.decode import Pixels, pixels_of
 from eyrie.models.media.formats import FORMATS
 from eyrie.models.media.kinds import is_video
@@ -44,6 +45,8 @@ class VideoReader(ClipReader):
     """Goes by the packets, since a recorder's header may have no index, frame count or duration."""
 
     def __init__(self, data: bytes) -> None:
+        if is_cut_short(data, _find_demuxer(data)):
+            raise ImageError("it is damaged: the file is cut short")
         self._data = data
         with _demuxing(data) as (stream, packets):
             check_frame_size(stream.width, stream.height)
@@ -165,17 +168,28 @@ def _demuxing(
 ) -> Iterator[tuple[av.VideoStream, Iterator["av.Packet[av.VideoStream]"]]]:
     """The first video stream, and its packets in the order of decoding."""
     file, demuxer = io.BytesIO(data), _find_demuxer(data)
-    with av.open(file, "r", demuxer, _OPTIONS, metadata_errors="replace") as container:
-        moving = [
-            s for s in container.streams.video if not s.disposition & Disposition.attached_pic
-        ]
-        if not moving:
-            raise ImageError("it has no video stream, and Eyrie takes no audio")
-        stream = moving[0]
-        name = stream.codec_context.name if stream.codec_context else "unknown"
-        if name not in _DECODERS:
-            raise ImageError(f"its codec is {name}; convert it to H.264, HEVC, VP9 or AV1")
-        yield stream, (p for p in container.demux(stream) if p.size and p.pts is not None)
+    try:
+        container = av.open(file, "r", demuxer, _OPTIONS, metadata_errors="replace")
+    except (av.InvalidDataError, av.EOFError):
+        raise ImageError(
+            "it is damaged: its header or index cannot be read, as when a recording is not finished"
+        ) from None
+    with container:
+        stream = _find_stream(container.streams.video)
+        try:
+            yield stream, (p for p in container.demux(stream) if p.size and p.pts is not None)
+        except av.InvalidDataError:
+            raise ImageError("it is damaged: one of its frames cannot be decoded") from None
+
+
+def _find_stream(streams: Sequence[av.VideoStream]) -> av.VideoStream:
+    stream = next((s for s in streams if not s.disposition & Disposition.attached_pic), None)
+    if stream is None:
+        raise ImageError("it has no video stream, and Eyrie takes no audio")
+    name = stream.codec_context.name if stream.codec_context else "unknown"
+    if name not in _DECODERS:
+        raise ImageError(f"its codec is {name}; convert it to H.264, HEVC, VP9 or AV1")
+    return stream
 
 
 def _find_demuxer(data: bytes) -> str:

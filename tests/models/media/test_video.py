@@ -164,6 +164,45 @@ def test_a_file_that_cannot_be_read_is_refused_by_name(make, message):
         VideoReader(make())
 
 
+def gif_of(frames):
+    first, *later = map(Image.fromarray, frames)
+    return save(first, "GIF", *later, duration=100)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: write_video(FRAMES, has_sound=True),
+        lambda: write_video(FRAMES, has_sound=True, muxing={"movflags": "frag_keyframe"}),
+        lambda: write_video(FRAMES, "webm", "libvpx"),
+        lambda: write_video(FRAMES, "matroska", has_sound=True),
+        lambda: gif_of(FRAMES),
+    ],
+    ids=["mp4", "fragmented mp4", "webm", "matroska", "gif"],
+)
+def test_a_file_that_lost_its_end_is_not_taken_for_a_shorter_video(make):
+    data = make()
+    for percent in range(35, 95, 5):
+        with pytest.raises(ImageError, match="cut short"):
+            VideoReader(data[: len(data) * percent // 100])
+    assert VideoReader(data + b"a trailer, as phones append").probe() == VideoReader(data).probe()
+
+
+def test_a_file_that_states_no_end_is_read_as_far_as_it_goes():
+    recording = write_video(FRAMES, "webm", "libvpx", is_streamed=True)
+    assert 0 < VideoReader(recording[: len(recording) // 2]).probe().num_frames < 36
+    assert VideoReader(gif_of(FRAMES[:4]).removesuffix(b";")).probe().num_frames == 4
+
+
+def test_damage_is_named_without_ffmpegs_error_numbers():
+    data = write_video(FRAMES)
+    start, index = data.index(b"mdat") + 4, data.rindex(b"moov") - 4
+    with pytest.raises(ImageError, match="its header or index cannot be read"):
+        VideoReader(data[:index])
+    with pytest.raises(ImageError, match="one of its frames cannot be decoded"):
+        read(data[: start + 900] + b"\xff" * (index - start - 900) + data[index:], [35])
+
+
 @pytest.mark.parametrize(
     ("limit", "value", "message"),
     [
