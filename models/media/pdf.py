@@ -3,15 +3,22 @@
 import io
 import logging
 import re
+import struct
 
 import pypdfium2 as pdfium
 from PIL.Image import Image
 
 from eyrie.models.errors import ImageError
 
+MAX_PROGRESSIVE_PIXELS = 100_000_000  # at up to 8 bytes each, within the process's memory limit
+
 _MAX_PNG_BYTES = 3 << 19  # text and drawings take far less, and a scan or a photo several times it
 # PDFium has its own fonts for Latin and Greek. These are the scripts that need the machine's.
 _OTHER_LETTERS = re.compile(r"(?=\w)[\u0400-\u1cff\u3040-\ud7a3]")
+# A progressive JPEG's frame header, with its height and width. It is too long to occur by chance.
+_PROGRESSIVE_JPEG = re.compile(
+    rb"\xff\xc2\0[\x0b\x11\x14]\x08(....)[\x01\x03\x04][\0\x01CR][\x11\x12\x21\x22]", re.DOTALL
+)
 _LOAD_FAULTS = {
     pdfium.raw.FPDF_ERR_PASSWORD: "it is a PDF that needs a password; save a copy without one",
     pdfium.raw.FPDF_ERR_SECURITY: "it is a PDF under rights management; save a copy without it",
@@ -26,6 +33,7 @@ class PdfReader:
     def __init__(self, data: bytes) -> None:
         if _is_cut_short(data):
             raise ImageError("it is a damaged PDF, whose end is missing")
+        _check_pictures(data)
         try:
             self._document = pdfium.PdfDocument(data)
         except pdfium.PdfiumError as error:
@@ -62,6 +70,17 @@ def _is_cut_short(data: bytes) -> bool:
     """PDFium would repair such a file, and show blank pages for what is missing."""
     last_object = max(map(data.rfind, (b" 0 obj", b"endobj")))
     return last_object > max(map(data.rfind, (b"trailer", b"startxref", b"%%EOF")))
+
+
+def _check_pictures(data: bytes) -> None:
+    """A progressive JPEG is decoded whole. If the memory runs out, PDFium silently draws black."""
+    for header in _PROGRESSIVE_JPEG.finditer(data):
+        height, width = struct.unpack(">HH", header[1])
+        if width * height > MAX_PROGRESSIVE_PIXELS:
+            raise ImageError(
+                f"it holds a progressive JPEG of {width}x{height} pixels, and the limit is "
+                f"{MAX_PROGRESSIVE_PIXELS:,}; export it at a lower resolution"
+            )
 
 
 def _check_fonts(page: pdfium.PdfPage) -> None:

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from eyrie.models.errors import ImageError
+from eyrie.models.media import pdf
 from eyrie.models.media.kinds import is_pdf
 from eyrie.models.media.pdf import PdfReader
 from tests.kit.images import noise
@@ -111,6 +112,18 @@ def test_a_file_whose_pages_are_whole_is_read(file):
 def test_a_file_that_cannot_be_shown_is_refused_by_name(file, cause):
     with pytest.raises(ImageError, match=cause):
         PdfReader(file)
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+def test_a_picture_that_would_be_drawn_black_for_lack_of_memory_is_refused(monkeypatch, mode):
+    def scan(width, **options):
+        Image.new(mode, (width, 10)).save(file := io.BytesIO(), "PDF", **options)
+        return file.getvalue()
+
+    monkeypatch.setattr(pdf, "MAX_PROGRESSIVE_PIXELS", 100)
+    assert render(scan(11)) and render(scan(10, progressive=True))
+    with pytest.raises(ImageError, match="progressive JPEG of 11x10 pixels, and the limit is 100"):
+        PdfReader(scan(11, progressive=True))
 
 
 def test_a_page_whose_content_was_lost_is_refused_and_not_left_blank():
