@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from eyrie.cluster.errors import StartupError
 from eyrie.deploy.chat.conversation import ImageFile
-from eyrie.deploy.media.loader import refuse_image
+from eyrie.deploy.media.refusals import refuse_image
 from eyrie.models.errors import ImageError, first_line
 from eyrie.models.media.decode import blank_image, decode_image
 from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
@@ -71,7 +71,7 @@ class LayoutCache:
         except ImageError as error:
             file = image_input.file
             where = f" (page {image_input.page + 1})" if file.num_pages > 1 else ""
-            raise refuse_image(file.number, file.source.param, f"{error}{where}") from None
+            raise refuse_image(file.number, file.source, f"{error}{where}") from None
 
     def _recall(self, digest: bytes) -> Measured | None:
         with self._lock:

@@ -15,6 +15,7 @@ from eyrie.deploy.chat.conversation import ContentPart, ImageFile, ImageSource, 
 from eyrie.deploy.media.decoders import DecoderPool
 from eyrie.deploy.media.fetch import FetchError, Reserve, UrlFetcher
 from eyrie.deploy.media.pdfs import PdfFile, PdfRenderer
+from eyrie.deploy.media.refusals import refuse_image, refuse_url
 from eyrie.deploy.media.text_files import inline_text_files
 from eyrie.deploy.media.urls import from_data_url, is_http_url
 from eyrie.models.errors import ImageError
@@ -55,7 +56,7 @@ class ImageLoader:
             fetched = await self._fetcher.fetch(filter(is_http_url, urls), reserve)
         except FetchError as error:
             at = urls.index(error.url)
-            raise _refuse_url(numbers[at], sources[at], error) from None
+            raise refuse_url(numbers[at], sources[at], error) from None
         files = [
             await asyncio.to_thread(_read_file, *each, fetched)
             for each in zip(numbers, sources, strict=True)
@@ -85,24 +86,6 @@ class ImageLoader:
             )
 
 
-def refuse_image(
-    number: int, param: str, cause: object, code: str = "image_parse_error"
-) -> RequestError:
-    return RequestError(f"image {number} cannot be used: {cause}", param=param, code=code)
-
-
-def refuse_video(
-    number: int, param: str, cause: object, code: str = "video_parse_error"
-) -> RequestError:
-    return RequestError(f"video {number} cannot be used: {cause}", param=param, code=code)
-
-
-def _refuse_url(number: int, source: ImageSource, cause: object) -> RequestError:
-    if source.kind == "video":
-        return refuse_video(number, source.param, cause, "invalid_video_url")
-    return refuse_image(number, source.param, cause, "invalid_image_url")
-
-
 def _number(sources: Sequence[ImageSource]) -> list[int]:
     """Videos are counted apart from the rest."""
     kinds = [source.kind == "video" for source in sources]
@@ -129,7 +112,7 @@ def _read_file(
         else:
             data = fetched[url] if is_http_url(url) else from_data_url(url)
     except RequestError as error:
-        raise _refuse_url(number, source, error) from None
+        raise refuse_url(number, source, error) from None
     file_hash = hashlib.sha256(data).digest()
     if is_pdf(data):
         return PdfFile(bare, number, data, file_hash)
@@ -139,7 +122,7 @@ def _read_file(
         return ImageFile(bare, number, data, file_hash, count_pages(data))
     except ImageError as error:
         cause = f"{error}; a text file must be in UTF-8" if source.may_be_text else error
-        raise refuse_image(number, source.param, cause) from None
+        raise refuse_image(number, source, cause) from None
 
 
 def _read_frame_list(text: str) -> bytes:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from eyrie.cluster.errors import RequestError
 from eyrie.deploy.chat.conversation import ImageFile, ImageSource
 from eyrie.deploy.media.decoders import Decoder, DecoderLimits, DecoderPool
 from eyrie.deploy.media.fetch import Reserve
 from eyrie.deploy.media.file_cache import FileCache
+from eyrie.deploy.media.refusals import refuse_image
 from eyrie.models.errors import ImageError
 from eyrie.models.multimodal import longer_side
 
@@ -57,11 +57,8 @@ class PdfRenderer:
             pages = await self._look_up(pdf, max_pages, cache_salt, reserve)
         except ImageError as error:
             is_too_long = isinstance(error, _TooManyPagesError)
-            raise RequestError(
-                f"file {pdf.number} cannot be used: {error}",
-                param=pdf.source.param,
-                code="too_many_images" if is_too_long else "image_parse_error",
-            ) from None
+            code = "too_many_images" if is_too_long else "image_parse_error"
+            raise refuse_image(pdf.number, pdf.source, error, code) from None
         return [ImageFile(pdf.source, pdf.number, *page, num_pages=1) for page in pages]
 
     async def _look_up(

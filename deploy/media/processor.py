@@ -10,7 +10,7 @@ from eyrie.cluster.errors import RequestError
 from eyrie.deploy.chat.conversation import ImageFile, VideoFrames
 from eyrie.deploy.chat.truncation import Truncation
 from eyrie.deploy.media.layouts import ImageInput, LayoutCache
-from eyrie.deploy.media.loader import refuse_image
+from eyrie.deploy.media.refusals import refuse_image
 from eyrie.deploy.media.request_settings import settings_for, with_part_options
 from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
 
@@ -120,7 +120,7 @@ class ImageProcessor:
         try:
             settings = with_part_options(self.model, settings, file.source)
         except ValueError as error:
-            raise refuse_image(file.number, file.source.param, error, "invalid_value") from None
+            raise refuse_image(file.number, file.source, error, "invalid_value") from None
         return [ImageInput(file, page, settings, cache_salt) for page in range(file.num_pages)]
 
     async def _fit(self, originals: list[_Sized], max_tokens: int) -> list[_Sized]:

@@ -21,8 +21,8 @@ from eyrie.deploy.chat.conversation import (
 from eyrie.deploy.media.decoders import DecoderPool
 from eyrie.deploy.media.fetch import Reserve
 from eyrie.deploy.media.frame_cache import FrameCache, FrameGroup
-from eyrie.deploy.media.loader import refuse_video
 from eyrie.deploy.media.processor import ImageProcessor
+from eyrie.deploy.media.refusals import refuse_video
 from eyrie.deploy.media.request_settings import settings_for, with_part_options
 from eyrie.deploy.media.video_fit import Fitted, Sampling, VideoFitter
 from eyrie.models.errors import ImageError, first_line
@@ -63,7 +63,7 @@ class VideoProcessor:
             try:
                 fitted, groups = await self._frames.sample(video, cache_salt, fit, reserve)
             except ImageError as error:
-                raise refuse_video(video.number, video.source.param, error) from None
+                raise refuse_video(video.number, video.source, error) from None
             max_tokens -= self._fitter.count_tokens(fitted.layout)
             expanded[id(video)] = list(filter(None, self._as_parts(fitted, groups, cache_salt)))
         return [
@@ -77,7 +77,7 @@ class VideoProcessor:
                 raise ValueError("min_pixels is only for images; leave it out")
             return with_part_options(self._model, settings, video.source)
         except ValueError as error:
-            raise refuse_video(video.number, video.source.param, error, "invalid_value") from None
+            raise refuse_video(video.number, video.source, error, "invalid_value") from None
 
     def _fit(
         self,

@@ -98,14 +98,15 @@ def test_further_questions_render_and_encode_nothing(http, opened):
         (pdf_of(), "image_parse_error", "no pages"),
         (b"PK\x03\x04\x14\0\0\0", "image_parse_error", "an Office document"),
         ("café".encode("cp1252"), "image_parse_error", "a text file must be in UTF-8"),
+        ("data:application/pdf;base64,?", "invalid_image_url", "not hold valid base64"),
     ],
-    ids=["long", "password", "lost page", "empty", "Word", "not UTF-8"],
+    ids=["long", "password", "lost page", "empty", "Word", "not UTF-8", "not base64"],
 )
 def test_a_refusal_says_which_file_and_why(http, file, code, cause):
     reply = ask(http, file, images=[WIDE], stream=True)
     error = reply.json()["error"]
     assert (reply.status_code, error["code"], error["param"]) == (400, code, "messages.0.content.1")
-    assert " 2 cannot be used" in error["message"] and cause in error["message"]
+    assert error["message"].startswith("file 2 cannot be used") and cause in error["message"]
 
 
 def test_pages_that_were_kept_count_towards_the_limit_too(http):
