@@ -22,6 +22,7 @@ from eyrie.models.media.cut_short import is_cut_short
 from eyrie.models.media.decode import Pixels, pixels_of
 from eyrie.models.media.formats import FORMATS
 from eyrie.models.media.kinds import is_video
+from eyrie.models.media.webm_alpha import find_decoder, is_keyframe
 
 MAX_SECONDS = 2 * 3600
 MAX_STORED_FRAMES = 500_000
@@ -128,7 +129,7 @@ class VideoReader(ClipReader):
     def _decode(self, runs: Sequence[range], wanted: set[int]) -> Iterator[av.VideoFrame]:
         """It reads past the packets between runs, since seeking needs an index."""
         with _demuxing(self._data) as (stream, packets):
-            codec, position = stream.codec_context, 0
+            codec, position = find_decoder(stream), 0
             codec.thread_type = ThreadType.AUTO
             codec.thread_count = min(_MAX_THREADS, max(1, len(os.sched_getaffinity(0)) // 2))
             for run in runs:
@@ -178,8 +179,10 @@ def _demuxing(
         stream = _find_stream(container.streams.video)
         try:
             yield stream, (p for p in container.demux(stream) if p.size and p.pts is not None)
-        except av.InvalidDataError:
-            raise ImageError("it is damaged: one of its frames cannot be decoded") from None
+        except av.InvalidDataError:  # the H.264 decoder also reports a failed allocation in this way
+            raise ImageError(
+                "a frame cannot be decoded: the file is damaged, or passes the memory limit"
+            ) from None
 
 
 def _find_stream(streams: Sequence[av.VideoStream]) -> av.VideoStream:
@@ -212,7 +215,7 @@ def _list_packets(packets: Iterator["av.Packet[av.VideoStream]"]) -> list[_Packe
         if packet.is_corrupt:
             raise ImageError("it is damaged: the file is cut short")
         pts, duration = packet.pts or 0, packet.duration or 0
-        listed.append(_Packet(pts, duration, packet.is_keyframe, not packet.is_discard))
+        listed.append(_Packet(pts, duration, is_keyframe(packet), not packet.is_discard))
         if len(listed) > MAX_STORED_FRAMES:
             raise ImageError(f"it has more than {MAX_STORED_FRAMES:,} frames; cut it")
     return listed

@@ -55,7 +55,7 @@ def write_video(
     muxing=None,
     **options,
 ):
-    """`frames` are [height, width, 3]. With `milliseconds`, each is shown from its own time."""
+    """`frames` are RGB or RGBA. With `milliseconds`, each is shown from its own time."""
     file = io.BytesIO()
     with av.open(_Pipe(file) if is_streamed else file, "w", container, muxing or {}) as output:
         sound = output.add_stream("aac", 8000) if has_sound else None
@@ -65,7 +65,8 @@ def write_video(
         stream.codec_context.time_base, stream.codec_context.thread_count = time_base, 1
         prepare(stream)
         for at, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            layout = "rgba" if pixels.shape[2] == 4 else "rgb24"
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), layout)
             frame.pts, frame.time_base = milliseconds[at] if milliseconds else at, time_base
             output.mux(stream.encode(frame))
         output.mux(stream.encode())

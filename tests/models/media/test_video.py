@@ -142,6 +142,30 @@ def test_white_writing_on_a_transparent_ground_stays_visible():
     assert np.array_equal(read(data, [0])[0][0], writing[..., 0])
 
 
+@pytest.mark.parametrize(
+    ("container", "codec", "options"),
+    [
+        ("webm", "libvpx", {"pix_fmt": "yuva420p", "auto-alt-ref": "0"}),
+        ("webm", "libvpx-vp9", {"pix_fmt": "yuva420p"}),
+        ("mov", "prores_ks", {"pix_fmt": "yuva444p10le"}),
+    ],
+)
+def test_a_black_drawing_on_a_transparent_ground_stays_visible(container, codec, options):
+    drawing = np.zeros((8, 32, 48, 4), np.uint8)
+    drawing[:, :16, :16, 3] = 255
+    for frame in read(write_video(drawing, container, codec, g="4", **options), [1, 6]):
+        assert frame[:, 4, 4].max() < 10 and frame[:, 28, 44].min() > 245
+
+
+def test_a_change_of_scene_that_is_no_keyframe_of_the_transparency():
+    rng, frames = np.random.default_rng(0), np.zeros((60, 96, 128, 4), np.uint8)
+    for at, scene in enumerate(np.split(frames, 2)):
+        scene[..., :3] = rng.integers(60 * at, 60 * at + 90, (12, 16, 3)).repeat(8, 0).repeat(8, 1)
+    frames[:, :48, :, 3] = 255
+    data = write_video(frames, "webm", "libvpx", pix_fmt="yuva420p", **{"auto-alt-ref": "0"})
+    assert np.array_equal(read(data, [35])[0], read(data, range(36))[35])
+
+
 def test_an_absurd_shape_of_pixel_is_ignored():
     def prepare(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(30_000)
@@ -199,7 +223,7 @@ def test_damage_is_named_without_ffmpegs_error_numbers():
     start, index = data.index(b"mdat") + 4, data.rindex(b"moov") - 4
     with pytest.raises(ImageError, match="its header or index cannot be read"):
         VideoReader(data[:index])
-    with pytest.raises(ImageError, match="one of its frames cannot be decoded"):
+    with pytest.raises(ImageError, match="a frame cannot be decoded: the file is damaged"):
         read(data[: start + 900] + b"\xff" * (index - start - 900) + data[index:], [35])
 
 
