@@ -179,7 +179,7 @@ def _demuxing(
         stream = _find_stream(container.streams.video)
         try:
             yield stream, (p for p in container.demux(stream) if p.size and p.pts is not None)
-        except av.InvalidDataError:  # the H.264 decoder also reports a failed allocation in this way
+        except av.InvalidDataError:  # the H.264 decoder also raises it when out of memory
             raise ImageError(
                 "a frame cannot be decoded: the file is damaged, or passes the memory limit"
             ) from None

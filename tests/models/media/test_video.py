@@ -102,7 +102,8 @@ def test_the_white_of_an_hdr_clip_is_nearly_white(transfer, white):
     def prepare(stream):
         stream.codec_context.color_trc, stream.codec_context.color_primaries = transfer, 9
 
-    frames = np.full((1, 32, 48, 3), round(255 * white), np.uint8)
+    # With fewer frames than it reorders, x265 gives its packets times that vary from run to run.
+    frames = np.full((4, 32, 48, 3), round(255 * white), np.uint8)
     data = write_video(frames, "mov", "libx265", pix_fmt="yuv420p10le", prepare=prepare)
     assert 230 < read(data, [0])[0].mean() < 250
 
