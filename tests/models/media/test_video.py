@@ -102,7 +102,8 @@ def test_the_white_of_an_hdr_clip_is_nearly_white(transfer, white):
     def prepare(stream):
         stream.codec_context.color_trc, stream.codec_context.color_primaries = transfer, 9
 
-    frames = np.full((1, 32, 48, 3), round(255 * white), np.uint8)
+    # With fewer frames than it reorders, x265 gives its packets times that vary from run to run.
+    frames = np.full((4, 32, 48, 3), round(255 * white), np.uint8)
     data = write_video(frames, "mov", "libx265", pix_fmt="yuv420p10le", prepare=prepare)
     assert 230 < read(data, [0])[0].mean() < 250
 
@@ -142,6 +143,30 @@ def test_white_writing_on_a_transparent_ground_stays_visible():
     assert np.array_equal(read(data, [0])[0][0], writing[..., 0])
 
 
+@pytest.mark.parametrize(
+    ("container", "codec", "options"),
+    [
+        ("webm", "libvpx", {"pix_fmt": "yuva420p", "auto-alt-ref": "0"}),
+        ("webm", "libvpx-vp9", {"pix_fmt": "yuva420p"}),
+        ("mov", "prores_ks", {"pix_fmt": "yuva444p10le"}),
+    ],
+)
+def test_a_black_drawing_on_a_transparent_ground_stays_visible(container, codec, options):
+    drawing = np.zeros((8, 32, 48, 4), np.uint8)
+    drawing[:, :16, :16, 3] = 255
+    for frame in read(write_video(drawing, container, codec, g="4", **options), [1, 6]):
+        assert frame[:, 4, 4].max() < 10 and frame[:, 28, 44].min() > 245
+
+
+def test_a_change_of_scene_that_is_no_keyframe_of_the_transparency():
+    rng, frames = np.random.default_rng(0), np.zeros((60, 96, 128, 4), np.uint8)
+    for at, scene in enumerate(np.split(frames, 2)):
+        scene[..., :3] = rng.integers(60 * at, 60 * at + 90, (12, 16, 3)).repeat(8, 0).repeat(8, 1)
+    frames[:, :48, :, 3] = 255
+    data = write_video(frames, "webm", "libvpx", pix_fmt="yuva420p", **{"auto-alt-ref": "0"})
+    assert np.array_equal(read(data, [35])[0], read(data, range(36))[35])
+
+
 def test_an_absurd_shape_of_pixel_is_ignored():
     def prepare(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(30_000)
@@ -162,6 +187,45 @@ def test_an_absurd_shape_of_pixel_is_ignored():
 def test_a_file_that_cannot_be_read_is_refused_by_name(make, message):
     with pytest.raises(ImageError, match=message):
         VideoReader(make())
+
+
+def gif_of(frames):
+    first, *later = map(Image.fromarray, frames)
+    return save(first, "GIF", *later, duration=100)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: write_video(FRAMES, has_sound=True),
+        lambda: write_video(FRAMES, has_sound=True, muxing={"movflags": "frag_keyframe"}),
+        lambda: write_video(FRAMES, "webm", "libvpx"),
+        lambda: write_video(FRAMES, "matroska", has_sound=True),
+        lambda: gif_of(FRAMES),
+    ],
+    ids=["mp4", "fragmented mp4", "webm", "matroska", "gif"],
+)
+def test_a_file_that_lost_its_end_is_not_taken_for_a_shorter_video(make):
+    data = make()
+    for percent in range(35, 95, 5):
+        with pytest.raises(ImageError, match="cut short"):
+            VideoReader(data[: len(data) * percent // 100])
+    assert VideoReader(data + b"a trailer, as phones append").probe() == VideoReader(data).probe()
+
+
+def test_a_file_that_states_no_end_is_read_as_far_as_it_goes():
+    recording = write_video(FRAMES, "webm", "libvpx", is_streamed=True)
+    assert 0 < VideoReader(recording[: len(recording) // 2]).probe().num_frames < 36
+    assert VideoReader(gif_of(FRAMES[:4]).removesuffix(b";")).probe().num_frames == 4
+
+
+def test_damage_is_named_without_ffmpegs_error_numbers():
+    data = write_video(FRAMES)
+    start, index = data.index(b"mdat") + 4, data.rindex(b"moov") - 4
+    with pytest.raises(ImageError, match="its header or index cannot be read"):
+        VideoReader(data[:index])
+    with pytest.raises(ImageError, match="a frame cannot be decoded: the file is damaged"):
+        read(data[: start + 900] + b"\xff" * (index - start - 900) + data[index:], [35])
 
 
 @pytest.mark.parametrize(
