@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from eyrie.models.errors import CheckpointError
@@ -116,16 +117,13 @@ class MatrixReader:
         return replace(matrix, output_scales=scale.reshape(1).repeat(len(codes)))
 
     def _read_awq(self) -> QuantizedMatrix:
-        def unpack(words: Tensor) -> Tensor:
-            return unpack_codes(words, 4).view(-1, 8)[:, _AWQ_ORDER].view(len(words), -1).T
-
         scales, num_words = self.tensors["scales"], self.out_features // 8
         words = self.tensors.stored("qweight", self.in_features, num_words)
-        covering = unpack(words[self.inputs, _covering(self.outputs, 8)])
+        covering = _repack_awq(words[self.inputs, _covering(self.outputs, 8)])
         codes = covering.narrow(0, self.outputs.start % 8, self.outputs.stop - self.outputs.start)
-        zero_points = unpack(self.tensors.stored("qzeros", len(scales), num_words))
-        packed = codes[:, ::2] | codes[:, 1::2] << 4
-        return self._matrix(Encoding.INT4, packed, scales.T, zero_points)
+        zeros = unpack_codes(self.tensors.stored("qzeros", len(scales), num_words), 4)
+        zero_points = zeros.view(-1, 8)[:, _AWQ_ORDER].view(len(scales), -1).T
+        return self._matrix(Encoding.INT4, codes, scales.T, zero_points)
 
     def _read_gptq(self) -> QuantizedMatrix:
         encoding, scales = (
@@ -198,6 +196,25 @@ class MatrixReader:
 
     def _error(self, fault: str) -> CheckpointError:
         return CheckpointError(f"{self.tensors.prefix.removesuffix('.')} {fault}")
+
+
+def _repack_awq(words: Tensor) -> Tensor:
+    """From words of eight outputs, [in, out / 8], to bytes of two inputs, [out, in / 2].
+
+    It transposes each block of 8 by 8 codes with operations on whole words. Unpacking them to
+    bytes would take minutes for a large model.
+    """
+    num_inputs, num_words = words.shape
+    if words.is_meta:  # where each operation is slow
+        return words.new_empty(8 * num_words, -(-num_inputs // 2), dtype=torch.uint8)
+    blocks = F.pad(words, (0, 0, 0, -num_inputs % 8))  # a copy, even with no padding
+    for distance, mask in (4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F):
+        upper, lower = blocks.view(-1, 2, distance, num_words).unbind(1)
+        differing = (upper >> 4 * distance ^ lower) & mask
+        lower ^= differing
+        upper ^= differing << 4 * distance
+    by_output = blocks.view(-1, 8, num_words)[:, _AWQ_ORDER].permute(2, 1, 0).flatten()
+    return by_output.view(torch.uint8).view(8 * num_words, -1)[:, : -(-num_inputs // 2)]
 
 
 def _covering(wanted: slice, group_size: int) -> slice:
