@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 from eyrie.actors.drafter_choice import find_target
 from eyrie.cluster.errors import SettingsError
@@ -24,19 +26,21 @@ def find_base_target(model: Checkpoint) -> tuple[Target, Checkpoint | None]:
         return find_target(find_base(config, model.folder))
     except (CheckpointError, OSError) as error:
         raise CheckpointError(
-            f"{model.name} is an adapter for another model: {error}. Name a copy of that model "
-            f"as MODEL, and pass this as --lora-modules NAME={model.name}"
+            f"{model.name} is an adapter whose base model is not usable: {error}. Name a copy of "
+            f"that model as MODEL, and pass this as --lora-modules NAME={model.name}"
         ) from None
 
 
 def add_adapters(settings: Settings, model: Checkpoint, target: Target) -> Target:
     """The error lists every adapter whose files are refused."""
     encoder_modules = target.vision.encoder_modules if target.vision else ()
-    base = target.checkpoint, target.spec.names, encoder_modules
+    base = target.checkpoint, target.spec.names, encoder_modules, target.eos_token_ids
     adapters, faults = [], []
     if model.is_adapter:
         with _naming(model.name):
-            adapters.append(Adapter.read(None, model, *base))
+            adapters.append(own := Adapter.read(None, model, *base))
+        if own.own_tokens:
+            target = replace(target, checkpoint=replace(target.checkpoint, tokenizer_source=model))
     for module in settings.lora_modules:
         try:
             with _naming(module.name):
@@ -46,6 +50,12 @@ def add_adapters(settings: Settings, model: Checkpoint, target: Target) -> Targe
     if faults:
         raise SettingsError("\n".join(faults))
     return target.with_adapters(adapters) if adapters else target
+
+
+def choose_image_settings(settings: Settings, target: Target) -> dict[str, Any]:
+    """An adapter that is MODEL sees images as it did in training, unless a flag says otherwise."""
+    own = next((each.image_settings for each in target.adapters if each.name is None), {})
+    return {**own, **settings.image_settings}
 
 
 @contextmanager

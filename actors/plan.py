@@ -9,7 +9,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, Self
 
-from eyrie.actors.adapter_choice import add_adapters, find_base_target
+from eyrie.actors.adapter_choice import add_adapters, choose_image_settings, find_base_target
 from eyrie.actors.drafter_choice import choose_drafter
 from eyrie.cluster.cores import describe_cores, divide_cores
 from eyrie.cluster.errors import SettingsError, StartupError
@@ -119,7 +119,7 @@ class PipelinePlan:
             device_config,
             _scheduler_config_for(settings, drafter, on_gpus=num_gpus > 0),
             wanted,
-            settings.image_settings,
+            choose_image_settings(settings, target),
             tuple(settings.stage_cores or ()),
             transport=settings.tensor_transport,
             num_shards=settings.tensor_parallel_size,
@@ -186,8 +186,9 @@ class PipelinePlan:
 
     def fetch_here(self, addresses: Collection[Address]) -> None:
         """Download what these workers read and this node lacks, many files at a time."""
-        files = self.weight_files(addresses)
-        for source in {self.target.checkpoint.source, *(file.snapshot for file in files)}:
+        files, model = self.weight_files(addresses), self.target.checkpoint
+        tokenizer = model.tokenizer_source or model
+        for source in {model.source, tokenizer.source, *(file.snapshot for file in files)}:
             if isinstance(source, Snapshot):
                 source.fetch_small_files()
         download(files)
@@ -282,6 +283,8 @@ def _noting(faults: list[Exception]) -> Iterator[None]:
     """Goes on after a refusal, so that the user learns of the others too."""
     try:
         yield
+    except SettingsError as error:
+        faults += map(SettingsError, error.faults)
     except (StartupError, CheckpointError) as error:
         faults.append(error)
 

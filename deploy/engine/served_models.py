@@ -39,9 +39,9 @@ class ServedModels:
         self._by_name = dict.fromkeys(settings.api_names, self.default) | models
         self.names = list(self._by_name)
 
-        own = next((each.chat_template for each in adapters if each.name is None), None)
-        self.chat_template = settings.chat_template or own
-        self.notices = [text for each in adapters for text in self._warn_of(each)]
+        self._model_adapter = own = next((each for each in adapters if each.name is None), None)
+        self.chat_template = settings.chat_template or (own.chat_template if own else None)
+        self.notices = [text for each in adapters for text in self._warn_of(each, settings)]
 
     def find(self, name: str | None) -> ServedModel:
         if model := self.default if name is None else self._by_name.get(name):
@@ -50,17 +50,31 @@ class ServedModels:
         message = f"the model {str(name)[:200]!r} is not served here; {served} is"
         raise RequestError(message, 404, "model", "model_not_found")
 
-    def _warn_of(self, adapter: Adapter) -> Iterator[str]:
-        subject = f"The adapter {adapter.label!r}"
+    def _warn_of(self, adapter: Adapter, settings: Settings) -> Iterator[str]:
+        """All of a server's models share one chat template, tokenizer and image processor."""
+        subject, model = f"The adapter {adapter.label!r}", self._model_adapter
         if not adapter.modules:
             yield f"{subject} is untrained: every B is zero, so it answers as its base does"
-        if adapter.name and adapter.chat_template not in (None, self.chat_template):
+        if adapter is model:
+            return
+        if (adapter.chat_template or settings.chat_template) != self.chat_template:
             yield (
-                f"{subject} has a chat template of its own, which is not used; serve it as MODEL, "
+                f"{subject} has a chat template other than the server's; serve it as MODEL, "
                 "or set the template of all the server's models with --chat-template"
             )
-        if adapter.name and adapter.eos_token:
+        if adapter.eos_token and adapter.eos_token != (model and model.eos_token):
             yield (
                 f"{subject} ends its turns with {adapter.eos_token!r}, unlike its base; serve it "
                 "as MODEL, or give that token in each request's stop_token_ids"
+            )
+        if differing := set(adapter.own_tokens) ^ set(model.own_tokens if model else ()):
+            yield (
+                f"{subject} has a tokenizer that differs from the server's in the token "
+                f"{min(differing)!r}; serve it as MODEL"
+            )
+        in_use = model.image_settings if model else {}
+        if adapter.image_settings != in_use and not settings.mm_processor_kwargs:
+            yield (
+                f"{subject} has image settings other than the server's; serve it as MODEL, "
+                "or set those of all the server's models with --mm-processor-kwargs"
             )

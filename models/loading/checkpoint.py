@@ -27,6 +27,8 @@ LOAD_OPTIONS: dict[str, Any] = {
     # Several of Mistral's tokenizer.json files split words in a way the models were not trained on.
     "fix_mistral_regex": True,
 }
+TOKENIZER_FILE, TOKENIZER_CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+_CONFIG_FILES = ("config.json", "adapter_config.json")
 _MTP_FILE = "mtp.safetensors"  # a model's own drafter, which its index may leave out
 
 
@@ -36,6 +38,8 @@ class Checkpoint:
     source: Path | Snapshot
     # In order of preference. Each may be split into several files, with an index.
     weight_files: tuple[str, ...] = ("model.safetensors", "pytorch_model.bin")
+    # An adapter with tokens of its own, whose tokenizer.json stands in for this checkpoint's.
+    tokenizer_source: "Checkpoint | None" = None
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> Self:
@@ -49,7 +53,7 @@ class Checkpoint:
         if folder.is_dir():
             return cls(name, folder.resolve())._with_format()
         if folder.exists():
-            raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
+            raise CheckpointError(f"{name} is a file; name the folder that holds it")
         return cls(name, Snapshot.find(name, revision))._with_format()
 
     @property
@@ -93,6 +97,8 @@ class Checkpoint:
         return self.has_adapter and not self._has_weights
 
     def read_json(self, filename: str = "config.json") -> dict[str, Any]:
+        if self.tokenizer_source and filename == TOKENIZER_FILE:
+            return self.tokenizer_source.read_json(filename)
         try:
             content = json.loads((self.folder / filename).read_text(encoding="utf-8-sig"))
         except FileNotFoundError:
@@ -129,6 +135,11 @@ class Checkpoint:
     def _lacks(self, what: str) -> CheckpointError:
         if not self.folder.is_dir():
             return CheckpointError(f"this node has no folder {self.folder}; every node needs it")
+        # A trainer that was stopped, or that only saves checkpoints, leaves such a folder.
+        saved = (path for name in _CONFIG_FILES for path in self.folder.glob(f"*/{name}"))
+        if what in _CONFIG_FILES and (newest := max(saved, key=os.path.getmtime, default=None)):
+            inner = f"{self.name.rstrip('/')}/{newest.parent.name}"
+            return CheckpointError(f"{self.name} has no {what}; did you mean {inner}?")
         return CheckpointError(f"{self.name} has no {what}")
 
     def _list_weight_files(self) -> dict[str, list[str]]:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from huggingface_hub.errors import StrictDataclassError
 
-from eyrie.models.loading.checkpoint import LOAD_OPTIONS, Checkpoint
+from eyrie.models.loading.checkpoint import LOAD_OPTIONS, TOKENIZER_FILE, Checkpoint
 from eyrie.models.loading.mistral.params import PARAMS_FILE, with_attention_scale
 
 TEKKEN_FILE = "tekken.json"
@@ -37,7 +37,7 @@ def parse_config(raw: dict[str, Any]) -> Any:
 
 def uses_tekken(checkpoint: Checkpoint) -> bool:
     """A fine-tune may have its own tokens and template, and a stale tekken.json beside them."""
-    is_converted = checkpoint.has("tokenizer.json") and not checkpoint.has(PARAMS_FILE)
+    is_converted = checkpoint.has(TOKENIZER_FILE) and not checkpoint.has(PARAMS_FILE)
     return checkpoint.has(TEKKEN_FILE) and not is_converted
 
 
@@ -49,7 +49,9 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     if uses_tekken(checkpoint):
         return TekkenTokenizer(checkpoint.folder / TEKKEN_FILE)
     config = load_config(checkpoint)
-    return AutoTokenizer.from_pretrained(checkpoint.folder, config=config, **LOAD_OPTIONS)
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, config=config, **LOAD_OPTIONS)
+    source = checkpoint.tokenizer_source
+    return _load_in_place_of(tokenizer, source) if source else tokenizer
 
 
 def load_processor(checkpoint: Checkpoint) -> Any:
@@ -61,12 +63,23 @@ def load_processor(checkpoint: Checkpoint) -> Any:
         return build_processor(load_tokenizer(checkpoint), load_config(checkpoint))
     options = LOAD_OPTIONS | {"config": load_config(checkpoint)}
     try:
-        return AutoProcessor.from_pretrained(checkpoint.folder, **options)
+        processor = AutoProcessor.from_pretrained(checkpoint.folder, **options)
     except StrictDataclassError:
         # Most processors read config.json again to choose a tokenizer. Those that do not, such as
         # Pixtral's, choose better than `AutoTokenizer` does, so they must not be handed one.
         options["tokenizer"] = load_tokenizer(checkpoint)
         return AutoProcessor.from_pretrained(checkpoint.folder, **options)
+    if not (source := checkpoint.tokenizer_source):
+        return processor
+    options["tokenizer"] = _load_in_place_of(processor.tokenizer, source)
+    return AutoProcessor.from_pretrained(checkpoint.folder, **options)
+
+
+def _load_in_place_of(original: Any, source: Checkpoint) -> Any:
+    """An adapter has no config.json to choose a tokenizer's class by, and may lack a template."""
+    tokenizer = type(original).from_pretrained(source.folder, **LOAD_OPTIONS)
+    tokenizer.chat_template = tokenizer.chat_template or original.chat_template
+    return tokenizer
 
 
 def _with_declared_types(raw: dict[str, Any], config_class: Any) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from eyrie.models.loading.hub import Header, HubFile
 
 # Regular expressions and their replacements, applied in turn.
 Renames = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
+_LFS_POINTER = b"version https://git-lfs"  # what `git clone` leaves without Git LFS
 
 
 class _Entry(NamedTuple):
@@ -131,6 +132,9 @@ class TensorFiles(Mapping[str, Tensor]):
 def list_file(path: Path, hub_files: Sequence[HubFile] = ()) -> dict[str, _Entry]:
     """The tensors of a file on this node. Another node would download `hub_files` for it."""
     with _reporting_damage(path):
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ValueError("it is only a Git LFS pointer; run `git lfs pull` in its folder")
         entries = _list_safetensors(path) if path.suffix != ".bin" else _list_pickle(path)
     return {name: entry._replace(hub_files=hub_files) for name, entry in entries.items()}
 

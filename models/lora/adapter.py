@@ -1,11 +1,12 @@
 """One adapter: what its files hold, checked once and then carried to the workers in the plan."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -14,8 +15,9 @@ from eyrie.models.loading.checkpoint import Checkpoint
 from eyrie.models.loading.downloads import check_disk, download
 from eyrie.models.loading.hub import HubFile, Snapshot
 from eyrie.models.loading.tensor_files import TensorFiles, list_file
-from eyrie.models.lora.chat_format import find_own_eos, find_own_template
+from eyrie.models.lora.chat_format import find_own_eos, find_own_template, find_own_tokens
 from eyrie.models.lora.config import CONFIG_FILE, MERGE_ADVICE, LoraConfig
+from eyrie.models.lora.image_settings import find_own_image_settings
 from eyrie.models.lora.tensor_names import MAGNITUDES, A, B, group_by_module, served_name
 from eyrie.models.quantization.formats import FLOAT_DTYPES
 from eyrie.models.spec import TensorNames
@@ -41,6 +43,8 @@ class Adapter:
     num_untrained: int  # further modules, whose B is still zero
     chat_template: str | None  # if it is not the base model's
     eos_token: str | None  # likewise
+    own_tokens: tuple[str, ...]  # those of its tokenizer that the base model's lacks
+    image_settings: Mapping[str, Any]  # those that differ from the base model's
 
     @classmethod
     def read(
@@ -50,6 +54,7 @@ class Adapter:
         base: Checkpoint,
         names: TensorNames,
         encoder_modules: Sequence[str],
+        eos_token_ids: Collection[int],
     ) -> Self:
         """It downloads the adapter's weights. They meet the model's shapes when that is built."""
         if base.is_in_mistral_format:
@@ -82,7 +87,9 @@ class Adapter:
             sum(module.startswith(towers) for module in modules),
             len(stored) - len(modules),
             find_own_template(checkpoint, base),
-            find_own_eos(checkpoint, base),
+            find_own_eos(checkpoint, base, eos_token_ids),
+            find_own_tokens(checkpoint, base),
+            find_own_image_settings(checkpoint, base) if encoder_modules else {},
         )
 
     @property
@@ -115,10 +122,12 @@ class Adapter:
             facts.append(f"{self.num_in_encoder} of them in the vision encoder")
         if self.num_untrained:
             facts.append(f"and {self.num_untrained} untrained ones that change nothing")
-        trained_on = self.config.base_model_name_or_path
-        return f"Adapter {self.label!r}: {', '.join(facts)}" + (
-            f"; trained on {trained_on!r}" if trained_on else ""
-        )
+        clauses = [", ".join(facts)]
+        if trained_on := self.config.base_model_name_or_path:
+            clauses.append(f"trained on {trained_on!r}")
+        if self.image_settings:
+            clauses.append(f"its own image settings are {json.dumps(self.image_settings)}")
+        return f"Adapter {self.label!r}: {'; '.join(clauses)}"
 
 
 def _fetch(checkpoint: Checkpoint) -> tuple[Path, list[HubFile]]:

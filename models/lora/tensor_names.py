@@ -22,13 +22,15 @@ _KINDS = {
     "lora_embedding": "LoRA on embeddings",
     "trainable_tokens": "trainable_token_indices",
     ".bias": "a trained bias",
+    # PEFT saves them whole once `resize_token_embeddings` has been called, even if they are frozen.
+    "embed_tokens.weight": "a resized vocabulary, or embeddings in modules_to_save,",
 }
 
 
 def group_by_module(tensor_names: Iterable[str]) -> dict[str, dict[str, str]]:
     """For each module, under the name that it had in training, the name of each of its parts."""
     modules: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in sorted(tensor_names, key=lambda name: "lora_" not in name):
+    for name in sorted(tensor_names, key=lambda name: ("lora_" not in name, "embed" not in name)):
         if not (match := _TENSOR.fullmatch(_WRAPPERS.sub("", name))):
             kinds = (kind for mark, kind in _KINDS.items() if mark in name)
             kind = next(kinds, "a fully trained module, as from modules_to_save,")
