@@ -45,6 +45,7 @@ class LearningLoop:
         self._plan, self._pipeline, self._settings = plan, pipeline, settings
         self._coordinator = coordinator
         self._serves_on_gpus = any(worker.device != "cpu" for worker in pipeline.workers)
+        self._learner: Any = None
         self._swapped: tuple[WorkerHandle, int] | None = None  # a drafter, and its version
         self._status = coordinator.learner_status = LearnerStatus()
 
@@ -63,7 +64,8 @@ class LearningLoop:
         self._task.cancel()
 
     async def _connect(self) -> None:
-        self._learner = await asyncio.to_thread(self._find_or_create_learner)
+        # Ray ends the actor with its creator's handle, so a look-up by name must not replace that.
+        self._learner = self._learner or await asyncio.to_thread(self._find_or_create_learner)
         buffer_bytes = self._settings.learner_buffer_bytes
         self._inbox = await self._learner.start.remote(self._plan, buffer_bytes)
         self._swapped = None
@@ -93,7 +95,9 @@ class LearningLoop:
                 await self._learn()
             except Exception as error:
                 self._report(replace(self._status, has_work=False, error=_describe(error)))
-                ray.kill(self._learner)
+                if self._learner:
+                    ray.kill(self._learner)
+                    self._learner = None
             # A learner that keeps failing is restarted less and less often.
             delay_s = max(
                 _RESTART_S, min(2 * delay_s - (time.monotonic() - started), _MAX_RESTART_S)

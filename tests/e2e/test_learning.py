@@ -53,6 +53,7 @@ def test_it_learns_for_every_replica_and_survives_its_losses(tmp_path):
         wait_until(lambda: min(have_traffic()) > 1.3, 300)
         assert len({replica["learner"]["pid"] for replica in server.replicas()}) == 1
         assert seeded() == text and "Promoted drafter 1" in server.log
+        assert "The learner has a fault" not in server.log
 
         before = learner()
         os.kill(before["pid"], signal.SIGKILL)

@@ -106,8 +106,10 @@ def test_any_shard_may_be_killed_or_frozen_while_idle_or_at_work(vision_model, d
                 wait_until(lambda epoch=epoch: server.replicas()[0]["epoch"] == epoch)
             assert_answers(server, vision_model, (WIDE, "?"), *[lose] * (when != "idle"))
             assert server.replicas()[0]["epoch"] == epoch
-            gone = {each for each, process in before.items() if not is_alive(process)}
-            assert gone == {each for each in before if each[:7] == name[:7]}
+            replaced = [process for each, process in before.items() if each[:7] == name[:7]]
+            # Ray gives a frozen process a few seconds to end by itself.
+            wait_until(lambda replaced=replaced: not any(map(is_alive, replaced)))
+            assert sum(map(is_alive, before.values())) == len(before) - len(replaced)
 
 
 @pytest.mark.slow
@@ -116,6 +118,7 @@ def test_a_drafter_is_learnt_beside_shards(tmp_path):
     with Server(tmp_path, model, "-tp", "2", "--no-prompt-lookup", *flags) as server:
         server.wait_until_ready()
         fields = {"model": str(model), "max_tokens": 48, "extra_body": {"ignore_eos": True}}
-        prompts = [f"Number {number}" for number in range(24)]
+        prompts = [f"Number {number}" for number in range(64)]
         client_of(server).completions.create(prompt=prompts, temperature=0, **fields)
         wait_until(lambda: server.metrics()["learner_trained_tokens_total"] > 0)
+        assert "The learner has a fault" not in server.log
