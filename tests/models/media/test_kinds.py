@@ -16,3 +16,9 @@ def test_an_image_is_neither_a_pdf_nor_a_clip_whatever_it_mentions(kind):
 )
 def test_a_clip_is_known_by_its_first_bytes(start):
     assert is_video(start + bytes(32))
+
+
+def test_a_pdf_may_follow_some_text_but_a_text_that_mentions_one_is_none():
+    assert is_pdf(b"HTTP/1.1 200 OK\r\n\r\n%PDF-1.4\r\n%\xe2\xe3\xcf\xd3\r\n")
+    assert is_pdf(b"\xef\xbb\xbf%PDF-1.7\n1 0 obj\n")
+    assert not is_pdf(b"Every such file begins with %PDF-1.7 or an older version.")
