@@ -1,9 +1,8 @@
 """Finds the adapters that the settings name. MODEL itself may be one."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 from eyrie.actors.drafter_choice import find_target
 from eyrie.cluster.errors import SettingsError
@@ -34,17 +33,19 @@ def find_base_target(model: Checkpoint) -> tuple[Target, Checkpoint | None]:
 def add_adapters(settings: Settings, model: Checkpoint, target: Target) -> Target:
     """The error lists every adapter whose files are refused."""
     encoder_modules = target.vision.encoder_modules if target.vision else ()
-    base = target.checkpoint, target.spec.names, encoder_modules, target.eos_token_ids
+    base = target.checkpoint, target.spec.names, encoder_modules
     adapters, faults = [], []
+    server_tokens: Collection[str] = ()
     if model.is_adapter:
         with _naming(model.name):
             adapters.append(own := Adapter.read(None, model, *base))
-        if own.own_tokens:
+        if server_tokens := own.own_tokens:
             target = replace(target, checkpoint=replace(target.checkpoint, tokenizer_source=model))
     for module in settings.lora_modules:
         try:
             with _naming(module.name):
                 adapters.append(Adapter.read(module.name, Checkpoint.find(module.path), *base))
+                _check_tokens(adapters[-1], server_tokens)
         except CheckpointError as error:
             faults.append(str(error))
     if faults:
@@ -52,10 +53,13 @@ def add_adapters(settings: Settings, model: Checkpoint, target: Target) -> Targe
     return target.with_adapters(adapters) if adapters else target
 
 
-def choose_image_settings(settings: Settings, target: Target) -> dict[str, Any]:
-    """An adapter that is MODEL sees images as it did in training, unless a flag says otherwise."""
-    own = next((each.image_settings for each in target.adapters if each.name is None), {})
-    return {**own, **settings.image_settings}
+def _check_tokens(adapter: Adapter, server_tokens: Collection[str]) -> None:
+    """A server's models share one tokenizer, since its grammars are compiled for it."""
+    if differing := set(adapter.own_tokens).symmetric_difference(server_tokens):
+        raise CheckpointError(
+            f"its tokenizer differs from the server's in the token {min(differing)!r}; "
+            "serve it as MODEL"
+        )
 
 
 @contextmanager

@@ -48,8 +48,10 @@ class EncoderWorker:
         self._side_stream = SideStream(self._device_config)
         if plan.gpus:  # encode once now, so that its memory is counted before the KV cache is sized
             limit = plan.max_image_embeddings(model)
-            largest = model.limit_embeddings(model.default_settings, limit, aspect_ratio=1)
-            self._compute_embeddings(model.preprocess(blank_image(*_LARGE_IMAGE), largest))
+            adapted = (each.image_settings for each in plan.target.adapters if each.image_settings)
+            for each in model, *map(model.with_defaults, adapted):
+                largest = each.limit_embeddings(each.default_settings, limit, aspect_ratio=1)
+                self._compute_embeddings(model.preprocess(blank_image(*_LARGE_IMAGE), largest))
         if any(a.role == "encoder" for gpu in plan.gpus if len(gpu) > 1 for a in gpu):
             self._device_config.limit_growth(
                 plan.scheduler_config.encoder_cache_bytes + _SLACK_BYTES

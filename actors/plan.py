@@ -9,7 +9,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, Self
 
-from eyrie.actors.adapter_choice import add_adapters, choose_image_settings, find_base_target
+from eyrie.actors.adapter_choice import add_adapters, find_base_target
 from eyrie.actors.drafter_choice import choose_drafter
 from eyrie.cluster.cores import describe_cores, divide_cores
 from eyrie.cluster.errors import SettingsError, StartupError
@@ -119,7 +119,7 @@ class PipelinePlan:
             device_config,
             _scheduler_config_for(settings, drafter, on_gpus=num_gpus > 0),
             wanted,
-            choose_image_settings(settings, target),
+            settings.image_settings,
             tuple(settings.stage_cores or ()),
             transport=settings.tensor_transport,
             num_shards=settings.tensor_parallel_size,

@@ -4,9 +4,10 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeGuard
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeGuard
 
 import numpy as np
 import torch
@@ -157,6 +158,12 @@ class MultimodalModel(SupportsMultiModalEmbeddings):
     def default_settings(self) -> ImageSettings:
         """The server's image settings, as the processor spells them."""
         return dict(self.image_settings)
+
+    def with_defaults(self, image_settings: Mapping[str, Any]) -> Self:
+        """As an adapter that was trained with these settings sees images. The server's prevail."""
+        adapted = copy(self)
+        adapted.image_settings = {**image_settings, **self.image_settings}
+        return adapted
 
     def low_detail_settings(self, settings: ImageSettings) -> ImageSettings:
         """The settings for `detail: "low"`. They must never give an image more embeddings."""

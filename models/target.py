@@ -151,15 +151,16 @@ class Target:
 
     def with_adapters(self, adapters: Sequence[Adapter]) -> Self:
         """It builds the whole model with no data, to see that every module of theirs is applied."""
-        own_eos = next((each.eos_token for each in adapters if each.name is None), None)
-        eos_ids = self.eos_token_ids | _added_token_ids(self.checkpoint, own_eos)
-        adapted = replace(self, adapters=tuple(adapters), eos_token_ids=eos_ids)
+        adapted = replace(self, adapters=tuple(adapters))
         weights = adapted.weights(META)
         assert isinstance(weights, AdaptedWeights)
         self._measure(weights, [range(self.spec.num_layers), None], META.device_config)
         for loader in weights.adapters:
             loader.check_all_applied()
         return adapted
+
+    def eos_token_ids_of(self, adapter: Adapter) -> frozenset[int]:
+        return self.eos_token_ids | _added_token_ids(self.checkpoint, adapter.eos_token)
 
     def read_head(self, token_ids: Tensor | None = None) -> Tensor:
         """The LM head's rows for these tokens, or for all, for a drafter to use."""

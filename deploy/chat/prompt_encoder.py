@@ -70,7 +70,8 @@ class PromptEncoder:
             except TemplateSyntaxError as error:
                 if chat_template:
                     raise StartupError(
-                        f"--chat-template has an error in line {error.lineno}: {error.message}"
+                        "the template of --chat-template or of an adapter has an error in "
+                        f"line {error.lineno}: {error.message}"
                     ) from None
                 continue  # a model whose own template is broken can still complete prompts
             if reserved := template.find_reserved(self._default_variables):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.engine_messages import AddRequests, Grammar, NewRequest, PromptImage
@@ -14,7 +14,6 @@ from eyrie.cluster.errors import RequestError, StartupError
 from eyrie.cluster.settings import Settings
 from eyrie.deploy.chat.conversation import Conversation, ImageFile, VideoFile, VideoFrames
 from eyrie.deploy.chat.length import context_exceeded
-from eyrie.deploy.chat.prompt_encoder import PromptEncoder
 from eyrie.deploy.chat.truncation import Truncation
 from eyrie.deploy.engine.params import ResolvedParams, check_token_ids, read_defaults
 from eyrie.deploy.engine.request import GenerateRequest, GenerationParams, TokenizeRequest
@@ -23,17 +22,13 @@ from eyrie.deploy.engine.thinking import budget_for
 from eyrie.deploy.media.fetch import Reserve
 from eyrie.deploy.media.loader import ImageLoader
 from eyrie.deploy.media.processor import ImageProcessor
+from eyrie.deploy.media.request_settings import settings_for
 from eyrie.deploy.media.videos import VideoProcessor
-from eyrie.deploy.parsers.output_format import OutputConstraints, OutputFormat
+from eyrie.deploy.parsers.output_format import OutputConstraints
 from eyrie.deploy.structured.matcher import Vocabulary
 from eyrie.deploy.structured.text_grammar import TextGrammar
-from eyrie.models.errors import first_line
-from eyrie.models.loading.checkpoint import Checkpoint
-from eyrie.models.loading.configs import load_tokenizer, uses_tekken
-from eyrie.models.multimodal import MultimodalModel
 
 MAX_UNSTREAMED_LOGPROBS = 1 << 22
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _OUTPUT_TOKENS = 512  # images are scaled down to leave this much room, or an eighth of the context
 
 
@@ -52,29 +47,17 @@ class InputProcessor:
 
     def __init__(self, settings: Settings, plan: PipelinePlan) -> None:
         self.settings, self._plan, self._target = settings, plan, plan.target
-        self.max_model_len, self.eos_token_ids = plan.max_model_len, self._target.eos_token_ids
-        self.models = ServedModels(settings, plan.target.adapters)
-        vision, checkpoint = plan.vision_model(), plan.target.checkpoint
-        tokenizer, processor = _load_tokenizer(checkpoint, vision)
-        self.prompts = PromptEncoder(
-            tokenizer,
-            processor,
-            self.max_model_len,
-            self.models.chat_template,
-            plan.target.spec.bos_token_id,
-            settings.default_chat_template_kwargs,
-        )
+        self.max_model_len, checkpoint = plan.max_model_len, plan.target.checkpoint
+        self.models = ServedModels(settings, plan)
+        self.eos_token_ids = frozenset[int]().union(*(m.eos_token_ids for m in self.models.all))
+        self.prompts, vision = self.models.default.prompts, self.models.default.vision
         if not self.prompts.tokenizer.encode("Hello", add_special_tokens=False).ids:
             raise StartupError(f"{checkpoint.name} has no tokenizer.json or tekken.json")
-        self._loader = ImageLoader(settings, vision)
-        self._images = ImageProcessor(plan, vision) if vision else None
-        self._videos: VideoProcessor | None = None
-        if self._images:
+        self._loader = ImageLoader(settings, [m.vision for m in self.models.all if m.vision])
+        if vision:
+            self._images = ImageProcessor(plan, vision)
             words, decoders = self.prompts.tokenizer, self._loader.decoders
             self._videos = VideoProcessor(self._images, words, decoders, settings)
-        self._output_format = OutputFormat(
-            self.prompts.tokenizer, self.prompts.chat_template, settings
-        )
         self._defaults = read_defaults(checkpoint, settings.override_generation_config)
         self._seeds = None if settings.seed is None else random.Random(settings.seed % 2**64)
         # A caller's grammar holds its thread while a child process tries it. These are a separate
@@ -83,14 +66,15 @@ class InputProcessor:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        target = self._target
-        return Vocabulary(self.prompts.tokenizer, target.spec.vocab_size, target.eos_token_ids)
+        return Vocabulary(self.prompts.tokenizer, self._target.spec.vocab_size, self.eos_token_ids)
 
     async def process(
         self, request: GenerateRequest, request_id: str, reserve: Reserve = lambda num_bytes: None
     ) -> ProcessedInput:
         model = self.models.find(request.model)
-        params = ResolvedParams(self._seeded(request.params), self._defaults, self._target)
+        params = ResolvedParams(
+            self._seeded(request.params), self._defaults, self._target, model.eos_token_ids
+        )
         if request.params.num_top_logprobs is not None:
             self.vocabulary.require("logprobs")
         if request.params.prompt_logprobs is not None:
@@ -99,7 +83,9 @@ class InputProcessor:
         truncation = request.truncation and self._resolve(request.truncation, max_tokens)
         if isinstance(prompt, Conversation):
             salt = request.cache_salt
-            prompts = [await self._chat_prompt(prompt, salt, reserve, max_tokens, truncation)]
+            prompts = [
+                await self._chat_prompt(model, prompt, salt, reserve, max_tokens, truncation)
+            ]
         else:
             adds_special = request.add_special_tokens
             prompts = [await self._raw_prompt(each, adds_special, truncation) for each in prompt]
@@ -109,9 +95,9 @@ class InputProcessor:
         )
 
     async def tokenize(self, request: TokenizeRequest, reserve: Reserve) -> list[int]:
-        self.models.find(request.model)
+        model = self.models.find(request.model)
         if isinstance(prompt := request.prompt, Conversation):
-            return (await self._chat_prompt(prompt, request.cache_salt, reserve)).token_ids
+            return (await self._chat_prompt(model, prompt, request.cache_salt, reserve)).token_ids
         return await asyncio.to_thread(self.prompts.encode_text, prompt, request.add_special_tokens)
 
     async def detokenize(self, token_ids: list[int], model: str | None) -> str:
@@ -154,6 +140,7 @@ class InputProcessor:
 
     async def _chat_prompt(
         self,
+        model: ServedModel,
         conversation: Conversation,
         cache_salt: str,
         reserve: Reserve,
@@ -163,24 +150,26 @@ class InputProcessor:
         # Replacing the messages frees their data URLs, before the wait for a decoding thread.
         conversation.messages = await self._loader.load(conversation.messages, reserve, cache_salt)
         max_length = self.max_model_len - min(max_tokens or _OUTPUT_TOKENS, self._output_room())
-        await self._expand_videos(conversation, max_length, cache_salt, reserve, truncation)
-        messages = self.prompts.in_prompt_order(conversation.messages)
+        await self._expand_videos(model, conversation, max_length, cache_salt, reserve, truncation)
+        messages = model.prompts.in_prompt_order(conversation.messages)
         parts = (part for message in messages for part in message.parts)
         files = [part for part in parts if isinstance(part, ImageFile | VideoFrames)]
-        encode = self.prompts.encode_chat
-        if not (files and self._images):
+        encode = model.prompts.encode_chat
+        if not (files and model.vision):
             return _Prompt(await asyncio.to_thread(encode, conversation, truncation))
         token_ids = await asyncio.to_thread(encode, conversation)
         if not truncation:
             self._find_room(len(token_ids), has_images=True)  # before any image is decoded in vain
+        settings = settings_for(model.vision, conversation.image_settings)
         token_ids, images = await self._images.insert_images(
-            token_ids, files, max_length, cache_salt, conversation.image_settings, truncation
+            token_ids, files, max_length, cache_salt, settings, truncation
         )
         self._find_room(len(token_ids), has_images=True)
         return _Prompt(token_ids, images)
 
     async def _expand_videos(
         self,
+        model: ServedModel,
         conversation: Conversation,
         max_length: int,
         cache_salt: str,
@@ -189,15 +178,17 @@ class InputProcessor:
     ) -> None:
         """Videos get the room that the text leaves, and at least half of a prompt that is cut."""
         parts = (part for message in conversation.messages for part in message.parts)
-        if not (self._videos and any(isinstance(part, VideoFile) for part in parts)):
+        if not (model.vision and any(isinstance(part, VideoFile) for part in parts)):
             return
-        num_tokens = len(await asyncio.to_thread(self.prompts.encode_chat, conversation))
+        num_tokens = len(await asyncio.to_thread(model.prompts.encode_chat, conversation))
         if truncation:
             max_length = min(max_length, truncation.max_tokens)
             num_tokens = min(num_tokens, max_length // 2)
         self._find_room(num_tokens, has_images=True)
-        room = max_length - num_tokens
-        conversation.messages = await self._videos.expand(conversation, room, cache_salt, reserve)
+        settings = settings_for(model.vision, conversation.image_settings)
+        conversation.messages = await self._videos.expand(
+            conversation, settings, max_length - num_tokens, cache_salt, reserve
+        )
 
     def _finish(
         self,
@@ -207,7 +198,11 @@ class InputProcessor:
         params: ResolvedParams,
         prompts: list[_Prompt],
     ) -> ProcessedInput:
-        constraints = self._constraints(request, prompts[0].token_ids)
+        constraints = _constraints(model, request, prompts[0].token_ids)
+        # A grammar may end with the end token of any of the server's models.
+        stop_token_ids = params.stop_token_ids.union(
+            self.eos_token_ids if constraints.grammar else ()
+        )
         choices: list[NewRequest] = []
         for token_ids, images in prompts:
             max_tokens = params.max_tokens(self._find_room(len(token_ids)))
@@ -223,7 +218,7 @@ class InputProcessor:
                     token_ids,
                     max_tokens,
                     params.sampling(choice),
-                    params.stop_token_ids,
+                    stop_token_ids,
                     model.own_images(images),
                     params.logits_params(len(token_ids)),
                     request.cache_salt,
@@ -237,15 +232,6 @@ class InputProcessor:
         _check_response_size(request, choices)
         grammar = self._check_grammar(constraints.grammar, request) if constraints.grammar else None
         return ProcessedInput(AddRequests(choices, grammar), constraints)
-
-    def _constraints(self, request: GenerateRequest, prompt_ids: list[int]) -> OutputConstraints:
-        conversation = request.prompt if isinstance(request.prompt, Conversation) else None
-        try:
-            return self._output_format.constraints_for(
-                conversation, request.content_format, prompt_ids
-            )
-        except RequestError as error:
-            raise _rename_format(error, request.format_param) from None
 
     def _check_grammar(self, lark: str, request: GenerateRequest) -> Grammar:
         """The coordinator compiles its own matcher, but an error must precede the response."""
@@ -270,6 +256,16 @@ class InputProcessor:
         raise context_exceeded(
             self.max_model_len, f"has {length}, which leaves no room for a completion; {advice}"
         )
+
+
+def _constraints(
+    model: ServedModel, request: GenerateRequest, prompt_ids: list[int]
+) -> OutputConstraints:
+    conversation = request.prompt if isinstance(request.prompt, Conversation) else None
+    try:
+        return model.output_format.constraints_for(conversation, request.content_format, prompt_ids)
+    except RequestError as error:
+        raise _rename_format(error, request.format_param) from None
 
 
 def _rename_format(error: RequestError, param: str) -> RequestError:
@@ -305,20 +301,3 @@ def _check_response_size(request: GenerateRequest, choices: Sequence[NewRequest]
             + ("send fewer prompts" if of_prompts else "lower max_tokens, or stream them"),
             param="prompt_logprobs" if num_top is None else "logprobs",
         )
-
-
-def _load_tokenizer(checkpoint: Checkpoint, vision: MultimodalModel | None) -> tuple[Any, Any]:
-    """transformers' tokenizer, and its processor if the model takes images."""
-    if vision and not (uses_tekken(checkpoint) or any(map(checkpoint.has, _PROCESSOR_FILES))):
-        raise StartupError(
-            f"{checkpoint.name} has no {' or '.join(_PROCESSOR_FILES)}, nor tekken.json; "
-            "use a copy of the model that is wholly in transformers' format"
-        )
-    try:
-        if vision:
-            return vision.processor.tokenizer, vision.processor
-        return load_tokenizer(checkpoint), None
-    except Exception as error:  # transformers validates with errors of many kinds
-        raise StartupError(
-            f"cannot load the tokenizer or processor of {checkpoint.name}: {first_line(error)}"
-        ) from None

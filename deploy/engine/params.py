@@ -38,14 +38,18 @@ class ResolvedParams:
     """The parameters that all of one request's choices have in common."""
 
     def __init__(
-        self, params: GenerationParams, defaults: GenerationDefaults, target: Target
+        self,
+        params: GenerationParams,
+        defaults: GenerationDefaults,
+        target: Target,
+        eos_token_ids: Iterable[int],
     ) -> None:
         check_token_ids(params.logit_bias, target, "logit_bias")
         check_token_ids(params.stop_token_ids, target, "stop_token_ids")
         names = GenerationDefaults.model_fields
         given = {k: v for k, v in vars(params).items() if k in names and v is not None}
         self._params, self._values = params, defaults.model_copy(update=given)
-        eos_ids = () if params.ignore_eos else target.eos_token_ids
+        eos_ids = () if params.ignore_eos else eos_token_ids
         self.stop_token_ids = frozenset([*eos_ids, *params.stop_token_ids])
 
     def max_tokens(self, room: int) -> int:

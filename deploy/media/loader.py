@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from msgspec import msgpack
@@ -27,13 +27,16 @@ _FRAME_LIST = re.compile(r"\s{0,256}data:video/jpeg;base64,", re.IGNORECASE)
 
 
 class ImageLoader:
-    def __init__(self, settings: Settings, model: MultimodalModel | None) -> None:
-        self._settings, self._takes_images = settings, model is not None
+    def __init__(self, settings: Settings, models: Collection[MultimodalModel]) -> None:
+        """Pages are rendered for whichever of the served vision models takes the largest."""
+        self._settings, self._takes_images = settings, bool(models)
         self._fetcher = UrlFetcher(settings.image_links)
         self.decoders = DecoderPool()
-        if model:
-            cache_bytes = settings.request_memory_bytes // 4
-            self._pdfs = PdfRenderer(self.decoders, model.page_side, cache_bytes)
+        self._pdfs = PdfRenderer(
+            self.decoders,
+            lambda aspect_ratio: max(model.page_side(aspect_ratio) for model in models),
+            settings.request_memory_bytes // 4,
+        )
 
     async def load(
         self, messages: Sequence[Message], reserve: Reserve, cache_salt: str

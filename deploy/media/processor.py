@@ -11,7 +11,7 @@ from eyrie.deploy.chat.conversation import ImageFile, VideoFrames
 from eyrie.deploy.chat.truncation import Truncation
 from eyrie.deploy.media.layouts import ImageInput, LayoutCache
 from eyrie.deploy.media.refusals import refuse_image
-from eyrie.deploy.media.request_settings import settings_for, with_part_options
+from eyrie.deploy.media.request_settings import with_part_options
 from eyrie.models.multimodal import ImageLayout, ImageSettings, MultimodalModel
 
 _MIN_EMBEDDINGS = 64  # a smaller image shows too little, so the client gets an error instead
@@ -47,14 +47,13 @@ class ImageProcessor:
         files: Sequence[ImageFile | VideoFrames],
         max_length: int,
         cache_salt: str,
-        wanted: ImageSettings,
+        settings: ImageSettings,
         truncation: Truncation | None = None,
     ) -> tuple[list[int], list[PromptImage]]:
         """Replace each marker token with its image's layout.
 
         The result passes `max_length` only if it does so with every image at its smallest.
         """
-        settings = settings_for(self.model, wanted)
         image_inputs = [
             page for file in files for page in self._pages_of(file, settings, cache_salt)
         ]

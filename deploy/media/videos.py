@@ -23,7 +23,7 @@ from eyrie.deploy.media.fetch import Reserve
 from eyrie.deploy.media.frame_cache import FrameCache, FrameGroup
 from eyrie.deploy.media.processor import ImageProcessor
 from eyrie.deploy.media.refusals import refuse_video
-from eyrie.deploy.media.request_settings import settings_for, with_part_options
+from eyrie.deploy.media.request_settings import with_part_options
 from eyrie.deploy.media.video_fit import Fitted, Sampling, VideoFitter
 from eyrie.models.errors import ImageError, first_line
 from eyrie.models.media.clip import Clip
@@ -47,11 +47,15 @@ class VideoProcessor:
         self._sampling = settings.media_io_kwargs.video
 
     async def expand(
-        self, conversation: Conversation, max_tokens: int, cache_salt: str, reserve: Reserve
+        self,
+        conversation: Conversation,
+        settings: ImageSettings,
+        max_tokens: int,
+        cache_salt: str,
+        reserve: Reserve,
     ) -> list[Message]:
         """The messages without any `VideoFile`. Their videos and images share `max_tokens`."""
         sampling = Sampling.resolve(self._sampling, conversation.video_sampling)
-        settings = settings_for(self._model, conversation.image_settings)
         parts = [part for message in conversation.messages for part in message.parts]
         videos = [part for part in parts if isinstance(part, VideoFile)]
         num_images = sum(part.num_pages for part in parts if isinstance(part, ImageFile))

@@ -78,7 +78,7 @@ class Replica:
             self._learning = learning
         drafter = (drafter_plan.name, drafter_plan.aux_layer_ids) if drafter_plan else None
         remarks = notice, plan.target.adapter_notice, describe_exposure(settings)
-        notices = [text for text in remarks if text] + input_processor.models.notices
+        notices = [text for text in (*remarks, *(a.notice for a in plan.target.adapters)) if text]
         adapters = [adapter.describe() for adapter in plan.target.adapters]
         self._summary = Summary(
             pipeline.workers, plan.scheduler_config, plan.max_model_len, drafter, notices, adapters

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -54,7 +54,6 @@ class Adapter:
         base: Checkpoint,
         names: TensorNames,
         encoder_modules: Sequence[str],
-        eos_token_ids: Collection[int],
     ) -> Self:
         """It downloads the adapter's weights. They meet the model's shapes when that is built."""
         if base.is_in_mistral_format:
@@ -87,7 +86,7 @@ class Adapter:
             sum(module.startswith(towers) for module in modules),
             len(stored) - len(modules),
             find_own_template(checkpoint, base),
-            find_own_eos(checkpoint, base, eos_token_ids),
+            find_own_eos(checkpoint, base),
             find_own_tokens(checkpoint, base),
             find_own_image_settings(checkpoint, base) if encoder_modules else {},
         )
@@ -113,6 +112,12 @@ class Adapter:
                 "start-up; serve a copy that does not change, and is the same on every node"
             )
 
+    @property
+    def notice(self) -> str | None:
+        if self.modules:
+            return None
+        return f"The adapter {self.label!r} is untrained: every B is zero, so it changes nothing"
+
     def describe(self) -> str:
         ranks = sorted({module.rank for module in self.modules.values()})
         facts = [f"{'DoRA' if self.config.use_dora else 'LoRA'} on {len(self.modules)} modules"]
@@ -125,6 +130,8 @@ class Adapter:
         clauses = [", ".join(facts)]
         if trained_on := self.config.base_model_name_or_path:
             clauses.append(f"trained on {trained_on!r}")
+        if self.chat_template:
+            clauses.append("it has its own chat template")
         if self.image_settings:
             clauses.append(f"its own image settings are {json.dumps(self.image_settings)}")
         return f"Adapter {self.label!r}: {'; '.join(clauses)}"

@@ -1,6 +1,6 @@
 """Tells whether an adapter was trained with a chat template or with tokens of its own."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import msgspec
 
@@ -31,14 +31,10 @@ def find_own_template(adapter: Checkpoint, base: Checkpoint) -> str | None:
     return template
 
 
-def find_own_eos(
-    adapter: Checkpoint, base: Checkpoint, base_eos_ids: Collection[int]
-) -> str | None:
+def find_own_eos(adapter: Checkpoint, base: Checkpoint) -> str | None:
     """A pretrained model that is tuned to chat learns to end its turns with another token."""
     token = _read_special_token(adapter, "eos_token")
-    if token is None or token == _read_special_token(base, "eos_token"):
-        return None
-    return None if _read_added_tokens(base).get(token) in base_eos_ids else token
+    return None if token == _read_special_token(base, "eos_token") else token
 
 
 def find_own_tokens(adapter: Checkpoint, base: Checkpoint) -> tuple[str, ...]:

@@ -215,7 +215,12 @@ def _fingerprints(name: str, target: Target) -> Iterator[tuple[str, str, str]]:
         contents = {path.name: _content(path, target) for path in folder.glob(pattern)}
         yield f"{name}:{pattern}", f"another {pattern}", digest(contents)
     for adapter in target.adapters:
-        facts = [adapter.digest.hex(), adapter.chat_template, adapter.eos_token]
+        facts = [
+            adapter.digest.hex(),
+            adapter.chat_template,
+            adapter.eos_token,
+            adapter.image_settings,
+        ]
         yield f"{name}:adapter", "another version", digest(facts)
 
 

@@ -122,7 +122,7 @@ def test_a_chat_template_setting_replaces_the_model_s():
 
 @pytest.mark.parametrize("mistake", ["{% if %}", "{{ messages | shuffled }}"])
 def test_a_chat_template_setting_that_does_not_compile_stops_the_start(mistake):
-    with pytest.raises(StartupError, match="--chat-template has an error in line 2: "):
+    with pytest.raises(StartupError, match=r"--chat-template .* an error in line 2: "):
         PromptEncoder(tiny.tokenizer(), None, 100, chat_template=f"Fine\n{mistake}")
 
 

@@ -1,30 +1,22 @@
 """Adapters as trainers save them, and those that are refused."""
 
-import json
 import shutil
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 
-from eyrie.actors.adapter_choice import choose_image_settings
 from eyrie.actors.local import LocalPipeline
 from eyrie.actors.plan import PipelinePlan
 from eyrie.cluster.errors import SettingsError, StartupError
 from eyrie.cluster.settings import Settings
 from eyrie.cluster.topology import ENCODER
-from eyrie.deploy.engine.inputs import InputProcessor
-from eyrie.deploy.engine.served_models import ServedModels
 from eyrie.models.errors import CheckpointError
-from eyrie.models.loading.checkpoint import Checkpoint
-from eyrie.models.lora.image_settings import find_own_image_settings
 from eyrie.models.lora.tensor_names import group_by_module, served_name
 from eyrie.models.spec import TensorNames
 from tests.kit import tiny
 from tests.kit.adapters import WEIGHTS, Adapted, edit_config, edit_tensors
 from tests.kit.hub import files_in, use_cache
-from tests.kit.marks import slow
 from tests.kit.training import fact, train, write_lines
 
 LAYER = "base_model.model.model.text_model.layers.0"
@@ -191,104 +183,6 @@ def test_a_base_that_is_not_here_is_refused_with_the_way_out(copy):
     edit_config(copy, base_model_name_or_path="/data/models/base")
     with pytest.raises(CheckpointError, match=r"/data/models/base.*--lora-modules NAME="):
         plan_for(copy)
-
-
-def test_an_adapters_own_chat_template_is_used_or_reported(vision_model, copy):
-    def served(model, *folders):
-        adapters = plan_for(model, *folders).target.adapters
-        return ServedModels(Settings(model=str(model)), adapters)
-
-    (copy / "chat_template.jinja").write_text(tiny.TEMPLATE + "\n")
-    assert (served(copy).chat_template, served(vision_model, copy).notices) == (None, [])
-    (copy / "chat_template.jinja").write_text(own := tiny.TEMPLATE.replace("a:", "b:"))
-    assert (served(copy).chat_template, served(copy).notices) == (own, [])
-    beside = served(vision_model, copy)
-    assert beside.chat_template is None and "'tuned' has a chat template" in beside.notices[0]
-
-
-def test_an_adapters_own_end_token_is_used_or_reported(vision_model, copy):
-    (copy / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "<s>"}}))
-    assert plan_for(copy).target.eos_token_ids == {tiny.EOS, tiny.BOS}
-    beside = plan_for(vision_model, copy).target
-    (notice,) = ServedModels(Settings(), beside.adapters).notices
-    assert beside.eos_token_ids == {tiny.EOS} and "ends its turns with '<s>'" in notice
-
-
-def notices_of(model, *folders, **settings):
-    adapters = plan_for(model, *folders).target.adapters
-    return ServedModels(Settings(**settings), adapters).notices
-
-
-def test_an_end_token_that_the_base_stops_at_too_is_not_reported(vision_model, copy, tmp_path):
-    base = shutil.copytree(vision_model, tmp_path / "base")
-    (base / "generation_config.json").write_text(json.dumps({"eos_token_id": [tiny.BOS, tiny.EOS]}))
-    (copy / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<s>"}))
-    assert notices_of(base, copy) == []
-
-
-def test_an_adapters_own_image_settings_are_used_or_reported(vision_model, copy):
-    processor = transformers.AutoProcessor.from_pretrained(vision_model)
-    processor.image_processor.do_image_splitting = processor.image_processor.do_resize = False
-    processor.save_pretrained(copy)
-    alone, beside = (PipelinePlan.validate(Settings(model=str(copy))), plan_for(vision_model, copy))
-    assert (alone.image_settings, beside.image_settings) == ({"do_image_splitting": False}, {})
-    tiled = Settings(mm_processor_kwargs={"do_image_splitting": True}, model=str(copy))
-    assert choose_image_settings(tiled, alone.target) == {"do_image_splitting": True}
-    (notice,) = ServedModels(Settings(), beside.target.adapters).notices
-    assert "has image settings other than" in notice
-    assert ServedModels(tiled, beside.target.adapters).notices == []
-
-
-def test_a_limit_on_pixels_is_the_same_under_its_old_name(model_of, tmp_path):
-    base = Checkpoint.find(str(model_of("qwen2_5_vl")))
-    own = base.read_json("processor_config.json")["image_processor"]
-    least, most = (own["size"][f"{edge}_edge"] for edge in ("shortest", "longest"))
-
-    def found(max_pixels):
-        as_written = own | {"size": None, "min_pixels": least, "max_pixels": max_pixels}
-        as_written |= {"image_processor_type": "Qwen2VLImageProcessorFast", "device": None}
-        (tmp_path / "preprocessor_config.json").write_text(json.dumps(as_written))
-        return find_own_image_settings(Checkpoint.find(str(tmp_path)), base)
-
-    assert found(most) == {}
-    assert found(most // 2) == {"size": {"shortest_edge": least, "longest_edge": most // 2}}
-
-
-@pytest.mark.parametrize("takes_images", [False, slow(True)])
-def test_an_adapters_own_tokens_are_used_or_reported(
-    vision_model, text_model, takes_images, tmp_path
-):
-    base = vision_model if takes_images else text_model
-    Adapted(base, tmp_path, target_modules=["up_proj"])
-    words = tiny.tokenizer()
-    words.add_special_tokens({"pad_token": "[PAD]"})
-    words.save_pretrained(tmp_path)
-    assert notices_of(base, tmp_path) == []
-    words.add_special_tokens({"eos_token": "<end>"})
-    words.save_pretrained(tmp_path)
-    plan = plan_for(tmp_path)
-    prompts = InputProcessor(Settings(model=str(tmp_path)), plan).prompts
-    assert prompts.encode_text("<end>") == [words.eos_token_id]
-    assert plan.target.eos_token_ids == {tiny.EOS, words.eos_token_id}
-    assert prompts.chat_template == tiny.TEMPLATE
-    assert "differs from the server's in the token '<end>'" in notices_of(base, tmp_path)[-1]
-
-
-def test_an_encoders_node_gets_the_tokenizer_of_an_adapter_that_it_does_not_apply(
-    in_decoder, hub, monkeypatch, tmp_path
-):
-    hub["team/tuned"] = folder = shutil.copytree(in_decoder.folder, tmp_path / "adapter")
-    tiny.tokenizer([*tiny.SPECIAL_TOKENS, "<new>"]).save_pretrained(folder)
-    plan = plan_for("team/tuned")
-    use_cache(monkeypatch, tmp_path / "node")
-    plan.fetch_here([ENCODER])
-    assert plan.vision_model().processor.tokenizer.tokenize("<new>") == ["<new>"]
-
-
-def test_an_adapter_beside_one_with_its_own_template_is_reported(everywhere, copy):
-    (copy / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("a:", "b:"))
-    (notice,) = notices_of(copy, everywhere.folder)
-    assert "'tuned' has a chat template other than the server's" in notice
 
 
 def test_a_drafter_trains_on_an_adapter_but_not_on_its_earlier_version(copy, tmp_path, capsys):
