@@ -214,6 +214,8 @@ def test_gemma4s_assistant_and_what_it_borrows(tmp_path, monkeypatch):
         saved_tensors(meta_model(model)), tmp_path / "target", monkeypatch
     )
     reads = store_without_data(own, tmp_path / "drafter", monkeypatch)
+    # Offline, tensors without data would count as not downloaded.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     plan = PipelinePlan.build(Settings(model=model, drafter=drafter))
     assert (plan.drafter.aux_layer_ids, plan.drafter.kv_size_per_token) == ((13, 14, 35), 1536)
     borrowed.clear()
