@@ -93,6 +93,8 @@ class Client:
 
         if not ray.is_initialized():
             join_ray(RayAccess(address) if address else find_server(port))
+            # Serve keeps its client for a job id, and a new cluster gives out the same ids.
+            serve.context._disconnect()
             logging.getLogger("ray.serve").setLevel(logging.WARNING)
         elif wanted := address or (port and find_server(port).address):
             current = ray.get_runtime_context().gcs_address

@@ -14,6 +14,7 @@ import openai
 import psutil
 import pytest
 
+import eyrie
 from tests.kit import tiny
 from tests.kit.quiet import watched_environment
 from tests.kit.rig import chat, replies
@@ -90,6 +91,20 @@ def test_a_worker_that_cannot_load_ends_in_one_line(tmp_path, vision_model, draf
         assert server.process.wait(300) == 1
     assert "has no weights" in server.log.splitlines()[-1]
     assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_a_program_connects_again_after_a_restart(tmp_path, text_model):
+    answers = []
+    for _ in range(2):
+        with Server(tmp_path, text_model) as server:
+            server.wait_until_ready()
+            try:
+                client = eyrie.Client.connect(port=server.port)
+                answers.append(client.chat("Hi", temperature=0, max_tokens=3).token_ids)
+            finally:
+                sys.modules["ray"].shutdown()
+    assert answers[0] == answers[1] != []
 
 
 @pytest.mark.slow
