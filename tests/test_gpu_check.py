@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu_checks.runner import run_processes
+from tests.kit.marks import slow
 
 pytest.importorskip("triton")
 
@@ -42,9 +43,12 @@ def check(*arguments, change=""):
     return ended.returncode, ended.stdout + ended.stderr, passed
 
 
-def test_every_section_runs_and_a_failure_ends_only_its_own():
-    status, output, passed = check(change=SPOIL_SAMPLING + WITHOUT_KERNELS)
-    assert passed == SECTIONS - {"sampling"}, output
+@pytest.mark.parametrize("sections", [{"sampling", "pipeline"}, slow(SECTIONS)], ids=["two", "all"])
+def test_sections_run_and_a_failure_ends_only_its_own(sections):
+    status, output, passed = check(
+        *sorted(sections, reverse=True), change=SPOIL_SAMPLING + WITHOUT_KERNELS
+    )
+    assert passed == sections - {"sampling"}, output
     assert status == 1 and "FAIL  top_k draws" in output and "Failed: sampling" in output
 
 

@@ -180,9 +180,10 @@ def test_unseeded_requests_differ(vision_model):
     assert len({tuple(output(request)) for request in requests}) == 20
 
 
-def test_sampled_tokens_follow_the_target_despite_a_poor_drafter(text_model):
+@pytest.mark.parametrize("draws", [1000, pytest.param(3000, marks=pytest.mark.slow)])
+def test_sampled_tokens_follow_the_target_despite_a_poor_drafter(text_model, draws):
     """The first three tokens, jointly. The drafter always proposes the greedy continuation."""
-    oracle, parts, draws = oracle_for(text_model), ("Hi",), 3000
+    oracle, parts = oracle_for(text_model), ("Hi",)
     chances = {(): 1.0}
     for _ in range(3):
         tops = {run: oracle.forward(parts, run)[0][-1].topk(3) for run in chances}

@@ -81,6 +81,7 @@ def test_a_failed_check_ends_in_one_line_although_ray_has_started(
     assert "Traceback" not in server.log and not any(map(is_alive, processes))
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_load_ends_in_one_line(tmp_path, vision_model, drafter, environment):
     doomed = shutil.copytree(drafter, tmp_path / "drafter")
     # The user's cache has the C kernels. The test of the links starts without them.

@@ -15,6 +15,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import starmap
 from pathlib import Path
 
 import httpx2
@@ -419,7 +420,7 @@ def undisturbed(server, client):
     return story, answers
 
 
-@pytest.mark.parametrize(("name", "mishap"), [*MISHAPS[:-1], slow(*MISHAPS[-1])])
+@pytest.mark.parametrize(("name", "mishap"), [*MISHAPS[:2], *starmap(slow, MISHAPS[2:])])
 def test_a_stream_and_a_prefill_go_on_after_a_worker_is_lost(
     server, client, undisturbed, name, mishap
 ):

@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 from tests.kit.families import VISION, WRITERS
-from tests.kit.marks import slow
 from tests.kit.oracle import oracle_for
 from tests.kit.rig import message
 from tests.kit.server import KEY, Server, is_alive, wait_until
@@ -16,7 +15,7 @@ from tests.kit.streams import assert_streamed
 from tests.kit.tiny import WIDE
 from tests.kit.training import write_learnable_model
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 SHARDS = ["stage-0", "stage-0.1", "stage-1", "stage-1.1"]
 LENGTH = 60
@@ -57,7 +56,7 @@ def assert_answers(server, model, parts, after_first_token=lambda: None):
     assert_streamed(oracle, parts, answer, [first, *choices])
 
 
-@pytest.mark.parametrize("family", [f if f == "qwen3_vl" else slow(f) for f in WRITERS])
+@pytest.mark.parametrize("family", WRITERS)
 def test_a_family_answers_as_transformers_does_though_a_shard_is_killed(
     model_of, drafter, tmp_path, family
 ):
@@ -81,7 +80,6 @@ def test_a_family_answers_as_transformers_does_though_a_shard_is_killed(
         assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
 
 
-@pytest.mark.slow
 def test_any_shard_may_be_killed_or_frozen_while_idle_or_at_work(vision_model, drafter, tmp_path):
     losses = [
         ("stage-0", signal.SIGKILL, "idle"),
@@ -112,7 +110,6 @@ def test_any_shard_may_be_killed_or_frozen_while_idle_or_at_work(vision_model, d
             assert sum(map(is_alive, before.values())) == len(before) - len(replaced)
 
 
-@pytest.mark.slow
 def test_a_drafter_is_learnt_beside_shards(tmp_path):
     model, flags = write_learnable_model(tmp_path / "model"), ("--learn-drafter", "drafter")
     with Server(tmp_path, model, "-tp", "2", "--no-prompt-lookup", *flags) as server:

@@ -74,6 +74,7 @@ def test_shuffled_weights_fail_that_floor(tmp_path):
     assert mean_acceptance_length(tmp_path) < ACCEPTANCE_FLOOR
 
 
+@pytest.mark.slow
 def test_int8_stays_within_its_divergence():
     requests = complete(
         [(CAT, "Describe this image in detail."), (ROCKET, "What is going on?")], 64

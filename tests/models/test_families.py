@@ -46,7 +46,7 @@ def test_prompts_are_the_processors(model, prompts):
         assert len(set(oracle.greedy(parts, 16)[0])) >= 6, "too dull a text to show a fault"
 
 
-@pytest.mark.parametrize("cuts", CUTS, ids=str)
+@pytest.mark.parametrize("cuts", [*map(slow, CUTS[:-1]), CUTS[-1]], ids=str)
 def test_logits_and_aux_hidden_states_while_prefilling_and_decoding(model, prompts, cuts):
     rig = Rig(model, Scripted([]), cuts, enable_prefix_caching=False)
     for parts in prompts:
@@ -121,7 +121,7 @@ def test_a_mixed_batch_gives_each_request_its_own_text(model, prompts, drafter):
 
 
 @pytest.mark.parametrize("family", VISION)
-@pytest.mark.parametrize("number", [0, 1])
+@pytest.mark.parametrize("number", [slow(0), 1])
 def test_a_prefix_hit_that_ends_inside_an_image(model, prompts, drafter, number):
     oracle, parts = oracle_for(model), prompts[1]
     rig = Rig(model, drafter, [1, 2], max_num_batched_tokens=4)

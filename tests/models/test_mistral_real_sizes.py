@@ -23,8 +23,8 @@ def _is_used(name):
 @pytest.mark.parametrize(
     ("target", "drafter", "billions"),
     [
-        (published.LARGE_3, published.LARGE_3_EAGLE, 674),
-        pytest.param(published.SMALL_4, published.SMALL_4_EAGLE, 119, marks=pytest.mark.slow),
+        pytest.param(published.LARGE_3, published.LARGE_3_EAGLE, 674, marks=pytest.mark.slow),
+        (published.SMALL_4, published.SMALL_4_EAGLE, 119),
         pytest.param(published.LARGE_3_BF16, published.LARGE_3_EAGLE, 674, marks=pytest.mark.slow),
     ],
     ids=["Large 3", "Small 4", "Large 3 in bfloat16"],

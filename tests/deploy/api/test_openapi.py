@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from eyrie.deploy.api.protocol.bodies import ChatBody, CompletionBody
 from tests.kit.live import live_server
-from tests.kit.marks import slow
 from tests.kit.rig import assert_idle, chat
 from tests.kit.server import wait_until
 from tests.kit.tiny import WIDE
@@ -88,14 +87,14 @@ def http(served):
 
 
 @pytest.mark.usefixtures("reaches_the_model")
-@pytest.mark.parametrize("count", ["6", slow("40")])
-def test_schemathesis_finds_no_server_error(served, tmp_path, count):
+@pytest.mark.slow
+def test_schemathesis_finds_no_server_error(served, tmp_path):
     url, _ = served
     (tmp_path / "hooks.py").write_text(HOOKS)
     (tmp_path / "schemathesis.toml").write_text('hooks = "hooks.py"')
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json"]
-    command += ["--checks", checks, "--phases", "fuzzing", "--max-examples", count, "--seed", "0"]
+    command += ["--checks", checks, "--phases", "fuzzing", "--max-examples", "40", "--seed", "0"]
     command += ["--suppress-health-check", "too_slow"]  # it times its own generator
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -461,6 +461,7 @@ def test_nothing_scrolls_sideways_on_a_phone(page):
     assert find_too_wide() == []
 
 
+@pytest.mark.slow
 def test_a_reload_keeps_the_chat_the_draft_and_the_settings(page):
     photo = to_file(Image.fromarray(noise(1200, 1200, 3)), "BMP")  # too much for sessionStorage
     configure(page, "Max tokens", "12")

@@ -47,6 +47,7 @@ def assert_torch_stands_in(reason):
     assert type(cpu_backend()) is ReferenceBackend
 
 
+@pytest.mark.slow
 def test_they_are_built_once_and_need_no_compiler_on_the_path(monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert abi.obstacle() is None

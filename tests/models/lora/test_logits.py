@@ -17,7 +17,7 @@ from tests.kit.rig import Rig, Scripted, logprobs_of, output
 from tests.kit.tiny import WIDE, write_llama
 
 # Between them these have reordered and repeated outputs, biases, fused delta nets and shared KV.
-QUICK = ["gemma4", "llama4_text", "qwen2", "qwen3_5"]
+QUICK = ["gemma4", "qwen2", "qwen3_5"]
 _REFUSED = re.compile(r"kv_b_proj|audio")
 PARTS = (WIDE, "What?")
 
