@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import re
 import struct
 
@@ -33,7 +34,7 @@ class PdfReader:
     def __init__(self, data: bytes) -> None:
         if _is_cut_short(data):
             raise ImageError("it is a damaged PDF, whose end is missing")
-        _check_pictures(data)
+        _check_jpegs(data)
         try:
             self._document = pdfium.PdfDocument(data)
         except pdfium.PdfiumError as error:
@@ -59,6 +60,7 @@ class PdfReader:
         is_blank = not pdfium.raw.FPDFPage_CountObjects(page)
         if is_blank and not pdfium.raw.FPDF_DocumentHasValidCrossReferenceTable(self._document):
             raise ImageError("it is a damaged PDF, and the page's content is missing")
+        _check_images(page)
         _check_fonts(page)
         scale = (longer_side - 0.01) / max(page.get_size())  # the sides are rounded up
         file = _encode(page.render(scale).to_pil())
@@ -72,7 +74,7 @@ def _is_cut_short(data: bytes) -> bool:
     return last_object > max(map(data.rfind, (b"trailer", b"startxref", b"%%EOF")))
 
 
-def _check_pictures(data: bytes) -> None:
+def _check_jpegs(data: bytes) -> None:
     """A progressive JPEG is decoded whole. If the memory runs out, PDFium silently draws black."""
     for header in _PROGRESSIVE_JPEG.finditer(data):
         height, width = struct.unpack(">HH", header[1])
@@ -81,6 +83,17 @@ def _check_pictures(data: bytes) -> None:
                 f"it holds a progressive JPEG of {width}x{height} pixels, and the limit is "
                 f"{MAX_PROGRESSIVE_PIXELS:,}; export it at a lower resolution"
             )
+
+
+def _check_images(page: pdfium.PdfPage) -> None:
+    """Finds the JPEGs that encryption or a second filter hides in the file's bytes.
+
+    PDFium does not list the images of a page's patterns, masks or annotations.
+    """
+    for image in page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE]):
+        is_jpeg = {"DCTDecode", "DCT"}.intersection(image.get_filters())
+        if is_jpeg and math.prod(image.get_px_size()) > MAX_PROGRESSIVE_PIXELS:
+            _check_jpegs(image.get_data(decode_simple=True))
 
 
 def _check_fonts(page: pdfium.PdfPage) -> None:

@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 BLACK_CORNER = "0 0 30 30 re f"  # at the bottom left of an upright page
 HELVETICA = "/Subtype/Type1/BaseFont/Helvetica"
+# The PDF standard fills a password up to 32 bytes with these.
+_PASSWORD_PADDING = bytes.fromhex(
+    "28bf4e5e4e758a4164004e56fffa01082e2e00b6d0683e802f0ca9fe6453697a"
+)
 
 
 class Page(NamedTuple):
@@ -53,6 +57,40 @@ def locked_pdf():
     owner, user = (hashlib.sha256(name).hexdigest() for name in (b"owner", b"user"))
     lock = f"<</Filter/Standard/V 1/R 2/P -4/O<{owner}>/U<{user}>>>"
     return pdf_of(Page(), extra=[lock], trailer="/Encrypt 3 0 R/ID[<00><00>]")
+
+
+def scan_pdf(data, size, filters, *, encrypted=False):
+    """One RGB picture fills the page. If it is encrypted, the empty password opens it."""
+    key = hashlib.md5(_PASSWORD_PADDING + bytes(32) + b"\xfc\xff\xff\xff\0").digest()[:5]
+
+    def stored(number, content, entries=""):
+        if encrypted:
+            content = _rc4(hashlib.md5(key + number.to_bytes(5, "little")).digest()[:10], content)
+        return f"<<{entries}/Length {len(content)}>>\nstream\n{content.decode('latin1')}\nendstream"
+
+    picture = "/Subtype/Image/Width {}/Height {}/ColorSpace/DeviceRGB".format(*size)
+    user = _rc4(key, _PASSWORD_PADDING).hex()
+    extra = [
+        stored(3, data, f"{picture}/BitsPerComponent 8/Filter[{filters}]"),
+        stored(4, b"300 0 0 200 0 0 cm /X Do"),
+        f"<</Filter/Standard/V 1/R 2/P -4/O<{bytes(32).hex()}>/U<{user}>>>",
+    ]
+    page = Page(entries="/Contents 4 0 R", resources="/XObject<</X 3 0 R>>")
+    return pdf_of(page, extra=extra, trailer="/Encrypt 5 0 R/ID[<00><00>]" if encrypted else "")
+
+
+def _rc4(key, data):
+    state, j = list(range(256)), 0
+    for i in range(256):
+        j = (j + state[i] + key[i % len(key)]) % 256
+        state[i], state[j] = state[j], state[i]
+    result, j = bytearray(), 0
+    for count, byte in enumerate(data, 1):
+        i = count % 256
+        j = (j + state[i]) % 256
+        state[i], state[j] = state[j], state[i]
+        result.append(byte ^ state[(state[i] + state[j]) % 256])
+    return bytes(result)
 
 
 def endless_pdf():

@@ -1,6 +1,8 @@
 """A PDF's pages look as they do in a viewer, or the file is refused."""
 
+import base64
 import io
+import zlib
 
 import pytest
 from PIL import Image, ImageOps
@@ -10,7 +12,16 @@ from eyrie.models.media import pdf
 from eyrie.models.media.kinds import is_pdf
 from eyrie.models.media.pdf import PdfReader
 from tests.kit.images import noise
-from tests.kit.pdfs import BLACK_CORNER, HELVETICA, Page, locked_pdf, pdf_of, stream, text_page
+from tests.kit.pdfs import (
+    BLACK_CORNER,
+    HELVETICA,
+    Page,
+    locked_pdf,
+    pdf_of,
+    scan_pdf,
+    stream,
+    text_page,
+)
 
 TWO_PAGES = pdf_of(text_page("One"), text_page("Two"))
 # No machine is likely to have this font, or its Yi script.
@@ -124,6 +135,27 @@ def test_a_picture_that_would_be_drawn_black_for_lack_of_memory_is_refused(monke
     assert render(scan(11)) and render(scan(10, progressive=True))
     with pytest.raises(ImageError, match="progressive JPEG of 11x10 pixels, and the limit is 100"):
         PdfReader(scan(11, progressive=True))
+
+
+@pytest.mark.parametrize(
+    ("pack", "filters", "encrypted"),
+    [
+        (bytes, "/DCTDecode", True),
+        (zlib.compress, "/FlateDecode/DCTDecode", False),
+        (lambda data: base64.a85encode(data) + b"~>", "/A85/DCT", False),
+    ],
+    ids=["encrypted", "Flate", "ASCII85"],
+)
+def test_such_a_picture_is_refused_however_it_is_stored(monkeypatch, pack, filters, encrypted):
+    def scan(width, **options):
+        Image.new("RGB", (width, 10), "gray").save(file := io.BytesIO(), "JPEG", **options)
+        return scan_pdf(pack(file.getvalue()), (width, 10), filters, encrypted=encrypted)
+
+    monkeypatch.setattr(pdf, "MAX_PROGRESSIVE_PIXELS", 100)
+    for allowed in scan(11), scan(10, progressive=True):
+        assert render(allowed).getpixel((150, 100)) == (128, 128, 128)
+    with pytest.raises(ImageError, match="progressive JPEG of 11x10 pixels, and the limit is 100"):
+        render(scan(11, progressive=True))
 
 
 def test_a_page_whose_content_was_lost_is_refused_and_not_left_blank():
