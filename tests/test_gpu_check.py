@@ -43,12 +43,14 @@ def check(*arguments, change=""):
     return ended.returncode, ended.stdout + ended.stderr, passed
 
 
-@pytest.mark.parametrize("sections", [{"sampling", "pipeline"}, slow(SECTIONS)], ids=["two", "all"])
-def test_sections_run_and_a_failure_ends_only_its_own(sections):
-    status, output, passed = check(
-        *sorted(sections, reverse=True), change=SPOIL_SAMPLING + WITHOUT_KERNELS
-    )
-    assert passed == sections - {"sampling"}, output
+@pytest.mark.parametrize(
+    ("arguments", "passing"),
+    [(["sampling", "pipeline"], {"pipeline"}), slow([], SECTIONS - {"sampling"})],
+    ids=["two", "all"],
+)
+def test_sections_run_and_a_failure_ends_only_its_own(arguments, passing):
+    status, output, passed = check(*arguments, change=SPOIL_SAMPLING + WITHOUT_KERNELS)
+    assert passed == passing, output
     assert status == 1 and "FAIL  top_k draws" in output and "Failed: sampling" in output
 
 

@@ -14,7 +14,6 @@ import openai
 import psutil
 import pytest
 
-import eyrie
 from tests.kit import tiny
 from tests.kit.quiet import watched_environment
 from tests.kit.rig import chat, replies
@@ -100,11 +99,8 @@ def test_a_program_connects_again_after_a_restart(tmp_path, text_model):
     for _ in range(2):
         with Server(tmp_path, text_model) as server:
             server.wait_until_ready()
-            try:
-                client = eyrie.Client.connect(port=server.port)
+            with server.client() as client:
                 answers.append(client.chat("Hi", temperature=0, max_tokens=3).token_ids)
-            finally:
-                sys.modules["ray"].shutdown()
     assert answers[0] == answers[1] != []
 
 

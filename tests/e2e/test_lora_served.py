@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import eyrie
 from eyrie.cluster.settings import DEFAULT_MODEL, ONE_TILE
 from tests.kit.adapters import Adapted
 from tests.kit.oracle import NEAR_TIE
@@ -39,8 +38,8 @@ def test_an_adapter_as_the_model_with_another_beside_it(tmp_path):
     with Server(tmp_path, "lora", *flags, "--mm-processor-kwargs", json.dumps(ONE_TILE)) as server:
         server.wait_until_ready()
         assert "Adapter 'dora': DoRA on 246 modules" in server.log
-        client, texts = eyrie.Client.connect(port=server.port), {}
-        try:
+        texts = {}
+        with server.client() as client:
             for name, oracle in oracles.items():
                 reply = client.chat(
                     PARTS[1], images=[CAT], model=name, temperature=0, max_tokens=32
@@ -50,8 +49,6 @@ def test_an_adapter_as_the_model_with_another_beside_it(tmp_path):
                 assert (logits.amax(1) - chosen).max() < NEAR_TIE
                 assert reply.token_ids != real_oracle().greedy(PARTS, 32)[0]
                 texts[name] = reply.text.strip()
-        finally:
-            sys.modules["ray"].shutdown()
         assert server.metrics()["spec_decode_num_accepted_tokens_total"] > 0
         environment = os.environ | {"OPENAI_BASE_URL": f"{server.url}/v1", "EYRIE_API_KEY": KEY}
         command = [sys.executable, EXAMPLE, PHOTOS / "cat.jpg", PARTS[1]]

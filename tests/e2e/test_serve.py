@@ -54,8 +54,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(server):
-    yield eyrie.Client.connect(port=server.port)
-    sys.modules["ray"].shutdown()
+    with server.client() as client:
+        yield client
 
 
 def wait_until_idle(server):

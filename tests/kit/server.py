@@ -9,10 +9,13 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+import eyrie
 
 EYRIE = Path(sys.executable).with_name("eyrie")
 PHOTOS = Path(__file__).parents[2] / "benchmarks" / "photos"
@@ -112,6 +115,15 @@ class Server(Endpoint):
 
     def wait_until_ready(self):
         self.wait_for("curl")
+
+    @contextmanager
+    def client(self):
+        """Joins the server's Ray cluster, and leaves it afterwards."""
+        client = eyrie.Client.connect(port=self.port)
+        try:
+            yield client
+        finally:
+            sys.modules["ray"].shutdown()
 
     def processes(self):
         process = psutil.Process(self.process.pid)
