@@ -93,7 +93,7 @@ class Client:
 
         if not ray.is_initialized():
             join_ray(RayAccess(address) if address else find_server(port))
-            # Serve keeps its client for a job id, and a new cluster gives out the same ids.
+            # Serve caches its controller's handle by job id, and a new cluster reuses the ids.
             serve.context._disconnect()
             logging.getLogger("ray.serve").setLevel(logging.WARNING)
         elif wanted := address or (port and find_server(port).address):
